@@ -1,0 +1,1 @@
+"""HTTP to token ids and back: schemas, routes, chat templates and detokenising."""

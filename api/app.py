@@ -1,0 +1,78 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from google.protobuf.message import Message
+from starlette.exceptions import HTTPException
+
+from .delivery import Delivery, error_response
+from .errors import RequestError
+from .frontend import Frontend
+from .guards import check_key, parse_json, read_body
+from .replies import Json
+from .requests import check_model, open_chat, open_completion
+
+
+def _plain(value: Any) -> Any:
+    """A message as JSON. Protobuf's own mapping would turn 64-bit counts into strings."""
+    if isinstance(value, Message):
+        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, str | int | float):
+        return value
+    return dict(value) if hasattr(value, "items") else [_plain(item) for item in value]
+
+
+def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
+    link, started = frontend.link, int(time.time())
+
+    async def authorize(request: Request) -> None:
+        if api_key:
+            check_key(request, api_key)
+
+    def model_card() -> Json:
+        card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
+        return card | {"max_model_len": link.status.capacity.max_model_len or None}
+
+    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorize)])
+
+    @guarded.post("/v1/completions")
+    async def completions(http: Request) -> Response:
+        return Delivery(await open_completion(frontend, parse_json(await read_body(http))))
+
+    @guarded.post("/v1/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        return Delivery(await open_chat(frontend, parse_json(await read_body(http))))
+
+    @guarded.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model_card()]}
+
+    @guarded.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        check_model(frontend, name)
+        return model_card()
+
+    @guarded.get("/status")
+    async def status() -> Json:
+        return {"model": frontend.name, "requests_resumed": 0, "engines": [_plain(await link.fresh_status())]}
+
+    @app.get("/health")
+    async def health() -> Json:
+        if not link.ready:
+            raise RequestError(f"The engine is {link.status.state}.", status=503)
+        return {"status": "ok"}
+
+    @app.exception_handler(RequestError)
+    @app.exception_handler(HTTPException)
+    @app.exception_handler(Exception)
+    async def fail(http: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = RequestError(f"{error.detail}: {http.method} {http.url.path}", status=error.status_code)
+        elif not isinstance(error, RequestError):
+            error = RequestError("The server failed; its log has the cause.", status=500)
+        return error_response(error)
+
+    app.include_router(guarded)
+    return app

@@ -1,0 +1,31 @@
+"""A request's failure, in OpenAI's shape."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..config.errors import suggest
+
+
+class RequestError(ValueError):
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param, self.status, self.code = param, status, code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def from_validation(error: ValidationError, fields: list[str]) -> RequestError:
+    problem = error.errors(include_input=False)[0]
+    path = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]"
+    )
+    param = path.removeprefix(".") or None
+    if problem["type"] == "extra_forbidden":
+        return RequestError(f"This parameter is not supported.{suggest(param or '', fields)}", param)
+    return RequestError(problem["msg"].removeprefix("Value error, ").rstrip(".") + ".", param)

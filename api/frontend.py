@@ -1,0 +1,165 @@
+"""Turns prompts and settings into the engine's requests. HTTP and `LLM` both come through here.
+
+JAX clamps an index that is out of range without a word, so every token id is checked here.
+"""
+
+import random
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..config.checkpoint import Checkpoint, read_json
+from ..config.errors import SetupError
+from ..config.limits import MAX_CHOICES, MAX_STOP_TOKENS
+from ..config.settings import Settings
+from ..protos.engine_pb2 import Request
+from ..protos.worker_pb2 import Sampling
+from .detokenizer import Detokenizer
+from .errors import RequestError, from_validation
+from .generation import Choice, Generation
+from .link import EngineLink
+from .params import SamplingParams
+from .schemas import Conversation, Prompt
+from .tokenizer import Tokenizer
+
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+GREEDY_BELOW = 1e-5
+
+
+def _defaults(settings: Settings, checkpoint: Checkpoint) -> SamplingParams:
+    match settings.generation_config:
+        case "auto":
+            config = checkpoint.generation_config()
+        case "vllm":
+            config = {}
+        case folder:
+            config = read_json(Path(folder).expanduser() / "generation_config.json")
+    values = {
+        name: neutral if config.get(name) is None else config[name] for name, neutral in NEUTRAL.items()
+    }
+    try:
+        return SamplingParams(**values, max_tokens=config.get("max_new_tokens"))
+    except ValidationError as error:
+        problem = from_validation(error, [])
+        raise SetupError(
+            f"generation_config.json, {problem} Mend it, or use --generation-config vllm."
+        ) from None
+
+
+class Frontend:
+    def __init__(self, settings: Settings, link: EngineLink) -> None:
+        checkpoint = Checkpoint(settings)
+        self.name, self.link = settings.name, link
+        self._vocab_size = checkpoint.spec.vocab_size
+        self.tokenizer = Tokenizer(checkpoint.folder, self._vocab_size, settings.chat_template)
+        self._defaults = _defaults(settings, checkpoint)
+        self._seeds = random.Random(settings.seed)
+        named = [self.tokenizer.end_token]
+        for config in (checkpoint.config, checkpoint.generation_config()):
+            ends = config.get("eos_token_id")
+            named += ends if isinstance(ends, list) else [ends]
+        self._end_tokens = {token for token in named if token is not None and 0 <= token < self._vocab_size}
+
+    def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
+        """Slow for long texts, and safe to call from any thread."""
+        if len(prompts) * n > MAX_CHOICES:
+            raise RequestError(
+                f"The number of prompts times n may be {MAX_CHOICES} at most.", "n" if n > 1 else "prompt"
+            )
+        return [self._encode(prompt, "prompt", add_special_tokens) for prompt in prompts]
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        return self._encode(self.tokenizer.render(conversation), "messages", add_special_tokens=False)
+
+    def prepare(self, prompts: list[list[int]], params: SamplingParams, chat: bool = False) -> Generation:
+        """Check a request, and build its generation, not yet started."""
+        sampling, choices = self._sampling(params), []
+        for prompt in prompts:
+            max_tokens = max(self._max_tokens(len(prompt), params), 1)
+            for index in range(params.n):
+                request = Request(
+                    prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt
+                )
+                request.sampling.choice = index
+                choices.append(
+                    Choice(request, params, Detokenizer(self.tokenizer, params.skip_special_tokens, chat))
+                )
+            if params.seed is None:
+                sampling.seed = self._seeds.getrandbits(64)
+        return Generation(self.link, choices, params.n)
+
+    def _context(self) -> tuple[int, str]:
+        """The most tokens that a prompt and its answer may have, and what sets that limit."""
+        if not self.link.ready:
+            raise self.link.unavailable()
+        capacity = self.link.status.capacity
+        cache = min(capacity.blocks.values()) * capacity.block_size
+        if cache < capacity.max_model_len:
+            return cache, f"This server's cache holds {cache} tokens"
+        return (
+            capacity.max_model_len,
+            f"This model's maximum context length is {capacity.max_model_len} tokens",
+        )
+
+    def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
+        context, limit = self._context()
+        if isinstance(prompt, str) and len(prompt) > context * self.tokenizer.longest_token:
+            raise RequestError(f"{limit}, but the prompt has more.", field, code="context_length_exceeded")
+        tokens = self.tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        if not prompt or not tokens:
+            raise RequestError("The prompt is empty.", field)
+        if len(tokens) > context:
+            raise RequestError(
+                f"{limit}, but the prompt has {len(tokens)}.", field, code="context_length_exceeded"
+            )
+        self._check_tokens(tokens, field)
+        return tokens
+
+    def _check_tokens(self, tokens: Collection[int], field: str) -> None:
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise RequestError(f"Token id {token} is not from 0 to {self._vocab_size - 1}.", field)
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        context, limit = self._context()
+        room, wanted = context - prompt_length, params.max_tokens
+        if wanted is None:
+            wanted = max(min(room, max(self._defaults.max_tokens or room, params.min_tokens)), 1)
+        if wanted > room:
+            message = f"{limit}, but the prompt has {prompt_length} and the answer may have {wanted}."
+            raise RequestError(message, "max_tokens", code="context_length_exceeded")
+        if params.min_tokens > wanted:
+            raise RequestError(
+                f"This is more than the {wanted} tokens that the answer may have.", "min_tokens"
+            )
+        return wanted
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        self._check_tokens(params.logit_bias, "logit_bias")
+        self._check_tokens(params.stop_token_ids, "stop_token_ids")
+        stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
+        if len(stop_tokens) > MAX_STOP_TOKENS:
+            raise RequestError(
+                f"With the model's end tokens there may be {MAX_STOP_TOKENS} at most.", "stop_token_ids"
+            )
+        given = {name: getattr(params, name) for name in NEUTRAL}
+        values: dict[str, Any] = {
+            name: getattr(self._defaults, name) if value is None else value for name, value in given.items()
+        }
+        if not 0 < values["top_k"] < self._vocab_size:
+            values["top_k"] = 0
+        if values["temperature"] < GREEDY_BELOW:
+            values["temperature"] = 0
+        return Sampling(
+            **values,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias,
+            min_tokens=min(params.min_tokens, 2**30),
+            stop_tokens=sorted(stop_tokens),
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+        )

@@ -1,0 +1,92 @@
+"""The answers to one request, as they grow."""
+
+import asyncio
+from collections.abc import Callable
+
+from ..protos.engine_pb2 import Output, Request
+from ..protos.worker_pb2 import Logprobs
+from .detokenizer import Detokenizer, StopScanner
+from .errors import RequestError
+from .link import EngineLink
+from .params import SamplingParams
+
+
+class Choice:
+    def __init__(self, request: Request, params: SamplingParams, detokenizer: Detokenizer) -> None:
+        self.request = request
+        self.text = ""
+        self.tokens: list[int] = []
+        self.offsets: list[int] = []  # where each token's text begins
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
+        self.cached_tokens = 0
+        self.finish_reason: str | None = None
+        self._params, self._detokenizer = params, detokenizer
+        self._scanner = StopScanner(params.stop, params.include_stop_str_in_output)
+        self._decoded = 0
+
+    def add(self, output: Output) -> None:
+        if not output.position:
+            self.cached_tokens, self.prompt_logprobs = output.cached_tokens, list(output.prompt_logprobs)
+        if self._params.max_tokens == 0:  # The engine ran the prompt, for its log-probabilities.
+            self.finish_reason = "length"
+            return
+        self.tokens.append(output.token)
+        self.offsets.append(self._decoded)
+        if self._params.logprobs is not None:
+            self.logprobs.append(output.logprobs)
+        silent = output.finish == Output.STOP and not self._params.include_stop_str_in_output
+        text = "" if silent else self._detokenizer.push(output.token)
+        if output.finish:
+            text += self._detokenizer.flush()
+        self._decoded += len(text)
+        self.text += self._scanner.push(text, may_stop=len(self.tokens) > self._params.min_tokens)
+        if self._scanner.stopped or output.finish:
+            self.text += self._scanner.flush()
+            self.finish_reason = "stop" if self._scanner.stopped or output.finish == Output.STOP else "length"
+
+
+class Generation:
+    """`n` choices for each prompt. Whoever starts one must close it, which cancels what is unfinished."""
+
+    def __init__(self, link: EngineLink, choices: list[Choice], n: int) -> None:
+        self.choices, self.n = choices, n
+        self.error: RequestError | None = None
+        self.changed, self.ended = asyncio.Event(), asyncio.Event()
+        self._link = link
+        self._unfinished = len(choices)
+
+    async def start(self) -> None:
+        await self._link.submit([(choice.request, self._listener(choice)) for choice in self.choices])
+
+    def close(self) -> None:
+        self._link.cancel([choice.request.id for choice in self.choices])
+
+    async def run(self) -> None:
+        """Start, and wait for the end."""
+        await self.start()
+        try:
+            await self.ended.wait()
+        finally:
+            self.close()
+        if self.error:
+            raise self.error
+
+    def _listener(self, choice: Choice) -> Callable[[Output], None]:
+        def listen(output: Output) -> None:
+            self.changed.set()
+            if output.finish == Output.ERROR:
+                self.error = (
+                    RequestError(output.error, status=500) if self._link.ready else self._link.unavailable()
+                )
+                self.close()
+                self.ended.set()
+                return
+            choice.add(output)
+            if choice.finish_reason:
+                self._link.cancel([output.id])  # The engine knows nothing of stop strings.
+                self._unfinished -= 1
+                if not self._unfinished:
+                    self.ended.set()
+
+        return listen

@@ -1,0 +1,178 @@
+"""A generation in OpenAI's shapes. A whole reply is one chunk that covers everything, so the two agree."""
+
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from ..protos.worker_pb2 import Logprobs
+from .detokenizer import Detokenizer
+from .generation import Choice, Generation
+from .schemas import ChatRequest, CompletionRequest
+from .tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+@dataclass
+class Sent:
+    """How much of a choice the client has."""
+
+    begun: bool = False
+    ended: bool = False
+    tokens: int = 0
+    characters: int = 0
+
+
+class Reply[R: (CompletionRequest, ChatRequest)]:
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(self, request: R, generation: Generation, tokenizer: Tokenizer, model: str) -> None:
+        self.request: R = request
+        self.generation, self._tokenizer = generation, tokenizer
+        self._sent = [Sent() for _ in generation.choices]
+        self._header = {
+            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "object": self.CHUNK_OBJECT if request.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self) -> Json:
+        return {**self._header, "choices": self._news(), "usage": self._usage()}
+
+    def chunks(self) -> list[Json]:
+        """What has happened since the last call."""
+        options = self.request.stream_options
+        usage = (
+            {"usage": self._usage() if options.continuous_usage_stats else None}
+            if options.include_usage
+            else {}
+        )
+        return [{**self._header, "choices": [choice], **usage} for choice in self._news()]
+
+    def usage_chunk(self) -> Json:
+        return {**self._header, "choices": [], "usage": self._usage()}
+
+    def _content(self, index: int, choice: Choice, sent: Sent) -> Json:
+        raise NotImplementedError
+
+    def _news(self) -> list[Json]:
+        news = []
+        shows_tokens = self.request.return_token_ids
+        for index, (choice, sent) in enumerate(zip(self.generation.choices, self._sent, strict=True)):
+            new_tokens = len(choice.tokens) > sent.tokens and (
+                shows_tokens or choice.logprobs or not sent.begun
+            )
+            if sent.ended or not (new_tokens or len(choice.text) > sent.characters or choice.finish_reason):
+                continue
+            news.append(
+                {"index": index, **self._content(index, choice, sent), "finish_reason": choice.finish_reason}
+            )
+            if shows_tokens:
+                news[-1]["token_ids"] = choice.tokens[sent.tokens :]
+                if not sent.begun:
+                    news[-1]["prompt_token_ids"] = list(choice.request.prompt)
+            self._sent[index] = Sent(True, bool(choice.finish_reason), len(choice.tokens), len(choice.text))
+        return news
+
+    def _usage(self) -> Json:
+        choices = self.generation.choices
+        firsts = choices[:: self.generation.n]
+        prompt, completion = sum(len(c.request.prompt) for c in firsts), sum(len(c.tokens) for c in choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+        }
+
+    def _label(self, token: int) -> str:
+        raw = self._tokenizer.token_bytes[token]
+        try:
+            return raw.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+class CompletionReply(Reply[CompletionRequest]):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, index: int, choice: Choice, sent: Sent) -> Json:
+        prompt = self.request.prompt[index // self.generation.n]
+        if not isinstance(prompt, str) and self.request.echo:
+            prompt = self.request.prompt[index // self.generation.n] = self._tokenizer.decode(prompt)
+        echoed = prompt if self.request.echo else ""
+        text = ("" if sent.begun else echoed) + choice.text[sent.characters :]
+        if self.request.logprobs is None:
+            return {"text": text, "logprobs": None}
+
+        tokens, offsets = (
+            choice.tokens[sent.tokens :],
+            [len(echoed) + at for at in choice.offsets[sent.tokens :]],
+        )
+        scores: list[Logprobs | None] = [*choice.logprobs[sent.tokens :]]
+        if self.request.echo and not sent.begun:
+            prompt_tokens = list(choice.request.prompt)
+            tokens, offsets = prompt_tokens + tokens, self._offsets(prompt_tokens, echoed) + offsets
+            scores = [None, *choice.prompt_logprobs, *scores]
+        logprobs = {
+            "tokens": [self._label(token) for token in tokens],
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [
+                score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
+            ],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _top(self, token: int, score: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for other, logprob in [
+            *zip(score.top_tokens, score.top_logprobs, strict=True),
+            (token, score.logprob),
+        ]:
+            top.setdefault(self._label(other), logprob)
+        return top
+
+    def _offsets(self, tokens: list[int], text: str) -> list[int]:
+        """Where each token begins in the prompt. One that the tokenizer added, such as BOS, has no width."""
+        pieces, offsets, at = (
+            Detokenizer(self._tokenizer, skip_special_tokens=False, begins_text=False),
+            [],
+            0,
+        )
+        for token in tokens:
+            offsets.append(at)
+            piece = pieces.push(token)
+            at += next(
+                len(form) for form in (piece, piece.removeprefix(" "), "") if text.startswith(form, at)
+            )
+        return offsets
+
+
+class ChatReply(Reply[ChatRequest]):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, index: int, choice: Choice, sent: Sent) -> Json:
+        message = {**({} if sent.begun else {"role": "assistant"}), "content": choice.text[sent.characters :]}
+        content: Json = {"delta" if self.request.stream else "message": message, "logprobs": None}
+        if self.request.logprobs:
+            scored = zip(choice.tokens[sent.tokens :], choice.logprobs[sent.tokens :], strict=True)
+            content["logprobs"] = {
+                "content": [
+                    self._entry(token, score.logprob)
+                    | {"top_logprobs": list(map(self._entry, score.top_tokens, score.top_logprobs))}
+                    for token, score in scored
+                ]
+            }
+        return content
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._label(token),
+            "logprob": logprob,
+            "bytes": list(self._tokenizer.token_bytes[token]),
+        }

@@ -1,0 +1,163 @@
+"""The bodies of requests. A parameter that is not here is refused, so none is silently ignored."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from .errors import RequestError, from_validation
+from .params import Alternatives, SamplingParams, SharedParams, TokenCount
+
+Prompt = str | list[int]
+
+# Labels and hints that cannot change an answer.
+IGNORED = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "parallel_tool_calls",
+}
+
+
+def _without_nulls(body: Any) -> Any:
+    return (
+        {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
+    )
+
+
+def listed_prompts(prompt: Any) -> list[Prompt]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
+
+    prompts = [prompt] if is_prompt(prompt) else prompt
+    if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
+        raise ValueError("Give a string, a list of token ids, or a list of those")
+    return prompts
+
+
+def _text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+            raise ValueError('Each part must be {"type": "text", "text": "..."}; this model takes only text')
+        texts.append(part[kind])
+    return "\n".join(texts)
+
+
+def _arguments(arguments: Any) -> Any:
+    """Templates expect an object where the API has a string of JSON."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+class Part(BaseModel):
+    """An object within a request. Clients send back whatever fields a reply had, so extras are dropped."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    _nulls = model_validator(mode="before")(_without_nulls)
+
+
+class Function(Part):
+    name: str
+    arguments: Annotated[Any, BeforeValidator(_arguments)] = {}
+
+
+class ToolCall(Part):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall] | None, BeforeValidator(lambda calls: calls or None)] = None
+    tool_call_id: str | None = None
+
+
+class Conversation(BaseModel):
+    messages: list[Message] = Field(min_length=1)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []
+
+
+class StreamOptions(Part):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ResponseFormat(Part):
+    type: Literal["text"]
+
+
+class GenerationRequest(SharedParams):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, body: Any) -> Self:
+        if not isinstance(body, dict):
+            raise RequestError("The body must be a JSON object.")
+        try:
+            return cls.model_validate(
+                {key: value for key, value in _without_nulls(body).items() if key not in IGNORED}
+            )
+        except ValidationError as error:
+            raise from_validation(error, list(cls.model_fields)) from None
+
+    def _params(self, **own: Any) -> SamplingParams:
+        return SamplingParams(**{name: getattr(self, name) for name in SharedParams.model_fields}, **own)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Annotated[list[Any], BeforeValidator(listed_prompts)]
+    max_tokens: TokenCount = 16
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+    best_of: int | None = None
+    suffix: Literal[""] = ""
+
+    def params(self) -> SamplingParams:
+        if self.best_of not in (None, self.n):
+            raise RequestError("Only a value equal to n is supported.", "best_of")
+        prompt_logprobs = self.logprobs if self.echo else None
+        return self._params(
+            max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs
+        )
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tool_choice: Literal["none", "auto"] = "auto"
+
+    def params(self) -> SamplingParams:
+        if self.tools and self.tool_choice != "none":
+            raise RequestError(
+                'Tool calls are not supported. Leave tools out, or set tool_choice to "none".', "tools"
+            )
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("This needs logprobs to be true.", "top_logprobs")
+        return self._params(
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )

@@ -1,0 +1,125 @@
+"""Text and conversations to token ids, and each token id to its bytes."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ..config.errors import SetupError
+from .errors import RequestError
+from .schemas import Conversation
+
+SPACE_MARK = "▁"
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {
+        chr(256 + index): byte for index, byte in enumerate(hidden)
+    }
+
+
+def _piece_reader(decoder: str) -> Callable[[str], bytes]:
+    """From a vocabulary entry to the bytes that it stands for, given the tokenizer's decoder as JSON."""
+    alphabet = _byte_level_alphabet()
+
+    def byte_level(piece: str) -> bytes:
+        try:
+            return bytes(map(alphabet.__getitem__, piece))
+        except KeyError:
+            return piece.encode()
+
+    def sentence_piece(piece: str) -> bytes:
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(SPACE_MARK, " ").encode()
+
+    return byte_level if '"ByteLevel"' in decoder else sentence_piece
+
+
+def _read_template(template: str) -> str:
+    if "{%" in template or "{{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"--chat-template is neither a Jinja template nor a readable file: {error}"
+        ) from None
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
+        os.environ.setdefault(
+            "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
+        )  # It would warn that torch is missing.
+        from transformers import AutoTokenizer
+
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise SetupError(f"{folder / 'tokenizer.json'} is missing.")
+        try:
+            self._full: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self._full.backend_tokenizer
+        except Exception as error:
+            raise SetupError(
+                f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
+            ) from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        if chat_template:
+            self._full.chat_template = _read_template(chat_template)
+        self.end_token: int | None = self._full.eos_token_id
+
+        decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
+        read, added = _piece_reader(decoder), self._backend.get_added_tokens_decoder()
+        # A model's vocabulary is often padded past its tokenizer's; those ids have no text.
+        self.token_bytes = [read(self._backend.id_to_token(token) or "") for token in range(vocab_size)]
+        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
+        self.longest_token = max(map(len, self.token_bytes))
+        # SentencePiece marks the first word with a space that is no part of the text.
+        self.pads_first_word = bool(decoder) and self._backend.decoder.decode([SPACE_MARK + "a"]) == "a"
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch form releases the GIL.
+        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens = encoding.ids
+        twice = add_special_tokens and tokens[:2] == [self._full.bos_token_id] * 2
+        return tokens[1:] if twice else tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+    def render(self, conversation: Conversation) -> str:
+        """A conversation as the model expects it. The template writes all special tokens, BOS included."""
+        if not self._full.chat_template:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or serve it with --chat-template.",
+                "messages",
+            )
+        reserved = {"messages", "self", *inspect.signature(self._full.apply_chat_template).parameters}
+        if clash := reserved.intersection(conversation.chat_template_kwargs):
+            raise RequestError(f"{min(clash)} cannot be set here.", "chat_template_kwargs")
+        messages = [message.model_dump(exclude_none=True) for message in conversation.messages]
+        for message in messages:
+            if message["role"] == "developer" and "developer" not in str(self._full.chat_template):
+                message["role"] = "system"
+        opens_reply = conversation.add_generation_prompt
+        try:
+            return self._full.apply_chat_template(
+                messages,
+                tools=conversation.tools or None,
+                add_generation_prompt=not conversation.continue_final_message
+                if opens_reply is None
+                else opens_reply,
+                continue_final_message=conversation.continue_final_message,
+                tokenize=False,
+                **conversation.chat_template_kwargs,
+            )
+        except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
+            raise RequestError(f"The chat template refused these: {error}", "messages") from None

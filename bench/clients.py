@@ -1,0 +1,77 @@
+"""The two things that a load can be put on: an OpenAI URL, and an engine in this process."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import aiohttp
+
+from ..api.frontend import Frontend
+from ..api.params import SamplingParams
+from ..config.errors import SetupError
+from .load import Answer, Ask
+
+SILENT_SECONDS = 600
+
+
+@contextlib.asynccontextmanager
+async def http_client(
+    url: str, model: str, api_key: str | None, sampling: Mapping[str, Any]
+) -> AsyncIterator[Ask]:
+    url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+    common = {
+        "model": model,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "ignore_eos": True,
+        **sampling,
+    }
+
+    async def ask(prompt: list[int], tokens: int) -> Answer:
+        first_token_at, usage = None, None
+        async with session.post(url, json={"prompt": prompt, "max_tokens": tokens, **common}) as response:
+            if response.status != 200:
+                raise SetupError(f"{url} answered {response.status}: {(await response.text())[:300]}")
+            async for line in response.content:
+                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                    chunk = json.loads(data)
+                    if "error" in chunk:
+                        raise SetupError(f"{url} sent an error: {chunk['error']}")
+                    if chunk.get("choices") and not first_token_at:
+                        first_token_at = time.perf_counter()
+                    usage = chunk.get("usage") or usage
+        if not (first_token_at and usage):
+            raise SetupError(f"{url} ended a stream with no tokens or no usage.")
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return Answer(first_token_at, usage["completion_tokens"], cached)
+
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENT_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    ) as session:
+        try:
+            yield ask
+        except aiohttp.ClientError as error:
+            raise SetupError(f"The request to {url} failed: {error}") from None
+
+
+def local_client(frontend: Frontend, sampling: Mapping[str, Any]) -> Ask:
+    """For use on the engine's own event loop."""
+
+    async def ask(prompt: list[int], tokens: int) -> Answer:
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling)
+        generation = frontend.prepare(frontend.encode([prompt], n=1), params)
+        await generation.start()
+        with contextlib.closing(generation):
+            await generation.changed.wait()
+            first_token_at = time.perf_counter()
+            await generation.ended.wait()
+        if generation.error:
+            raise generation.error
+        (choice,) = generation.choices
+        return Answer(first_token_at, len(choice.tokens), choice.cached_tokens)
+
+    return ask

@@ -1,0 +1,64 @@
+"""Measures a device's copy bandwidth and sustained matmul rate."""
+
+import multiprocessing
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from ..config.settings import Settings
+from ..config.sizing import choose_dtype
+from ..worker.device import start_jax
+from .roofline import Rates
+
+# A GPU lowers its clock within a second or so of full load, and a long prefill runs at that rate.
+MATMUL_SECONDS = 3
+COPY_SECONDS = 1
+
+
+def _seconds_per_call(call: Callable[[], Any], seconds: float, burst: int) -> float:
+    """The median over the second half of the time, with calls queued in bursts."""
+    call().block_until_ready()
+    times: list[float] = []
+    while sum(times) < seconds:
+        began = time.perf_counter()
+        for _ in range(burst):
+            result = call()
+        result.block_until_ready()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[len(times) // 2 :]) / burst
+
+
+def _measure(settings: Settings) -> Rates:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    device = start_jax(settings)
+    import jax
+
+    dtype = choose_dtype(settings, device.platform)
+    side, words, burst = (2048, 2**26, 1) if device.platform == "cpu" else (8192, 2**28, 50)
+    # Random numbers, because a chip multiplies zeros faster.
+    a, b = jax.random.normal(jax.random.key(0), (2, side, side), dtype)
+    multiply = jax.jit(
+        lambda a, b: jax.numpy.matmul(a, b, precision="highest" if dtype == "float32" else None)
+    )
+    flops = 2 * side**3 / _seconds_per_call(lambda: multiply(a, b), MATMUL_SECONDS, burst)
+
+    # In place, so that allocation is not timed.
+    data, flip = jax.random.bits(jax.random.key(1), (words,)), jax.jit(lambda data: ~data, donate_argnums=0)
+
+    def copy() -> Any:
+        nonlocal data
+        data = flip(data)
+        return data
+
+    return Rates(
+        device.device_kind, dtype, 2 * data.nbytes / _seconds_per_call(copy, COPY_SECONDS, burst), flops
+    )
+
+
+def measure_rates(settings: Settings) -> Rates:
+    """In a process of its own, which has let go of the device by the time that this returns."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_measure, settings).result()

@@ -1,0 +1,41 @@
+"""The `podserve` command."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+
+from ..api.errors import RequestError
+from ..config.errors import SetupError
+from . import bench, generate, serve
+from .options import Parser
+from .progress import console
+
+
+def run(words: list[str]) -> int:
+    parser = Parser(prog="podserve", description="Serve large language models through the OpenAI API.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (serve, generate, bench):
+        module.register(commands)
+    try:
+        arguments = parser.parse_args(words)
+        return arguments.run(arguments)
+    except (SetupError, RequestError) as error:
+        console.print(f"podserve: {error}", style="red")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        code = run(sys.argv[1:])
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    sys.stdout.flush()
+    # Ray's exit handlers would wait for a cluster that is gone, and XLA's for a compilation under way.
+    os._exit(code)

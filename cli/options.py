@@ -1,0 +1,68 @@
+"""Flags, made from the settings class."""
+
+import argparse
+import typing
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from ..config.errors import SetupError, suggest
+from ..config.settings import INERT, Settings, flag, parse_settings, read_settings_file
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes dashes or underscores, never guesses an abbreviation, and offers the flag nearest to a wrong one."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+        words = []
+        for word in args or ():
+            name, equals, value = word.partition("=")
+            words.append(
+                name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
+            )
+        parsed, unknown = super().parse_known_args(words, namespace)
+        if wrong := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
+            raise SetupError(f"Unknown flag {wrong}.{suggest(wrong, self._option_string_actions)}")
+        return parsed, unknown
+
+    def error(self, message: str) -> NoReturn:
+        raise SetupError(f"{message}. See `{self.prog} --help`.")
+
+
+def describe(name: str) -> str:
+    """A setting's help, with its default."""
+    field = Settings.model_fields[name]
+    if field.default is None or field.default_factory or field.is_required():
+        return str(field.description)
+    return f"{field.description} Default: {'on' if field.default is True else field.default}."
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=describe("model"))
+    group = parser.add_argument_group("settings")
+    group.add_argument("--config", metavar="FILE.yaml", help="Read settings from a file. Flags override it.")
+    for name, field in Settings.model_fields.items():
+        if field.annotation is bool:
+            group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=describe(name))
+        elif typing.get_origin(field.annotation) is typing.Literal:
+            group.add_argument(flag(name), choices=typing.get_args(field.annotation), help=describe(name))
+        elif name != "model":
+            group.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=describe(name))
+    for name, (takes_value, _) in INERT.items():
+        group.add_argument(
+            flag(name), action="store" if takes_value else "store_true", default=None, help=argparse.SUPPRESS
+        )
+
+
+def read_settings(arguments: argparse.Namespace) -> Settings:
+    values = read_settings_file(arguments.config) if arguments.config else {}
+    given = {name: getattr(arguments, name) for name in (*Settings.model_fields, *INERT)}
+    return parse_settings(values | {name: value for name, value in given.items() if value is not None})
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
+    return int(text)

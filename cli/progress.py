@@ -1,0 +1,49 @@
+"""Start-up progress on standard error: bars on a terminal, and plain lines in a log."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+LABELS = {
+    "ray": "Starting Ray Serve",
+    "loading": "Loading weights",
+    "compiling": "Compiling",
+    "answering": "Generating",
+}
+
+
+class Phases:
+    def __init__(self) -> None:
+        columns = TextColumn("{task.description:<20}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        self._bars = Progress(*columns, console=console, disable=not console.is_terminal)
+        self._tasks: dict[str, TaskID] = {}
+        self._last_line = ""
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if not failure:
+            self._finish_all()
+        if console.is_terminal:
+            self._bars.stop()
+
+    def show(self, phase: str, done: int = 0, total: int = 0) -> None:
+        if not phase:
+            return
+        if phase not in self._tasks:
+            self._finish_all()
+            self._tasks[phase] = self._bars.add_task(LABELS[phase], total=None)
+        self._bars.update(self._tasks[phase], completed=done, total=total or None)
+        line = LABELS[phase] + (f": {4 * done // total * 25}%" if total else "")
+        if not console.is_terminal and line != self._last_line:
+            console.print(line)
+        self._last_line = line
+
+    def _finish_all(self) -> None:
+        for task in self._tasks.values():
+            self._bars.update(task, completed=1, total=1)

@@ -1,0 +1,20 @@
+"""podserve's Python interface: `LLM` and `SamplingParams` in one process, and `build_app` for Ray Serve."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ..api.params import SamplingParams
+    from .deployments import build_app
+    from .llm import LLM
+
+__all__ = ["LLM", "SamplingParams", "build_app"]
+
+_HOMES = {"LLM": ".llm", "SamplingParams": "..api.params", "build_app": ".deployments"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on demand, so that `LLM` does not load Ray and the head does not load JAX."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,170 @@
+"""A whole server on this machine: a private Ray, with the Serve application on it."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import signal
+import socket
+import threading
+import time
+import urllib.request
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..config.checkpoint import Checkpoint
+from ..config.errors import SetupError
+from ..config.settings import API_KEY_VARIABLE, Settings
+from . import loopback
+
+QUIET_AND_LEAN = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill the worker for the memory that it is meant to hold.
+    # All our code is asynchronous, so a second thread and loop in each replica would only cost time.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "GRPC_VERBOSITY": "ERROR",
+}
+OBJECT_STORE_BYTES = 256 * 2**20
+POLL_SECONDS = 0.25
+
+EngineState = dict[str, Any]  # an entry of `engines` in /status
+
+
+def check_port(host: str, port: int) -> None:
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise SetupError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
+        ) from None
+
+
+class EmbeddedServer:
+    """A context manager. Leaving it, for whatever reason, ends every process that it started."""
+
+    def __init__(self, settings: Settings) -> None:
+        check_port(settings.host, settings.port)
+        self._settings = settings
+        self.api_key = settings.key
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        self.url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
+        self.logs: Path | None = None
+        self._others = set(psutil.Process().children(recursive=True))
+
+    def __enter__(self) -> "EmbeddedServer":
+        return self
+
+    def download(self) -> None:
+        """Fetch the model here, where progress can be shown. The other processes then need no network."""
+        checkpoint, settings = Checkpoint(self._settings), self._settings
+        if settings.load_format != "dummy":
+            checkpoint.weight_files()
+        self._settings = settings.model_copy(
+            update={"model": str(checkpoint.folder), "served_model_name": settings.name}
+        )
+
+    def start(self, watch: Callable[[EngineState], None]) -> EngineState:
+        """Returns once a request would be served."""
+        deployed = self._deploy()
+        while True:
+            if deployed.done() and (error := deployed.exception()):
+                # Serve hands back a replica's failure as the text of a traceback.
+                cause = re.search(r"SetupError: (.*)", str(error))
+                raise SetupError(
+                    cause[1] if cause else f"Ray Serve did not start. See the logs in {self.logs}. {error}"
+                )
+            if engine := self.engine_state():
+                if engine["state"] == "ready":
+                    return engine
+                if engine["state"] == "failed":
+                    raise SetupError(engine["error"])
+                watch(engine)
+            time.sleep(POLL_SECONDS)
+
+    def engine_state(self) -> EngineState | None:
+        """None while the Api does not answer."""
+        request = urllib.request.Request(
+            f"{self.url}/status", headers={"Authorization": f"Bearer {self.api_key}"}
+        )
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, timeout=10
+            ) as reply:
+                return json.load(reply)["engines"][0]
+        except (OSError, ValueError):
+            return None
+
+    def _deploy(self) -> Future[Any]:
+        for name, value in QUIET_AND_LEAN.items():
+            os.environ.setdefault(name, value)
+        if self.api_key:
+            os.environ[API_KEY_VARIABLE] = self.api_key
+        loopback.confine_ray()
+        import ray
+        from ray import serve
+
+        from .deployments import application
+
+        warnings.filterwarnings("ignore", module="ray")
+        with _signals_kept():
+            context = ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=OBJECT_STORE_BYTES,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"worker_process_setup_hook": loopback.WORKER_HOOK},
+            )
+        self.logs = Path(context.address_info["session_dir"], "logs")
+        logging.getLogger("ray.serve").disabled = True
+        deployed: Future[Any] = Future()
+
+        def deploy() -> None:
+            try:
+                serve.start(http_options={"host": self._settings.host, "port": self._settings.port})
+                deployed.set_result(serve.run(application(self._settings), name="podserve"))
+            except Exception as error:
+                deployed.set_exception(error)
+
+        threading.Thread(target=deploy, daemon=True).start()
+        return deployed
+
+    def __exit__(self, *_: object) -> None:
+        # Nothing in these processes needs saving, and Ray's orderly shutdown takes many seconds. They are
+        # stopped first, so that none starts another, or is orphaned out of sight, while the rest are killed.
+        with _signals_kept():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            ours: set[psutil.Process] = set()
+            while fresh := set(psutil.Process().children(recursive=True)) - self._others - ours:
+                ours |= fresh
+                _signal_all(fresh, signal.SIGSTOP)
+            _signal_all(ours, signal.SIGKILL)
+            psutil.wait_procs(list(ours), timeout=5)
+
+
+def _signal_all(processes: set[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextlib.contextmanager
+def _signals_kept() -> Iterator[None]:
+    """Put back the handlers of SIGINT and SIGTERM, which `ray.init` replaces."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,134 @@
+"""Offline generation from Python."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from ..api.errors import from_validation
+from ..api.generation import Generation
+from ..api.params import SamplingParams
+from ..api.schemas import Conversation, Prompt, listed_prompts
+from ..config.settings import parse_settings
+from ..protos.worker_pb2 import Logprobs
+from .local import LocalEngine
+
+log = logging.getLogger(__name__)
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # stop or length
+    logprobs: list[TokenLogprobs] | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]  # `n` of them
+
+
+def _scores(scores: list[Logprobs]) -> list[TokenLogprobs]:
+    return [TokenLogprobs(s.logprob, dict(zip(s.top_tokens, s.top_logprobs, strict=True))) for s in scores]
+
+
+def _result(generation: Generation, params: SamplingParams) -> RequestOutput:
+    first = generation.choices[0]
+    return RequestOutput(
+        prompt_token_ids=list(first.request.prompt),
+        prompt_logprobs=None if params.prompt_logprobs is None else [None, *_scores(first.prompt_logprobs)],
+        num_cached_tokens=first.cached_tokens,
+        outputs=[
+            CompletionOutput(
+                choice.text,
+                choice.tokens,
+                str(choice.finish_reason),
+                None if params.logprobs is None else _scores(choice.logprobs),
+            )
+            for choice in generation.choices
+        ],
+    )
+
+
+class LLM:
+    """Offline generation. The keywords are the settings of `podserve serve`, with underscores.
+
+    Bad settings and bad prompts raise ValueError. Every prompt of a call is checked before any runs.
+    """
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        self._local = LocalEngine(parse_settings({"model": str(model), **settings}))
+        for worker in self._local.link.status.workers:
+            log.info("%s, %s; %s", worker.device, worker.dtype, "; ".join(worker.kernels))
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[RequestOutput]:
+        """Continue each prompt, which is a text or a list of token ids. Results are in the same order."""
+        listed = (
+            listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
+        )
+        encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in listed]
+        return self._run(encoded, sampling_params, chat=False)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of several."""
+        listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        try:
+            options = dict(chat_template_kwargs or {})
+            conversations = [Conversation(messages=item, chat_template_kwargs=options) for item in listed]
+        except ValidationError as error:
+            raise from_validation(error, []) from None
+        return self._run(
+            list(map(self._local.frontend.encode_chat, conversations)), sampling_params, chat=True
+        )
+
+    def close(self) -> None:
+        """Free the model and its cache. Leaving a `with` block does this."""
+        self._local.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(
+        self, prompts: list[list[int]], params: SamplingParams | Sequence[SamplingParams] | None, chat: bool
+    ) -> list[RequestOutput]:
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
+        generations = [
+            self._local.frontend.prepare([prompt], own, chat)
+            for prompt, own in zip(prompts, each, strict=True)
+        ]
+        futures = list(map(self._local.submit, generations))
+        try:
+            for future in futures:
+                future.result()
+        finally:
+            for future in futures:
+                future.cancel()
+        return list(map(_result, generations, each))

@@ -1,0 +1,94 @@
+"""The server's own frontend, engine and worker in this process, with no Ray and no sockets."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from ..api.errors import RequestError
+from ..api.frontend import Frontend
+from ..api.generation import Generation
+from ..api.guards import parse_json
+from ..api.link import EngineLink
+from ..api.replies import Json
+from ..api.requests import open_chat, open_completion
+from ..config.errors import SetupError
+from ..config.settings import Settings
+from ..protos.engine_pb2 import EngineStatus, FromEngine
+from ..scheduler.engine import Engine
+from ..worker.local import LocalPipeline
+
+
+class LocalEngine:
+    """An engine and its frontend, on an event loop in a thread of their own."""
+
+    def __init__(
+        self, settings: Settings, watch: Callable[[EngineStatus], None] = lambda status: None
+    ) -> None:
+        self.link, self.pipeline = EngineLink(), LocalPipeline(settings)
+        self.frontend = Frontend(settings, self.link)
+        # The queue's bound protects a server from its clients. Here, work waits for its turn instead.
+        self._turns = asyncio.Semaphore(settings.max_queued_requests)
+        self._engine, self._stop = (
+            Engine(settings.model_copy(update={"max_queued_requests": 2**31})),
+            asyncio.Event(),
+        )
+        started: Future[EngineStatus] = Future()
+        self._thread = threading.Thread(target=asyncio.run, args=[self._run(watch, started)], daemon=True)
+        self._thread.start()
+        try:
+            if (status := started.result()).error:
+                raise SetupError(status.error)
+        except BaseException:
+            self.close()
+            raise
+
+    def call[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        if not self._thread.is_alive():
+            coroutine.close()
+            raise RuntimeError("This engine has been closed.")
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def submit(self, generation: Generation) -> Future[None]:
+        """Cancelling the future cancels the work."""
+
+        async def run() -> None:
+            async with self._turns:
+                await generation.run()
+
+        return self.call(run())
+
+    def answer(self, text: str, defaults: Mapping[str, Any]) -> Future[Json]:
+        """What the server would reply to this JSON, the body of a chat or a completion request."""
+
+        async def run() -> Json:
+            async with self._turns:
+                if not isinstance(body := parse_json(text), dict):
+                    raise RequestError("This must be a JSON object, with a prompt or messages.")
+                opener = open_chat if "messages" in body else open_completion
+                reply = await opener(self.frontend, {**defaults, **body, "stream": False})
+                await reply.generation.run()
+            return reply.whole()
+
+        return self.call(run())
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._stop.set)
+            self._thread.join()
+
+    async def _run(self, watch: Callable[[EngineStatus], None], started: Future[EngineStatus]) -> None:
+        def deliver(message: FromEngine) -> None:
+            self.link.deliver(message)
+            if message.HasField("status") and not started.done():
+                watch(message.status)
+                if message.status.state != "starting":
+                    started.set_result(message.status)
+
+        self._loop = asyncio.get_running_loop()
+        self.link.attach(functools.partial(self._engine.handle, self._engine.connect(deliver)))
+        running = asyncio.create_task(self._engine.run(self.pipeline))
+        await self._stop.wait()
+        running.cancel()

@@ -1,0 +1,10 @@
+"""Bounds on a request. The Api refuses what exceeds them, and workers size their arrays by them."""
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 64
+MAX_CHOICES = 256  # prompts times n
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 64  # the model's own end tokens included
+MAX_STOP_STRINGS = 32
+MAX_STOP_LENGTH = 1024

@@ -1,0 +1,144 @@
+"""The one settings class behind the flags, `--config`, `LLM(...)` and the Serve application's arguments."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+
+from .errors import SetupError, suggest
+
+log = logging.getLogger(__name__)
+
+API_KEY_VARIABLE = "PODSERVE_API_KEY"
+
+# vLLM's flags that change nothing here: whether each takes a value, and why it has no effect.
+INERT = {
+    "disable_log_requests": (False, "requests are never logged"),
+    "disable_log_stats": (False, "no periodic statistics are logged"),
+    "disable_uvicorn_access_log": (False, "there is no access log"),
+    "enable_chunked_prefill": (False, "prefill is always chunked"),
+    "async_scheduling": (False, "steps always overlap"),
+    "enforce_eager": (False, "steps are always compiled"),
+    "trust_remote_code": (False, "a checkpoint's code is never run"),
+    "swap_space": (True, "preempted requests are recomputed"),
+}
+
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+
+
+def _cache_home() -> str:
+    return str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "podserve", "compiled"))
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: str = Field(min_length=1, description="A Hugging Face hub name or a folder.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
+    served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
+    api_key: SecretStr | None = Field(
+        None,
+        exclude=True,
+        description=f"Demand this key on every route but /health. Default: ${API_KEY_VARIABLE}.",
+    )
+    revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
+    download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")
+    chat_template: str | None = Field(
+        None, description="A Jinja chat template, or a file holding one. Default: the checkpoint's."
+    )
+    generation_config: str = Field(
+        "auto",
+        description="Where sampling defaults come from: auto (the checkpoint), vllm (neutral values), or a "
+        "folder with a generation_config.json.",
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        "auto", description="dummy makes random weights and reads none."
+    )
+    dtype: Literal["auto", "bfloat16", "float32"] = Field(
+        "auto",
+        description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16.",
+    )
+    seed: int | None = Field(
+        None,
+        ge=0,
+        le=2**31 - 1,
+        description="Seeds dummy weights, and the seeds of requests that bring none.",
+    )
+    max_model_len: Count | None = Field(
+        None,
+        description="The longest prompt plus answer. Default: the model's limit, or what the cache holds.",
+    )
+    max_num_seqs: Count | None = Field(
+        None, description="The most sequences that run at once. Default: 16 on CPU, else 256."
+    )
+    max_num_batched_tokens: Count | None = Field(
+        None, description="The most tokens in a step. Default: 256 on CPU, else 2048."
+    )
+    max_queued_requests: Count = Field(
+        1024, description="While this many sequences wait to run, new requests get 429."
+    )
+    block_size: Count | None = Field(
+        None, description="Tokens in a cache block. Default: 16 on CPU, else 64."
+    )
+    num_blocks: Count | None = Field(
+        None, description="Blocks in the cache. Default: sized from free memory."
+    )
+    gpu_memory_utilization: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The share of the device's memory for weights, cache and temporaries. Default: 0.9; on "
+        "CPU, a cache of at most 1 GiB.",
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
+    compile_cache_dir: str = Field(
+        default_factory=_cache_home,
+        description="Where compiled programs are kept. Default: ~/.cache/podserve/compiled.",
+    )
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def key(self) -> str | None:
+        return self.api_key.get_secret_value() if self.api_key else os.environ.get(API_KEY_VARIABLE)
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Validate settings from any source. Keys may have dashes or underscores."""
+    known = {}
+    for written, value in values.items():
+        key = str(written).replace("-", "_")
+        if key in INERT:
+            log.warning("%s has no effect: %s.", flag(key), INERT[key][1])
+        elif key in Settings.model_fields:
+            known[key] = value
+        else:
+            raise SetupError(f"Unknown setting {written}.{suggest(key, Settings.model_fields)}")
+    try:
+        return Settings(**known)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = str(problem["loc"][0])
+        raise SetupError(f"{'MODEL' if key == 'model' else flag(key)}: {problem['msg']}.") from None
+
+
+def read_settings_file(path: str) -> dict[str, Any]:
+    try:
+        # Given bytes, the parser detects UTF-16 and drops a byte order mark.
+        values = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise SetupError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict | None):
+        raise SetupError(f"{path} must hold lines such as `max-model-len: 4096`.")
+    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

@@ -1,0 +1,151 @@
+"""Ragged paged attention in plain XLA: the reference for the other kernels, and what a CPU runs.
+
+The loops' trip counts come from the batch, so the cost follows the real context and not the longest
+one allowed.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, unpack
+
+KEYS_PER_PASS = 64
+TOKENS_PER_TILE = 64
+DECODES_PER_TILE = 4
+
+
+class Tiles(NamedTuple):
+    """Work of one shape: each tile has some lanes, and a lane is a run of one sequence's tokens."""
+
+    slot: Int[Array, "tiles lanes"]
+    position: Int[Array, "tiles lanes width"]  # -1 where the lane has no token
+    token: Int[Array, "tiles lanes width"]  # index in the batch; past its end where there is none
+    used: Int[Array, ""]
+
+
+class Plan(NamedTuple):
+    table: Int[Array, "slots blocks"]
+    block: Int[Array, " tokens"]
+    place: Int[Array, " tokens"]
+    decodes: Tiles
+    prefills: Tiles
+
+
+def obstacle(geometry: Geometry, dtype: jnp.dtype) -> None:
+    """The reference serves every shape."""
+
+
+def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
+    return (blocks, 2 * geometry.kv_heads, geometry.block_size, geometry.head_dim)
+
+
+def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
+    total = len(tokens.span)
+    single = spans.count == 1
+    width = min(TOKENS_PER_TILE, total)
+
+    def tiles(chosen: Array, lanes: int, width: int, most_lanes: int) -> Tiles:
+        per_span = jnp.where(chosen, -(-spans.count // width), 0)
+        span, index, exists = unpack(per_span, -(-most_lanes // lanes) * lanes)
+        index = index[:, None] * width + jnp.arange(width)
+        real = exists[:, None] & (index < spans.count[span, None])
+        return Tiles(
+            spans.slot[span].reshape(-1, lanes),
+            jnp.where(real, spans.start[span, None] + index, -1).reshape(-1, lanes, width),
+            jnp.where(real, spans.offset[span, None] + index, total).reshape(-1, lanes, width),
+            -(-per_span.sum() // lanes),
+        )
+
+    return Plan(
+        table,
+        *addresses(spans, tokens, table, blocks, geometry.block_size),
+        decodes=tiles(single, min(DECODES_PER_TILE, len(single)), 1, len(single)),
+        prefills=tiles(~single, 1, width, total // width + len(single)),
+    )
+
+
+def write(cache: Array, k: Array, v: Array, block: Array, place: Array) -> Array:
+    """Store each token's keys and values in a `[blocks, 2 * kv_heads, block_size, head_dim]` cache."""
+    _, planes, block_size, head_dim = cache.shape
+    rows = (block[:, None] * planes + jnp.arange(planes)) * block_size + place[:, None]
+    fresh = jnp.stack([k, v], axis=2).reshape(-1, head_dim).astype(cache.dtype)
+    # Seen as rows, the scatter runs in place. With its four axes XLA would transpose the whole cache.
+    return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
+
+
+def _attend_tile(
+    q: Float[Array, "lanes kv_heads width group head_dim"],
+    position: Int[Array, "lanes width"],
+    table: Int[Array, "lanes blocks"],
+    cache: Array,
+    scoring: Scoring,
+) -> Array:
+    lanes, kv_heads, _, _, head_dim = q.shape
+    block_size = cache.shape[2]
+    blocks_per_pass = max(1, KEYS_PER_PASS // block_size)
+    keys = blocks_per_pass * block_size
+    newest = position.max(axis=1)
+    oldest = jnp.maximum(position[:, 0] - scoring.window + 1, 0) if scoring.window else jnp.zeros_like(newest)
+    at = position[:, None, :, None, None]
+
+    def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        summed, peak, total = carry
+        first = (oldest // keys + index)[:, None]
+        blocks = jnp.take_along_axis(
+            table, first * blocks_per_pass + jnp.arange(blocks_per_pass), 1, mode="clip"
+        )
+        key_at = first * keys + jnp.arange(keys)
+        kv = cache.at[blocks].get(mode="clip").swapaxes(1, 2).reshape(lanes, kv_heads, 2, keys, head_dim)
+        # Unwritten places may hold NaN, which a weight of zero would not remove.
+        live = (key_at <= newest[:, None]) & (key_at >= oldest[:, None])
+        k, v = kv[:, :, 0], jnp.where(live[:, None, :, None], kv[:, :, 1], 0)
+
+        scores = jnp.einsum("lhwgd,lhkd->lhwgk", q, k, preferred_element_type=jnp.float32) * scoring.scale
+        if scoring.soft_cap:
+            scores = scoring.soft_cap * jnp.tanh(scores / scoring.soft_cap)
+        distance = at - key_at[:, None, None, None, :]
+        seen = (distance >= 0) & (distance < scoring.window) if scoring.window else distance >= 0
+        scores = jnp.where(seen, scores, MASKED)
+
+        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        mixed = jnp.einsum(
+            "lhwgk,lhkd->lhwgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32
+        )
+        return summed * decay + mixed, new_peak, total * decay + weights.sum(axis=-1, keepdims=True)
+
+    column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    passes = (newest // keys - oldest // keys).max() + 1
+    summed, _, total = lax.fori_loop(
+        0, passes, fold, (jnp.zeros(q.shape, jnp.float32), column + MASKED, column)
+    )
+    return (summed / total).astype(q.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="scoring")
+def attend(
+    q: Float[Array, "tokens heads head_dim"],
+    k: Float[Array, "tokens kv_heads head_dim"],
+    v: Float[Array, "tokens kv_heads head_dim"],
+    cache: Array,
+    plan: Plan,
+    scoring: Scoring,
+) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
+    cache = write(cache, k, v, plan.block, plan.place)
+    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+
+    def fill(tiles: Tiles, index: Array, out: Array) -> Array:
+        token = tiles.token[index]
+        queries = grouped.at[token].get(mode="clip").swapaxes(1, 2)
+        attended = _attend_tile(queries, tiles.position[index], plan.table[tiles.slot[index]], cache, scoring)
+        return out.at[token].set(attended.swapaxes(1, 2), mode="drop")
+
+    out = jnp.zeros_like(grouped)
+    for tiles in (plan.decodes, plan.prefills):
+        out = lax.fori_loop(0, tiles.used, functools.partial(fill, tiles), out)
+    return out.reshape(q.shape), cache

@@ -1,0 +1,82 @@
+"""What every attention kernel is told about a step, and the index arithmetic that they share."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The sizes that fix a cache's layout."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns query-key products into scores. A window counts the token itself."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+class Spans(NamedTuple):
+    """A ragged batch: one run of consecutive tokens for each sequence, packed end to end.
+
+    Unused spans come last and have a count of 0. Tokens after the last span are padding.
+    """
+
+    slot: Int[Array, " spans"]  # the sequence's row in the block table
+    start: Int[Array, " spans"]  # the position of the span's first token in its sequence
+    count: Int[Array, " spans"]
+
+    @property
+    def offset(self) -> Int[Array, " spans"]:
+        """Where each span begins in the packed batch."""
+        return starts(self.count)
+
+
+class Tokens(NamedTuple):
+    """The same batch, seen from each token."""
+
+    span: Int[Array, " tokens"]
+    position: Int[Array, " tokens"]
+    real: Array
+
+
+def starts(sizes: Int[Array, " runs"]) -> Int[Array, " runs"]:
+    return jnp.cumsum(sizes) - sizes
+
+
+def unpack(sizes: Int[Array, " runs"], length: int) -> tuple[Array, Array, Array]:
+    """For each of `length` items in runs laid end to end: its run, its index there, and whether it exists."""
+    item = jnp.arange(length)
+    run = (item[:, None] >= jnp.cumsum(sizes)).sum(axis=1)
+    exists = run < len(sizes)
+    run = jnp.minimum(run, len(sizes) - 1)
+    return run, jnp.where(exists, item - starts(sizes)[run], 0), exists
+
+
+def locate(spans: Spans, tokens: int) -> Tokens:
+    span, index, real = unpack(spans.count, tokens)
+    return Tokens(span, spans.start[span] + index, real)
+
+
+def addresses(
+    spans: Spans, tokens: Tokens, table: Int[Array, "slots blocks"], blocks: int, block_size: int
+) -> tuple[Array, Array]:
+    """Each token's block and its place there. Padding gets a block past the end, so its write is dropped."""
+    block = table[spans.slot[tokens.span], tokens.position // block_size]
+    return jnp.where(tokens.real, block, blocks), tokens.position % block_size

@@ -1,0 +1,1 @@
+"""What travels between processes. After editing a `.proto` file, run `make protos`."""

@@ -1,0 +1,53 @@
+"""gRPC servers and channels as all our ports use them: one address, keepalive, and a token."""
+
+import asyncio
+import hmac
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+import grpc
+
+TOKEN_HEADER = "podserve-token"
+_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", 2**30),
+    ("grpc.enable_http_proxy", 0),  # Peers are on our own network, whatever $http_proxy says.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    token: str = field(repr=False)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return ((TOKEN_HEADER, self.token),)
+
+    def channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.address, options=_OPTIONS)
+
+    async def authorize(self, context: grpc.aio.ServicerContext) -> None:
+        """End a call that does not carry the token."""
+        given = dict(tuple(context.invocation_metadata() or ())).get(TOKEN_HEADER, "")
+        if not hmac.compare_digest(str(given).encode(), self.token.encode()):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
+
+
+def listen(host: str) -> tuple[grpc.aio.Server, Endpoint]:
+    """A server, not yet started, on a free port of `host`."""
+    server = grpc.aio.server(options=_OPTIONS)
+    host = f"[{host}]" if ":" in host else host
+    return server, Endpoint(f"{host}:{server.add_insecure_port(f'{host}:0')}", secrets.token_hex(32))
+
+
+async def drain[T](queue: asyncio.Queue[T]) -> AsyncIterator[T]:
+    """A queue as the sending half of a stream, so that senders never wait."""
+    while True:
+        yield await queue.get()

@@ -1,0 +1,37 @@
+"""An engine's gRPC port."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from ..protos.channels import Endpoint, listen
+from ..protos.engine_pb2 import FromEngine, ToEngine
+from ..protos.engine_pb2_grpc import EngineServicer, add_EngineServicer_to_server
+from .engine import Engine
+
+
+class EngineService(EngineServicer):
+    endpoint: Endpoint
+
+    def __init__(self, engine: Engine, host: str) -> None:
+        self._engine = engine
+        self.server, self.endpoint = listen(host)
+        add_EngineServicer_to_server(self, self.server)
+
+    async def Connect(self, messages: AsyncIterator[ToEngine], context: grpc.aio.ServicerContext) -> None:
+        await self.endpoint.authorize(context)
+        replies: asyncio.Queue[FromEngine] = asyncio.Queue()
+
+        async def write() -> None:
+            while True:
+                await context.write(await replies.get())
+
+        connection = self._engine.connect(replies.put_nowait)
+        writer = asyncio.create_task(write())
+        try:
+            async for message in messages:
+                self._engine.handle(connection, message)
+        finally:
+            writer.cancel()
+            self._engine.disconnect(connection)

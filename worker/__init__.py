@@ -1,0 +1,1 @@
+"""Steps to tokens: the gRPC service, the runner, models, loading and sampling."""

@@ -1,0 +1,164 @@
+"""From logits to tokens, on the device, without sorting the vocabulary.
+
+The order is vLLM's: bias and `min_tokens`, penalties, temperature, min-p, top-k, top-p. Log-probabilities are
+the model's own, from before all of these.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..config.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
+from ..protos.worker_pb2 import SlotReset
+
+GROUP = 256  # The vocabulary is searched in two rounds: among groups of this size, then within one.
+FAILED = -1
+IN_PROMPT, PER_OUTPUT = 1, 2
+
+
+class Slots(NamedTuple):
+    """The sampler's state. On the device, each field has one row for each slot."""
+
+    last_token: Any
+    key: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+    presence_penalty: Any
+    frequency_penalty: Any
+    repetition_penalty: Any
+    biased_tokens: Any
+    biases: Any
+    stop_tokens: Any
+    first_stop_position: Any
+    seen: Any  # for each token: IN_PROMPT if it is, plus PER_OUTPUT for each time that it was sampled
+
+
+def slot_row(reset: SlotReset, vocab_size: int) -> Slots:
+    """One slot's state, on the host."""
+
+    def padded(values: Any, length: int, fill: int, dtype: type) -> np.ndarray:
+        row: np.ndarray = np.full(length, fill, dtype)
+        row[: len(values)] = list(values)
+        return row
+
+    sampling, history = reset.sampling, np.array(reset.history, np.int32)
+    seen = np.zeros(vocab_size, np.int32)
+    seen[history[: reset.prompt_length]] = IN_PROMPT
+    np.add.at(seen, history[reset.prompt_length :], PER_OUTPUT)
+    biases = dict(sampling.logit_bias)
+    return Slots(
+        last_token=np.int32(0),
+        key=np.random.SeedSequence(sampling.seed, spawn_key=[sampling.choice]).generate_state(2),
+        temperature=np.float32(sampling.temperature),
+        top_k=np.int32(sampling.top_k),
+        top_p=np.float32(sampling.top_p),
+        min_p=np.float32(sampling.min_p),
+        presence_penalty=np.float32(sampling.presence_penalty),
+        frequency_penalty=np.float32(sampling.frequency_penalty),
+        repetition_penalty=np.float32(sampling.repetition_penalty),
+        biased_tokens=padded(biases.keys(), MAX_LOGIT_BIASES, vocab_size, np.int32),
+        biases=padded(biases.values(), MAX_LOGIT_BIASES, 0, np.float32),
+        stop_tokens=padded(sampling.stop_tokens, MAX_STOP_TOKENS, vocab_size, np.int32),
+        first_stop_position=np.int32(reset.prompt_length + sampling.min_tokens),
+        seen=seen,
+    )
+
+
+def _grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups group"]:
+    return jnp.pad(x, (0, -len(x) % GROUP), constant_values=fill).reshape(-1, GROUP)
+
+
+def _adjust(logits: Float[Array, " vocab"], row: Slots, position: Array) -> Float[Array, " vocab"]:
+    bar = jnp.full(MAX_STOP_TOKENS, jnp.where(position < row.first_stop_position, -jnp.inf, 0))
+    tokens, changes = (
+        jnp.concatenate([row.biased_tokens, row.stop_tokens]),
+        jnp.concatenate([row.biases, bar]),
+    )
+    logits = logits.at[tokens].add(changes, mode="drop")
+    damped = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
+    times = row.seen // PER_OUTPUT
+    return (
+        jnp.where(row.seen > 0, damped, logits)
+        - row.frequency_penalty * times
+        - row.presence_penalty * (times > 0)
+    )
+
+
+def _keep_largest(
+    weights: Float[Array, " vocab"], worth: Array | float, target: Array
+) -> Float[Array, " vocab"]:
+    """Keep the fewest of the largest weights whose `worth` adds up to `target`; all, if that is out of reach.
+
+    Floats from 0 to 1 order as their 30 low bits do, so the cut is found one bit at a time.
+    """
+    bits = lax.bitcast_convert_type(weights, jnp.int32)
+
+    def decide_bit(index: Array, cut: Array) -> Array:
+        trial = cut | (1 << (29 - index))
+        return jnp.where(jnp.where(bits >= trial, worth, 0).sum() >= target, trial, cut)
+
+    return jnp.where(bits >= lax.fori_loop(0, 30, decide_bit, jnp.int32(0)), weights, 0)
+
+
+def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, truncate: bool) -> Array:
+    """Each token's chance, up to a factor. The likeliest has a weight of 1."""
+    logits = _adjust(logits, row, position)
+    gap, greedy = logits - logits.max(), row.temperature == 0
+    weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, row.temperature)))
+    weights = jnp.where(weights >= row.min_p, weights, 0)
+    if truncate:
+        weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
+        weights = _keep_largest(
+            weights, weights, jnp.where(row.top_p < 1, row.top_p * weights.sum(), jnp.inf)
+        )
+    return weights
+
+
+def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, truncate: bool) -> Array:
+    """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
+    differently, as they do in another batch."""
+    groups = _grouped(token_weights(logits, row, position, truncate), 0)
+    key = jax.random.fold_in(jax.random.wrap_key_data(row.key, impl="threefry2x32"), position)
+    noise = jax.random.gumbel(key, (GROUP + len(groups),))
+
+    def pick(weights: Array, noise: Array) -> Array:
+        return jnp.argmax(jnp.where(row.temperature == 0, weights > 0, jnp.log(weights) + noise))
+
+    group = pick(groups.sum(axis=1), noise[GROUP:])
+    return group * GROUP + pick(groups[group], noise[:GROUP])
+
+
+def sample(
+    logits: Float[Array, "rows vocab"],
+    state: Slots,
+    slots: Int[Array, " rows"],
+    positions: Int[Array, " rows"],
+    truncate: bool,
+) -> tuple[Int[Array, " rows"], Slots]:
+    """Draw each row's token, and record it in its slot. A padding row has a slot past the end.
+
+    Top-k and top-p take many passes, so they apply only with `truncate`.
+    """
+    rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
+    tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncate)
+    state = state._replace(
+        last_token=state.last_token.at[slots].set(tokens, mode="drop"),
+        seen=state.seen.at[slots, tokens].add(PER_OUTPUT, mode="drop"),
+    )
+    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, FAILED), state
+
+
+@jax.vmap
+def log_probabilities(logits: Float[Array, " vocab"], token: Array) -> tuple[Array, Array, Array]:
+    """For each row: the token's log-probability, the likeliest tokens, and theirs."""
+    groups, total = _grouped(logits, -jnp.inf), jax.nn.logsumexp(logits)
+    # The k best tokens lie in the k groups with the best leaders.
+    _, best_groups = lax.top_k(groups.max(axis=1), min(MAX_LOGPROBS, len(groups)))
+    best, index = lax.top_k(groups[best_groups].reshape(-1), min(MAX_LOGPROBS, len(logits)))
+    return logits[token] - total, best_groups[index // GROUP] * GROUP + index % GROUP, best - total

@@ -38,9 +38,7 @@ class StopScanner:
         if not self._stops:
             return new
         text = self._held + new
-        found = [
-            (text.find(stop, max(len(self._held) - len(stop) + 1, 0)), len(stop)) for stop in self._stops
-        ]
+        found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), len(stop)) for stop in self._stops]
         if may_stop and (matches := [match for match in found if match[0] >= 0]):
             start, length = min(matches)
             self.stopped, self._held = True, ""

@@ -8,9 +8,7 @@ from ..config.errors import suggest
 
 
 class RequestError(ValueError):
-    def __init__(
-        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
-    ) -> None:
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
         self.param, self.status, self.code = param, status, code
 
@@ -22,9 +20,7 @@ class RequestError(ValueError):
 
 def from_validation(error: ValidationError, fields: list[str]) -> RequestError:
     problem = error.errors(include_input=False)[0]
-    path = "".join(
-        f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]"
-    )
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]")
     param = path.removeprefix(".") or None
     if problem["type"] == "extra_forbidden":
         return RequestError(f"This parameter is not supported.{suggest(param or '', fields)}", param)

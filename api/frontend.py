@@ -36,16 +36,12 @@ def _defaults(settings: Settings, checkpoint: Checkpoint) -> SamplingParams:
             config = {}
         case folder:
             config = read_json(Path(folder).expanduser() / "generation_config.json")
-    values = {
-        name: neutral if config.get(name) is None else config[name] for name, neutral in NEUTRAL.items()
-    }
+    values = {name: neutral if config.get(name) is None else config[name] for name, neutral in NEUTRAL.items()}
     try:
         return SamplingParams(**values, max_tokens=config.get("max_new_tokens"))
     except ValidationError as error:
         problem = from_validation(error, [])
-        raise SetupError(
-            f"generation_config.json, {problem} Mend it, or use --generation-config vllm."
-        ) from None
+        raise SetupError(f"generation_config.json, {problem} Mend it, or use --generation-config vllm.") from None
 
 
 class Frontend:
@@ -79,13 +75,9 @@ class Frontend:
         for prompt in prompts:
             max_tokens = max(self._max_tokens(len(prompt), params), 1)
             for index in range(params.n):
-                request = Request(
-                    prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt
-                )
+                request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
                 request.sampling.choice = index
-                choices.append(
-                    Choice(request, params, Detokenizer(self.tokenizer, params.skip_special_tokens, chat))
-                )
+                choices.append(Choice(request, params, Detokenizer(self.tokenizer, params.skip_special_tokens, chat)))
             if params.seed is None:
                 sampling.seed = self._seeds.getrandbits(64)
         return Generation(self.link, choices, params.n)
@@ -98,10 +90,7 @@ class Frontend:
         cache = min(capacity.blocks.values()) * capacity.block_size
         if cache < capacity.max_model_len:
             return cache, f"This server's cache holds {cache} tokens"
-        return (
-            capacity.max_model_len,
-            f"This model's maximum context length is {capacity.max_model_len} tokens",
-        )
+        return (capacity.max_model_len, f"This model's maximum context length is {capacity.max_model_len} tokens")
 
     def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
         context, limit = self._context()
@@ -111,9 +100,7 @@ class Frontend:
         if not prompt or not tokens:
             raise RequestError("The prompt is empty.", field)
         if len(tokens) > context:
-            raise RequestError(
-                f"{limit}, but the prompt has {len(tokens)}.", field, code="context_length_exceeded"
-            )
+            raise RequestError(f"{limit}, but the prompt has {len(tokens)}.", field, code="context_length_exceeded")
         self._check_tokens(tokens, field)
         return tokens
 
@@ -131,9 +118,7 @@ class Frontend:
             message = f"{limit}, but the prompt has {prompt_length} and the answer may have {wanted}."
             raise RequestError(message, "max_tokens", code="context_length_exceeded")
         if params.min_tokens > wanted:
-            raise RequestError(
-                f"This is more than the {wanted} tokens that the answer may have.", "min_tokens"
-            )
+            raise RequestError(f"This is more than the {wanted} tokens that the answer may have.", "min_tokens")
         return wanted
 
     def _sampling(self, params: SamplingParams) -> Sampling:
@@ -141,9 +126,7 @@ class Frontend:
         self._check_tokens(params.stop_token_ids, "stop_token_ids")
         stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
         if len(stop_tokens) > MAX_STOP_TOKENS:
-            raise RequestError(
-                f"With the model's end tokens there may be {MAX_STOP_TOKENS} at most.", "stop_token_ids"
-            )
+            raise RequestError(f"With the model's end tokens there may be {MAX_STOP_TOKENS} at most.", "stop_token_ids")
         given = {name: getattr(params, name) for name in NEUTRAL}
         values: dict[str, Any] = {
             name: getattr(self._defaults, name) if value is None else value for name, value in given.items()

@@ -76,9 +76,7 @@ class Generation:
         def listen(output: Output) -> None:
             self.changed.set()
             if output.finish == Output.ERROR:
-                self.error = (
-                    RequestError(output.error, status=500) if self._link.ready else self._link.unavailable()
-                )
+                self.error = RequestError(output.error, status=500) if self._link.ready else self._link.unavailable()
                 self.close()
                 self.ended.set()
                 return

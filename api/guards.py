@@ -41,9 +41,7 @@ def parse_json(text: str | bytearray) -> Any:
     level = [value]
     for _ in range(MAX_JSON_DEPTH):
         children = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
         )
         if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
             return value

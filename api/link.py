@@ -76,13 +76,9 @@ class EngineLink:
             self._send(ToEngine(submit=Submission(requests=[request for request, _ in requests])))
             receipt = await future
             if receipt.verdict == Receipt.QUEUE_FULL:
-                raise RequestError(
-                    "Too many requests are waiting. Try again shortly.", status=429, code="queue_full"
-                )
+                raise RequestError("Too many requests are waiting. Try again shortly.", status=429, code="queue_full")
             if receipt.verdict != Receipt.QUEUED:
-                raise (
-                    RequestError(receipt.reason) if receipt.verdict == Receipt.INVALID else self.unavailable()
-                )
+                raise (RequestError(receipt.reason) if receipt.verdict == Receipt.INVALID else self.unavailable())
         except BaseException:
             self.cancel([request.id for request, _ in requests])
             raise
@@ -125,9 +121,7 @@ class EngineLink:
 
     def _detach(self) -> None:
         self._send = None
-        self.deliver(
-            FromEngine(status=EngineStatus(state="unreachable", error="The connection to it broke."))
-        )
+        self.deliver(FromEngine(status=EngineStatus(state="unreachable", error="The connection to it broke.")))
         while self._receipts:
             self.deliver(FromEngine(receipt=Receipt(verdict=Receipt.NOT_READY)))
 

@@ -38,8 +38,8 @@ class SharedParams(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LOGIT_BIASES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     min_tokens: TokenCount = 0
-    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_stop_list)] = (
-        Field([], max_length=MAX_STOP_STRINGS)
+    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_stop_list)] = Field(
+        [], max_length=MAX_STOP_STRINGS
     )
     stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False

@@ -46,11 +46,7 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
     def chunks(self) -> list[Json]:
         """What has happened since the last call."""
         options = self.request.stream_options
-        usage = (
-            {"usage": self._usage() if options.continuous_usage_stats else None}
-            if options.include_usage
-            else {}
-        )
+        usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
         return [{**self._header, "choices": [choice], **usage} for choice in self._news()]
 
     def usage_chunk(self) -> Json:
@@ -63,14 +59,10 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
         news = []
         shows_tokens = self.request.return_token_ids
         for index, (choice, sent) in enumerate(zip(self.generation.choices, self._sent, strict=True)):
-            new_tokens = len(choice.tokens) > sent.tokens and (
-                shows_tokens or choice.logprobs or not sent.begun
-            )
+            new_tokens = len(choice.tokens) > sent.tokens and (shows_tokens or choice.logprobs or not sent.begun)
             if sent.ended or not (new_tokens or len(choice.text) > sent.characters or choice.finish_reason):
                 continue
-            news.append(
-                {"index": index, **self._content(index, choice, sent), "finish_reason": choice.finish_reason}
-            )
+            news.append({"index": index, **self._content(index, choice, sent), "finish_reason": choice.finish_reason})
             if shows_tokens:
                 news[-1]["token_ids"] = choice.tokens[sent.tokens :]
                 if not sent.begun:
@@ -109,10 +101,7 @@ class CompletionReply(Reply[CompletionRequest]):
         if self.request.logprobs is None:
             return {"text": text, "logprobs": None}
 
-        tokens, offsets = (
-            choice.tokens[sent.tokens :],
-            [len(echoed) + at for at in choice.offsets[sent.tokens :]],
-        )
+        tokens, offsets = (choice.tokens[sent.tokens :], [len(echoed) + at for at in choice.offsets[sent.tokens :]])
         scores: list[Logprobs | None] = [*choice.logprobs[sent.tokens :]]
         if self.request.echo and not sent.begun:
             prompt_tokens = list(choice.request.prompt)
@@ -121,35 +110,24 @@ class CompletionReply(Reply[CompletionRequest]):
         logprobs = {
             "tokens": [self._label(token) for token in tokens],
             "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [
-                score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)
-            ],
+            "top_logprobs": [score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}
 
     def _top(self, token: int, score: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
-        for other, logprob in [
-            *zip(score.top_tokens, score.top_logprobs, strict=True),
-            (token, score.logprob),
-        ]:
+        for other, logprob in [*zip(score.top_tokens, score.top_logprobs, strict=True), (token, score.logprob)]:
             top.setdefault(self._label(other), logprob)
         return top
 
     def _offsets(self, tokens: list[int], text: str) -> list[int]:
         """Where each token begins in the prompt. One that the tokenizer added, such as BOS, has no width."""
-        pieces, offsets, at = (
-            Detokenizer(self._tokenizer, skip_special_tokens=False, begins_text=False),
-            [],
-            0,
-        )
+        pieces, offsets, at = (Detokenizer(self._tokenizer, skip_special_tokens=False, begins_text=False), [], 0)
         for token in tokens:
             offsets.append(at)
             piece = pieces.push(token)
-            at += next(
-                len(form) for form in (piece, piece.removeprefix(" "), "") if text.startswith(form, at)
-            )
+            at += next(len(form) for form in (piece, piece.removeprefix(" "), "") if text.startswith(form, at))
         return offsets
 
 
@@ -171,8 +149,4 @@ class ChatReply(Reply[ChatRequest]):
         return content
 
     def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._label(token),
-            "logprob": logprob,
-            "bytes": list(self._tokenizer.token_bytes[token]),
-        }
+        return {"token": self._label(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes[token])}

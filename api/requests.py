@@ -27,6 +27,4 @@ async def open_chat(frontend: Frontend, body: Any) -> ChatReply:
     check_model(frontend, request.model)
     params = request.params()
     prompt = await asyncio.to_thread(frontend.encode_chat, request)
-    return ChatReply(
-        request, frontend.prepare([prompt], params, chat=True), frontend.tokenizer, frontend.name
-    )
+    return ChatReply(request, frontend.prepare([prompt], params, chat=True), frontend.tokenizer, frontend.name)

@@ -11,21 +11,11 @@ from .params import Alternatives, SamplingParams, SharedParams, TokenCount
 Prompt = str | list[int]
 
 # Labels and hints that cannot change an answer.
-IGNORED = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-}
+IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
 
 
 def _without_nulls(body: Any) -> Any:
-    return (
-        {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
-    )
+    return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
 
 
 def listed_prompts(prompt: Any) -> list[Prompt]:
@@ -115,9 +105,7 @@ class GenerationRequest(SharedParams):
         if not isinstance(body, dict):
             raise RequestError("The body must be a JSON object.")
         try:
-            return cls.model_validate(
-                {key: value for key, value in _without_nulls(body).items() if key not in IGNORED}
-            )
+            return cls.model_validate({key: value for key, value in _without_nulls(body).items() if key not in IGNORED})
         except ValidationError as error:
             raise from_validation(error, list(cls.model_fields)) from None
 
@@ -138,9 +126,7 @@ class CompletionRequest(GenerationRequest):
         if self.best_of not in (None, self.n):
             raise RequestError("Only a value equal to n is supported.", "best_of")
         prompt_logprobs = self.logprobs if self.echo else None
-        return self._params(
-            max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs
-        )
+        return self._params(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -152,9 +138,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
     def params(self) -> SamplingParams:
         if self.tools and self.tool_choice != "none":
-            raise RequestError(
-                'Tool calls are not supported. Leave tools out, or set tool_choice to "none".', "tools"
-            )
+            raise RequestError('Tool calls are not supported. Leave tools out, or set tool_choice to "none".', "tools")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("This needs logprobs to be true.", "top_logprobs")
         return self._params(

@@ -20,9 +20,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100."""
     visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     hidden = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {
-        chr(256 + index): byte for index, byte in enumerate(hidden)
-    }
+    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(hidden)}
 
 
 def _piece_reader(decoder: str) -> Callable[[str], bytes]:
@@ -49,16 +47,12 @@ def _read_template(template: str) -> str:
     try:
         return Path(template).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
-        raise SetupError(
-            f"--chat-template is neither a Jinja template nor a readable file: {error}"
-        ) from None
+        raise SetupError(f"--chat-template is neither a Jinja template nor a readable file: {error}") from None
 
 
 class Tokenizer:
     def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
-        os.environ.setdefault(
-            "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
-        )  # It would warn that torch is missing.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that torch is missing.
         from transformers import AutoTokenizer
 
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -67,9 +61,7 @@ class Tokenizer:
             self._full: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self._full.backend_tokenizer
         except Exception as error:
-            raise SetupError(
-                f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
-            ) from None
+            raise SetupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
         if chat_template:
@@ -99,8 +91,7 @@ class Tokenizer:
         """A conversation as the model expects it. The template writes all special tokens, BOS included."""
         if not self._full.chat_template:
             raise RequestError(
-                "This model has no chat template. Use /v1/completions, or serve it with --chat-template.",
-                "messages",
+                "This model has no chat template. Use /v1/completions, or serve it with --chat-template.", "messages"
             )
         reserved = {"messages", "self", *inspect.signature(self._full.apply_chat_template).parameters}
         if clash := reserved.intersection(conversation.chat_template_kwargs):
@@ -114,9 +105,7 @@ class Tokenizer:
             return self._full.apply_chat_template(
                 messages,
                 tools=conversation.tools or None,
-                add_generation_prompt=not conversation.continue_final_message
-                if opens_reply is None
-                else opens_reply,
+                add_generation_prompt=not conversation.continue_final_message if opens_reply is None else opens_reply,
                 continue_final_message=conversation.continue_final_message,
                 tokenize=False,
                 **conversation.chat_template_kwargs,

@@ -17,17 +17,9 @@ SILENT_SECONDS = 600
 
 
 @contextlib.asynccontextmanager
-async def http_client(
-    url: str, model: str, api_key: str | None, sampling: Mapping[str, Any]
-) -> AsyncIterator[Ask]:
+async def http_client(url: str, model: str, api_key: str | None, sampling: Mapping[str, Any]) -> AsyncIterator[Ask]:
     url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
-    common = {
-        "model": model,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        "ignore_eos": True,
-        **sampling,
-    }
+    common = {"model": model, "stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True, **sampling}
 
     async def ask(prompt: list[int], tokens: int) -> Answer:
         first_token_at, usage = None, None

@@ -40,9 +40,7 @@ def _measure(settings: Settings) -> Rates:
     side, words, burst = (2048, 2**26, 1) if device.platform == "cpu" else (8192, 2**28, 50)
     # Random numbers, because a chip multiplies zeros faster.
     a, b = jax.random.normal(jax.random.key(0), (2, side, side), dtype)
-    multiply = jax.jit(
-        lambda a, b: jax.numpy.matmul(a, b, precision="highest" if dtype == "float32" else None)
-    )
+    multiply = jax.jit(lambda a, b: jax.numpy.matmul(a, b, precision="highest" if dtype == "float32" else None))
     flops = 2 * side**3 / _seconds_per_call(lambda: multiply(a, b), MATMUL_SECONDS, burst)
 
     # In place, so that allocation is not timed.
@@ -53,9 +51,7 @@ def _measure(settings: Settings) -> Rates:
         data = flip(data)
         return data
 
-    return Rates(
-        device.device_kind, dtype, 2 * data.nbytes / _seconds_per_call(copy, COPY_SECONDS, burst), flops
-    )
+    return Rates(device.device_kind, dtype, 2 * data.nbytes / _seconds_per_call(copy, COPY_SECONDS, burst), flops)
 
 
 def measure_rates(settings: Settings) -> Rates:

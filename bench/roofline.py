@@ -35,7 +35,7 @@ class Rates:
 
 def _keys_seen(first: int, last: int, window: int | None) -> int:
     """The total context of the tokens numbered `first` to `last`, counting from 1."""
-    return int(np.arange(first, last + 1).clip(max=window).sum())
+    return int(np.arange(first, last + 1).clip(max=window or last).sum())
 
 
 def prompt_flops(spec: ModelSpec, length: int) -> int:
@@ -51,8 +51,7 @@ def decode_bytes(spec: ModelSpec, workload: Workload, dtype: str) -> int:
     """The matrices once for each of a user's tokens, and the context for each token after a request's first."""
     first, last = workload.input_len + 1, workload.input_len + workload.output_len - 1
     cache = sum(
-        layer.attention.cached_per_token * _keys_seen(first, last, layer.attention.window)
-        for layer in spec.layers
+        layer.attention.cached_per_token * _keys_seen(first, last, layer.attention.window) for layer in spec.layers
     )
     weights = (spec.layer_parameters + spec.head_parameters) * workload.output_len * workload.rounds
     return (weights + cache * workload.requests) * DTYPE_BYTES[dtype]

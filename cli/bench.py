@@ -33,11 +33,7 @@ def register(commands: Any) -> None:
     )
     for name, measure, summary in (
         ("step", _measure_in_process, "The scheduler and the worker in this process, with no HTTP."),
-        (
-            "serve",
-            _measure_over_http,
-            "A server of MODEL, over HTTP: the one at --url, or else one started here.",
-        ),
+        ("serve", _measure_over_http, "A server of MODEL, over HTTP: the one at --url, or else one started here."),
     ):
         parser = kinds.add_parser(name, help=summary, description=summary)
         for flag, default, meaning in (
@@ -47,17 +43,11 @@ def register(commands: Any) -> None:
             ("--rounds", 1, "Requests from each user, likewise."),
         ):
             parser.add_argument(flag, type=positive, nargs="+", default=[default], metavar="N", help=meaning)
-        parser.add_argument(
-            "--sampling", type=json.loads, default={}, metavar="JSON", help="Default: greedy."
-        )
-        parser.add_argument(
-            "--rates", metavar="FILE", help="Take the device's rates from an earlier --json report."
-        )
+        parser.add_argument("--sampling", type=json.loads, default={}, metavar="JSON", help="Default: greedy.")
+        parser.add_argument("--rates", metavar="FILE", help="Take the device's rates from an earlier --json report.")
         parser.add_argument("--json", action="store_true", help="Print the report as JSON.")
         if name == "serve":
-            parser.add_argument(
-                "--url", help="Any OpenAI-compatible server. For another machine, give --rates."
-            )
+            parser.add_argument("--url", help="Any OpenAI-compatible server. For another machine, give --rates.")
         parser.set_defaults(run=run, measure=measure)
         add_settings(parser)
 
@@ -78,11 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         rates = measure_rates(settings)
     results = arguments.measure(arguments, settings, workloads, rates)
     if arguments.json:
-        print(
-            json.dumps(
-                {"model": settings.name, "rates": dataclasses.asdict(rates), "workloads": results}, indent=2
-            )
-        )
+        print(json.dumps({"model": settings.name, "rates": dataclasses.asdict(rates), "workloads": results}, indent=2))
     else:
         _print(settings, rates, results)
     return 0
@@ -92,9 +78,7 @@ def _workloads(arguments: argparse.Namespace) -> list[Workload]:
     columns = arguments.users, arguments.input_len, arguments.output_len, arguments.rounds
     count = max(map(len, columns))
     if any(len(column) not in (1, count) for column in columns):
-        raise SetupError(
-            f"--users, --input-len, --output-len and --rounds must each have 1 or {count} values."
-        )
+        raise SetupError(f"--users, --input-len, --output-len and --rounds must each have 1 or {count} values.")
     return [Workload(*(column[index % len(column)] for column in columns)) for index in range(count)]
 
 

@@ -23,9 +23,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("generate", help=summary, description=summary)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="Print the continuation of this text.")
-    source.add_argument(
-        "--input", metavar="IN.jsonl", help="One body of a completion or chat request a line."
-    )
+    source.add_argument("--input", metavar="IN.jsonl", help="One body of a completion or chat request a line.")
     parser.add_argument("--output", metavar="OUT.jsonl", help="A new file, for the results of --input.")
     parser.add_argument("--chat", action="store_true", help="Send --prompt as a user's message.")
     for name, kind in SAMPLING_FLAGS.items():
@@ -65,9 +63,7 @@ def start_local_engine(settings: Settings) -> "LocalEngine":
     from ..cluster.local import LocalEngine
 
     with Phases() as phases:
-        return LocalEngine(
-            settings, lambda s: phases.show(s.progress.phase, s.progress.done, s.progress.total)
-        )
+        return LocalEngine(settings, lambda s: phases.show(s.progress.phase, s.progress.done, s.progress.total))
 
 
 def _answer_lines(engine: "LocalEngine", lines: list[str], defaults: dict[str, Any], file: TextIO) -> int:

@@ -2,7 +2,7 @@
 
 import argparse
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from ..config.errors import SetupError, suggest
@@ -15,13 +15,11 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
-    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
         words = []
         for word in args or ():
             name, equals, value = word.partition("=")
-            words.append(
-                name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
-            )
+            words.append(name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word)
         parsed, unknown = super().parse_known_args(words, namespace)
         if wrong := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
             raise SetupError(f"Unknown flag {wrong}.{suggest(wrong, self._option_string_actions)}")

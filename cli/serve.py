@@ -19,9 +19,7 @@ SILENT_SECONDS = 120
 
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser(
-        "serve", help="Serve a model over HTTP.", description="Serve a model over HTTP."
-    )
+    parser = commands.add_parser("serve", help="Serve a model over HTTP.", description="Serve a model over HTTP.")
     add_settings(parser)
     parser.set_defaults(run=run)
 
@@ -43,9 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings, began = read_settings(arguments), time.monotonic()
     with contextlib.suppress(KeyboardInterrupt), serving(settings) as server:
         if not server.api_key and settings.host not in ("127.0.0.1", "localhost", "::1"):
-            console.print(
-                f"Anyone who can reach {settings.host} can use this server. Set --api-key.", style="bold red"
-            )
+            console.print(f"Anyone who can reach {settings.host} can use this server. Set --api-key.", style="bold red")
         body = {"model": settings.name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
         key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"' if server.api_key else ""
         console.print(f"Logs: {server.logs}")
@@ -62,17 +58,13 @@ def _print_engine(settings: Settings, engine: EngineState) -> None:
         weights = f"{worker['weight_bytes'] / 2**30:.2f} GiB of {worker['dtype']} weights"
         console.print(f"Worker on {worker['device']}: {weights}; {'; '.join(worker['kernels'])}")
     cache = min(capacity["blocks"].values()) * capacity["block_size"]
-    fitted = (
-        " (fitted to the cache)" if not settings.max_model_len and cache == capacity["max_model_len"] else ""
-    )
+    fitted = " (fitted to the cache)" if not settings.max_model_len and cache == capacity["max_model_len"] else ""
     console.print(
         f"Cache: {cache:,} tokens. Context: {capacity['max_model_len']:,} tokens{fitted}. "
         f"Up to {capacity['max_num_seqs']} sequences at once."
     )
     if cache < capacity["max_model_len"]:
-        console.print(
-            "The cache is smaller than --max-model-len; longer requests will be refused.", style="yellow"
-        )
+        console.print("The cache is smaller than --max-model-len; longer requests will be refused.", style="yellow")
 
 
 def _watch(server: EmbeddedServer) -> None:

@@ -105,7 +105,5 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     """The Serve application. `args` holds `model` and any other settings of `podserve serve`."""
     settings = parse_settings(args)
     if settings.api_key:
-        raise SetupError(
-            f"Serve shows an application's arguments to anyone. Put the key in ${API_KEY_VARIABLE}."
-        )
+        raise SetupError(f"Serve shows an application's arguments to anyone. Put the key in ${API_KEY_VARIABLE}.")
     return application(settings)

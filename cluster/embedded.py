@@ -1,15 +1,16 @@
 """A whole server on this machine: a private Ray, with the Serve application on it."""
 
 import contextlib
+import http.client
 import json
 import logging
 import os
 import re
+import secrets
 import signal
 import socket
 import threading
 import time
-import urllib.request
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -25,7 +26,14 @@ from . import loopback
 
 QUIET_AND_LEAN = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.
+    # Idle workers and bookkeeping that nothing here reads. On two cores they slow the model by a tenth.
     "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill the worker for the memory that it is meant to hold.
     # All our code is asynchronous, so a second thread and loop in each replica would only cost time.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -44,9 +52,7 @@ def check_port(host: str, port: int) -> None:
         socket.create_server((host, port), family=family).close()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise SetupError(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
-        ) from None
+        raise SetupError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
 
 
 class EmbeddedServer:
@@ -93,20 +99,17 @@ class EmbeddedServer:
 
     def engine_state(self) -> EngineState | None:
         """None while the Api does not answer."""
-        request = urllib.request.Request(
-            f"{self.url}/status", headers={"Authorization": f"Bearer {self.api_key}"}
-        )
         try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                request, timeout=10
-            ) as reply:
-                return json.load(reply)["engines"][0]
-        except (OSError, ValueError):
+            with contextlib.closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=10)) as api:
+                api.request("GET", "/status", headers={"Authorization": f"Bearer {self.api_key}".encode()})
+                return json.load(api.getresponse())["engines"][0]
+        except (OSError, ValueError, KeyError, http.client.HTTPException):
             return None
 
     def _deploy(self) -> Future[Any]:
         for name, value in QUIET_AND_LEAN.items():
             os.environ.setdefault(name, value)
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would otherwise keep one in the home folder.
         if self.api_key:
             os.environ[API_KEY_VARIABLE] = self.api_key
         loopback.confine_ray()
@@ -117,7 +120,7 @@ class EmbeddedServer:
 
         warnings.filterwarnings("ignore", module="ray")
         with _signals_kept():
-            context = ray.init(
+            context: Any = ray.init(
                 address="local",
                 include_dashboard=False,
                 object_store_memory=OBJECT_STORE_BYTES,

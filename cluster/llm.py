@@ -81,9 +81,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is a text or a list of token ids. Results are in the same order."""
-        listed = (
-            listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
-        )
+        listed = listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
         encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in listed]
         return self._run(encoded, sampling_params, chat=False)
 
@@ -100,9 +98,7 @@ class LLM:
             conversations = [Conversation(messages=item, chat_template_kwargs=options) for item in listed]
         except ValidationError as error:
             raise from_validation(error, []) from None
-        return self._run(
-            list(map(self._local.frontend.encode_chat, conversations)), sampling_params, chat=True
-        )
+        return self._run(list(map(self._local.frontend.encode_chat, conversations)), sampling_params, chat=True)
 
     def close(self) -> None:
         """Free the model and its cache. Leaving a `with` block does this."""
@@ -121,8 +117,7 @@ class LLM:
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
         generations = [
-            self._local.frontend.prepare([prompt], own, chat)
-            for prompt, own in zip(prompts, each, strict=True)
+            self._local.frontend.prepare([prompt], own, chat) for prompt, own in zip(prompts, each, strict=True)
         ]
         futures = list(map(self._local.submit, generations))
         try:

@@ -24,17 +24,12 @@ from ..worker.local import LocalPipeline
 class LocalEngine:
     """An engine and its frontend, on an event loop in a thread of their own."""
 
-    def __init__(
-        self, settings: Settings, watch: Callable[[EngineStatus], None] = lambda status: None
-    ) -> None:
+    def __init__(self, settings: Settings, watch: Callable[[EngineStatus], None] = lambda status: None) -> None:
         self.link, self.pipeline = EngineLink(), LocalPipeline(settings)
         self.frontend = Frontend(settings, self.link)
         # The queue's bound protects a server from its clients. Here, work waits for its turn instead.
         self._turns = asyncio.Semaphore(settings.max_queued_requests)
-        self._engine, self._stop = (
-            Engine(settings.model_copy(update={"max_queued_requests": 2**31})),
-            asyncio.Event(),
-        )
+        self._engine, self._stop = (Engine(settings.model_copy(update={"max_queued_requests": 2**31})), asyncio.Event())
         started: Future[EngineStatus] = Future()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run(watch, started)], daemon=True)
         self._thread.start()

@@ -75,9 +75,7 @@ class Checkpoint:
         except errors.HFValidationError:
             raise SetupError(f"{name} is neither a folder nor a hub name such as owner/model.") from None
         except errors.GatedRepoError:
-            raise SetupError(
-                f"{name} is gated. Accept its terms on huggingface.co, and set HF_TOKEN."
-            ) from None
+            raise SetupError(f"{name} is gated. Accept its terms on huggingface.co, and set HF_TOKEN.") from None
         except errors.RevisionNotFoundError:
             raise SetupError(f"{name} has no revision {revision}.") from None
         except errors.RepositoryNotFoundError:

@@ -10,9 +10,7 @@ from .rope import read_rope
 Config = Mapping[str, Any]
 
 
-def _llama_like(
-    config: Config, windows: list[int | None], mlp_bias: bool = False, **features: bool
-) -> ModelSpec:
+def _llama_like(config: Config, windows: list[int | None], mlp_bias: bool = False, **features: Any) -> ModelSpec:
     if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise SetupError(f"hidden_act {activation!r} is not supported; only silu is.")
     heads = config["num_attention_heads"]
@@ -31,8 +29,7 @@ def _llama_like(
         tied_embeddings=config.get("tie_word_embeddings", False),
         max_positions=max(config["max_position_embeddings"], rope.reach),
         layers=tuple(
-            LayerSpec(AttentionSpec(heads, kv_heads, head_dim, rope, window, **features), mlp)
-            for window in windows
+            LayerSpec(AttentionSpec(heads, kv_heads, head_dim, rope, window, **features), mlp) for window in windows
         ),
     )
 
@@ -51,9 +48,7 @@ def _qwen_windows(config: Config) -> list[int | None]:
 def _llama(config: Config) -> ModelSpec:
     config = {"max_position_embeddings": 2048, **config}
     bias = config.get("attention_bias", False)
-    return _llama_like(
-        config, _windows(config, None), config.get("mlp_bias", False), qkv_bias=bias, output_bias=bias
-    )
+    return _llama_like(config, _windows(config, None), config.get("mlp_bias", False), qkv_bias=bias, output_bias=bias)
 
 
 def _mistral(config: Config) -> ModelSpec:
@@ -89,9 +84,7 @@ def describe(config: Config) -> ModelSpec:
         raise SetupError(f"Model type {family!r} is not supported. Supported: {', '.join(FAMILIES)}.")
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method", "an unnamed method")
-        raise SetupError(
-            f"This checkpoint is quantized with {method}, which is not supported. Use its original."
-        )
+        raise SetupError(f"This checkpoint is quantized with {method}, which is not supported. Use its original.")
     try:
         return FAMILIES[family](config)
     except KeyError as error:

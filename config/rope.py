@@ -56,9 +56,7 @@ def _yarn(frequencies: np.ndarray, rope: Parameters) -> Rope:
     share = (np.arange(pairs) - first) / (last - first or 0.001)
     weighted = rope.get("mscale") and rope.get("mscale_all_dim")
     default = amplitude(rope["mscale"]) / amplitude(rope["mscale_all_dim"]) if weighted else amplitude(1)
-    return Rope(
-        _slowed(frequencies, factor, share), rope.get("attention_factor", default), int(trained * factor)
-    )
+    return Rope(_slowed(frequencies, factor, share), rope.get("attention_factor", default), int(trained * factor))
 
 
 SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Rope]] = {

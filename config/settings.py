@@ -42,9 +42,7 @@ class Settings(BaseModel):
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     api_key: SecretStr | None = Field(
-        None,
-        exclude=True,
-        description=f"Demand this key on every route but /health. Default: ${API_KEY_VARIABLE}.",
+        None, exclude=True, description=f"Demand this key on every route but /health. Default: ${API_KEY_VARIABLE}."
     )
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")
@@ -60,18 +58,13 @@ class Settings(BaseModel):
         "auto", description="dummy makes random weights and reads none."
     )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
-        "auto",
-        description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16.",
+        "auto", description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16."
     )
     seed: int | None = Field(
-        None,
-        ge=0,
-        le=2**31 - 1,
-        description="Seeds dummy weights, and the seeds of requests that bring none.",
+        None, ge=0, le=2**31 - 1, description="Seeds dummy weights, and the seeds of requests that bring none."
     )
     max_model_len: Count | None = Field(
-        None,
-        description="The longest prompt plus answer. Default: the model's limit, or what the cache holds.",
+        None, description="The longest prompt plus answer. Default: the model's limit, or what the cache holds."
     )
     max_num_seqs: Count | None = Field(
         None, description="The most sequences that run at once. Default: 16 on CPU, else 256."
@@ -79,21 +72,15 @@ class Settings(BaseModel):
     max_num_batched_tokens: Count | None = Field(
         None, description="The most tokens in a step. Default: 256 on CPU, else 2048."
     )
-    max_queued_requests: Count = Field(
-        1024, description="While this many sequences wait to run, new requests get 429."
-    )
-    block_size: Count | None = Field(
-        None, description="Tokens in a cache block. Default: 16 on CPU, else 64."
-    )
-    num_blocks: Count | None = Field(
-        None, description="Blocks in the cache. Default: sized from free memory."
-    )
+    max_queued_requests: Count = Field(1024, description="While this many sequences wait to run, new requests get 429.")
+    block_size: Count | None = Field(None, description="Tokens in a cache block. Default: 16 on CPU, else 64.")
+    num_blocks: Count | None = Field(None, description="Blocks in the cache. Default: sized from free memory.")
     gpu_memory_utilization: float | None = Field(
         None,
         gt=0,
         le=1,
         description="The share of the device's memory for weights, cache and temporaries. Default: 0.9; on "
-        "CPU, a cache of at most 1 GiB.",
+        "CPU, a cache of at most 512 MiB.",
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
     compile_cache_dir: str = Field(

@@ -7,7 +7,7 @@ from .model import ModelSpec
 from .settings import Settings
 
 GIB = 2**30
-CPU_CACHE_BYTES = GIB
+CPU_CACHE_BYTES = GIB // 2
 DEFAULT_MEMORY_SHARE = 0.9
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 
@@ -37,20 +37,18 @@ class Sizes:
 
 def _buckets(largest: int, platform: str) -> tuple[int, ...]:
     """Small steps cost the same whatever their size, so only large ones need close buckets."""
-    sizes, size = [], 4
+    sizes, size = [], 1 if platform == "cpu" else 4
     while size < largest:
         sizes.append(size)
         if platform != "cpu" and 128 <= size < largest / 1.5:
             sizes.append(size * 3 // 2)
-        size *= 4 if platform == "cpu" or size < 16 else 2
-    return (*sizes, max(largest, 2))  # XLA's CPU backend is over ten times slower on one row than on two.
+        size *= 4 if size < (64 if platform == "cpu" else 16) else 2
+    return (*sizes, largest)
 
 
 def _temporary_bytes(spec: ModelSpec, sequences: int, tokens: int) -> int:
     """An upper estimate of what steps need beside weights and cache: activations, logits and slot state."""
-    widest = max(
-        2 * layer.mlp.width + 4 * layer.attention.heads * layer.attention.head_dim for layer in spec.layers
-    )
+    widest = max(2 * layer.mlp.width + 4 * layer.attention.heads * layer.attention.head_dim for layer in spec.layers)
     return 4 * (2 * tokens * (widest + spec.embed) + 10 * sequences * spec.vocab_size)
 
 
@@ -86,9 +84,7 @@ def choose_sizes(settings: Settings, spec: ModelSpec, platform: str, memory: int
         )
     longest = settings.max_model_len or spec.max_positions
     if longest > spec.max_positions:
-        raise SetupError(
-            f"--max-model-len {longest} is more than the model's {spec.max_positions} positions."
-        )
+        raise SetupError(f"--max-model-len {longest} is more than the model's {spec.max_positions} positions.")
 
     block_bytes = block_size * spec.cached_per_token * DTYPE_BYTES[choose_dtype(settings, platform)]
     taken = weight_bytes + _temporary_bytes(spec, sequences, tokens)

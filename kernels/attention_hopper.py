@@ -30,7 +30,7 @@ BLOCKS_TO_FILL_CHIP = 512
 MOST_SPLITS = 16
 LOG2_E = math.log2(math.e)
 WGMMA = plgpu.Layout.WGMMA
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 Ref = Any
 Softmax = tuple[Array, Array, Array]  # weighted values, the highest score, and the sum of weights
@@ -59,7 +59,7 @@ def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
 
 def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
     group, total = geometry.group, len(tokens.span)
-    rows = spans.count * group
+    rows = spans.length * group
     per_span = pl.cdiv(rows, ROWS)
     most = min(total * pl.cdiv(group, ROWS), (total * group + len(rows) * (ROWS - 1)) // ROWS)
     span, index, exists = unpack(per_span, most)
@@ -158,9 +158,7 @@ def _attend_tile(
                 block = table[slot, lax.div(jnp.minimum(key, end - 1), block_size)]
                 plane = (block * geometry.kv_heads + head) * 2 + lax.rem(item, 2)
                 source = plane * (block_size // piece) + lax.div(lax.rem(key, block_size), piece)
-                plgpu.copy_gmem_to_smem(
-                    pieces.at[source], ring.at[buffer, pl.ds(part, piece)], arrived.at[buffer]
-                )
+                plgpu.copy_gmem_to_smem(pieces.at[source], ring.at[buffer, pl.ds(part, piece)], arrived.at[buffer])
 
     def wait(item: Array) -> Ref:
         plgpu.barrier_wait(arrived.at[lax.rem(item, RING)])

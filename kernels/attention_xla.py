@@ -46,14 +46,14 @@ def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
 
 def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
     total = len(tokens.span)
-    single = spans.count == 1
+    single = spans.length == 1
     width = min(TOKENS_PER_TILE, total)
 
     def tiles(chosen: Array, lanes: int, width: int, most_lanes: int) -> Tiles:
-        per_span = jnp.where(chosen, -(-spans.count // width), 0)
+        per_span = jnp.where(chosen, -(-spans.length // width), 0)
         span, index, exists = unpack(per_span, -(-most_lanes // lanes) * lanes)
         index = index[:, None] * width + jnp.arange(width)
-        real = exists[:, None] & (index < spans.count[span, None])
+        real = exists[:, None] & (index < spans.length[span, None])
         return Tiles(
             spans.slot[span].reshape(-1, lanes),
             jnp.where(real, spans.start[span, None] + index, -1).reshape(-1, lanes, width),
@@ -64,7 +64,7 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     return Plan(
         table,
         *addresses(spans, tokens, table, blocks, geometry.block_size),
-        decodes=tiles(single, min(DECODES_PER_TILE, len(single)), 1, len(single)),
+        decodes=tiles(single, min(DECODES_PER_TILE, -(-len(single) // 4)), 1, len(single)),
         prefills=tiles(~single, 1, width, total // width + len(single)),
     )
 
@@ -93,17 +93,19 @@ def _attend_tile(
     oldest = jnp.maximum(position[:, 0] - scoring.window + 1, 0) if scoring.window else jnp.zeros_like(newest)
     at = position[:, None, :, None, None]
 
+    def gather(blocks: Int[Array, "lanes blocks"], half: int) -> Float[Array, "lanes kv_heads keys head_dim"]:
+        planes = (blocks[:, None] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2 + half
+        pieces = cache.reshape(-1, block_size, head_dim).at[planes].get(mode="clip")
+        return pieces.reshape(lanes, kv_heads, keys, head_dim)
+
     def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         summed, peak, total = carry
         first = (oldest // keys + index)[:, None]
-        blocks = jnp.take_along_axis(
-            table, first * blocks_per_pass + jnp.arange(blocks_per_pass), 1, mode="clip"
-        )
+        blocks = jnp.take_along_axis(table, first * blocks_per_pass + jnp.arange(blocks_per_pass), 1, mode="clip")
         key_at = first * keys + jnp.arange(keys)
-        kv = cache.at[blocks].get(mode="clip").swapaxes(1, 2).reshape(lanes, kv_heads, 2, keys, head_dim)
         # Unwritten places may hold NaN, which a weight of zero would not remove.
         live = (key_at <= newest[:, None]) & (key_at >= oldest[:, None])
-        k, v = kv[:, :, 0], jnp.where(live[:, None, :, None], kv[:, :, 1], 0)
+        k, v = gather(blocks, 0), jnp.where(live[:, None, :, None], gather(blocks, 1), 0)
 
         scores = jnp.einsum("lhwgd,lhkd->lhwgk", q, k, preferred_element_type=jnp.float32) * scoring.scale
         if scoring.soft_cap:
@@ -114,16 +116,12 @@ def _attend_tile(
 
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        mixed = jnp.einsum(
-            "lhwgk,lhkd->lhwgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32
-        )
+        mixed = jnp.einsum("lhwgk,lhkd->lhwgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
         return summed * decay + mixed, new_peak, total * decay + weights.sum(axis=-1, keepdims=True)
 
     column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     passes = (newest // keys - oldest // keys).max() + 1
-    summed, _, total = lax.fori_loop(
-        0, passes, fold, (jnp.zeros(q.shape, jnp.float32), column + MASKED, column)
-    )
+    summed, _, total = lax.fori_loop(0, passes, fold, (jnp.zeros(q.shape, jnp.float32), column + MASKED, column))
     return (summed / total).astype(q.dtype)
 
 

@@ -5,6 +5,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+FEW_TOKENS = 64
+
 
 def project(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
@@ -12,10 +14,14 @@ def project(
     def plain(x: Array, weight: Array) -> Array:
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
 
-    def weight_first(x: Array, weight: Array) -> Array:
-        # XLA's CPU backend repacks the right operand in every call, so that must be the small one. The
-        # barriers keep it from folding the transposes back into the product.
-        product = jnp.matmul(weight, lax.optimization_barrier(x.T), preferred_element_type=dtype)
-        return lax.optimization_barrier(product).T
+    def on_cpu(x: Array, weight: Array) -> Array:
+        apart = lax.optimization_barrier
+        if len(x) == 1:
+            # XLA would fuse the product with its neighbours, into a loop that is ten times slower.
+            return apart(plain(apart(x), weight))
+        if len(x) <= FEW_TOKENS:
+            # XLA repacks the right operand in every call, so that must be the small one.
+            return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
+        return plain(x, weight)
 
-    return lax.platform_dependent(x, weight, cpu=weight_first, default=plain)
+    return lax.platform_dependent(x, weight, cpu=on_cpu, default=plain)

@@ -35,17 +35,17 @@ class Scoring:
 class Spans(NamedTuple):
     """A ragged batch: one run of consecutive tokens for each sequence, packed end to end.
 
-    Unused spans come last and have a count of 0. Tokens after the last span are padding.
+    Unused spans come last and have a length of 0. Tokens after the last span are padding.
     """
 
     slot: Int[Array, " spans"]  # the sequence's row in the block table
     start: Int[Array, " spans"]  # the position of the span's first token in its sequence
-    count: Int[Array, " spans"]
+    length: Int[Array, " spans"]
 
     @property
     def offset(self) -> Int[Array, " spans"]:
         """Where each span begins in the packed batch."""
-        return starts(self.count)
+        return starts(self.length)
 
 
 class Tokens(NamedTuple):
@@ -70,7 +70,7 @@ def unpack(sizes: Int[Array, " runs"], length: int) -> tuple[Array, Array, Array
 
 
 def locate(spans: Spans, tokens: int) -> Tokens:
-    span, index, real = unpack(spans.count, tokens)
+    span, index, real = unpack(spans.length, tokens)
     return Tokens(span, spans.start[span] + index, real)
 
 

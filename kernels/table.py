@@ -23,9 +23,7 @@ class AttentionKernel(Protocol):
     def plan(self, spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Any:
         """The indices of one step, which all the layers of a pool share."""
 
-    def attend(
-        self, q: Array, k: Array, v: Array, cache: Array, plan: Any, scoring: Scoring
-    ) -> tuple[Array, Array]:
+    def attend(self, q: Array, k: Array, v: Array, cache: Array, plan: Any, scoring: Scoring) -> tuple[Array, Array]:
         """Write `k` and `v` into the cache, then attend to it. Returns the output and the cache."""
 
 
@@ -41,10 +39,7 @@ def _not_hopper(device: Any) -> str | None:
     return None if hopper else f"it needs a Hopper GPU, not {device.device_kind}"
 
 
-ATTENTION = (
-    Row("Mosaic GPU", "attention_hopper", "gpu", _not_hopper),
-    Row("XLA reference", "attention_xla", None),
-)
+ATTENTION = (Row("Mosaic GPU", "attention_hopper", "gpu", _not_hopper), Row("XLA reference", "attention_xla", None))
 
 
 def choose_attention(device: jax.Device, geometry: Geometry, dtype: jnp.dtype) -> tuple[AttentionKernel, str]:

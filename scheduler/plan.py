@@ -20,9 +20,7 @@ class RankPlan:
 
     def reset_slot(self, sequence: Sequence) -> None:
         sampling = sequence.request.sampling
-        penalised = (
-            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        )
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         reset = self._message.operations.add().reset
         reset.slot, reset.prompt_length = sequence.slot, sequence.prompt_length
         reset.sampling.CopyFrom(sampling)

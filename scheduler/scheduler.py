@@ -105,9 +105,7 @@ class Scheduler:
 
     def _admit_oldest(self, plans: list[RankPlan]) -> bool:
         sequence = self.waiting[0]
-        open_ranks = [
-            rank for rank in self.ranks if plans[rank.index].budget and not plans[rank.index].starved
-        ]
+        open_ranks = [rank for rank in self.ranks if plans[rank.index].budget and not plans[rank.index].starved]
         prefixes = {rank: rank.cached_prefix(sequence) for rank in open_ranks}
         candidates = [rank for rank in open_ranks if rank.has_room(sequence, prefixes[rank])]
         if not candidates:
@@ -128,9 +126,7 @@ class Scheduler:
             self.prompt_tokens_computed += min(sequence.planned, sequence.prompt_length) - start
         rank.publish(sequence)
 
-    def _read_result(
-        self, rank: Rank, plan: RankPlan, result: RankResult
-    ) -> Iterator[tuple[Sequence, Output]]:
+    def _read_result(self, rank: Rank, plan: RankPlan, result: RankResult) -> Iterator[tuple[Sequence, Output]]:
         scores = iter(result.scores)
         for sequence, count in plan.scored:
             sequence.scores += itertools.islice(scores, count)
@@ -153,9 +149,7 @@ class Scheduler:
     @staticmethod
     def _output(sequence: Sequence, token: int | None, logprobs: Logprobs | None) -> Output:
         request, position = sequence.request, len(sequence.tokens) - sequence.prompt_length
-        output = Output(
-            id=request.id, attempt=request.attempt, position=position, token=token, logprobs=logprobs
-        )
+        output = Output(id=request.id, attempt=request.attempt, position=position, token=token, logprobs=logprobs)
         if token is None:
             output.finish, output.error = Output.ERROR, NOT_FINITE
             return output

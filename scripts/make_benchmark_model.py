@@ -17,6 +17,7 @@ import tokenizers
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
+    "transformers_version": "5.17.0",
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,

@@ -80,9 +80,7 @@ def make_tokenizer() -> transformers.PreTrainedTokenizerFast:
     specials = ["<s>", "</s>", "<|user|>", "<|end|>", "<|stop|>"]
     merges = [("o", "k"), ("Ġ", "H"), ("ĠH", "A"), ("T", "!"), ("t", "h"), ("th", "e"), ("Ġ", "the")]
     pieces = [*specials, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges)
-    )
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
@@ -125,8 +123,7 @@ def expect(model: Any, prompt: list[int]) -> dict[str, Any]:
         "output": tokens[len(prompt) :],
         "logprobs": [round(value, 6) for value in chosen.tolist()],
         "top_after_prompt": {
-            token: round(value, 6)
-            for token, value in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+            token: round(value, 6) for token, value in zip(top.indices.tolist(), top.values.tolist(), strict=True)
         },
     }
 
@@ -156,9 +153,7 @@ def expect_sampling() -> list[dict[str, Any]]:
         scores = logits
         for name, value in settings.items():
             scores = processors[name](value)(history, scores)
-        cases.append(
-            {"settings": settings, "chances": [float(f"{p:.5g}") for p in scores.softmax(-1)[0].tolist()]}
-        )
+        cases.append({"settings": settings, "chances": [float(f"{p:.5g}") for p in scores.softmax(-1)[0].tolist()]})
     return [{"logits": logits[0].tolist(), "history": history[0].tolist()}, *cases]
 
 
@@ -189,9 +184,7 @@ def main() -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    story = (
-        "A lighthouse keeper counted the ships that passed each night, and wrote their names in a book. " * 4
-    )
+    story = "A lighthouse keeper counted the ships that passed each night, and wrote their names in a book. " * 4
     texts = ["The capital of France is", "def fibonacci(n):", story + "One night", story + "In winter, the"]
     save(FOLDER / "smollm2.jsonl", [expect(model, tokenizer.encode(text)) for text in texts])
 

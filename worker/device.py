@@ -27,15 +27,15 @@ def start_jax(settings: Settings) -> "jax.Device":
         os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if Path("/dev/nvidiactl").exists() else "cpu")
     os.environ.setdefault(MEMORY_SHARE_VARIABLE, str(settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE))
     import jax
+    from jax.experimental.compilation_cache import compilation_cache
 
     folder = Path(settings.compile_cache_dir).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise SetupError(
-            f"Cannot make {folder}: {error.strerror}. Choose another --compile-cache-dir."
-        ) from None
-    jax.config.update("jax_compilation_cache_dir", str(folder))
+        raise SetupError(f"Cannot make {folder}: {error.strerror}. Choose another --compile-cache-dir.") from None
+    compilation_cache.reset_cache()  # JAX would keep to the folder that it used first.
+    compilation_cache.set_cache_dir(str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     return jax.local_devices()[0]
 

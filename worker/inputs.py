@@ -28,9 +28,7 @@ class Packer:
     def __init__(self, sizes: Sizes, pools: list[str]) -> None:
         self._pools, self._no_slot = pools, sizes.max_num_seqs
         spans = sizes.batch_buckets[-1]
-        self._ends = list(
-            itertools.accumulate([sizes.token_buckets[-1], *[spans] * 6, len(pools) * 3 * spans])
-        )
+        self._ends = list(itertools.accumulate([sizes.token_buckets[-1], *[spans] * 6, len(pools) * 3 * spans]))
         self.length = self._ends[-1]
 
     def unpack(self, packed: Any) -> Inputs:

@@ -39,13 +39,9 @@ def list_parameters(model: Decoder, mesh: Mesh, dtype: jnp.dtype) -> list[Parame
         layer = next((str(part) for part in path if isinstance(part, int)), "")
         pattern = ".".join("*" if isinstance(part, int) else str(part) for part in path)
         names = [f"{name.replace('*', layer)}.{leaf}" for name in model.CHECKPOINT_NAMES[pattern]]
-        sources = {
-            name: (rows, *variable.shape[1:]) for name, rows in zip(names, variable.parts, strict=True)
-        }
+        sources = {name: (rows, *variable.shape[1:]) for name, rows in zip(names, variable.parts, strict=True)}
         parameters.append(
-            Parameter(
-                jax.ShapeDtypeStruct(variable.shape, dtype, sharding=sharding(mesh, variable.axes)), sources
-            )
+            Parameter(jax.ShapeDtypeStruct(variable.shape, dtype, sharding=sharding(mesh, variable.axes)), sources)
         )
     return parameters
 
@@ -64,9 +60,7 @@ def random_weights(parameters: list[Parameter], seed: int) -> Iterator[tuple[Arr
         yield _random(parameter.type, seed, index), 0
 
 
-def read_weights(
-    parameters: list[Parameter], paths: list[Path], skipped: list[str]
-) -> Iterator[tuple[Array, int]]:
+def read_weights(parameters: list[Parameter], paths: list[Path], skipped: list[str]) -> Iterator[tuple[Array, int]]:
     """Each parameter, and the bytes read for it. Every tensor is checked before the first is read."""
     with ExitStack() as stack:
         files: dict[str, Any] = {}
@@ -81,10 +75,7 @@ def read_weights(
             parts = [files[name].get_tensor(name) for name in parameter.sources]
             stacked = np.concatenate([part.astype(parameter.type.dtype, copy=False) for part in parts])
             # Waiting for each copy keeps one tensor in host memory, not all.
-            yield (
-                jax.device_put(stacked, parameter.type.sharding).block_until_ready(),
-                sum(p.nbytes for p in parts),
-            )
+            yield (jax.device_put(stacked, parameter.type.sharding).block_until_ready(), sum(p.nbytes for p in parts))
 
 
 def _check(parameters: list[Parameter], files: dict[str, Any], skipped: list[str]) -> None:
@@ -94,15 +85,9 @@ def _check(parameters: list[Parameter], files: dict[str, Any], skipped: list[str
             raise SetupError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
         stored = files[name].get_slice(name)
         if tuple(stored.get_shape()) != shape:
-            raise SetupError(
-                f"{name} has shape {tuple(stored.get_shape())}, but config.json calls for {shape}."
-            )
+            raise SetupError(f"{name} has shape {tuple(stored.get_shape())}, but config.json calls for {shape}.")
         if stored.get_dtype() not in FLOAT_TYPES:
-            raise SetupError(
-                f"{name} is stored as {stored.get_dtype()}. Supported: {', '.join(FLOAT_TYPES)}."
-            )
+            raise SetupError(f"{name} is stored as {stored.get_dtype()}. Supported: {', '.join(FLOAT_TYPES)}.")
     for name in sorted(files.keys() - wanted.keys()):
         if not any(fnmatch.fnmatch(name, pattern) for pattern in skipped):
-            raise SetupError(
-                f"The checkpoint holds the tensor {name}, which the model in config.json does not use."
-            )
+            raise SetupError(f"The checkpoint holds the tensor {name}, which the model in config.json does not use.")

@@ -7,7 +7,7 @@ fails, instead of stalling every stream.
 import functools
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -26,8 +26,6 @@ from .inputs import Packer
 from .layers.attention import Batch
 from .models import Decoder
 from .sharding import Axes, sharding
-
-COMPILER_OPTIONS: dict[str, dict[str, Any]] = {}
 
 
 class State(NamedTuple):
@@ -52,9 +50,7 @@ class Programs:
         self.pools: dict[str, Pool] = {}
         for attention in {layer.attention.cache: layer.attention for layer in spec.layers}.values():
             geometry = Geometry(attention.heads, attention.kv_heads, attention.head_dim, sizes.block_size)
-            self.pools[attention.cache] = Pool(
-                geometry, *choose_attention(mesh.local_devices[0], geometry, dtype)
-            )
+            self.pools[attention.cache] = Pool(geometry, *choose_attention(mesh.local_devices[0], geometry, dtype))
         self.packer = Packer(sizes, list(self.pools))
         self._compiled: dict[tuple[str, int], Callable[..., Any]] = {}
 
@@ -70,45 +66,33 @@ class Programs:
         row = sampling.slot_row(SlotReset(), self._spec.vocab_size)
         return State(
             caches=[
-                self._type(
-                    pool.kernel.cache_shape(sizes.blocks, pool.geometry), self._dtype, ("blocks", "heads")
-                )
+                self._type(pool.kernel.cache_shape(sizes.blocks, pool.geometry), self._dtype, ("blocks", "heads"))
                 for pool in pools
             ],
-            tables=dict.fromkeys(
-                self.pools, self._type((slots, sizes.blocks_per_sequence), jnp.int32, ("slots",))
-            ),
+            tables=dict.fromkeys(self.pools, self._type((slots, sizes.blocks_per_sequence), jnp.int32, ("slots",))),
             slots=jax.tree.map(lambda field: self._type((slots, *field.shape), field.dtype, ("slots",)), row),
         )
 
     def compile(self, weights: list[jax.ShapeDtypeStruct], report: Callable[[int, int], None]) -> None:
         jobs = list(self._jobs(weights))
-        options = COMPILER_OPTIONS.get(self._mesh.local_devices[0].platform)
         # A GPU or a TPU multiplies float32 at lower precision unless told not to.
         precision = "highest" if self._dtype == jnp.float32 else "default"
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
-        with (
-            ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads,
-            jax.default_matmul_precision(precision),
-        ):
-            compiling = {}
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, jax.default_matmul_precision(precision):
+            compiling: dict[tuple[str, int], Future[Any]] = {}
             for key, program, arguments in jobs:
                 report(sum(future.done() for future in compiling.values()), len(jobs))
-                compiling[key] = threads.submit(program.lower(*arguments).compile, options)
+                compiling[key] = threads.submit(program.lower(*arguments).compile)
             for key, future in compiling.items():
                 self._compiled[key] = future.result()
                 report(sum(future.done() for future in compiling.values()), len(jobs))
 
-    def _jobs(
-        self, weights: list[jax.ShapeDtypeStruct]
-    ) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
+    def _jobs(self, weights: list[jax.ShapeDtypeStruct]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
         sizes, state = self._sizes, self.state_types()
         packed = self._type((self.packer.length,), jnp.int32, ("tokens",))
         hidden = self._type((sizes.token_buckets[-1], self._spec.embed), self._dtype, ("tokens",))
 
-        def job(
-            name: str, size: int, function: Any, arguments: tuple, results: Any, donate: tuple = ()
-        ) -> Any:
+        def job(name: str, size: int, function: Any, arguments: tuple, results: Any, donate: tuple = ()) -> Any:
             sized = functools.partial(function, size)
             sized.__name__ = f"{name}_{size}"  # type: ignore[attr-defined]
             shardings = jax.tree.map(lambda result: result.sharding, results)
@@ -116,9 +100,7 @@ class Programs:
 
         for size in sizes.token_buckets:
             arguments = weights, state.caches, state.tables, state.slots.last_token, packed
-            yield job(
-                "backbone", size, self._backbone, arguments, (hidden, state.caches, state.tables), (1, 2)
-            )
+            yield job("backbone", size, self._backbone, arguments, (hidden, state.caches, state.tables), (1, 2))
         for size in sizes.batch_buckets:
             logits = self._type((size, self._spec.vocab_size), jnp.float32, ("tokens",))
             tokens = self._type((size,), jnp.int32, ("tokens",))
@@ -135,16 +117,10 @@ class Programs:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self._mesh, axes))
 
     def _model(self, weights: list[Array]) -> Decoder:
-        return nnx.merge(self._graph, self._tree.unflatten(weights))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
     def _backbone(
-        self,
-        size: int,
-        weights: list[Array],
-        caches: list[Array],
-        tables: dict[str, Array],
-        last: Array,
-        packed: Array,
+        self, size: int, weights: list[Array], caches: list[Array], tables: dict[str, Array], last: Array, packed: Array
     ) -> tuple[Array, list[Array], dict[str, Array]]:
         inputs = self.packer.unpack(packed)
         spans = Spans(inputs.slots[:size], inputs.starts[:size], inputs.counts[:size])

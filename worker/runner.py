@@ -129,11 +129,7 @@ class Runner:
         pending = []
         for batch in itertools.batched(wanted, self._sizes.batch_buckets[-1]):
             rows, targets, alternatives = map(list, zip(*batch, strict=True))
-            logits = self._programs["head", len(rows)](
-                self._weights, hidden, self._programs.packer.pack_rows(rows)
-            )
+            logits = self._programs["head", len(rows)](self._weights, hidden, self._programs.packer.pack_rows(rows))
             padded = np.pad(np.array(targets, np.int32), (0, len(logits) - len(rows)))
-            pending.append(
-                PendingLogprobs(self._programs["logprobs", len(rows)](logits, padded), alternatives)
-            )
+            pending.append(PendingLogprobs(self._programs["logprobs", len(rows)](logits, padded), alternatives))
         return pending

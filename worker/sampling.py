@@ -76,23 +76,14 @@ def _grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups gro
 
 def _adjust(logits: Float[Array, " vocab"], row: Slots, position: Array) -> Float[Array, " vocab"]:
     bar = jnp.full(MAX_STOP_TOKENS, jnp.where(position < row.first_stop_position, -jnp.inf, 0))
-    tokens, changes = (
-        jnp.concatenate([row.biased_tokens, row.stop_tokens]),
-        jnp.concatenate([row.biases, bar]),
-    )
+    tokens, changes = (jnp.concatenate([row.biased_tokens, row.stop_tokens]), jnp.concatenate([row.biases, bar]))
     logits = logits.at[tokens].add(changes, mode="drop")
     damped = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
     times = row.seen // PER_OUTPUT
-    return (
-        jnp.where(row.seen > 0, damped, logits)
-        - row.frequency_penalty * times
-        - row.presence_penalty * (times > 0)
-    )
+    return jnp.where(row.seen > 0, damped, logits) - row.frequency_penalty * times - row.presence_penalty * (times > 0)
 
 
-def _keep_largest(
-    weights: Float[Array, " vocab"], worth: Array | float, target: Array
-) -> Float[Array, " vocab"]:
+def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array) -> Float[Array, " vocab"]:
     """Keep the fewest of the largest weights whose `worth` adds up to `target`; all, if that is out of reach.
 
     Floats from 0 to 1 order as their 30 low bits do, so the cut is found one bit at a time.
@@ -103,7 +94,8 @@ def _keep_largest(
         trial = cut | (1 << (29 - index))
         return jnp.where(jnp.where(bits >= trial, worth, 0).sum() >= target, trial, cut)
 
-    return jnp.where(bits >= lax.fori_loop(0, 30, decide_bit, jnp.int32(0)), weights, 0)
+    cut = lax.fori_loop(0, 30, decide_bit, jnp.int32(0))
+    return jnp.where((bits >= cut) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
 
 
 def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, truncate: bool) -> Array:
@@ -114,9 +106,7 @@ def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, t
     weights = jnp.where(weights >= row.min_p, weights, 0)
     if truncate:
         weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
-        weights = _keep_largest(
-            weights, weights, jnp.where(row.top_p < 1, row.top_p * weights.sum(), jnp.inf)
-        )
+        weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, row.top_p * weights.sum(), jnp.inf))
     return weights
 
 

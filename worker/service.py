@@ -1,6 +1,9 @@
 """A worker's gRPC port."""
 
 import asyncio
+import contextlib
+import ctypes
+import gc
 import logging
 from collections.abc import AsyncIterator
 
@@ -16,6 +19,14 @@ from .local import LocalPipeline
 log = logging.getLogger(__name__)
 
 
+def _tidy_memory() -> None:
+    """Give back what loading and compiling left behind, and keep later collections from stalling steps."""
+    gc.collect()
+    gc.freeze()
+    with contextlib.suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class WorkerService(WorkerServicer):
     endpoint: Endpoint
 
@@ -24,17 +35,14 @@ class WorkerService(WorkerServicer):
         self.server, self.endpoint = listen(host)
         add_WorkerServicer_to_server(self, self.server)
 
-    async def Start(
-        self, request: StartRequest, context: grpc.aio.ServicerContext
-    ) -> AsyncIterator[StartEvent]:
+    async def Start(self, request: StartRequest, context: grpc.aio.ServicerContext) -> AsyncIterator[StartEvent]:
         await self.endpoint.authorize(context)
         events: asyncio.Queue[StartEvent] = asyncio.Queue()
 
         async def start() -> None:
             try:
-                ready = await self._pipeline.start(
-                    lambda progress: events.put_nowait(StartEvent(progress=progress))
-                )
+                ready = await self._pipeline.start(lambda progress: events.put_nowait(StartEvent(progress=progress)))
+                _tidy_memory()
                 events.put_nowait(StartEvent(ready=ready))
             except SetupError as error:
                 events.put_nowait(StartEvent(failure=str(error)))

@@ -33,9 +33,7 @@ compiles = CompileCounter()
 jax.monitoring.register_event_duration_secs_listener(compiles.observe)
 
 
-def start_runner(
-    settings: Settings, device: jax.Device, report: Callable[[Progress], None]
-) -> tuple[Runner, Ready]:
+def start_runner(settings: Settings, device: jax.Device, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
     checkpoint, mesh = Checkpoint(settings), make_mesh([device])
     spec, dtype = checkpoint.spec, jnp.dtype(choose_dtype(settings, device.platform))
     model = ARCHITECTURES[spec.architecture](spec)

@@ -23,9 +23,7 @@ def dense_attention(q, k, v, scoring):
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
     scores = np.where((distance >= 0) & (distance < (scoring.window or len(k))), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum(
-        "hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v.repeat(group, 1), optimize=True
-    )
+    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v.repeat(group, 1), optimize=True)
 
 
 def worst_error(kernel, attend, geometry, scoring, batch, dtype, padding=3, seed=0):
@@ -38,11 +36,7 @@ def worst_error(kernel, attend, geometry, scoring, batch, dtype, padding=3, seed
     cache = np.full(kernel.cache_shape(blocks, geometry), np.nan, np.float32)
 
     def normal(tokens, heads, spread=1):
-        return (
-            (spread * rng.standard_normal((tokens, heads, geometry.head_dim)))
-            .astype(dtype)
-            .astype(np.float64)
-        )
+        return (spread * rng.standard_normal((tokens, heads, geometry.head_dim))).astype(dtype).astype(np.float64)
 
     fresh, expected = [], []
     for slot, (cached, new) in zip(slots, batch, strict=False):
@@ -55,9 +49,7 @@ def worst_error(kernel, attend, geometry, scoring, batch, dtype, padding=3, seed
         expected.append(dense_attention(q, k, v, scoring))
 
     q, k, v = (
-        jnp.asarray(
-            np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), constant_values=np.nan), dtype
-        )
+        jnp.asarray(np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), constant_values=np.nan), dtype)
         for parts in zip(*fresh, strict=True)
     )
     starts, counts = np.array([*batch, (0, 0)], np.int32).T
@@ -82,12 +74,7 @@ CASES = {
     "group 1, head_dim 256, soft cap": (Geometry(1, 1, 256, 64), None, 2.0, MIXED),
     "group 71": (Geometry(71, 1, 64, 64), None, None, [(66, 1), (62, 3)]),
     "short window, small blocks": (Geometry(2, 1, 64, 16), 10, None, MIXED),
-    "long window and soft cap, large blocks": (
-        Geometry(7, 1, 128, 128),
-        150,
-        3.0,
-        [(400, 1), (190, 30), (20, 1)],
-    ),
+    "long window and soft cap, large blocks": (Geometry(7, 1, 128, 128), 150, 3.0, [(400, 1), (190, 30), (20, 1)]),
 }
 
 
@@ -104,10 +91,7 @@ def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
     geometry = Geometry(6, int(rng.choice([1, 2, 6])), 16, int(rng.choice([1, 4, 5, 100])))
     batch = [(int(rng.integers(200)), int(rng.choice([1, 1, 2, 64, 65, 150]))) for _ in range(9)]
     scoring = Scoring(0.3, window=int(rng.integers(1, 90)) if seed % 2 else None)
-    assert (
-        worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, seed=seed)
-        < 1e-5
-    )
+    assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, seed=seed) < 1e-5
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -125,9 +109,7 @@ def test_hopper_kernel_matches_dense_attention(case, monkeypatch):
 def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(window):
     batch = [(37 * index, 1) for index in range(70)] + [(1000, 300), (0, 500)]
     geometry, scoring = Geometry(32, 8, 128, 64), Scoring(128**-0.5, window)
-    assert (
-        worst_error(attention_hopper, attention_hopper.attend, geometry, scoring, batch, jnp.bfloat16) < 0.01
-    )
+    assert worst_error(attention_hopper, attention_hopper.attend, geometry, scoring, batch, jnp.bfloat16) < 0.01
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -138,10 +120,7 @@ def test_hopper_kernel_lowers_for_cuda(case):
         plan = attention_hopper.plan(spans, locate(spans, len(q)), table, len(cache), geometry)
         return attention_hopper.attend(q, k, k, cache, plan, Scoring(0.1, window, soft_cap))
 
-    q, k = (
-        jnp.zeros((8, heads, geometry.head_dim), jnp.bfloat16)
-        for heads in (geometry.heads, geometry.kv_heads)
-    )
+    q, k = (jnp.zeros((8, heads, geometry.head_dim), jnp.bfloat16) for heads in (geometry.heads, geometry.kv_heads))
     cache = jnp.zeros(attention_hopper.cache_shape(4, geometry), jnp.bfloat16)
     traced = jax.jit(step).trace(q, k, cache, Spans(*jnp.zeros((3, 4), int)), jnp.zeros((4, 4), int))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -21,9 +21,7 @@ def weight(rows: Sequence[int], columns: Sequence[int], axes: Axes) -> nnx.Param
 class Linear(nnx.Module):
     """Projections of one input, stacked so that they cost one matmul."""
 
-    def __init__(
-        self, inputs: int, outputs: Sequence[int], axes: tuple[str, str], bias: bool = False
-    ) -> None:
+    def __init__(self, inputs: int, outputs: Sequence[int], axes: tuple[str, str], bias: bool = False) -> None:
         self.cuts = tuple(itertools.accumulate(outputs[:-1]))
         self.weight = weight(outputs, [inputs], axes)
         self.bias = weight(outputs, [], axes[:1]) if bias else None

@@ -1,0 +1,56 @@
+"""Time transformers on the workloads of `podserve bench`, in each of the ways that it offers.
+
+Needs torch, and does not import podserve. Weights are random, as only their shape matters. The time covers
+generation alone: no HTTP, no text, and no compilation.
+
+    python scripts/transformers_baseline.py MODEL --users 16 --input-len 128 --output-len 64
+"""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+import transformers
+
+WAYS = ("generate", "compiled", "continuous")
+
+
+def generate(model: Any, way: str, prompts: torch.Tensor, new_tokens: int, room: int) -> int:
+    """Returns how many tokens came. `room` is the longest sequence, so that a warm-up compiles the same shapes."""
+    config = transformers.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    if way == "continuous":
+        results = model.generate_batch(prompts.tolist(), generation_config=config, progress_bar=False)
+        return sum(len(result.generated_tokens) for result in results.values())
+    if way == "compiled":  # A static cache makes `generate` use torch.compile and CUDA graphs.
+        config.cache_implementation, config.max_cache_len = "static", room
+    output = model.generate(prompts, attention_mask=torch.ones_like(prompts), generation_config=config)
+    return output[:, prompts.shape[1] :].cpu().numel()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    for flag in ("--users", "--input-len", "--output-len"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"))
+    arguments = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = arguments.dtype or ("float32" if device == "cpu" else "bfloat16")
+    config = transformers.AutoConfig.from_pretrained(arguments.model)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    shape, room = (arguments.users, arguments.input_len), arguments.input_len + arguments.output_len
+    for way in arguments.ways:
+        generate(model, way, torch.randint(config.vocab_size, shape, device=device), 4, room)
+        prompts = torch.randint(config.vocab_size, shape, device=device)
+        began = time.perf_counter()
+        tokens = generate(model, way, prompts, arguments.output_len, room)
+        seconds = time.perf_counter() - began
+        print(f"{way}, {dtype}, {arguments.users} users: {tokens} tokens, {tokens / seconds:.1f} tokens/s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

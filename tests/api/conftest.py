@@ -1,0 +1,29 @@
+import pytest
+
+from support import copy_checkpoint, edit_json, eventually
+from support.servers import ThreadServer
+from support.simulated import ScriptedPipeline
+
+
+@pytest.fixture(scope="session")
+def _scripted(tmp_path_factory):
+    folder = copy_checkpoint("llama", tmp_path_factory.mktemp("scripted"))
+    edit_json(folder / "generation_config.json", eos_token_id=[4])
+    with ThreadServer(folder, ScriptedPipeline(), max_queued_requests=3) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted(_scripted):
+    """The real Api, gRPC link and engine, over workers that produce the tokens that a test names."""
+    _scripted.pipeline.script = [100]
+    yield _scripted
+    _scripted.pipeline.allowed = None
+    eventually(_scripted.idle)
+
+
+@pytest.fixture(scope="session")
+def real(checkpoints, small):
+    """The same over a real worker. Its cache holds 136 tokens, fewer than its context."""
+    with ThreadServer(checkpoints["llama"], max_model_len=200, **small) as server:
+        yield server

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from podserve.cli.main import run
+from podserve.cli.options import Parser, add_settings, describe, read_settings
+from podserve.cluster import LLM, SamplingParams
+from podserve.config.settings import INERT, Settings, flag
+from support import ROOT, as_flags, expected, read_lines
+
+
+def settings_from(*words):
+    parser = Parser()
+    add_settings(parser)
+    return read_settings(parser.parse_args(list(map(str, words))))
+
+
+def test_flags_take_dashes_or_underscores():
+    settings = settings_from("m", "--max_model_len=5", "--max-num_seqs", 3, "--no-enable_prefix_caching")
+    assert (settings.max_model_len, settings.max_num_seqs, settings.enable_prefix_caching) == (5, 3, False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_a_settings_file(tmp_path, encoding):
+    (tmp_path / "s.yaml").write_text("model: m\r\n\r\nmax-model-len: 5\r\nport: 1\r\nrevision: 2024\r\n", encoding)
+    settings = settings_from("--config", tmp_path / "s.yaml", "--port", 2)
+    assert (settings.model, settings.max_model_len, settings.port, settings.revision) == ("m", 5, 2, "2024")
+
+
+def test_a_vllm_flag_with_no_effect_gets_a_notice(caplog):
+    assert settings_from("m", "--disable-log-requests", "--swap-space", 4) == settings_from("m")
+    assert "--disable-log-requests has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("serve m --max-model-length 5", "Unknown flag --max-model-length. Did you mean --max-model-len?"),
+        ("serve m --port 0", "--port: "),
+        ("serve m --dtype half", "--dtype"),
+        ("serve", "MODEL"),
+        ("serve m --config missing.yaml", "Cannot read missing.yaml"),
+        ("generate m --input in.jsonl", "--input and --output go together"),
+        ("generate m --input missing.jsonl --output out.jsonl", "Cannot open missing.jsonl"),
+        ("bench step m --users 1 2 --input-len 1 2 3", "1 or 3 values"),
+        ("bench step m --users 0", "not a positive"),
+        ('bench step m --sampling {"top_p":3}', "top_p"),
+    ],
+)
+def test_a_bad_command_gets_one_line(words, said, capsys):
+    assert run(words.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert said in line
+
+
+def test_generate_prints_an_answer_without_ray(checkpoints, small):
+    words = ["generate", str(checkpoints["llama"]), "--prompt", "the cat", "--temperature", "0", "--max-tokens", "9"]
+    code = "import sys; from podserve.cli.main import run; sys.exit(run(sys.argv[1:]) or 'ray' in sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, *words, *as_flags(small)])
+    with LLM(checkpoints["llama"], **small) as llm:
+        (result,) = llm.generate("the cat", SamplingParams(temperature=0, max_tokens=9))
+    assert printed.decode() == result.outputs[0].text + "\n"
+
+
+def test_generate_answers_a_file_and_reports_bad_lines_by_number(checkpoints, small, tmp_path, capsys):
+    case, source, target = expected("llama")[1], tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    bodies = [
+        {"prompt": case["prompt"], "max_tokens": 4},
+        {"messages": [{"role": "user", "content": "hi"}]},
+        {"prompt": ""},
+    ]
+    source.write_text("\r\n".join([*map(json.dumps, bodies), "", "{oops"]), "utf-8-sig")
+    words = ["generate", str(checkpoints["llama"]), *as_flags(small | {"input": source, "output": target})]
+    assert run([*words, "--temperature", "0", "--max-tokens", "2"]) == 1
+    results = {result.pop("line"): result for result in read_lines(target)}
+    truth = transformers.AutoTokenizer.from_pretrained(checkpoints["llama"])
+    assert results[1]["response"]["choices"][0]["text"] == truth.decode(case["output"][:4], skip_special_tokens=True)
+    assert results[2]["response"]["usage"]["completion_tokens"] == 2
+    assert (results[3]["error"]["param"], sorted(results)) == ("prompt", [1, 2, 3, 5])
+    assert "Line 5: This is not valid JSON" in capsys.readouterr().err
+    assert run(words) == 1
+    assert len(read_lines(target)) == 4, "earlier results must not be overwritten"
+
+
+def test_bench_step_prints_its_share_of_the_roofline(checkpoints, small, capsys):
+    assert run(["bench", "step", str(checkpoints["llama"]), *as_flags(small | {"input-len": 20, "output-len": 4})]) == 0
+    header, *_, row = capsys.readouterr().out.splitlines()
+    assert "GB/s" in header and "TFLOP/s" in header
+    assert row.split()[:3] == ["1", "20", "4"] and row.strip().endswith("%")
+
+
+def test_the_manual_lists_every_setting_as_the_code_describes_it():
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    rows = [f"| `{flag(name)}` | {describe(name)} |" for name in Settings.model_fields if name != "model"]
+    assert "\n".join(rows) in manual
+    assert all(f"`{flag(name)}`" in manual for name in INERT)

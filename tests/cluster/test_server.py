@@ -1,0 +1,188 @@
+"""`podserve serve` as a user runs it: Ray Serve, gRPC and a worker actor. The tests share one server, in order."""
+
+import ipaddress
+import json
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import openai
+import psutil
+import pytest
+
+from podserve.protos.worker_pb2 import StartRequest
+from podserve.protos.worker_pb2_grpc import WorkerStub
+from support import PODSERVE, TOLERANCE, copy_checkpoint, eventually, expected
+from support.servers import KEY, ProcessServer
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
+
+
+@pytest.fixture(scope="module")
+def server(checkpoints, small, tmp_path_factory):
+    with ProcessServer(checkpoints["llama"], tmp_path_factory.mktemp("server") / "log", **small) as server:
+        server.wait_for("curl")
+        yield server
+
+
+def test_start_up_shows_progress_then_the_url_and_nothing_from_ray(server):
+    lines = [line.strip() for line in server.log.read_text().splitlines() if line]
+    starts = (
+        "Fetching",
+        "Starting Ray Serve",
+        "Loading",
+        "Compiling",
+        "Worker on",
+        "Cache:",
+        "Logs:",
+        "Ready in",
+        "curl",
+    )
+    assert [line for line in lines if not line.startswith(starts)] == []
+    assert any(line.startswith("Compiling") for line in lines)
+    assert lines[-2].endswith(server.url)
+    assert KEY not in server.log.read_text()
+
+
+def test_the_curl_line_works(server):
+    (line,) = [line for line in server.log.read_text().splitlines() if "curl" in line]
+    environment = os.environ | {"PODSERVE_API_KEY": KEY, "no_proxy": "*"}
+    reply = subprocess.run(line, shell=True, env=environment, capture_output=True, check=True).stdout
+    assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_concurrent_streams_match_transformers(server):
+    def ask(case):
+        choices = [
+            chunk.choices[0] for chunk in server.complete(case["prompt"], stream=True, echo=True, logprobs=0, **GREEDY)
+        ]
+        assert [token for choice in choices for token in choice.token_ids] == case["output"]
+        scores = [score for choice in choices for score in choice.logprobs.token_logprobs]
+        assert scores[1:] == pytest.approx(case["logprobs"], abs=TOLERANCE)
+
+    with ThreadPoolExecutor(15) as threads:
+        list(threads.map(ask, expected("llama") * 3))
+    eventually(server.idle)
+
+
+def test_status_and_models(server, checkpoints):
+    assert [model.id for model in server.openai.models.list()] == ["model"]
+    status = server.http.get("/status").json()
+    (engine,) = status["engines"]
+    (worker,), (rank,) = engine["workers"], engine["ranks"]
+    assert (status["requests_resumed"], engine["role"], engine["state"]) == (0, "both", "ready")
+    assert (engine["compiles_after_ready"], engine["waiting"], engine["kv_bytes_received"]) == (0, 0, 0)
+    assert engine["prompt_tokens_computed"] > 0 and rank["requests_served"] > 0
+    assert (rank["blocks_total"], worker["stage"], worker["host"], worker["layers"]) == (34, 0, 0, [0, 2])
+    assert worker["weight_bytes"] == 2 * worker["bytes_read"]  # stored as bfloat16, served as float32
+    assert 0.9 < worker["bytes_read"] / (checkpoints["llama"] / "model.safetensors").stat().st_size < 1
+
+
+def test_errors_keep_their_shape_through_the_proxy(server):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.complete(top_p=2)
+    assert refusal.value.param == "top_p"
+    assert server.http.get("/status", headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hang_up_reaches_the_engine_through_the_proxy(server, stream):
+    before = server.engine()["ranks"][0]["requests_served"]
+    with server.send_and_hold(prompt="a", n=200, max_tokens=130, ignore_eos=True, stream=stream):
+        eventually(lambda: server.engine()["waiting"])
+    eventually(server.idle)
+    assert server.engine()["ranks"][0]["requests_served"] - before < 100
+
+
+def test_every_socket_is_on_loopback(server):
+    ends = [
+        end for process in server.processes() for c in process.net_connections() for end in (c.laddr, c.raddr) if end
+    ]
+    assert len(ends) > 20
+    assert {end for end in ends if not ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback} == set()
+    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in server.processes())
+
+
+def test_only_the_worker_has_loaded_jax(server):
+    with_jax = {p.pid for p in server.processes() if "jaxlib" in Path(f"/proc/{p.pid}/maps").read_text()}
+    assert with_jax == {server.engine()["workers"][0]["pid"]}
+
+
+def test_the_worker_port_demands_its_token(server):
+    codes = set()
+    for connection in psutil.Process(server.engine()["workers"][0]["pid"]).net_connections():
+        if connection.status == psutil.CONN_LISTEN:
+            with grpc.insecure_channel(
+                f"127.0.0.1:{connection.laddr.port}", [("grpc.enable_http_proxy", 0)]
+            ) as channel:
+                with pytest.raises(grpc.RpcError) as refusal:
+                    next(WorkerStub(channel).Start(StartRequest()))
+                codes.add(refusal.value.details())
+    assert "The token is missing or wrong." in codes
+
+
+def test_bench_serve_measures_a_url(server, checkpoints, tmp_path):
+    rates = {"device": "a chip", "dtype": "float32", "copy_bytes_per_second": 1e9, "matmul_flops_per_second": 1e9}
+    (tmp_path / "rates.json").write_text(json.dumps({"rates": rates}))
+    flags = f"--url {server.url}/v1 --served-model-name model --api-key {KEY} --rates {tmp_path}/rates.json --json"
+    flags += " --users 1 3 --input-len 20 --output-len 5 9 --rounds 2"
+    before = server.engine()["ranks"][0]["requests_served"]
+    output = subprocess.check_output([*PODSERVE, "bench", "serve", checkpoints["llama"], *flags.split()])
+    one, three = json.loads(output)["workloads"]
+    assert server.engine()["ranks"][0]["requests_served"] - before == (1 + 2) + (1 + 6)  # with a warm-up each
+    assert three["output_tokens_per_second"] == pytest.approx(3 * 2 * 9 / three["seconds"])
+    assert one["roofline_share"] == pytest.approx(one["roofline_seconds"] / one["seconds"])
+    assert 0 < three["first_token_ms"]["median"] <= three["first_token_ms"]["p99"]
+
+
+def test_a_killed_worker_fails_its_streams_and_is_replaced(server):
+    stream = server.complete(stream=True, n=200, max_tokens=130, extra_body={"ignore_eos": True})
+    next(stream)
+    os.kill(server.engine()["workers"][0]["pid"], signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="worker"):
+        list(stream)
+    assert not server.healthy()
+    eventually(server.healthy, seconds=200)
+    case = expected("llama")[2]
+    assert server.complete(case["prompt"], **GREEDY).choices[0].token_ids == case["output"]
+
+
+def test_sigterm_leaves_no_process_behind(server):
+    assert len(server.processes()) > 5
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    assert server.processes() == []
+
+
+def test_ctrl_c_while_starting_leaves_no_process_behind(checkpoints, small, tmp_path):
+    with ProcessServer(checkpoints["llama"], tmp_path / "log", **small) as server:
+        eventually(lambda: len(server.processes()) > 7, seconds=200)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(60) == 0
+        assert server.processes() == []
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", pytest.param("tokenizer.json", marks=pytest.mark.full)])
+def test_a_failed_start_gives_one_line_and_leaves_no_process_behind(small, tmp_path, file):
+    (copy_checkpoint("llama", tmp_path) / file).write_bytes(b"cut short")
+    with ProcessServer(tmp_path, tmp_path / "log", **small) as server:
+        assert server.process.wait(300) == 1
+        assert server.processes() == []
+        last = server.log.read_text().splitlines()[-1]
+        assert last.startswith("podserve: ") and file.partition(".")[0] in last
+        assert "Traceback" not in server.log.read_text()
+
+
+def test_a_busy_port_is_reported_before_the_model_is_touched():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = subprocess.run(
+            [*PODSERVE, "serve", "./no/such/model", "--port", str(port)], capture_output=True, text=True
+        )
+    assert result.returncode == 1
+    assert result.stderr.startswith(f"podserve: Cannot listen on 127.0.0.1:{port}: Address already in use.")

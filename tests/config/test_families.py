@@ -1,0 +1,73 @@
+"""`config.json` in its many spellings."""
+
+import copy
+import json
+
+import pytest
+import transformers
+
+from podserve.config.errors import SetupError
+from podserve.config.families import describe
+from support import CHECKPOINTS, DATA
+
+
+def config_of(name):
+    return json.loads((DATA / name / "config.json").read_text())
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def with_rope_scaling(config, type_key):
+    rope = dict(config["rope_parameters"])
+    theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
+    scaling = None if kind == "default" else rope | {type_key: kind}
+    return without(config, "rope_parameters") | {"rope_theta": theta, "rope_scaling": scaling}
+
+
+SPELLINGS = {
+    "rope_scaling": lambda config: with_rope_scaling(config, "rope_type"),
+    "rope_scaling with type": lambda config: with_rope_scaling(config, "type"),
+    "torch_dtype": lambda config: without(config, "dtype") | {"torch_dtype": "float16"},
+    "no dtype": lambda config: without(config, "dtype"),
+    "no layer_types": lambda config: without(config, "layer_types"),
+    "explicit head_dim": lambda config: {"head_dim": 8} | config,
+    "text_config": lambda config: {"model_type": "wrapper", "hidden_size": 1, "text_config": config},
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_each_spelling_is_the_same_model(name, spelling):
+    assert describe(SPELLINGS[spelling](config_of(name))) == describe(config_of(name))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("extra", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
+def test_absent_keys_mean_what_they_mean_to_transformers(family, extra):
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 64,
+        "intermediate_size": 8,
+        "num_attention_heads": 32,
+        "num_hidden_layers": 30,
+    }
+    filled = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | extra)).to_dict()
+    assert describe({"model_type": family, **sizes, **extra}) == describe(filled)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope' is not supported"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "lacks 'low_freq_factor'"),
+        ({"model_type": "gpt2"}, "Supported: llama, mistral, qwen2, qwen3"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"num_key_value_heads": 3}, "do not divide"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(change, said):
+    with pytest.raises(SetupError, match=said):
+        describe(config_of("llama") | change)

@@ -1,0 +1,59 @@
+import runpy
+
+import pytest
+
+from podserve.config.errors import SetupError
+from podserve.config.families import describe
+from podserve.config.settings import parse_settings
+from podserve.config.sizing import GIB, choose_sizes
+from support import ROOT
+
+LLAMA_8B = describe(runpy.run_path(ROOT / "scripts" / "make_benchmark_model.py")["CONFIG"])
+WEIGHTS = 15 * GIB
+TOKEN_BYTES = 128 * 1024  # 32 layers, 8 KV heads of 128, keys and values, 2 bytes each
+
+
+def sizes(memory, platform="gpu", **settings):
+    return choose_sizes(parse_settings({"model": "8B", **settings}), LLAMA_8B, platform, memory, WEIGHTS)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.9])
+def test_the_cache_takes_what_weights_and_temporaries_leave(share):
+    chosen = sizes(80 * GIB, gpu_memory_utilization=share)
+    left = 80 * GIB * share - WEIGHTS - chosen.blocks * chosen.block_size * TOKEN_BYTES
+    assert GIB < left < 4 * GIB
+    assert chosen.max_model_len == 131072
+
+
+def test_an_unset_context_is_fitted_to_the_cache_and_a_set_one_is_kept():
+    fitted = sizes(24 * GIB)
+    assert fitted.max_model_len == fitted.blocks * fitted.block_size < 131072
+    assert sizes(24 * GIB, max_model_len=100_000).max_model_len == 100_000
+
+
+def test_a_cpu_takes_a_small_cache_unless_given_a_share():
+    assert sizes(100 * GIB, "cpu").blocks * 16 * 2 * TOKEN_BYTES == GIB // 2
+    assert sizes(100 * GIB, "cpu", gpu_memory_utilization=0.5).blocks * 16 * 2 * TOKEN_BYTES > 30 * GIB
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("tokens", [1, 4, 5, 100, 192, 2048, 5000])
+def test_buckets_rise_to_the_limits(platform, tokens):
+    chosen = sizes(80 * GIB, platform, max_num_batched_tokens=tokens)
+    for buckets, limit in ((chosen.token_buckets, tokens), (chosen.batch_buckets, chosen.max_num_seqs)):
+        assert list(buckets) == sorted(set(buckets))
+        assert buckets[-1] == limit
+
+
+@pytest.mark.parametrize(
+    ("memory", "settings", "said"),
+    [
+        (16, {}, "8B needs 1.* GiB for weights.* has 16.0 GiB"),
+        (80, {"num_blocks": 10**6}, "1000000 blocks"),
+        (80, {"max_model_len": 200_000}, "131072 positions"),
+        (80, {"max_num_seqs": 64, "max_num_batched_tokens": 32}, "must be at least --max-num-seqs"),
+    ],
+)
+def test_what_does_not_fit_is_refused(memory, settings, said):
+    with pytest.raises(SetupError, match=said):
+        sizes(memory * GIB, **settings)

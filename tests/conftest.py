@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from support import CHECKPOINTS, copy_checkpoint, engine_settings
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """Settings under which prompts need many chunks and blocks, and little is compiled."""
+    return engine_settings(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """The folder of each small checkpoint, by name. Tests that change one make their own copy."""
+    root = tmp_path_factory.mktemp("checkpoints")
+    return {name: copy_checkpoint(name, root / name) for name in CHECKPOINTS}

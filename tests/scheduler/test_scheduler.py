@@ -1,0 +1,128 @@
+import pytest
+
+from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.worker_pb2 import Capacity, RankResult, Sampling, StepResult
+from podserve.scheduler.scheduler import Scheduler
+
+
+def make(blocks=16, budget=8, **options):
+    capacity = Capacity(
+        ranks=1, max_num_seqs=4, max_num_batched_tokens=budget, max_model_len=100, block_size=4, blocks={"full": blocks}
+    )
+    return Scheduler(capacity, **options)
+
+
+def request(prompt, max_tokens=1, sampling=None, **fields):
+    return Request(
+        prompt=prompt, max_tokens=max_tokens, sampling=Sampling(repetition_penalty=1, **sampling or {}), **fields
+    )
+
+
+def finish(scheduler, step, token=7):
+    result = StepResult(id=step.id, ranks=[RankResult(tokens=[token] * len(step.ranks[0].sampled))])
+    return [output for _, output in scheduler.complete(result)]
+
+
+def run(scheduler, token=7):
+    outputs = []
+    while step := scheduler.plan():
+        outputs += finish(scheduler, step, token)
+    return outputs
+
+
+def cached(scheduler, prompt, **fields):
+    scheduler.add(request(prompt, **fields))
+    return run(scheduler)[0].cached_tokens
+
+
+def test_a_long_prompt_is_chunked_beside_a_decode():
+    scheduler = make()
+    scheduler.add(request([1, 2], max_tokens=10))
+    finish(scheduler, scheduler.plan())
+    scheduler.add(request(range(20)))
+    counts = []
+    for _ in range(3):
+        step = scheduler.plan()
+        counts.append(list(step.ranks[0].counts))
+        finish(scheduler, step)
+    assert counts == [[1, 7], [1, 7], [1, 6]]
+
+
+def test_the_next_step_is_planned_before_the_last_returns_and_carries_only_changes():
+    scheduler = make()
+    scheduler.add(request([1, 2, 3], max_tokens=3))
+    first, second, third = (scheduler.plan().ranks[0] for _ in range(3))
+    assert (len(first.operations), list(first.tokens)) == (1, [1, 2, 3])
+    assert (len(second.operations), list(second.tokens), len(second.grants)) == (0, [-1], 0)
+    assert list(third.grants["full"].indices) == [1]
+    assert scheduler.plan() is None
+
+
+def test_a_cancelled_sequence_keeps_its_blocks_until_its_step_returns():
+    scheduler = make()
+    sequence = scheduler.add(request(range(8), max_tokens=5))
+    step = scheduler.plan()
+    scheduler.cancel(sequence)
+    assert scheduler.ranks[0].status().blocks_in_use == 2
+    assert finish(scheduler, step) == []
+    assert scheduler.ranks[0].status().blocks_in_use == 0
+
+
+def test_the_least_recently_used_prefix_is_evicted_first():
+    scheduler = make(blocks=7)
+    a, b, c = ([token] * 9 for token in (1, 2, 3))
+    assert [cached(scheduler, prompt) for prompt in (a, b, a, c)] == [0, 0, 8, 0]
+    assert cached(scheduler, [4] * 9) == 0
+    assert [cached(scheduler, prompt) for prompt in (a, b)] == [8, 0]
+
+
+def test_a_prefix_hit_needs_the_same_beginning_and_the_same_salt():
+    scheduler = make()
+    assert cached(scheduler, [1] * 4 + [2] * 5) == 0
+    assert cached(scheduler, [2] * 5) == 0
+    assert cached(scheduler, [1] * 4 + [2] * 5, cache_salt="tenant") == 0
+    assert cached(scheduler, [1] * 4 + [2] * 5, cache_salt="tenant") == 8
+    assert cached(scheduler, [1] * 4 + [2] * 4) == 4  # The last token is always computed.
+
+
+def test_an_answer_is_cached_for_the_next_turn():
+    scheduler = make()
+    scheduler.add(request([1] * 3, max_tokens=10))
+    run(scheduler)
+    assert cached(scheduler, [1] * 3 + [7] * 10 + [2]) == 12
+
+
+def test_choices_that_arrive_together_compute_their_prompt_once():
+    scheduler = make(budget=32)
+    for _ in range(3):
+        scheduler.add(request(range(13)))
+    run(scheduler)
+    assert scheduler.prompt_tokens_computed == 13 + 1 + 1
+
+
+def test_prefix_caching_can_be_turned_off():
+    scheduler = make(prefix_caching=False)
+    assert [cached(scheduler, range(9)) for _ in range(2)] == [0, 0]
+
+
+def test_the_blocks_of_a_failed_row_are_not_cached():
+    scheduler = make()
+    scheduler.add(request(range(20)))
+    assert [output.finish for output in run(scheduler, token=-1)] == [Output.ERROR]
+    assert cached(scheduler, range(20)) == 0
+
+
+def test_a_request_goes_on_from_the_output_of_an_earlier_attempt():
+    scheduler = make()
+    scheduler.add(request([1, 2], max_tokens=3, sampling={"presence_penalty": 1}, output=[5, 6], attempt=2))
+    step = scheduler.plan()
+    reset = step.ranks[0].operations[0].reset
+    assert (list(reset.history), reset.prompt_length) == ([1, 2, 5, 6], 2)
+    assert finish(scheduler, step) == [Output(attempt=2, position=2, token=7, finish=Output.LENGTH)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens", "fits"), [(0, 1, False), (1, 0, False), (60, 5, True), (60, 6, False)]
+)
+def test_a_request_that_could_never_run_is_refused(prompt, max_tokens, fits):
+    assert (make().objection(request(range(prompt), max_tokens)) is None) == fits

@@ -1,0 +1,169 @@
+"""Every family against transformers, through `LLM` and the real scheduler."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from podserve.api.errors import RequestError
+from podserve.cluster import LLM, SamplingParams
+from support import CHECKPOINTS, DATA, SMOLLM2, TOLERANCE, copy_checkpoint, expected, read_lines
+
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
+
+
+def status(llm):
+    return llm._local.call(llm._local.link.fresh_status()).result()
+
+
+def check(llm, cases, **options):
+    results = llm.generate([case["prompt"] for case in cases], SamplingParams(**GREEDY, **options))
+    for case, result in zip(cases, results, strict=True):
+        (output,) = result.outputs
+        assert output.token_ids == case["output"]
+        scores = [score.logprob for score in (result.prompt_logprobs or [None])[1:] + output.logprobs]
+        assert scores == pytest.approx(case["logprobs"][0 if result.prompt_logprobs else -12 :], abs=TOLERANCE)
+        top = {int(token): logprob for token, logprob in case["top_after_prompt"].items()}
+        assert output.logprobs[0].top == pytest.approx(top, abs=TOLERANCE)
+    assert status(llm).compiles_after_ready == 0
+    return results
+
+
+def check_preempted(llm, case, copies):
+    """Salts keep the copies from sharing blocks, so that together they outgrow the cache."""
+    before = status(llm).preemptions
+    salted = [SamplingParams(**GREEDY, prompt_logprobs=0, cache_salt=f"copy {index}") for index in range(copies)]
+    for result in llm.generate([case["prompt"]] * copies, salted):
+        scores = [score.logprob for score in result.prompt_logprobs[1:] + result.outputs[0].logprobs]
+        assert scores == pytest.approx(case["logprobs"], abs=TOLERANCE)
+    assert status(llm).preemptions > before
+    assert status(llm).ranks[0].blocks_in_use == 0
+
+
+def fill_cache_with_nan(llm):
+    runner = llm._local.pipeline.runner
+    runner.state = runner.state._replace(caches=[jnp.full_like(cache, jnp.nan) for cache in runner.state.caches])
+
+
+@pytest.fixture(scope="module", params=CHECKPOINTS)
+def model(request, checkpoints, small):
+    with LLM(checkpoints[request.param], **small) as llm:
+        fill_cache_with_nan(llm)
+        yield llm, expected(request.param)
+
+
+def test_a_request_alone_matches_transformers_in_a_cache_full_of_nan(model):
+    llm, cases = model
+    for case in cases:
+        check(llm, [case], prompt_logprobs=0)
+
+
+def test_a_batch_matches_transformers(model):
+    llm, cases = model
+    check(llm, cases + cases[::-1], prompt_logprobs=0)
+
+
+def test_prefix_hits_match_transformers(model):
+    llm, cases = model
+    hits = [check(llm, [case], cache_salt="hits")[0].num_cached_tokens for case in (cases[3], cases[3], cases[4])]
+    assert hits == [0, 88, 48]
+
+
+def test_preempted_requests_match_transformers(model):
+    llm, cases = model
+    check_preempted(llm, cases[2], copies=5)
+
+
+def test_a_prefix_sent_again_after_the_pool_was_churned_matches_transformers(model):
+    """For Mistral and Qwen2 this is a window of 10, blocks of 4 and 37 tokens."""
+    llm, cases = model
+    results = [check(llm, [case], cache_salt="churn")[0] for case in (cases[2], cases[3], cases[2])]
+    assert 0 < results[-1].num_cached_tokens < 36
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize(("budget", "sequences", "block_size"), [(1, 1, 1), (5, 3, 7), (200, 20, 128)])
+def test_any_chunking_and_block_size_matches_transformers(name, budget, sequences, block_size, checkpoints, small):
+    sizes = {"max_num_batched_tokens": budget, "max_num_seqs": sequences, "block_size": block_size, "num_blocks": 128}
+    with LLM(checkpoints[name], **small | sizes) as llm:
+        check(llm, expected(name), prompt_logprobs=0)
+        check(llm, expected(name))
+
+
+@pytest.mark.full
+def test_smollm2_from_the_hub_matches_transformers(small):
+    cases = read_lines(DATA / "smollm2.jsonl")
+    with LLM(SMOLLM2, **small | {"num_blocks": 50}) as llm:
+        check(llm, cases, prompt_logprobs=0)
+        assert check(llm, cases[2:])[1].num_cached_tokens > 0
+        check_preempted(llm, cases[2], copies=3)
+        (result,) = llm.chat(
+            [{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0)
+        )
+        assert "Paris" in result.outputs[0].text
+
+
+def test_bfloat16_is_close_to_transformers(checkpoints, small):
+    """On a Hopper GPU this runs the Mosaic kernel."""
+    cases = expected("mistral")
+    with LLM(checkpoints["mistral"], **small | {"dtype": "bfloat16", "block_size": 16}) as llm:
+        fill_cache_with_nan(llm)
+        (worker,) = status(llm).workers
+        texts = [case["prompt"] + case["output"] for case in cases]
+        results = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    errors = np.abs(
+        np.concatenate([[score.logprob for score in result.prompt_logprobs[1:]] for result in results])
+        - np.concatenate([case["logprobs"] for case in cases])
+    )
+    assert 1e-4 < errors.mean() < 0.05
+    assert errors.max() < 0.3
+    assert worker.dtype == "bfloat16"
+    assert ("Mosaic GPU" if jax.default_backend() == "gpu" else "XLA reference") in worker.kernels[0][:24]
+
+
+def test_a_row_with_nan_logits_fails_alone_and_is_not_cached(tmp_path, small):
+    folder, cases = copy_checkpoint("llama", tmp_path), expected("llama")
+    poison = min(set(range(5, 300)) - {token for case in cases for token in case["prompt"] + case["output"]})
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][poison] = np.nan
+    save_file(weights, folder / "model.safetensors")
+    bad = [*range(poison + 1, poison + 13), poison, 5]
+    with LLM(folder, **small) as llm:
+        for params in (SamplingParams(), SamplingParams(top_k=3, logprobs=2, prompt_logprobs=2)):
+            failing = llm._local.submit(llm._local.frontend.prepare([bad], params))
+            check(llm, cases, prompt_logprobs=0)
+            with pytest.raises(RequestError, match="not finite"):
+                failing.result()
+        with pytest.raises(RequestError, match="not finite"):
+            llm.generate(bad)
+        assert llm.generate(bad[:12])[0].num_cached_tokens == 0
+
+
+def test_dummy_weights_need_no_files_and_follow_the_seed(tmp_path, small):
+    folder = copy_checkpoint("llama", tmp_path)
+    (folder / "model.safetensors").unlink()
+    answers = []
+    for seed in (1, 1, 2):
+        with LLM(folder, load_format="dummy", seed=seed, **small) as llm:
+            answers.append(llm.generate("the cat", SamplingParams(**GREEDY))[0].outputs[0].logprobs)
+            assert status(llm).workers[0].bytes_read == 0
+    assert answers[0] == answers[1] != answers[2]
+
+
+def test_a_tied_head_that_is_stored_anyway_and_float16_weights_load(tmp_path, small):
+    folder = copy_checkpoint("qwen3", tmp_path)
+    weights = {name: weight.astype(np.float16) for name, weight in load_file(folder / "model.safetensors").items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
+    save_file(weights, folder / "model.safetensors")
+    with LLM(folder, **small) as llm:
+        check(llm, expected("qwen3"))
+
+
+def test_a_compilation_after_ready_is_counted(checkpoints, small):
+    with LLM(checkpoints["llama"], **small) as llm:
+        llm._local.pipeline._dispatcher.submit(jax.jit(lambda x: x * 3), 2).result()
+        llm.generate("a")
+        assert status(llm).compiles_after_ready == 1

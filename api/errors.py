@@ -4,8 +4,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..config.errors import suggest
-
 
 class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
@@ -18,10 +16,8 @@ class RequestError(ValueError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def from_validation(error: ValidationError, fields: list[str]) -> RequestError:
+def from_validation(error: ValidationError) -> RequestError:
     problem = error.errors(include_input=False)[0]
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]")
     param = path.removeprefix(".") or None
-    if problem["type"] == "extra_forbidden":
-        return RequestError(f"This parameter is not supported.{suggest(param or '', fields)}", param)
     return RequestError(problem["msg"].removeprefix("Value error, ").rstrip(".") + ".", param)

@@ -40,7 +40,7 @@ def _defaults(settings: Settings, checkpoint: Checkpoint) -> SamplingParams:
     try:
         return SamplingParams(**values, max_tokens=config.get("max_new_tokens"))
     except ValidationError as error:
-        problem = from_validation(error, [])
+        problem = from_validation(error)
         raise SetupError(f"generation_config.json, {problem} Mend it, or use --generation-config vllm.") from None
 
 
@@ -69,11 +69,15 @@ class Frontend:
     def encode_chat(self, conversation: Conversation) -> list[int]:
         return self._encode(self.tokenizer.render(conversation), "messages", add_special_tokens=False)
 
-    def prepare(self, prompts: list[list[int]], params: SamplingParams, chat: bool = False) -> Generation:
+    def prepare(
+        self, prompts: list[list[int]], params: SamplingParams, chat: bool = False, limit_field: str = "max_tokens"
+    ) -> Generation:
         """Check a request, and build its generation, not yet started."""
         sampling, choices = self._sampling(params), []
+        if params.max_tokens is None:  # Then only the prompt can be at fault.
+            limit_field = "messages" if chat else "prompt"
         for prompt in prompts:
-            max_tokens = max(self._max_tokens(len(prompt), params), 1)
+            max_tokens = max(self._max_tokens(len(prompt), params, limit_field), 1)
             for index in range(params.n):
                 request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
                 request.sampling.choice = index
@@ -109,14 +113,14 @@ class Frontend:
             if not 0 <= token < self._vocab_size:
                 raise RequestError(f"Token id {token} is not from 0 to {self._vocab_size - 1}.", field)
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+    def _max_tokens(self, prompt_length: int, params: SamplingParams, field: str) -> int:
         context, limit = self._context()
         room, wanted = context - prompt_length, params.max_tokens
         if wanted is None:
             wanted = max(min(room, max(self._defaults.max_tokens or room, params.min_tokens)), 1)
         if wanted > room:
             message = f"{limit}, but the prompt has {prompt_length} and the answer may have {wanted}."
-            raise RequestError(message, "max_tokens", code="context_length_exceeded")
+            raise RequestError(message, field, code="context_length_exceeded")
         if params.min_tokens > wanted:
             raise RequestError(f"This is more than the {wanted} tokens that the answer may have.", "min_tokens")
         return wanted

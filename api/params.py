@@ -22,6 +22,13 @@ def _stop_list(stop: Any) -> Any:
     return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops or []
 
 
+def _few_biases(biases: Any) -> Any:
+    """Pydantic would check every entry before it counted them."""
+    if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+        raise ValueError(f"There may be {MAX_LOGIT_BIASES} entries at most")
+    return biases
+
+
 class SharedParams(BaseModel):
     """Where the default is None, the checkpoint's `generation_config.json` decides."""
 
@@ -35,7 +42,7 @@ class SharedParams(BaseModel):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LOGIT_BIASES)
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     min_tokens: TokenCount = 0
     stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_stop_list)] = Field(

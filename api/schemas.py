@@ -1,10 +1,12 @@
 """The bodies of requests. A parameter that is not here is refused, so none is silently ignored."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
+import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from ..config.errors import suggest
+from ..config.limits import MAX_MESSAGES
 from .errors import RequestError, from_validation
 from .params import Alternatives, SamplingParams, SharedParams, TokenCount
 
@@ -43,8 +45,8 @@ def _text(content: Any) -> Any:
 def _arguments(arguments: Any) -> Any:
     """Templates expect an object where the API has a string of JSON."""
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
+        return pydantic_core.from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except ValueError:
         return arguments
 
 
@@ -72,16 +74,18 @@ class Message(Part):
     content: Annotated[str, BeforeValidator(_text)] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[list[ToolCall] | None, BeforeValidator(lambda calls: calls or None)] = None
+    tool_calls: Annotated[
+        Annotated[list[ToolCall], Field(fail_fast=True)] | None, BeforeValidator(lambda calls: calls or None)
+    ] = None
     tool_call_id: str | None = None
 
 
 class Conversation(BaseModel):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    tools: list[dict[str, Any]] = []
+    tools: list[dict[str, Any]] = Field([], fail_fast=True)
 
 
 class StreamOptions(Part):
@@ -90,7 +94,7 @@ class StreamOptions(Part):
 
 
 class ResponseFormat(Part):
-    type: Literal["text"]
+    type: Literal["text"] = "text"
 
 
 class GenerationRequest(SharedParams):
@@ -104,10 +108,13 @@ class GenerationRequest(SharedParams):
     def parse(cls, body: Any) -> Self:
         if not isinstance(body, dict):
             raise RequestError("The body must be a JSON object.")
+        given = {key: value for key, value in _without_nulls(body).items() if key not in IGNORED}
+        if (unknown := next((key for key in given if key not in cls.model_fields), None)) is not None:
+            raise RequestError(f"This parameter is not supported.{suggest(unknown[:100], cls.model_fields)}", unknown)
         try:
-            return cls.model_validate({key: value for key, value in _without_nulls(body).items() if key not in IGNORED})
+            return cls.model_validate(given)
         except ValidationError as error:
-            raise from_validation(error, list(cls.model_fields)) from None
+            raise from_validation(error) from None
 
     def _params(self, **own: Any) -> SamplingParams:
         return SamplingParams(**{name: getattr(self, name) for name in SharedParams.model_fields}, **own)
@@ -116,7 +123,7 @@ class GenerationRequest(SharedParams):
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[Any], BeforeValidator(listed_prompts)]
     max_tokens: TokenCount = 16
-    logprobs: Alternatives | None = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda count: None if count is False else count)] = None
     echo: bool = False
     add_special_tokens: bool = True
     best_of: int | None = None

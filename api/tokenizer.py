@@ -42,12 +42,15 @@ def _piece_reader(decoder: str) -> Callable[[str], bytes]:
 
 
 def _read_template(template: str) -> str:
-    if "{%" in template or "{{" in template:
-        return template
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     try:
-        return Path(template).expanduser().read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise SetupError(f"--chat-template is neither a Jinja template nor a readable file: {error}") from None
+        if "{%" not in template and "{{" not in template:
+            template = Path(template).expanduser().read_text("utf-8-sig")
+        render_jinja_template([], chat_template=template)  # With no conversations, this only compiles it.
+    except (OSError, ValueError, jinja2.TemplateError) as error:
+        raise SetupError(f"--chat-template is not a Jinja template or a file holding one: {error}") from None
+    return template
 
 
 class Tokenizer:

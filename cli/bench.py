@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"--sampling must be an object of request parameters. {error}") from None
     Checkpoint(settings)  # A wrong name should not wait for the measurement.
     rates = _read_rates(arguments.rates) if arguments.rates else None
+    if rates and settings.dtype not in ("auto", rates.dtype):
+        raise SetupError(f"{arguments.rates} was measured in {rates.dtype}, not {settings.dtype}.")
     if not rates:
         console.print("Measuring this machine's copy bandwidth and matmul rate")
         rates = measure_rates(settings)

@@ -38,10 +38,12 @@ QUIET_AND_LEAN = {
     # All our code is asynchronous, so a second thread and loop in each replica would only cost time.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Two servers on one port would split its requests in silence.
     "GRPC_VERBOSITY": "ERROR",
 }
 OBJECT_STORE_BYTES = 256 * 2**20
 POLL_SECONDS = 0.25
+SILENT_SECONDS = 120
 
 EngineState = dict[str, Any]  # an entry of `engines` in /status
 
@@ -75,13 +77,14 @@ class EmbeddedServer:
         checkpoint, settings = Checkpoint(self._settings), self._settings
         if settings.load_format != "dummy":
             checkpoint.weight_files()
+        self.chats = bool(settings.chat_template) or checkpoint.has_chat_template()
         self._settings = settings.model_copy(
             update={"model": str(checkpoint.folder), "served_model_name": settings.name}
         )
 
     def start(self, watch: Callable[[EngineState], None]) -> EngineState:
         """Returns once a request would be served."""
-        deployed = self._deploy()
+        deployed, heard = self._deploy(), time.monotonic()
         while True:
             if deployed.done() and (error := deployed.exception()):
                 # Serve hands back a replica's failure as the text of a traceback.
@@ -95,7 +98,14 @@ class EmbeddedServer:
                 if engine["state"] == "failed":
                     raise SetupError(engine["error"])
                 watch(engine)
+            if engine or not deployed.done():
+                heard = time.monotonic()
+            self.check_heard(heard)
             time.sleep(POLL_SECONDS)
+
+    def check_heard(self, heard: float) -> None:
+        if time.monotonic() - heard > SILENT_SECONDS:
+            raise SetupError(f"The server has not answered for {SILENT_SECONDS} s. See the logs in {self.logs}.")
 
     def engine_state(self) -> EngineState | None:
         """None while the Api does not answer."""
@@ -130,6 +140,7 @@ class EmbeddedServer:
             )
         self.logs = Path(context.address_info["session_dir"], "logs")
         logging.getLogger("ray.serve").disabled = True
+        check_port(self._settings.host, self._settings.port)  # Again: the download may have taken long.
         deployed: Future[Any] = Future()
 
         def deploy() -> None:

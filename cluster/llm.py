@@ -97,7 +97,7 @@ class LLM:
             options = dict(chat_template_kwargs or {})
             conversations = [Conversation(messages=item, chat_template_kwargs=options) for item in listed]
         except ValidationError as error:
-            raise from_validation(error, []) from None
+            raise from_validation(error) from None
         return self._run(list(map(self._local.frontend.encode_chat, conversations)), sampling_params, chat=True)
 
     def close(self) -> None:

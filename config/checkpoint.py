@@ -43,6 +43,12 @@ class Checkpoint:
         path = self.folder / "generation_config.json"
         return read_json(path) if path.exists() else {}
 
+    def has_chat_template(self) -> bool:
+        config = self.folder / "tokenizer_config.json"
+        return (self.folder / "chat_template.jinja").exists() or (
+            config.exists() and bool(read_json(config).get("chat_template"))
+        )
+
     def weight_files(self) -> list[Path]:
         """The safetensors files, downloaded if need be."""
         index = self.folder / WEIGHTS_INDEX

@@ -3,6 +3,9 @@
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_CHOICES = 256  # prompts times n
+MAX_PROMPT_TOKENS = 2**21  # of all choices together
+MAX_ECHOED_LOGPROBS = 2**19  # likewise, alternatives included
+MAX_MESSAGES = 10_000
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 64  # the model's own end tokens included

@@ -94,7 +94,11 @@ class Settings(BaseModel):
 
     @property
     def key(self) -> str | None:
-        return self.api_key.get_secret_value() if self.api_key else os.environ.get(API_KEY_VARIABLE)
+        """The API key. One read from a file often ends in a newline, which no header could carry."""
+        key = self.api_key.get_secret_value() if self.api_key else os.environ.get(API_KEY_VARIABLE, "")
+        if not key.strip().isprintable() or (key and key.isspace()):
+            raise SetupError("The API key must be one line of printable characters.")
+        return key.strip() or None
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:

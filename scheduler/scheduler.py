@@ -113,6 +113,7 @@ class Scheduler:
         rank = max(candidates, key=lambda rank: (rank.tokens_in(prefixes[rank]), -len(rank.running)))
         rank.admit(self.waiting.pop(0), prefixes[rank])
         sequence.state = State.RUNNING
+        sequence.borrowed |= sequence.planned > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
         plans[rank.index].reset_slot(sequence)
@@ -136,13 +137,16 @@ class Scheduler:
             failed = token < 0 or not all(math.isfinite(score.logprob) for score in sequence.scores)
             if failed:
                 rank.unpublish(sequence)
-            if sequence.state is State.ENDED:
+                if sequence.borrowed and not sequence.retried and sequence.state is not State.ENDED:
+                    sequence.retried = sequence.spoiled = True
+                    self._stop(sequence, State.PREEMPTED)
+            if sequence.state is State.ENDED or sequence.spoiled:
                 continue
+            rank.requests_served += not sequence.started
             output = self._output(sequence, None if failed else token, result.logprobs.get(index))
             if not failed:
                 rank.publish(sequence)
             if output.finish:
-                rank.requests_served += 1
                 self._stop(sequence, State.ENDED)
             yield sequence, output
 
@@ -180,6 +184,9 @@ class Scheduler:
         rank = self.ranks[sequence.rank]
         rank.leaving -= 1
         rank.release(sequence)
+        if sequence.spoiled and not sequence.started:
+            sequence.scores, sequence.scores_planned, sequence.cached_tokens = [], 0, 0
+        sequence.spoiled = False
         if sequence.state is State.PREEMPTED:
             sequence.state = State.WAITING
             bisect.insort(self.waiting, sequence)

@@ -28,6 +28,11 @@ class Sequence:
         self.cached_tokens: int | None = None  # as of its first admission
         self.started = False  # whether it has produced anything
 
+        # A NaN spreads to the earlier tokens of its chunk, so a failure may come from another's cached blocks.
+        self.borrowed = False  # whether it has read cached blocks
+        self.retried = False
+        self.spoiled = False  # whether its steps in flight are to be ignored
+
         # The prompt's log-probabilities: how many are wanted, how many steps were asked for, and those here.
         self.scores_wanted = self.prompt_length - 1 if request.sampling.HasField("prompt_logprobs") else 0
         self.scores_planned = 0
@@ -55,6 +60,8 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many tokens may come from the prefix cache: those whose logits nobody needs."""
+        if self.retried:
+            return 0
         return self.scores_planned if self.scores_planned < self.scores_wanted else len(self.tokens) - 1
 
     def keys(self, first: int, end: int, block_size: int) -> list[bytes]:

@@ -44,6 +44,8 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     shape, room = (arguments.users, arguments.input_len), arguments.input_len + arguments.output_len
     for way in arguments.ways:
+        # cuDNN builds a plan for each new length, which costs more than it saves unless shapes are static.
+        torch.backends.cuda.enable_cudnn_sdp(way == "compiled")
         generate(model, way, torch.randint(config.vocab_size, shape, device=device), 4, room)
         prompts = torch.randint(config.vocab_size, shape, device=device)
         began = time.perf_counter()

@@ -4,7 +4,7 @@ import fnmatch
 import functools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,8 +60,9 @@ def random_weights(parameters: list[Parameter], seed: int) -> Iterator[tuple[Arr
         yield _random(parameter.type, seed, index), 0
 
 
-def read_weights(parameters: list[Parameter], paths: list[Path], skipped: list[str]) -> Iterator[tuple[Array, int]]:
-    """Each parameter, and the bytes read for it. Every tensor is checked before the first is read."""
+@contextmanager
+def _open(paths: list[Path]) -> Iterator[dict[str, Any]]:
+    """The file of each tensor."""
     with ExitStack() as stack:
         files: dict[str, Any] = {}
         for path in paths:
@@ -70,6 +71,19 @@ def read_weights(parameters: list[Parameter], paths: list[Path], skipped: list[s
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"{path} is truncated or damaged ({error}). Download it again.") from None
             files |= dict.fromkeys(file.keys(), file)
+        yield files
+
+
+def stores_own_head(architecture: type[Decoder], paths: list[Path]) -> bool:
+    """A fine-tune may train the head and still say that it is tied. transformers then uses the stored one."""
+    names = [f"{architecture.CHECKPOINT_NAMES[module][0]}.weight" for module in ("head", "embedding")]
+    with _open(paths) as files:
+        return set(names) <= files.keys() and not np.array_equal(*(files[name].get_tensor(name) for name in names))
+
+
+def read_weights(parameters: list[Parameter], paths: list[Path], skipped: list[str]) -> Iterator[tuple[Array, int]]:
+    """Each parameter, and the bytes read for it. Every tensor is checked before the first is read."""
+    with _open(paths) as files:
         _check(parameters, files, skipped)
         for parameter in parameters:
             parts = [files[name].get_tensor(name) for name in parameter.sources]

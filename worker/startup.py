@@ -1,5 +1,6 @@
 """From settings to a runner that is ready: build, size, compile, load, warm up."""
 
+import dataclasses
 import os
 import threading
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from ..config.settings import Settings
 from ..config.sizing import choose_dtype, choose_sizes
 from ..protos.worker_pb2 import Capacity, Progress, Ready, WorkerInfo
 from .device import usable_memory
-from .loading import list_parameters, random_weights, read_weights
+from .loading import list_parameters, random_weights, read_weights, stores_own_head
 from .models import ARCHITECTURES
 from .programs import Programs
 from .runner import Runner
@@ -36,7 +37,11 @@ jax.monitoring.register_event_duration_secs_listener(compiles.observe)
 def start_runner(settings: Settings, device: jax.Device, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
     checkpoint, mesh = Checkpoint(settings), make_mesh([device])
     spec, dtype = checkpoint.spec, jnp.dtype(choose_dtype(settings, device.platform))
-    model = ARCHITECTURES[spec.architecture](spec)
+    architecture = ARCHITECTURES[spec.architecture]
+    files = [] if settings.load_format == "dummy" else checkpoint.weight_files()
+    if spec.tied_embeddings and stores_own_head(architecture, files):
+        spec = dataclasses.replace(spec, tied_embeddings=False)
+    model = architecture(spec)
     parameters = list_parameters(model, mesh, dtype)
     weight_bytes = sum(parameter.nbytes for parameter in parameters)
     sizes = choose_sizes(settings, spec, device.platform, usable_memory(device), weight_bytes)
@@ -44,7 +49,7 @@ def start_runner(settings: Settings, device: jax.Device, report: Callable[[Progr
     if settings.load_format == "dummy":
         source = random_weights(parameters, settings.seed or 0)
     else:
-        source = read_weights(parameters, checkpoint.weight_files(), model.SKIPPED)
+        source = read_weights(parameters, files, model.SKIPPED)
     weights, bytes_read, loaded = [], 0, 0
     for weight, read in source:
         weights.append(weight)

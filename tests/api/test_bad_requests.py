@@ -83,6 +83,10 @@ def error_of(response, status=400):
         ({"prompt": [5] * 150, "max_tokens": 1}, "prompt"),  # fits the context, but not the pool
         ({"prompt": [5] * 100, "max_tokens": 50}, "max_tokens"),
         ({"messages": []}, "messages"),
+        ({"messages": [1] * 10**6}, "messages[0]"),
+        ({"logit_bias": dict.fromkeys(range(2000), "x")}, "logit_bias"),
+        ({"prompt": [5] * 130, "n": 256, "echo": True, "logprobs": 20, "max_tokens": 0}, "echo"),
+        ({"messages": HELLO, "max_completion_tokens": 999}, "max_completion_tokens"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": "a" * 300}]}, "messages"),
@@ -163,3 +167,9 @@ def test_every_route_but_health_demands_the_key(real, headers):
         for route in ("/v1/models", "/v1/models/model", "/status"):
             error_of(stranger.get(route), 401)
         assert stranger.get("/health").status_code == 200
+
+
+def test_odd_but_harmless_values_are_served(real):
+    call = {"function": {"name": "f", "arguments": '{"a": "\\ud83d"}'}}
+    assert post(real, {"messages": [{"role": "assistant", "tool_calls": [call]}], "max_tokens": 1}).status_code == 200
+    assert post(real, {"logprobs": False}).json()["choices"][0]["logprobs"] is None

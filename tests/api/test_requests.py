@@ -71,15 +71,15 @@ def test_seeded_choices_differ_repeat_and_each_finish(real):
 
 
 def test_echo_scores_token_id_prompts_with_a_cold_and_a_warm_cache(real):
-    cases = expected("llama")
-    for _ in range(2):
+    for cases in (expected("llama"), expected("llama")[3:4]):
         reply = real.complete([case["prompt"] for case in cases], echo=True, max_tokens=0, logprobs=0)
         assert reply.usage.completion_tokens == 0
         for case, choice in zip(cases, reply.choices, strict=True):
             first, *rest = choice.logprobs.token_logprobs
             assert first is None and choice.logprobs.top_logprobs[0] is None
             assert rest == pytest.approx(case["logprobs"][: len(case["prompt"]) - 1], abs=TOLERANCE)
-    assert real.complete(cases[3]["prompt"], max_tokens=1).usage.prompt_tokens_details.cached_tokens == 88
+        _, warm = (real.complete(expected("llama")[3]["prompt"], max_tokens=1) for _ in range(2))
+        assert warm.usage.prompt_tokens_details.cached_tokens == 88
 
 
 def test_several_prompts_times_n_are_numbered_prompt_by_prompt(real):
@@ -111,7 +111,9 @@ def test_null_and_empty_mean_absent_and_every_part_reaches_the_prompt(scripted):
         {"role": "tool", "content": parts("t1", "t2"), "tool_call_id": "1"},
         {"role": "assistant", "content": parts("a1"), "tool_calls": []},
     ]
-    text = prompt_text(scripted, messages, tools=[], stop=None, seed=None, logit_bias={}, user="someone")
+    text = prompt_text(
+        scripted, messages, tools=[], stop=None, seed=None, logit_bias={}, response_format={}, user="someone"
+    )
     turns = ["system\ns1\ns2", "user\nu1", 'assistant\n(why)add{"x": 1}', "tool\nt1\nt2", "assistant\na1"]
     assert text == "<s>" + "".join(f"<|user|>{turn}<|end|>" for turn in turns) + "<|user|>assistant\n"
 

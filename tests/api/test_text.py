@@ -11,6 +11,7 @@ from podserve.api.tokenizer import Tokenizer
 from support import DATA, VOCAB_SIZE
 
 TRUTH = transformers.AutoTokenizer.from_pretrained(DATA / "tokenizer")
+HALTING = TRUTH.convert_tokens_to_ids(["ok", "ĠHA", "L", "T!"])
 
 
 def script(server, *pieces):
@@ -45,12 +46,12 @@ def all_four_ways(server, **options):
     ],
 )
 def test_a_stop_string_across_tokens(scripted, options, result):
-    assert len(script(scripted, "ok", " HA", "L", "T!")) == 4
+    scripted.pipeline.script = HALTING
     assert all_four_ways(scripted, stop="HALT", **options) == result
 
 
 def test_a_stop_string_ends_the_work_and_the_count(scripted):
-    script(scripted, "ok", " HA", "L", "T!")
+    scripted.pipeline.script = HALTING
     before = scripted.pipeline.steps
     assert scripted.complete(stop=["x", "HALT"], max_tokens=190).usage.completion_tokens == 4
     assert scripted.pipeline.steps - before < 100

@@ -97,3 +97,13 @@ def test_the_manual_lists_every_setting_as_the_code_describes_it():
     rows = [f"| `{flag(name)}` | {describe(name)} |" for name in Settings.model_fields if name != "model"]
     assert "\n".join(rows) in manual
     assert all(f"`{flag(name)}`" in manual for name in INERT)
+
+
+def test_a_key_loses_the_newline_of_its_file(monkeypatch):
+    monkeypatch.setenv("PODSERVE_API_KEY", "key\n")
+    assert settings_from("m").key == "key"
+
+
+def test_a_broken_chat_template_stops_start_up(checkpoints):
+    with pytest.raises(ValueError, match="--chat-template"):
+        LLM(checkpoints["llama"], chat_template="{% for %}")

@@ -7,7 +7,7 @@ from collections import Counter, deque
 import pytest
 
 from podserve.protos.engine_pb2 import Output, Request
-from podserve.protos.worker_pb2 import Capacity, Logprobs, Sampling, StepResult
+from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler.scheduler import Scheduler
 
 VOCAB, POISON = 5, 99
@@ -18,7 +18,7 @@ def next_token(context, seed):
 
 
 def score(context):
-    return math.nan if POISON in context[:-1] else -(hash(context) % 64)
+    return -(hash(context) % 64)
 
 
 class Device:
@@ -27,6 +27,10 @@ class Device:
     def __init__(self, capacity):
         self.capacity = capacity
         self.cache, self.tables, self.resets, self.last = {}, {}, {}, {}
+        self.nan = {}
+
+    def sees_nan(self, slot, end):
+        return any(self.nan.get(place) for position in range(end) for place in self.places(slot, position))
 
     def places(self, slot, position):
         size = self.capacity.block_size
@@ -58,6 +62,10 @@ class Device:
                 context += (token if (token := next(tokens)) >= 0 else self.last[slot],)
                 self.cache |= dict.fromkeys(self.places(slot, position), context)
                 written.update(self.places(slot, position))
+            nan = POISON in context or self.sees_nan(slot, start)  # As in attention, it spreads to the whole span.
+            self.nan |= {
+                place: nan for position in range(start, start + count) for place in self.places(slot, position)
+            }
         assert max(written.values(), default=1) == 1
         for slot, start, count in spans:
             context = self.read(slot, start + count - 1)
@@ -67,9 +75,12 @@ class Device:
             slot, start, count = spans[scored.span]
             assert 0 <= scored.first <= count - len(scored.targets)
             for position, target in enumerate(scored.targets, start + scored.first):
-                result.scores.append(Logprobs(logprob=score((*self.read(slot, position), target))))
+                nan = self.sees_nan(slot, position + 1)
+                result.scores.add(logprob=math.nan if nan else score((*self.read(slot, position), target)))
         for slot, start, count in (spans[span] for span in step.sampled):
             self.last[slot] = next_token(self.read(slot, start + count - 1), self.resets[slot].sampling.seed)
+            if self.sees_nan(slot, start + count):
+                self.last[slot] = -1
             result.tokens.append(self.last[slot])
         return {(pool, block) for slot in step.slots for pool, table in self.tables[slot].items() for block in table}
 

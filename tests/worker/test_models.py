@@ -1,5 +1,7 @@
 """Every family against transformers, through `LLM` and the real scheduler."""
 
+import asyncio
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from podserve.api.errors import RequestError
 from podserve.cluster import LLM, SamplingParams
-from support import CHECKPOINTS, DATA, SMOLLM2, TOLERANCE, copy_checkpoint, expected, read_lines
+from support import CHECKPOINTS, DATA, SMOLLM2, TOLERANCE, copy_checkpoint, edit_json, expected, read_lines
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
 
@@ -117,6 +119,7 @@ def test_bfloat16_is_close_to_transformers(checkpoints, small):
         np.concatenate([[score.logprob for score in result.prompt_logprobs[1:]] for result in results])
         - np.concatenate([case["logprobs"] for case in cases])
     )
+    print(f"bfloat16 error: mean {errors.mean():.4f}, worst {errors.max():.4f}")
     assert 1e-4 < errors.mean() < 0.05
     assert errors.max() < 0.3
     assert worker.dtype == "bfloat16"
@@ -139,6 +142,19 @@ def test_a_row_with_nan_logits_fails_alone_and_is_not_cached(tmp_path, small):
         with pytest.raises(RequestError, match="not finite"):
             llm.generate(bad)
         assert llm.generate(bad[:12])[0].num_cached_tokens == 0
+
+        # The second prompt is admitted on the blocks of the first, before their NaN is known.
+        case = cases[1]
+        failing, sharing = (
+            llm._local.frontend.prepare([prompt], SamplingParams(**GREEDY, cache_salt="shared"))
+            for prompt in ([*case["prompt"], poison], case["prompt"])
+        )
+
+        async def together():
+            return await asyncio.gather(failing.run(), sharing.run(), return_exceptions=True)
+
+        assert [type(outcome) for outcome in llm._local.call(together()).result()] == [RequestError, type(None)]
+        assert sharing.choices[0].tokens == case["output"]
 
 
 def test_dummy_weights_need_no_files_and_follow_the_seed(tmp_path, small):
@@ -167,3 +183,9 @@ def test_a_compilation_after_ready_is_counted(checkpoints, small):
         llm._local.pipeline._dispatcher.submit(jax.jit(lambda x: x * 3), 2).result()
         llm.generate("a")
         assert status(llm).compiles_after_ready == 1
+
+
+def test_a_stored_head_that_differs_is_used_though_the_config_says_tied(tmp_path, small):
+    edit_json(copy_checkpoint("llama", tmp_path) / "config.json", tie_word_embeddings=True)
+    with LLM(tmp_path, **small) as llm:
+        check(llm, expected("llama"))

@@ -1,5 +1,8 @@
 """Starts JAX on this host's device. Nothing here imports JAX until its environment is set."""
 
+import contextlib
+import ctypes
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -48,6 +51,13 @@ def usable_memory(device: "jax.Device") -> int:
     # On a GPU, the allocator has already taken its share of the card.
     share = float(os.environ[MEMORY_SHARE_VARIABLE]) if device.platform == "gpu" else 1
     return int((statistics["bytes_limit"] - statistics["bytes_in_use"]) / share)
+
+
+def trim_host_memory() -> None:
+    """Give back the hundreds of megabytes that loading and compiling leave with the allocator."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _host_memory() -> int:

@@ -1,8 +1,6 @@
 """A worker's gRPC port."""
 
 import asyncio
-import contextlib
-import ctypes
 import gc
 import logging
 from collections.abc import AsyncIterator
@@ -17,14 +15,6 @@ from ..protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_serve
 from .local import LocalPipeline
 
 log = logging.getLogger(__name__)
-
-
-def _tidy_memory() -> None:
-    """Give back what loading and compiling left behind, and keep later collections from stalling steps."""
-    gc.collect()
-    gc.freeze()
-    with contextlib.suppress(AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class WorkerService(WorkerServicer):
@@ -42,7 +32,7 @@ class WorkerService(WorkerServicer):
         async def start() -> None:
             try:
                 ready = await self._pipeline.start(lambda progress: events.put_nowait(StartEvent(progress=progress)))
-                _tidy_memory()
+                gc.freeze()  # A full collection of what is now loaded would stall steps.
                 events.put_nowait(StartEvent(ready=ready))
             except SetupError as error:
                 events.put_nowait(StartEvent(failure=str(error)))

@@ -13,7 +13,7 @@ from ..config.checkpoint import Checkpoint
 from ..config.settings import Settings
 from ..config.sizing import choose_dtype, choose_sizes
 from ..protos.worker_pb2 import Capacity, Progress, Ready, WorkerInfo
-from .device import usable_memory
+from .device import trim_host_memory, usable_memory
 from .loading import list_parameters, random_weights, read_weights, stores_own_head
 from .models import ARCHITECTURES
 from .programs import Programs
@@ -62,6 +62,7 @@ def start_runner(settings: Settings, device: jax.Device, report: Callable[[Progr
         [parameter.type for parameter in parameters],
         lambda done, total: report(Progress(phase="compiling", done=done, total=total)),
     )
+    trim_host_memory()
     runner = Runner(programs, weights, sizes, mesh)
     runner.warm_up()
     compiles.count = 0

@@ -30,7 +30,8 @@ def run(words: list[str]) -> int:
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         code = run(sys.argv[1:])
     except Exception:

@@ -18,7 +18,7 @@ LABELS = {
 class Phases:
     def __init__(self) -> None:
         columns = TextColumn("{task.description:<20}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-        self._bars = Progress(*columns, console=console, disable=not console.is_terminal)
+        self._bars = Progress(*columns, console=console, redirect_stderr=False, disable=not console.is_terminal)
         self._tasks: dict[str, TaskID] = {}
         self._last_line = ""
 

@@ -9,6 +9,7 @@ import re
 import secrets
 import signal
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -67,6 +68,7 @@ class EmbeddedServer:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self.url = f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
         self.logs: Path | None = None
+        self.chats = self._serve_started = False
         self._others = set(psutil.Process().children(recursive=True))
 
     def __enter__(self) -> "EmbeddedServer":
@@ -87,11 +89,7 @@ class EmbeddedServer:
         deployed, heard = self._deploy(), time.monotonic()
         while True:
             if deployed.done() and (error := deployed.exception()):
-                # Serve hands back a replica's failure as the text of a traceback.
-                cause = re.search(r"SetupError: (.*)", str(error))
-                raise SetupError(
-                    cause[1] if cause else f"Ray Serve did not start. See the logs in {self.logs}. {error}"
-                )
+                raise self._explain(error)
             if engine := self.engine_state():
                 if engine["state"] == "ready":
                     return engine
@@ -116,6 +114,15 @@ class EmbeddedServer:
         except (OSError, ValueError, KeyError, http.client.HTTPException):
             return None
 
+    def _explain(self, error: BaseException) -> SetupError:
+        from ray import serve
+
+        # Serve keeps a replica's failure as the text of a traceback.
+        applications = serve.status().applications.values() if self._serve_started else ()
+        reports = "\n".join(deployment.message for app in applications for deployment in app.deployments.values())
+        cause = re.search(r"SetupError: (.*)", reports)
+        return SetupError(cause[1] if cause else f"Ray Serve did not start. See the logs in {self.logs}. {error}")
+
     def _deploy(self) -> Future[Any]:
         for name, value in QUIET_AND_LEAN.items():
             os.environ.setdefault(name, value)
@@ -139,6 +146,7 @@ class EmbeddedServer:
                 runtime_env={"worker_process_setup_hook": loopback.WORKER_HOOK},
             )
         self.logs = Path(context.address_info["session_dir"], "logs")
+        _divert_native_errors(self.logs / "podserve.err")
         logging.getLogger("ray.serve").disabled = True
         check_port(self._settings.host, self._settings.port)  # Again: the download may have taken long.
         deployed: Future[Any] = Future()
@@ -146,6 +154,7 @@ class EmbeddedServer:
         def deploy() -> None:
             try:
                 serve.start(http_options={"host": self._settings.host, "port": self._settings.port})
+                self._serve_started = True
                 deployed.set_result(serve.run(application(self._settings), name="podserve"))
             except Exception as error:
                 deployed.set_exception(error)
@@ -165,6 +174,13 @@ class EmbeddedServer:
                 _signal_all(fresh, signal.SIGSTOP)
             _signal_all(ours, signal.SIGKILL)
             psutil.wait_procs(list(ours), timeout=5)
+
+
+def _divert_native_errors(path: Path) -> None:
+    """Ray's C++ writes straight to descriptor 2. Send that to a file, and keep the terminal for Python."""
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    with path.open("a") as file:
+        os.dup2(file.fileno(), 2)
 
 
 def _signal_all(processes: set[psutil.Process], number: signal.Signals) -> None:

@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, on disk or on the hub, and reads the small ones."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -67,17 +68,19 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        from huggingface_hub import errors, snapshot_download  # Slow to import, and a folder needs none.
+        from huggingface_hub import errors, snapshot_download, utils  # Slow to import, and a folder needs none.
 
         name, revision = self._settings.model, revision or self._settings.revision
         try:
-            folder = snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=self._settings.download_dir,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*"],
-            )
+            # Only weights take long enough to need a progress bar.
+            with utils.disable_progress_bars() if patterns is SMALL_FILES else contextlib.nullcontext():
+                folder = snapshot_download(
+                    name,
+                    revision=revision,
+                    cache_dir=self._settings.download_dir,
+                    allow_patterns=patterns,
+                    ignore_patterns=["*/*"],
+                )
         except errors.HFValidationError:
             raise SetupError(f"{name} is neither a folder nor a hub name such as owner/model.") from None
         except errors.GatedRepoError:

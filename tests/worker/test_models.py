@@ -97,7 +97,8 @@ def test_any_chunking_and_block_size_matches_transformers(name, budget, sequence
 @pytest.mark.full
 def test_smollm2_from_the_hub_matches_transformers(small):
     cases = read_lines(DATA / "smollm2.jsonl")
-    with LLM(SMOLLM2, **small | {"num_blocks": 50}) as llm:
+    blocks = 2 * -(-len(cases[2]["prompt"]) // small["block_size"]) + 1  # Two such prompts fit, but not their answers.
+    with LLM(SMOLLM2, **small | {"num_blocks": blocks}) as llm:
         check(llm, cases, prompt_logprobs=0)
         assert check(llm, cases[2:])[1].num_cached_tokens > 0
         check_preempted(llm, cases[2], copies=3)

@@ -24,12 +24,18 @@ def obstacle(device: jax.Device, outputs: int, inputs: int, dtype: jnp.dtype) ->
 def matmul(
     x: Float[Array, "rows inputs"], weights: Float[Array, "experts outputs inputs"], sizes: Int[Array, " experts"]
 ) -> Float[Array, "rows outputs"]:
-    rows, (experts, outputs, _) = len(x), weights.shape
+    return by_expert(x, lambda expert: weights[expert], weights.shape[1], sizes)
+
+
+def by_expert(
+    x: Float[Array, "rows inputs"], matrix_of: Callable[[Array], Array], outputs: int, sizes: Int[Array, " experts"]
+) -> Float[Array, "rows outputs"]:
+    rows, experts = len(x), len(sizes)
     height = min(max(FEWEST_ROWS, 2 * rows // experts), MOST_ROWS, rows)
     firsts = starts(sizes)
 
     def several(expert: Array, out: Array) -> Array:
-        weight = weights[expert]  # XLA copies it for a product of matrices, so all the tiles share the copy.
+        weight = matrix_of(expert)  # XLA copies it for a product of matrices, so all the tiles share the copy.
 
         def fill(tile: Array, out: Array) -> Array:
             wanted = firsts[expert] + tile * height
@@ -44,7 +50,7 @@ def matmul(
 
     def single(expert: Array, out: Array) -> Array:
         # A product with a vector reads the matrix where it lies.
-        y = jnp.matmul(weights[expert], x[firsts[expert]], preferred_element_type=jnp.float32)
+        y = jnp.matmul(matrix_of(expert), x[firsts[expert]], preferred_element_type=jnp.float32)
         return lax.dynamic_update_index_in_dim(out, y.astype(x.dtype), firsts[expert], 0)
 
     def for_each(chosen: Array, visit: Callable[[Array, Array], Array], out: Array) -> Array:

@@ -5,12 +5,17 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from .quantized import Quantized
+
 FEW_TOKENS = 64
 
 
 def project(
-    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"] | Quantized, dtype: DTypeLike | None = None
 ) -> Float[Array, "tokens outputs"]:
+    if isinstance(weight, Quantized):
+        return weight.kernel.project(x, weight, jnp.dtype(dtype or x.dtype))
+
     def plain(x: Array, weight: Array) -> Array:
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
 

@@ -1,0 +1,69 @@
+"""Products with quantized matrices in plain XLA: the reference for the other kernels, and what a CPU runs.
+
+Values are `[*experts, outputs, inputs]` and scales `[*experts, groups, outputs]`. With four bits, a byte holds a value
+of each half of a row, so that unpacking interleaves nothing.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import qwix
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from . import grouped_xla, matmul
+from .quantized import Format, Quantized, quantize_activations, rounded_activations
+
+
+def obstacle(device: jax.Device, format: Format, dtype: jnp.dtype) -> None:
+    """The reference serves every format."""
+
+
+def arrange(codes: Array, scales: Float[Array, "*experts outputs groups"], format: Format) -> tuple[Array, Array]:
+    if format.bits == 4:
+        low, high = jnp.split(jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, format.inputs % 2)]), 2, axis=-1)
+        codes = low | high << 4
+    return codes, scales.mT
+
+
+def widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
+    """Without their scales."""
+    if format.bits == 4:
+        codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : format.inputs]
+        values = lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(format.weights))
+    return values.astype(dtype)
+
+
+def dequantize(matrix: Quantized, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
+    values, scales = widened(matrix.values, matrix.format, jnp.float32), matrix.scales.mT.astype(jnp.float32)
+    return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape).astype(dtype)
+
+
+def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Float[Array, "tokens outputs"]:
+    format = matrix.format
+    if format.groups > 1:
+        return matmul.project(rounded_activations(x, format), dequantize(matrix, x.dtype), dtype)
+
+    def widening(x: Array, matrix: Quantized) -> Array:
+        y = matmul.project(rounded_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
+        return (y * matrix.scales).astype(dtype)
+
+    def narrow(x: Array, matrix: Quantized) -> Array:
+        weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
+        return qwix.dot_general(quantize_activations(x, format), weights, (((1,), (1,)), ((), ()))).astype(dtype)
+
+    if format.activations != format.weights:
+        return widening(x, matrix)
+    return lax.platform_dependent(x, matrix, cpu=widening, default=narrow)
+
+
+@jax.jit
+def grouped(x: Float[Array, "rows inputs"], matrix: Quantized, sizes: Int[Array, " experts"]) -> Array:
+    def of(expert: Array) -> Array:
+        return dequantize(
+            dataclasses.replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype
+        )
+
+    return grouped_xla.by_expert(rounded_activations(x, matrix.format), of, matrix.format.outputs, sizes)

@@ -33,10 +33,8 @@ class Case:
 
     @property
     def scoring(self) -> Scoring:
-        geometry, scales = self.geometry, (0.5, 0.25) if self.fp8 else (1.0, 1.0)
-        return Scoring(
-            geometry.head_dim**-0.5, geometry.window, self.soft_cap, *scales, geometry.chunked, geometry.latent
-        )
+        geometry = self.geometry
+        return Scoring(geometry.head_dim**-0.5, geometry.window, self.soft_cap, geometry.chunked, geometry.latent)
 
     @property
     def cache_dtype(self) -> jnp.dtype:
@@ -92,7 +90,7 @@ def _run(kernel: AttentionKernel, case: Case, grid: Grid, repeats: int) -> tuple
         old = Spans(spans.slot, jnp.zeros_like(spans.start), spans.start)
         cache = jnp.full(kernel.cache_shape(blocks, geometry), jnp.nan, case.cache_dtype)
         block, place = addresses(old, locate(old, context), table, blocks, geometry.block_size)
-        cache = kernel.write(cache, *keys_and_values(0, context), block, place, case.scoring)
+        cache = kernel.write(cache, *keys_and_values(0, context), block, place)
         freed = jnp.arange(width) < case.scoring.oldest(spans.start)[:, None] // geometry.block_size
         table = jnp.where(freed, blocks - 1, table)
         tokens = int(counts.sum()) + case.padding

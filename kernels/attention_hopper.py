@@ -90,7 +90,7 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     tokens, kv_heads, head_dim = k.shape
-    cache = write(cache, k, v, plan.block, plan.place, scoring)
+    cache = write(cache, k, v, plan.block, plan.place)
     rows = q.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     # When queries and weights have one shape and both come from registers, every round but the first is wrong.
     stream = functools.partial(KeysAndValues, staged=interpret or head_dim == KEYS)

@@ -93,7 +93,7 @@ def attend(
     sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place, scoring)
+    cache = write(cache, k, v, plan.block, plan.place)
     rows = [q[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), q[..., LATENT:].reshape(1, -1, ROTARY)]
     scratch = [
         [plgpu.SMEM((RING, KEYS, width), q.dtype, transforms=SWIZZLED) for width in PARTS],

@@ -91,9 +91,9 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     return Plan(table, block, place, tokens.real, items, used=jnp.maximum(per_span.sum(), 1))
 
 
-def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array, scoring: Scoring) -> Array:
+def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
     _, kv_heads, block_size, width = cache.shape
-    fresh = jnp.concatenate(stored(k, v, scoring, cache.dtype), axis=-1)
+    fresh = jnp.concatenate(stored(k, v, cache.dtype), axis=-1)
     fresh = jnp.pad(fresh, ((0, 0), (0, 0), (0, width - fresh.shape[2])))
     if cache.dtype.itemsize == 1:
         return write_strips(cache, fresh, block, place)
@@ -223,7 +223,7 @@ def _attend_item(
                 peak[head, rows] = new_peak
 
         for head in range(heads):  # The tile's other rows belong to other items.
-            result = summed[head, rows] * (scoring.value_scale / total[head, rows])
+            result = summed[head, rows] * (1 / total[head, rows])
             kept = out[head, rows].astype(jnp.float32)
             out[head, rows] = jnp.where((row >= first) & (row < end), result, kept).astype(out.dtype)
 
@@ -246,7 +246,7 @@ def attend(
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place, scoring)
+    cache = write(cache, k, v, plan.block, plan.place)
     (tokens, kv_heads, head_dim), group = k.shape, q.shape[1] // k.shape[1]
     height, keys, entry = _tile_rows(tokens * group), max(KEYS_PER_PASS, cache.shape[2]), cache.shape[3]
     key_lanes, lanes = _whole_lanes(head_dim), _whole_lanes(scoring.latent or head_dim)

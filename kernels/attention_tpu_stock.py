@@ -69,8 +69,8 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     )
 
 
-def write(cache: Array, k: Array, v: Array, block: Array, place: Array, scoring: Scoring) -> Array:
-    fresh = jnp.stack(stored(k, v, scoring, cache.dtype), axis=2).reshape(len(k), *cache.shape[2:])
+def write(cache: Array, k: Array, v: Array, block: Array, place: Array) -> Array:
+    fresh = jnp.stack(stored(k, v, cache.dtype), axis=2).reshape(len(k), *cache.shape[2:])
     return cache.at[block, place].set(fresh, mode="drop")
 
 
@@ -97,8 +97,9 @@ def attend(
     scoring: Scoring,
     sinks: None = None,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place, scoring)
+    cache = write(cache, k, v, plan.block, plan.place)
     blocks, queries = _block_sizes(q, cache, plan.table)
+    unit = None if cache.dtype == q.dtype else 1.0  # The kernel widens only what has a scale.
     out = stock.ragged_paged_attention(
         q,
         cache,
@@ -109,8 +110,8 @@ def attend(
         sm_scale=scoring.scale,
         sliding_window=scoring.window,
         soft_cap=scoring.soft_cap,
-        k_scale=None if cache.dtype == q.dtype else scoring.k_scale,
-        v_scale=None if cache.dtype == q.dtype else scoring.v_scale,
+        k_scale=unit,
+        v_scale=unit,
         num_kv_pages_per_block=blocks,
         num_queries_per_block=queries,
         vmem_limit_bytes=48 * 2**20,

@@ -69,11 +69,11 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     )
 
 
-def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array, scoring: Scoring) -> Array:
+def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
     """Store each token's keys and values in a `[blocks, planes, block_size, head_dim]` cache."""
     _, planes, block_size, head_dim = cache.shape
     rows = (block[:, None] * planes + jnp.arange(planes)) * block_size + place[:, None]
-    fresh = jnp.stack(stored(k, v, scoring, cache.dtype), axis=2).reshape(-1, head_dim)
+    fresh = jnp.stack(stored(k, v, cache.dtype), axis=2).reshape(-1, head_dim)
     # Seen as rows, the scatter runs in place. With its four axes XLA would transpose the whole cache.
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
@@ -123,7 +123,7 @@ def _attend_tile(
     # A sink is a key that every query sees, with a score of its own and no value.
     first = (column + MASKED, column) if sinks is None else (column + sinks.reshape(kv_heads, 1, -1, 1), column + 1)
     summed, _, total = lax.fori_loop(0, passes, fold, (jnp.zeros_like(q[..., : scoring.latent], jnp.float32), *first))
-    return (summed * scoring.value_scale / total).astype(q.dtype)
+    return (summed / total).astype(q.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="scoring")
@@ -136,7 +136,7 @@ def attend(
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place, scoring)
+    cache = write(cache, k, v, plan.block, plan.place)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
 
     def fill(tiles: Tiles, index: Array, out: Array) -> Array:

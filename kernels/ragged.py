@@ -40,15 +40,8 @@ class Scoring:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
-    # An FP8 cache holds keys and values divided by these.
-    k_scale: float = 1.0
-    v_scale: float = 1.0
     chunked: bool = False  # The window does not slide: a token sees its own chunk of that size.
     latent: int | None = None  # Only keys are cached, and this many of their first channels are the values.
-
-    @property
-    def value_scale(self) -> float:
-        return self.k_scale if self.latent else self.v_scale
 
     def oldest(self, position: Array) -> Array:
         """The oldest key that a token sees. The table's entries for blocks before it may be stale."""
@@ -62,7 +55,7 @@ class Scoring:
         return lax.rem(row, self.window * group) + 1 if self.chunked else self.window * group
 
     def scores(self, products: Array) -> Array:
-        scores = products * (self.scale * self.k_scale)
+        scores = products * self.scale
         return self.soft_cap * jnp.tanh(scores / self.soft_cap) if self.soft_cap else scores
 
 
@@ -90,13 +83,13 @@ class Tokens(NamedTuple):
     real: Array
 
 
-def stored(k: Array, v: Array | None, scoring: Scoring, dtype: jnp.dtype) -> list[Array]:
+def stored(k: Array, v: Array | None, dtype: jnp.dtype) -> list[Array]:
     """Keys and values as a cache holds them. FP8 saturates, where a plain cast would give NaN."""
-    pairs = [(x, scale) for x, scale in ((k, scoring.k_scale), (v, scoring.v_scale)) if x is not None]
+    parts = [k] if v is None else [k, v]
     if dtype.itemsize > 1:
-        return [x.astype(dtype) for x, _ in pairs]
+        return [x.astype(dtype) for x in parts]
     most = float(jnp.finfo(dtype).max)
-    return [(x.astype(jnp.float32) / scale).clip(-most, most).astype(dtype) for x, scale in pairs]
+    return [x.clip(-most, most).astype(dtype) for x in parts]
 
 
 def starts(sizes: Int[Array, " runs"]) -> Int[Array, " runs"]:

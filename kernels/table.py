@@ -23,7 +23,7 @@ class AttentionKernel(Protocol):
     def plan(self, spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Any:
         """The indices of one step, which all the layers of a pool share."""
 
-    def write(self, cache: Array, k: Array, v: Array | None, block: Array, place: Array, scoring: Scoring) -> Array:
+    def write(self, cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
         """Store each token's keys and values, in place. A block past the end drops its token."""
 
     def attend(

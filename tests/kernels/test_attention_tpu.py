@@ -49,7 +49,6 @@ def random_case(seed):
     dtype, cache_dtype = [(jnp.float32, None), (jnp.bfloat16, None), (jnp.float32, FP8), (jnp.bfloat16, FP8)][seed % 4]
     head_dim, block_size = (64, 128, 256)[seed % 3], int(rng.choice([32, 64, 128] if cache_dtype else [16, 32, 128]))
     geometry = Geometry(kv_heads * group, kv_heads, head_dim, block_size, sinks=seed % 5 in (1, 2))
-    scales = {"k_scale": 0.25, "v_scale": 2.0} if cache_dtype else {}
     window, soft_cap = int(rng.integers(1, 150)) if seed // 2 % 2 else None, 2.0 if seed % 5 in (2, 3) else None
     longest = max(2, 150 // group)
     batch = [(int(rng.integers(260) * (rng.random() < 0.8)), int(rng.choice([1, 1, 2, longest]))) for _ in range(4)]
@@ -60,7 +59,7 @@ def random_case(seed):
         heads, (latent, rotary) = (16, 1, 128, 3, 64)[seed % 5], (512, 64) if seed % 3 else (40, 8)
         geometry = dataclasses.replace(geometry, heads=heads, kv_heads=1, head_dim=latent + rotary, latent=latent)
         batch = [(cached, min(new, max(2, 150 // heads))) for cached, new in batch]
-    return geometry, scoring_of(geometry, soft_cap, **scales), batch, dtype, cache_dtype
+    return geometry, scoring_of(geometry, soft_cap), batch, dtype, cache_dtype
 
 
 @pytest.mark.parametrize(
@@ -92,8 +91,8 @@ def test_a_rank_with_no_tokens_gives_zeros_and_writes_nothing(cache_dtype, inter
 @pytest.mark.parametrize("kernel", [attention_tpu, attention_tpu_stock, attention_xla])
 def test_an_fp8_cache_saturates(kernel, interpreted):
     cache, large = jnp.zeros(kernel.cache_shape(1, Geometry(1, 1, 128, 32)), FP8), jnp.full((1, 1, 128), 1000.0)
-    cache = kernel.write(cache, large, -large, jnp.array([0]), jnp.array([5]), Scoring(1.0, v_scale=8.0))
-    assert set(np.asarray(cache, np.float32).flat) == {0, 448, -128}
+    cache = kernel.write(cache, large, -large, jnp.array([0]), jnp.array([5]))
+    assert set(np.asarray(cache, np.float32).flat) == {0, 448, -448}
 
 
 def test_a_model_served_through_our_kernel_matches_transformers(checkpoints, small, interpreted, monkeypatch):
@@ -116,7 +115,7 @@ def test_jaxs_kernel_is_given_what_its_own_reference_expects(cache_dtype, window
         return jnp.pad(out, ((0, len(q) - len(out)), (0, 0), (0, 0)), constant_values=jnp.nan)
 
     monkeypatch.setattr(attention_tpu_stock.stock, "ragged_paged_attention", reference)
-    scoring = Scoring(0.1, window, 2.0, *((0.25, 2.0) if cache_dtype else ()))
+    scoring = Scoring(0.1, window, 2.0)
     attend, batch = attention_tpu_stock.attend.__wrapped__, [(192 if window else 40, 1), (20, 9)]
     check = functools.partial(worst_error, attention_tpu_stock, attend, Geometry(4, 2, 128, 32, window=window))
     assert check(scoring, batch, jnp.float32, cache_dtype=cache_dtype, whole_blocks=True) < 1e-5

@@ -7,9 +7,9 @@ import numpy as np
 from podserve.kernels.ragged import Scoring, Spans, locate
 
 
-def scoring_of(geometry, soft_cap=None, **scales):
+def scoring_of(geometry, soft_cap=None):
     shared = {name: getattr(geometry, name) for name in ("window", "chunked", "latent")}
-    return Scoring(geometry.head_dim**-0.5, soft_cap=soft_cap, **shared, **scales)
+    return Scoring(geometry.head_dim**-0.5, soft_cap=soft_cap, **shared)
 
 
 def dense_attention(q, k, v, scoring, sinks):
@@ -46,15 +46,15 @@ def worst_error(
     table = rng.permutation(blocks).reshape(len(slots), width).astype(np.int32)
     sinks = (3 + 2 * rng.standard_normal(geometry.heads)).astype(np.float32) if geometry.sinks else None
 
-    def normal(tokens, heads, spread=1, scale=1, dtype=cache_dtype):
-        """Values that the type holds exactly, once they are divided by the scale."""
-        values = spread * rng.standard_normal((tokens, heads, geometry.head_dim)) / scale
-        return values.astype(dtype).astype(np.float64) * scale
+    def normal(tokens, heads, spread=1, dtype=cache_dtype):
+        """Values that the type holds exactly."""
+        values = spread * rng.standard_normal((tokens, heads, geometry.head_dim))
+        return values.astype(dtype).astype(np.float64)
 
     old, fresh, expected = [], [], []
     for slot, (cached, new) in zip(slots, batch, strict=False):
         q = normal(new, geometry.heads, spread=2, dtype=dtype)
-        k, v = (normal(cached + new, geometry.kv_heads, scale=s) for s in (scoring.k_scale, scoring.v_scale))
+        k, v = (normal(cached + new, geometry.kv_heads) for _ in range(2))
         oldest = max(0, cached - (scoring.window or cached + 1) + 1)
         if scoring.chunked:
             oldest = cached // scoring.window * scoring.window
@@ -68,7 +68,7 @@ def worst_error(
     cache = jnp.asarray(np.full(kernel.cache_shape(blocks, geometry), np.nan, cache_dtype))
     if len(block):
         v = None if scoring.latent else v.astype(dtype)
-        cache = jax.jit(kernel.write, static_argnums=5)(cache, k.astype(dtype), v, block, place, scoring)
+        cache = jax.jit(kernel.write)(cache, k.astype(dtype), v, block, place)
     q, k, v = (
         jnp.asarray(np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), constant_values=np.nan), dtype)
         for parts in zip(*fresh, strict=True)

@@ -37,8 +37,8 @@ CASES = [  # with the types of the queries and of the cache, the tokens, and the
 def compile_case(grid, geometry, dtype, cache_dtype, tokens, name):
     kernel, line = choose_attention(grid.mesh.devices.flat[0], geometry, jnp.dtype(cache_dtype))
     assert line.startswith(f"attention: {name}"), line
-    scale, window = 0.5 if cache_dtype == FP8 else 1.0, None if geometry.latent else geometry.window or 100
-    scoring = Scoring(0.1, window, 30.0, scale, scale, geometry.chunked, geometry.latent)
+    window = None if geometry.latent else geometry.window or 100
+    scoring = Scoring(0.1, window, 30.0, geometry.chunked, geometry.latent)
 
     def step(q, k, cache, spans, table, sinks):
         plan = kernel.plan(spans, locate(spans, tokens), table, len(cache), geometry)

@@ -53,12 +53,26 @@ def _lies_transposed(outputs: int, inputs: int) -> bool:
     return padded(inputs, outputs) < padded(outputs, inputs)
 
 
-def _multiply_tile(tiles: Tiles, x: Ref, strip: Ref, out: Ref, *, inputs_axis: int) -> None:
+def store(tiles: Tiles, y: Array, out: Ref) -> None:
+    """Keep the rows of earlier experts. Those after the expert's own are written again by a later one."""
     tile = pl.program_id(1)
-    y = lax.dot_general(x[...], strip[...], (((1,), (inputs_axis,)), ((), ())), preferred_element_type=jnp.float32)
     row = tiles.first[tile] + lax.broadcasted_iota(jnp.int32, y.shape, 0)
-    # Rows after the expert's own are written again by a later one.
     out[...] = jnp.where(row >= tiles.start[tile], y, out[...].astype(y.dtype)).astype(out.dtype)
+
+
+def grid_of(tiles: Tiles, strips: int) -> tuple[int, Array]:
+    """An idle rank takes one tile, so that the grid is never empty."""
+    return strips, jnp.maximum((tiles.end > 0).sum(), 1)
+
+
+def strip_to_read(strip: Array, tile: Array, tiles: Tiles) -> Array:
+    """An idle rank stays on one."""
+    return jnp.where(tiles.end[tile] > 0, strip, 0)
+
+
+def _multiply_tile(tiles: Tiles, x: Ref, strip: Ref, out: Ref, *, inputs_axis: int) -> None:
+    y = lax.dot_general(x[...], strip[...], (((1,), (inputs_axis,)), ((), ())), preferred_element_type=jnp.float32)
+    store(tiles, y, out)
 
 
 @jax.jit
@@ -73,8 +87,7 @@ def matmul(
     weights = pltpu.with_memory_space_constraint(weights.mT if transposed else weights, pltpu.HBM)
 
     def of_weights(strip: Array, tile: Array, tiles: Tiles) -> tuple:
-        # An idle rank takes one tile so that the grid is never empty, and stays on one strip.
-        strip = jnp.where(tiles.end[tile] > 0, strip, 0)
+        strip = strip_to_read(strip, tile, tiles)
         return (tiles.expert[tile], 0, strip) if transposed else (tiles.expert[tile], strip, 0)
 
     return pl.pallas_call(
@@ -82,7 +95,7 @@ def matmul(
         out_shape=jax.ShapeDtypeStruct((rows, outputs), x.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(pl.cdiv(outputs, width), jnp.maximum((tiles.end > 0).sum(), 1)),
+            grid=grid_of(tiles, pl.cdiv(outputs, width)),
             in_specs=[
                 pl.BlockSpec((height, inputs), lambda strip, tile, tiles: (tiles.first[tile] // height, 0)),
                 pl.BlockSpec((None, inputs, width) if transposed else (None, width, inputs), of_weights),

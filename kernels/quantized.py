@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 QUANTIZED = (  # a name, a module and a platform; the first that applies is taken
+    ("Pallas TPU", "quantized_tpu", "tpu"),
     ("XLA reference", "quantized_xla", None),
 )
 REFERENCE = "quantized_xla"

@@ -1,0 +1,172 @@
+"""The TPU's quantized products: in the interpreter against float64, and through the compiler."""
+
+import contextlib
+import importlib.util
+import itertools
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+from podserve.kernels import quantized_tpu
+from podserve.kernels.matmul import project
+from podserve.kernels.quantized import Format, arrange, choose_quantized
+from support import ROOT
+
+FULL = pytest.mark.full
+INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
+V4, V6E, V7X = "TPU v4", "TPU v6 lite", "TPU7x"
+NIBBLES = {
+    INT4: np.array([*range(8), *range(-8, 0)], np.float64),
+    FP4: np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel(),
+}
+
+
+@contextlib.contextmanager
+def interpreting(chip):
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(chip, 1, "tpu"))
+    with use_abstract_mesh(mesh), pltpu.force_tpu_interpret_mode(), jax.default_matmul_precision("highest"):
+        yield
+
+
+def draw_matrix(format, scale_dtype, rng):
+    """Its codes, its scales, and the weights that they stand for."""
+    shape = (format.experts,) * bool(format.experts) + (format.outputs, format.inputs)
+    if format.bits == 4:
+        codes = rng.integers(16, size=shape, dtype=np.uint8)
+        values = NIBBLES[format.weights][codes]
+    else:
+        codes = rng.uniform(-128, 128, shape).astype(format.code_type)
+        values = codes.astype(np.float64)
+    scales = (2 ** rng.uniform(-2, 2, (*shape[:-1], format.groups))).astype(scale_dtype)
+    return codes, scales, values * np.repeat(scales.astype(np.float64), format.group, axis=-1)
+
+
+def draw_activations(rows, format, dtype, rng):
+    """Activations and what quantization leaves of them. They avoid ties, which a division's last bit would decide."""
+    shape = rows, format.groups, format.group
+    scales = 2.0 ** rng.integers(-3, 3, (*shape[:2], 1))
+    if format.activations == INT8:
+        kept = rng.integers(-30, 30, shape).astype(np.float64)
+        x = kept + rng.choice([-0.375, 0.375], shape)
+        x[..., 0], kept[..., 0] = -127.5, -128
+    elif format.activations == FP8:
+        kept = rng.uniform(-100, 100, shape).astype(jnp.float8_e4m3fn).astype(np.float64)
+        x = kept * np.where(abs(kept) > 1, 1 + 2.0**-6, 1)
+        x[..., 0] = kept[..., 0] = 448
+    else:
+        x = kept = rng.standard_normal(shape).astype(dtype).astype(np.float64)
+    return (x * scales).reshape(rows, -1).astype(dtype), (kept * scales).reshape(rows, -1)
+
+
+def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, sizes=(3, 0, 40, 1), result=None):
+    """Spare rows and the scales of experts with no rows are NaN."""
+    rng, sizes = np.random.default_rng(0), np.array(sizes if format.experts else [rows], np.int32)
+    codes, scales, weights = draw_matrix(format, scale_dtype, rng)
+    x, kept = draw_activations(rows, format, dtype, rng)
+    x[sizes.sum() :] = np.nan
+    if format.experts:
+        scales[sizes == 0] = np.nan
+    matrix = jax.jit(lambda *arrays: arrange(*arrays, format, "quantized_tpu"))(codes, scales)
+    with interpreting(chip):
+        found = quantized_tpu.grouped(x, matrix, sizes) if format.experts else project(x, matrix, result)
+        found.block_until_ready()
+    assert found.shape == (rows, format.outputs) and found.dtype == (result or dtype)
+    runs = list(zip(np.split(kept, np.cumsum(sizes))[:-1], weights.reshape(-1, *weights.shape[-2:]), strict=True))
+    wanted = np.concatenate([run @ weight.T for run, weight in runs])
+    # Each term may be off by a rounding of its weight, and the sum by one of its own.
+    spread = np.sqrt(np.concatenate([run**2 @ weight.T**2 for run, weight in runs]))
+    allowed = spread * (2e-5 + 2 * float(jnp.finfo(dtype).eps)) + abs(wanted) * float(jnp.finfo(found.dtype).eps) / 2
+    np.testing.assert_array_less(abs(np.asarray(found, np.float64)[: len(wanted)] - wanted), allowed)
+
+
+@pytest.fixture(autouse=True)
+def narrow_strips(monkeypatch):
+    monkeypatch.setattr(quantized_tpu, "MOST_COLUMNS", 256)
+
+
+@pytest.mark.parametrize(
+    ("chip", "format", "dtype", "scale_dtype"),
+    [
+        (V6E, Format(FP4, None, 300, 1120, 32, 4), jnp.bfloat16, jnp.bfloat16),
+        (V7X, Format(FP4, FP8, 130, 1280, 256, 4), jnp.float32, jnp.bfloat16),
+        (V6E, Format(INT8, INT8, 64, 600, 600, 4), jnp.float32, jnp.float32),
+        (V6E, Format(FP8, FP8, 300, 640, 128), jnp.float32, jnp.float32),
+        (V6E, Format(INT4, None, 64, 256, 128), jnp.bfloat16, jnp.bfloat16),
+        (V6E, Format(INT8, INT8, 40, 72, 72), jnp.float32, jnp.float32),
+        pytest.param(V4, Format(INT4, INT8, 40, 73, 73), jnp.float32, jnp.float32, marks=FULL),
+        pytest.param(V6E, Format(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
+        pytest.param(V7X, Format(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
+        pytest.param(V7X, Format(FP4, None, 128, 528, 16), jnp.bfloat16, jnp.bfloat16, marks=FULL),
+    ],
+    ids=str,
+)
+def test_products_match_in_the_interpreter(chip, format, dtype, scale_dtype):
+    check(chip, format, dtype, scale_dtype)
+
+
+@FULL
+@pytest.mark.parametrize(("weights", "activations"), list(itertools.product(TYPES, [None, INT8, FP8])))
+@pytest.mark.parametrize("chip", [V6E, V7X])
+def test_each_pair_of_types_matches_with_each_kind_of_group(chip, weights, activations):
+    for inputs, group in [(576, 576), (1024, 512), (640, 128), (576, 64)]:
+        check(chip, Format(weights, activations, 128, inputs, group, 2), rows=8, sizes=(2, 5))
+
+
+@pytest.mark.parametrize(
+    ("rows", "sizes"),
+    [(6, (0, 0, 0, 0)), *(pytest.param(*case, marks=FULL) for case in [(1, (0, 0, 0, 1)), (700, (0, 650, 0, 50))])],
+)
+def test_any_routing_is_served(rows, sizes):
+    check(V6E, Format(INT4, INT8, 300, 256, 128, 4), rows=rows, sizes=sizes)
+
+
+@pytest.mark.parametrize("rows", [5, pytest.param(600, marks=FULL)])
+def test_a_dense_product_has_the_type_that_is_asked_for(rows):
+    check(V6E, Format(INT4, None, 64, 128, 128), jnp.bfloat16, rows=rows, result=jnp.float32)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "said"),
+    [
+        (Format(FP4, None, 2880, 2880, 32, 128), "bfloat16", None),
+        (Format(INT8, None, 128, 53248, 53248), "float16", None),
+        (Format(INT4, None, 128, 128, 128), "float16", "needs bfloat16 or float32"),
+        (Format(INT4, None, 128, 192, 96), "bfloat16", "from 16 to 512, not 96"),
+        (Format(INT4, None, 128, 53248, 128), "bfloat16", "at most 32768 inputs"),
+    ],
+)
+def test_the_reference_serves_what_the_kernel_cannot(format, dtype, said):
+    module, line = choose_quantized(SimpleNamespace(platform="tpu"), format, jnp.dtype(dtype))
+    assert (module == "quantized_xla" and said in line) if said else module == "quantized_tpu"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "v6e:2x2 products :1",
+        *(
+            pytest.param(arguments, marks=FULL)
+            for arguments in [
+                "v6e:2x2 products 1:",
+                "tpu7x:2x2x1 products ::3",
+                *(f"{topology} products :4" for topology in ("v4:2x2x1", "v5e:2x2", "v5p:2x2x1")),
+                *(
+                    f"{topology} {kind} :"
+                    for topology in ("v6e:2x2", "tpu7x:2x2x1")
+                    for kind in ("formats", "encodings")
+                ),
+            ]
+        ),
+    ],
+)
+def test_the_tpu_compiler_takes_each_format_and_copies_no_weights(arguments):
+    command = [sys.executable, "-m", "support.compile_quantized", *arguments.split()]
+    subprocess.run(command, cwd=ROOT / "tests", check=True)

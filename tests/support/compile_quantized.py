@@ -1,0 +1,161 @@
+"""Compiles quantized products or quantization itself for a topology, and checks that no matrix is copied or widened.
+
+It is a process of its own, since libtpu reads its variables once.
+"""
+
+import math
+import os
+import re
+import sys
+
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", ALLOW_MULTIPLE_LIBTPU_LOAD="1")
+os.environ.update(TPU_ACCELERATOR_TYPE="v6e-4", TPU_WORKER_HOSTNAMES="localhost", TPU_WORKER_ID="0")
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.topologies import get_topology_desc
+
+from podserve.kernels import quantized
+from podserve.kernels.matmul import project
+from podserve.kernels.quantized import Format
+from podserve.worker.sharding import Grid
+
+INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
+BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+
+# The rows, the format, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
+PRODUCTS = [
+    (6, Format(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
+    (64, Format(FP8, FP8, 576, 7168, 128), F32),  # DeepSeek-V3
+    (1500, Format(INT8, INT8, 2688, 1856, 1856, 128), F32),  # Nemotron-3-Nano
+    (4, Format(INT8, None, 28672, 4096, 4096), F32),  # Llama
+    (8192, Format(FP4, None, 5760, 2880, 32, 32), BF16),
+    (256, Format(FP4, None, 1536, 2880, 32, 128), BF16),
+    (1024, Format(FP4, None, 2880, 768, 32, 128), BF16),
+    (4, Format(FP8, FP8, 1536, 7168, 128), F32),
+    (2048, Format(FP8, FP8, 3072, 1536, 128), F32),
+    (16, Format(FP8, FP8, 7168, 2048, 128), F32),
+    (2048, Format(FP8, FP8, 4608, 7168, 128), F32),
+    (512, Format(FP8, FP8, 7168, 2304, 128), F32),
+    (8, Format(FP8, FP8, 512, 7168, 128), F32),
+    (2048, Format(FP8, FP8, 7168, 256, 128), F32),
+    *(
+        (rows, Format(weights, FP8, outputs, inputs, group, experts), scales)
+        for weights, group, scales in [(FP8, 128, F32), (FP4, 256, BF16)]
+        for rows, experts, outputs, inputs in [
+            (16384, 16, 4096, 7168),
+            (6, 4, 7168, 2048),
+            (512, 256, 512, 7168),
+            (16384, 256, 7168, 256),
+        ]
+    ),
+    *(
+        (rows, Format(weights, None, outputs, inputs, group), BF16)
+        for weights, group in [(INT4, 128), (FP4, 32)]
+        for rows, outputs, inputs in [
+            (4, 28672, 4096),
+            (2048, 4096, 14336),
+            (256, 3584, 8192),
+            (32, 8192, 1792),
+            (2048, 8192, 28672),
+            (64, 128256, 4096),
+            (4, 64, 2048),
+        ]
+    ),
+    (4096, Format(INT8, INT8, 28672, 4096, 4096, 8), F32),  # Mixtral
+    (8, Format(FP8, FP8, 4096, 14336, 14336, 8), F32),
+    (4096, Format(INT8, None, 4096, 14336, 14336, 8), BF16),
+    (6, Format(FP8, None, 1856, 2688, 2688, 128), BF16),
+    *(
+        (rows, Format(weights, activations, outputs, inputs, inputs), F32)
+        for weights in (INT8, FP8)
+        for activations in (None, weights)
+        for rows, outputs, inputs in [(4, 128256, 4096), (2048, 4096, 14336), (16, 2880, 2880)]
+    ),
+    (2048, Format(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
+    (2048, Format(FP4, None, 4096, 4096, 32), BF16, F32),
+    (64, Format(INT8, INT8, 1024, 1024, 128), F32, F32),
+    (64, Format(FP8, FP8, 1024, 1024, 1024), F32, F32),
+    (20, Format(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
+    (20, Format(INT4, None, 1024, 1376, 32), BF16),
+]
+# Each pair of types, with each way to apply the scales.
+FORMATS = [
+    (24, Format(weights, activations, 256, 1536, group, 4), BF16)
+    for weights in TYPES
+    for activations in (None, INT8, FP8)
+    for group in (1536, 512, 64)
+]
+ENCODINGS = [
+    (Format(FP4, None, 5760, 2880, 32, 32), BF16),
+    (Format(FP8, FP8, 4096, 7168, 128, 16), F32),
+    (Format(INT4, None, 28672, 4096, 128), BF16),
+    (Format(INT8, INT8, 4096, 14336, 14336, 8), F32),
+    (Format(FP4, FP8, 7168, 2048, 256, 64), BF16),
+]
+
+
+def makers(text, sizes):
+    """The operations outside fusions whose result has such a size. A copy in vector memory is not in `temp_size`."""
+    text = re.sub(r"^%\w*(fused|fusion).*?^}", "", text, flags=re.MULTILINE | re.DOTALL)
+    results = re.findall(r"= (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", text)
+    return {operation for _, shape, operation in results if math.prod(map(int, shape.split(","))) in sizes}
+
+
+def encoder(grid, format, scale_dtype, dtype=BF16):
+    """The function that loads a matrix, and the types of its argument and its result."""
+    module, line = quantized.choose_quantized(grid.mesh.devices.flat[0], format, dtype)
+    assert line == "Pallas TPU"
+
+    def encode(weights):
+        codes, scales = quantized.encode(weights, quantized.peaks(weights, format), format, scale_dtype)
+        return quantized.arrange(codes, scales, format, module)
+
+    weights = grid.type((format.experts,) * bool(format.experts) + (format.outputs, format.inputs), BF16)
+    matrix = jax.eval_shape(encode, jax.ShapeDtypeStruct(weights.shape, BF16))
+    return encode, weights, jax.tree.map(lambda array: grid.type(array.shape, array.dtype), matrix)
+
+
+def compile_encoding(grid, format, scale_dtype):
+    encode, weights, matrix = encoder(grid, format, scale_dtype)
+    memory = grid.program(encode, (weights,), matrix).lower(weights).compile().memory_analysis()
+    print(f"  temporaries are {memory.temp_size_in_bytes / memory.argument_size_in_bytes:.2f} of the input", flush=True)
+    assert memory.temp_size_in_bytes <= 1.1 * memory.argument_size_in_bytes
+
+
+def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
+    _, weights, matrix = encoder(grid, format, scale_dtype, dtype)
+
+    def once(x, sizes, turns, matrix):
+        return matrix.kernel.grouped(x, matrix, sizes) if format.experts else project(x, matrix)
+
+    def looped(x, sizes, turns, matrix):
+        def turn(index, y):
+            return once(x + y[:, :1], sizes + index, turns, matrix)
+
+        return lax.fori_loop(0, turns, turn, jnp.zeros((rows, format.outputs), dtype))
+
+    x, y = grid.type((rows, format.inputs), dtype), grid.type((rows, format.outputs), dtype)
+    arguments = x, grid.type((max(format.experts, 1),), jnp.int32), grid.type((), jnp.int32), matrix
+    held = grid.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
+    promised = weights.size * (format.bits / 8 + scale_dtype.itemsize / format.group)
+    print(f"  {held.argument_size_in_bytes / promised:.3f} of the format's size", flush=True)
+    assert held.argument_size_in_bytes <= 1.02 * promised * (1 + -format.outputs % 128 / format.outputs)
+    for layer in (once, looped):
+        with jax.default_matmul_precision("highest" if dtype == F32 else "default"):
+            program = grid.program(layer, arguments, y).lower(*arguments).compile()
+        temporaries, text = program.memory_analysis().temp_size_in_bytes, program.as_text()
+        print(f"  {layer.__name__}: {temporaries / 2**20:.1f} MiB of temporaries", flush=True)
+        assert temporaries < 4 * (x.size + y.size) + promised / 10 + 2**20
+        found = makers(text, {weights.size, matrix.values.size, matrix.values.size * 8 // format.bits})
+        assert "parameter" in found and found <= {"parameter", "bitcast", "get-tuple-element"}, found
+
+
+if __name__ == "__main__":
+    topology, kind, cases = sys.argv[1:]
+    grid = Grid(get_topology_desc(topology, "tpu").devices[:1])
+    chosen = slice(*(int(bound) if bound else None for bound in cases.split(":")))
+    for case in {"products": PRODUCTS, "formats": FORMATS, "encodings": ENCODINGS}[kind][chosen]:
+        print(*case, flush=True)
+        (compile_encoding if kind == "encodings" else compile_product)(grid, *case)

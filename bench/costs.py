@@ -105,7 +105,7 @@ class CostModel:
 
     def _count_matrix_seconds(self, tokens: int) -> np.ndarray:
         embed, parts = self._spec.embed, [[self._spec.layers[index] for index in stage.layers] for stage in self.stages]
-        read = np.array([sum(layer.read(embed, tokens) for layer in part) for part in parts])
+        read = np.array([sum(layer.read(embed, tokens, WIDTH) / WIDTH for layer in part) for part in parts])
         products = np.array([sum(layer.products(embed) for layer in part) for part in parts])
         return self._chip.seconds(read, 2 * products * tokens)
 

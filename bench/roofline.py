@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..config.cuts import WHOLE
 from ..config.mixers import MixerSpec
 from ..config.model import ModelSpec
 from ..config.sizing import DTYPE_BYTES
@@ -58,8 +59,9 @@ def decode_bytes(spec: ModelSpec, workload: Workload, dtype: str) -> float:
     """
     first, last, size = workload.input_len + 1, workload.input_len + workload.output_len - 1, DTYPE_BYTES[dtype]
     cache = sum(mixer.entry_bytes(1, size) * _entries_used(mixer, first, last) for mixer in spec.mixers())
-    weights = sum(layer.read(spec.embed, workload.users) for layer in spec.layers) + spec.head_parameters
-    return weights * size * workload.output_len * workload.rounds + cache * workload.requests
+    weights = sum(layer.read(spec.embed, workload.users, size) for layer in spec.layers)
+    weights += spec.table(WHOLE).bytes(spec.head_scheme, size)
+    return weights * workload.output_len * workload.rounds + cache * workload.requests
 
 
 def roofline_seconds(spec: ModelSpec, workload: Workload, rates: Rates) -> float:

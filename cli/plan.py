@@ -59,7 +59,7 @@ def _describe(plan: Plan, checkpoint: Checkpoint) -> Report:
     per_chip, sizes = plan.tpu.generation.devices_per_chip, plan.sizes
     stored = "float32" if "float32" in map(checkpoint.config.get, ("dtype", "torch_dtype")) else "bfloat16"
     on_disk = "://" not in plan.settings.model and plan.settings.load_format != "dummy"
-    files = max(weight_bytes(checkpoint.spec, stage, WHOLE, stored) for stage in plan.stages)
+    files = max(weight_bytes(checkpoint.stored_spec, stage, WHOLE, stored) for stage in plan.stages)
     return {
         "tensor_parallel_size": plan.layout.shards,
         "data_parallel_size": plan.layout.ranks,
@@ -70,7 +70,7 @@ def _describe(plan: Plan, checkpoint: Checkpoint) -> Report:
         "weight_bytes_per_chip": per_chip * plan.weight_bytes,
         "cache_bytes_per_chip": per_chip * plan.cache_bytes,
         # A host reads only its slices, but downloads whole files.
-        "disk_bytes_per_host": on_disk * files // (2 if checkpoint.scale_block else 1),
+        "disk_bytes_per_host": on_disk * files,
         "max_sequences": plan.sequences(sizes.max_model_len),
         "typical_sequences": plan.sequences(plan.bound.context),
         "max_model_len": sizes.max_model_len,

@@ -37,9 +37,11 @@ def _step_seconds(
     """What each resource of a chip would take alone."""
     chip, devices, shards, split = generation.chip, generation.devices_per_chip, layout.shards, layout.split
     layers, size = [spec.layers[index] for index in stage.layers], DTYPE_BYTES[dtype]
-    head = stage.last * spec.vocabulary.width(shards) * spec.embed  # The embedding is not read whole.
-    read = size * (head + sum(layer.read(spec.embed, batch, split) for layer in layers))
-    products = batch * (head + sum(layer.products(spec.embed, split) for layer in layers))
+    head = spec.table(split)  # The embedding is not read whole.
+    read = stage.last * head.bytes(spec.head_scheme, size) + sum(
+        it.read(spec.embed, batch, size, split) for it in layers
+    )
+    products = batch * (stage.last * head.numbers + sum(it.products(spec.embed, split, chip.fast) for it in layers))
     for mixer in spec.mixers(stage.layers):
         used = batch * int(mixer.entries_used(context))
         read += used * mixer.entry_bytes(shards, size, "tpu")

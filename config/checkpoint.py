@@ -2,21 +2,22 @@
 
 import functools
 import json
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from .errors import SetupError
-from .families import describe, scale_block, text_config
+from .families import describe, text_config
 from .model import ModelSpec
+from .names import owner, plain_name
+from .published import read_published
+from .quantization import quantize
 from .settings import Settings
 from .sizing import GIB
 from .sources import open_source
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-SCALES = "_scale_inv"  # ends the name of an FP8 weight's scales
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]  # A tokenizer needs one of them.
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
@@ -26,14 +27,6 @@ TOKENIZER_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
 ]
-
-
-WRAPPERS = re.compile(r"^(language_model\.model|model\.language_model|backbone)\.")
-
-
-def plain_name(tensor: str) -> str:
-    """What a tensor would be called in a checkpoint of the text model alone, under the usual prefix."""
-    return WRAPPERS.sub("model.", tensor).removeprefix("language_model.")
 
 
 def read_json(path: Path, shown: str | None = None) -> dict[str, Any]:
@@ -61,10 +54,20 @@ class Checkpoint:
     def __init__(self, settings: Settings) -> None:
         self.source = open_source(settings)
         self.config = text_config(self._read("config.json", required=True))
-        self.spec: ModelSpec = describe(self.config)
-        self.scale_block = None if settings.load_format == "dummy" else scale_block(self.config)
+        try:
+            self.published = read_published(self.config)
+        except SetupError:
+            if settings.load_format != "dummy":  # Random weights need only the shapes.
+                raise
+            self.published = None
+        self.spec: ModelSpec = quantize(describe(self.config), settings, self.published)
         # With these, every host opens the same commit, even if the branch moves meanwhile.
         self.pinned = settings.model_copy(update=self.source.pinned() | {"served_model_name": settings.model_name})
+
+    @functools.cached_property
+    def stored_spec(self) -> ModelSpec:
+        """With the schemes of the files, whatever the user chose."""
+        return quantize(self.spec, self.pinned.model_copy(update={"quantization": None}), self.published)
 
     def generation_config(self) -> dict[str, Any]:
         return self._read("generation_config.json")
@@ -87,8 +90,8 @@ class Checkpoint:
         """The files that hold these tensors, or all."""
         if not self.index:
             return [WEIGHTS]
-        names = (name + suffix for name in tensors or self.index for suffix in ("", SCALES))
-        return sorted({self.index[name] for name in names if name in self.index})
+        wanted = set(tensors or ())
+        return sorted({file for name, file in self.index.items() if not wanted or owner(name) in wanted})
 
     def _read(self, name: str, required: bool = False) -> dict[str, Any]:
         path = self.source.small_file(name)

@@ -1,7 +1,8 @@
 """The parts of a layer that look at earlier tokens: their shapes, and what they cache.
 
-Each counts what one device holds, padding included. `size` is the bytes of a number. An entry of a cache is a
-token's keys and values, or a sequence's whole state.
+Each counts what one device holds, padding included: its matrices, by their paths in the worker's layer, and the bytes
+of its other weights. `size` is the bytes of a number. An entry of a cache is a token's keys and values, or a
+sequence's whole state.
 """
 
 import enum
@@ -12,6 +13,7 @@ import numpy as np
 
 from .cuts import Even, Keys, Queries
 from .rope import Rope
+from .schemes import Matrix
 
 FLOAT32 = 4  # bytes, of the few numbers that keep this precision in any model
 TPU_LANES = 128
@@ -42,6 +44,7 @@ class AttentionSpec:
     qk_unit_norm: bool = False  # with no weights, after the rotation
     gated: bool = False  # Each head's query is followed by a gate for its output.
     sharpening: tuple[int, float] | None = None  # Queries grow with the logarithm of such steps, by this weight.
+    fp8_cache: bool = False
 
     @property
     def cache(self) -> CacheKind:
@@ -58,14 +61,17 @@ class AttentionSpec:
     def per_head(self, width: int) -> Queries:
         return Queries(Keys(self.kv_heads, width), self.heads // self.kv_heads)
 
-    def weight_bytes(self, embed: int, shards: int, size: int) -> int:
-        queries = self.queries.width(shards)
-        qkv = queries * (1 + self.gated) + 2 * self.keys.width(shards)
+    def matrices(self, embed: int, shards: int) -> dict[str, Matrix]:
+        qkv = self.queries.width(shards) * (1 + self.gated) + 2 * self.keys.width(shards)
+        return {"qkv": Matrix(qkv, Even(embed)), "output": Matrix(embed, self.queries, shards)}
+
+    def vector_bytes(self, embed: int, shards: int, size: int) -> int:
+        qkv = self.matrices(embed, shards)["qkv"].outputs
         vectors = self.qkv_bias * qkv + self.output_bias * embed + self.qk_norm * 2 * self.head_dim
-        return (embed * (qkv + queries) + vectors) * size + self.sinks * self.per_head(1).width(shards) * FLOAT32
+        return vectors * size + self.sinks * self.per_head(1).width(shards) * FLOAT32
 
     def entry_bytes(self, shards: int, size: int, platform: str = "") -> int:
-        return 2 * self.keys.width(shards) * size
+        return 2 * self.keys.width(shards) * (1 if self.fp8_cache else size)
 
     def entry_products(self, shards: int) -> int:
         """The multiplications for each entry that a token uses."""
@@ -94,22 +100,29 @@ class LatentSpec:
     value_dim: int
     rope: Rope
     scale: float
+    fp8_cache: bool = False
 
     cache: ClassVar = CacheKind.FULL
 
     def per_head(self, width: int) -> Even:
         return Even(self.heads * width, width)
 
-    def weight_bytes(self, embed: int, shards: int, size: int) -> int:
-        rank = self.query_rank or 0
-        head = (rank or embed) * (self.plain_dim + self.rope_dim) + embed * self.value_dim
-        head += self.latent * (self.plain_dim + self.value_dim)
-        shared = (embed + 1) * (rank + self.latent) + embed * self.rope_dim
-        return (self.per_head(head).width(shards) + shared) * size
+    def matrices(self, embed: int, shards: int) -> dict[str, Matrix]:
+        rank, heads = self.query_rank, self.per_head(1).width(shards)
+        queries = Matrix(heads * (self.plain_dim + self.rope_dim), Even(rank or embed))
+        return {
+            **({"q_down": Matrix(rank, Even(embed)), "q_up": queries} if rank else {"q": queries}),
+            "kv_down": Matrix(self.latent + self.rope_dim, Even(embed)),
+            "kv_up": Matrix(heads * (self.plain_dim + self.value_dim), Even(self.latent)),
+            "output": Matrix(embed, self.per_head(self.value_dim), shards),
+        }
+
+    def vector_bytes(self, embed: int, shards: int, size: int) -> int:
+        return ((self.query_rank or 0) + self.latent) * size
 
     def entry_bytes(self, shards: int, size: int, platform: str = "") -> int:
         width = self.latent + self.rope_dim
-        return (width + -width % TPU_LANES * (platform == "tpu")) * size
+        return (width + -width % TPU_LANES * (platform == "tpu")) * (1 if self.fp8_cache else size)
 
     def entry_products(self, shards: int) -> int:
         return self.per_head(2 * self.latent + self.rope_dim).width(shards)
@@ -167,10 +180,13 @@ class MambaSpec(RecurrentSpec):
     def per_group(self, width: int) -> Keys:
         return Keys(self.groups, width)
 
-    def weight_bytes(self, embed: int, shards: int, size: int) -> int:
-        heads, channels = self.per_head(1).width(shards), self.channels(shards)
-        inner = heads * self.value_dim
-        numbers = embed * (2 * inner + channels + heads) + channels * (self.taps + self.conv_bias) + inner
+    def matrices(self, embed: int, shards: int) -> dict[str, Matrix]:
+        inputs = self.per_head(self.value_dim + 1).width(shards) + self.channels(shards)
+        return {"inputs": Matrix(inputs, Even(embed)), "readout": Matrix(embed, self.per_head(self.value_dim), shards)}
+
+    def vector_bytes(self, embed: int, shards: int, size: int) -> int:
+        heads = self.per_head(1).width(shards)
+        numbers = self.channels(shards) * (self.taps + self.conv_bias) + heads * self.value_dim
         return numbers * size + 3 * heads * FLOAT32
 
 
@@ -184,10 +200,17 @@ class DeltaSpec(RecurrentSpec):
     def per_group(self, width: int) -> Even:
         return Even(self.groups * width, width)
 
-    def weight_bytes(self, embed: int, shards: int, size: int) -> int:
-        heads, channels = self.per_head(1).width(shards), self.channels(shards)
-        numbers = embed * (2 * heads * (self.value_dim + 1) + channels) + channels * self.taps + self.value_dim
-        return numbers * size + 2 * heads * FLOAT32
+    def matrices(self, embed: int, shards: int) -> dict[str, Matrix]:
+        values = self.per_head(self.value_dim)
+        return {
+            "inputs": Matrix(values.width(shards) + self.channels(shards), Even(embed)),
+            "gates": Matrix(self.per_head(2).width(shards), Even(embed), spared=True),
+            "readout": Matrix(embed, values, shards),
+        }
+
+    def vector_bytes(self, embed: int, shards: int, size: int) -> int:
+        numbers = self.channels(shards) * self.taps + self.value_dim
+        return numbers * size + self.per_head(2).width(shards) * FLOAT32
 
 
 MixerSpec = AttentionSpec | LatentSpec | MambaSpec | DeltaSpec

@@ -5,6 +5,7 @@ from typing import Literal
 
 from .cuts import Even, Split
 from .mixers import FLOAT32, TPU_LANES
+from .schemes import Matrix
 
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]
 
@@ -20,11 +21,15 @@ class MlpSpec:
         """How many projections the activation takes."""
         return 1 if self.activation == "relu2" else 2
 
-    def parameters(self, embed: int, width: int) -> int:
-        return (self.inputs + 1) * embed * width + self.bias * (self.inputs * width + embed)
+    def matrices(self, embed: int, split: Split) -> dict[str, Matrix]:
+        return self.cut(embed, Even(self.width), split.shards)
 
-    def weight_bytes(self, embed: int, split: Split, size: int) -> int:
-        return self.parameters(embed, Even(self.width).width(split.shards)) * size
+    def cut(self, embed: int, hidden: Even, shards: int, experts: int = 0) -> dict[str, Matrix]:
+        up = Matrix(self.inputs * hidden.width(shards), Even(embed), experts=experts)
+        return {"up": up, "down": Matrix(embed, hidden, shards, experts)}
+
+    def vector_bytes(self, embed: int, split: Split, size: int) -> int:
+        return self.bias * (self.inputs * Even(self.width).width(split.shards) + embed) * size
 
     def activations(self, embed: int, split: Split) -> int:
         return 2 * Even(self.width).width(split.shards)
@@ -60,15 +65,21 @@ class ExpertsSpec:
         """How many experts a device has, and how wide its part of each is."""
         return Even(self.count).width(split.spread or 1), self.hidden.width(1 if split.spread else split.shards)
 
-    def routed_bytes(self, embed: int, split: Split, size: int) -> int:
-        experts, width = self.held(split)
-        return experts * self.expert.parameters(embed, width) * size
+    def matrices(self, embed: int, split: Split) -> dict[str, Matrix]:
+        routed = self.expert.cut(embed, self.hidden, 1 if split.spread else split.shards, self.held(split)[0])
+        shared = self.shared.matrices(embed, split) if self.shared else {}
+        return {
+            "router": Matrix(self.count, Even(embed), spared=True),
+            **{f"routed.{path}": matrix for path, matrix in routed.items()},
+            **{f"shared.{path}": matrix for path, matrix in shared.items()},
+            **({"shared_gate": Matrix(1, Even(embed), spared=True)} if self.shared_gate else {}),
+        }
 
-    def weight_bytes(self, embed: int, split: Split, size: int) -> int:
-        gates = self.count * (embed + self.routing.bias) + self.shared_gate * embed
-        shared = self.shared.weight_bytes(embed, split, size) if self.shared else 0
-        correction = self.routing.corrected * self.count * FLOAT32
-        return self.routed_bytes(embed, split, size) + shared + gates * size + correction
+    def vector_bytes(self, embed: int, split: Split, size: int) -> int:
+        experts, width = self.held(split)
+        biases = self.expert.bias * experts * (self.expert.inputs * width + embed) + self.routing.bias * self.count
+        shared = self.shared.vector_bytes(embed, split, size) if self.shared else 0
+        return biases * size + shared + self.routing.corrected * self.count * FLOAT32
 
     def touched(self, tokens: float) -> float:
         """The share of the experts that so many tokens are expected to choose, if they choose at random."""

@@ -1,10 +1,12 @@
 """A model's shapes and caches, layer by layer. Workers build from this, and the planner counts with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .cuts import VOCABULARY_GROUP, WHOLE, Even, Split
 from .mixers import AttentionSpec, CacheKind, MixerSpec
 from .mlps import ExpertsSpec, MlpSpec
+from .names import Naming
+from .schemes import Matrix, Scheme
 
 
 @dataclass(frozen=True)
@@ -18,25 +20,35 @@ class LayerSpec:
     mixer: MixerSpec | None
     mlp: MlpSpec | ExpertsSpec | None
     norms: int = 2
+    schemes: tuple[tuple[str, Scheme], ...] = ()  # of the matrices that are quantized
+
+    def matrices(self, embed: int, split: Split) -> dict[str, Matrix]:
+        mixer = self.mixer.matrices(embed, split.shards) if self.mixer else {}
+        parts = {"mixer": mixer, "mlp": self.mlp.matrices(embed, split) if self.mlp else {}}
+        return {f"{part}.{path}": matrix for part, found in parts.items() for path, matrix in found.items()}
 
     def weight_bytes(self, embed: int, split: Split, size: int) -> int:
         """On one device, without the layer's own norms."""
-        mixer = self.mixer.weight_bytes(embed, split.shards, size) if self.mixer else 0
-        return mixer + (self.mlp.weight_bytes(embed, split, size) if self.mlp else 0)
+        vectors = self.mixer.vector_bytes(embed, split.shards, size) if self.mixer else 0
+        vectors += self.mlp.vector_bytes(embed, split, size) if self.mlp else 0
+        return vectors + sum(matrix.bytes(scheme, size) for matrix, scheme in self._with_schemes(embed, split))
 
-    def read(self, embed: int, tokens: float, split: Split = WHOLE) -> float:
-        """The weights that a device reads when each rank has so many tokens."""
-        numbers: float = self.weight_bytes(embed, split, 1)
-        if isinstance(self.mlp, ExpertsSpec):
-            numbers -= self.mlp.routed_bytes(embed, split, 1) * (1 - self.mlp.touched(tokens * split.senders))
-        return numbers
+    def read(self, embed: int, tokens: float, size: int, split: Split = WHOLE) -> float:
+        """The bytes of matrices that a device reads when each rank has so many tokens."""
+        routed = self.mlp.touched(tokens * split.senders) if isinstance(self.mlp, ExpertsSpec) else 0
+        matrices = self._with_schemes(embed, split)
+        return sum(matrix.bytes(scheme, size) * (routed if matrix.experts else 1) for matrix, scheme in matrices)
 
-    def products(self, embed: int, split: Split = WHOLE) -> float:
-        """A device's multiplications by weights when each rank has one token."""
-        numbers: float = self.weight_bytes(embed, split, 1)
-        if isinstance(self.mlp, ExpertsSpec):
-            numbers -= self.mlp.routed_bytes(embed, split, 1) * (1 - self.mlp.touched(1) * split.senders)
-        return numbers
+    def products(self, embed: int, split: Split = WHOLE, fast: str | None = None) -> float:
+        """A device's multiplications by weights when each rank has one token. Those in the `fast` type count half."""
+        routed = self.mlp.touched(1) * split.senders if isinstance(self.mlp, ExpertsSpec) else 0
+        return sum(
+            matrix.numbers * (routed if matrix.experts else 1) / (2 if fast and it and it.activations == fast else 1)
+            for matrix, it in self._with_schemes(embed, split)
+        )
+
+    def _with_schemes(self, embed: int, split: Split) -> list[tuple[Matrix, Scheme | None]]:
+        return [(matrix, dict(self.schemes).get(path)) for path, matrix in self.matrices(embed, split).items()]
 
     def activations(self, embed: int, split: Split) -> int:
         mixer = self.mixer.activations(split.shards) if self.mixer else 0
@@ -46,7 +58,8 @@ class LayerSpec:
 @dataclass(frozen=True)
 class ModelSpec:
     model_type: str
-    architecture: str  # the class in worker/models that builds it
+    architecture: str  # It chooses the kind of layer in worker/models.
+    naming: Naming = field(compare=False, repr=False)
     vocab_size: int
     embed: int
     norm: Norm
@@ -58,6 +71,9 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     unused_layers: int = 0  # that the checkpoint holds after the last one, to predict further tokens
+    embedding_scheme: Scheme | None = None
+    head_scheme: Scheme | None = None
+    as_stored: frozenset[str] = frozenset()  # The schemes of these matrices are a forecast, and their tensors decide.
 
     @property
     def vocabulary(self) -> Even:
@@ -67,6 +83,24 @@ class ModelSpec:
     @property
     def head_parameters(self) -> int:
         return self.vocab_size * self.embed
+
+    def matrices(self, split: Split) -> dict[str, Matrix]:
+        """By their paths in the worker's model."""
+        layers = enumerate(layer.matrices(self.embed, split) for layer in self.layers)
+        inner = {f"layers.{number}.{path}": matrix for number, found in layers for path, matrix in found.items()}
+        return {"embedding": self.table(split), **inner, "head": self.table(split)}
+
+    def table(self, split: Split) -> Matrix:
+        """The embedding, or the head."""
+        return Matrix(self.vocabulary.width(split.shards), Even(self.embed), spared=True)
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        inner = {
+            f"layers.{number}.{path}": it for number, layer in enumerate(self.layers) for path, it in layer.schemes
+        }
+        ends = {"embedding": self.embedding_scheme, "head": self.head_scheme}
+        return inner | {path: scheme for path, scheme in ends.items() if scheme}
 
     @property
     def has_experts(self) -> bool:

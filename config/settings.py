@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from .errors import SetupError, suggest
+from .rules import PRESETS, Rule, read_choice
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,12 @@ class Settings(BaseModel):
     )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16."
+    )
+    quantization: Annotated[str | tuple[Rule, ...] | None, BeforeValidator(read_choice)] = Field(
+        None, description=f"{', '.join(PRESETS)}, or a YAML file of Qwix rules. Default: as the checkpoint has it."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
+        "auto", description="The type of cached keys and values. auto is --dtype, and fp8 is fp8_e4m3."
     )
     seed: int | None = Field(
         None, ge=0, le=2**31 - 1, description="Seeds dummy weights, and the seeds of requests that bring none."
@@ -139,7 +146,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
-        raise SetupError(f"{'MODEL' if key == 'model' else flag(key)}: {problem['msg']}.") from None
+        said = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"{'MODEL' if key == 'model' else flag(key)}: {said}.") from None
 
 
 def read_settings_file(path: str) -> dict[str, Any]:

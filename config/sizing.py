@@ -80,9 +80,10 @@ def _buckets(largest: int, platform: str) -> tuple[int, ...]:
 def weight_bytes(spec: ModelSpec, stage: Stage, split: Split, dtype_name: str) -> int:
     """On one device, with its padding. A tied head shares the embedding's array if the stage has both."""
     size, layers = DTYPE_BYTES[dtype_name], [spec.layers[index] for index in stage.layers]
-    tables = max(stage.first, stage.last) if spec.tied_embeddings else stage.first + stage.last
-    rows = tables * spec.vocabulary.width(split.shards) + stage.last + sum(layer.norms for layer in layers)
-    return rows * spec.embed * size + sum(layer.weight_bytes(spec.embed, split, size) for layer in layers)
+    schemes = [spec.embedding_scheme] * stage.first + [spec.head_scheme] * stage.last
+    tables = sum(spec.table(split).bytes(it, size) for it in (set(schemes) if spec.tied_embeddings else schemes))
+    norms = (stage.last + sum(layer.norms for layer in layers)) * spec.embed * size
+    return tables + norms + sum(layer.weight_bytes(spec.embed, split, size) for layer in layers)
 
 
 def cache_bytes(
@@ -115,8 +116,8 @@ def _fit_blocks(settings: Settings, platform: str, memory: int, taken: int, cost
         raise NoRoomError(
             f"{settings.model_name} needs {taken / GIB:.1f} GiB for weights and temporaries and {needed / GIB:.1f} GiB "
             f"for a cache of {settings.num_blocks or 1} blocks on a {platform} device that has "
-            f"{memory / GIB:.1f} GiB. Use more devices, --dtype bfloat16, a smaller --max-num-seqs or --num-blocks, "
-            "or a larger --gpu-memory-utilization."
+            f"{memory / GIB:.1f} GiB. Use more devices, --quantization, --dtype bfloat16, a smaller --max-num-seqs or "
+            "--num-blocks, or a larger --gpu-memory-utilization."
         )
     # The count is part of every compiled program. Rounded, it stays the same when free memory varies a
     # little, and the compile cache still hits.

@@ -23,7 +23,8 @@ def split_layers(spec: ModelSpec, stages: int) -> list[Stage]:
     count = len(spec.layers)
     if stages > count:
         raise SetupError(f"--pipeline-parallel-size {stages} is more than the model's {count} layers.")
-    before = [0, *itertools.accumulate(layer.weight_bytes(spec.embed, WHOLE, 1) for layer in spec.layers)]
+    matrices = (layer.matrices(spec.embed, WHOLE) for layer in spec.layers)
+    before = [0, *itertools.accumulate(sum(it.numbers for it in each.values()) for each in matrices)]
     head = spec.head_parameters
 
     def load(start: int, end: int) -> float:

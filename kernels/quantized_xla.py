@@ -4,7 +4,7 @@ Values are `[*experts, outputs, inputs]` and scales `[*experts, groups, outputs]
 of each half of a row, so that unpacking interleaves nothing.
 """
 
-import dataclasses
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,18 @@ def dequantize(matrix: Quantized, dtype: DTypeLike) -> Float[Array, "*experts ou
     return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape).astype(dtype)
 
 
+def rows(matrix: Quantized, indices: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
+    """In float32. An index past the end gives zeros."""
+    scales = matrix.scales.at[:, indices].get(mode="fill", fill_value=0)
+    return dequantize(replace(matrix, values=matrix.values.at[indices].get(mode="clip"), scales=scales), jnp.float32)
+
+
+def strips(matrix: Quantized, dtype: DTypeLike) -> list[Float[Array, "outputs group"]]:
+    """The weights of each group. XLA widens a strip within the product that uses it, but would copy the whole."""
+    values = jnp.split(widened(matrix.values, matrix.format, jnp.float32), matrix.format.groups, axis=1)
+    return [(strip * scales[:, None]).astype(dtype) for strip, scales in zip(values, matrix.scales, strict=True)]
+
+
 def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Float[Array, "tokens outputs"]:
     format = matrix.format
     if format.groups > 1:
@@ -62,8 +74,6 @@ def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLik
 @jax.jit
 def grouped(x: Float[Array, "rows inputs"], matrix: Quantized, sizes: Int[Array, " experts"]) -> Array:
     def of(expert: Array) -> Array:
-        return dequantize(
-            dataclasses.replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype
-        )
+        return dequantize(replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype)
 
     return grouped_xla.by_expert(rounded_activations(x, matrix.format), of, matrix.format.outputs, sizes)

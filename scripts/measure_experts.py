@@ -6,6 +6,7 @@ on cached prompts differ only in their number of decode steps, so their differen
 
 import argparse
 import json
+import math
 import time
 
 import numpy as np
@@ -13,7 +14,6 @@ import numpy as np
 from podserve.bench.rates import measure_rates
 from podserve.cluster import LLM, SamplingParams
 from podserve.config.checkpoint import Checkpoint
-from podserve.config.cuts import WHOLE
 from podserve.config.mlps import ExpertsSpec
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import DTYPE_BYTES
@@ -28,20 +28,23 @@ def main() -> None:
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("--max-num-batched-tokens", type=int)
     parser.add_argument("--gpu-memory-utilization", type=float)
+    parser.add_argument("--quantization")
     arguments = parser.parse_args()
     batch, context, steps = arguments.batch, arguments.context, arguments.steps
-    values = {"model": arguments.model, "load_format": "dummy", "max_num_seqs": batch}
+    values = {
+        "model": arguments.model,
+        "load_format": "dummy",
+        "max_num_seqs": batch,
+        "quantization": arguments.quantization,
+    }
     values |= {name: getattr(arguments, name) for name in ("max_num_batched_tokens", "gpu_memory_utilization")}
     values["max_model_len"] = context + 1 + SHORT + steps
     spec, rates = Checkpoint(parse_settings(values)).spec, measure_rates(parse_settings(values))
 
-    size, mixtures = (
-        DTYPE_BYTES[rates.dtype],
-        [layer.mlp for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)],
-    )
-    an_expert = mixtures[0].expert.parameters(spec.embed, mixtures[0].expert.width) * size
-    others = sum(layer.weight_bytes(spec.embed, WHOLE, size) for layer in spec.layers) + spec.head_parameters * size
-    others -= sum(mixture.routed_bytes(spec.embed, WHOLE, size) for mixture in mixtures)
+    size, sparse = DTYPE_BYTES[rates.dtype], [layer for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)]
+    mixtures = [layer.mlp for layer in sparse]
+    an_expert = (sparse[0].read(spec.embed, math.inf, size) - sparse[0].read(spec.embed, 0, size)) / mixtures[0].count
+    others = sum(layer.read(spec.embed, 0, size) for layer in spec.layers) + spec.head_parameters * size
     contexts = context + SHORT + np.arange(steps)
     cache = batch * sum(mixer.entry_bytes(1, size) * mixer.entries_used(contexts).mean() for mixer in spec.mixers())
     # One token past a block's end, so that a cached prompt leaves only a token to compute.

@@ -23,24 +23,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--quantization")
     for name, default in (("--stages", 1), ("--stage", 0), ("--shards", 1)):
         parser.add_argument(name, type=int, default=default)
     arguments = parser.parse_args()
-    settings = parse_settings({"model": arguments.model})
+    settings = parse_settings({"model": arguments.model, "quantization": arguments.quantization})
     devices = start_jax(settings, arguments.shards)[: arguments.shards]
 
     import jax.numpy as jnp
 
     from podserve.worker.loading import Loader, files_needed
-    from podserve.worker.models import ARCHITECTURES
+    from podserve.worker.models import build_model
     from podserve.worker.parameters import list_parameters
     from podserve.worker.sharding import Grid
 
     checkpoint, dtype = Checkpoint(settings), jnp.dtype(arguments.dtype)
     stage = split_layers(checkpoint.spec, arguments.stages)[arguments.stage]
-    model = ARCHITECTURES[checkpoint.spec.architecture](checkpoint.spec, stage)
+    model = build_model(checkpoint.spec, stage)
     checkpoint.source.download(list(checkpoint.source.to_download(files_needed(checkpoint, model))))
-    sizes = [math.prod(shape) for parameter in list_parameters(model) for shape in parameter.tensors().values()]
+    sizes = [math.prod(shape) for it in list_parameters(model) if it for shape in it.tensors().values()]
 
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before, began = memory("VmRSS"), time.monotonic()

@@ -22,9 +22,10 @@ from ..config.model import ModelSpec
 from ..config.sizing import Sizes
 from ..config.stages import Stage
 from ..config.tpu import SliceType
-from .models import ARCHITECTURES
+from .models import build_model
 from .parameters import list_parameters
 from .programs import Programs
+from .quantizing import Quantizer
 from .sharding import Grid
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
@@ -48,18 +49,18 @@ class LargestStep(Programs):
         sampling = ("head", "sample_truncated") if self.stage.last else ()
         return {"backbone": self.sizes.token_buckets[-1]} | dict.fromkeys(sampling, self.sizes.batch_buckets[-1])
 
-    def _jobs(self, weights: list[jax.ShapeDtypeStruct]) -> Iterator[Any]:
+    def _jobs(self, weights: list[Any]) -> Iterator[Any]:
         return (job for job in super()._jobs(weights) if job[0] in self.largest().items())
 
 
 def compile_stage(spec: ModelSpec, stage: Stage, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> dict[str, Any]:
-    model = ARCHITECTURES[spec.architecture](spec, stage)
-    weights = [parameter.type(grid, dtype) for parameter in list_parameters(model)]
+    model, quantizer = build_model(spec, stage), Quantizer(grid, dtype)
+    weights = list(map(quantizer.type, list_parameters(model)))
     programs = LargestStep(model, sizes, grid, dtype)
     programs.compile(weights, lambda done, total: None)
     return {
         "layers": [stage.layers.start, stage.layers.stop],
-        "kernels": programs.choices,
+        "kernels": [*programs.choices, *quantizer.choices],
         "programs": {name: _inspect(programs[name, size]) for name, size in programs.largest().items()},
     }
 
@@ -69,6 +70,7 @@ def _inspect(program: jax.stages.Compiled) -> dict[str, Any]:
     memory: Any = program.memory_analysis()
     return {
         "temp_bytes": memory.temp_size_in_bytes,
+        "argument_bytes": memory.argument_size_in_bytes,
         "code_bytes": memory.generated_code_size_in_bytes,
         "collectives": Counter(COLLECTIVE.findall(text)),
         "kernel_calls": text.count('custom_call_target="tpu_custom_call"'),

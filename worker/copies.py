@@ -10,7 +10,6 @@ import numpy as np
 from ..config.cuts import Even
 from .parameters import Parameter
 from .sharding import Share
-from .tensors import TensorFiles
 
 
 class Rows(NamedTuple):
@@ -19,6 +18,7 @@ class Rows(NamedTuple):
     numbers: range
 
 
+ReadRows = Callable[[str, range, int], np.ndarray]  # by a tensor's name, their numbers and their length
 Target = tuple[range, np.ndarray]  # columns, and the view of a piece that they fill
 
 
@@ -46,6 +46,9 @@ def _matrix(
             continue
         if stored.transposed:
             yield Rows(name, len(everything), range(before * cut.size, 2**62)[_slice(inputs)]), (outputs, view.T)
+        elif stored.alternating:  # The parts' rows that lie side by side count as one.
+            rows = Rows(name, len(parts) * cut.size, range(before * part.size, 2**62)[_slice(part.span(*shares[0]))])
+            yield rows, (range(index * cut.size, 2**62)[_slice(inputs)], view)
         else:
             yield Rows(name, cut.size, range(before * len(everything), 2**62)[_slice(outputs)]), (inputs, view)
 
@@ -63,11 +66,12 @@ def plan_copies(parameter: Parameter, pieces: Iterable[tuple[Sequence[Share], np
     return copies
 
 
-def jobs(files: TensorFiles, rows: Rows, targets: list[Target], range_bytes: int) -> list[Callable[[], None]]:
-    step = max(range_bytes // (rows.length * files.item_bytes(rows.tensor)), 1)
+def jobs(read: ReadRows, rows: Rows, targets: list[Target], items: int) -> list[Callable[[], None]]:
+    """Each reads about so many items."""
+    step = max(items // rows.length, 1)
 
     def run(first: int) -> None:
-        values = files.read_rows(rows.tensor, rows.numbers[first:][:step], rows.length)
+        values = read(rows.tensor, rows.numbers[first:][:step], rows.length)
         for columns, view in targets:
             view[first:][:step] = values[:, _slice(columns)]
 

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..config.checkpoint import SCALES
 from ..config.cuts import Cut, Even
 from ..config.errors import SetupError
+from ..config.names import Stored, owner
+from ..config.schemes import Scheme
 from .models import Decoder
-from .models.names import Stored, stored
 from .sharding import Axes, Grid, Share
-from .tensors import TensorFiles
 
 
 class Parameter(NamedTuple):
@@ -27,6 +26,15 @@ class Parameter(NamedTuple):
     columns: tuple[Cut, ...]
     axes: Axes
     precise: bool
+    indexed: bool
+    optional: bool
+    scheme: Scheme | None = None
+    as_stored: bool = False  # Its scheme is that of its tensors, whatever the config let expect.
+
+    @property
+    def unnamed(self) -> "Parameter":
+        """Equal for those that can share a program."""
+        return self._replace(stored=Stored(()))
 
     @property
     def is_one_for_all_experts(self) -> bool:
@@ -37,6 +45,7 @@ class Parameter(NamedTuple):
         return tuple(sum(cut.width(share.parts) for cut in axis) for axis, share in zip(cuts, shares, strict=True))
 
     def type(self, grid: Grid, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
+        """Before any quantization."""
         return grid.type(self.piece(grid.shares(self.axes)), jnp.float32 if self.precise else dtype, self.axes)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
@@ -52,40 +61,33 @@ class Parameter(NamedTuple):
         return found
 
 
-def list_parameters(model: Decoder, present: Collection[str] = ()) -> list[Parameter]:
-    """In the order of the model's flattened state. A tied head is made of the embedding, unless it is `present`.
+def list_parameters(model: Decoder, present: Collection[str] = ()) -> list[Parameter | None]:
+    """In the order of the model's flattened state, with None for an optional one that is not `present`.
 
-    A fine-tune may train the head and still say that it is tied. transformers too then uses the stored one.
+    A tied head is made of the embedding, unless it is present. A fine-tune may train the head and still say that it is
+    tied, and transformers too then uses the stored one.
     """
-    parameters = []
+    spec, schemes, parameters = model.spec, model.spec.schemes, list[Parameter | None]()
     for (*path, leaf), variable in nnx.to_flat_state(nnx.state(model)):
-        layer = next((str(model.stage.layers[part]) for part in path if isinstance(part, int)), "")
-        module = ".".join("*" if isinstance(part, int) else str(part) for part in path)
-        if module == "head" and model.spec.tied_embeddings and f"{model.NAMES[module]}.{leaf}" not in present:
-            module = "embedding"
-        key, suffix = (f"{module}.{leaf}", "") if f"{module}.{leaf}" in model.NAMES else (module, f".{leaf}")
-        entry = stored(model.NAMES[key])
-        entry = entry._replace(names=tuple(name.replace("*", layer) + suffix for name in entry.names))
-        parameters.append(Parameter(entry, *(getattr(variable, field) for field in Parameter._fields[1:])))
+        module = ".".join(str(model.stage.layers[part] if isinstance(part, int) else part) for part in path)
+        entry = spec.naming.find(f"{module}.{leaf}")
+        if module == "head" and spec.tied_embeddings and entry.names[0] not in present:
+            entry = spec.naming.find(f"embedding.{leaf}")
+        parameter = Parameter(entry, *(getattr(variable, field) for field in Parameter._fields[1:-2]))
+        if leaf == "weight":
+            parameter = parameter._replace(scheme=schemes.get(module), as_stored=module in spec.as_stored)
+        parameters.append(None if parameter.optional and entry.names[0] not in present else parameter)
     return parameters
-
-
-def check_tensors(model: Decoder, parameters: list[Parameter], files: TensorFiles, listed: Collection[str]) -> None:
-    """`files` are this stage's, and `listed` is what the index names."""
-    wanted = {name: shape for parameter in parameters for name, shape in parameter.tensors().items()}
-    for name, shape in wanted.items():
-        files.check(name, shape)
-    check_all_are_used(model, wanted, {*files.tensors, *listed})
 
 
 def check_all_are_used(model: Decoder, wanted: Collection[str], present: Collection[str]) -> None:
     for name in sorted(present):
-        if not (name.removesuffix(SCALES) in wanted or _is_skipped(model, name) or _is_another_stages(model, name)):
+        if not (owner(name) in wanted or _is_skipped(model, name) or _is_another_stages(model, name)):
             raise SetupError(f"The checkpoint holds the tensor {name}, which the model in config.json does not use.")
 
 
 def _is_skipped(model: Decoder, tensor: str) -> bool:
-    return any(fnmatch.fnmatchcase(tensor, pattern) for pattern in model.SKIPPED)
+    return any(fnmatch.fnmatchcase(tensor, pattern) for pattern in model.spec.naming.skipped)
 
 
 def _is_another_stages(model: Decoder, tensor: str) -> bool:
@@ -94,4 +96,4 @@ def _is_another_stages(model: Decoder, tensor: str) -> bool:
     if number := re.search(r"\.(\d+)\.", tensor):
         return int(number[1]) not in model.stage.layers and int(number[1]) < len(spec.layers) + spec.unused_layers
     ends = ("embedding", "norm", "head")
-    return any(tensor.startswith(f"{model.NAMES[module]}.") and not hasattr(model, module) for module in ends)
+    return any(tensor.startswith(f"{spec.naming.names[module]}.") and not hasattr(model, module) for module in ends)

@@ -58,7 +58,8 @@ class Programs:
             embed, width = model.spec.embed, mixture.held(grid.split)[1]
             shapes = (mixture.expert.inputs * width, embed), (embed, width)
             self._grouped_matmul, choice = choose_grouped(next(iter(grid.places)), shapes, dtype)
-            self.choices.append(choice)
+            if any(isinstance(it.mlp, ExpertsSpec) and "mlp.routed.up" not in dict(it.schemes) for it in self._layers):
+                self.choices.append(choice)
         self.packer = Packer(sizes, list(self.pools))
         self.packed_type = grid.type((self.packer.length,), jnp.int32, ("tokens",))
         self.vocab_width = model.spec.vocabulary.width(grid.shards)
@@ -85,7 +86,7 @@ class Programs:
         """Every device has those of all ranks, so that one host can reply."""
         return self.grid.type((self.grid.ranks, size), jnp.int32)
 
-    def compile(self, weights: list[Type], report: Callable[[int, int], None]) -> None:
+    def compile(self, weights: list[Any], report: Callable[[int, int], None]) -> None:
         jobs = list(self._jobs(weights))
         # A GPU or a TPU multiplies float32 at lower precision unless told not to.
         precision = "highest" if self._dtype == jnp.float32 else "default"
@@ -111,7 +112,7 @@ class Programs:
             experts_read=type_((1, 1), jnp.uint32, ("slots", "share")) if self._grouped_matmul else None,
         )
 
-    def _jobs(self, weights: list[Type]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
+    def _jobs(self, weights: list[Any]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
         sizes, state, packed, type_ = self.sizes, self.state_types, self.packed_type, self.grid.type
         hidden = type_((sizes.token_buckets[-1], self._spec.embed), self._dtype, ("tokens",))
 
@@ -153,6 +154,7 @@ class Programs:
         if self.stage.first:
             ids = inputs.tokens[:size]
             x = model.embed(jnp.where(ids < 0, source[spans.slot[tokens.span]], ids) if self.stage.last else ids)
+            x = x.astype(self._dtype)
         else:
             x = shards.joined(source, axis=1)[:, :embed]
         kernels = {name: pool.kernel for name, pool in self.pools.items() if isinstance(pool, PagedPool)}

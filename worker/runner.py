@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from ..protos.worker_pb2 import Logprobs, RankResult, RankStep, Sampling, SlotReset, Step
 from .programs import Programs, State
+from .quantizing import Weight
 from .relay import Rehearsal, Relay
 from .sampling import slot_row
 from .sharding import Place, piece_shape
@@ -46,7 +47,7 @@ class PendingLogprobs:
 
 
 class Runner:
-    def __init__(self, programs: Programs, weights: list[Array], replies: bool) -> None:
+    def __init__(self, programs: Programs, weights: list[Weight], replies: bool) -> None:
         self._programs, self._weights, self._replies = programs, weights, replies
         self._grid, self._sizes, self._stage = programs.grid, programs.sizes, programs.stage
         self._own_ranks = {place.rank for place in self._grid.places.values()}

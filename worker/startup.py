@@ -27,8 +27,9 @@ from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, WorkerInfo
 from . import compiles
 from .device import Peers, start_jax, trim_host_memory, usable_memory
 from .loading import Loaded, Loader, files_needed
-from .models import ARCHITECTURES
+from .models import build_model
 from .programs import Programs
+from .quantizing import type_of
 from .relay import SocketRelay
 from .runner import Runner
 from .seat import Seat
@@ -53,7 +54,7 @@ class Startup:
         self._report = lambda phase, done, total: report(Progress(phase=phase, done=done, total=total))
         self._layout, self._checkpoint = choose_layout(settings), Checkpoint(settings)
         spec = self._checkpoint.spec
-        self._model = ARCHITECTURES[spec.architecture](spec, split_layers(spec, self._layout.stages)[seat.stage])
+        self._model = build_model(spec, split_layers(spec, self._layout.stages)[seat.stage])
 
     def run(self, inbox: Inbox | None) -> Started:
         settings, layout, seat, model = self._settings, self._layout, self._seat, self._model
@@ -69,8 +70,8 @@ class Startup:
         )
         # Refuse before a long load, not after.
         fit(settings, weight_bytes=weight_bytes(model.spec, model.stage, grid.split, dtype.name))
-        weights, bytes_read = self._load(grid, dtype)
-        on_a_device = sum(map(piece_bytes, {id(weight): weight for weight in weights}.values()))
+        weights, bytes_read, choices = self._load(grid, dtype)
+        on_a_device = sum(map(piece_bytes, {id(weight): weight for weight in jax.tree.leaves(weights)}.values()))
 
         places = [place.rank * grid.shards + place.shard for place in grid.places.values()]
         offer = Offer(platform=device.platform, blocks=fit(settings, weight_bytes=on_a_device).blocks, places=places)
@@ -83,8 +84,7 @@ class Startup:
 
         # Before the cache takes the rest of the memory, of which the GPU's autotuner needs some.
         programs = Programs(model, sizes, grid, dtype)
-        types = [jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding) for weight in weights]
-        programs.compile(types, functools.partial(self._report, "compiling"))
+        programs.compile(jax.tree.map(type_of, weights), functools.partial(self._report, "compiling"))
         gc.collect()
         trim_host_memory()
         self._exchange(Offer())
@@ -115,7 +115,7 @@ class Startup:
             device=device.device_kind,
             devices=len(grid.places),
             dtype=dtype.name,
-            kernels=programs.choices,
+            kernels=programs.choices + choices,
             compiles_before_ready=compiles.cache_misses() - misses,
         )
         return Started(runner, relay, Ready(capacity=capacity, workers=[info]))

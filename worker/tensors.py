@@ -9,13 +9,14 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..config.checkpoint import SCALES, WEIGHTS, WEIGHTS_INDEX, plain_name
+from ..config.checkpoint import WEIGHTS, WEIGHTS_INDEX
 from ..config.errors import SetupError
+from ..config.names import plain_name
 from ..config.sources import Folder
 
 FLOAT_TYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
-SCALED = "F8_E4M3"
-TYPES = FLOAT_TYPES | {SCALED: np.dtype(ml_dtypes.float8_e4m3fn)}
+CODE_TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
+TYPES = FLOAT_TYPES | {name: np.dtype(type_) for name, type_ in CODE_TYPES.items()}
 LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -28,27 +29,11 @@ class Tensor(NamedTuple):
 
 
 class TensorFiles:
-    def __init__(
-        self, source: Folder, files: list[str], threads: Executor, scale_block: tuple[int, int] | None = None
-    ) -> None:
-        self._source, self._scale_block = source, scale_block
+    def __init__(self, source: Folder, files: list[str], threads: Executor) -> None:
+        self._source = source
         self._lock = threading.Lock()
         self.bytes_read = 0  # of tensors, without the headers
         self.tensors = {name: tensor for found in threads.map(self._list, files) for name, tensor in found.items()}
-
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if not (tensor := self.tensors.get(name)):
-            raise SetupError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
-        if tensor.shape not in (shape, (shape[0], 1, *shape[1:])):  # The second is how convolutions are stored.
-            raise SetupError(f"{name} has shape {tensor.shape}, but config.json calls for {shape}.")
-        if tensor.dtype == SCALED and self._scale_block and len(tensor.shape) == 2:
-            self.check(name + SCALES, tuple(-(-size // n) for size, n in zip(shape, self._scale_block, strict=True)))
-        elif tensor.dtype not in FLOAT_TYPES:
-            raise SetupError(f"{name} is stored as {tensor.dtype}. Supported: {', '.join(FLOAT_TYPES)}.")
-
-    def item_bytes(self, name: str) -> int:
-        """Of what `read_rows` returns."""
-        return FLOAT_TYPES.get(self.tensors[name].dtype, FLOAT_TYPES["F32"]).itemsize
 
     def read_rows(self, name: str, rows: range, length: int) -> np.ndarray:
         """Of the tensor seen as rows of this length. Safe to call from many threads."""
@@ -59,12 +44,7 @@ class TensorFiles:
             raise self._damaged(tensor.file, f"it ends within {name}")
         with self._lock:
             self.bytes_read += len(data)
-        values = np.frombuffer(data, TYPES[tensor.dtype]).reshape(len(rows), length)
-        if tensor.dtype != SCALED or not self._scale_block:
-            return values
-        (height, width), blocks = self._scale_block, np.array(rows) // self._scale_block[0]
-        scales = self.read_rows(name + SCALES, range(rows.start // height, blocks[-1] + 1), -(-length // width))
-        return values.astype(np.float32) * scales[blocks - blocks[0]].repeat(width, axis=1)[:, :length]
+        return np.frombuffer(data, TYPES[tensor.dtype]).reshape(len(rows), length)
 
     def _list(self, file: str) -> dict[str, Tensor]:
         try:

@@ -47,17 +47,6 @@ def text_config(config: Config) -> Config:
     }
 
 
-def scale_block(config: Config) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, in a checkpoint of block-scaled FP8. Other methods are refused."""
-    if not (quantization := config.get("quantization_config")):
-        return None
-    method = quantization.get("quant_method", "an unnamed method")
-    match method, quantization.get("weight_block_size"):
-        case "fp8", [int(rows), int(columns)] if min(rows, columns) > 0:
-            return rows, columns
-    raise SetupError(f"This checkpoint is quantized with {method}, which is not supported. Use a bfloat16 copy.")
-
-
 def describe(config: Config) -> ModelSpec:
     config = text_config(config)
     if (family := config.get("model_type")) not in FAMILIES:
@@ -68,5 +57,5 @@ def describe(config: Config) -> ModelSpec:
         raise SetupError(f"config.json lacks {error}, which a {family} model needs.") from None
     except SetupError:
         raise
-    except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
         raise SetupError(f"config.json has a value that a {family} model cannot have ({error}).") from None

@@ -7,6 +7,7 @@ from ..errors import SetupError
 from ..mixers import AttentionSpec
 from ..mlps import Activation, ExpertsSpec, MlpSpec, Routing
 from ..model import LayerSpec, ModelSpec, Norm
+from ..namings import BY_METHOD, NAMINGS
 from ..rope import read_rope
 
 Config = Mapping[str, Any]
@@ -90,9 +91,11 @@ def model(
     if not (layers := tuple(layers)):
         raise SetupError("config.json describes a model with no layers.")
     reaches = [rope.reach for layer in layers if (rope := getattr(layer.mixer, "rope", None))]
+    method = (config.get("quantization_config") or {}).get("quant_method", "")
     return ModelSpec(
         model_type=config["model_type"],
         architecture=architecture,
+        naming=BY_METHOD.get((architecture, method), NAMINGS[architecture]),
         vocab_size=config["vocab_size"],
         embed=config["hidden_size"],
         norm=Norm(config.get("rms_norm_eps", 1e-6), norm_offset),

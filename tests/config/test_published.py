@@ -8,13 +8,13 @@ import shutil
 import pytest
 
 from podserve.api.tokenizer import Tokenizer
-from podserve.config.checkpoint import plain_name
 from podserve.config.cuts import WHOLE
 from podserve.config.errors import SetupError
 from podserve.config.families import describe
+from podserve.config.names import plain_name
 from podserve.config.sizing import weight_bytes
 from podserve.config.stages import split_layers
-from podserve.worker.models import ARCHITECTURES
+from podserve.worker.models import build_model
 from podserve.worker.parameters import check_all_are_used, list_parameters
 from support import DATA, ROOT, edit_json
 
@@ -40,7 +40,7 @@ def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, cou
     present, spec = {plain_name(tensor) for line in lines for tensor in expand(line)}, spec_of(name)
     assert len(present) == count
     for stage in split_layers(spec, 2):
-        model = ARCHITECTURES[spec.architecture](spec, stage)
+        model = build_model(spec, stage)
         wanted = {tensor for parameter in list_parameters(model, present) for tensor in parameter.tensors()}
         assert wanted <= present
         check_all_are_used(model, wanted, present)

@@ -11,7 +11,7 @@ from podserve.config.families import describe
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import GIB, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
-from podserve.worker.models import ARCHITECTURES
+from podserve.worker.models import build_model
 from podserve.worker.parameters import list_parameters
 from podserve.worker.sharding import Grid, piece_bytes
 from support import CHECKPOINTS, DATA, ROOT
@@ -120,7 +120,7 @@ def test_weight_bytes_are_those_of_the_parameters_that_a_worker_builds(name):
     for changes, stages in itertools.product([{}, biased], [1, 2]):
         spec = describe(config | changes)
         for stage in split_layers(spec, stages):
-            parameters = set(list_parameters(ARCHITECTURES[spec.architecture](spec, stage)))
+            parameters = set(list_parameters(build_model(spec, stage)))
             for grid in grids:
                 held = sum(piece_bytes(parameter.type(grid, jnp.bfloat16)) for parameter in parameters)
                 assert weight_bytes(spec, stage, grid.split, "bfloat16") == held

@@ -7,9 +7,14 @@ import sys
 import time
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
+import safetensors
+
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "checkpoints"
 CHECKPOINTS = sorted(path.parent.name for path in DATA.glob("*/expected.jsonl"))
+QUANTIZED = sorted(path.parent.name for path in DATA.glob("quantized/*/expected.jsonl"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 300
 TOLERANCE = 1e-3
@@ -43,6 +48,14 @@ def copy_checkpoint(name, folder):
     for part in (name, "tokenizer"):
         shutil.copytree(DATA / part, folder, dirs_exist_ok=True)
     return folder
+
+
+def load_tensors(path):
+    """safetensors' own reader for NumPy lacks FP8."""
+    types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "BF16": ml_dtypes.bfloat16, "F32": "f4", "I8": "i1", "U8": "u1"}
+    types |= {"I32": "i4", "I64": "i8"}
+    tensors = safetensors.deserialize(path.read_bytes())
+    return {name: np.frombuffer(it["data"], types[it["dtype"]]).reshape(it["shape"]) for name, it in tensors}
 
 
 def edit_json(path, **changes):

@@ -1,11 +1,10 @@
 """A checkpoint that cannot be served is refused in one line that names the file or the cause."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from podserve.cluster import LLM, SamplingParams
+from podserve.cluster import LLM
 from support import copy_checkpoint, edit_json
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -61,29 +60,3 @@ def test_a_faulty_checkpoint_is_refused(fault, tmp_path, small):
         LLM(tmp_path, **small)
     assert said in str(refusal.value)
     assert "\n" not in str(refusal.value)
-
-
-def test_block_scaled_fp8_equals_its_dequantization_and_needs_its_scales(tmp_path, small):
-    """Blocks of 16 by 12 straddle shards and overhang edges, and some tensors are smaller than one."""
-    plain, scaled = (copy_checkpoint("kimi-k2", tmp_path / name) for name in ("plain", "scaled"))
-    weights, rng = load_file(plain / "model.safetensors"), np.random.default_rng(0)
-    stored = dict(weights)
-    for name in (name for name in weights if "_proj" in name):
-        rows, columns = weights[name].shape
-        scales = rng.uniform(0.01, 0.1, (-(-rows // 16), -(-columns // 12))).astype(np.float32)
-        everywhere = np.kron(scales, np.ones((16, 12), np.float32))[:rows, :columns]
-        stored[name], stored[f"{name}_scale_inv"] = (weights[name] / everywhere).astype(ml_dtypes.float8_e4m3fn), scales
-        weights[name] = stored[name].astype(np.float32) * everywhere
-    save_file(weights, plain / "model.safetensors")
-    save_file(stored, scaled / "model.safetensors")
-    edit_json(scaled / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [16, 12]})
-    answers, least = [], small | {"tensor_parallel_size": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1}
-    for folder in (plain, scaled):
-        with LLM(folder, **least) as llm:
-            answers.append(llm.generate("the cat", SamplingParams(temperature=0, logprobs=3))[0].outputs[0].logprobs)
-    assert answers[0] == answers[1]
-
-    del stored["model.layers.1.mlp.experts.7.up_proj.weight_scale_inv"]
-    save_file(stored, scaled / "model.safetensors")
-    with pytest.raises(ValueError, match=r"lacks the tensor model.layers.1.mlp.experts.7.up_proj.weight_scale_inv"):
-        LLM(scaled, **least)

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from ...config.cuts import Keys
 from ...config.mixers import AttentionSpec
 from ...config.model import Norm
 from ...kernels.ragged import Scoring
 from .basic import Linear, RmsNorm, normalized, weight
 from .batch import Batch
+from .scales import cache_scale, scaled
 
 
 class Attention(nnx.Module):
@@ -21,6 +23,8 @@ class Attention(nnx.Module):
         self.q_norm = RmsNorm(spec.head_dim, norm, "head_dim") if spec.qk_norm else None
         self.k_norm = RmsNorm(spec.head_dim, norm, "head_dim") if spec.qk_norm else None
         self.sinks = weight([spec.per_head(1)], [], ("heads",), precise=True) if spec.sinks else None
+        self.key_scale = cache_scale(Keys(spec.kv_heads, 1), "heads") if spec.fp8_cache else None
+        self.value_scale = cache_scale(Keys(spec.kv_heads, 1), "heads") if spec.fp8_cache else None
 
     @jax.named_scope("attention")
     def __call__(self, x: Float[Array, "tokens embed"], cache: Array, batch: Batch) -> tuple[Array, Array]:
@@ -30,7 +34,11 @@ class Attention(nnx.Module):
         scoring = Scoring(spec.scale or spec.head_dim**-0.5, spec.window, spec.soft_cap, chunked=spec.chunked)
         sinks = None if self.sinks is None else self.sinks[...]
         attend, plan = batch.kernels[spec.cache].attend, batch.plans[spec.cache]
-        attended, cache = attend(*self._positioned(q, k, batch), v, cache, plan, scoring, sinks)
+        q, k = self._positioned(q, k, batch)
+        of_keys, of_values = [self.key_scale], [self.value_scale, self.key_scale]  # Old checkpoints have one for both.
+        q, k, v = scaled(q, of_keys), scaled(k, of_keys, -1), scaled(v, of_values, -1)
+        attended, cache = attend(q, k, v, cache, plan, scoring, sinks)
+        attended = scaled(attended, of_values)
         attended = attended if gate is None else attended * jax.nn.sigmoid(gate)
         (y,) = self.output(attended.reshape(len(x), -1))
         return y, cache

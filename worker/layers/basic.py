@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, Int
 from ...config.cuts import Cut, Even
 from ...config.mlps import Activation, MlpSpec
 from ...config.model import Norm
+from ...kernels import quantized_xla
 from ...kernels.matmul import project
+from ...kernels.quantized import Quantized
 from .. import shards
 from ..sharding import Axes, is_sharded
 
@@ -19,17 +21,25 @@ Size = int | Cut  # A plain number is cut evenly, if its axis is sharded.
 
 
 def weight(
-    rows: Sequence[Size], columns: Sequence[Size], axes: Axes, experts: int = 0, precise: bool = False
+    rows: Sequence[Size],
+    columns: Sequence[Size],
+    axes: Axes,
+    experts: int = 0,
+    precise: bool = False,
+    indexed: bool = False,
+    optional: bool = False,
 ) -> nnx.Param:
     """A parameter still to be loaded. On each shard, it stacks a part for each entry of `rows`.
 
-    With `experts`, a first axis has such a stack for each. One that is `precise` is float32 in any model.
+    With `experts`, a first axis has such a stack for each. One that is `precise` is float32 in any model. A layer
+    takes parts of one that is `indexed`, so no kernel may rearrange it. An `optional` one is None if it is not stored.
     """
     parts, others = (
         tuple(Even(size) if isinstance(size, int) else size for size in sizes) for sizes in (rows, columns)
     )
     unloaded = jax.ShapeDtypeStruct((), jnp.float32)
-    return nnx.Param(unloaded, axes=axes, parts=parts, columns=others, experts=experts, precise=precise)
+    kind = {"experts": experts, "precise": precise, "indexed": indexed, "optional": optional}
+    return nnx.Param(unloaded, axes=axes, parts=parts, columns=others, **kind)
 
 
 def unstack(y: Array, parts: Sequence[Cut], count: int) -> list[Array]:
@@ -46,28 +56,30 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Float[Array, "tokens outputs"]]:
         split_outputs, split_inputs = map(is_sharded, self.weight.axes)
-        y = project(x, self.weight[...])
+        y = project(x, self.weight.get_value())
         y = shards.total(y) if split_inputs else y
         y = y if self.bias is None else y + self.bias[...]
         return unstack(y, self.weight.parts, shards.count() if split_outputs else 1)
 
     def partial(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """This shard's part of the total, for a caller that has more to add before the all-reduce."""
-        y = project(x, self.weight[...])
+        y = project(x, self.weight.get_value())
         return y if self.bias is None else y + shards.once(self.bias[...])
 
 
 class Embedding(nnx.Module):
     def __init__(self, vocabulary: Cut, embed: int) -> None:
         self.vocab_size = vocabulary.size
-        self.weight = weight([vocabulary], [embed], ("vocab", "embed"))
+        self.weight = weight([vocabulary], [embed], ("vocab", "embed"), indexed=True)
 
     def __call__(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens embed"]:
-        return shards.look_up(self.weight[...], tokens)
+        if isinstance(table := self.weight.get_value(), Quantized):
+            return shards.total(quantized_xla.rows(table, shards.own(tokens, table.format.outputs)))
+        return shards.look_up(table, tokens)
 
     def logits(self, x: Float[Array, "tokens embed"], scale: float, cap: float | None) -> Float[Array, "tokens vocab"]:
         """For this shard's part of the vocabulary. Padding gets no chance, and stays finite."""
-        logits = project(x, self.weight[...], jnp.float32) * scale
+        logits = project(x, self.weight.get_value(), jnp.float32) * scale
         logits = cap * jnp.tanh(logits / cap) if cap else logits
         if (width := logits.shape[1]) * shards.count() == self.vocab_size:
             return logits

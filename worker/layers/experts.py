@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from ...config.cuts import Cut, Even
 from ...config.mlps import ExpertsSpec, Routing
 from ...kernels.matmul import project
+from ...kernels.quantized import Quantized
 from .. import shards
 from ..shards import RANKS
 from .basic import ACTIVATIONS, Linear, Mlp, weight
@@ -26,7 +27,7 @@ class Router(nnx.Module):
         self.correction = weight([count], [], ("choices",), precise=True) if routing.corrected else None
 
     def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        routing, logits = self.routing, project(x, self.weight[...], jnp.float32)
+        routing, logits = self.routing, project(x, self.weight.get_value(), jnp.float32)
         logits = logits if self.bias is None else logits + self.bias[...]
         scores = jax.nn.softmax(logits) if routing.scores == "softmax" else jax.nn.sigmoid(logits)
         # Logits keep their order where scores round to 0 or 1.
@@ -53,7 +54,8 @@ class GroupedLinear(nnx.Module):
         self.bias = weight(outputs, [], ("experts", axes[0]), experts=count) if bias else None
 
     def __call__(self, x: Array, experts: Int[Array, " rows"], sizes: Int[Array, " held"], batch: Batch) -> Array:
-        y = batch.grouped_matmul(x, self.weight[...], sizes)
+        matrices = self.weight.get_value()
+        y = (matrices.kernel.grouped if isinstance(matrices, Quantized) else batch.grouped_matmul)(x, matrices, sizes)
         if self.bias is None:
             return y
         bias = self.bias[...].at[experts].get(mode="clip")
@@ -69,7 +71,7 @@ class Routed(nnx.Module):
 
     def __call__(self, x: Array, chosen: Int[Array, "tokens k"], weights: Array, batch: Batch) -> Array:
         """What this device's experts, or its slices of them, add to each token."""
-        held, per_token = len(self.up.weight[...]), chosen.shape[1]
+        held, per_token = self.spec.held(batch.split)[0], chosen.shape[1]
         local = chosen.ravel() - (lax.axis_index((RANKS, shards.AXIS)) * held if batch.split.spread else 0)
         local = jnp.where((local >= 0) & (local < held), local, held)  # Padding and others' rows are sorted last.
         experts, order = lax.sort((local, jnp.arange(chosen.size)), num_keys=1)

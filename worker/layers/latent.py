@@ -7,11 +7,36 @@ from jaxtyping import Array, Float
 
 from ...config.mixers import LatentSpec
 from ...config.model import Norm
+from ...kernels import quantized_xla
+from ...kernels.quantized import Quantized
 from ...kernels.ragged import Scoring
 from .basic import Linear, RmsNorm, weight
 from .batch import Batch
+from .scales import cache_scale, scaled
 
 INNER_NORM = Norm(1e-6)  # In transformers, these norms do not follow the config.
+
+
+class Expansion(nnx.Module):
+    """From a latent to each head's keys and values. Its products run head by head, with unquantized activations."""
+
+    def __init__(self, spec: LatentSpec) -> None:
+        self.spec, outputs = spec, spec.per_head(spec.plain_dim + spec.value_dim)
+        self.weight = weight([outputs], [spec.latent], ("heads", "latent"), indexed=True)
+
+    def absorb(self, q: Float[Array, "tokens heads plain_dim"]) -> Float[Array, "tokens heads latent"]:
+        strips = (strip[:, : self.spec.plain_dim] for strip in self._strips(q))
+        return jnp.concatenate([jnp.einsum("thd,hdl->thl", q, strip) for strip in strips], axis=-1)
+
+    def values(self, attended: Float[Array, "tokens heads latent"]) -> Float[Array, "tokens heads value_dim"]:
+        strips = [strip[:, self.spec.plain_dim :] for strip in self._strips(attended)]
+        parts = zip(jnp.split(attended, len(strips), axis=-1), strips, strict=True)
+        return jnp.stack([jnp.einsum("thl,hdl->thd", *part) for part in parts]).sum(axis=0)
+
+    def _strips(self, x: Array) -> list[Float[Array, "heads outputs some_latent"]]:
+        matrix = self.weight.get_value()
+        strips = quantized_xla.strips(matrix, x.dtype) if isinstance(matrix, Quantized) else [matrix]
+        return [strip.reshape(x.shape[1], -1, strip.shape[1]) for strip in strips]
 
 
 class LatentAttention(nnx.Module):
@@ -24,7 +49,8 @@ class LatentAttention(nnx.Module):
         self.q = None if rank else Linear(embed, [queries], ("heads", "embed"))
         self.kv_down = Linear(embed, [spec.latent, spec.rope_dim], ("latent", "embed"))
         self.kv_norm = RmsNorm(spec.latent, INNER_NORM, "latent")
-        self.kv_up = weight([spec.per_head(spec.plain_dim + spec.value_dim)], [spec.latent], ("heads", "latent"))
+        self.kv_up = Expansion(spec)
+        self.key_scale = cache_scale(1, "latent") if spec.fp8_cache else None
         self.output = Linear(spec.per_head(spec.value_dim), [embed], ("embed", "heads"))
 
     @jax.named_scope("attention")
@@ -33,11 +59,11 @@ class LatentAttention(nnx.Module):
         (q,) = self.q(x) if self.q else self.q_up(self.q_norm(*self.q_down(x)))  # type: ignore[misc]
         q_plain, q_rope = jnp.split(q.reshape(len(x), -1, spec.plain_dim + spec.rope_dim), [spec.plain_dim], axis=-1)
         latent, k_rope = (part[:, None] for part in self.kv_down(x))
-        to_keys, to_values = jnp.split(self.kv_up[...].reshape(q_plain.shape[1], -1, spec.latent), [spec.plain_dim], 1)
 
-        q = jnp.concatenate([jnp.einsum("thd,hdl->thl", q_plain, to_keys), batch.rotate(q_rope, spec.rope)], axis=-1)
+        q = jnp.concatenate([self.kv_up.absorb(q_plain), batch.rotate(q_rope, spec.rope)], axis=-1)
         k = jnp.concatenate([self.kv_norm(latent), batch.rotate(k_rope, spec.rope)], axis=-1)
+        q, k = scaled(q, [self.key_scale]), scaled(k, [self.key_scale], -1)
         scoring = Scoring(spec.scale, latent=spec.latent)
         attended, cache = batch.kernels[spec.cache].attend(q, k, None, cache, batch.plans[spec.cache], scoring)
-        (y,) = self.output(jnp.einsum("thl,hdl->thd", attended, to_values).reshape(len(x), -1))
+        (y,) = self.output(self.kv_up.values(scaled(attended, [self.key_scale])).reshape(len(x), -1))
         return y, cache

@@ -68,7 +68,8 @@ class GatedDeltaNet(nnx.Module):
         self.spec = spec
         heads, values, keys = spec.per_head(1), spec.per_head(spec.value_dim), spec.per_group(spec.key_dim)
         packed = spec.per_group(2 * (keys.size + values.size) // spec.groups)
-        self.inputs = Linear(embed, [packed, spec.per_head(2)], ("heads", "embed"))
+        self.inputs = Linear(embed, [packed], ("heads", "embed"))
+        self.gates = Linear(embed, [spec.per_head(2)], ("heads", "embed"))
         self.convolution = Convolution([keys, keys, values], spec.taps, bias=False)
         self.step_bias, self.log_rate = (weight([heads], [], ("heads",), precise=True) for _ in range(2))
         self.norm = RmsNorm(spec.value_dim, Norm(norm.epsilon), "head_dim")
@@ -77,7 +78,7 @@ class GatedDeltaNet(nnx.Module):
     @jax.named_scope("gated delta")
     def __call__(self, x: Float[Array, "tokens embed"], state: State, batch: Batch) -> tuple[Array, State]:
         spec, (recent, matrices), tokens = self.spec, state, len(x)
-        packed, gates = self.inputs(x)
+        (packed,), (gates,) = self.inputs(x), self.gates(x)
         gates = gates.astype(jnp.float32).reshape(tokens, -1, 2, spec.heads // spec.groups)
         strength, step = (gates[:, :, part].reshape(tokens, -1) for part in range(2))
         ends = [spec.key_dim, 2 * spec.key_dim, 2 * spec.key_dim + gates.shape[-1] * spec.value_dim]

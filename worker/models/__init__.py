@@ -1,24 +1,13 @@
-"""One file for each architecture that `config/families` names."""
+"""A model is a stack of layers of one kind. An architecture whose layer is not the usual one has a file here."""
 
-from .decoder import Decoder
-from .deepseek import DeepSeek
-from .gemma import Gemma
-from .gpt_oss import GptOss
-from .granite import Granite
-from .llama import Llama
-from .llama4 import Llama4
-from .mixtral import Mixtral
-from .nemotron_h import NemotronH
-from .qwen3_next import Qwen3Next
+from ...config.model import ModelSpec
+from ...config.stages import Stage
+from .decoder import Decoder, Layer
+from .gemma import GemmaLayer
+from .nemotron_h import NemotronLayer
 
-ARCHITECTURES: dict[str, type[Decoder]] = {
-    "deepseek": DeepSeek,
-    "gemma": Gemma,
-    "gpt_oss": GptOss,
-    "granite": Granite,
-    "llama": Llama,
-    "llama4": Llama4,
-    "mixtral": Mixtral,
-    "nemotron_h": NemotronH,
-    "qwen3_next": Qwen3Next,
-}
+LAYERS: dict[str, type] = {"gemma": GemmaLayer, "nemotron_h": NemotronLayer}
+
+
+def build_model(spec: ModelSpec, stage: Stage) -> Decoder:
+    return Decoder(spec, stage, LAYERS.get(spec.architecture, Layer))

@@ -1,7 +1,5 @@
 """What all decoders have: an embedding, a stack of layers, a norm and a head. A stage builds its part of them."""
 
-from typing import ClassVar
-
 import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -11,7 +9,6 @@ from ...config.stages import Stage
 from ..layers import make_mixer, make_mlp
 from ..layers.basic import Embedding, RmsNorm
 from ..layers.batch import Batch, Cache
-from .names import ENDS, Names
 
 
 class Layer(nnx.Module):
@@ -29,16 +26,11 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    LAYER: ClassVar[type] = Layer
-    NAMES: ClassVar[Names] = ENDS
-    # Tensors that a checkpoint may hold and the model need not use.
-    SKIPPED: ClassVar[tuple[str, ...]] = ("*.rotary_emb.inv_freq",)
-
-    def __init__(self, spec: ModelSpec, stage: Stage) -> None:
+    def __init__(self, spec: ModelSpec, stage: Stage, layer: type) -> None:
         self.spec, self.stage = spec, stage
         if stage.first:
             self.embedding = Embedding(spec.vocabulary, spec.embed)
-        self.layers = nnx.List([self.LAYER(spec, spec.layers[index]) for index in stage.layers])
+        self.layers = nnx.List([layer(spec, spec.layers[index]) for index in stage.layers])
         if stage.last:
             self.norm = RmsNorm(spec.embed, spec.norm)
             self.head = Embedding(spec.vocabulary, spec.embed)  # If it is tied, the loader gives both one array.

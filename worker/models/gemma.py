@@ -6,14 +6,6 @@ from ...config.model import LayerSpec, ModelSpec
 from ..layers.basic import RmsNorm
 from ..layers.batch import Batch, Cache
 from .decoder import Layer
-from .llama import Llama
-from .names import in_layers
-
-NORMS = {
-    "after_mixer": "post_attention_layernorm",
-    "before_mlp": "pre_feedforward_layernorm",
-    "after_mlp": "post_feedforward_layernorm",
-}
 
 
 class GemmaLayer(Layer):
@@ -25,9 +17,3 @@ class GemmaLayer(Layer):
         attended, cache = self.mixer(self.before_mixer(x), cache, batch)
         x += self.after_mixer(attended)
         return x + self.after_mlp(self.mlp(self.before_mlp(x), batch)), cache
-
-
-class Gemma(Llama):
-    LAYER = GemmaLayer
-    NAMES = Llama.NAMES | in_layers(NORMS)
-    SKIPPED = (*Llama.SKIPPED, "*vision_tower.*", "*multi_modal_projector.*")

@@ -1,0 +1,87 @@
+"""What `--quantization` takes: the name of a preset, or Qwix's rules."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from .errors import SetupError, suggest
+from .schemes import FP4, FP8, SHORT_NAMES, Scheme
+
+PRESETS = {
+    "fp8": Scheme(FP8, FP8),
+    "w8a8-int8": Scheme("int8", "int8"),
+    "int8": Scheme("int8"),
+    "w8a16-fp8": Scheme(FP8),
+    "int4": Scheme("int4", tile=128, scales="bfloat16"),
+    "fp4": Scheme(FP4, tile=32, scales="bfloat16"),
+    "deepseek-mixed": Scheme(FP8, FP8, scales="bfloat16"),
+    "none": None,
+}
+MIXED_EXPERTS = Scheme(FP4, FP8, 256, "bfloat16")  # what deepseek-mixed gives the routed and the shared experts
+METHODS = ("compressed-tensors", "mxfp4")  # vLLM takes these too, and they only confirm what the checkpoint says.
+
+_long_name = BeforeValidator(lambda name: next((long for long, short in SHORT_NAMES.items() if short == name), name))
+
+
+class Rule(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    module_path: str = ".*"
+    weight_qtype: Annotated[Literal["int8", "float8_e4m3fn", "int4", "float4_e2m1fn"] | None, _long_name] = None
+    act_qtype: Annotated[Literal["int8", "float8_e4m3fn"] | None, _long_name] = None
+    tile_size: int | None = Field(None, ge=2, strict=True)
+    scale_dtype: Literal["float32", "bfloat16"] = "float32"
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.weight_qtype and Scheme(self.weight_qtype, self.act_qtype, self.tile_size, self.scale_dtype)
+
+    def matches(self, module: str) -> bool:
+        """Qwix writes paths with slashes, and checkpoints with dots."""
+        return any(re.fullmatch(self.module_path, path) for path in (module, module.replace(".", "/")))
+
+
+def read_choice(choice: Any) -> str | tuple[Rule, ...] | None:
+    """A file is read at once, and its rules travel with the settings: the hosts may not have it."""
+    if choice is None or choice in (*PRESETS, *METHODS):
+        return choice
+    if not isinstance(choice, str | Path):
+        return _parse(choice)
+    if not re.search(r"[./]", str(choice)) and not Path(str(choice)[:255]).is_file():
+        hint = suggest(str(choice), PRESETS)
+        raise SetupError(f"{choice} is not supported.{hint} Give {', '.join(PRESETS)}, or a YAML file of rules")
+    try:
+        return _parse(yaml.safe_load(Path(choice).expanduser().read_bytes()))
+    except (OSError, yaml.YAMLError) as error:
+        raise SetupError(f"Cannot read {choice}: {' '.join(str(error).split())}") from None
+
+
+def _parse(content: Any) -> tuple[Rule, ...]:
+    """A list, alone or under `rules`. tpu-inference's files have that under `qwix`, beside a `scale_dtype` for all."""
+    content, shared = content.get("qwix", content) if isinstance(content, dict) else content, {}
+    if isinstance(content, dict):
+        if unknown := content.keys() - {"rules", "scale_dtype", "use_abstract_model"}:
+            raise SetupError(f"{min(map(str, unknown))} is not known here. List the rules under `rules`")
+        content, shared = content.get("rules"), {key: content[key] for key in content.keys() & {"scale_dtype"}}
+    if not (content and isinstance(content, list | tuple)):
+        raise SetupError("Give a list of rules, such as [{module_path: '.*', weight_qtype: int8}]")
+    return tuple(_parse_rule(number, rule, shared) for number, rule in enumerate(content, 1))
+
+
+def _parse_rule(number: int, fields: Any, shared: dict[str, Any]) -> Rule:
+    try:
+        rule = Rule.model_validate(shared | fields if isinstance(fields, dict) else fields)
+        re.compile(rule.module_path)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = "".join(f", {key}" for key in problem["loc"][:1])
+        unknown = f"not known. A rule has {', '.join(Rule.model_fields)}"
+        raise SetupError(f"rule {number}{key}: {unknown if 'extra' in problem['type'] else problem['msg']}") from None
+    except re.error as error:
+        raise SetupError(f"rule {number}, module_path: it is no regular expression ({error})") from None
+    if rule.act_qtype and not rule.weight_qtype:
+        raise SetupError(f"rule {number} has an act_qtype, which needs a weight_qtype")
+    return rule

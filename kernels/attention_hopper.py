@@ -14,15 +14,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from .attention_hopper_tiles import (
+    FP8,
     KEYS,
-    SWIZZLED,
     Plan,
     Ref,
     Tile,
     attend_tiles,
     cache_obstacle,
+    operand,
     product,
+    shared,
     staged_product,
+    widen,
 )
 from .attention_hopper_tiles import plan as plan
 from .attention_xla import cache_shape as cache_shape
@@ -45,7 +48,8 @@ class KeysAndValues:
     """A stream of items: item 2n is round n's keys, and item 2n + 1 its values."""
 
     def __init__(self, tile: Tile, q: list[Ref], pieces: Ref, ring: Ref, arrived: Ref, *, staged: bool) -> None:
-        self._tile, self._pieces, self.ring, self._arrived = tile, pieces, ring, arrived
+        self._tile, self._pieces, self._ring, self._arrived = tile, pieces, ring, arrived
+        self.outlet = ring.at[0]
         self._planes, self._multiply = 2 * q[0].shape[0], staged_product if staged else product
         for item in range(RING):
             self._fetch(item)
@@ -60,11 +64,11 @@ class KeysAndValues:
             for part in range(0, KEYS, piece):
                 key = tile.first_key + lax.div(item, 2) * KEYS + part
                 source = self._pieces.at[tile.piece(key, self._planes, plane)]
-                plgpu.copy_gmem_to_smem(source, self.ring.at[buffer, pl.ds(part, piece)], self._arrived.at[buffer])
+                plgpu.copy_gmem_to_smem(source, self._ring.at[buffer, pl.ds(part, piece)], self._arrived.at[buffer])
 
     def _wait(self, item: Array) -> Ref:
         plgpu.barrier_wait(self._arrived.at[lax.rem(item, RING)])
-        return self.ring.at[lax.rem(item, RING)]
+        return self._ring.at[lax.rem(item, RING)]
 
     def products(self, index: Array) -> Array:
         products = self._multiply(self._queries, self._wait(2 * index).transpose((1, 0)))
@@ -76,6 +80,29 @@ class KeysAndValues:
 
     def release(self, index: Array) -> None:
         self._fetch(2 * index + 1 + RING)
+
+
+class WidenedKeysAndValues(KeysAndValues):
+    """The same from an FP8 cache. An item leaves the ring as soon as it has been widened."""
+
+    def __init__(self, *arguments: Ref, staged: bool) -> None:
+        *common, wide = arguments
+        super().__init__(*common, staged=staged)
+        self.outlet = wide
+
+    def _widened(self, item: Array) -> Ref:
+        widen(self._wait(item), self.outlet)
+        self._fetch(item + RING)
+        return self.outlet
+
+    def products(self, index: Array) -> Array:
+        return self._multiply(self._queries, self._widened(2 * index).transpose((1, 0)))
+
+    def values(self, index: Array) -> Ref:
+        return self._widened(2 * index + 1)
+
+    def release(self, index: Array) -> None:
+        pass
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -91,13 +118,15 @@ def attend(
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     tokens, kv_heads, head_dim = k.shape
     cache = write(cache, k, v, plan.block, plan.place)
-    rows = q.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
+    rows = operand(q, cache).reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     # When queries and weights have one shape and both come from registers, every round but the first is wrong.
-    stream = functools.partial(KeysAndValues, staged=interpret or head_dim == KEYS)
+    kind = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
+    stream = functools.partial(kind, staged=interpret or head_dim == KEYS)
     scratch = [
-        plgpu.SMEM((RING, KEYS, head_dim), q.dtype, transforms=SWIZZLED),
+        shared((RING, KEYS, head_dim), cache.dtype),
         plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
+        *([shared((KEYS, head_dim), rows.dtype)] if cache.dtype == FP8 else []),
     ]
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1)
     out = attend_tiles(stream, scratch, [rows], cache, plan, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
-    return out.reshape(q.shape), cache
+    return out.reshape(q.shape).astype(q.dtype), cache

@@ -5,6 +5,7 @@ share a tile, in the place of two heads: both compute its scores, and each sums 
 three parts: the block's own half, which is also its value, the other half, and the rotary channels.
 
 The queries stay in shared memory. With two rounds of keys they take 3 * 72 KiB, of the 227 that a block may have.
+Two rounds in FP8 and one widened take as much.
 """
 
 import functools
@@ -16,7 +17,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from .attention_hopper_tiles import KEYS, ROWS, SWIZZLED, Plan, Ref, Tile, attend_tiles, cache_obstacle
+from .attention_hopper_tiles import (
+    FP8,
+    KEYS,
+    ROWS,
+    Plan,
+    Ref,
+    Tile,
+    attend_tiles,
+    cache_obstacle,
+    operand,
+    shared,
+    widen,
+)
 from .attention_hopper_tiles import plan as plan
 from .attention_xla import cache_shape as cache_shape
 from .attention_xla import write as write
@@ -42,7 +55,7 @@ class Latents:
         self, tile: Tile, q: list[Ref], pieces: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
     ) -> None:
         self._tile, self._pieces, self._rings, self._queries, self._arrived = tile, pieces, rings, queries, arrived
-        self.ring = rings[0]
+        self.outlet = rings[0].at[0]
         for index in range(RING):
             self._fetch(index)
         halves, rotary = q
@@ -64,22 +77,47 @@ class Latents:
                     source = self._pieces.at[number, :, columns]
                     plgpu.copy_gmem_to_smem(source, ring.at[buffer, pl.ds(part, piece)], self._arrived.at[buffer])
 
-    def products(self, index: Array) -> Array:
+    def _keys(self, index: Array) -> list[Ref]:
         buffer = lax.rem(index, RING)
         plgpu.barrier_wait(self._arrived.at[buffer])
+        return [ring.at[buffer] for ring in self._rings]
+
+    def products(self, index: Array) -> Array:
+        parts = self._keys(index)
 
         def run(sum_: Ref) -> Array:
-            for queries, ring in zip(self._queries, self._rings, strict=True):
-                plgpu.wgmma(sum_, queries, ring.at[buffer].transpose((1, 0)))
+            for queries, keys in zip(self._queries, parts, strict=True):
+                plgpu.wgmma(sum_, queries, keys.transpose((1, 0)))
             return sum_[...]
 
         return pl.run_scoped(run, plgpu.ACC((ROWS, KEYS), jnp.float32))
 
     def values(self, index: Array) -> Ref:
-        return self.ring.at[lax.rem(index, RING)]
+        return self._rings[0].at[lax.rem(index, RING)]
 
     def release(self, index: Array) -> None:
         self._fetch(index + RING)
+
+
+class WidenedLatents(Latents):
+    """The same from an FP8 cache. A round leaves the rings as soon as it has been widened."""
+
+    def __init__(self, *arguments: Ref) -> None:
+        *common, wide = arguments
+        super().__init__(*common)
+        self.outlet, self._wide = wide[0], wide
+
+    def _keys(self, index: Array) -> list[Ref]:
+        for narrow, wide in zip(super()._keys(index), self._wide, strict=True):
+            widen(narrow, wide)
+        self._fetch(index + RING)
+        return self._wide
+
+    def values(self, index: Array) -> Ref:
+        return self._wide[0]
+
+    def release(self, index: Array) -> None:
+        pass
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -94,12 +132,16 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
     cache = write(cache, k, v, plan.block, plan.place)
-    rows = [q[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), q[..., LATENT:].reshape(1, -1, ROTARY)]
+    queries = operand(q, cache)
+    rows = [queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), queries[..., LATENT:].reshape(1, -1, ROTARY)]
     scratch = [
-        [plgpu.SMEM((RING, KEYS, width), q.dtype, transforms=SWIZZLED) for width in PARTS],
-        [plgpu.SMEM((ROWS, width), q.dtype, transforms=SWIZZLED) for width in PARTS],
+        [shared((RING, KEYS, width), cache.dtype) for width in PARTS],
+        [shared((ROWS, width), queries.dtype) for width in PARTS],
         plgpu.Barrier(num_arrivals=len(PARTS) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
     ]
+    if cache.dtype == FP8:
+        scratch.append([shared((KEYS, width), queries.dtype) for width in PARTS])
+    stream = WidenedLatents if cache.dtype == FP8 else Latents
     sinks = None if sinks is None else sinks[None]
-    halves = attend_tiles(Latents, scratch, rows, cache, plan, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
-    return halves.swapaxes(1, 2).reshape(*q.shape[:2], LATENT), cache
+    halves = attend_tiles(stream, scratch, rows, cache, plan, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
+    return halves.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype), cache

@@ -4,6 +4,9 @@ Queries are flattened to rows, one for each (token, head of a group), and each s
 into tiles of 64. A tile may begin in the middle of a token, so any group size fills it. One thread block
 takes one tile and one head, and a kernel's `Stream` brings it 64 keys and their values in each round.
 A small batch cannot fill the chip, so its contexts are also split, and the parts merged afterwards.
+
+A wgmma takes two operands of one width, and queries and weights must not be rounded to FP8. So an FP8 cache is widened
+on its way through shared memory. It becomes float16, which takes one instruction for a pair where bfloat16 takes four.
 """
 
 import functools
@@ -18,7 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, starts, unpack
+from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, saturated, starts, unpack
 
 ROWS = 64  # the height of one wgmma
 KEYS = 64
@@ -27,6 +30,8 @@ MOST_SPLITS = 16
 LOG2_E = math.log2(math.e)
 WGMMA = plgpu.Layout.WGMMA
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+SWIZZLED_FP8 = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64))  # type: ignore[abstract]
+FP8 = jnp.float8_e4m3fn
 
 Ref = Any
 Softmax = tuple[Array, Array, Array]  # weighted values, the highest score, and the sum of weights
@@ -43,8 +48,8 @@ class Plan(NamedTuple):
 
 
 def cache_obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
-    if dtype != jnp.bfloat16:
-        return f"it needs bfloat16, not {dtype}"
+    if dtype not in (jnp.bfloat16, FP8):
+        return f"it needs a cache of bfloat16 or float8_e4m3fn, not {dtype}"
     if geometry.block_size not in (16, 32) and geometry.block_size % KEYS:
         return f"it needs a --block-size of 16, 32 or a multiple of {KEYS}, not {geometry.block_size}"
     return None
@@ -73,6 +78,23 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     )
 
 
+def operand(q: Array, cache: Array) -> Array:
+    """The queries in the type that they are multiplied in."""
+    return saturated(q, jnp.float16) if cache.dtype == FP8 else q
+
+
+def shared(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    return plgpu.SMEM(shape, dtype, transforms=SWIZZLED_FP8 if dtype == FP8 else SWIZZLED)
+
+
+def widen(narrow: Ref, wide: Ref) -> None:
+    """Afterwards a wgmma may read `wide`, and a copy may overwrite `narrow`."""
+    # Eight neighbours to a thread, and no bank conflict on either side.
+    layout = plgpu.Layout.SMEM_GMEM_COPY(wide.shape, wide.dtype, swizzle=128)
+    wide[...] = plgpu.load(narrow, layout=layout).astype(wide.dtype)
+    plgpu.commit_smem()
+
+
 def product(a: Array, b: Ref, onto: Array | None = None) -> Array:
     """`onto + a @ b`, with `a` and the sum in registers."""
 
@@ -93,7 +115,7 @@ def staged_product(a: Array, b: Ref, onto: Array | None = None) -> Array:
         plgpu.commit_smem()
         return product(staged, b)
 
-    result = pl.run_scoped(run, plgpu.SMEM(a.shape, a.dtype, transforms=SWIZZLED))
+    result = pl.run_scoped(run, shared(a.shape, a.dtype))
     return result if onto is None else onto + result
 
 
@@ -174,7 +196,7 @@ class Tile:
 class Stream(Protocol):
     """Brings a tile's keys and values through shared memory. Making one starts its first copies."""
 
-    ring: Ref  # [buffers, KEYS, width of the values]. After the last round, the output leaves through it.
+    outlet: Ref  # A buffer of values. After the last round, the output leaves through it.
 
     def products(self, index: Array) -> Array:
         """The queries times a round's keys."""
@@ -205,13 +227,13 @@ def _attend_tile(
     )
     summed, peak, total = lax.fori_loop(0, tile.rounds, step, empty)
     total = jnp.maximum(total, 1e-30)
-    stream.ring[0] = (summed * _per_row(1 / total, summed)).astype(out.dtype)
+    stream.outlet[...] = (summed * _per_row(1 / total, summed)).astype(out.dtype)
     log_total_smem[...] = peak / LOG2_E + jnp.log(total)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(log_total_smem, log_total.at[tile.number, tile.head, tile.split])
     for height, chosen in ((DECODE_ROWS, tile.rows <= DECODE_ROWS), (ROWS, tile.rows > DECODE_ROWS)):
         rows = pl.ds(0, height)
-        source, target = stream.ring.at[0, rows], out.at[tile.number, tile.head, tile.split, rows]
+        source, target = stream.outlet.at[rows], out.at[tile.number, tile.head, tile.split, rows]
         pl.when(chosen)(functools.partial(plgpu.copy_smem_to_gmem, source, target))
     plgpu.wait_smem_to_gmem(0)
 
@@ -244,7 +266,7 @@ def attend_tiles(
     parts, log_totals = plgpu.kernel(
         run,
         out_type=[
-            jax.ShapeDtypeStruct((tiles, heads, splits, ROWS, width), cache.dtype),
+            jax.ShapeDtypeStruct((tiles, heads, splits, ROWS, width), rows[0].dtype),
             jax.ShapeDtypeStruct((tiles, heads, splits, ROWS), jnp.float32),
         ],
         scratch_types=[*scratch, plgpu.SMEM((ROWS,), jnp.float32)],

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
@@ -83,13 +84,15 @@ class Tokens(NamedTuple):
     real: Array
 
 
-def stored(k: Array, v: Array | None, dtype: jnp.dtype) -> list[Array]:
-    """Keys and values as a cache holds them. FP8 saturates, where a plain cast would give NaN."""
-    parts = [k] if v is None else [k, v]
-    if dtype.itemsize > 1:
-        return [x.astype(dtype) for x in parts]
+def saturated(x: Array, dtype: DTypeLike) -> Array:
+    """`x` in a type of less range, where a plain cast would give NaN or infinity."""
     most = float(jnp.finfo(dtype).max)
-    return [x.clip(-most, most).astype(dtype) for x in parts]
+    return x.astype(jnp.float32).clip(-most, most).astype(dtype)
+
+
+def stored(k: Array, v: Array | None, dtype: jnp.dtype) -> list[Array]:
+    """Keys and values as a cache holds them."""
+    return [x.astype(dtype) if dtype.itemsize > 1 else saturated(x, dtype) for x in (k, v) if x is not None]
 
 
 def starts(sizes: Int[Array, " runs"]) -> Int[Array, " runs"]:

@@ -13,6 +13,7 @@ from podserve.kernels.table import choose_attention
 from support.attention import scoring_of, worst_error
 
 ON_GPU = jax.default_backend() == "gpu"
+FP8 = jnp.float8_e4m3fn
 MIXED = [(130, 1), (0, 1), (63, 1), (70, 37), (0, 20)]
 LATENT = functools.partial(Geometry, kv_heads=1, head_dim=576, latent=512)
 CASES = {  # with the soft cap and the batch
@@ -44,10 +45,18 @@ each_case = pytest.mark.parametrize(
         *(pytest.param(*case, id=name, marks=pytest.mark.full) for name, case in RARE_CASES.items()),
     ],
 )
+each_case_and_cache = pytest.mark.parametrize(
+    ("geometry", "soft_cap", "batch", "cache_dtype"),
+    [
+        pytest.param(*case, dtype, id=name + suffix, marks=() if name in quick else pytest.mark.full)
+        for dtype, suffix, quick in ((jnp.bfloat16, "", CASES), (FP8, ", FP8", ("chunks and sinks",)))
+        for name, case in (CASES | RARE_CASES).items()
+    ],
+)
 
 
-def hopper(geometry):
-    kernel, _ = choose_attention(Card("9.0"), geometry, jnp.dtype(jnp.bfloat16))
+def hopper(geometry, cache_dtype):
+    kernel, _ = choose_attention(Card("9.0"), geometry, jnp.dtype(cache_dtype))
     assert kernel is not attention_xla
     return kernel
 
@@ -69,13 +78,14 @@ def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
     assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, seed=seed) < 1e-5
 
 
-@each_case
-def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, monkeypatch):
+@each_case_and_cache
+def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, cache_dtype, monkeypatch):
     if not ON_GPU:  # The interpreter is slow.
         monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 2 if geometry.window else 1)
-    kernel = hopper(geometry)
+    kernel = hopper(geometry, cache_dtype)
     attend = functools.partial(kernel.attend, interpret=not ON_GPU)
-    assert worst_error(kernel, attend, geometry, scoring_of(geometry, soft_cap), batch, jnp.bfloat16) < 0.01
+    scoring = scoring_of(geometry, soft_cap)
+    assert worst_error(kernel, attend, geometry, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
 
 
 @pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
@@ -89,16 +99,18 @@ def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, monkey
     ],
     ids=str,
 )
-def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(geometry):
+@pytest.mark.parametrize("cache_dtype", [jnp.bfloat16, FP8])
+def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(geometry, cache_dtype):
     """No context is split here, so each thread block takes many rounds of keys."""
     batch = [(37 * index, 1) for index in range(70)] + [(1000, 300), (0, 500)]
-    kernel = hopper(geometry)
-    assert worst_error(kernel, kernel.attend, geometry, scoring_of(geometry), batch, jnp.bfloat16) < 0.01
+    kernel = hopper(geometry, cache_dtype)
+    scoring = scoring_of(geometry)
+    assert worst_error(kernel, kernel.attend, geometry, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
 
 
-@each_case
-def test_hopper_kernel_lowers_for_cuda(geometry, soft_cap, batch):
-    kernel = hopper(geometry)
+@each_case_and_cache
+def test_hopper_kernel_lowers_for_cuda(geometry, soft_cap, batch, cache_dtype):
+    kernel = hopper(geometry, cache_dtype)
 
     def step(q, k, cache, spans, table):
         plan = kernel.plan(spans, locate(spans, len(q)), table, len(cache), geometry)
@@ -106,7 +118,7 @@ def test_hopper_kernel_lowers_for_cuda(geometry, soft_cap, batch):
         return kernel.attend(q, k, None if geometry.latent else k, cache, plan, scoring_of(geometry, soft_cap), sinks)
 
     q, k = (jnp.zeros((8, heads, geometry.head_dim), jnp.bfloat16) for heads in (geometry.heads, geometry.kv_heads))
-    cache = jnp.zeros(kernel.cache_shape(4, geometry), jnp.bfloat16)
+    cache = jnp.zeros(kernel.cache_shape(4, geometry), cache_dtype)
     traced = jax.jit(step).trace(q, k, cache, Spans(*jnp.zeros((3, 4), int)), jnp.zeros((4, 4), int))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -122,6 +134,7 @@ class Card:
     ("capability", "head_dim", "block_size", "dtype", "kernel", "said"),
     [
         ("9.0", 128, 64, "bfloat16", attention_hopper, "attention: Mosaic GPU"),
+        ("9.0", 128, 64, FP8, attention_hopper, "attention: Mosaic GPU"),
         ("8.0", 128, 64, "bfloat16", attention_xla, "needs a Hopper GPU"),
         ("9.0", 96, 64, "bfloat16", attention_xla, "not 96"),
         ("9.0", 128, 24, "bfloat16", attention_xla, "--block-size"),

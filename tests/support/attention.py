@@ -14,8 +14,9 @@ def scoring_of(geometry, soft_cap=None):
 
 def dense_attention(q, k, v, scoring, sinks):
     """The last len(q) tokens of one sequence. A sink is one more score, whose weight is then thrown away."""
-    group = q.shape[1] // k.shape[1]
-    scores = np.einsum("qhd,khd->hqk", q, k.repeat(group, 1), optimize=True) * scoring.scale
+    (new, heads, _), kv_heads = q.shape, k.shape[1]
+    queries, keys, values = (x.swapaxes(0, 1).astype(np.float64, order="C") for x in (q, k, v))
+    scores = (queries.reshape(kv_heads, -1, q.shape[2]) @ keys.mT).reshape(heads, new, -1) * scoring.scale
     if scoring.soft_cap:
         scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
@@ -28,7 +29,12 @@ def dense_attention(q, k, v, scoring, sinks):
     scores = np.concatenate([scores, sink], axis=-1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights = (weights / weights.sum(-1, keepdims=True))[..., :-1]
-    return np.einsum("hqk,khd->qhd", weights, v.repeat(group, 1), optimize=True)
+    return (weights.reshape(kv_heads, -1, len(k)) @ values).reshape(heads, new, -1).swapaxes(0, 1)
+
+
+@jax.jit
+def _count_finite(cache):
+    return jnp.isfinite(cache.astype(jnp.float32)).sum()
 
 
 def worst_error(
@@ -47,9 +53,7 @@ def worst_error(
     sinks = (3 + 2 * rng.standard_normal(geometry.heads)).astype(np.float32) if geometry.sinks else None
 
     def normal(tokens, heads, spread=1, dtype=cache_dtype):
-        """Values that the type holds exactly."""
-        values = spread * rng.standard_normal((tokens, heads, geometry.head_dim))
-        return values.astype(dtype).astype(np.float64)
+        return (spread * rng.standard_normal((tokens, heads, geometry.head_dim), np.float32)).astype(dtype)
 
     old, fresh, expected = [], [], []
     for slot, (cached, new) in zip(slots, batch, strict=False):
@@ -65,10 +69,9 @@ def worst_error(
         expected.append(dense_attention(q, k, k[..., : scoring.latent] if scoring.latent else v, scoring, sinks))
 
     k, v, block, place = map(np.concatenate, zip(*old, strict=True))
-    cache = jnp.asarray(np.full(kernel.cache_shape(blocks, geometry), np.nan, cache_dtype))
+    cache = jnp.full(kernel.cache_shape(blocks, geometry), np.nan, cache_dtype)
     if len(block):
-        v = None if scoring.latent else v.astype(dtype)
-        cache = jax.jit(kernel.write)(cache, k.astype(dtype), v, block, place)
+        cache = jax.jit(kernel.write)(cache, k, None if scoring.latent else v, block, place)
     q, k, v = (
         jnp.asarray(np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), constant_values=np.nan), dtype)
         for parts in zip(*fresh, strict=True)
@@ -79,7 +82,7 @@ def worst_error(
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
         out, written = attend(q, k, None if scoring.latent else v, cache, make_plan(spans, table), scoring, sinks)
 
-    filled = np.isfinite(np.asarray(written, np.float32)).sum()
+    filled = int(_count_finite(written))
     entry = cache.shape[-1] if scoring.latent else 2 * geometry.kv_heads * geometry.head_dim
     assert filled == (len(block) + counts.sum()) * entry
     expected = np.concatenate(expected)

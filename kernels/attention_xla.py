@@ -69,11 +69,16 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     )
 
 
+def _held(cache: Array) -> jnp.dtype:
+    """FP8 may come as bytes, since XLA on a CPU would widen all of the cache to touch a part."""
+    return jnp.dtype(jnp.float8_e4m3fn) if cache.dtype == jnp.uint8 else cache.dtype
+
+
 def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
     """Store each token's keys and values in a `[blocks, planes, block_size, head_dim]` cache."""
     _, planes, block_size, head_dim = cache.shape
     rows = (block[:, None] * planes + jnp.arange(planes)) * block_size + place[:, None]
-    fresh = jnp.stack(stored(k, v, cache.dtype), axis=2).reshape(-1, head_dim)
+    fresh = jnp.stack(stored(k, v, _held(cache)), axis=2).reshape(-1, head_dim).view(cache.dtype)
     # Seen as rows, the scatter runs in place. With its four axes XLA would transpose the whole cache.
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
@@ -97,7 +102,7 @@ def _attend_tile(
     def gather(blocks: Int[Array, "lanes blocks"], half: int) -> Float[Array, "lanes kv_heads keys head_dim"]:
         plane = blocks[:, None] * planes + jnp.arange(half, planes, planes // kv_heads)[:, None]
         pieces = cache.reshape(-1, block_size, head_dim).at[plane].get(mode="clip")
-        return pieces.reshape(lanes, kv_heads, keys, head_dim).astype(q.dtype)
+        return pieces.reshape(lanes, kv_heads, keys, head_dim).view(_held(cache)).astype(q.dtype)
 
     def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         summed, peak, total = carry

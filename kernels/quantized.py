@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 QUANTIZED = (  # a name, a module and a platform; the first that applies is taken
     ("Pallas TPU", "quantized_tpu", "tpu"),
+    ("XLA, in bands", "quantized_cpu", "cpu"),
     ("XLA reference", "quantized_xla", None),
 )
 REFERENCE = "quantized_xla"
@@ -91,6 +92,11 @@ def choose_quantized(device: jax.Device, format: Format, dtype: jnp.dtype) -> tu
         else:
             return module, name + passed_over
     raise LookupError(f"No quantized matmul applies{passed_over}.")
+
+
+def unarranged(device: jax.Device) -> str:
+    """The module for a matrix of which a layer takes parts, with the functions of the reference."""
+    return "quantized_cpu" if device.platform == "cpu" else REFERENCE
 
 
 def arrange(codes: Array, scales: Float[Array, "*experts outputs groups"], format: Format, module: str) -> Quantized:

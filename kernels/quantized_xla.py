@@ -4,6 +4,7 @@ Values are `[*experts, outputs, inputs]` and scales `[*experts, groups, outputs]
 of each half of a row, so that unpacking interleaves nothing.
 """
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -15,6 +16,8 @@ from jaxtyping import Array, Float, Int
 
 from . import grouped_xla, matmul
 from .quantized import Format, Quantized, quantize_activations, rounded_activations
+
+BAND = 2**18  # weights, which stay in a CPU's cache once they are widened
 
 
 def obstacle(device: jax.Device, format: Format, dtype: jnp.dtype) -> None:
@@ -33,7 +36,7 @@ def widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
     if format.bits == 4:
         codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : format.inputs]
         values = lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(format.weights))
-    return values.astype(dtype)
+    return (values.view(format.weights) if format.bits == 8 else values).astype(dtype)
 
 
 def dequantize(matrix: Quantized, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
@@ -54,21 +57,29 @@ def strips(matrix: Quantized, dtype: DTypeLike) -> list[Float[Array, "outputs gr
 
 
 def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Float[Array, "tokens outputs"]:
-    format = matrix.format
-    if format.groups > 1:
-        return matmul.project(rounded_activations(x, format), dequantize(matrix, x.dtype), dtype)
-
-    def widening(x: Array, matrix: Quantized) -> Array:
-        y = matmul.project(rounded_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
-        return (y * matrix.scales).astype(dtype)
-
-    def narrow(x: Array, matrix: Quantized) -> Array:
+    """A GPU and a TPU widen the values within the product, if each output has one scale."""
+    if (format := matrix.format).groups > 1:
+        return in_bands(x, matrix, dtype)
+    if format.activations == format.weights:
         weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
         return qwix.dot_general(quantize_activations(x, format), weights, (((1,), (1,)), ((), ()))).astype(dtype)
+    y = matmul.project(rounded_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
+    return (y * matrix.scales).astype(dtype)
 
-    if format.activations != format.weights:
-        return widening(x, matrix)
-    return lax.platform_dependent(x, matrix, cpu=widening, default=narrow)
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def in_bands(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Array:
+    """Widen a few outputs at a time. Without a loop, XLA would begin a step by widening all of the model."""
+    x, outputs = rounded_activations(x, matrix.format), matrix.format.outputs
+    height = -(-outputs // min(max(outputs * matrix.format.inputs // (BAND * -(-len(x) // 64)), 2), outputs))
+
+    def fill(band: Array, y: Array) -> Array:
+        values = lax.dynamic_slice_in_dim(matrix.values, band * height, height)
+        scales = lax.dynamic_slice_in_dim(matrix.scales, band * height, height, axis=1)
+        weights = dequantize(replace(matrix, values=values, scales=scales), x.dtype)
+        return lax.dynamic_update_slice_in_dim(y, matmul.project(x, weights, dtype), band * height, axis=1)
+
+    return lax.fori_loop(0, -(-outputs // height), fill, jnp.zeros((len(x), outputs), dtype))
 
 
 @jax.jit

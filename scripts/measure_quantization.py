@@ -1,6 +1,6 @@
 """Print a model's weight bytes, perplexity and top-1 agreement with bfloat16, for each scheme.
 
-The text is the language reference that comes with Python (`pydoc_data.topics`): the start of each of its longest topics.
+The text is the language reference that comes with Python (`pydoc_data.topics`): the starts of its longest topics.
 """
 
 import argparse

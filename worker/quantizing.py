@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from ..config.schemes import Tiling
 from ..kernels import quantized
-from ..kernels.quantized import REFERENCE, Format, Quantized, choose_quantized
+from ..kernels.quantized import Format, Quantized, choose_quantized
 from . import shards
 from .parameters import Parameter
 from .sharding import Grid
@@ -29,9 +29,10 @@ class Quantizer:
         if not (parameter and parameter.scheme):
             return parameter and parameter.type(self._grid, self._dtype)
         if (key := parameter.unnamed) not in self._types:
-            format, module = self._format(parameter), REFERENCE
+            format, device = self._format(parameter), next(iter(self._grid.places))
+            module = quantized.unarranged(device)
             if not parameter.indexed:
-                module, choice = choose_quantized(next(iter(self._grid.places)), format, self._dtype)
+                module, choice = choose_quantized(device, format, self._dtype)
                 self.choices[f"{'experts with ' * bool(format.experts)}{parameter.scheme}: {choice}"] = None
             shape = parameter.piece(self._grid.shares(parameter.axes))
             codes = jax.ShapeDtypeStruct(shape, format.code_type)

@@ -30,7 +30,10 @@ def check(llm, cases, **options):
 def fill_cache_with_nan(llm):
     for member in llm._local.pipeline.members:
         runner = member.started.runner
-        caches = jax.tree.map(lambda cache: jnp.full_like(cache, jnp.nan), runner.state.caches)
+        # FP8 is kept as bytes, of which 255 is NaN.
+        caches = jax.tree.map(
+            lambda it: jnp.full_like(it, 255 if it.dtype == jnp.uint8 else jnp.nan), runner.state.caches
+        )
         runner.state = runner.state._replace(caches=caches)
 
 

@@ -68,7 +68,7 @@ def test_static_fp8_with_an_fp8_cache_uses_the_checkpoints_scales(tmp_path, smal
     with served("quantized/llama-fp8-static", tmp_path, small, kv_cache_dtype="fp8", tensor_parallel_size=3) as llm:
         fill_cache_with_nan(llm)
         assert 0.01 < errors(llm, expected("quantized/llama-fp8-static")).mean() < 0.4
-        assert "fp8 weights and fp8 activations: XLA reference" in status(llm).workers[0].kernels
+        assert "fp8 weights and fp8 activations: XLA, in bands" in status(llm).workers[0].kernels
 
 
 @pytest.mark.full

@@ -16,6 +16,7 @@ from ..config.settings import flag
 from ..config.sizing import GIB, weight_bytes
 from ..config.tpu import read_slice_type
 from .options import add_settings, read_settings
+from .plan_schemes import describe_schemes, scheme_lines
 from .progress import console
 
 BOOT_DISK = 100 * GIB
@@ -51,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"Compiling for {tpu.name}. A large model takes minutes.")
         layouts[0] |= compile_plan(plans[0], checkpoint.spec)
     report = {"model": settings.model_name, "tpu": tpu.name, "layouts": layouts, "files": list(map(str, files))}
+    report["quantization"] = describe_schemes(checkpoint.spec, tpu.generation)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(plans[0], report)))
     return 0
 
@@ -115,6 +117,7 @@ def _lines(best: Plan, report: Report) -> list[str]:
         "Sequences is how many of the longest context the cache holds.",
         f"The bound is a roofline, not a forecast: the Decoding sequences have {best.bound.context:,} tokens each, "
         "and nothing is prefilled.",
+        *scheme_lines(report["quantization"]),
     ]
     if len(pools := layouts[0]["pools"]) > 1:
         listed = ", ".join(f"{blocks:,} {kind}" for kind, blocks in pools.items())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..config.errors import SetupError
 from ..config.layout import Layout, choose_layout
 from ..config.model import ModelSpec
+from ..config.quantization import quantize
 from ..config.settings import Settings, flag
 from ..config.sizing import GIB, NoRoomError, Sizes, cache_bytes, choose_dtype, choose_sizes, weight_bytes
 from ..config.stages import Stage, split_layers
@@ -119,6 +120,13 @@ class Planner:
             f"GiB, it needs {per_chip * least / GIB:.1f} for weights, and more for temporaries and a cache of {cache}."
         )
 
+    def _quantization_that_fits(self, tpu: SliceType) -> str | None:
+        for preset in ("int8", "int4"):
+            settings = self._settings.model_copy(update={"quantization": preset})
+            if any(Planner(settings, quantize(self._spec, settings, None))._fitting(tpu, self._given)):
+                return preset
+        return None
+
     def _cure(self, tpu: SliceType) -> str:
         def on_slices(count: int) -> bool:
             return any(self._fitting(tpu, {"pipeline_parallel_size": count}))
@@ -131,6 +139,8 @@ class Planner:
         if larger != tpu and (enough := counts[bisect.bisect_left(counts, True, key=on_slices) :]):
             alone = " as the only parallel flag" if self._given.keys() - {"pipeline_parallel_size"} else ""
             cures.append(f"{enough[0]} slices of {tpu.name}, with --pipeline-parallel-size {enough[0]}{alone}")
+        if smaller := self._quantization_that_fits(tpu):
+            cures.append(f"--quantization {smaller}")
         if not cures:
             share = ", or raise --gpu-memory-utilization" * bool(self._settings.gpu_memory_utilization)
             return (

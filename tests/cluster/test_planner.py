@@ -8,17 +8,21 @@ import sys
 from pathlib import Path
 
 import fsspec
+import jax.numpy as jnp
 import pytest
 import yaml
+from jax.experimental.pallas import tpu as pltpu
 
 from podserve.cli.main import run
 from podserve.cluster import LLM
 from podserve.config.checkpoint import Checkpoint
 from podserve.config.cuts import Split
 from podserve.config.layout import choose_layout
+from podserve.config.rules import PRESETS
 from podserve.config.settings import Settings
 from podserve.config.sizing import GIB, cache_bytes, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
+from podserve.config.tpu import GENERATIONS
 from support import CHECKPOINTS, ROOT, as_flags
 from support.checks import status
 
@@ -136,7 +140,7 @@ def test_the_bound_is_set_by_the_scarcest_resource(plan):
 )
 def test_when_nothing_fits_the_smallest_slice_and_the_fewest_slices_are_named(plan, refusal, model, tpu, smaller):
     line = refusal(model, "--tpu", tpu)
-    larger, count = re.search(r"Use --tpu (\S+), or (\d+) slices .* --pipeline-parallel-size \2\.", line).groups()
+    larger, count = re.search(r"Use --tpu (\S+), or (\d+) slices .* --pipeline-parallel-size \2[.,]", line).groups()
     assert int(larger.partition("-")[2]) == 2 * int(smaller.partition("-")[2])
     assert plan(model, larger)
     assert plan(model, tpu, pipeline_parallel_size=count)
@@ -172,6 +176,31 @@ def test_the_best_layout_is_the_one_that_is_written(tmp_path, capsys):
     assert "gke-spot" in (tmp_path / "rayservice.yaml").read_text()
 
 
+def test_a_quantization_that_would_fit_is_named(plan, refusal):
+    assert refusal(LLAMA_70B, "--tpu", "v6e-4").endswith(", or --quantization int8.")
+    assert refusal(LLAMA_70B, "--tpu", "v5e-4").endswith(", or --quantization int4.")
+    tables = 2 * 128256 * 8192 * 2
+    narrow = plan(LLAMA_70B, "v6e-4", quantization="int8")[4, 1, 1]["weight_bytes_per_chip"]
+    assert narrow == pytest.approx((tables + (BYTES_70B - tables) / 2) / 4, rel=2e-3)
+
+
+@pytest.mark.parametrize(("tpu", "label"), [("v6e-64", "emulated"), ("v7x-16", "native")])
+def test_deepseek_is_planned_in_its_published_fp8(tpu, label, capsys):
+    assert run(["plan", str(ROOT / "tests" / "shapes" / "deepseek-v3"), "--tpu", tpu, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["quantization"]["in_use"] == {"fp8 weights in tiles of 128 and fp8 activations": label}
+    assert report["quantization"]["presets"]["fp8"] == label
+    assert report["layouts"][0]["disk_bytes_per_host"] <= 700e9
+
+
+@pytest.mark.parametrize("name", GENERATIONS)
+def test_a_scheme_is_native_where_jax_says_that_the_matrix_unit_takes_its_types(name):
+    chip = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name.replace("v7", "7")), 1)
+    for scheme in filter(None, PRESETS.values()):
+        types = jnp.dtype(scheme.activations or "bfloat16"), jnp.dtype(scheme.weights)
+        assert (GENERATIONS[name].support(scheme) == "native") == chip.is_matmul_supported(*types)
+
+
 def test_planning_loads_neither_jax_nor_ray():
     code = "import sys, podserve.cli.main as m; assert not m.run(sys.argv[1:]) and not {'jax', 'ray'} & {*sys.modules}"
     subprocess.run([sys.executable, "-P", "-c", code, "plan", LLAMA_70B, "--tpu", "v6e-16"], check=True)
@@ -189,7 +218,7 @@ def test_gemmas_windows_hold_more_sequences_than_full_caches_would(layouts, tmp_
 
 
 def test_spread_experts_let_ranks_share_a_model_that_no_rank_could_hold(layouts):
-    (spread,) = layouts("deepseek-v3", "v6e-64", tensor_parallel_size=8, data_parallel_size=8)
+    (spread,) = layouts("deepseek-v3", "v6e-64", tensor_parallel_size=8, data_parallel_size=8, quantization="none")
     assert spread["enable_expert_parallel"]
     experts = 58 * 256 * 3 * 7168 * 2048
     assert spread["weight_bytes_per_chip"] == pytest.approx(2 * (experts / 64 + (671e9 - experts) / 8), rel=0.1)

@@ -88,7 +88,7 @@ def _by_rules(spec: ModelSpec, rules: Sequence[Rule], ordinary: list[str]) -> Sc
 
 
 def _agreed(rules: Mapping[str, Rule | None]) -> Scheme | None:
-    (module, scheme), *others = ((module, rule and rule.scheme) for module, rule in rules.items())
+    (module, scheme), *others = ((module, rule.scheme if rule else None) for module, rule in rules.items())
     if other := next((other for other, theirs in others if theirs != scheme), None):
         raise SetupError(f"--quantization: {module} and {other} are served as one matrix. Give both the same rule.")
     return scheme

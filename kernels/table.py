@@ -67,11 +67,14 @@ def attention_rows(device: jax.Device) -> list[Row]:
     return [row for row in ATTENTION if row.platform in (None, device.platform)]
 
 
-def choose_attention(device: jax.Device, geometry: Geometry, dtype: jnp.dtype) -> tuple[AttentionKernel, str]:
-    """The fastest kernel that applies, and a line that names it and says why any faster one does not."""
+def choose_attention(device: jax.Device, geometry: Geometry, *dtypes: jnp.dtype) -> tuple[AttentionKernel, str]:
+    """The fastest kernel that applies, and a line that names it and says why any faster one does not.
+
+    It must take each of the types: that of the queries, and that of the cache.
+    """
     passed_over = ""
     for row in attention_rows(device):
-        if reason := row.obstacle(device, geometry, dtype):
+        if reason := next(filter(None, (row.obstacle(device, geometry, dtype) for dtype in dtypes)), None):
             passed_over += f" (not {row.name}: {reason})"
         else:
             return row.kernel, f"attention: {row.name}{passed_over}"

@@ -28,11 +28,10 @@ class PagedPool:
     def __init__(self, spec: AttentionSpec | LatentSpec, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
         self._geometry, self._blocks = _geometry(spec, grid.shards, sizes.block_size), sizes.pools[spec.cache]
         device = next(iter(grid.places))
-        if spec.fp8_cache:
-            dtype = jnp.dtype(jnp.uint8 if device.platform == "cpu" else jnp.float8_e4m3fn)
-        self.kernel, self.choice = choose_attention(device, self._geometry, dtype)
+        cached = jnp.dtype(jnp.uint8 if device.platform == "cpu" else jnp.float8_e4m3fn) if spec.fp8_cache else dtype
+        self.kernel, self.choice = choose_attention(device, self._geometry, dtype, cached)
         self.choice += ", with an fp8 cache" * spec.fp8_cache
-        self.cache_type = grid.type(self.kernel.cache_shape(self._blocks, self._geometry), dtype, AXES)
+        self.cache_type = grid.type(self.kernel.cache_shape(self._blocks, self._geometry), cached, AXES)
 
     def plan(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
         return self.kernel.plan(spans, tokens, table, self._blocks, self._geometry)

@@ -37,7 +37,9 @@ class Quantizer:
             shape = parameter.piece(self._grid.shares(parameter.axes))
             codes = jax.ShapeDtypeStruct(shape, format.code_type)
             scales = jax.ShapeDtypeStruct((*shape[:-1], format.groups), parameter.scheme.scales)
-            pieces = jax.eval_shape(lambda *arrays: quantized.arrange(*arrays, format, module), codes, scales)
+            pieces = jax.eval_shape(
+                lambda codes, scales: quantized.arrange(codes, scales, format, module), codes, scales
+            )
             # Whatever a kernel's layout, the devices' pieces lie end to end on the first axis.
             cut = tuple(axis for axis in parameter.axes if self._grid.shares((axis,))[0].parts > 1)
             self._types[key] = jax.tree.map(lambda piece: self._grid.type(piece.shape, piece.dtype, cut), pieces)

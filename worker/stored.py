@@ -94,7 +94,7 @@ class StoredWeights:
         inputs = coded.shape[-1]
         values = VALUES[coded.scheme.weights][self.codes(name, rows, length).view(np.uint8)].reshape(-1, inputs)
         scales = self.scales(name, rows, length // inputs * coded.tiles).reshape(-1, coded.tiles)
-        values *= scales.repeat(coded.scheme.tile, axis=1)[:, :inputs] if coded.tiles > 1 else scales
+        values *= scales.repeat(coded.scheme.tile, axis=1)[:, :inputs] if coded.scheme.tile else scales
         return values.reshape(len(rows), length)
 
     def codes(self, name: str, rows: range, length: int) -> np.ndarray:

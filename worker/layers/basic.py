@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ def weight(
         tuple(Even(size) if isinstance(size, int) else size for size in sizes) for sizes in (rows, columns)
     )
     unloaded = jax.ShapeDtypeStruct((), jnp.float32)
-    kind = {"experts": experts, "precise": precise, "indexed": indexed, "optional": optional}
+    kind: dict[str, Any] = {"experts": experts, "precise": precise, "indexed": indexed, "optional": optional}
     return nnx.Param(unloaded, axes=axes, parts=parts, columns=others, **kind)
 
 

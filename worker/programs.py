@@ -87,7 +87,9 @@ class Programs:
         return self.grid.type((self.grid.ranks, size), jnp.int32)
 
     def compile(self, weights: list[Any], report: Callable[[int, int], None]) -> None:
-        jobs = list(self._jobs(weights))
+        """`weights` are the parameters' types. Programs take only the arrays in them, which is quicker to pass."""
+        arrays, self._weights_tree = jax.tree.flatten(weights)
+        jobs = list(self._jobs(arrays))
         # A GPU or a TPU multiplies float32 at lower precision unless told not to.
         precision = "highest" if self._dtype == jnp.float32 else "default"
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
@@ -112,7 +114,7 @@ class Programs:
             experts_read=type_((1, 1), jnp.uint32, ("slots", "share")) if self._grouped_matmul else None,
         )
 
-    def _jobs(self, weights: list[Any]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
+    def _jobs(self, weights: list[Type]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
         sizes, state, packed, type_ = self.sizes, self.state_types, self.packed_type, self.grid.type
         hidden = type_((sizes.token_buckets[-1], self._spec.embed), self._dtype, ("tokens",))
 
@@ -136,7 +138,7 @@ class Programs:
         yield job("reset", 0, self._reset, (state[1:3], self.reset_type), state[1:3], (0,))
 
     def _model(self, weights: list[Array]) -> Decoder:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, jax.tree.unflatten(self._weights_tree, weights)))
 
     def _backbone(
         self, size: int, weights: list[Array], state: State, source: Any, packed: Array

@@ -48,7 +48,7 @@ class PendingLogprobs:
 
 class Runner:
     def __init__(self, programs: Programs, weights: list[Weight], replies: bool) -> None:
-        self._programs, self._weights, self._replies = programs, weights, replies
+        self._programs, self._weights, self._replies = programs, jax.tree.leaves(weights), replies
         self._grid, self._sizes, self._stage = programs.grid, programs.sizes, programs.stage
         self._own_ranks = {place.rank for place in self._grid.places.values()}
         self._needs = [[SlotNeeds()] * self._sizes.max_num_seqs for _ in range(self._grid.ranks)]

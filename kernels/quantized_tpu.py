@@ -66,6 +66,44 @@ def _is_narrow(format: Format) -> bool:
     return exact and pltpu.get_tpu_info().is_matmul_supported(format.activations, format.activations)
 
 
+def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: Format) -> None:
+    """The arithmetic of `quantize_activations`. With a wide `out`, that of `rounded_activations`."""
+    qtype, column = jnp.dtype(format.activations), lax.broadcasted_iota(jnp.int32, scales.shape, 1)
+    for i, start in enumerate(range(0, x.shape[1], format.group)):
+        run = x[:, start : start + format.group].astype(jnp.float32)
+        scale = jnp.abs(run).max(axis=1, keepdims=True) / (127.5 if qtype == jnp.int8 else 448)
+        scale = jnp.where(scale < jnp.finfo(jnp.float32).tiny ** 0.5, 1, scale)
+        run = jnp.round(run / scale).clip(-128, 127) if qtype == jnp.int8 else (run / scale).clip(-448, 448)
+        run = run.astype(qtype) if out.dtype == qtype else run.astype(qtype).astype(jnp.float32) * scale
+        out[:, start : start + format.group] = run.astype(out.dtype)
+        scales[...] = jnp.where(column == pl.program_id(1) * (CHUNK // format.group) + i, scale, scales[...])
+
+
+def _activations(x: Array, format: Format, real_rows: Array) -> tuple[Array, Array | None]:
+    """As the matrix unit will take them, and their scales if it takes them narrow."""
+    narrow = _is_narrow(format)
+    if narrow and format.groups == 1:
+        quantized = quantize_activations(x, format)
+        return quantized.qvalue, quantized.scale
+    if not format.activations or format.groups == 1 or format.group < LANES:
+        return rounded_activations(x, format), None
+    # For groups, XLA would write the rows several times in float32, and the spare ones too.
+    height, width = min(len(x), 256), min(format.inputs, CHUNK)
+    block = pl.BlockSpec((height, width), lambda tile, chunk: (tile, chunk))
+    x, scales = pl.pallas_call(
+        functools.partial(_quantize_block, format=format),
+        out_shape=[
+            jax.ShapeDtypeStruct(x.shape, format.activations if narrow else x.dtype),
+            jax.ShapeDtypeStruct((len(x), format.groups), jnp.float32),
+        ],
+        grid=(jnp.maximum(pl.cdiv(real_rows, height), 1), pl.cdiv(format.inputs, width)),
+        in_specs=[block],
+        out_specs=[block, pl.BlockSpec((height, format.groups), lambda tile, chunk: (tile, 0))],
+        name="quantize_activations",
+    )(x)
+    return x, scales if narrow else None
+
+
 def _widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
     if format.bits == 8:
         return values.astype(dtype)
@@ -133,9 +171,10 @@ def _block_sizes(x: Array, matrix: Quantized, vmem_bytes: int) -> tuple[int, int
     """A tile's height and a strip's width. Each tile widens the strip anew, but costs as much if it is nearly empty."""
     format, row_bytes = matrix.format, 2 * x.shape[1] * x.dtype.itemsize  # Blocks have two buffers.
     wanted = min(max(len(x) // format.experts, BYTE_SUBLANES), 256) if format.experts else 512
-    height = min(len(x), pl.next_power_of_2(min(wanted, vmem_bytes // 3 // row_bytes) + 1) // 2)
     (depth, outputs), groups = matrix.values.shape[-2:], matrix.scales.shape[-2]
-    # The values, the scales and their copy, the result and two sums, and a widened chunk twice.
+    room = min(vmem_bytes // 3, vmem_bytes - 3 * LANES * depth)  # The narrowest strip must fit too.
+    height = min(len(x), pl.next_power_of_2(min(wanted, room // row_bytes) + 1) // 2)
+    # For the values, the scales and their copy, the result and two sums, and a widened chunk twice.
     column_bytes = 2 * depth + 12 * groups + 16 * height + 8 * CHUNK
     most = min(MOST_COLUMNS, max(STRIP_BYTES // depth, 512), (vmem_bytes - height * row_bytes) // column_bytes)
     unit = 2 * LANES if most >= 2 * LANES else LANES  # The matrix unit is 256 wide from v6e on.
@@ -145,15 +184,12 @@ def _block_sizes(x: Array, matrix: Quantized, vmem_bytes: int) -> tuple[int, int
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _multiply(x: Array, matrix: Quantized, sizes: Array | None, dtype: jnp.dtype) -> Array:
-    format, rows, x_scales = matrix.format, len(x), None
-    if _is_narrow(format):
-        quantized = quantize_activations(x, format)
-        x, x_scales = quantized.qvalue, quantized.scale
-    else:
-        x = rounded_activations(x, format)
+    format, rows = matrix.format, len(x)
+    sizes = jnp.array([rows]) if sizes is None else sizes
+    x, x_scales = _activations(x, format, sizes.sum())
     vmem_bytes = min(VMEM_BYTES, pltpu.get_tpu_info().vmem_capacity_bytes * 7 // 8)
     height, width = _block_sizes(x, matrix, vmem_bytes)
-    tiles = cut(jnp.array([rows]) if sizes is None else sizes, rows, height, alignment=height)
+    tiles = cut(sizes, rows, height, alignment=height)
 
     def of_rows(array: Array) -> pl.BlockSpec:
         return pl.BlockSpec((height, array.shape[1]), lambda strip, tile, tiles: (tiles.first[tile] // height, 0))

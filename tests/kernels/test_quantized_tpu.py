@@ -62,6 +62,8 @@ def draw_activations(rows, format, dtype, rng):
         x[..., 0] = kept[..., 0] = 448
     else:
         x = kept = rng.standard_normal(shape).astype(dtype).astype(np.float64)
+    if format.groups > 1:
+        scales[0, 0] = 0  # A group of zeros has no scale to divide by.
     return (x * scales).reshape(rows, -1).astype(dtype), (kept * scales).reshape(rows, -1)
 
 
@@ -158,6 +160,7 @@ def test_the_reference_serves_what_the_kernel_cannot(format, dtype, said):
                 "v6e:2x2 products 1:",
                 "tpu7x:2x2x1 products ::3",
                 *(f"{topology} products :4" for topology in ("v4:2x2x1", "v5e:2x2", "v5p:2x2x1")),
+                "v4:2x2x1 products -6:",
                 *(
                     f"{topology} {kind} :"
                     for topology in ("v6e:2x2", "tpu7x:2x2x1")

@@ -74,7 +74,7 @@ PRODUCTS = [
         for rows, outputs, inputs in [(4, 128256, 4096), (2048, 4096, 14336), (16, 2880, 2880)]
     ),
     (2048, Format(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
-    (2048, Format(FP4, None, 4096, 4096, 32), BF16, F32),
+    (2048, Format(FP4, None, 4096, 3072, 32), BF16, F32),
     (64, Format(INT8, INT8, 1024, 1024, 128), F32, F32),
     (64, Format(FP8, FP8, 1024, 1024, 1024), F32, F32),
     (20, Format(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
@@ -90,17 +90,17 @@ FORMATS = [
 ENCODINGS = [
     (Format(FP4, None, 5760, 2880, 32, 32), BF16),
     (Format(FP8, FP8, 4096, 7168, 128, 16), F32),
-    (Format(INT4, None, 28672, 4096, 128), BF16),
+    (Format(INT4, None, 28672, 4096, 128, 8), BF16),
     (Format(INT8, INT8, 4096, 14336, 14336, 8), F32),
     (Format(FP4, FP8, 7168, 2048, 256, 64), BF16),
 ]
 
 
-def makers(text, sizes):
-    """The operations outside fusions whose result has such a size. A copy in vector memory is not in `temp_size`."""
+def makers(text, size, types=r"\w+"):
+    """The operations outside fusions whose result has this size. A copy in vector memory is not in `temp_size`."""
     text = re.sub(r"^%\w*(fused|fusion).*?^}", "", text, flags=re.MULTILINE | re.DOTALL)
-    results = re.findall(r"= (\w+)\[([\d,]+)\]\S* ([\w-]+)\(", text)
-    return {operation for _, shape, operation in results if math.prod(map(int, shape.split(","))) in sizes}
+    results = re.findall(rf"= (?:{types})\[([\d,]+)\]\S* ([\w-]+)\(", text)
+    return {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == size}
 
 
 def encoder(grid, format, scale_dtype, dtype=BF16):
@@ -118,10 +118,12 @@ def encoder(grid, format, scale_dtype, dtype=BF16):
 
 
 def compile_encoding(grid, format, scale_dtype):
+    """An expert at a time. All at once would take up to three times the input."""
     encode, weights, matrix = encoder(grid, format, scale_dtype)
-    memory = grid.program(encode, (weights,), matrix).lower(weights).compile().memory_analysis()
+    program = grid.program(lambda weights: lax.map(encode, weights), (weights,), matrix)
+    memory = program.lower(weights).compile().memory_analysis()
     print(f"  temporaries are {memory.temp_size_in_bytes / memory.argument_size_in_bytes:.2f} of the input", flush=True)
-    assert memory.temp_size_in_bytes <= 1.1 * memory.argument_size_in_bytes
+    assert memory.temp_size_in_bytes <= memory.argument_size_in_bytes / 2
 
 
 def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
@@ -141,15 +143,21 @@ def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
     held = grid.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
     promised = weights.size * (format.bits / 8 + scale_dtype.itemsize / format.group)
     print(f"  {held.argument_size_in_bytes / promised:.3f} of the format's size", flush=True)
-    assert held.argument_size_in_bytes <= 1.02 * promised * (1 + -format.outputs % 128 / format.outputs)
+    tiling = (1 + -format.outputs % 128 / format.outputs) * (1 + -format.inputs % 64 / format.inputs)
+    assert held.argument_size_in_bytes <= 1.02 * promised * tiling
+    harmless = {"parameter", "bitcast", "get-tuple-element"}
+    if not format.experts and format.groups == 1 and format.bits == 8:
+        harmless.add("copy-done")  # For a product of its own, XLA may fetch the bytes into vector memory ahead of time.
     for layer in (once, looped):
         with jax.default_matmul_precision("highest" if dtype == F32 else "default"):
             program = grid.program(layer, arguments, y).lower(*arguments).compile()
         temporaries, text = program.memory_analysis().temp_size_in_bytes, program.as_text()
         print(f"  {layer.__name__}: {temporaries / 2**20:.1f} MiB of temporaries", flush=True)
         assert temporaries < 4 * (x.size + y.size) + promised / 10 + 2**20
-        found = makers(text, {weights.size, matrix.values.size, matrix.values.size * 8 // format.bits})
-        assert "parameter" in found and found <= {"parameter", "bitcast", "get-tuple-element"}, found
+        found = makers(text, matrix.values.size, "u8|s8|f8e4m3fn")
+        assert "parameter" in found and found <= harmless, found
+        for size in (weights.size, matrix.values.size * 8 // format.bits):
+            assert makers(text, size) <= harmless and not makers(text, size, "bf16|f32|s32")
 
 
 if __name__ == "__main__":

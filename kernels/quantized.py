@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 QUANTIZED = (  # a name, a module and a platform; the first that applies is taken
     ("Pallas TPU", "quantized_tpu", "tpu"),
+    ("Mosaic GPU", "quantized_hopper", "gpu"),
     ("XLA, in bands", "quantized_cpu", "cpu"),
     ("XLA reference", "quantized_xla", None),
 )

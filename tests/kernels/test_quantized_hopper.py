@@ -1,0 +1,216 @@
+"""Products with quantized matrices on Hopper, against NumPy in float64."""
+
+import itertools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from podserve.kernels import quantized_hopper
+from podserve.kernels.quantized import Format, arrange, choose_quantized
+from podserve.kernels.quantized_hopper_operands import CODINGS, pack, quantize
+
+FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
+ON_CHIP = pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a Hopper GPU")
+SCHEMES = {  # weights, activations, the group if it is not all inputs, and the type of the scales
+    "int8": ("int8", None, None, jnp.float32),
+    "fp8": (FP8, None, None, jnp.bfloat16),
+    "int8-int8": ("int8", "int8", None, jnp.float32),
+    "fp8-fp8": (FP8, FP8, None, jnp.float32),
+    "block-fp8": (FP8, FP8, 128, jnp.float32),
+    "block-fp8-weights": (FP8, None, 128, jnp.float32),
+    "block-int8": ("int8", "int8", 256, jnp.bfloat16),
+    "int4": ("int4", None, 64, jnp.bfloat16),
+    "int4-int8": ("int4", "int8", None, jnp.float32),
+    "fp4": (FP4, None, 32, jnp.bfloat16),
+    "fp4-fp8": (FP4, FP8, 256, jnp.bfloat16),
+}
+SIZES = [  # experts, outputs, inputs, rows and the type of the result
+    (0, 512, 4096, 4, jnp.float32),  # split, with fewer rows than a wgmma has
+    (0, 960, 960, 37, jnp.bfloat16),  # with odd numbers of strips and steps
+    (0, 28672, 768, 128, jnp.float32),  # with many teams
+    (0, 4096, 1024, 1999, jnp.bfloat16),  # with the tallest tiles, the last of them not full
+    (0, 64, 128, 1, jnp.bfloat16),
+    (16, 256, 1024, 50, jnp.bfloat16),
+    (4, 128, 256, 3, jnp.bfloat16),
+    (8, 960, 768, 1301, jnp.bfloat16),
+]
+
+
+def values_of(codes, weights):
+    if weights == "int4":
+        return (codes ^ 8).astype(np.float64) - 8
+    if weights == FP4:
+        return np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * np.where(codes & 8, -1, 1)
+    return codes.astype(np.float64)
+
+
+def random_codes(format, rng):
+    """Every code but NaN. Tensor cores keep about 14 bits of a sum of FP8 products, so those get small integers."""
+    shape = (*([format.experts] if format.experts else []), format.outputs, format.inputs)
+    if format.weights == format.activations == FP8:
+        return rng.integers(-3, 4, shape).astype(FP8)
+    codes = rng.integers(1 << format.bits, size=shape, dtype=np.uint8)
+    if format.weights == FP8:
+        codes[codes & 127 == 127] = 0
+    return codes.view(format.code_type)
+
+
+def random_activations(rows, format, rng):
+    """The activations, and what quantization leaves of them. Each group's peak makes its scale a power of two."""
+    shape = rows, format.groups, format.group
+    if not format.activations:
+        x = rng.standard_normal((rows, format.inputs)).astype(jnp.bfloat16)
+        return x, x.astype(np.float64)
+    if format.activations == FP8:
+        left = 64.0 * rng.integers(-4, 5, shape)
+        x = left * rng.uniform(0.98, 1, shape)
+        x[..., 5] = left[..., 5] = -448
+    else:
+        left = 1.0 * rng.integers(-60, 61, shape)
+        x = left + rng.uniform(-0.3, 0.3, shape)
+        x[..., 5], left[..., 5] = -127.5, -128
+    scales = 2.0 ** rng.integers(-8, -5, (rows, format.groups, 1))
+    return (x * scales).reshape(rows, -1).astype(jnp.bfloat16), (left * scales).reshape(rows, -1)
+
+
+def check(format, scale_dtype, rows, dtype):
+    """Scales have four bits, so that no weight is rounded to bfloat16. Spare rows are NaN."""
+    rng = np.random.default_rng(rows)
+    codes = random_codes(format, rng)
+    scales = (rng.integers(4, 16, (*codes.shape[:-1], format.groups)) / 8).astype(scale_dtype)
+    matrix = jax.jit(lambda codes, scales: arrange(codes, scales, format, "quantized_hopper"))(codes, scales)
+    weights = values_of(codes, format.weights) * scales.astype(np.float64).repeat(format.group, axis=-1)
+    x, left = random_activations(rows, format, rng)
+    if format.experts:
+        sizes = rng.multinomial(rows - rows // 8, rng.dirichlet(np.full(format.experts, 0.3))).astype(np.int32)
+        x[sizes.sum() :] = np.nan
+        found, runs = quantized_hopper.grouped(x, matrix, sizes), np.split(left, sizes.cumsum())[:-1]
+        wanted = np.concatenate([run @ each.T for run, each in zip(runs, weights, strict=True)])
+    else:
+        found, wanted = quantized_hopper.project(x, matrix, dtype), left @ weights.T
+    assert found.shape == (rows, format.outputs) and found.dtype == dtype
+    tolerance = 2**-15 * np.sqrt(np.mean(wanted**2))
+    found = np.asarray(found, np.float64)[: len(wanted)]
+    np.testing.assert_allclose(found, wanted, rtol=float(jnp.finfo(dtype).eps), atol=tolerance)  # two roundings
+
+
+def cases(schemes, sizes):
+    return [
+        pytest.param(
+            Format(*types, outputs, inputs, group or inputs, experts), scales, rows, dtype, id=f"{name}-{rows}"
+        )
+        for name, (*types, group, scales) in schemes.items()
+        for experts, outputs, inputs, rows, dtype in sizes
+        if inputs % (group or 1) == 0
+    ]
+
+
+@ON_CHIP
+@pytest.mark.parametrize(("format", "scale_dtype", "rows", "dtype"), cases(SCHEMES, SIZES))
+def test_products_match_on_the_chip(format, scale_dtype, rows, dtype):
+    check(format, scale_dtype, rows, dtype)
+
+
+@ON_CHIP
+def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
+    format, rng = Format(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
+    codes = np.tile((100 * rng.standard_normal((64, 14336)).clip(-4, 4)).astype(FP8), (64, 1))
+    x = (100 * rng.standard_normal((2048, 14336)).clip(-4, 4)).astype(FP8).astype(jnp.bfloat16)
+    x[:, 0] = 448
+    matrix = arrange(jnp.asarray(codes), jnp.ones((4096, 1)), format, "quantized_hopper")
+    found = np.asarray(quantized_hopper.project(x, matrix, jnp.float32))[:, -64:]
+    wanted = x.astype(np.float64) @ codes[:64].astype(np.float64).T
+    assert np.linalg.norm(found - wanted) < 2**-8 * np.linalg.norm(wanted)
+
+
+@ON_CHIP
+@pytest.mark.parametrize("activations", ["int8", FP8])
+@pytest.mark.parametrize(("rows", "group"), [(4, 3072), (601, 3072), (7, 128), (601, 128)])
+def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
+    format = Format(activations, activations, 64, 3072, group)
+    x = np.random.default_rng(0).standard_normal((rows, format.groups, group)).astype(jnp.bfloat16)
+    x[1] = 0
+    values, scales = jax.jit(lambda x: quantize(x, format))(x.reshape(rows, -1))
+    peaks, scales = np.abs(x.astype(np.float64)).max(axis=-1), np.asarray(scales, np.float64).T[:rows]
+    np.testing.assert_allclose(scales, np.where(peaks, peaks / (448 if activations == FP8 else 127.5), 1), rtol=1e-6)
+    exact = x.astype(np.float64) / scales[..., None]
+    nearest = exact.astype(FP8).astype(np.float64) if activations == FP8 else exact.round().clip(-128, 127)
+    assert (np.abs(np.asarray(values, np.float64).reshape(x.shape) - exact) <= np.abs(nearest - exact) + 1e-4).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "scale_dtype", "rows", "dtype"),
+    [
+        *cases(SCHEMES, SIZES[:1]),
+        *cases({name: SCHEMES[name] for name in ("block-fp8", "fp4")}, SIZES[-1:]),
+        *(
+            pytest.param(*case.values, id=f"all-{case.id}", marks=pytest.mark.full)
+            for case in cases(SCHEMES, SIZES[1:])
+        ),
+    ],
+)
+def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, scale_dtype, rows, dtype):
+    shape = (*([format.experts] if format.experts else []), format.outputs)
+    codes = jax.ShapeDtypeStruct((*shape, format.inputs), format.code_type)
+    scales = jax.ShapeDtypeStruct((*shape, format.groups), scale_dtype)
+    matrix = jax.eval_shape(lambda codes, scales: arrange(codes, scales, format, "quantized_hopper"), codes, scales)
+    assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * format.bits
+    assert (matrix.scales.size, matrix.scales.dtype) == (scales.size, scales.dtype)
+    x = jax.ShapeDtypeStruct((rows, format.inputs), jnp.bfloat16)
+    if format.experts:
+        traced = quantized_hopper.grouped.trace(x, matrix, jax.ShapeDtypeStruct((format.experts,), jnp.int32))
+    else:
+        traced = quantized_hopper.project.trace(x, matrix, dtype)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("weights", CODINGS)
+def test_each_thread_finds_its_share_of_a_wgmma_operand_in_the_packed_words(weights):
+    """The places are those of the PTX manual's figure of the left operand's registers."""
+    format = Format(weights, None, 128, 192, 192)
+    codes, (parts, factor, offset) = random_codes(format, np.random.default_rng(0)), CODINGS[weights]
+    words = np.asarray(pack(codes, format)).reshape(2, 3, -1, 128, 4).swapaxes(2, 3).reshape(2, 3, 128, -1)
+    fields = [
+        sum((words << left if left > 0 else words >> -left) & mask * 0x10001 for left, mask in part.items())
+        for part in parts
+    ]
+    found = np.concatenate(fields, axis=-1).view(jnp.bfloat16).astype(np.float64) * factor + offset
+    strip, piece, thread, value = np.indices(found.shape)
+    output = 64 * strip + thread // 32 * 16 + thread % 32 // 4 + value // 2 % 2 * 8
+    input_ = 64 * piece + value // 4 * 8 + thread % 4 * 2 + value % 2
+    np.testing.assert_array_equal(found, values_of(codes, weights)[output, input_])
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
+    *types, group, scale_dtype = SCHEMES[name]
+    shapes = [(64, 64), (6144, 4096), (4096, 14336), (2880, 2880), (2112, 7168), (2048, 768), (151936, 896)]
+    for (outputs, inputs), experts, rows in itertools.product(shapes, (0, 32), (1, 4, 24, 40, 192, 320, 2048, 9000)):
+        if inputs % (group or 1) == 0:
+            format = Format(*types, outputs, inputs, group or inputs, experts)
+            height, teams, steps, ring, splits = quantized_hopper.block_sizes(rows, format)
+            narrow = types[0] == types[1] and format.group % 128 == 0
+            depth = steps * (128 if narrow else 64)
+            assert outputs % (64 * teams) == 0 and inputs % (depth * splits) == 0 and height <= 256 and ring >= 3
+            scales = -(-depth // format.group) * (64 * teams * np.dtype(scale_dtype).itemsize + 4 * height * narrow)
+            buffer = 128 * steps * height + 8 * teams * depth * format.bits + scales * (format.groups > 1)
+            assert ring * buffer <= 223 * 1024
+
+
+@pytest.mark.parametrize(
+    ("capability", "format", "dtype", "said"),
+    [
+        ("9.0", Format(FP4, None, 2880, 2880, 32, 32), "bfloat16", None),
+        ("8.0", Format("int8", None, 128, 128, 128), "bfloat16", "needs a Hopper GPU"),
+        ("9.0", Format("int8", None, 128, 128, 128), "float32", "needs bfloat16"),
+        ("9.0", Format("int8", None, 100, 128, 128), "bfloat16", "multiples of 64, not 100 by 128"),
+        ("9.0", Format(FP4, None, 128, 128, 16), "bfloat16", "groups of 32 or of a multiple of 64, not of 16"),
+    ],
+)
+def test_the_reference_takes_what_the_kernel_cannot(capability, format, dtype, said):
+    device = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a card")
+    module, words = choose_quantized(device, format, dtype)
+    assert module == ("quantized_xla" if said else "quantized_hopper") and (said or "Mosaic GPU") in words

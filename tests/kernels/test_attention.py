@@ -33,6 +33,7 @@ CASES = {  # with the soft cap and the batch
 RARE_CASES = {
     "sinks, unsplit": (Geometry(6, 2, 64, 64, sinks=True), None, MIXED),
     "long chunks, small blocks": (Geometry(5, 1, 128, 16, window=150, chunked=True), None, [(449, 1), (280, 40)]),
+    "few rows of several tokens": (Geometry(2, 1, 128, 32, window=70), 3.0, [(126, 4), (190, 35), (0, 3)]),
     "chunks of one token": (Geometry(2, 1, 64, 32, window=1, chunked=True), None, MIXED),
     "latent, 1 head, small blocks": (LATENT(1, block_size=16), None, MIXED),
     "latent, 128 heads, large blocks": (LATENT(128, block_size=128), None, [(270, 1), (63, 2)]),
@@ -106,6 +107,20 @@ def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(geometry, cache_dt
     kernel = hopper(geometry, cache_dtype)
     scoring = scoring_of(geometry)
     assert worst_error(kernel, kernel.attend, geometry, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("group", [1, 9])
+def test_hopper_kernel_matches_each_fp8_value_under_queries_beyond_float16(group, monkeypatch):
+    """A token that sees only itself gives its value back."""
+    monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 1)
+    geometry, spans = Geometry(2 * group, 2, 128, 64), Spans(*jnp.array([[0], [0], [1]]))
+    v = np.nan_to_num(np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32), nan=1e4).reshape(1, 2, 128)
+    q, kv = jnp.full((1, 2 * group, 128), 1e6, jnp.bfloat16), jnp.asarray(v, jnp.bfloat16)
+    cache = jnp.full(attention_hopper.cache_shape(1, geometry), jnp.nan, FP8)
+    plan = attention_hopper.plan(spans, locate(spans, 1), jnp.zeros((1, 1), int), 1, geometry)
+    out, _ = attention_hopper.attend(q, kv, kv, cache, plan, scoring_of(geometry), interpret=not ON_GPU)
+    np.testing.assert_array_equal(np.asarray(out, np.float32), v.clip(-448, 448).repeat(group, 1))
 
 
 @each_case_and_cache

@@ -123,7 +123,8 @@ def compile_encoding(grid, format, scale_dtype):
     program = grid.program(lambda weights: lax.map(encode, weights), (weights,), matrix)
     memory = program.lower(weights).compile().memory_analysis()
     print(f"  temporaries are {memory.temp_size_in_bytes / memory.argument_size_in_bytes:.2f} of the input", flush=True)
-    assert memory.temp_size_in_bytes <= memory.argument_size_in_bytes / 2
+    retiled = grid.mesh.devices.flat[0].device_kind == "TPU7x"  # XLA may copy the input to taller tiles for a loop.
+    assert memory.temp_size_in_bytes <= (retiled + 0.5) * memory.argument_size_in_bytes
 
 
 def compile_product(grid, rows, format, scale_dtype, dtype=BF16):

@@ -6,7 +6,7 @@ from ..config.model import ModelSpec
 from ..config.rules import MIXED_EXPERTS, PRESETS
 from ..config.tpu import Generation
 
-WORST_LAST = ("native", "emulated", "refused")
+WORST_LAST = ("native", "emulated")
 
 
 def describe_schemes(spec: ModelSpec, generation: Generation) -> dict[str, Any]:
@@ -23,5 +23,5 @@ def scheme_lines(schemes: dict[str, Any]) -> list[str]:
     presets = "; ".join(f"{label}: {', '.join(names)}" for label, names in labelled.items() if names)
     return [
         *(f"Quantized: {scheme} ({label})." for scheme, label in schemes["in_use"].items()),
-        f"--quantization on this chip is {presets}. An emulated scheme saves memory and reading, but no arithmetic.",
+        f"--quantization on this chip is {presets}. None is refused. All save memory and reading.",
     ]

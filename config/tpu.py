@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .errors import SetupError
-from .schemes import FP8, Scheme
+from .schemes import FP4, FP8, Scheme
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,6 @@ class Chip:
     interconnect_bytes: float  # sent to the other chips of its slice: half of the figure for both directions
     network_bytes: float  # its share of the data centre's network
     fast: str | None = None  # the 8-bit type in which it multiplies twice as fast
-    mixed: str | None = None  # the 8-bit type of weights that it multiplies by bfloat16
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,13 @@ class Generation:
         return int(self.device_gib * 2**30)
 
     def support(self, scheme: Scheme) -> str:
-        """Native if the matrix unit takes the scheme's types as they are, and emulated if they are widened first."""
-        if scheme.activations:
-            return "native" if scheme.weights == scheme.activations == self.chip.fast else "emulated"
-        return "native" if scheme.weights == self.chip.mixed else "emulated"
+        """Native if the chip has the scheme's types, and with quantized activations multiplies in 8 bits."""
+        has_weights = scheme.weights in ("int8", "int4") or self.chip.fast == FP8
+        if not scheme.activations:
+            return "native" if has_weights else "emulated"
+        fits = scheme.weights in (scheme.activations, "int4") or (scheme.weights, scheme.activations) == (FP4, FP8)
+        is_narrow = fits and scheme.activations == self.chip.fast and (scheme.tile or 128) >= 128
+        return "native" if is_narrow else "emulated"
 
 
 def _by_chips(topologies: str) -> dict[int, str]:
@@ -50,12 +52,12 @@ def _by_chips(topologies: str) -> dict[int, str]:
 FLAT = _by_chips("1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16")
 SOLID = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8")
 GENERATIONS = {
-    "v4": Generation("v4", "v4", Chip(275e12, 1200e9, 269e9, 50e9 / 8, mixed="int8"), 30.75, 2, SOLID),
+    "v4": Generation("v4", "v4", Chip(275e12, 1200e9, 269e9, 50e9 / 8), 30.75, 2, SOLID),
     "v5e": Generation("v5litepod", "v5e", Chip(197e12, 819e9, 200e9, 25e9 / 8, "int8"), 15.75, 1, FLAT, largest_host=8),
     "v5p": Generation("v5p", "v5p", Chip(459e12, 2765e9, 600e9, 50e9 / 8, "int8"), 95.73, 2, SOLID),
     "v6e": Generation("v6e", "v6e", Chip(918e12, 1638e9, 400e9, 100e9 / 8, "int8"), 31.24, 1, FLAT, largest_host=8),
     "v7x": Generation(
-        "v7x", "tpu7x", Chip(2307e12, 7380e9, 600e9, 100e9 / 8, FP8, FP8), 94.74, 2, SOLID, devices_per_chip=2
+        "v7x", "tpu7x", Chip(2307e12, 7380e9, 600e9, 100e9 / 8, FP8), 94.74, 2, SOLID, devices_per_chip=2
     ),
 }
 SPELLINGS = {"v5litepod": "v5e", "tpu7x": "v7x"}

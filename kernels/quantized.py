@@ -129,4 +129,7 @@ def quantize_activations(x: Float[Array, "tokens inputs"], format: Format) -> qw
 
 def rounded_activations(x: Float[Array, "tokens inputs"], format: Format) -> Float[Array, "tokens inputs"]:
     """For a kernel that multiplies in the type of `x`: what is left of it after quantization, if there is any."""
-    return qwix.dequantize(quantize_activations(x, format)).astype(x.dtype) if format.activations else x
+    if not format.activations:
+        return x
+    # Without the barrier, XLA may drop a conversion to FP8 and back.
+    return qwix.dequantize(lax.optimization_barrier(quantize_activations(x, format))).astype(x.dtype)

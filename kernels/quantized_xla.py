@@ -50,21 +50,34 @@ def rows(matrix: Quantized, indices: Int[Array, " rows"]) -> Float[Array, "rows 
     return dequantize(replace(matrix, values=matrix.values.at[indices].get(mode="clip"), scales=scales), jnp.float32)
 
 
-def strips(matrix: Quantized, dtype: DTypeLike) -> list[Float[Array, "outputs group"]]:
-    """The weights of each group. XLA widens a strip within the product that uses it, but would copy the whole."""
-    values = jnp.split(widened(matrix.values, matrix.format, jnp.float32), matrix.format.groups, axis=1)
-    return [(strip * scales[:, None]).astype(dtype) for strip, scales in zip(values, matrix.scales, strict=True)]
+def strips(matrix: Quantized, runs: int, part: slice, dtype: DTypeLike) -> list[Float[Array, "runs outputs group"]]:
+    """Each group's weights, for a part of each of so many runs of outputs.
+
+    XLA widens a strip within the product that uses it, but would write out anything that was widened before a cut.
+    """
+    format, values = matrix.format, matrix.values.reshape(runs, -1, matrix.values.shape[1])[:, part]
+    scales = matrix.scales.reshape(format.groups, runs, -1, 1)[:, :, part].astype(jnp.float32)
+    groups = jnp.split(widened(values, format, format.weights if format.bits == 8 else jnp.float32), format.groups, 2)
+    return [(group.astype(jnp.float32) * scale).astype(dtype) for group, scale in zip(groups, scales, strict=True)]
 
 
 def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Float[Array, "tokens outputs"]:
     """A GPU and a TPU widen the values within the product, if each output has one scale."""
     if (format := matrix.format).groups > 1:
         return in_bands(x, matrix, dtype)
-    if format.activations == format.weights:
+
+    def narrow(x: Array, matrix: Quantized) -> Array:
         weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
         return qwix.dot_general(quantize_activations(x, format), weights, (((1,), (1,)), ((), ()))).astype(dtype)
-    y = matmul.project(rounded_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
-    return (y * matrix.scales).astype(dtype)
+
+    def wide(x: Array, matrix: Quantized) -> Array:
+        y = matmul.project(rounded_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
+        return (y * matrix.scales).astype(dtype)
+
+    if format.activations != format.weights:
+        return wide(x, matrix)
+    # For a GPU, XLA takes minutes to compile a product in FP8.
+    return lax.platform_dependent(x, matrix, tpu=narrow, default=narrow if format.weights == "int8" else wide)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

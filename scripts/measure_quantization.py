@@ -12,6 +12,7 @@ import numpy as np
 
 from podserve.api.tokenizer import Tokenizer
 from podserve.cluster import LLM, SamplingParams
+from podserve.config import sizing
 from podserve.config.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
 
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     arguments = parser.parse_args()
+    sizing._buckets = lambda largest, platform: (largest,)  # The others would only take minutes to compile.
     checkpoint = Checkpoint(parse_settings({"model": arguments.model}))
     tokenizer = Tokenizer(checkpoint.tokenizer_folder(), checkpoint.spec.vocab_size)
     texts = sorted(set(topics.values()), key=len, reverse=True)[:PASSAGES]

@@ -12,6 +12,7 @@ import time
 import numpy as np
 
 from podserve.cluster import LLM, SamplingParams
+from podserve.config import sizing
 
 SCHEMES = ["fp8", "w8a8-int8", "int8", "w8a16-fp8", "int4", "fp4", "fp8+cache"]
 BATCH, CONTEXT, PROMPT = 128, 1024, 2048
@@ -20,6 +21,8 @@ SHORT, STEPS, REPEATS = 16, 96, 3
 
 def measure(model: str, scheme: str) -> dict[str, float]:
     quantization, _, cache = scheme.partition("+")
+    # Other buckets would only take minutes to compile.
+    sizing._buckets = lambda largest, platform: tuple(sorted({4, BATCH, largest}))
     rng = np.random.default_rng(0)
     sizes = {"max_num_seqs": BATCH, "max_model_len": PROMPT + 1, "block_size": 64, "num_blocks": 20 * BATCH}
     choices = {"quantization": quantization, "kv_cache_dtype": "fp8" if cache else "auto"}

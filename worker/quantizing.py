@@ -1,5 +1,6 @@
 """Makes a quantized parameter on its devices, from its weights or from a checkpoint's codes and scales."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +58,8 @@ class Quantizer:
                 peaks = (shards.greatest(whole) if tiling.shards > 1 else whole)[..., tiles]
             return quantized.encode(weights, peaks, format, scheme.scales)
 
-        return self._run(parameter, encode, weights)
+        # All the experts at once would take temporaries of three times their size.
+        return self._run(parameter, functools.partial(jax.lax.map, encode) if format.experts else encode, weights)
 
     def from_codes(self, parameter: Parameter, codes: Array, scales: Array) -> Quantized:
         """`scales` has those of all the tiles of each output."""

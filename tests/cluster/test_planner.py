@@ -196,9 +196,9 @@ def test_deepseek_is_planned_in_its_published_fp8(tpu, label, capsys):
 @pytest.mark.parametrize("name", GENERATIONS)
 def test_a_scheme_is_native_where_jax_says_that_the_matrix_unit_takes_its_types(name):
     chip = pltpu.get_tpu_info_for_chip(pltpu.ChipVersion(name.replace("v7", "7")), 1)
-    for scheme in filter(None, PRESETS.values()):
-        types = jnp.dtype(scheme.activations or "bfloat16"), jnp.dtype(scheme.weights)
-        assert (GENERATIONS[name].support(scheme) == "native") == chip.is_matmul_supported(*types)
+    for scheme in (PRESETS["fp8"], PRESETS["w8a8-int8"]):
+        is_taken = chip.is_matmul_supported(jnp.dtype(scheme.activations), jnp.dtype(scheme.weights))
+        assert GENERATIONS[name].support(scheme) == ("native" if is_taken else "emulated")
 
 
 def test_planning_loads_neither_jax_nor_ray():

@@ -25,18 +25,18 @@ class Expansion(nnx.Module):
         self.weight = weight([outputs], [spec.latent], ("heads", "latent"), indexed=True)
 
     def absorb(self, q: Float[Array, "tokens heads plain_dim"]) -> Float[Array, "tokens heads latent"]:
-        strips = (strip[:, : self.spec.plain_dim] for strip in self._strips(q))
+        strips = self._strips(q, slice(self.spec.plain_dim))
         return jnp.concatenate([jnp.einsum("thd,hdl->thl", q, strip) for strip in strips], axis=-1)
 
     def values(self, attended: Float[Array, "tokens heads latent"]) -> Float[Array, "tokens heads value_dim"]:
-        strips = [strip[:, self.spec.plain_dim :] for strip in self._strips(attended)]
+        strips = self._strips(attended, slice(self.spec.plain_dim, None))
         parts = zip(jnp.split(attended, len(strips), axis=-1), strips, strict=True)
         return jnp.stack([jnp.einsum("thl,hdl->thd", *part) for part in parts]).sum(axis=0)
 
-    def _strips(self, x: Array) -> list[Float[Array, "heads outputs some_latent"]]:
-        matrix = self.weight.get_value()
-        strips = quantized_xla.strips(matrix, x.dtype) if isinstance(matrix, Quantized) else [matrix]
-        return [strip.reshape(x.shape[1], -1, strip.shape[1]) for strip in strips]
+    def _strips(self, x: Array, outputs: slice) -> list[Float[Array, "heads outputs some_latent"]]:
+        if isinstance(matrix := self.weight.get_value(), Quantized):
+            return quantized_xla.strips(matrix, x.shape[1], outputs, x.dtype)
+        return [matrix.reshape(x.shape[1], -1, self.spec.latent)[:, outputs]]
 
 
 class LatentAttention(nnx.Module):

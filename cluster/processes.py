@@ -62,7 +62,7 @@ class WorkerProcess:
         await asyncio.to_thread(self._process.communicate)
 
 
-def local_workers(settings: Settings) -> WorkerGroup:
+def local_workers(settings: Settings, role: str = "both") -> WorkerGroup:
     layout, token = choose_layout(settings), new_token()
     each, members = layout.devices_per_host, list[Member]()
     # A stage of several hosts needs a JAX for each. And once JAX has started here, a CPU cannot be divided again.
@@ -70,7 +70,7 @@ def local_workers(settings: Settings) -> WorkerGroup:
     apart = not devices or (devices[0].platform == "cpu" and len(devices) < each * layout.stages)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(each * layout.workers)))).split(",")
     for index in range(layout.workers):
-        seat = Seat(*divmod(index, layout.hosts), address="127.0.0.1", token=token)
+        seat = Seat(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)
         if apart:
             members.append(
                 WorkerProcess(settings, seat, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each :][:each])})

@@ -25,39 +25,45 @@ _sym_db = _symbol_database.Default()
 from . import worker_pb2 as podserve_dot_protos_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpodserve/protos/engine.proto\x12\x08podserve\x1a\x1cpodserve/protos/worker.proto\"\x90\x01\n\x08ToEngine\x12&\n\x06submit\x18\x01 \x01(\x0b\x32\x14.podserve.SubmissionH\x00\x12(\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x16.podserve.CancellationH\x00\x12\'\n\x06status\x18\x03 \x01(\x0b\x32\x15.podserve.StatusQueryH\x00\x42\t\n\x07message\"\x8d\x01\n\nFromEngine\x12$\n\x07receipt\x18\x01 \x01(\x0b\x32\x11.podserve.ReceiptH\x00\x12$\n\x07outputs\x18\x02 \x01(\x0b\x32\x11.podserve.OutputsH\x00\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x16.podserve.EngineStatusH\x00\x42\t\n\x07message\"1\n\nSubmission\x12#\n\x08requests\x18\x01 \x03(\x0b\x32\x11.podserve.Request\"\x94\x01\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0e\n\x06prompt\x18\x03 \x03(\x05\x12\x0e\n\x06output\x18\x04 \x03(\x05\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12$\n\x08sampling\x18\x06 \x01(\x0b\x32\x12.podserve.Sampling\x12\x12\n\ncache_salt\x18\x07 \x01(\t\"\x88\x01\n\x07Receipt\x12*\n\x07verdict\x18\x01 \x01(\x0e\x32\x19.podserve.Receipt.Verdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\"A\n\x07Verdict\x12\n\n\x06QUEUED\x10\x00\x12\x0e\n\nQUEUE_FULL\x10\x01\x12\r\n\tNOT_READY\x10\x02\x12\x0b\n\x07INVALID\x10\x03\"\x1b\n\x0c\x43\x61ncellation\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\r\n\x0bStatusQuery\",\n\x07Outputs\x12!\n\x07outputs\x18\x01 \x03(\x0b\x32\x10.podserve.Output\"\xb2\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x10\n\x08position\x18\x03 \x01(\x05\x12\r\n\x05token\x18\x04 \x01(\x05\x12)\n\x08logprobs\x18\x05 \x01(\x0b\x32\x12.podserve.LogprobsH\x00\x88\x01\x01\x12\'\n\x06\x66inish\x18\x06 \x01(\x0e\x32\x17.podserve.Output.Finish\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12+\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x12.podserve.Logprobs\x12\x15\n\rcached_tokens\x18\t \x01(\x05\"6\n\x06\x46inish\x12\x0b\n\x07RUNNING\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\t\n\x05\x45RROR\x10\x03\x42\x0b\n\t_logprobs\"\xde\x02\n\x0c\x45ngineStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12$\n\x08progress\x18\x04 \x01(\x0b\x32\x12.podserve.Progress\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12$\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x12.podserve.Capacity\x12\x0f\n\x07waiting\x18\x07 \x01(\x05\x12\x1c\n\x14\x63ompiles_after_ready\x18\x08 \x01(\x05\x12\x1e\n\x16prompt_tokens_computed\x18\t \x01(\x03\x12\x19\n\x11kv_bytes_received\x18\n \x01(\x03\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x03\x12#\n\x05ranks\x18\x0c \x03(\x0b\x32\x14.podserve.RankStatus\x12%\n\x07workers\x18\r \x03(\x0b\x32\x14.podserve.WorkerInfo\"c\n\nRankStatus\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x15\n\rblocks_in_use\x18\x02 \x01(\x05\x12\x14\n\x0c\x62locks_total\x18\x03 \x01(\x05\x12\x17\n\x0frequests_served\x18\x04 \x01(\x03\x32w\n\x06\x45ngine\x12\x37\n\x07\x43onnect\x12\x12.podserve.ToEngine\x1a\x14.podserve.FromEngine(\x01\x30\x01\x12\x34\n\x07Profile\x12\x16.podserve.TraceRequest\x1a\x0f.podserve.Trace0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cpodserve/protos/engine.proto\x12\x08podserve\x1a\x1cpodserve/protos/worker.proto\"\x90\x01\n\x08ToEngine\x12&\n\x06submit\x18\x01 \x01(\x0b\x32\x14.podserve.SubmissionH\x00\x12(\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x16.podserve.CancellationH\x00\x12\'\n\x06status\x18\x03 \x01(\x0b\x32\x15.podserve.StatusQueryH\x00\x42\t\n\x07message\"\x8d\x01\n\nFromEngine\x12$\n\x07receipt\x18\x01 \x01(\x0b\x32\x11.podserve.ReceiptH\x00\x12$\n\x07outputs\x18\x02 \x01(\x0b\x32\x11.podserve.OutputsH\x00\x12(\n\x06status\x18\x03 \x01(\x0b\x32\x16.podserve.EngineStatusH\x00\x42\t\n\x07message\"C\n\nSubmission\x12#\n\x08requests\x18\x01 \x03(\x0b\x32\x11.podserve.Request\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x02 \x01(\x08\"\xe5\x01\n\x07Request\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x0e\n\x06prompt\x18\x03 \x03(\x05\x12\x0e\n\x06output\x18\x04 \x03(\x05\x12\x12\n\nmax_tokens\x18\x05 \x01(\x05\x12$\n\x08sampling\x18\x06 \x01(\x0b\x32\x12.podserve.Sampling\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\r\n\x05\x61lone\x18\x08 \x01(\x08\x12\x11\n\thand_over\x18\t \x01(\x08\x12#\n\x05lease\x18\n \x01(\x0b\x32\x0f.podserve.LeaseH\x00\x88\x01\x01\x42\x08\n\x06_lease\"\xc4\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04rank\x18\x02 \x01(\x05\x12\x10\n\x08\x62oundary\x18\x03 \x01(\x05\x12+\n\x06\x62locks\x18\x04 \x03(\x0b\x32\x1b.podserve.Lease.BlocksEntry\x12!\n\x07lenders\x18\x05 \x03(\x0b\x32\x10.podserve.Lender\x1a?\n\x0b\x42locksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.podserve.Blocks:\x02\x38\x01\"\x88\x01\n\x07Receipt\x12*\n\x07verdict\x18\x01 \x01(\x0e\x32\x19.podserve.Receipt.Verdict\x12\x0e\n\x06reason\x18\x02 \x01(\t\"A\n\x07Verdict\x12\n\n\x06QUEUED\x10\x00\x12\x0e\n\nQUEUE_FULL\x10\x01\x12\r\n\tNOT_READY\x10\x02\x12\x0b\n\x07INVALID\x10\x03\"\x1b\n\x0c\x43\x61ncellation\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"\r\n\x0bStatusQuery\",\n\x07Outputs\x12!\n\x07outputs\x18\x01 \x03(\x0b\x32\x10.podserve.Output\"\xf2\x02\n\x06Output\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\x05\x12\x10\n\x08position\x18\x03 \x01(\x05\x12\r\n\x05token\x18\x04 \x01(\x05\x12)\n\x08logprobs\x18\x05 \x01(\x0b\x32\x12.podserve.LogprobsH\x00\x88\x01\x01\x12\'\n\x06\x66inish\x18\x06 \x01(\x0e\x32\x17.podserve.Output.Finish\x12\r\n\x05\x65rror\x18\x07 \x01(\t\x12+\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x12.podserve.Logprobs\x12\x15\n\rcached_tokens\x18\t \x01(\x05\x12#\n\x05lease\x18\n \x01(\x0b\x32\x0f.podserve.LeaseH\x01\x88\x01\x01\"G\n\x06\x46inish\x12\x0b\n\x07RUNNING\x10\x00\x12\x08\n\x04STOP\x10\x01\x12\n\n\x06LENGTH\x10\x02\x12\t\n\x05\x45RROR\x10\x03\x12\x0f\n\x0bHANDED_OVER\x10\x04\x42\x0b\n\t_logprobsB\x08\n\x06_lease\"\xcb\x03\n\x0c\x45ngineStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12$\n\x08progress\x18\x04 \x01(\x0b\x32\x12.podserve.Progress\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12$\n\x08\x63\x61pacity\x18\x06 \x01(\x0b\x32\x12.podserve.Capacity\x12\x0f\n\x07waiting\x18\x07 \x01(\x05\x12\x1c\n\x14\x63ompiles_after_ready\x18\x08 \x01(\x05\x12\x1e\n\x16prompt_tokens_computed\x18\t \x01(\x03\x12\x19\n\x11kv_bytes_received\x18\n \x01(\x03\x12\x13\n\x0bpreemptions\x18\x0b \x01(\x03\x12#\n\x05ranks\x18\x0c \x03(\x0b\x32\x14.podserve.RankStatus\x12%\n\x07workers\x18\r \x03(\x0b\x32\x14.podserve.WorkerInfo\x12\x0f\n\x07weights\x18\x0e \x01(\t\x12\x0f\n\x07\x63rashed\x18\x0f \x01(\x08\x12\x12\n\nwill_retry\x18\x10 \x01(\x08\x12\x10\n\x08\x66\x61ilures\x18\x11 \x01(\x05\x12\x14\n\x0c\x66\x61iled_pulls\x18\x12 \x01(\x05\x12\r\n\x05model\x18\x13 \x01(\t\"c\n\nRankStatus\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x15\n\rblocks_in_use\x18\x02 \x01(\x05\x12\x14\n\x0c\x62locks_total\x18\x03 \x01(\x05\x12\x17\n\x0frequests_served\x18\x04 \x01(\x03\x32w\n\x06\x45ngine\x12\x37\n\x07\x43onnect\x12\x12.podserve.ToEngine\x1a\x14.podserve.FromEngine(\x01\x30\x01\x12\x34\n\x07Profile\x12\x16.podserve.TraceRequest\x1a\x0f.podserve.Trace0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'podserve.protos.engine_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_LEASE_BLOCKSENTRY']._loaded_options = None
+  _globals['_LEASE_BLOCKSENTRY']._serialized_options = b'8\001'
   _globals['_TOENGINE']._serialized_start=73
   _globals['_TOENGINE']._serialized_end=217
   _globals['_FROMENGINE']._serialized_start=220
   _globals['_FROMENGINE']._serialized_end=361
   _globals['_SUBMISSION']._serialized_start=363
-  _globals['_SUBMISSION']._serialized_end=412
-  _globals['_REQUEST']._serialized_start=415
-  _globals['_REQUEST']._serialized_end=563
-  _globals['_RECEIPT']._serialized_start=566
-  _globals['_RECEIPT']._serialized_end=702
-  _globals['_RECEIPT_VERDICT']._serialized_start=637
-  _globals['_RECEIPT_VERDICT']._serialized_end=702
-  _globals['_CANCELLATION']._serialized_start=704
-  _globals['_CANCELLATION']._serialized_end=731
-  _globals['_STATUSQUERY']._serialized_start=733
-  _globals['_STATUSQUERY']._serialized_end=746
-  _globals['_OUTPUTS']._serialized_start=748
-  _globals['_OUTPUTS']._serialized_end=792
-  _globals['_OUTPUT']._serialized_start=795
-  _globals['_OUTPUT']._serialized_end=1101
-  _globals['_OUTPUT_FINISH']._serialized_start=1034
-  _globals['_OUTPUT_FINISH']._serialized_end=1088
-  _globals['_ENGINESTATUS']._serialized_start=1104
-  _globals['_ENGINESTATUS']._serialized_end=1454
-  _globals['_RANKSTATUS']._serialized_start=1456
-  _globals['_RANKSTATUS']._serialized_end=1555
-  _globals['_ENGINE']._serialized_start=1557
-  _globals['_ENGINE']._serialized_end=1676
+  _globals['_SUBMISSION']._serialized_end=430
+  _globals['_REQUEST']._serialized_start=433
+  _globals['_REQUEST']._serialized_end=662
+  _globals['_LEASE']._serialized_start=665
+  _globals['_LEASE']._serialized_end=861
+  _globals['_LEASE_BLOCKSENTRY']._serialized_start=798
+  _globals['_LEASE_BLOCKSENTRY']._serialized_end=861
+  _globals['_RECEIPT']._serialized_start=864
+  _globals['_RECEIPT']._serialized_end=1000
+  _globals['_RECEIPT_VERDICT']._serialized_start=935
+  _globals['_RECEIPT_VERDICT']._serialized_end=1000
+  _globals['_CANCELLATION']._serialized_start=1002
+  _globals['_CANCELLATION']._serialized_end=1029
+  _globals['_STATUSQUERY']._serialized_start=1031
+  _globals['_STATUSQUERY']._serialized_end=1044
+  _globals['_OUTPUTS']._serialized_start=1046
+  _globals['_OUTPUTS']._serialized_end=1090
+  _globals['_OUTPUT']._serialized_start=1093
+  _globals['_OUTPUT']._serialized_end=1463
+  _globals['_OUTPUT_FINISH']._serialized_start=1369
+  _globals['_OUTPUT_FINISH']._serialized_end=1440
+  _globals['_ENGINESTATUS']._serialized_start=1466
+  _globals['_ENGINESTATUS']._serialized_end=1925
+  _globals['_RANKSTATUS']._serialized_start=1927
+  _globals['_RANKSTATUS']._serialized_end=2026
+  _globals['_ENGINE']._serialized_start=2028
+  _globals['_ENGINE']._serialized_end=2147
 # @@protoc_insertion_point(module_scope)

@@ -29,13 +29,15 @@ class FromEngine(_message.Message):
     def __init__(self, receipt: _Optional[_Union[Receipt, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., status: _Optional[_Union[EngineStatus, _Mapping]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("requests",)
+    __slots__ = ("requests", "accepted")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     requests: _containers.RepeatedCompositeFieldContainer[Request]
-    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ...) -> None: ...
+    accepted: bool
+    def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +45,9 @@ class Request(_message.Message):
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ALONE_FIELD_NUMBER: _ClassVar[int]
+    HAND_OVER_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -50,7 +55,31 @@ class Request(_message.Message):
     max_tokens: int
     sampling: _worker_pb2.Sampling
     cache_salt: str
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    alone: bool
+    hand_over: bool
+    lease: Lease
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("id", "rank", "boundary", "blocks", "lenders")
+    class BlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _worker_pb2.Blocks
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_worker_pb2.Blocks, _Mapping]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    BOUNDARY_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    rank: int
+    boundary: int
+    blocks: _containers.MessageMap[str, _worker_pb2.Blocks]
+    lenders: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Lender]
+    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., boundary: _Optional[int] = ..., blocks: _Optional[_Mapping[str, _worker_pb2.Blocks]] = ..., lenders: _Optional[_Iterable[_Union[_worker_pb2.Lender, _Mapping]]] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("verdict", "reason")
@@ -87,17 +116,19 @@ class Outputs(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "attempt", "position", "token", "logprobs", "finish", "error", "prompt_logprobs", "cached_tokens")
+    __slots__ = ("id", "attempt", "position", "token", "logprobs", "finish", "error", "prompt_logprobs", "cached_tokens", "lease")
     class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RUNNING: _ClassVar[Output.Finish]
         STOP: _ClassVar[Output.Finish]
         LENGTH: _ClassVar[Output.Finish]
         ERROR: _ClassVar[Output.Finish]
+        HANDED_OVER: _ClassVar[Output.Finish]
     RUNNING: Output.Finish
     STOP: Output.Finish
     LENGTH: Output.Finish
     ERROR: Output.Finish
+    HANDED_OVER: Output.Finish
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +138,7 @@ class Output(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     position: int
@@ -116,10 +148,11 @@ class Output(_message.Message):
     error: str
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
     cached_tokens: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    lease: Lease
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
-    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers")
+    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +166,12 @@ class EngineStatus(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CRASHED_FIELD_NUMBER: _ClassVar[int]
+    WILL_RETRY_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_PULLS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     role: str
     state: str
     pid: int
@@ -146,7 +185,13 @@ class EngineStatus(_message.Message):
     preemptions: int
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
     workers: _containers.RepeatedCompositeFieldContainer[_worker_pb2.WorkerInfo]
-    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ...) -> None: ...
+    weights: str
+    crashed: bool
+    will_retry: bool
+    failures: int
+    failed_pulls: int
+    model: str
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("running", "blocks_in_use", "blocks_total", "requests_served")

@@ -83,12 +83,28 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("capacity", "workers")
+    __slots__ = ("capacity", "workers", "lenders")
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    LENDERS_FIELD_NUMBER: _ClassVar[int]
     capacity: Capacity
     workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
-    def __init__(self, capacity: _Optional[_Union[Capacity, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ...) -> None: ...
+    lenders: _containers.RepeatedCompositeFieldContainer[Lender]
+    def __init__(self, capacity: _Optional[_Union[Capacity, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ...) -> None: ...
+
+class Lender(_message.Message):
+    __slots__ = ("address", "token", "layers", "shards", "places")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    token: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    shards: int
+    places: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capacity(_message.Message):
     __slots__ = ("ranks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "stages", "token_buckets", "window")
@@ -189,15 +205,69 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "ranks")
+    __slots__ = ("id", "ranks", "leases", "pulls")
     ID_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
     id: int
     ranks: _containers.RepeatedCompositeFieldContainer[RankStep]
-    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ...) -> None: ...
+    leases: Leases
+    pulls: _containers.RepeatedCompositeFieldContainer[Pull]
+    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ...) -> None: ...
+
+class Leases(_message.Message):
+    __slots__ = ("next", "live")
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    next: int
+    live: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, next: _Optional[int] = ..., live: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("id", "rank", "targets", "lease", "source_rank", "sources", "lenders")
+    class TargetsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Blocks
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Blocks, _Mapping]] = ...) -> None: ...
+    class SourcesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Blocks
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Blocks, _Mapping]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_RANK_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    rank: int
+    targets: _containers.MessageMap[str, Blocks]
+    lease: int
+    source_rank: int
+    sources: _containers.MessageMap[str, Blocks]
+    lenders: _containers.RepeatedCompositeFieldContainer[Lender]
+    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., targets: _Optional[_Mapping[str, Blocks]] = ..., lease: _Optional[int] = ..., source_rank: _Optional[int] = ..., sources: _Optional[_Mapping[str, Blocks]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ...) -> None: ...
+
+class Pulled(_message.Message):
+    __slots__ = ("id", "bytes", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    bytes: int
+    error: str
+    def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("operations", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored")
+    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -205,7 +275,7 @@ class RankStep(_message.Message):
         key: str
         value: BlockGrants
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[BlockGrants, _Mapping]] = ...) -> None: ...
-    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    RESETS_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
@@ -213,7 +283,7 @@ class RankStep(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
-    operations: _containers.RepeatedCompositeFieldContainer[CacheOperation]
+    resets: _containers.RepeatedCompositeFieldContainer[SlotReset]
     grants: _containers.MessageMap[str, BlockGrants]
     slots: _containers.RepeatedScalarFieldContainer[int]
     starts: _containers.RepeatedScalarFieldContainer[int]
@@ -221,7 +291,7 @@ class RankStep(_message.Message):
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampled: _containers.RepeatedScalarFieldContainer[int]
     scored: _containers.RepeatedCompositeFieldContainer[Scoring]
-    def __init__(self, operations: _Optional[_Iterable[_Union[CacheOperation, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ...) -> None: ...
+    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ...) -> None: ...
 
 class BlockGrants(_message.Message):
     __slots__ = ("slots", "indices", "blocks")
@@ -242,18 +312,6 @@ class Scoring(_message.Message):
     first: int
     targets: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, span: _Optional[int] = ..., first: _Optional[int] = ..., targets: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class CacheOperation(_message.Message):
-    __slots__ = ("reset", "copy", "export", "install")
-    RESET_FIELD_NUMBER: _ClassVar[int]
-    COPY_FIELD_NUMBER: _ClassVar[int]
-    EXPORT_FIELD_NUMBER: _ClassVar[int]
-    INSTALL_FIELD_NUMBER: _ClassVar[int]
-    reset: SlotReset
-    copy: BlockCopy
-    export: BlockTransfer
-    install: BlockTransfer
-    def __init__(self, reset: _Optional[_Union[SlotReset, _Mapping]] = ..., copy: _Optional[_Union[BlockCopy, _Mapping]] = ..., export: _Optional[_Union[BlockTransfer, _Mapping]] = ..., install: _Optional[_Union[BlockTransfer, _Mapping]] = ...) -> None: ...
 
 class SlotReset(_message.Message):
     __slots__ = ("slot", "blocks", "sampling", "prompt_length", "history")
@@ -282,35 +340,17 @@ class Blocks(_message.Message):
     ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class BlockCopy(_message.Message):
-    __slots__ = ("pool", "sources", "targets")
-    POOL_FIELD_NUMBER: _ClassVar[int]
-    SOURCES_FIELD_NUMBER: _ClassVar[int]
-    TARGETS_FIELD_NUMBER: _ClassVar[int]
-    pool: str
-    sources: _containers.RepeatedScalarFieldContainer[int]
-    targets: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, pool: _Optional[str] = ..., sources: _Optional[_Iterable[int]] = ..., targets: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class BlockTransfer(_message.Message):
-    __slots__ = ("pool", "blocks", "buffer")
-    POOL_FIELD_NUMBER: _ClassVar[int]
-    BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    BUFFER_FIELD_NUMBER: _ClassVar[int]
-    pool: str
-    blocks: _containers.RepeatedScalarFieldContainer[int]
-    buffer: int
-    def __init__(self, pool: _Optional[str] = ..., blocks: _Optional[_Iterable[int]] = ..., buffer: _Optional[int] = ...) -> None: ...
-
 class StepResult(_message.Message):
-    __slots__ = ("id", "ranks", "compiles_after_ready")
+    __slots__ = ("id", "ranks", "compiles_after_ready", "pulled")
     ID_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     COMPILES_AFTER_READY_FIELD_NUMBER: _ClassVar[int]
+    PULLED_FIELD_NUMBER: _ClassVar[int]
     id: int
     ranks: _containers.RepeatedCompositeFieldContainer[RankResult]
     compiles_after_ready: int
-    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ...) -> None: ...
+    pulled: _containers.RepeatedCompositeFieldContainer[Pulled]
+    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
 
 class RankResult(_message.Message):
     __slots__ = ("tokens", "logprobs", "scores")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from ..config.errors import SetupError
-from ..protos.worker_pb2 import Offer, Progress, Ready, Step, StepResult, Trace
+from ..protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
 
 PHASES = ("downloading", "loading", "compiling")
 
@@ -19,7 +19,7 @@ class Pipeline(Protocol):
         """Queue a step, without waiting."""
 
     async def receive(self) -> StepResult:
-        """The result of the oldest step. Raises when the workers fail, even with no step in flight."""
+        """The result of the oldest step, or of pulls. Raises when the workers fail, even with no step in flight."""
 
     async def trace(self, seconds: float) -> list[Trace]:
         """Record what each worker does meanwhile."""
@@ -50,6 +50,7 @@ class WorkerGroup:
         self.members, self._hosts_per_stage = members, hosts_per_stage
         self._results: asyncio.Queue[StepResult | Exception] = asyncio.Queue()
         self._compiles = [0] * len(members)
+        self._pulled: dict[int, list[Pulled]] = {}
         self._tasks: list[asyncio.Task] = []
 
     async def start(self, report: Callable[[Progress], None]) -> Ready:
@@ -76,7 +77,11 @@ class WorkerGroup:
         self._tasks = [asyncio.create_task(start(*entry)) for entry in enumerate(self.members)]
         readies = await asyncio.gather(*self._tasks)
         self._tasks = [asyncio.create_task(self._listen(*entry)) for entry in enumerate(self.members)]
-        return Ready(capacity=readies[0].capacity, workers=[info for ready in readies for info in ready.workers])
+        return Ready(
+            capacity=readies[0].capacity,
+            workers=[info for ready in readies for info in ready.workers],
+            lenders=[lender for ready in readies for lender in ready.lenders],
+        )
 
     def send(self, step: Step) -> None:
         serialised = step.SerializeToString()
@@ -102,10 +107,22 @@ class WorkerGroup:
             while True:
                 result = await member.receive()
                 self._compiles[index] = result.compiles_after_ready
+                ended = [whole for part in result.pulled if (whole := self._add_pulled(part))]
                 if result.ranks:
+                    result.ClearField("pulled")
                     self._results.put_nowait(result)
+                if ended:
+                    self._results.put_nowait(StepResult(pulled=ended))
         except Exception as error:
             self._results.put_nowait(self._blame(index, error) if isinstance(error, ConnectionError) else error)
+
+    def _add_pulled(self, part: Pulled) -> Pulled | None:
+        """The whole pull, once every worker has ended its part."""
+        (parts := self._pulled.setdefault(part.id, [])).append(part)
+        if len(parts) < len(self.members):
+            return None
+        del self._pulled[part.id]
+        return Pulled(id=part.id, bytes=sum(it.bytes for it in parts), error=max(it.error for it in parts))
 
     def _blame(self, index: int, error: SetupError | ConnectionError) -> Exception:
         stage, host = divmod(index, self._hosts_per_stage)

@@ -53,7 +53,7 @@ class RankPlan:
     def _reset_slot(self, sequence: Sequence, tables: dict[str, list[int]]) -> None:
         sampling = sequence.request.sampling
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        reset = self._message.operations.add().reset
+        reset = self._message.resets.add()
         reset.slot, reset.prompt_length = sequence.slot, sequence.prompt_length
         reset.sampling.CopyFrom(sampling)
         reset.history.extend(sequence.tokens if penalised else ())

@@ -66,7 +66,7 @@ class Runner:
 
     def _forward(self, step: int, ranks: list[RankStep], relay: Relay) -> tuple[Array, Array]:
         programs = self._programs
-        for resets in itertools.zip_longest(*map(_resets, ranks)):
+        for resets in itertools.zip_longest(*(rank.resets for rank in ranks)):
             self._reset(resets)
         packed = self._put_inputs(lambda rank: programs.packer.pack(ranks[rank]))
         size = programs.bucket("backbone", max(len(rank.tokens) for rank in ranks))
@@ -113,7 +113,7 @@ class Runner:
         ]:
             rank = RankStep(slots=range(rows), starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
             settings = Sampling(temperature=1, top_k=top_k, top_p=1, repetition_penalty=1, logprobs=0)
-            rank.operations.add(reset=SlotReset(slot=0, sampling=settings))
+            rank.resets.add(slot=0, sampling=settings)
             rank.tokens.extend([0] * tokens)  # Those beyond the spans are padding.
             self.dispatch(Step(ranks=[rank] * self._grid.ranks), Rehearsal(self._grid))()
 
@@ -201,10 +201,3 @@ def _scored_rows(rank: RankStep) -> list[ScoredRow]:
         for scored in rank.scored
         for row, target in enumerate(scored.targets, scored.first)
     ]
-
-
-def _resets(rank: RankStep) -> list[SlotReset]:
-    for operation in rank.operations:
-        if (kind := operation.WhichOneof("operation")) != "reset":
-            raise ValueError(f"This worker does not run the cache operation {kind!r}.")
-    return [operation.reset for operation in rank.operations]

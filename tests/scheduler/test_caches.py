@@ -74,7 +74,7 @@ class Server:
 
     def blocks_used(self, pool):
         parts = [step.ranks[0] for step in self.steps]
-        tables = [operation.reset.blocks[pool].ids for part in parts for operation in part.operations]
+        tables = [reset.blocks[pool].ids for part in parts for reset in part.resets]
         return set(itertools.chain(*tables, *(part.grants[pool].blocks for part in parts)))
 
 

@@ -52,8 +52,8 @@ def test_the_next_step_is_planned_before_the_last_returns_and_carries_only_chang
     scheduler = make()
     scheduler.add(request([1, 2, 3], max_tokens=3))
     first, second, third = (scheduler.plan().ranks[0] for _ in range(3))
-    assert (len(first.operations), list(first.tokens)) == (1, [1, 2, 3])
-    assert (len(second.operations), list(second.tokens), len(second.grants)) == (0, [-1], 0)
+    assert (len(first.resets), list(first.tokens)) == (1, [1, 2, 3])
+    assert (len(second.resets), list(second.tokens), len(second.grants)) == (0, [-1], 0)
     assert list(third.grants["full"].indices) == [1]
     assert scheduler.plan() is None
 
@@ -116,7 +116,7 @@ def test_a_request_goes_on_from_the_output_of_an_earlier_attempt():
     scheduler = make()
     scheduler.add(request([1, 2], max_tokens=3, sampling={"presence_penalty": 1}, output=[5, 6], attempt=2))
     step = scheduler.plan()
-    reset = step.ranks[0].operations[0].reset
+    reset = step.ranks[0].resets[0]
     assert (list(reset.history), reset.prompt_length) == ([1, 2, 5, 6], 2)
     assert finish(scheduler, step) == [Output(attempt=2, position=2, token=7, finish=Output.LENGTH)]
 

@@ -38,7 +38,7 @@ class ScriptedPipeline:
 
     def _run(self, step):
         (rank,), result = step.ranks, StepResult(id=step.id)
-        self.resets |= {operation.reset.slot: operation.reset for operation in rank.operations}
+        self.resets |= {reset.slot: reset for reset in rank.resets}
         answer = result.ranks.add(scores=[Logprobs(logprob=-1) for scored in rank.scored for _ in scored.targets])
         for row, span in enumerate(rank.sampled):
             reset = self.resets[rank.slots[span]]

@@ -39,7 +39,7 @@ class Device:
 
     def set_tables(self, step):
         capacity = self.capacity
-        for reset in (operation.reset for operation in step.operations):
+        for reset in step.resets:
             assert 0 <= reset.slot < capacity.max_num_seqs
             self.tables[reset.slot] = {pool: dict(enumerate(reset.blocks[pool].ids)) for pool in capacity.blocks}
             self.resets[reset.slot] = reset

@@ -32,6 +32,8 @@ from .attention_hopper_tiles import (
 )
 from .attention_hopper_tiles import plan as plan
 from .attention_xla import cache_shape as cache_shape
+from .attention_xla import from_canonical as from_canonical
+from .attention_xla import to_canonical as to_canonical
 from .attention_xla import write as write
 from .ragged import Geometry, Scoring
 

@@ -67,6 +67,15 @@ def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
     return (blocks, geometry.kv_heads, geometry.block_size, width)
 
 
+def to_canonical(blocks: Array, geometry: Geometry) -> Array:
+    return jnp.stack([blocks[..., : geometry.head_dim]] if geometry.latent else jnp.split(blocks, 2, axis=-1), axis=2)
+
+
+def from_canonical(blocks: Array, geometry: Geometry) -> Array:
+    joined = jnp.concatenate(jnp.unstack(blocks, axis=2), axis=-1)
+    return jnp.pad(joined, [(0, 0)] * 3 + [(0, cache_shape(1, geometry)[-1] - joined.shape[-1])])
+
+
 def _tile_rows(rows: int) -> int:
     return min(TILE_ROWS, pl.cdiv(rows, SUBLANES) * SUBLANES)
 

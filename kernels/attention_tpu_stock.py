@@ -49,6 +49,14 @@ def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
     return (blocks, geometry.block_size, 2 * geometry.kv_heads, geometry.head_dim)
 
 
+def to_canonical(blocks: Array, geometry: Geometry) -> Array:
+    return blocks.swapaxes(1, 2).reshape(len(blocks), geometry.kv_heads, 2, geometry.block_size, geometry.head_dim)
+
+
+def from_canonical(blocks: Array, geometry: Geometry) -> Array:
+    return blocks.reshape(len(blocks), geometry.planes, geometry.block_size, geometry.head_dim).swapaxes(1, 2)
+
+
 def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
     # The kernel always starts a copy for the first span, so a rank with nothing to do gets one of one token.
     lengths = spans.length.at[0].max(1)

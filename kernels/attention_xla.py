@@ -44,6 +44,14 @@ def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
     return (blocks, geometry.planes, geometry.block_size, geometry.head_dim)
 
 
+def to_canonical(blocks: Array, geometry: Geometry) -> Array:
+    return blocks.reshape(len(blocks), geometry.kv_heads, -1, *blocks.shape[2:])
+
+
+def from_canonical(blocks: Array, geometry: Geometry) -> Array:
+    return blocks.reshape(cache_shape(len(blocks), geometry))
+
+
 def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
     total = len(tokens.span)
     single = spans.length == 1

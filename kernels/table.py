@@ -20,6 +20,12 @@ class AttentionKernel(Protocol):
     def cache_shape(self, blocks: int, geometry: Geometry) -> tuple[int, ...]:
         """One layer's cache."""
 
+    def to_canonical(self, blocks: Array, geometry: Geometry) -> Array:
+        """Blocks of a cache as they travel: [blocks, kv_heads, keys and any values, block_size, head_dim]."""
+
+    def from_canonical(self, blocks: Array, geometry: Geometry) -> Array:
+        """The reverse."""
+
     def plan(self, spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Any:
         """The indices of one step, which all the layers of a pool share."""
 

@@ -2,10 +2,15 @@
 
 import contextlib
 import hmac
+import math
 import socket
+import struct
 import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+from google.protobuf.message import Message
 
 from .bulk_pb2 import ArrayHeader, Greeting
 from .channels import Endpoint, bind, join_address
@@ -13,76 +18,237 @@ from .channels import Endpoint, bind, join_address
 Key = tuple[int, ...]
 
 GREETING_SECONDS = 30
-LONGEST_MESSAGE = 4096
+LONGEST_MESSAGE = 2**16
+MOST_RUNS = 1024  # that one system call takes
 WELCOME = b"\x01"
 
 
-def _framed(message: Greeting | ArrayHeader) -> bytes:
-    return message.ByteSize().to_bytes(4, "little") + message.SerializeToString()
+class RefusedError(Exception):
+    """The other end is well, and will not do what it was asked."""
 
 
-def _read(connection: socket.socket, length: int) -> np.ndarray:
-    data = np.empty(length, np.uint8)
-    rest = data.data
-    while rest:
-        if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise ConnectionError("the sender hung up")
-        rest = rest[count:]
-    return data
+def _runs(array: np.ndarray) -> list[memoryview]:
+    """The bytes of an array, each of whose rows is contiguous, where they lie."""
+    if array.flags.c_contiguous:
+        return [array.reshape(-1).view(np.uint8).data] if array.size else []
+    return [row.data for row in array.reshape(len(array), -1, copy=False).view(np.uint8)]
 
 
-def _read_message(connection: socket.socket) -> bytes:
-    if (length := int.from_bytes(_read(connection, 4).tobytes(), "little")) > LONGEST_MESSAGE:
-        raise ConnectionError("a message is too long")
-    return _read(connection, length).tobytes()
+class Connection:
+    """One end, for one thread at a time. It gives up when no byte has moved for `patience` seconds."""
+
+    def __init__(self, plain: socket.socket, patience: float) -> None:
+        self._socket, self.patience = plain, patience
+        plain.settimeout(None)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        # With a timeout of Python's, a call would return, and wait for the GIL, after every few packets.
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            plain.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, 500_000))
+
+    @classmethod
+    def to(cls, port: Endpoint, patience: float) -> "Connection":
+        host, _, number = port.address.rpartition(":")
+        try:
+            connection = cls(socket.create_connection((host.strip("[]"), int(number)), patience), patience)
+        except OSError as error:
+            raise ConnectionError(f"Cannot reach the worker at {port.address}: {error}.") from None
+        try:
+            connection.send(Greeting(token=port.token))
+            if connection._read(1) != WELCOME:
+                raise ConnectionError
+        except OSError as error:
+            connection.close()
+            fault = "does not answer" if isinstance(error, TimeoutError) else "refused the token"
+            raise ConnectionError(f"The worker at {port.address} {fault}.") from None
+        return connection
+
+    def admit(self, token: str) -> bool:
+        if welcome := hmac.compare_digest(self.receive(Greeting).token.encode(), token.encode()):
+            self._move(self._socket.sendmsg, [memoryview(WELCOME)])
+        return welcome
+
+    def send(self, message: Message, payload: Sequence[memoryview] = ()) -> None:
+        framed = message.ByteSize().to_bytes(4, "little") + message.SerializeToString()
+        self._move(self._socket.sendmsg, [memoryview(framed), *payload])
+
+    def send_array(self, array: np.ndarray, key: Key = ()) -> None:
+        self.send(ArrayHeader(key=key, dtype=array.dtype.name, shape=array.shape), _runs(array))
+
+    def receive[M: Message](self, kind: type[M]) -> M:
+        if (length := int.from_bytes(self._read(4), "little")) > LONGEST_MESSAGE:
+            raise ConnectionError("a message is too long")
+        return kind.FromString(self._read(length))
+
+    def receive_array(self, into: np.ndarray) -> None:
+        if (header := self.receive(ArrayHeader)).refusal:
+            raise RefusedError(header.refusal)
+        _check(header.dtype, tuple(header.shape), into.dtype, into.shape)
+        self.fill(into)
+
+    def fill(self, array: np.ndarray) -> None:
+        self._move(lambda runs: self._socket.recvmsg_into(runs, 0, socket.MSG_WAITALL)[0], _runs(array))
+
+    def is_quiet(self) -> bool:
+        """Whether the other end has neither sent anything nor hung up."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def interrupt(self) -> None:
+        """From any thread. Closing would let another socket take the number that this one's thread is about to use."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.interrupt()
+        self._socket.close()
+
+    def _read(self, length: int) -> bytes:
+        self.fill(data := np.empty(length, np.uint8))
+        return data.tobytes()
+
+    def _move(self, call: Callable[[list[memoryview]], int], runs: list[memoryview]) -> None:
+        done, heard = 0, time.monotonic()
+        while done < len(runs):
+            try:
+                count = call(runs[done : done + MOST_RUNS])
+            except BlockingIOError:
+                if time.monotonic() - heard > self.patience:
+                    raise TimeoutError(f"the other end was silent for {self.patience:g} s") from None
+                continue
+            if not count:
+                raise ConnectionError("the sender hung up")
+            heard = time.monotonic()
+            while count and count >= len(runs[done]):
+                count, done = count - len(runs[done]), done + 1
+            if count:
+                runs[done] = runs[done][count:]
 
 
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes a thread that waits on it.
-    connection.close()
+def _check(sent: str, sent_shape: tuple[int, ...], dtype: np.dtype, shape: tuple[int, ...]) -> None:
+    if (sent, sent_shape) != (dtype.name, shape):
+        raise ConnectionError(f"Another worker sent {sent}{sent_shape} in place of {dtype}{shape}.")
+
+
+class Port:
+    """Gives each caller that has the token to `serve`, in a thread of its own."""
+
+    def __init__(self, host: str, token: str, serve: Callable[[Connection], None]) -> None:
+        self._server, self._serve = bind(host), serve
+        self.endpoint = Endpoint(join_address(host, self._server.getsockname()[1]), token)
+        self._connections: set[Connection] = set()
+        self._closed = threading.Event()
+        threading.Thread(target=self._accept, name="podserve-port", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._server.shutdown(socket.SHUT_RDWR)  # Unlike `close`, this wakes the thread that waits on it.
+        self._server.close()
+        for connection in list(self._connections):
+            connection.interrupt()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                connection = Connection(self._server.accept()[0], GREETING_SECONDS)
+                threading.Thread(target=self._attend, args=[connection], name="podserve-port", daemon=True).start()
+            except (OSError, RuntimeError):  # Strangers may have taken every file or thread for a while.
+                self._closed.wait(0.1)
+
+    def _attend(self, connection: Connection) -> None:
+        self._connections.add(connection)
+        with contextlib.closing(connection), contextlib.suppress(Exception):  # Whatever it sends, a caller fails alone.
+            if not self._closed.is_set() and connection.admit(self.endpoint.token):
+                connection.patience = math.inf
+                self._serve(connection)
+        self._connections.discard(connection)
+
+
+class Caller:
+    """Connections to one port, kept for any number of threads. When one fails, all do, at once and for good."""
+
+    def __init__(self, port: Endpoint, patience: float) -> None:
+        self._port, self._patience, self.failure = port, patience, ""
+        self._idle: list[Connection] = []
+        self._busy: set[Connection] = set()
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def connection(self) -> Iterator[Connection]:
+        connection = None
+        try:
+            with self._lock:
+                self._check_open()
+                connection = self._idle.pop() if self._idle else None
+            # Nothing can interrupt a greeting, so it gets less time.
+            connection = connection or Connection.to(self._port, self._patience / 2)
+            with self._lock:
+                self._check_open()
+                connection.patience = self._patience
+                self._busy.add(connection)
+            yield connection
+        except RefusedError:
+            raise
+        except Exception as error:
+            self.close(f"The worker at {self._port.address} failed: {error}")
+            raise ConnectionError(self.failure) from None
+        finally:
+            if connection:
+                with self._lock:
+                    self._busy.discard(connection)
+                    (Connection.close if self.failure else self._idle.append)(connection)
+
+    def is_open(self) -> bool:
+        """Closes if the other end has."""
+        with self._lock:
+            gone = not all(connection.is_quiet() for connection in self._idle)
+        if gone:
+            self.close(f"The worker at {self._port.address} hung up.")
+        return not self.failure
+
+    def close(self, reason: str = "This worker is closing.") -> None:
+        with self._lock:
+            self.failure = self.failure or reason
+            for connection in self._busy:
+                connection.interrupt()
+            while self._idle:
+                self._idle.pop().close()
+
+    def _check_open(self) -> None:
+        if self.failure:
+            raise ConnectionError(self.failure)
 
 
 class Outbox:
-    """The sending end of one connection, for one thread at a time."""
+    """Sends to an inbox, for one thread at a time."""
 
     def __init__(self, inbox: Endpoint) -> None:
-        self._address = inbox.address
-        host, _, port = inbox.address.rpartition(":")
-        try:
-            self._connection = socket.create_connection((host.strip("[]"), int(port)), GREETING_SECONDS)
-            self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._connection.sendall(_framed(Greeting(token=inbox.token)))
-            welcome = self._connection.recv(1)
-        except OSError as error:
-            raise ConnectionError(f"Cannot reach the worker at {self._address}: {error}.") from None
-        if welcome != WELCOME:
-            self.close()
-            raise ConnectionError(f"The worker at {self._address} refused the token.")
-        self._connection.settimeout(None)
+        self._address, self._connection = inbox.address, Connection.to(inbox, GREETING_SECONDS)
+        self._connection.patience = math.inf
 
     def send(self, key: Key, array: np.ndarray) -> None:
         try:
-            self._connection.sendall(_framed(ArrayHeader(key=key, dtype=array.dtype.name, shape=array.shape)))
-            self._connection.sendall(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._connection.send_array(np.ascontiguousarray(array), key)
         except OSError as error:
             raise ConnectionError(f"Cannot send to the worker at {self._address}: {error}.") from None
 
     def close(self) -> None:
-        _hang_up(self._connection)
+        self._connection.close()
 
 
 class Inbox:
-    """Keeps what any number of outboxes send until it is taken. A thread reads each connection."""
+    """Keeps what any number of outboxes send until it is taken."""
 
     def __init__(self, host: str, token: str) -> None:
-        self._server = bind(host)
-        self.endpoint = Endpoint(join_address(host, self._server.getsockname()[1]), token)
         self._arrays: dict[Key, np.ndarray] = {}
-        self._connections = {self._server}
         self._failure = ""
         self._news = threading.Condition()
-        threading.Thread(target=self._accept, name="podserve-inbox", daemon=True).start()
+        self._port = Port(host, token, self._serve)
+        self.endpoint = self._port.endpoint
 
     def take(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Wait for an array. Once any sender's connection has broken, one that is not here is an error."""
@@ -90,45 +256,25 @@ class Inbox:
             self._news.wait_for(lambda: key in self._arrays or self._failure)
             if (array := self._arrays.pop(key, None)) is None:
                 raise ConnectionError(f"An array from another worker did not come: {self._failure}.")
-        if (array.shape, array.dtype) != (shape, dtype):
-            raise ConnectionError(f"Another worker sent {array.dtype}{array.shape} in place of {dtype}{shape}.")
+        _check(array.dtype.name, array.shape, dtype, shape)
         return array
 
     def close(self) -> None:
         self._fail("this worker is closing")
-        for connection in list(self._connections):
-            _hang_up(connection)
+        self._port.close()
 
     def _fail(self, reason: str) -> None:
         with self._news:
             self._failure = self._failure or reason
             self._news.notify_all()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._server.accept()
-                self._connections.add(connection)
-                threading.Thread(target=self._serve, args=[connection], name="podserve-inbox", daemon=True).start()
-
-    def _serve(self, connection: socket.socket) -> None:
-        welcomed = False
+    def _serve(self, connection: Connection) -> None:
         try:
-            connection.settimeout(GREETING_SECONDS)
-            token = Greeting.FromString(_read_message(connection)).token
-            if welcomed := hmac.compare_digest(token.encode(), self.endpoint.token.encode()):
-                connection.settimeout(None)
-                connection.sendall(WELCOME)
-            while welcomed:
-                header = ArrayHeader.FromString(_read_message(connection))
-                dtype, shape = np.dtype(header.dtype), tuple(header.shape)
-                array = _read(connection, int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
+            while True:
+                header = connection.receive(ArrayHeader)
+                connection.fill(array := np.empty(tuple(header.shape), header.dtype))
                 with self._news:
                     self._arrays[tuple(header.key)] = array
                     self._news.notify_all()
         except Exception as error:
-            if welcomed:  # What a stranger sends must not fail the engine.
-                self._fail(str(error))
-        finally:
-            self._connections.discard(connection)
-            connection.close()
+            self._fail(str(error))

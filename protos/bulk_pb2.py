@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apodserve/protos/bulk.proto\x12\x08podserve\"\x19\n\x08Greeting\x12\r\n\x05token\x18\x01 \x01(\t\"8\n\x0b\x41rrayHeader\x12\x0b\n\x03key\x18\x01 \x03(\x03\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1apodserve/protos/bulk.proto\x12\x08podserve\"\x19\n\x08Greeting\x12\r\n\x05token\x18\x01 \x01(\t\"I\n\x0b\x41rrayHeader\x12\x0b\n\x03key\x18\x01 \x03(\x03\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0f\n\x07refusal\x18\x04 \x01(\t\"d\n\x04Read\x12\r\n\x05lease\x18\x01 \x01(\x03\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x04 \x03(\x05\x12\x1f\n\x06shares\x18\x05 \x03(\x0b\x32\x0f.podserve.Share\"B\n\x05Share\x12\r\n\x05place\x18\x01 \x01(\x05\x12\x0c\n\x04part\x18\x02 \x01(\x05\x12\r\n\x05\x66irst\x18\x03 \x01(\x05\x12\r\n\x05\x63ount\x18\x04 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,5 +34,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GREETING']._serialized_start=40
   _globals['_GREETING']._serialized_end=65
   _globals['_ARRAYHEADER']._serialized_start=67
-  _globals['_ARRAYHEADER']._serialized_end=123
+  _globals['_ARRAYHEADER']._serialized_end=140
+  _globals['_READ']._serialized_start=142
+  _globals['_READ']._serialized_end=242
+  _globals['_SHARE']._serialized_start=244
+  _globals['_SHARE']._serialized_end=310
 # @@protoc_insertion_point(module_scope)

@@ -10,6 +10,7 @@ import gc
 import os
 import socket
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from typing import NamedTuple
 
 import jax
@@ -25,10 +26,13 @@ from ..protos.bulk import Inbox
 from ..protos.channels import bind, join_address
 from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, WorkerInfo
 from . import compiles
+from .blocks import Blocks
 from .device import Peers, start_jax, trim_host_memory, usable_memory
+from .lending import Lending
 from .loading import Loaded, Loader, files_needed
 from .models import build_model
 from .programs import Programs
+from .pulling import Pulling
 from .quantizing import type_of
 from .relay import SocketRelay
 from .runner import Runner
@@ -39,7 +43,13 @@ from .sharding import Grid, piece_bytes
 class Started(NamedTuple):
     runner: Runner
     relay: SocketRelay
+    lending: Lending | None
+    pulling: Pulling | None
     ready: Ready
+
+    def close(self) -> None:
+        for part in filter(None, (self.relay, self.lending, self.pulling)):
+            part.close()
 
 
 class Startup:
@@ -56,7 +66,7 @@ class Startup:
         spec = self._checkpoint.spec
         self._model = build_model(spec, split_layers(spec, self._layout.stages)[seat.stage])
 
-    def run(self, inbox: Inbox | None) -> Started:
+    def run(self, inbox: Inbox | None, dispatcher: Executor) -> Started:
         settings, layout, seat, model = self._settings, self._layout, self._seat, self._model
         misses, neighbours = compiles.cache_misses(), self._download()
         grid = self._join_stage()
@@ -91,6 +101,7 @@ class Startup:
         runner = Runner(programs, weights, replies=model.stage.last and seat.host == 0)
         runner.warm_up()
         relay = SocketRelay(grid, inbox, offers[(seat.stage + 1) * layout.hosts :][: layout.hosts], seat.token)
+        lending, pulling = self._prepare_transfers(programs, runner, dispatcher)
 
         capacity = Capacity(
             ranks=layout.ranks,
@@ -118,7 +129,17 @@ class Startup:
             kernels=programs.choices + choices,
             compiles_before_ready=compiles.cache_misses() - misses,
         )
-        return Started(runner, relay, Ready(capacity=capacity, workers=[info]))
+        ready = Ready(capacity=capacity, workers=[info], lenders=[lending.lender] if lending else [])
+        return Started(runner, relay, lending, pulling, ready)
+
+    def _prepare_transfers(
+        self, programs: Programs, runner: Runner, dispatcher: Executor
+    ) -> tuple[Lending | None, Pulling | None]:
+        if self._seat.role == "both":
+            return None, None
+        spec, layers, pulls = self._model.spec, programs.stage.layers, self._seat.role == "decode"
+        blocks = Blocks(spec, layers, programs.pools, programs.grid, lambda: runner.state.caches, installs=pulls)
+        return (None, Pulling(blocks, dispatcher)) if pulls else (Lending(blocks, dispatcher, self._seat.address), None)
 
     def _download(self) -> int:
         """Only once every host has shown that it has access and room. Returns the number of workers on this machine."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..config.settings import Settings
 from ..protos.bulk import Inbox
-from ..protos.worker_pb2 import Offer, Progress, Ready, Step, StepResult, Trace
+from ..protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
 from .device import prepare_environment
 from .seat import Seat
 
@@ -26,7 +26,7 @@ class Worker:
         self._inbox = Inbox(seat.address, seat.token) if seat.stage else None
         self._dispatcher = ThreadPoolExecutor(1, "podserve-dispatch")
         self._collector = ThreadPoolExecutor(1, "podserve-collect")
-        self._results: asyncio.Queue[Future[StepResult]] = asyncio.Queue()
+        self._results: asyncio.Queue[Future[StepResult] | Pulled] = asyncio.Queue()
         self._exchanging: Future[Sequence[Offer]] = Future()
         self._compiles_told = 0
         self._closed = False
@@ -34,7 +34,7 @@ class Worker:
     async def start(
         self, report: Callable[[Progress], None], exchange: Callable[[Offer], Coroutine[Any, Any, Sequence[Offer]]]
     ) -> Ready:
-        loop = asyncio.get_running_loop()
+        loop = self._loop = asyncio.get_running_loop()
 
         def check_open() -> None:
             if self._closed:
@@ -54,7 +54,7 @@ class Worker:
             from . import compiles, startup  # These import JAX.
 
             self.started = startup.Startup(self._settings, self._seat, report_from_thread, exchange_from_thread).run(
-                self._inbox
+                self._inbox, self._dispatcher
             )
             before = compiles.in_this_thread()
             self._compiles_after_ready = lambda: compiles.in_this_thread() - before
@@ -64,12 +64,14 @@ class Worker:
 
     def send(self, step: bytes) -> None:
         dispatched = self._dispatcher.submit(self._dispatch, step)
-        self._results.put_nowait(self._collector.submit(lambda: dispatched.result()()))
+        self._collector.submit(lambda: dispatched.result()()).add_done_callback(self._tell)
 
     async def receive(self) -> StepResult:
         """The next result that has something to tell."""
         while True:
-            result = await asyncio.wrap_future(await self._results.get())
+            if isinstance(news := await self._results.get(), Pulled):
+                return StepResult(pulled=[news], compiles_after_ready=self._compiles_told)
+            result = news.result()
             if result.ranks or result.compiles_after_ready != self._compiles_told:
                 self._compiles_told = result.compiles_after_ready
                 return result
@@ -92,9 +94,22 @@ class Worker:
         for threads in (self._dispatcher, self._collector):
             await asyncio.to_thread(threads.shutdown, cancel_futures=True)
         with contextlib.suppress(KeyError):
-            vars(self).pop("started").relay.close()
+            await asyncio.to_thread(vars(self).pop("started").close)
+
+    def _tell(self, news: Future[StepResult] | Pulled) -> None:
+        """From any thread. Results queue as they end, so that steps and pulls do not wait for each other."""
+        if not self._closed:
+            self._loop.call_soon_threadsafe(self._results.put_nowait, news)
 
     def _dispatch(self, serialised: bytes) -> Callable[[], StepResult]:
-        step = Step.FromString(serialised)
-        finish, compiles = self.started.runner.dispatch(step, self.started.relay), self._compiles_after_ready()
+        step, started = Step.FromString(serialised), self.started
+        if started.lending and step.HasField("leases"):
+            started.lending.leases = step.leases
+        for pull in step.pulls:
+            if started.pulling:
+                started.pulling.begin(pull, self._tell)
+            else:
+                self._tell(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
+        finish = started.runner.dispatch(step, started.relay) if step.ranks else list
+        compiles = self._compiles_after_ready()
         return lambda: StepResult(id=step.id, ranks=finish(), compiles_after_ready=compiles)

@@ -59,7 +59,7 @@ def test_a_stranger_is_refused_and_harms_nobody(inbox):
 
 def test_half_an_array_is_never_delivered(inbox):
     outbox, header = Outbox(inbox.endpoint), ArrayHeader(key=[0], dtype="float32", shape=ONES.shape).SerializeToString()
-    outbox._connection.sendall(len(header).to_bytes(4, "little") + header + ONES.tobytes()[:-1])
+    outbox._connection._socket.sendall(len(header).to_bytes(4, "little") + header + ONES.tobytes()[:-1])
     outbox.close()
     with pytest.raises(ConnectionError, match="the sender hung up"):
         inbox.take((0,), ONES.shape, ONES.dtype)

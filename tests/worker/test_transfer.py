@@ -1,0 +1,295 @@
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import itertools
+import subprocess
+import sys
+import threading
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from podserve.cluster.processes import local_workers
+from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, RecurrentSpec
+from podserve.config.settings import Settings
+from podserve.kernels.ragged import Geometry
+from podserve.kernels.table import ATTENTION
+from podserve.protos.bulk import Connection, RefusedError
+from podserve.protos.bulk_pb2 import Read, Share
+from podserve.protos.channels import Endpoint, bind
+from podserve.protos.worker_pb2 import BlockGrants, Leases, RankStep, Sampling, Step
+from podserve.worker import blocks, lending, pools, pulling
+from podserve.worker.sharding import piece_shape
+from support import ROOT
+from support.transfers import Stage, make_pull
+
+DENSE = AttentionSpec(8, 4, 8, None)
+MIXERS = {
+    "dense and window": [DENSE, dataclasses.replace(DENSE, kv_heads=2, window=8), None, DENSE, DENSE, DENSE],
+    "latent and Mamba": [LatentSpec(4, None, 12, 4, 4, 4, None, 1.0)] * 2 + [MambaSpec(6, 2, 4, 5, 4)] * 2,
+    "FP8 and DeltaNet": [dataclasses.replace(DENSE, fp8_cache=True), DeltaSpec(8, 4, 3, 5, 4)] * 2,
+}
+SOURCES, TARGETS = [7, 0, 3, 11, 4], [2, 11, 0, 5, 6]
+STALE = 99
+full = functools.partial(pytest.param, marks=pytest.mark.full)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """So that a pull has several chunks, the last of them short, in several batches."""
+    monkeypatch.setattr(pools, "MOST_TOKENS_MOVED", 8)
+    monkeypatch.setattr(blocks, "BATCH_BYTES", 4096)
+
+
+def contents(mixers, shards, layer, place, types):
+    """A device's piece of a made-up cache, cut as the layers cut their weights: channel by channel."""
+    mixer, count = mixers[layer], piece_shape(types[0])[0]
+    rng = np.random.default_rng(zlib.crc32(bytes([layer, place.rank])))
+
+    def cut(cut, *before):
+        whole, span = rng.integers(1, STALE, (count, *before, cut.size)), cut.span(place.shard, shards)
+        return np.pad(whole[..., span], [(0, 0)] * (whole.ndim - 1) + [(0, cut.width(shards) - len(span))])
+
+    if isinstance(mixer, RecurrentSpec):
+        values, keys = mixer.per_head(mixer.value_dim), mixer.per_group(mixer.key_dim)
+        order = [values, keys, keys] if isinstance(mixer, MambaSpec) else [keys, keys, values]
+        recent = np.concatenate([cut(part, mixer.taps - 1) for part in order], axis=-1)
+        pieces = recent, cut(mixer.per_head(mixer.key_dim * mixer.value_dim))
+    elif isinstance(mixer, LatentSpec):
+        pieces = [rng.integers(1, STALE, piece_shape(types[0]))]
+    else:
+        pieces = [cut(mixer.keys, 2, 4).reshape(count, 2, 4, -1, mixer.head_dim).transpose(0, 3, 1, 2, 4)]
+    return [piece.reshape(piece_shape(it)).astype(it.dtype) for piece, it in zip(pieces, types, strict=True)]
+
+
+def stale(layer, place, types):
+    return [np.full(piece_shape(type_), STALE, type_.dtype) for type_ in types]
+
+
+@pytest.fixture
+def engine():
+    with contextlib.ExitStack() as stack:
+
+        def make(mixers, pulls, shards=1, stages=1, fill=None, **sizes):
+            fill = fill or (stale if pulls else functools.partial(contents, mixers, shards))
+            ends = [len(mixers) * stage // stages for stage in range(stages + 1)]
+            made = [Stage(mixers, range(*it), pulls, fill, shards, **sizes) for it in itertools.pairwise(ends)]
+            return [stack.enter_context(contextlib.closing(stage)) for stage in made]
+
+        yield make
+
+
+def lenders_of(stages):
+    return [stage.side.lender for stage in stages]
+
+
+def assert_holds(stage, mixers, targets, rank=0, source_rank=0):
+    """The targets have their sources' contents, and every other block is as it was."""
+    for layer, cache in zip(stage.layers, stage.caches, strict=True):
+        arrays = jax.tree.leaves(cache)
+        for index, array in enumerate(arrays):
+            for piece in array.addressable_shards:
+                place = stage.grid.places[piece.device]
+                expected = stale(layer, place, arrays)[index]
+                if place.rank == rank and targets:
+                    lent = contents(mixers, stage.grid.shards, layer, place._replace(rank=source_rank), arrays)
+                    expected[targets] = lent[index][SOURCES]
+                np.testing.assert_array_equal(piece.data, expected)
+
+
+@pytest.mark.parametrize("model", MIXERS)
+@pytest.mark.parametrize(
+    ("theirs", "ours"),  # shards and stages
+    [((2, 1), (1, 2)), ((1, 2), (4, 1)), ((8, 1), (3, 1)), full((3, 2), (8, 3)), full((4, 3), (2, 2))],
+    ids=str,
+)
+def test_blocks_arrive_in_any_layout_and_each_byte_travels_once(engine, model, theirs, ours):
+    mixers, received = MIXERS[model], 0
+    pull = make_pull(lenders_of(engine(mixers, False, *theirs, dtype="bfloat16")), SOURCES, TARGETS, id=5)
+    for stage in engine(mixers, True, *ours, dtype="bfloat16"):
+        answer = stage.pull(pull)
+        assert (answer.id, answer.error) == (5, "")
+        assert_holds(stage, mixers, TARGETS)
+        received += answer.bytes
+    a_block = sum(it.entry_bytes(1, 2) * (1 if it.cache == "state" else 4) for it in mixers if it)
+    assert received == len(SOURCES) * a_block
+
+
+def test_blocks_go_from_one_rank_to_another_and_come_from_the_hosts_that_have_them(engine):
+    mixers = MIXERS["FP8 and DeltaNet"][:2]
+    hosts = [lenders_of(engine(mixers, False, 2, ranks=2))[0] for _ in range(2)]
+    for host, places in zip(hosts, ([0, 3], [1, 2]), strict=True):
+        host.places[:] = places
+    (stage,) = engine(mixers, True, ranks=3)
+    assert not stage.pull(make_pull(hosts, SOURCES, TARGETS, rank=2, source_rank=1)).error
+    assert_holds(stage, mixers, TARGETS, rank=2, source_rank=1)
+
+
+@pytest.fixture
+def pair(engine):
+    return engine([DENSE] * 3, False)[0], engine([DENSE] * 3, True)[0]
+
+
+def test_a_void_lease_yields_nothing_and_spoils_no_other(pair):
+    lender, puller = pair
+    lender.side.leases = Leases(next=5, live=[3])
+    pull = functools.partial(make_pull, [lender.side.lender], SOURCES, TARGETS)
+    assert puller.pull(pull(lease=4)).error == "The lease has ended."
+    assert_holds(puller, [DENSE] * 3, [])
+    assert [puller.pull(pull(lease=lease)).error for lease in (3, 5)] == ["", ""]
+
+
+def test_a_lease_that_ends_while_its_read_waits_for_the_dispatcher_yields_nothing(pair, monkeypatch):
+    lender, puller = pair
+    submit = lender.dispatcher.submit
+
+    def after_a_step(*call):
+        submit(setattr, lender.side, "leases", Leases(next=1))
+        return submit(*call)
+
+    monkeypatch.setattr(lender.dispatcher, "submit", after_a_step)
+    assert puller.pull(make_pull([lender.side.lender], SOURCES, TARGETS)).error == "The lease has ended."
+
+
+@pytest.mark.parametrize("other", [{"dtype": "bfloat16"}, {"block_size": 2}])
+def test_another_type_or_block_size_is_an_error(engine, other):
+    lenders = lenders_of(engine([DENSE], False, fill=stale, **other))
+    assert "in place of float32" in engine([DENSE], True)[0].pull(make_pull(lenders, [1], [1])).error
+
+
+def test_a_pull_that_makes_no_sense_is_answered_and_writes_nothing(pair):
+    lender, puller = pair
+    pull = functools.partial(make_pull, [lender.side.lender])
+    bad = [pull([1], [12]), pull([1], [-1]), pull([12], [1]), pull([1, 2], [1]), make_pull([], [1], [1])]
+    for each in [*bad, pull([1], [1], rank=1), pull([1], [1], source_rank=1)]:
+        assert puller.pull(each).error
+    assert not puller.pull(pull([], [])).error
+    assert_holds(puller, [DENSE] * 3, [])
+    assert puller.answers.empty()
+
+
+def test_a_lender_refuses_every_read_beyond_what_it_has(pair):
+    lender = pair[0].side.lender
+    share, good = {"count": 4}, {"pool": "full", "layers": [0], "blocks": [1], "shares": [Share(count=4)]}
+    shares = [{"place": 1}, {"part": 1}, {"part": -1}, {"first": 1}, {"first": -1}, {"count": 0}]
+    changes = [{"pool": "state"}, {"layers": [3]}, {"layers": [-1]}, {"layers": [0] * 3}, {"layers": []}]
+    changes += [{"blocks": ids} for ids in ([], [-1], [12], [1] * 3)] + [{"shares": []}]
+    into = np.empty((1, 4, 2, 4, 8), np.float32)
+    with pytest.raises(ConnectionError, match="refused the token"):
+        Connection.to(Endpoint(lender.address, "wrong"), 60)
+    with contextlib.closing(Connection.to(Endpoint(lender.address, lender.token), 60)) as connection:
+        for change in changes + [{"shares": [Share(**share | it)]} for it in shares]:
+            connection.send(Read(**good | change))
+            with pytest.raises(RefusedError):
+                connection.receive_array(into)
+        connection.send(Read(**good))
+        connection.receive_array(into)
+
+
+def test_a_dead_lender_fails_its_pulls_and_another_serves_the_next(engine, pair):
+    lender, puller = pair
+    pull = make_pull([lender.side.lender], [1], [TARGETS[0]])
+    assert not puller.pull(pull).error
+    lender.close()
+    assert all(lender.side.lender.address in puller.pull(pull).error for _ in range(2))
+    assert not puller.pull(make_pull(lenders_of(engine([DENSE] * 3, False)), SOURCES, TARGETS)).error
+    assert_holds(puller, [DENSE] * 3, TARGETS)
+
+
+@pytest.mark.parametrize("greets", [True, False])
+def test_a_frozen_lender_is_waited_for_once_however_much_is_queued(pair, monkeypatch, greets):
+    lender, puller = pair
+    monkeypatch.setattr(pulling, "PATIENCE_SECONDS", 1)
+    connected, connect, thaw = [], Connection.to, threading.Event()
+    monkeypatch.setattr(Connection, "to", lambda *port: connected.append(port) or connect(*port))
+    lender.dispatcher.submit(thaw.wait, 60)
+    pull = make_pull([lender.side.lender], SOURCES, TARGETS)
+    with bind("127.0.0.1") as deaf:
+        if not greets:
+            pull.lenders[0].address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        begin = functools.partial(puller.side.begin, pull, puller.answers.put)
+        puller.dispatcher.submit(lambda: [begin() for _ in range(20)])
+        errors = [puller.answers.get(timeout=60).error for _ in range(20)]
+    thaw.set()
+    assert all(("silent" if greets else "does not answer") in error for error in errors)
+    assert len(connected) <= pulling.STREAMS
+    assert_holds(puller, [DENSE] * 3, [])
+    monkeypatch.setattr(pulling, "PATIENCE_SECONDS", 60)
+    assert not puller.pull(make_pull([lender.side.lender], SOURCES, TARGETS)).error
+
+
+def test_a_frozen_puller_does_not_keep_a_lenders_room(engine, monkeypatch):
+    monkeypatch.setattr(lending, "READS_AT_ONCE", 1)
+    monkeypatch.setattr(lending, "PATIENCE_SECONDS", 0.1)
+    wide = [AttentionSpec(1, 1, 2**12, None)]
+    (lender,) = lenders_of(engine(wide, False))
+    with contextlib.closing(Connection.to(Endpoint(lender.address, lender.token), 60)) as frozen:
+        frozen.send(Read(pool="full", layers=[0], blocks=[1], shares=[Share(count=1)] * 1000))  # 128 MiB
+        frozen.receive_array(np.empty((1, 1, 2, 4, 2**12), np.float32))
+        assert not engine(wide, True)[0].pull(make_pull([lender], [1], [1])).error
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("row", ATTENTION, ids=lambda row: row.module)
+def test_what_any_kernel_writes_has_one_canonical_form(row, latent):
+    kernel, geometry = row.kernel, Geometry(4, 1, 24, 4, latent=16) if latent else Geometry(6, 3, 8, 4)
+    if latent and row.module == "attention_tpu_stock":
+        return
+    shape = 2, geometry.kv_heads, 1 if latent else 2, 4, geometry.head_dim
+    canonical = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    k, *v = canonical.transpose(2, 0, 3, 1, 4).reshape(-1, 8, geometry.kv_heads, geometry.head_dim)
+    empty = jnp.zeros(kernel.cache_shape(2, geometry))
+    cache = jax.jit(kernel.write)(empty, k, v[0] if v else None, *np.divmod(np.arange(8), 4))
+    np.testing.assert_array_equal(kernel.to_canonical(cache, geometry), canonical)
+    np.testing.assert_array_equal(kernel.from_canonical(canonical, geometry), cache)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("topology", ["v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1"])
+def test_on_a_tpu_reads_and_installs_copy_no_cache(topology):
+    subprocess.run([sys.executable, "-P", ROOT / "tests" / "support" / "compile_transfers.py", topology], check=True)
+
+
+def span(tokens, start, ids):
+    rank = RankStep(slots=[0], starts=[start], counts=[len(tokens)], tokens=tokens, sampled=[0])
+    rank.resets.add(slot=0, sampling=Sampling(top_p=1, repetition_penalty=1, logprobs=3))
+    rank.grants["full"].CopyFrom(BlockGrants(slots=[0] * len(ids), indices=range(len(ids)), blocks=ids))
+    return rank
+
+
+@pytest.mark.full
+def test_real_workers_go_on_from_pulled_blocks_and_compile_nothing(checkpoints, small):
+    prompt = list(range(10, 19))
+
+    async def run(stack):
+        groups = []
+        for role, layout in ("prefill", {"tensor_parallel_size": 2}), ("decode", {"pipeline_parallel_size": 2}):
+            groups.append(local_workers(Settings(model=str(checkpoints["llama"]), **small, **layout), role))
+            stack.push_async_callback(groups[-1].close)
+        prefill, decode = groups
+        lenders = (await prefill.start(lambda news: None)).lenders
+        assert not (await decode.start(lambda news: None)).lenders
+        prefill.send(Step(ranks=[span(prompt, 0, [3, 1, 2])]))
+        expected = (await prefill.receive()).ranks[0].logprobs[0]
+
+        decode.send(Step(pulls=[make_pull(lenders, [3, 1], [5, 6], id=7)]))
+        (pulled,) = (await decode.receive()).pulled
+        assert (pulled.id, pulled.error) == (7, "")
+        decode.send(Step(ranks=[span(prompt[8:], 8, [5, 6, 7])]))
+        result = await decode.receive()
+        np.testing.assert_allclose(result.ranks[0].logprobs[0].top_logprobs, expected.top_logprobs, atol=1e-4)
+
+        prefill.send(Step(ranks=[span(prompt, 0, [3, 1, 2])], leases=Leases(next=1)))
+        assert (await prefill.receive()).compiles_after_ready == result.compiles_after_ready == 0
+        decode.send(Step(pulls=[make_pull(lenders, [3, 1], [8, 9])]))
+        assert (await decode.receive()).pulled[0].error == "The lease has ended."
+
+    async def main():
+        async with contextlib.AsyncExitStack() as stack:
+            await asyncio.wait_for(run(stack), 300)
+
+    asyncio.run(main())

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"Compiling for {tpu.name}. A large model takes minutes.")
         layouts[0] |= compile_plan(plans[0], checkpoint.spec)
     report: Report = {"model": settings.model_name, "tpu": tpu.name, "layouts": layouts, "files": list(map(str, files))}
-    report["quantization"] = describe_schemes(checkpoint.spec, tpu.generation)
+    report["quantization"] = describe_schemes(checkpoint.spec, plans[0].layout.split, tpu.generation)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(plans[0], report)))
     return 0
 

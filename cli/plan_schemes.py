@@ -1,20 +1,36 @@
 """What `podserve plan` says about quantization."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from ..config.cuts import Split
 from ..config.model import ModelSpec
-from ..config.rules import MIXED_EXPERTS, PRESETS
+from ..config.quantization import quantize
+from ..config.rules import PRESETS
+from ..config.schemes import Scheme, Tiling
+from ..config.settings import Settings
 from ..config.tpu import Generation
 
 WORST_LAST = ("native", "emulated")
 
 
-def describe_schemes(spec: ModelSpec, generation: Generation) -> dict[str, Any]:
-    presets = {name: [scheme] for name, scheme in PRESETS.items() if scheme}
-    presets["deepseek-mixed"].append(MIXED_EXPERTS)
+def describe_schemes(spec: ModelSpec, split: Split, generation: Generation) -> dict[str, Any]:
+    matrices = spec.matrices(split)
+
+    def label(schemes: Mapping[str, Scheme]) -> str:
+        """By the groups into which the layout cuts the tiles, and by the worst matrix."""
+        tilings = {(it, Tiling(matrices[path].inputs, matrices[path].shards, it.tile)) for path, it in schemes.items()}
+        served = (replace(it, tile=tiling.group if tiling.tiles > 1 else None) for it, tiling in tilings)
+        return max(map(generation.support, served), key=WORST_LAST.index)
+
+    used = spec.schemes
+    presets = {name: Settings(model=spec.model_type, quantization=name) for name, it in PRESETS.items() if it}
     return {
-        "in_use": {str(scheme): generation.support(scheme) for scheme in spec.schemes.values()},
-        "presets": {name: max(map(generation.support, each), key=WORST_LAST.index) for name, each in presets.items()},
+        "in_use": {
+            str(it): label({path: it for path in used if used[path] == it}) for it in dict.fromkeys(used.values())
+        },
+        "presets": {name: label(quantize(spec, settings, None).schemes) for name, settings in presets.items()},
     }
 
 
@@ -23,5 +39,5 @@ def scheme_lines(schemes: dict[str, Any]) -> list[str]:
     presets = "; ".join(f"{label}: {', '.join(names)}" for label, names in labelled.items() if names)
     return [
         *(f"Quantized: {scheme} ({label})." for scheme, label in schemes["in_use"].items()),
-        f"--quantization on this chip is {presets}. None is refused. All save memory and reading.",
+        f"--quantization on this chip is {presets}. None is refused.",
     ]

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from .quantization import quantize
 from .settings import Settings
 from .sizing import GIB
 from .sources import open_source
+
+log = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -56,9 +59,10 @@ class Checkpoint:
         self.config = text_config(self._read("config.json", required=True))
         try:
             self.published = read_published(self.config)
-        except SetupError:
+        except SetupError as error:
             if settings.load_format != "dummy":  # Random weights need only the shapes.
                 raise
+            log.warning("The dummy weights ignore the quantization_config. %s", error)
             self.published = None
         self.spec: ModelSpec = quantize(describe(self.config), settings, self.published)
         # With these, every host opens the same commit, even if the branch moves meanwhile.

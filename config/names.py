@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 WRAPPERS = re.compile(r"^(language_model\.model|model\.language_model|backbone)\.")
-CACHE_SCALES = re.compile(r"\.(?:([kv])_proj\.(?:output|[kv])|(k)v)_scale$")  # as other producers spell them
+CACHE_SCALES = re.compile(
+    r"\.(?:([kv])_proj\.(?:output|[kv])|(k)v|attn\.([kv]))_scale$"
+)  # as other producers spell them
 COMPANIONS = re.compile(r"\.(weight_(scale|scale_inv|packed|shape|zero_point)|(input|output)_(scale|zero_point))$")
 
 
@@ -58,7 +60,7 @@ def in_layers(*groups: Names) -> dict[str, Stored]:
 
 def plain_name(tensor: str) -> str:
     """What a tensor would be called in a checkpoint of the text model alone, under the usual prefix."""
-    return CACHE_SCALES.sub(r".\1\2_scale", WRAPPERS.sub("model.", tensor).removeprefix("language_model."))
+    return CACHE_SCALES.sub(r".\1\2\3_scale", WRAPPERS.sub("model.", tensor).removeprefix("language_model."))
 
 
 def owner(tensor: str) -> str:

@@ -42,7 +42,8 @@ def _pattern(entries: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def _matches(entries: tuple[str, ...], module: str) -> bool:
-    return any(map(_pattern(entries).match, (module, f"language_model.{module}")))
+    prefixes = ("model.", "language_model.model.", "model.language_model.", "backbone.")
+    return any(_pattern(entries).match(module.replace("model.", prefix, 1)) for prefix in prefixes)
 
 
 def _refusal(method: str) -> SetupError:
@@ -99,6 +100,8 @@ def _storages(method: str, config: Mapping[str, Any]) -> list[Storage]:
                 raise _refusal("compressed-tensors sparsity")
             if config.get("transform_config"):
                 raise _refusal("compressed-tensors transforms")
+            if (config.get("kv_cache_scheme") or {}).get("type", "float") != "float":
+                raise _refusal("a compressed-tensors cache of integers")
             groups = [_compressed(group) for group in (config.get("config_groups") or {}).values() if group["weights"]]
             return sorted(groups, key=lambda storage: "*" in storage.targets)  # A name wins over a class.
     raise _refusal(method)

@@ -1,5 +1,6 @@
 """Gives each of a model's matrices its scheme: by the user's preset or rules, or else as the checkpoint has it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,8 @@ from .published import Published
 from .rules import METHODS, MIXED_EXPERTS, PRESETS, Rule
 from .schemes import Scheme
 from .settings import Settings
+
+log = logging.getLogger(__name__)
 
 Schemes = Mapping[str, Scheme | None]  # by the path of a matrix
 
@@ -28,6 +31,14 @@ def quantize(spec: ModelSpec, settings: Settings, published: Published | None) -
     else:
         chosen = {}
     schemes = {path: scheme for path, scheme in {**expected, **chosen}.items() if scheme}
+    matrices = spec.matrices(WHOLE)
+    if bloated := next(
+        (path for path, it in schemes.items() if matrices[path].bytes(it, 2) >= 2 * matrices[path].numbers), None
+    ):
+        tile, inputs = schemes[bloated].tile, matrices[bloated].inputs.size
+        log.warning(
+            "Tiles of %s in %d inputs need so many scales that they save nothing against bfloat16.", tile, inputs
+        )
 
     def own(prefix: str) -> tuple[tuple[str, Scheme], ...]:
         return tuple((path.removeprefix(prefix), scheme) for path, scheme in schemes.items() if path.startswith(prefix))
@@ -82,7 +93,7 @@ def _by_rules(spec: ModelSpec, rules: Sequence[Rule], ordinary: list[str]) -> Sc
     found = {path: {module: first(module) for module in names} for path, names in modules.items()}
     used = {rule for by_module in found.values() for rule in by_module.values()}
     for number, rule in enumerate(rules, 1):
-        if rule not in used:
+        if rule not in used or rule in rules[: number - 1]:
             _refuse_idle(spec, f"--quantization: rule {number} ({rule.module_path})", rule, modules)
     return {path: _agreed(by_module) for path, by_module in found.items() if any(by_module.values())}
 

@@ -1,5 +1,6 @@
 """What `--quantization` takes: the name of a preset, or Qwix's rules."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -54,7 +55,7 @@ def read_choice(choice: Any) -> str | tuple[Rule, ...] | None:
         hint = suggest(str(choice), PRESETS)
         raise SetupError(f"{choice} is not supported.{hint} Give {', '.join(PRESETS)}, or a YAML file of rules")
     try:
-        return _parse(yaml.safe_load(Path(choice).expanduser().read_bytes()))
+        return _parse(yaml.safe_load(Path(os.path.expanduser(choice)).read_bytes()))  # noqa: PTH111 (It never raises.)
     except (OSError, yaml.YAMLError) as error:
         raise SetupError(f"Cannot read {choice}: {' '.join(str(error).split())}") from None
 
@@ -80,8 +81,8 @@ def _parse_rule(number: int, fields: Any, shared: dict[str, Any]) -> Rule:
         key = "".join(f", {key}" for key in problem["loc"][:1])
         unknown = f"not known. A rule has {', '.join(Rule.model_fields)}"
         raise SetupError(f"rule {number}{key}: {unknown if 'extra' in problem['type'] else problem['msg']}") from None
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise SetupError(f"rule {number}, module_path: it is no regular expression ({error})") from None
-    if rule.act_qtype and not rule.weight_qtype:
-        raise SetupError(f"rule {number} has an act_qtype, which needs a weight_qtype")
+    if (rule.act_qtype or rule.tile_size) and not rule.weight_qtype:
+        raise SetupError(f"rule {number} has an act_qtype or a tile_size, which needs a weight_qtype")
     return rule

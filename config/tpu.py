@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from .errors import SetupError
 from .schemes import FP4, FP8, Scheme
 
+KERNEL_GROUPS = (16, 32, 64, 128, 256, 512)  # of inputs that share a scale. Others get the XLA reference.
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -37,6 +39,8 @@ class Generation:
 
     def support(self, scheme: Scheme) -> str:
         """Native if the chip has the scheme's types, and with quantized activations multiplies in 8 bits."""
+        if scheme.tile not in (None, *KERNEL_GROUPS):
+            return "emulated"
         has_weights = scheme.weights in ("int8", "int4") or self.chip.fast == FP8
         if not scheme.activations:
             return "native" if has_weights else "emulated"

@@ -16,7 +16,7 @@ from podserve.config import sizing
 from podserve.config.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
 
-SCHEMES = ["int8", "w8a8-int8", "w8a16-fp8", "fp8", "int4", "fp4", "fp8-cache"]
+SCHEMES = ["int8", "w8a8-int8", "w8a16-fp8", "fp8", "int4", "fp4", "deepseek-mixed", "fp8-cache"]
 PASSAGES, TOKENS = 8, 512
 
 

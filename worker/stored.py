@@ -75,6 +75,8 @@ class StoredWeights:
             self._expect(name, shape, (shape[0], 1, *shape[1:]))  # The second is how convolutions are stored.
         if tensor.dtype not in FLOAT_TYPES:
             raise _unexpected(name, tensor.dtype)
+        if f"{name}_scale_inv" in tensors:
+            raise SetupError(f"{name} is stored as {tensor.dtype}, and yet has the scales of a quantized tensor.")
 
     def scheme(self, names: Iterable[str]) -> Scheme | None:
         """That in which all these are stored, if there is one."""

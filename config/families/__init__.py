@@ -37,12 +37,16 @@ FAMILIES = {  # by model_type
 
 def text_config(config: Config) -> Config:
     """The text model's keys win, but an end token of either level ends an answer."""
-    if not (inner := config.get("text_config")):
-        return config
+    inner = config.get("text_config") or {}
+    found = (level.get(key) for key in ("quantization_config", "compression_config") for level in (inner, config))
+    quantization = {"quantization_config": first} if (first := next(filter(None, found), None)) else {}
+    if not inner:
+        return {**config, **quantization}
     ends = (level.get("eos_token_id") for level in (config, inner))
     return {
         **config,
         **inner,
+        **quantization,
         "eos_token_id": [end for each in ends for end in (each if isinstance(each, list) else [each])],
     }
 

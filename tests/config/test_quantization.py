@@ -7,6 +7,7 @@ import pytest
 
 from podserve.config.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
+from podserve.config.names import plain_name
 from podserve.config.schemes import FP4, FP8, Scheme
 from podserve.config.settings import Settings, parse_settings
 from podserve.config.sizing import GIB, choose_sizes
@@ -80,6 +81,10 @@ def test_only_a_rule_that_singles_them_out_reaches_routers_and_tables(pattern, s
         ([INT8 | {"tile_size": 0.5}], "rule 1, tile_size:"),
         ([INT8 | {"op_names": ["einsum"]}], "rule 1, op_names: not known"),
         ([INT8 | {"module_path": "*"}], "no regular expression"),
+        ([{"tile_size": 128}], "needs a weight_qtype"),
+        ([INT8, INT8], "rule 2 (.*) matches only what earlier rules took"),
+        ([INT8 | {"module_path": "a{99999999999}"}], "no regular expression"),
+        ("~nobody9/rules.yaml", "Cannot read"),
         ([{"act_qtype": "int8"}], "needs a weight_qtype"),
         ([INT8 | {"module_path": "o_proj"}], "matches nothing. It must match a whole name, such as model.layers"),
         ([INT8, {"module_path": ".*o_proj"}], "rule 2 (.*o_proj) matches only what earlier rules took"),
@@ -122,6 +127,18 @@ def test_rules_override_a_checkpoints_scheme_only_where_they_match():
     assert not schemes("quantized/deepseek-fp8", "none")
 
 
+def test_tiles_that_save_nothing_get_a_warning(caplog):
+    schemes(SHAPES / "llama-3.1-70b", [INT8 | {"tile_size": 128}])
+    assert not caplog.text
+    schemes(SHAPES / "llama-3.1-70b", [INT8 | {"tile_size": 100}])
+    assert "save nothing" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["k_scale", "kv_scale", "attn.k_scale", "k_proj.k_scale", "k_proj.output_scale"])
+def test_every_producers_name_for_the_scale_of_keys_is_known(name):
+    assert plain_name(f"model.layers.0.self_attn.{name}") == "model.layers.0.self_attn.k_scale"
+
+
 def test_deepseek_mixed_gives_experts_fp4_and_leaves_the_router():
     found = schemes(SHAPES / "deepseek-v3", "deepseek-mixed")
     layer = {path.removeprefix("layers.3."): scheme for path, scheme in found.items() if path.startswith("layers.3.")}
@@ -136,7 +153,10 @@ def test_published_gpt_oss_has_only_its_experts_in_fp4():
     assert set(found) == {f"layers.{layer}.mlp.routed.{name}" for layer in range(36) for name in ("up", "down")}
 
 
-@pytest.mark.parametrize("entry", ["model.layers.1", "layers.1", r"re:.*layers\.1\..*", "model.layers.1.*"])
+@pytest.mark.parametrize(
+    "entry",
+    ["model.layers.1", "layers.1", r"re:.*layers\.1\..*", "model.layers.1.*", r"re:model\.language_model\.layers\.1\."],
+)
 def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
     layers = {path.split(".")[1] for path in schemes(with_config(tmp_path, compressed(ignore=[entry])))}
     assert "1" not in layers
@@ -150,6 +170,7 @@ def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
         (compressed({"num_bits": 4, "type": "float"}), "compressed-tensors float4 weights"),
         (compressed({"symmetric": False}), "zero points"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity"),
+        (compressed(kv_cache_scheme={"type": "int"}), "cache of integers"),
         (compressed(ignore=["re:("]), "cannot be read"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "cannot be read"),

@@ -37,7 +37,7 @@ def _zipped(files: Mapping[str, bytes]) -> bytes:
 
 
 def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
-    link, started = frontend.link, int(time.time())
+    dispatcher, fleet, started = frontend.dispatcher, frontend.dispatcher.fleet, int(time.time())
 
     async def authorize(request: Request) -> None:
         if api_key:
@@ -45,7 +45,7 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
 
     def model_card() -> Json:
         card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
-        return card | {"max_model_len": link.status.capacity.max_model_len or None}
+        return card | {"max_model_len": fleet.capacity and fleet.capacity.max_model_len}
 
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorize)])
 
@@ -68,7 +68,8 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
 
     @guarded.get("/status")
     async def status() -> Json:
-        return {"model": frontend.name, "requests_resumed": 0, "engines": [_plain(await link.fresh_status())]}
+        engines = _plain(await fleet.statuses())
+        return {"model": frontend.name, "requests_resumed": dispatcher.resumed, "engines": engines}
 
     @guarded.post("/profile")
     async def profile(http: Request) -> Response:
@@ -76,13 +77,21 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
         seconds = body.get("seconds") if isinstance(body, dict) else None
         if not (isinstance(seconds, int | float) and 0 < seconds <= MAX_TRACE_SECONDS):
             raise RequestError(f"This must be above 0 and at most {MAX_TRACE_SECONDS}.", "seconds")
-        files = await link.trace(seconds)
+        if not (links := fleet.ready() + fleet.ready(prefill=True)):
+            raise fleet.unavailable()
+        traces = await asyncio.gather(*(link.trace(seconds) for link in links))
+        prefixes = [f"engine{index}-" for index in range(len(links))] if links[1:] else [""]
+        files = {
+            prefix + name: data for prefix, trace in zip(prefixes, traces, strict=True) for name, data in trace.items()
+        }
         return Response(await asyncio.to_thread(_zipped, files), media_type="application/zip")
 
     @app.get("/health")
     async def health() -> Json:
-        if not link.ready:
-            raise RequestError(f"The engine is {link.status.state}.", status=503)
+        if dispatcher.is_draining or not fleet.ready():
+            raise RequestError(
+                "The server is stopping." if dispatcher.is_draining else "No engine is ready.", status=503
+            )
         return {"status": "ok"}
 
     @app.exception_handler(RequestError)

@@ -18,9 +18,9 @@ from ..protos.capacity import longest_sequence
 from ..protos.engine_pb2 import Request
 from ..protos.worker_pb2 import Sampling
 from .detokenizer import Detokenizer
+from .dispatcher import Dispatcher
 from .errors import RequestError, from_validation
 from .generation import Choice, Generation
-from .link import EngineLink
 from .params import SamplingParams
 from .schemas import Conversation, Prompt
 from .tokenizer import Tokenizer
@@ -46,9 +46,9 @@ def _defaults(settings: Settings, checkpoint: Checkpoint) -> SamplingParams:
 
 
 class Frontend:
-    def __init__(self, settings: Settings, link: EngineLink) -> None:
+    def __init__(self, settings: Settings) -> None:
         checkpoint = Checkpoint(settings)
-        self.name, self.link = settings.model_name, link
+        self.name, self.dispatcher = settings.model_name, Dispatcher(settings)
         self._vocab_size = checkpoint.spec.vocab_size
         self.tokenizer = Tokenizer(checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template)
         self._defaults = _defaults(settings, checkpoint)
@@ -85,13 +85,13 @@ class Frontend:
                 choices.append(Choice(request, params, Detokenizer(self.tokenizer, params.skip_special_tokens, chat)))
             if params.seed is None:
                 sampling.seed = self._seeds.getrandbits(64)
-        return Generation(self.link, choices, params.n)
+        return Generation(self.dispatcher, choices, params.n)
 
     def _context(self) -> tuple[int, str]:
         """The most tokens that a prompt and its answer may have, and what sets that limit."""
-        if not self.link.ready:
-            raise self.link.unavailable()
-        capacity = self.link.status.capacity
+        self.dispatcher.check_open()
+        capacity = self.dispatcher.fleet.capacity
+        assert capacity
         cache = longest_sequence(capacity)
         if cache < capacity.max_model_len:
             return cache, f"This server's cache holds {cache} tokens"

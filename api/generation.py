@@ -1,14 +1,14 @@
 """The answers to one request, as they grow."""
 
 import asyncio
-from collections.abc import Callable
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
 from .detokenizer import Detokenizer, StopScanner
+from .dispatcher import Dispatcher
 from .errors import RequestError
-from .link import EngineLink
 from .params import SamplingParams
+from .tickets import Listener
 
 
 class Choice:
@@ -49,18 +49,18 @@ class Choice:
 class Generation:
     """`n` choices for each prompt. Whoever starts one must close it, which cancels what is unfinished."""
 
-    def __init__(self, link: EngineLink, choices: list[Choice], n: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, choices: list[Choice], n: int) -> None:
         self.choices, self.n = choices, n
         self.error: RequestError | None = None
         self.changed, self.ended = asyncio.Event(), asyncio.Event()
-        self._link = link
+        self._dispatcher = dispatcher
         self._unfinished = len(choices)
 
     async def start(self) -> None:
-        await self._link.submit([(choice.request, self._listener(choice)) for choice in self.choices])
+        await self._dispatcher.submit([(choice.request, self._listener(choice)) for choice in self.choices])
 
     def close(self) -> None:
-        self._link.cancel([choice.request.id for choice in self.choices])
+        self._dispatcher.cancel([choice.request.id for choice in self.choices])
 
     async def run(self) -> None:
         """Start, and wait for the end."""
@@ -72,17 +72,17 @@ class Generation:
         if self.error:
             raise self.error
 
-    def _listener(self, choice: Choice) -> Callable[[Output], None]:
-        def listen(output: Output) -> None:
+    def _listener(self, choice: Choice) -> Listener:
+        def listen(output: Output | RequestError) -> None:
             self.changed.set()
-            if output.finish == Output.ERROR:
-                self.error = RequestError(output.error, status=500) if self._link.ready else self._link.unavailable()
+            if isinstance(output, RequestError):
+                self.error = output
                 self.close()
                 self.ended.set()
                 return
             choice.add(output)
             if choice.finish_reason:
-                self._link.cancel([output.id])  # The engine knows nothing of stop strings.
+                self._dispatcher.cancel([output.id])  # The engine knows nothing of stop strings.
                 self._unfinished -= 1
                 if not self._unfinished:
                     self.ended.set()

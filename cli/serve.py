@@ -5,6 +5,7 @@ import contextlib
 import json
 import shlex
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,8 +38,12 @@ def serving(settings: Settings) -> Iterator[Server]:
         server.fetch()
         with Phases() as phases:
             phases.show("ray")
-            engine = server.start(phases.follow)
-        _print_engine(settings, engine)
+            engines = server.start(phases.follow)
+        for engine in engines:
+            if engines[1:]:
+                console.print(describe_state(engine))
+            if engine.state == "ready":
+                _print_engine(settings, engine)
         yield server
 
 
@@ -53,7 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(f"Logs: {server.logs}")
         console.print(f"Ready in {time.monotonic() - began:.0f} s at {server.url}", style="bold green")
         console.print(f"\n  {_curl_line(settings, server)}\n")
-        _watch(server)
+        terminated = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        _watch(server, terminated)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        console.print(f"Waiting up to {settings.drain_seconds:g} s for open requests. Another signal stops at once.")
+        server.drain()
     console.print("Stopped.")
     return 0
 
@@ -90,15 +100,14 @@ def _print_engine(settings: Settings, engine: EngineStatus) -> None:
             console.print(warning, style="yellow")
 
 
-def _watch(server: Server) -> None:
-    """Report the engine's changes of state, for as long as there is a server."""
-    told, heard = describe_state(EngineStatus(state="ready")), time.monotonic()
-    while True:
+def _watch(server: Server, until: threading.Event) -> None:
+    """Report the engines' changes of state, for as long as there is a server."""
+    told, heard = {engine.pid: describe_state(engine) for engine in server.engine_statuses()}, time.monotonic()
+    while not until.wait(WATCH_SECONDS):
         server.check_heard(heard)
-        time.sleep(WATCH_SECONDS)
-        if engine := server.engine_status():
-            if describe_state(engine) != told:
-                console.print(told := describe_state(engine))
+        for engine in server.engine_statuses():
+            if told.get(engine.pid) != (state := describe_state(engine)):
+                console.print(state)
                 if engine.state == "ready":
                     _print_engine(server.settings, engine)
-            heard = time.monotonic()
+            told[engine.pid], heard = state, time.monotonic()

@@ -1,6 +1,7 @@
-"""The Serve application: an Api deployment, and an Engine deployment that owns the workers."""
+"""The Serve application: an Api deployment, and a deployment for each kind of engine."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import os
@@ -11,28 +12,30 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
-from ..config.layout import choose_layout
+from ..config.layout import engine_roles
 from ..config.settings import API_KEY_VARIABLE, Settings, flag, parse_settings
-from ..config.stages import split_layers
 from ..protos.channels import Endpoint
-from ..protos.engine_pb2 import FromEngine
-from ..scheduler.engine import Engine
-from ..scheduler.service import EngineService
-from .placement import placed_workers
-from .report import describe_engine, describe_state
+from .engine_replica import EngineReplica, engines_for_load
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
 # A stream holds one of a replica's slots, and Serve's default is 5. The engine's queue is the real bound.
 MOST_OPEN_REQUESTS = 100_000
-FIND_SECONDS = 10
+ANSWER_SECONDS = 5
+STOP_SECONDS = 5  # beyond the drain
 REPLICA_OPTIONS: dict[str, Any] = {
     "health_check_period_s": 2,
-    "health_check_timeout_s": 30,
-    "graceful_shutdown_timeout_s": 5,
+    "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
+    "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
+}
+AUTOSCALING: dict[str, Any] = {
+    "policy": {"policy_function": engines_for_load},
+    "metrics_interval_s": 2,
+    "look_back_period_s": 10,
+    "upscale_delay_s": 10,
+    "downscale_delay_s": 300,  # An engine takes minutes to start.
 }
 HEAD_LABEL = {"podserve/role": "head"}
 RAY_HEAD = "node:__internal_head__"
@@ -41,50 +44,13 @@ PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "LIBTPU_INIT_ARGS")
 SERVE_DECIDES = ("address", "name", "route_prefix", "host", "port")
 
 
-class EngineReplica:
-    async def __init__(self, settings: Settings, environment: dict[str, str], embedded: bool) -> None:  # type: ignore[misc]
-        """Returns at once, so that the Api can show the engine's progress while it starts."""
-        os.environ.update(environment)
-        self._engine, self._logged = Engine(settings), ""
-        self._engine.connect(self._log)
-        self._service = EngineService(self._engine, ray.util.get_node_ip_address())
-        await self._service.server.start()
-        self._running = asyncio.create_task(self._run(settings, environment, embedded))
-
-    async def endpoint(self) -> Endpoint:
-        return self._service.endpoint
-
-    async def check_health(self) -> None:
-        """Has Serve replace an engine that has failed, unless the cause is one that only the user can put right."""
-        if self._engine.failure and not isinstance(self._engine.failure, SetupError):
-            raise RuntimeError(self._engine.status().error)
-
-    async def _run(self, settings: Settings, environment: dict[str, str], embedded: bool) -> None:
-        try:
-            checkpoint = await asyncio.to_thread(Checkpoint, settings)
-            split_layers(checkpoint.spec, settings.pipeline_parallel_size)  # Refuse before waiting for hosts.
-            async with placed_workers(
-                checkpoint.pinned, environment, embedded, self._engine.wait_for_capacity
-            ) as workers:
-                await self._engine.run(workers)
-        except Exception as error:
-            self._engine.fail(error)
-
-    def _log(self, message: FromEngine) -> None:
-        if (state := describe_state(message.status)) != self._logged:
-            self._logged = state
-            log.info("%s", f"{state}\n{describe_engine(message.status)}" if message.status.state == "ready" else state)
-
-
 class ApiReplica:
-    async def __init__(self, settings: Settings, environment: dict[str, str], engines: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings, environment: dict[str, str], *engines: DeploymentHandle) -> None:  # type: ignore[misc]
         os.environ.update(environment)
         from ..api.frontend import Frontend
-        from ..api.link import EngineLink
 
-        self._engines, link = engines, EngineLink()
-        self._frontend, self._key = Frontend(settings, link), settings.key
-        self._connection = asyncio.create_task(link.stay_connected(self._find_engine))
+        self._engines, self._frontend, self._key = engines, Frontend(settings), settings.key
+        self._connections = asyncio.create_task(self._frontend.dispatcher.fleet.stay_connected(self._find_engines))
         gc.freeze()  # A full collection of what is now loaded would stall every stream.
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -92,16 +58,27 @@ class ApiReplica:
 
         return make_app(self._frontend, self._key)
 
-    async def engine_status(self) -> bytes:
-        return (await self._frontend.link.fresh_status()).SerializeToString()
+    async def engine_statuses(self) -> list[bytes]:
+        return [status.SerializeToString() for status in await self._frontend.dispatcher.fleet.statuses()]
 
-    async def _find_engine(self) -> Endpoint | None:
-        try:
-            async with asyncio.timeout(FIND_SECONDS):
-                answers = await self._engines.broadcast("endpoint").results_async(return_exceptions=True)
-        except (TimeoutError, ray.serve.exceptions.RayServeException):
-            return None
-        return next((answer for answer in answers if isinstance(answer, Endpoint)), None)
+    async def drain(self) -> None:
+        await self._frontend.dispatcher.drain()
+
+    async def _find_engines(self) -> list[Endpoint]:
+        found: list[Endpoint] = []
+
+        async def note(answer: Any) -> None:
+            found.append(await answer.get_async())
+
+        async def ask(handle: DeploymentHandle) -> None:
+            # The public call gives all the answers or none, so one frozen replica would hide the others.
+            answers = await handle.broadcast("endpoint")._fetch_replica_results_async()
+            await asyncio.gather(*map(note, answers), return_exceptions=True)
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await asyncio.gather(*map(ask, self._engines), return_exceptions=True)
+        return found
 
 
 def _on_a_head_node() -> dict[str, Any]:
@@ -112,14 +89,29 @@ def _on_a_head_node() -> dict[str, Any]:
     return {"num_cpus": 0, "resources": {RAY_HEAD: 0.001}}
 
 
+def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
+    if role == "prefill":
+        return {"name": "Prefill", "num_replicas": settings.prefill_engines}
+    if (settings.max_engines or settings.engines) == settings.engines:
+        return {"name": "Engine", "num_replicas": settings.engines}
+    bounds = {"min_replicas": settings.engines, "max_replicas": settings.max_engines}
+    return {"name": "Engine", "autoscaling_config": AUTOSCALING | bounds}
+
+
 def application(settings: Settings, embedded: bool = False) -> serve.Application:
     options: dict[str, Any] = REPLICA_OPTIONS | {"ray_actor_options": _on_a_head_node()}
-    engine = serve.deployment(EngineReplica, name="Engine", **options)
+    options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
     api = serve.deployment(serve.ingress()(ApiReplica), name="Api", max_ongoing_requests=MOST_OPEN_REQUESTS, **options)
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     key = {API_KEY_VARIABLE: settings.key} if settings.key else {}
     settings = settings.model_copy(update={"api_key": None})
-    return api.bind(settings, environment | key, engine.bind(settings, environment, embedded))
+    engines = (
+        serve.deployment(EngineReplica, **options, **_engine_options(settings, role)).bind(
+            own, role, environment, embedded
+        )
+        for role, own in engine_roles(settings).items()
+    )
+    return api.bind(settings, environment | key, *engines)
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:
@@ -129,5 +121,4 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         raise SetupError(f"Serve shows an application's arguments to anyone. Put the key in ${API_KEY_VARIABLE}.")
     for name in sorted(settings.model_fields_set.intersection(SERVE_DECIDES)):
         log.warning("%s has no effect here: Serve's own configuration decides it.", flag(name))
-    choose_layout(settings)
     return application(settings)

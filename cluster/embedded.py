@@ -66,6 +66,13 @@ class EmbeddedServer(Server):
             runtime_env={"worker_process_setup_hook": loopback.WORKER_HOOK},
         )
         check_port(self.settings.host, self.settings.port)  # Again: the download may have taken long.
+        import ray
+
+        if (
+            "TPU" in ray.cluster_resources()
+            and (self.settings.max_engines or self.settings.engines) + self.settings.prefill_engines > 1
+        ):
+            raise SetupError("A TPU host runs one engine. Use --data-parallel-size here, or --address for a cluster.")
 
     def release(self) -> None:
         # Nothing in these processes needs saving, and Ray's orderly shutdown takes many seconds. They are

@@ -26,7 +26,7 @@ class Host:
 
     @property
     def tpu_is_free(self) -> bool:
-        return 0 < self.free.get("TPU", 0) == self.resources.get("TPU")
+        return self.alive and 0 < self.free.get("TPU", 0) == self.resources.get("TPU")
 
     @property
     def has_gpus(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from ..config.errors import SetupError
-from ..config.layout import choose_layout
 from ..config.settings import Settings, flag
 from .launch_fleet import Fleet, fleet_for
 from .launch_gke import ray_service
@@ -28,7 +27,7 @@ NOT_ARGUMENTS = {"api_key", "address", "name", "route_prefix", "host", "port"}
 def write_launch_files(folder: Path, settings: Settings, spot: bool) -> list[Path]:
     """Nothing is written if a file would be lost: people fill these in and edit them."""
     _check_portable(settings)
-    fleet = fleet_for(choose_layout(settings), spot)
+    fleet = fleet_for(settings, spot)
     files = {folder / name: _with_legend(text).encode() for name, text in _texts(settings, fleet).items()}
     try:
         if changed := [str(path) for path, text in files.items() if path.exists() and path.read_bytes() != text]:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from ..config.errors import SetupError
-from ..config.layout import Layout
+from ..config.layout import choose_layout, engine_roles
+from ..config.settings import Settings
 from ..config.tpu import SliceType
 
 
@@ -11,6 +12,7 @@ from ..config.tpu import SliceType
 class Fleet:
     tpu: SliceType
     slices: int
+    most_slices: int
     hosts: int  # in each slice
     spot: bool
 
@@ -23,8 +25,14 @@ class Fleet:
         return f"{slices} of {self.hosts} host{'s' * (self.hosts > 1)}"
 
 
-def fleet_for(layout: Layout, spot: bool) -> Fleet:
+def fleet_for(settings: Settings, spot: bool) -> Fleet:
+    """Each engine has slices of its own."""
+    layout, *prefill = map(choose_layout, engine_roles(settings).values())
     if not layout.tpu:
         raise SetupError("Launch files need a type of slice, such as --tpu v6e-16.")
     hosts = layout.hosts if layout.hosts > 1 else layout.tpu.hosts
-    return Fleet(layout.tpu, layout.slices, hosts, spot)
+    fixed = sum(settings.prefill_engines * each.slices for each in prefill)
+    counts = (
+        fixed + engines * layout.slices for engines in (settings.engines, settings.max_engines or settings.engines)
+    )
+    return Fleet(layout.tpu, next(counts), next(counts), hosts, spot)

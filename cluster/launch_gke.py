@@ -66,7 +66,7 @@ spec:
       - groupName: tpu
         replicas: {fleet.slices}
         minReplicas: {fleet.slices}
-        maxReplicas: {fleet.slices}
+        maxReplicas: {fleet.most_slices}
         numOfHosts: {fleet.hosts}
         rayStartParams: {{}}
         template:
@@ -113,6 +113,6 @@ def _node_pools(name: str, fleet: Fleet) -> str:
     commands += [
         f"gcloud container node-pools create {name}-{number} --cluster=podserve --location=YOUR_ZONE \\\n"
         f"  --machine-type={machine} --num-nodes={fleet.hosts}{shape}{' --spot' * fleet.spot}"
-        for number in range(fleet.slices)
+        for number in range(fleet.most_slices)
     ]
     return "\n".join(commands)

@@ -29,7 +29,7 @@ auth: {{ssh_user: ubuntu}}
 auth_mode: token
 
 # To Ray, a slice is one worker. Their number is fixed, since Ray does not scale slices of several hosts properly.
-max_workers: {fleet.slices}
+max_workers: {fleet.most_slices}
 head_node_type: head
 available_node_types:
   head:
@@ -44,7 +44,7 @@ available_node_types:
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
   tpu:
     min_workers: {fleet.slices}
-    max_workers: {fleet.slices}
+    max_workers: {fleet.most_slices}
     resources: {{TPU: {fleet.chips_per_host}}}
     # A host's disk has 100 GiB. Serve a larger model from a bucket, which takes none of it.
     node_config:

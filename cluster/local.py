@@ -11,7 +11,6 @@ from ..api.errors import RequestError
 from ..api.frontend import Frontend
 from ..api.generation import Generation
 from ..api.guards import parse_json
-from ..api.link import EngineLink
 from ..api.replies import Json
 from ..api.requests import open_chat, open_completion
 from ..config.checkpoint import Checkpoint
@@ -29,13 +28,17 @@ class LocalEngine:
     def __init__(self, settings: Settings, watch: Callable[[EngineStatus], None] = lambda status: None) -> None:
         if settings.address or settings.tpu:
             raise SetupError("--address and --tpu place a server on a Ray cluster. Use `podserve serve`.")
-        checkpoint, self.link = Checkpoint(settings), EngineLink()
+        if settings.engines > 1 or settings.max_engines or settings.prefill_engines:
+            raise SetupError("Several engines need Ray Serve. Use `podserve serve`.")
+        checkpoint = Checkpoint(settings)
         split_layers(checkpoint.spec, settings.pipeline_parallel_size)  # Refuse before any worker is started.
-        self.frontend = Frontend(checkpoint.pinned, self.link)
+        self.frontend = Frontend(checkpoint.pinned)
+        self.link = self.frontend.dispatcher.fleet.add()
         self.pipeline = local_workers(checkpoint.pinned)
         # The queue's bound protects a server from its clients. Here, work waits for its turn instead.
         self._turns = asyncio.Semaphore(settings.max_queued_requests)
-        self._engine, self._stop = (Engine(settings.model_copy(update={"max_queued_requests": 2**31})), asyncio.Event())
+        self._engine = Engine(checkpoint.pinned.model_copy(update={"max_queued_requests": 2**31}))
+        self._stop = asyncio.Event()
         started: Future[EngineStatus] = Future()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run(watch, started)], daemon=True)
         self._thread.start()
@@ -89,7 +92,7 @@ class LocalEngine:
                     started.set_result(message.status)
 
         self._loop = asyncio.get_running_loop()
-        self.link.attach(functools.partial(self._engine.handle, self._engine.connect(deliver)))
+        self.link.send = functools.partial(self._engine.handle, self._engine.connect(deliver))
         running = asyncio.create_task(self._engine.run(self.pipeline))
         await self._stop.wait()
         if not self._engine.failure:  # Then it is already closing its workers.

@@ -2,76 +2,135 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node  # Its public counterpart needs the dashboard.
+from ray._private.state import available_resources_per_node, state  # Their public counterparts need the dashboard.
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..config.layout import Layout, choose_layout
 from ..config.settings import Settings
 from ..protos.channels import Endpoint, new_token
-from ..scheduler.pipeline import WorkerGroup
+from ..protos.worker_pb2 import StepResult
+from ..scheduler.pipeline import HostLostError, WorkerGroup
 from ..scheduler.remote import RemoteWorker
+from ..worker.seat import Seat
 from .hosts import Claim, Host, claim_on_cluster, claim_on_this_machine
 
 LOOK_SECONDS = 1
 # If hosts that looked free are not ours by then, another engine has taken them.
 PLACE_SECONDS = 10
+LISTEN_SECONDS = 120
+NOTICE_SECONDS = 0.5
+SETTLE_SECONDS = 0.1  # for the rest of a host's processes to follow its worker
+SHUN_SECONDS = 60  # By then, Ray knows whether a silent node is dead.
 
 
 class WorkerActor:
     """Ray starts it and ends it. All else reaches it over gRPC, which costs a tenth as much a step."""
 
-    async def listen(
-        self, settings: Settings, stage: int, host: int, token: str, environment: Mapping[str, str]
-    ) -> Endpoint:
+    async def listen(self, settings: Settings, seat: Seat, environment: Mapping[str, str]) -> Endpoint:
         os.environ.update(environment)
-        from ..worker.seat import Seat
         from ..worker.service import WorkerService
 
-        self._service = WorkerService(settings, Seat(stage, host, ray.util.get_node_ip_address(), token))
+        self._service = WorkerService(settings, dataclasses.replace(seat, address=ray.util.get_node_ip_address()))
         await self._service.server.start()
         return self._service.endpoint
 
 
-@contextlib.asynccontextmanager
-async def placed_workers(
-    settings: Settings, environment: Mapping[str, str], embedded: bool, tell_missing: Callable[[str], None]
-) -> AsyncIterator[WorkerGroup]:
-    """Waits for as long as the cluster lacks the hosts."""
-    layout, token = choose_layout(settings), new_token()
-    async with contextlib.AsyncExitStack() as release:
-        reservation = release.enter_context(contextlib.closing(Reservation(layout, embedded)))
-        claim, group = await reservation.secure(tell_missing)
-        endpoints = []
-        for index, berth in enumerate(claim.berths):
-            others = dict(berth.resources)
-            actor: Any = (
-                ray.remote(WorkerActor)
-                .options(
-                    num_cpus=others.pop("CPU", 0),
-                    num_gpus=others.pop("GPU", 0),
-                    resources=others,
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+class PlacedWorkers(WorkerGroup):
+    """They fail as soon as a host gets notice of its end, and know a lost host from a crash."""
+
+    def __init__(self, endpoints: Sequence[Endpoint], layout: Layout, nodes: set[str], lost: dict[str, float]) -> None:
+        super().__init__(list(map(RemoteWorker, endpoints)), layout.hosts)
+        self._lost, self._watching = lost, asyncio.create_task(self._watch(nodes))
+        self._ports = {
+            node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"])
+            for node in ray.nodes()
+            if node["NodeID"] in nodes
+        }
+
+    async def receive(self) -> StepResult:
+        try:
+            return await super().receive()
+        except ConnectionError as error:
+            # Ray takes a quarter of a minute to miss a node. Its port tells at once.
+            await asyncio.sleep(SETTLE_SECONDS)
+            answers = await asyncio.gather(*(_answers(*port) for port in self._ports.values()))
+            if lost := [node for node, answer in zip(self._ports, answers, strict=True) if not answer]:
+                self._lost.update(dict.fromkeys(lost, time.monotonic()))
+                raise HostLostError(f"A host was lost. {error}") from None
+            raise
+
+    async def close(self) -> None:
+        self._watching.cancel()
+        await super().close()
+
+    async def _watch(self, nodes: set[str]) -> None:
+        while nodes.isdisjoint(await asyncio.to_thread(state.get_draining_nodes)):
+            await asyncio.sleep(NOTICE_SECONDS)
+        self.fail(HostLostError("A host is about to be preempted."))
+
+
+async def _answers(address: str, port: int) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), LOOK_SECONDS)
+    except (OSError, TimeoutError):
+        return False
+    writer.close()
+    return True
+
+
+class Placement:
+    def __init__(self, role: str, environment: Mapping[str, str], embedded: bool) -> None:
+        self._role, self._environment, self._embedded = role, environment, embedded
+        self._lost: dict[str, float] = {}  # when each node was found silent
+
+    @contextlib.asynccontextmanager
+    async def workers(self, settings: Settings, tell_missing: Callable[[str], None]) -> AsyncIterator[WorkerGroup]:
+        """Waits for as long as the cluster lacks the hosts."""
+        layout, token = choose_layout(settings), new_token()
+        async with contextlib.AsyncExitStack() as release:
+            reservation = release.enter_context(contextlib.closing(Reservation(layout, self._embedded, self._lost)))
+            claim, group = await reservation.secure(tell_missing)
+            listening = []
+            for index, berth in enumerate(claim.berths):
+                others = dict(berth.resources)
+                actor: Any = (
+                    ray.remote(WorkerActor)
+                    .options(
+                        num_cpus=others.pop("CPU", 0),
+                        num_gpus=others.pop("GPU", 0),
+                        resources=others,
+                        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+                    )
+                    .remote()
                 )
-                .remote()
-            )
-            release.callback(ray.kill, actor)
-            variables = {**environment, **berth.environment}
-            endpoints.append(actor.listen.remote(settings, *divmod(index, layout.hosts), token, variables))
-        yield WorkerGroup(list(map(RemoteWorker, await asyncio.gather(*endpoints))), layout.hosts)
+                release.callback(ray.kill, actor)
+                seat = Seat(*divmod(index, layout.hosts), address="", token=token, role=self._role)
+                listening.append(actor.listen.remote(settings, seat, {**self._environment, **berth.environment}))
+            try:  # An actor would wait for ever for a node that has just died.
+                endpoints = await asyncio.wait_for(asyncio.gather(*listening), LISTEN_SECONDS)
+            except (TimeoutError, ray.exceptions.RayActorError):
+                raise HostLostError("A worker's process did not start.") from None
+            yield PlacedWorkers(endpoints, layout, set(reservation.nodes), self._lost)
 
 
 class Reservation:
     """One placement group at a time, made anew whenever the cluster calls for another claim."""
 
-    def __init__(self, layout: Layout, embedded: bool) -> None:
-        self._layout, self._embedded = layout, embedded
+    def __init__(self, layout: Layout, embedded: bool, lost: Mapping[str, float]) -> None:
+        self._layout, self._embedded, self._lost = layout, embedded, lost
         self._group: PlacementGroup | None = None
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(ray.util.placement_group_table(self._group)["bundles_to_node_id"].values()) if self._group else []
 
     async def secure(self, tell_missing: Callable[[str], None]) -> tuple[Claim, PlacementGroup]:
         claim = Claim([])
@@ -90,6 +149,8 @@ class Reservation:
                 await asyncio.sleep(LOOK_SECONDS)
             elif await asyncio.to_thread(self._group.wait, PLACE_SECONDS):
                 return claim, self._group
+            elif self._embedded:
+                tell_missing("Other engines hold this machine's devices.")
 
     def close(self) -> None:
         if self._group:
@@ -101,11 +162,15 @@ class Reservation:
             return claim_on_this_machine(self._layout, {} if on_cpu else ray.cluster_resources())
         free = available_resources_per_node()
         # A pending group is placed as soon as hosts arrive. What it holds is ours to choose from.
-        ours = ray.util.placement_group_table(self._group)["bundles_to_node_id"].values() if self._group else ()
+        ours = self.nodes
+        shunned = {
+            *state.get_draining_nodes(),
+            *(id for id, at in self._lost.items() if time.monotonic() < at + SHUN_SECONDS),
+        }
         hosts = [
             Host(
                 id := node["NodeID"],
-                node["Alive"],
+                node["Alive"] and id not in shunned,
                 node["Labels"],
                 node["Resources"],
                 node["Resources"] if id in ours else free.get(id, {}),

@@ -31,4 +31,5 @@ def describe_engine(status: EngineStatus) -> str:
 
 
 def describe_state(status: EngineStatus) -> str:
-    return f"The engine is {status.state.replace('_', ' ')}. {status.error}".strip()
+    engine = f"A {status.role} engine" if status.role in ("prefill", "decode") else "The engine"
+    return f"{engine} is {status.state.replace('_', ' ')}. {status.error}".strip()

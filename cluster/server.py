@@ -19,7 +19,7 @@ from typing import Any, Self
 
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
-from ..config.layout import choose_layout
+from ..config.layout import engine_roles
 from ..config.settings import Settings
 from ..config.stages import split_layers
 from ..protos.channels import join_address
@@ -28,6 +28,7 @@ from ..protos.engine_pb2 import EngineStatus
 POLL_SECONDS = 0.25
 ANSWER_SECONDS = 10
 SILENT_SECONDS = 120
+FLUSH_SECONDS = 1  # for the last chunks to pass Serve's proxy
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -46,7 +47,7 @@ class Server(abc.ABC):
     embedded: bool
 
     def __init__(self, settings: Settings) -> None:
-        choose_layout(settings)
+        self.roles = engine_roles(settings)
         self.settings, self.api_key = settings, settings.key
         self.address = "127.0.0.1"  # of the machine with the HTTP port
         self.logs: Path | None = None
@@ -78,7 +79,8 @@ class Server(abc.ABC):
     def fetch(self) -> Checkpoint:
         """Open the checkpoint here, so that a mistake shows before anything is started."""
         checkpoint = Checkpoint(self.settings)
-        split_layers(checkpoint.spec, self.settings.pipeline_parallel_size)
+        for settings in self.roles.values():
+            split_layers(checkpoint.spec, settings.pipeline_parallel_size)
         self.chats = bool(self.settings.chat_template) or checkpoint.has_chat_template()
         self.settings = checkpoint.pinned
         return checkpoint
@@ -95,8 +97,8 @@ class Server(abc.ABC):
 
         logging.getLogger("ray.serve").disabled = True
 
-    def start(self, watch: Callable[[EngineStatus], None]) -> EngineStatus:
-        """Returns once a request would be served."""
+    def start(self, watch: Callable[[EngineStatus], None]) -> list[EngineStatus]:
+        """Returns once a request would be served, and every engine that has found its hosts is ready."""
         self.connect()
         for work in (self._deploy, self._loop.run_forever):
             threading.Thread(target=work, daemon=True).start()
@@ -104,13 +106,15 @@ class Server(abc.ABC):
         while True:
             if self._deployed.done() and (error := self._deployed.exception()):
                 raise self._explain(error)
-            if engine := self.engine_status():
-                if engine.state == "ready":
-                    return engine
-                if engine.state == "failed":
-                    raise SetupError(engine.error)
-                watch(engine)
-            if engine or not self._deployed.done():
+            if engines := self.engine_statuses():
+                if failed := next((it for it in engines if it.state in ("failed", "incompatible")), None):
+                    raise SetupError(failed.error)
+                starting = [engine for engine in engines if engine.state not in ("ready", "waiting_for_capacity")]
+                serves = any(engine.state == "ready" and engine.role != "prefill" for engine in engines)
+                if serves and not starting and len(engines) >= self.settings.engines + self.settings.prefill_engines:
+                    return engines
+                watch((starting or engines)[0])
+            if engines or not self._deployed.done():
                 heard = time.monotonic()
             self.check_heard(heard)
             time.sleep(POLL_SECONDS)
@@ -119,17 +123,26 @@ class Server(abc.ABC):
         if time.monotonic() - heard > SILENT_SECONDS:
             raise SetupError(f"The server has not answered for {SILENT_SECONDS} s. See the logs in {self.logs}.")
 
-    def engine_status(self) -> EngineStatus | None:
-        """None while the Api does not answer. It is asked through Ray, since its port may be on another's loopback."""
+    def engine_statuses(self) -> list[EngineStatus]:
+        """It is empty while the Api does not answer."""
+        return list(map(EngineStatus.FromString, self._ask("engine_statuses", ANSWER_SECONDS) or ()))
+
+    def drain(self) -> None:
+        """Refuse new requests, and wait for the open ones."""
+        self._ask("drain", self.settings.drain_seconds + ANSWER_SECONDS)
+        time.sleep(FLUSH_SECONDS)
+
+    def _ask(self, method: str, seconds: float) -> Any:
+        """Through Ray, since the Api's port may be on another's loopback."""
         import ray
         from ray.serve.exceptions import RayServeException
 
-        async def ask(api: Any) -> bytes:
-            return await asyncio.wait_for(api.engine_status.remote(), ANSWER_SECONDS)
+        async def ask(api: Any) -> Any:
+            return await asyncio.wait_for(getattr(api, method).remote(), seconds)
 
         with contextlib.suppress(TimeoutError, RayServeException, ray.exceptions.RayError):
             answer = asyncio.run_coroutine_threadsafe(ask(self._deployed.result(0)), self._loop)
-            return EngineStatus.FromString(answer.result(2 * ANSWER_SECONDS))
+            return answer.result(seconds + ANSWER_SECONDS)
         return None
 
     def _deploy(self) -> None:

@@ -37,6 +37,32 @@ class Layout:
         return -(-self.stages // self.tpu.hosts) if self.tpu and self.hosts == 1 else self.stages
 
 
+def engine_roles(settings: Settings) -> dict[str, Settings]:
+    """The settings of each kind of engine that there is to be."""
+    shards, stages = settings.prefill_tensor_parallel_size, settings.prefill_pipeline_parallel_size
+    if (settings.max_engines or settings.engines) < settings.engines:
+        raise SetupError(f"--max-engines {settings.max_engines} is less than --engines {settings.engines}.")
+    layout = choose_layout(settings)
+    if not settings.prefill_engines:
+        if shards or stages:
+            raise SetupError("The sizes of a prefill engine have no effect without --prefill-engines.")
+        return {"both": settings}
+    shards, ranks = shards or layout.shards, layout.ranks
+    if layout.tpu:  # Ranks take up the chips that fewer shards would leave idle.
+        ranks = max(layout.shards * layout.ranks // shards, 1)
+    changes = {
+        "tensor_parallel_size": shards,
+        "data_parallel_size": ranks,
+        "pipeline_parallel_size": stages or layout.stages,
+        "hosts_per_stage": settings.hosts_per_stage and -(-shards * ranks // layout.devices_per_host),
+    }
+    try:
+        choose_layout(prefill := settings.model_copy(update=changes))
+    except SetupError as error:
+        raise SetupError(f"For a prefill engine: {error}") from None
+    return {"decode": settings, "prefill": prefill}
+
+
 def choose_layout(settings: Settings) -> Layout:
     devices, hosts = settings.tensor_parallel_size * settings.data_parallel_size, settings.hosts_per_stage
     product = f"--tensor-parallel-size times --data-parallel-size is {devices}"

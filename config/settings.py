@@ -110,6 +110,23 @@ class Settings(BaseModel):
     hosts_per_stage: Width | None = Field(
         None, description="Hosts that share a stage's devices. Default: 1, or what --tpu calls for."
     )
+    engines: Width = Field(1, description="Engines that answer, each with its own workers in the layout above.")
+    max_engines: Width | None = Field(
+        None, description="Under load, add engines up to this number. Default: always --engines."
+    )
+    prefill_engines: int = Field(0, ge=0, le=4096, description="Further engines, which compute long prompts for those.")
+    prefill_tensor_parallel_size: Width | None = Field(
+        None, description="That of a prefill engine. Default: --tensor-parallel-size."
+    )
+    prefill_pipeline_parallel_size: Width | None = Field(
+        None, description="That of a prefill engine. Default: --pipeline-parallel-size."
+    )
+    drain_seconds: float = Field(
+        30, ge=0, le=86400, description="How long open requests may go on in an engine or a server that is to stop."
+    )
+    recovery_seconds: float = Field(
+        600, gt=0, le=86400, description="How long a request waits for an engine after a fault, before it fails."
+    )
     address: str | None = Field(
         None, min_length=1, description="Deploy onto this running Ray cluster: HOST:PORT, or auto."
     )

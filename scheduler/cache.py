@@ -40,6 +40,10 @@ class Cache(ABC):
         """Those of `boundaries`, which rise from 0, at which a sequence with these keys could start."""
 
     @abstractmethod
+    def needed(self, boundary: int) -> range:
+        """The indices of the keys whose blocks a hit at a boundary needs."""
+
+    @abstractmethod
     def room(self, newcomers: int, running: int) -> int:
         """How many tokens that many more sequences could have between them."""
 

@@ -1,20 +1,26 @@
 """The loop around the scheduler: requests in, steps to the pipeline, tokens out."""
 
 import asyncio
+import hashlib
 import logging
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 from ..config.errors import SetupError
 from ..config.settings import Settings
 from ..protos.engine_pb2 import EngineStatus, FromEngine, Output, Outputs, Receipt, Submission, ToEngine
-from .pipeline import Pipeline
+from ..protos.worker_pb2 import Ready, Step
+from .pipeline import HostLostError, Pipeline
 from .scheduler import Scheduler
 from .sequence import Sequence
 
 log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 120
+STEP_SECONDS = 600  # A worker that answers pings may be slow, but a step that takes this long is stuck.
+CRASHES_ALONE = "This request crashed its workers three times, the last time while it ran alone."
 
 
 class Connection:
@@ -23,30 +29,48 @@ class Connection:
     def __init__(self, send: Callable[[FromEngine], None]) -> None:
         self.send = send
         self.sequences: dict[int, Sequence] = {}
+        self.leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}  # by request, with their expiry
+
+
+def _fingerprint(settings: Settings, ready: Ready) -> str:
+    """Of all that decides what a cache holds."""
+    facts = settings.model_dump_json(include={"model", "revision", "quantization"})
+    facts += repr([settings.load_format == "dummy" and (settings.seed or 0), settings.kv_cache_dtype == "auto"])
+    facts += repr([ready.capacity.block_size, {worker.dtype for worker in ready.workers}])
+    return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
 
 class Engine:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._status = EngineStatus(role="both", state="starting", pid=os.getpid())
-        self._scheduler: Scheduler | None = None  # set while the engine is ready
+    def __init__(
+        self, settings: Settings, role: str = "both", retries: Callable[[Exception], bool] | None = None
+    ) -> None:
+        """`retries` says whether the engine's owner will run it again after a failure."""
+        self.settings, self._retries = settings, retries
+        self._identity = EngineStatus(role=role, pid=os.getpid(), model=settings.model)
+        self._scheduler: Scheduler | None = None  # set while the engine is ready or draining
         self._connections: set[Connection] = set()
         self._work = asyncio.Event()
         self.failure: Exception | None = None
-        self.pipeline: Pipeline | None = None  # set once it is ready
+        self.pipeline: Pipeline | None = None  # set with the scheduler
+        self.starts = 0  # that have ended with a ready engine
+        self._announce("starting")
 
     async def run(self, pipeline: Pipeline) -> None:
         """Start the pipeline, and drive it until it fails or this task is cancelled."""
         try:
+            self.failure = None
             if self._status.state != "starting":
-                self._announce(EngineStatus(state="starting"))
-            ready = await pipeline.start(lambda progress: self._announce(EngineStatus(progress=progress)))
-            self.pipeline = pipeline
-            self._scheduler = Scheduler(ready.capacity, self._settings.enable_prefix_caching)
-            self._announce(EngineStatus(state="ready", capacity=ready.capacity, workers=ready.workers))
+                self._announce("starting")
+            ready = await pipeline.start(lambda progress: self._announce("starting", progress=progress))
+            # What moves between engines is a prefix hit. The Api keeps requests from sharing one, if it is told to.
+            caching = self.settings.enable_prefix_caching or self._identity.role != "both"
+            self._scheduler, self.pipeline, self.starts = Scheduler(ready.capacity, caching), pipeline, self.starts + 1
+            weights = _fingerprint(self.settings, ready)
+            self._announce("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send_steps(self._scheduler, pipeline))
-                tasks.create_task(self._receive_results(self._scheduler, pipeline))
+                tasks.create_task(self._receive_results(self._scheduler, pipeline, ready))
+                tasks.create_task(_watch_steps(self._scheduler))
         except Exception as error:
             self.fail(error.exceptions[0] if isinstance(error, ExceptionGroup) else error)
         finally:
@@ -54,14 +78,31 @@ class Engine:
 
     def wait_for_capacity(self, missing: str) -> None:
         """Say what the cluster lacks, until `run` is called."""
-        self._announce(EngineStatus(state="waiting_for_capacity", error=missing))
+        self._announce("waiting_for_capacity", error=missing)
 
     def fail(self, error: Exception) -> None:
         self.failure, expected = error, isinstance(error, SetupError | ConnectionError)
         if not expected:
             log.error("The engine failed.", exc_info=error)
-        self._scheduler = None
-        self._announce(EngineStatus(state="failed", error=str(error) if expected else repr(error)))
+        crashed = self._scheduler is not None and not isinstance(error, HostLostError)
+        if crashed and self._scheduler and (culprit := self._scheduler.running_alone):
+            verdict = Output(id=culprit.id, attempt=culprit.attempt, finish=Output.ERROR, error=CRASHES_ALONE)
+            cast(Connection, culprit.owner).send(FromEngine(outputs=Outputs(outputs=[verdict])))
+        self._identity.failures += 1
+        will_retry = bool(self._retries and self._retries(error))
+        self._stop("failed", error=str(error) if expected else repr(error), crashed=crashed, will_retry=will_retry)
+
+    async def drain(self, seconds: float) -> None:
+        """Take no more requests, and wait so long at most for those that it has. The Api then moves the rest."""
+        if self._scheduler:
+            self._status.state = "draining"
+            self._tell_status()
+        deadline = asyncio.get_running_loop().time() + seconds
+        while (
+            any(it.sequences or it.leases for it in self._connections) and asyncio.get_running_loop().time() < deadline
+        ):
+            await asyncio.sleep(0.1)
+        self._stop("stopped")
 
     def connect(self, send: Callable[[FromEngine], None]) -> Connection:
         connection = Connection(send)
@@ -71,7 +112,7 @@ class Engine:
 
     def disconnect(self, connection: Connection) -> None:
         self._connections.discard(connection)
-        self._cancel(connection, list(connection.sequences))
+        self._cancel(connection, [*connection.sequences, *connection.leases])
 
     def handle(self, connection: Connection, message: ToEngine) -> None:
         match message.WhichOneof("message"):
@@ -84,27 +125,38 @@ class Engine:
 
     def status(self) -> EngineStatus:
         status = EngineStatus()
-        status.CopyFrom(self._status)
+        for part in (self._identity, self._status):
+            status.MergeFrom(part)
         if scheduler := self._scheduler:
-            status.waiting, status.preemptions = len(scheduler.waiting), scheduler.preemptions
+            puller = scheduler.puller
+            status.waiting, status.preemptions = len(scheduler.waiting) + len(puller.pulls), scheduler.preemptions
             status.prompt_tokens_computed = scheduler.prompt_tokens_computed
+            status.kv_bytes_received, status.failed_pulls = puller.bytes_received, puller.failures
             status.ranks.extend(rank.status() for rank in scheduler.ranks)
         return status
 
-    def _announce(self, change: EngineStatus) -> None:
-        self._status.ClearField("progress")
-        self._status.ClearField("error")
-        self._status.MergeFrom(change)
+    def _announce(self, state: str, **fields: Any) -> None:
+        self._status = EngineStatus(state=state, **fields)
+        self._tell_status()
+
+    def _tell_status(self) -> None:
         for connection in self._connections:
             connection.send(FromEngine(status=self.status()))
 
+    def _stop(self, state: str, **fields: Any) -> None:
+        for connection in self._connections:
+            self._cancel(connection, list(connection.leases))
+            connection.sequences.clear()
+        self._scheduler = self.pipeline = None
+        self._announce(state, **fields)
+
     def _submit(self, connection: Connection, submission: Submission) -> Receipt:
-        if not (scheduler := self._scheduler):
+        if not (scheduler := self._scheduler) or self._status.state != "ready":
             return Receipt(verdict=Receipt.NOT_READY)
         for request in submission.requests:
             if reason := scheduler.objection(request):
                 return Receipt(verdict=Receipt.INVALID, reason=reason)
-        if len(scheduler.waiting) >= self._settings.max_queued_requests:
+        if len(scheduler.waiting) >= self.settings.max_queued_requests and not submission.accepted:
             return Receipt(verdict=Receipt.QUEUE_FULL)
         for request in submission.requests:
             connection.sequences[request.id] = scheduler.add(request, connection)
@@ -115,6 +167,9 @@ class Engine:
         for request_id in ids:
             if (sequence := connection.sequences.pop(request_id, None)) and self._scheduler:
                 self._scheduler.cancel(sequence)
+            if (lease := connection.leases.pop(request_id, None)) and self._scheduler:
+                lease[1].cancel()
+                self._scheduler.lessor.end(lease[0])
         self._work.set()
 
     async def _send_steps(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
@@ -122,17 +177,37 @@ class Engine:
             self._work.clear()
             while len(scheduler.in_flight) < scheduler.depth and (step := scheduler.plan()):
                 pipeline.send(step)
+            if scheduler.puller.unsent:  # After the steps, which may be the last to read the blocks that they fill.
+                pipeline.send(Step(pulls=scheduler.puller.unsent))
+                scheduler.puller.unsent.clear()
 
-    async def _receive_results(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
-        while True:
-            result = await pipeline.receive()
+    async def _receive_results(self, scheduler: Scheduler, pipeline: Pipeline, ready: Ready) -> None:
+        while (result := await pipeline.receive()) and scheduler is self._scheduler:
             self._status.compiles_after_ready = result.compiles_after_ready
             self._work.set()
+            for pulled in result.pulled:
+                if pulled.error:
+                    log.warning("A prompt's cache did not come, so this engine computes it: %s", pulled.error)
+                scheduler.end_pull(pulled)
             outputs: dict[Connection, list[Output]] = defaultdict(list)
-            for sequence, output in scheduler.complete(result):
+            for sequence, output in scheduler.complete(result) if result.ranks else ():
                 connection = cast(Connection, sequence.owner)
                 outputs[connection].append(output)
                 if output.finish:
                     del connection.sequences[output.id]
+                    if output.HasField("lease"):
+                        output.lease.lenders.extend(ready.lenders)
+                        expiry = asyncio.get_running_loop().call_later(
+                            LEASE_SECONDS, self._cancel, connection, [output.id]
+                        )
+                        connection.leases[output.id] = output.lease.id, expiry
             for connection, batch in outputs.items():
                 connection.send(FromEngine(outputs=Outputs(outputs=batch)))
+
+
+async def _watch_steps(scheduler: Scheduler) -> None:
+    while True:
+        oldest = scheduler.in_flight[0] if scheduler.in_flight else None
+        await asyncio.sleep(STEP_SECONDS)
+        if oldest and scheduler.in_flight and scheduler.in_flight[0] is oldest:
+            raise ConnectionError(f"A step has not ended in {STEP_SECONDS} s.")

@@ -12,6 +12,9 @@ class FullCache(Cache):
     def servable(self, keys: list[bytes], boundaries: abc.Sequence[int]) -> abc.Sequence[int]:
         return boundaries[: len(self.pool.match(keys)) + 1]  # It is asked first, so none is missing.
 
+    def needed(self, boundary: int) -> range:
+        return range(boundary)
+
     def room(self, newcomers: int, running: int) -> int:
         return (self.pool.free - running) * self.block_size
 

@@ -11,6 +11,10 @@ from ..protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult
 PHASES = ("downloading", "loading", "compiling")
 
 
+class HostLostError(ConnectionError):
+    """A worker is gone or frozen, for a reason that no request can have caused."""
+
+
 class Pipeline(Protocol):
     async def start(self, report: Callable[[Progress], None]) -> Ready:
         """Load and compile."""
@@ -94,6 +98,9 @@ class WorkerGroup:
         result.compiles_after_ready = sum(self._compiles)
         return result
 
+    def fail(self, error: Exception) -> None:
+        self._results.put_nowait(error)
+
     async def trace(self, seconds: float) -> list[Trace]:
         return await asyncio.gather(*(member.trace(seconds) for member in self.members))
 
@@ -114,7 +121,7 @@ class WorkerGroup:
                 if ended:
                     self._results.put_nowait(StepResult(pulled=ended))
         except Exception as error:
-            self._results.put_nowait(self._blame(index, error) if isinstance(error, ConnectionError) else error)
+            self.fail(self._blame(index, error) if isinstance(error, ConnectionError) else error)
 
     def _add_pulled(self, part: Pulled) -> Pulled | None:
         """The whole pull, once every worker has ended its part."""

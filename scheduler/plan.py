@@ -2,9 +2,9 @@
 
 from collections import deque
 
+from ..protos.routing import Load
 from ..protos.worker_pb2 import RankStep
 from .rank import Rank
-from .routing import Load
 from .sequence import Sequence, State
 
 LAST_SAMPLED = -1
@@ -42,7 +42,7 @@ class RankPlan:
             self.closed = True
             return False
         tables = self.rank.admit(sequence, hit)
-        sequence.state = State.RUNNING
+        sequence.state, sequence.lent = State.RUNNING, 0
         sequence.borrowed |= sequence.planned > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)

@@ -27,6 +27,10 @@ class Rank:
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._prefix_caching = prefix_caching
 
+    @property
+    def free_slots(self) -> int:
+        return len(self._free_slots)
+
     def find(self, sequence: Sequence) -> Hit:
         """A hit reaches only as far as every pool can serve it."""
         limit = sequence.skippable // self.block_size if self._prefix_caching else 0

@@ -1,6 +1,7 @@
 """A worker in another process, over gRPC."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
 
 import grpc
@@ -9,6 +10,7 @@ from ..config.errors import SetupError
 from ..protos.channels import Endpoint, drain
 from ..protos.worker_pb2 import Offer, Offers, Progress, Ready, StepResult, Trace, TraceRequest
 from ..protos.worker_pb2_grpc import WorkerStub
+from .pipeline import HostLostError
 
 
 class RemoteWorker:
@@ -52,7 +54,8 @@ class RemoteWorker:
         try:
             result = await self._results.read()
         except grpc.aio.AioRpcError as error:
-            raise ConnectionError(f"The worker failed: {error.details()}") from None
+            kind = HostLostError if re.search("(keepalive|ping).*timeout", str(error.details())) else ConnectionError
+            raise kind(f"The worker failed: {error.details()}") from None
         if not isinstance(result, StepResult):
             raise ConnectionError("The worker stopped.")
         return result

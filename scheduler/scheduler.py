@@ -12,12 +12,13 @@ from collections.abc import Iterator
 
 from ..protos.capacity import longest_sequence
 from ..protos.engine_pb2 import Output, Outputs, Request
-from ..protos.worker_pb2 import Capacity, RankResult, Step, StepResult
+from ..protos.routing import choose
+from ..protos.worker_pb2 import Capacity, Pulled, RankResult, Step, StepResult
 from .plan import RankPlan
 from .rank import Rank
-from .routing import choose
 from .sequence import Sequence, State
 from .shaping import Shape, most
+from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
 
@@ -32,6 +33,8 @@ class Scheduler:
         self.in_flight: deque[tuple[int, list[RankPlan]]] = deque()
         self.depth = self.shape.depth(prompts=False)  # how many steps the caller should now keep in flight
         self.preemptions = 0
+        self.lessor, self.puller = Lessor(), Puller()
+        self._suspects: deque[Sequence] = deque()  # Each is to make its next token alone.
         self._arrivals = itertools.count()
         self._steps = 0
 
@@ -39,35 +42,49 @@ class Scheduler:
     def prompt_tokens_computed(self) -> int:
         return sum(rank.prompt_tokens_computed for rank in self.ranks)
 
+    @property
+    def running_alone(self) -> Sequence | None:
+        """The suspect whose step is in flight."""
+        suspect = self._suspects[0] if self._suspects else None
+        return suspect if suspect and suspect.steps_in_flight and suspect.state is State.RUNNING else None
+
     def objection(self, request: Request) -> str | None:
         """Why a request could never run, if it could not. Once queued, it would block all behind it."""
         longest = min(self.capacity.max_model_len, longest_sequence(self.capacity)) + 1
         if not request.prompt or request.max_tokens <= len(request.output):
             return "A request needs a prompt, and at least one token to produce."
-        if len(request.prompt) + request.max_tokens > longest:  # The last token is never fed back.
+        tokens = len(request.output) + 1 if request.hand_over else request.max_tokens
+        if len(request.prompt) + tokens > longest:  # The last token is never fed back.
             return f"The prompt and the answer may have {longest} tokens at most."
         return None
 
     def add(self, request: Request, owner: object = None) -> Sequence:
         self.waiting.append(Sequence(request, next(self._arrivals), owner))
+        if request.alone:
+            self._suspects.append(self.waiting[-1])
         return self.waiting[-1]
 
     def cancel(self, sequence: Sequence) -> None:
         self._stop(sequence, State.ENDED)
 
+    def end_pull(self, pulled: Pulled) -> None:
+        if (sequence := self.puller.end(pulled)).state is State.PULLING:
+            sequence.state = State.WAITING
+            bisect.insort(self.waiting, sequence)
+
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         step = Step(id=self._steps)
         plans = [RankPlan(rank, step.ranks.add()) for rank in self.ranks]
-        for plan in plans:
-            self._add_decodes(plan)
-        for budget in self.budgets(plans):
-            for plan in plans:
-                plan.fill(budget)
-            self._admit_waiting(plans, budget)
-        self.depth = self.shape.depth(prompts=most(bool(plan.prefilling) for plan in plans if plan.rank.running))
+        while self._suspects and (self._suspects[0].started or self._suspects[0].state is State.ENDED):
+            self._suspects.popleft()
+        if self._suspects and self.in_flight:
+            return None
+        if not (self._suspects and self._plan_alone(self._suspects[0], plans)):
+            self._plan_together(plans)
         if not any(plan.sequences for plan in plans):
             return None
+        self.lessor.seal(step)
         for plan in plans:
             plan.seal()
         self._steps += 1
@@ -86,6 +103,11 @@ class Scheduler:
                 sequence.steps_in_flight -= 1
                 if sequence.state is not State.RUNNING:
                     self._release_when_idle(sequence)
+        for sequence, output in outputs:  # Only a sequence that has been released has left its state behind.
+            if output.finish == Output.HANDED_OVER and (
+                lease := self.lessor.grant(self.ranks[sequence.rank], sequence)
+            ):
+                output.lease.CopyFrom(lease)
         return outputs
 
     def budgets(self, plans: list[RankPlan]) -> Iterator[int]:
@@ -102,6 +124,31 @@ class Scheduler:
             loads = [plan.load(plan.rank.cached_tokens(sequence) if first else 0) for plan in plans]
             sequence.rank, sequence.routed_at = choose(loads, tokens), self._steps
             sequence.expected_hit = loads[sequence.rank].cached
+
+    def _plan_together(self, plans: list[RankPlan]) -> None:
+        for plan in plans:
+            self._add_decodes(plan)
+        for budget in self.budgets(plans):
+            for plan in plans:
+                plan.fill(budget)
+            if not self._suspects:  # The one that is next must have the room that comes free.
+                self._admit_waiting(plans, budget)
+        self.depth = self.shape.depth(prompts=most(bool(plan.prefilling) for plan in plans if plan.rank.running))
+
+    def _plan_alone(self, sequence: Sequence, plans: list[RankPlan]) -> bool:
+        """The others pause, unless it must wait for their room."""
+        plan = plans[sequence.rank]
+        if sequence.state is State.RUNNING and (
+            sequence.planned % plan.rank.block_size or self._advance(plan, sequence)
+        ):
+            plan.prefilling.append(sequence)
+        else:
+            self.route(sequence, plans)
+            if not (plan := plans[sequence.rank]).admit(sequence):
+                return False
+            self.waiting.remove(sequence)
+        plan.fill(self.capacity.max_num_batched_tokens)
+        return True
 
     def _add_decodes(self, plan: RankPlan) -> None:
         rank, pipelined = plan.rank, self.shape.stages > 1
@@ -141,7 +188,7 @@ class Scheduler:
             sequence = self.waiting[place]
             self.route(sequence, plans)
             plan = plans[sequence.rank]
-            if plan in open_plans and plan.admit(sequence):
+            if plan in open_plans and (self._pull if self._lacks_lent(sequence) else RankPlan.admit)(plan, sequence):
                 del self.waiting[place]
                 plan.fill(budget)
             else:
@@ -149,6 +196,17 @@ class Scheduler:
                 place += 1
             if plan.closed or len(plan.tokens) == budget:
                 open_plans.discard(plan)
+
+    def _lacks_lent(self, sequence: Sequence) -> bool:
+        return bool(sequence.lent) and self.ranks[sequence.rank].find(sequence).boundary < sequence.lent
+
+    def _pull(self, plan: RankPlan, sequence: Sequence) -> bool:
+        if self.puller.is_busy_with(plan.rank, sequence):
+            return False
+        plan.closed = not self.puller.begin(plan.rank, sequence)
+        if not plan.closed:
+            sequence.state, sequence.lent = State.PULLING, 0
+        return not plan.closed
 
     def _read_result(self, plan: RankPlan, result: RankResult) -> Iterator[tuple[Sequence, Output]]:
         rank, scores, logprobs = plan.rank, iter(result.scores), dict(result.logprobs)

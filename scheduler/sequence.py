@@ -12,6 +12,7 @@ NOT_FINITE = "The model's logits for this request were not finite."
 
 class State(enum.Enum):
     WAITING = enum.auto()
+    PULLING = enum.auto()  # Its prompt's cache is on its way from another engine, and then it waits again.
     RUNNING = enum.auto()
     PREEMPTED = enum.auto()  # It waits again once its steps in flight have returned.
     ENDED = enum.auto()
@@ -21,9 +22,9 @@ class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
         "_keys", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "expected_hit", "extent", "id", "kept",
-        "max_length", "owner", "planned", "prompt_length", "published", "rank", "request", "retried", "routed_at",
-        "scores", "scores_planned", "scores_wanted", "shared", "slot", "spoiled", "started", "state", "steps_in_flight",
-        "stop_tokens", "tokens", "tokens_in_flight",
+        "lent", "max_length", "owner", "planned", "prompt_length", "published", "rank", "request", "retried",
+        "routed_at", "scores", "scores_planned", "scores_wanted", "shared", "slot", "spoiled", "started", "state",
+        "steps_in_flight", "stop_tokens", "tokens", "tokens_in_flight",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival: int, owner: object = None) -> None:
@@ -35,7 +36,8 @@ class Sequence:
         # The garbage collector would walk a list's every token, again and again.
         self.tokens = array("i", request.prompt[:] + request.output[:])
         self.prompt_length = len(request.prompt)
-        self.max_length = self.prompt_length + request.max_tokens
+        self.max_length = len(self.tokens) + 1 if request.hand_over else self.prompt_length + request.max_tokens
+        self.lent = request.lease.boundary  # the blocks that it may still pull
         self.stop_tokens = frozenset(request.sampling.stop_tokens)
         self.cached_tokens: int | None = None  # as of its first admission
         self.started = False  # whether it has produced anything
@@ -98,7 +100,7 @@ class Sequence:
         if token in self.stop_tokens:
             output.finish = Output.STOP
         elif len(self.tokens) == self.max_length:
-            output.finish = Output.LENGTH
+            output.finish = Output.LENGTH if output.position + 1 == self.request.max_tokens else Output.HANDED_OVER
 
     def keys(self, first: int, end: int, block_size: int) -> list[bytes]:
         """The keys of blocks `first` to `end`. A key covers the salt and every token up to its block's end."""

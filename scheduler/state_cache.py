@@ -36,6 +36,9 @@ class StateCache(Cache):
     def servable(self, keys: list[bytes], boundaries: abc.Sequence[int]) -> abc.Sequence[int]:
         return [boundary for boundary in boundaries if not boundary or keys[boundary - 1] in self.pool]
 
+    def needed(self, boundary: int) -> range:
+        return range(boundary)[-1:]
+
     def room(self, newcomers: int, running: int) -> int:
         return UNLIMITED if self.pool.free >= newcomers else 0
 

@@ -28,6 +28,9 @@ class WindowCache(Cache):
             runs.append(runs[-1] + 1 if key in self.pool else 0)
         return [boundary for boundary in boundaries if boundary - runs[boundary] <= self._start(boundary)]
 
+    def needed(self, boundary: int) -> range:
+        return range(self._start(boundary), boundary)
+
     def room(self, newcomers: int, running: int) -> int:
         free = self.pool.free - len(self._growing)
         return UNLIMITED if free >= newcomers * self._most else free * self.block_size

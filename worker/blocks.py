@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
@@ -26,11 +27,15 @@ def _read(pool: Pool, cache: Any, blocks: Array) -> list[Array]:
     return pool.to_canonical(jax.tree.map(lambda array: array.at[blocks].get(mode="clip"), cache))
 
 
-def _install(pool: Pool, cache: Any, blocks: Array, parts: list[Array]) -> tuple[Any, Array]:
+def _install(pool: Pool, platform: str, cache: Any, blocks: Array, parts: list[Array]) -> tuple[Any, Array]:
     """The second result tells when it is done, by which time a step may have taken the first."""
 
     def write(array: Array, fresh: Array) -> Array:
-        return array.at[blocks].set(fresh, mode="drop")
+        if platform != "tpu" or array.dtype.itemsize > 1:
+            return array.at[blocks].set(fresh, mode="drop")
+        # A scatter would copy the whole cache to another tiling.
+        real = (blocks < len(array)).sum()
+        return lax.fori_loop(0, real, lambda n, it: lax.dynamic_update_index_in_dim(it, fresh[n], blocks[n], 0), array)
 
     return jax.tree.map(write, cache, pool.from_canonical(parts)), blocks[0]
 
@@ -55,7 +60,8 @@ class Mover:
         if not installs:
             return jax.jit(_read, static_argnums=0).lower(self.pool, cache, blocks).compile()
         parts = [type_(self.shape(index), part.dtype) for index, part in enumerate(self.pool.parts)]
-        return jax.jit(_install, static_argnums=0, donate_argnums=1).lower(self.pool, cache, blocks, parts).compile()
+        install = jax.jit(_install, static_argnums=(0, 1), donate_argnums=2)
+        return install.lower(self.pool, device.platform, cache, blocks, parts).compile()
 
     def check(self, blocks: Sequence[int]) -> None:
         if not all(0 <= block < self.pool.blocks for block in blocks):  # JAX would clamp it, or drop it.
@@ -109,4 +115,4 @@ class Blocks:
     def _pieces(self, layer: int) -> dict[jax.Device, Any]:
         arrays, tree = jax.tree.flatten(self._caches()[layer - self.layers.start])
         by_device = zip(*(array.addressable_shards for array in arrays), strict=True)
-        return {pieces[0].device: tree.unflatten(piece.data for piece in pieces) for pieces in by_device}
+        return {pieces[0].device: jax.tree.unflatten(tree, [it.data for it in pieces]) for pieces in by_device}

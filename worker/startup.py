@@ -48,8 +48,9 @@ class Started(NamedTuple):
     ready: Ready
 
     def close(self) -> None:
-        for part in filter(None, (self.relay, self.lending, self.pulling)):
-            part.close()
+        for part in self.relay, self.lending, self.pulling:
+            if part:
+                part.close()
 
 
 class Startup:

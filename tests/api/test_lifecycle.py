@@ -24,7 +24,7 @@ def test_a_hang_up_ends_the_work(scripted, stream, phase, steps):
     scripted.pipeline.allowed = steps
     with scripted.send_and_hold(prompt=[9] * 50, max_tokens=150, stream=stream, cache_salt=f"{phase} {stream}"):
         eventually(lambda: scripted.pipeline.allowed == 0)
-    eventually(lambda: not scripted.link._listeners)
+    eventually(lambda: not scripted.dispatcher.tickets)
     scripted.engine()  # Answered after the cancellation, which is on the same stream.
     sent, scripted.pipeline.allowed = scripted.pipeline.steps, None
     eventually(scripted.idle)
@@ -76,7 +76,7 @@ def test_when_the_workers_fail_streams_end_with_an_error_and_health_says_so(chec
 
 
 def connect(server, token, messages):
-    channel = grpc.insecure_channel(server.service.endpoint.address, options=[("grpc.enable_http_proxy", 0)])
+    channel = grpc.insecure_channel(server.members[0].service.endpoint.address, options=[("grpc.enable_http_proxy", 0)])
     return EngineStub(channel).Connect(messages, metadata=[(TOKEN_HEADER, token)] if token else [])
 
 
@@ -90,7 +90,7 @@ def test_the_engine_port_demands_its_token(scripted, token):
 def test_the_engine_drops_the_requests_of_an_api_whose_stream_ends(scripted):
     scripted.pipeline.allowed, before = 0, scripted.pipeline.steps
     submission = ToEngine(submit=Submission(requests=[Request(prompt=[5], max_tokens=150)]))
-    assert list(connect(scripted, scripted.service.endpoint.token, iter([submission])))
+    assert list(connect(scripted, scripted.members[0].service.endpoint.token, iter([submission])))
     scripted.pipeline.allowed = None
     eventually(scripted.idle)
     assert scripted.pipeline.steps - before <= 2

@@ -1,6 +1,7 @@
 """Servers on real sockets: one in a thread, without Ray, and the real command in a process."""
 
 import asyncio
+import functools
 import json
 import os
 import socket
@@ -15,8 +16,8 @@ import uvicorn
 
 from podserve.api.app import make_app
 from podserve.api.frontend import Frontend
-from podserve.api.link import EngineLink
 from podserve.cluster.processes import local_workers
+from podserve.config.layout import engine_roles
 from podserve.config.settings import parse_settings
 from podserve.scheduler.engine import Engine
 from podserve.scheduler.service import EngineService
@@ -43,11 +44,22 @@ class Server:
             return False
 
     def engine(self):
-        return self.http.get("/status").json()["engines"][0]
+        return self.engines()[0]
+
+    def engines(self):
+        return self.http.get("/status").json()["engines"]
 
     def idle(self):
-        engine = self.engine()
-        return not engine["waiting"] and not any(rank["running"] or rank["blocks_in_use"] for rank in engine["ranks"])
+        return not any(
+            engine["waiting"] or any(rank["running"] or rank["blocks_in_use"] for rank in engine["ranks"])
+            for engine in self.engines()
+        )
+
+    def stream(self, prompt, **options):
+        """Each token of an answer, as it comes."""
+        extra = {"ignore_eos": True, "return_token_ids": True}
+        for chunk in self.complete(prompt, stream=True, extra_body=extra, **options):
+            yield from chunk.choices[0].token_ids
 
     def complete(self, prompt="a", **options):
         return self.openai.completions.create(model="model", prompt=prompt, **options)
@@ -72,37 +84,70 @@ class Server:
         return connection
 
 
+class ThreadEngine:
+    """An engine behind its gRPC port, on the server's event loop. With `retries`, a fault brings a new pipeline."""
+
+    def __init__(self, settings, role, make_pipeline, retries):
+        self._make_pipeline, self.pipeline = make_pipeline, make_pipeline()
+        self.engine = Engine(settings, role, lambda error: retries)
+
+    async def run(self):
+        self.service = EngineService(self.engine, "127.0.0.1")
+        await self.service.server.start()
+        try:
+            await self.engine.run(self.pipeline)
+            while self.engine.status().will_retry:
+                self.pipeline = self._make_pipeline()
+                await self.engine.run(self.pipeline)
+            await asyncio.Event().wait()
+        finally:
+            await self.service.server.stop(None)
+
+
 class ThreadServer(Server):
-    def __init__(self, folder, pipeline=None, **settings):
+    def __init__(self, folder, pipeline=None, retries=False, **settings):
+        """`pipeline` is one, or makes one from an engine's settings and role."""
         super().__init__()
         self.settings = parse_settings({"model": str(folder), "served_model_name": "model", **settings})
-        self.pipeline, self.link = pipeline or local_workers(self.settings), EngineLink()
-        self.frontend = Frontend(self.settings, self.link)
+        make = local_workers if pipeline is None else pipeline if callable(pipeline) else lambda *_: pipeline
+        self.members = [
+            ThreadEngine(own, role, functools.partial(make, own, role), retries)
+            for role, own in engine_roles(self.settings).items()
+            for _ in range(own.prefill_engines if role == "prefill" else own.engines)
+        ]
+        self.frontend = Frontend(self.settings)
+        self.dispatcher, self.pipeline = self.frontend.dispatcher, self.members[0].pipeline
         config = uvicorn.Config(make_app(self.frontend, KEY), port=self.port, log_level="warning")
         self._web = uvicorn.Server(config)
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
 
     def __enter__(self):
         self._thread.start()
-        eventually(lambda: self.healthy() or self.link.status.error, seconds=300)
-        assert not self.link.status.error
+        eventually(lambda: self._web.started)
+        eventually(lambda: self.all_ready() or any(it.engine.failure for it in self.members), seconds=300)
+        assert self.all_ready(), [it.engine.failure for it in self.members]
         return self
 
     def __exit__(self, *_):
         self._web.should_exit = self._web.force_exit = True
         self._thread.join()
 
+    def all_ready(self):
+        return [link.status.state for link in self.dispatcher.fleet.links] == ["ready"] * len(self.members)
+
+    def call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
     async def _serve(self):
-        engine = Engine(self.settings)
-        self.service = EngineService(engine, "127.0.0.1")
-        await self.service.server.start()
-        background = asyncio.gather(
-            engine.run(self.pipeline), self.link.stay_connected(lambda: asyncio.sleep(0, self.service.endpoint))
-        )
+        async def find():
+            return [member.service.endpoint for member in self.members]
+
+        self._loop = asyncio.get_running_loop()
+        tasks = [member.run() for member in self.members]
+        background = asyncio.gather(*tasks, self.dispatcher.fleet.stay_connected(find), return_exceptions=True)
         await self._web.serve()
         background.cancel()
         await asyncio.gather(background, return_exceptions=True)
-        await self.service.server.stop(None)
 
 
 class ProcessServer(Server):

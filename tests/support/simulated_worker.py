@@ -93,6 +93,14 @@ class Device:
             result.tokens.append(self.last[slot])
         return {("full", block) for slot in step.slots for block in self.tables[slot].get("full", {}).values()}
 
+    def pull(self, pull, lender):
+        """Copy blocks from another engine's rank."""
+        for pool, targets in pull.targets.items():
+            for source, target in zip(pull.sources[pool].ids, targets.ids, strict=True):
+                for rest in [()] if pool == "state" else [(offset,) for offset in range(self.size)]:
+                    self.cache[pool, target, *rest] = lender.cache[pool, source, *rest]
+                    self.nan[pool, target, *rest] = lender.nan[pool, source, *rest]
+
 
 def alone(request):
     """The tokens of a request that has the engine to itself; None if it must fail."""

@@ -1,6 +1,6 @@
 import pytest
 
-from podserve.scheduler.routing import Load, choose
+from podserve.protos.routing import Load, choose
 
 EMPTY = Load(cached=0, queued=0, context=0, free=10_000)
 

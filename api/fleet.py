@@ -1,0 +1,80 @@
+"""The engines that an Api knows, and whether they can serve."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+
+from ..protos.capacity import longest_sequence
+from ..protos.channels import Endpoint
+from ..protos.engine_pb2 import EngineStatus, Output
+from ..protos.worker_pb2 import Capacity
+from .errors import RequestError
+from .link import EngineLink
+
+FIND_SECONDS = 1
+
+
+class Fleet:
+    def __init__(
+        self,
+        model: str,
+        on_outputs: Callable[[EngineLink, Iterable[Output]], None],
+        on_status: Callable[[EngineLink], None],
+    ) -> None:
+        self.links: list[EngineLink] = []
+        self.capacity: Capacity | None = None  # of the smallest engine that answers, when there last was one
+        self._model, self._on_outputs, self._on_status = model, on_outputs, on_status
+
+    def add(self) -> EngineLink:
+        self.links.append(EngineLink(self._on_outputs, self._note))
+        return self.links[-1]
+
+    def ready(self, prefill: bool = False, weights: str = "") -> list[EngineLink]:
+        """During a redeploy, some may have another model than this Api's tokenizer."""
+        return [
+            link
+            for link in self.links
+            if (status := link.status).state == "ready"
+            and (status.role == "prefill", status.model, status.weights)
+            == (prefill, self._model, weights or status.weights)
+        ]
+
+    @property
+    def may_recover(self) -> bool:
+        """It has served, and not every engine has given up. Serve replaces one that is gone."""
+        return bool(self.capacity) and any(it.state != "failed" or it.will_retry for it in self._answering())
+
+    def unavailable(self) -> RequestError:
+        status = self._answering()[0]
+        return RequestError(f"The engine is not ready: {status.error or f'it is {status.state}.'}", status=503)
+
+    async def statuses(self) -> list[EngineStatus]:
+        """Those that answer come first."""
+        links = [link for link in self.links if link.status.state]
+        fresh = await asyncio.gather(*(link.fresh_status() for link in links))
+        prefill = [self._checked(status) for status in fresh if status.role == "prefill"]
+        return ([status for status in fresh if status.role != "prefill"] or self._answering()) + prefill
+
+    async def stay_connected(self, find: Callable[[], Awaitable[Iterable[Endpoint]]]) -> None:
+        """Keep a stream to each engine that `find` has named, for as long as it answers."""
+        async with asyncio.TaskGroup() as streams:
+            while True:
+                for endpoint in set(await find()) - {link.endpoint for link in self.links}:
+                    streams.create_task(self.add().converse(endpoint))
+                await asyncio.sleep(FIND_SECONDS)
+
+    def _answering(self) -> list[EngineStatus]:
+        """Of the engines that are to produce answers, or else one that stands for them."""
+        known = [link.status for link in self.links if link.status.state and link.status.role != "prefill"]
+        return known or [EngineStatus(state="unreachable" if self.capacity else "starting")]
+
+    def _checked(self, prefill: EngineStatus) -> EngineStatus:
+        if prefill.state != "ready" or not self.ready() or self.ready(weights=prefill.weights):
+            return prefill
+        error = "No decode engine has its weights, types and block size, so it gets no requests."
+        return EngineStatus(role=prefill.role, pid=prefill.pid, state="incompatible", error=error)
+
+    def _note(self, link: EngineLink) -> None:
+        if link.status.state == "unreachable":
+            self.links.remove(link)
+        self.capacity = min((it.status.capacity for it in self.ready()), key=longest_sequence, default=self.capacity)
+        self._on_status(link)

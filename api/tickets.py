@@ -1,0 +1,38 @@
+"""A choice that is being answered, with all that is needed to go on with it in any engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..protos.engine_pb2 import Output, Request
+from .errors import RequestError
+from .link import EngineLink
+
+Listener = Callable[[Output | RequestError], None]
+STRIKES = 2  # crashes with no token between them, after which it runs alone
+
+
+@dataclass(eq=False)
+class Ticket:
+    request: Request
+    listener: Listener
+    tokens: list[int] = field(default_factory=list)
+    link: EngineLink | None = None  # None while it waits for an engine
+    lender: EngineLink | None = None  # which holds its prompt's cache
+    weights: str = ""  # of the engine that made its tokens
+    strikes: int = 0
+    deadline: float | None = None  # for finding an engine. It is set at a fault, and only a token clears it.
+
+    def next_attempt(self, link: EngineLink) -> Request:
+        request, self.link = self.request, link
+        request.attempt += 1
+        request.output[:] = self.tokens
+        request.alone, request.hand_over = self.strikes >= STRIKES, link.status.role == "prefill"
+        if self.tokens:
+            request.sampling.ClearField("prompt_logprobs")  # They came with the first token.
+        return request
+
+    def end_lease(self) -> None:
+        if self.lender:
+            self.lender.cancel([self.request.id])
+            self.request.ClearField("lease")
+            self.lender = None

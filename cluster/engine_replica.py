@@ -1,0 +1,97 @@
+"""An engine as a replica of Ray Serve. It owns its workers, and forms them anew after any fault."""
+
+import asyncio
+import logging
+import math
+import os
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingContext
+
+from ..config.checkpoint import Checkpoint
+from ..config.errors import SetupError
+from ..config.settings import Settings
+from ..config.stages import split_layers
+from ..protos.channels import Endpoint
+from ..protos.engine_pb2 import FromEngine
+from ..scheduler.engine import Engine
+from ..scheduler.service import EngineService
+from .placement import Placement
+from .report import describe_engine, describe_state
+
+log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
+
+RETRY_SECONDS = 5, 120  # after a failed start: at first, and at most
+TARGET_LOAD = 0.8
+
+
+class EngineReplica:
+    async def __init__(self, settings: Settings, role: str, environment: dict[str, str], embedded: bool) -> None:  # type: ignore[misc]
+        """Returns at once, so that the Api can show the engine's progress while it starts."""
+        os.environ.update(environment)
+        self._engine, self._logged = Engine(settings, role, self._will_retry), ""
+        self._engine.connect(self._log)
+        self._service = EngineService(self._engine, ray.util.get_node_ip_address())
+        await self._service.server.start()
+        self._running = asyncio.create_task(self._run(Placement(role, environment, embedded)))
+        if await asyncio.to_thread(_is_redeploy):  # Serve stops the next engine as soon as this returns.
+            while not (self._engine.starts or self._engine.failure):
+                await asyncio.sleep(0.5)
+
+    async def endpoint(self) -> Endpoint:
+        return self._service.endpoint
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """A load of 1 fills its slots or its cache, whichever is first. Those that wait count as those that run."""
+        status = self._engine.status()
+        running = sum(rank.running for rank in status.ranks)
+        shares = [running / (len(status.ranks) * status.capacity.max_num_seqs or 1)]
+        shares += [rank.blocks_in_use / rank.blocks_total for rank in status.ranks]
+        return {"load": max(shares) * (1 + status.waiting / (running or 1))}
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it ends a replica."""
+        if hasattr(self, "_running"):
+            await self._engine.drain(self._engine.settings.drain_seconds)
+            self._running.cancel()
+            await asyncio.wait([self._running])
+
+    def _will_retry(self, error: Exception) -> bool:
+        """What only the user can put right is final at the first start. Later it may pass, as an outage of the hub."""
+        return self._engine.starts > 0 or not isinstance(error, SetupError)
+
+    async def _run(self, placement: Placement) -> None:
+        engine, pause = self._engine, 0
+        while not engine.failure or engine.status().will_retry:
+            await asyncio.sleep(pause)
+            starts = engine.starts
+            try:
+                checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
+                engine.settings = checkpoint.pinned  # so that it comes back with the same weights
+                split_layers(
+                    checkpoint.spec, engine.settings.pipeline_parallel_size
+                )  # Refuse before waiting for hosts.
+                async with placement.workers(engine.settings, engine.wait_for_capacity) as workers:
+                    await engine.run(workers)
+            except Exception as error:
+                engine.fail(error)
+            pause = 0 if engine.starts > starts else min(max(2 * pause, RETRY_SECONDS[0]), RETRY_SECONDS[1])
+
+    def _log(self, message: FromEngine) -> None:
+        if (state := describe_state(message.status)) != self._logged:
+            self._logged = state
+            log.info("%s", f"{state}\n{describe_engine(message.status)}" if message.status.state == "ready" else state)
+
+
+def _is_redeploy() -> bool:
+    """Then other replicas of its deployment are running, with the old settings or the new."""
+    context = serve.get_replica_context()
+    status = serve.status().applications[context.app_name].deployments[context.deployment]
+    return status.status == "UPDATING" and bool(status.replica_states.get("RUNNING"))  # type: ignore[call-overload]
+
+
+def engines_for_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """The autoscaling policy. Serve applies the bounds and the delays."""
+    return math.ceil(sum((context.aggregated_metrics or {}).get("load", {}).values()) / TARGET_LOAD), {}

@@ -1,0 +1,113 @@
+"""Both ends of a prompt's move between engines. What moves is a prefix hit, so a failed move is only a miss."""
+
+import itertools
+from dataclasses import dataclass
+
+from ..protos.engine_pb2 import Lease
+from ..protos.worker_pb2 import Leases, Pull, Pulled, Step
+from .cache import Cache
+from .rank import Rank
+from .sequence import Sequence
+
+Held = dict[Cache, list[int]]
+
+
+def _release(held: Held) -> None:
+    for cache, blocks in held.items():
+        cache.pool.release(blocks)
+
+
+class Lessor:
+    """Holds blocks for other engines. Blocks that can be found are never written, so they can be read at any time."""
+
+    def __init__(self) -> None:
+        self.leases: dict[int, Held] = {}
+        self._next, self._has_news = 0, False
+
+    def grant(self, rank: Rank, sequence: Sequence) -> Lease | None:
+        if not (hit := rank.find(sequence)).boundary:
+            return None
+        lease, self._next = Lease(id=self._next, rank=rank.index, boundary=hit.boundary), self._next + 1
+        held = self.leases[lease.id] = {}
+        for cache in rank.caches:
+            held[cache] = cache.pool.match(hit.keys[index] for index in cache.needed(hit.boundary))
+            cache.pool.hold(held[cache])
+            lease.blocks[cache.name].ids.extend(held[cache])
+        return lease
+
+    def end(self, lease: int) -> None:
+        _release(self.leases.pop(lease))
+        self._has_news = True
+
+    def seal(self, step: Step) -> None:
+        """Workers must know that a lease has ended before any step reuses its blocks."""
+        if self._has_news:
+            step.leases.CopyFrom(Leases(next=self._next, live=self.leases))
+            self._has_news = False
+
+
+@dataclass
+class Pulling:
+    sequence: Sequence
+    rank: Rank
+    present: Held
+    coming: dict[Cache, dict[bytes, int]]  # the block for each key
+
+
+class Puller:
+    """Brings into a rank's prefix cache what it lacks of a lease."""
+
+    def __init__(self) -> None:
+        self.pulls: dict[int, Pulling] = {}
+        self.unsent: list[Pull] = []
+        self.bytes_received = self.failures = 0
+        self._ids = itertools.count()
+
+    def is_busy_with(self, rank: Rank, sequence: Sequence) -> bool:
+        """Whether a part of what it lacks is on its way for another, as for the choices of one request."""
+        lacking = self._lacking(rank, sequence)
+        others = (pull.coming.items() for pull in self.pulls.values() if pull.rank is rank)
+        return any(not blocks.keys().isdisjoint(lacking[cache]) for each in others for cache, blocks in each)
+
+    def begin(self, rank: Rank, sequence: Sequence) -> bool:
+        """Only if the sequence could start now, since blocks that wait for it could be evicted."""
+        lease, lacking = sequence.request.lease, self._lacking(rank, sequence)
+        keys = sequence.keys(0, lease.boundary, rank.block_size)
+        present = {
+            cache: cache.pool.match(key for at in cache.needed(lease.boundary) if (key := keys[at]) in cache.pool)
+            for cache in rank.caches
+        }
+        if not (
+            rank.free_slots > sum(pull.rank is rank for pull in self.pulls.values())
+            and rank.can_admit(sequence, rank.find(sequence))
+            and all(it.pool.free - it.pool.free_among(present[it]) > len(lacking[it]) for it in rank.caches)
+        ):
+            return False
+        pull = Pull(id=next(self._ids), rank=rank.index, lease=lease.id, source_rank=lease.rank, lenders=lease.lenders)
+        coming = {}
+        for cache in rank.caches:
+            cache.pool.hold(present[cache])
+            coming[cache] = {key: cache.pool.allocate() for key in lacking[cache]}
+            pull.targets[cache.name].ids.extend(coming[cache].values())
+            pull.sources[cache.name].ids.extend(lacking[cache].values())
+        self.pulls[pull.id] = Pulling(sequence, rank, present, coming)
+        self.unsent.append(pull)
+        return True
+
+    def end(self, pulled: Pulled) -> Sequence:
+        pull = self.pulls.pop(pulled.id)
+        self.bytes_received += pulled.bytes
+        self.failures += bool(pulled.error)
+        for cache, blocks in pull.coming.items():
+            for key, block in () if pulled.error else blocks.items():
+                cache.pool.publish(block, key)
+            cache.pool.release(pull.present[cache] + list(blocks.values()))
+        return pull.sequence
+
+    @staticmethod
+    def _lacking(rank: Rank, sequence: Sequence) -> dict[Cache, dict[bytes, int]]:
+        """The lender's block for each key."""
+        lease = sequence.request.lease
+        keys = sequence.keys(0, lease.boundary, rank.block_size)
+        lent = {it: zip(it.needed(lease.boundary), lease.blocks[it.name].ids, strict=True) for it in rank.caches}
+        return {it: {keys[at]: block for at, block in pairs if keys[at] not in it.pool} for it, pairs in lent.items()}

@@ -1,0 +1,275 @@
+"""Routing, disaggregation and recovery through HTTP and gRPC, over workers that know what each block holds."""
+
+import contextlib
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from podserve.protos.engine_pb2 import Request
+from podserve.scheduler import engine as engine_module
+from podserve.scheduler.pipeline import HostLostError
+from support import eventually
+from support.servers import ThreadServer
+from support.simulated_fleet import CRASHER, World
+from support.simulated_worker import MIXES, alone
+
+
+@pytest.fixture
+def fleet(checkpoints):
+    with contextlib.ExitStack() as stack:
+
+        def fleet(world=None, **settings):
+            server = stack.enter_context(
+                ThreadServer(checkpoints["llama"], world := world or World(), True, **settings)
+            )
+            server.world = world
+            stack.callback(lambda: pytest.fail(repr(world.errors)) if world.errors else None)
+            return server
+
+        yield fleet
+
+
+def prompt(seed, length):
+    return random.Random(seed).choices(range(5, 70), k=length)
+
+
+def truth(tokens, length):
+    return alone(Request(prompt=tokens, max_tokens=length, sampling={"seed": 7}))
+
+
+def stream(server, tokens, length):
+    return server.stream(tokens, max_tokens=length, seed=7)
+
+
+def check(server, tokens, length=6):
+    answer = list(stream(server, tokens, length))
+    assert answer == truth(tokens, length)
+    return answer
+
+
+def counts(server, field):
+    return [getattr(member.engine.status(), field) for member in server.members]
+
+
+def busy(server):
+    return next(it for it in server.members if any(rank.running for rank in it.engine.status().ranks))
+
+
+def begun(server, tokens, length):
+    """A stream that has given its first token, and whose engine then waits."""
+    answer = stream(server, tokens, length)
+    first = next(answer)
+    server.world.paused |= {"both", "decode"}
+    return lambda: [first, *answer]
+
+
+def test_load_spreads_over_engines_and_each_conversation_returns_to_its_own(fleet):
+    server, turns = fleet(engines=3), [prompt(seed, 40) for seed in range(3)]
+    server.world.paused.add("both")
+    with ThreadPoolExecutor(3) as threads:
+        answers = threads.map(lambda tokens: check(server, tokens), turns)
+        eventually(lambda: len(server.dispatcher.tickets) == 3)
+        server.world.paused.clear()
+        turns = [tokens + answer + prompt(9, 6) for tokens, answer in zip(turns, answers, strict=True)]
+    assert counts(server, "prompt_tokens_computed") == [40] * 3
+    for tokens in reversed(turns):
+        assert server.complete(tokens).usage.prompt_tokens_details.cached_tokens == 44
+
+
+@pytest.mark.parametrize("pools", ["full", "window", "state", "full window state"])
+def test_a_long_prompt_moves_and_only_what_is_lacking_is_sent(fleet, pools):
+    server, first = fleet(World(pools), prefill_engines=1), prompt(0, 42)
+    sizes = {"full": 10, "window": 3, "state": 1}
+    check(server, first)
+    assert counts(server, "prompt_tokens_computed") == [2, 42]
+    assert counts(server, "kv_bytes_received")[0] == (moved := sum(map(sizes.get, pools.split())))
+
+    check(server, prompt(1, 8))  # It is short.
+    check(server, first)  # It is cached.
+    assert counts(server, "prompt_tokens_computed") == [2 + 8 + 2, 42]
+
+    check(server, first + prompt(2, 20))
+    assert counts(server, "prompt_tokens_computed") == [12 + 2, 42 + 22]
+    assert counts(server, "kv_bytes_received")[0] == 2 * moved - 5 * ("full" in pools)
+    eventually(server.idle)
+
+
+def test_the_choices_of_a_request_share_one_transfer(fleet):
+    server = fleet(prefill_engines=1)
+    assert len(server.complete(prompt(0, 42), n=3, max_tokens=5, extra_body={"ignore_eos": True}).choices) == 3
+    assert counts(server, "kv_bytes_received")[0] == 10
+
+
+def test_without_prefix_caching_prompts_still_move_but_are_never_shared(fleet):
+    server = fleet(prefill_engines=1, enable_prefix_caching=False)
+    for _ in range(2):
+        check(server, prompt(0, 42))
+    assert counts(server, "prompt_tokens_computed") == [4, 84]
+
+
+@pytest.mark.parametrize("mishap", ["the lender dies", "the lease expires"])
+def test_after_a_failed_pull_the_decode_engine_computes_the_prompt(fleet, mishap, monkeypatch):
+    monkeypatch.setattr(engine_module, "LEASE_SECONDS", 0.3 if "lease" in mishap else 60)
+    server, tokens = fleet(prefill_engines=1), prompt(0, 42)
+    server.world.paused.add("pulls")
+    answer = stream(server, tokens, 9)
+    first = next(answer)
+    eventually(lambda: counts(server, "waiting")[0])
+    if "dies" in mishap:
+        server.members[1].pipeline.fault = ConnectionError("The worker failed.")
+    eventually(lambda: not any(rank.blocks_in_use for rank in server.members[1].engine.status().ranks))
+    server.complete(prompt(1, 190), max_tokens=1)  # It reuses the lent blocks.
+    server.world.paused.clear()
+    assert [first, *answer] == truth(tokens, 9)
+    assert (counts(server, "failed_pulls")[0], counts(server, "kv_bytes_received")[0]) == (1, 0)
+    eventually(server.idle)
+
+
+def test_a_transfer_that_outlives_its_request_harms_no_other(fleet):
+    server = fleet(World(blocks=40), prefill_engines=1)
+    server.world.paused.add("pulls")
+    with server.send_and_hold(prompt=prompt(0, 62), max_tokens=50, ignore_eos=True):
+        eventually(lambda: counts(server, "waiting")[0])
+    eventually(lambda: not server.dispatcher.tickets)
+    server.complete(prompt(1, 150), max_tokens=1)
+    rest = begun(server, prompt(2, 8), 80)
+    server.world.paused.clear()
+    assert rest() == truth(prompt(2, 8), 80)
+    check(server, prompt(0, 62))
+    eventually(server.idle)
+
+
+def test_with_no_prefill_engine_alive_decode_engines_carry_on(fleet):
+    server = fleet(prefill_engines=1)
+    server.world.can_start, server.members[1].pipeline.fault = False, ConnectionError("The worker failed.")
+    check(server, prompt(0, 42))
+    assert counts(server, "prompt_tokens_computed")[0] == 42
+    assert server.healthy()
+
+
+def test_a_prefill_engine_with_another_cache_gets_no_requests(fleet):
+    server = fleet(prefill_engines=1)
+    prefill = server.members[1]
+    prefill.engine.settings = prefill.engine.settings.model_copy(update={"kv_cache_dtype": "fp8"})
+    prefill.pipeline.fault = ConnectionError("The worker failed.")
+    eventually(lambda: server.engines()[1]["state"] == "incompatible")
+    check(server, prompt(0, 42))
+    assert counts(server, "prompt_tokens_computed") == [42, 0]
+
+
+def test_requests_wait_for_the_only_engine_and_health_tells_the_truth(fleet):
+    server = fleet()
+    rest = begun(server, prompt(0, 9), 150)
+    server.world.can_start, server.members[0].pipeline.fault = False, ConnectionError("The worker failed.")
+    eventually(lambda: not server.healthy())
+    with ThreadPoolExecutor(1) as thread:
+        newcomer = thread.submit(check, server, prompt(1, 9))
+        eventually(lambda: len(server.dispatcher.tickets) == 2)
+        server.world.can_start, server.world.paused = True, set()
+        assert rest() == truth(prompt(0, 9), 150)
+        newcomer.result()
+    assert server.healthy()
+    assert server.http.get("/status").json()["requests_resumed"] == 1
+
+
+def test_when_no_engine_comes_back_a_stream_ends_with_an_error(fleet):
+    server = fleet(recovery_seconds=0.3)
+    rest = begun(server, prompt(0, 9), 150)
+    server.world.can_start, server.members[0].pipeline.fault = False, ConnectionError("The worker failed.")
+    with pytest.raises(openai.APIError, match=r"within 0\.3 s"):
+        rest()
+    assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    assert not server.dispatcher.tickets
+
+
+def test_a_stream_never_goes_on_with_other_weights(fleet):
+    server = fleet(recovery_seconds=0.5)
+    rest, (member,) = begun(server, prompt(0, 9), 150), server.members
+    member.engine.settings = member.engine.settings.model_copy(update={"quantization": "int8"})
+    member.pipeline.fault = ConnectionError("The worker failed.")
+    with pytest.raises(openai.APIError, match="No engine went on"):
+        rest()
+
+
+@pytest.mark.parametrize("settings", [{}, {"engines": 2, "data_parallel_size": 2}, {"prefill_engines": 1}])
+def test_a_request_that_always_crashes_its_worker_ends_and_its_batch_mates_finish(fleet, settings):
+    server = fleet(**settings)
+    server.world.paused |= {"both", "decode", "prefill"}
+    with ThreadPoolExecutor(7) as threads:
+        mates = [threads.submit(check, server, prompt(seed, 5 + 9 * seed), 30) for seed in range(6)]
+        culprit = threads.submit(check, server, [*prompt(9, 30), CRASHER])
+        eventually(lambda: len(server.dispatcher.tickets) == 7)
+        server.world.paused.clear()
+        with pytest.raises(openai.APIError, match="while it ran alone"):
+            culprit.result()
+        assert all(mate.result() for mate in mates)
+    assert sum(counts(server, "failures")) == 3
+    eventually(server.idle)
+
+
+def test_lost_hosts_are_no_strikes(fleet):
+    server = fleet()
+    rest, (member,) = begun(server, prompt(0, 9), 150), server.members
+    for failures in range(1, 6):
+        member.pipeline.fault = HostLostError("A host was lost.")
+        eventually(lambda: member.engine.starts > failures and member.engine.status().ranks[0].running)  # noqa: B023
+    server.world.paused.clear()
+    assert rest() == truth(prompt(0, 9), 150)
+
+
+@pytest.mark.parametrize(("seconds", "moved"), [(60, 0), (0, 1)])
+def test_a_draining_engine_finishes_its_requests_or_else_they_move(fleet, seconds, moved):
+    server = fleet(engines=2)
+    rest = begun(server, prompt(0, 9), 150)
+    leaving = busy(server)
+    drained = server.call(leaving.engine.drain(seconds))
+    eventually(lambda: len(server.dispatcher.fleet.ready()) == 1)
+    server.world.paused.clear()
+    check(server, prompt(0, 9))
+    assert rest() == truth(prompt(0, 9), 150)
+    drained.result()
+    assert (server.dispatcher.resumed, leaving.engine.status().state) == (moved, "stopped")
+
+
+def test_a_draining_server_refuses_new_requests_and_ends_those_that_outlast_it(fleet):
+    server = fleet(drain_seconds=0.5)
+    rest = begun(server, prompt(0, 9), 150)
+    server.call(server.dispatcher.drain())
+    eventually(lambda: not server.healthy())
+    assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+    with pytest.raises(openai.APIError, match="stopped before"):
+        rest()
+
+
+@pytest.mark.parametrize(("seed", "pools"), list(enumerate(MIXES)))
+def test_under_random_faults_and_scarce_blocks_every_answer_is_whole(fleet, seed, pools):
+    rng, done = random.Random(seed), threading.Event()
+    layout = {"data_parallel_size": 1 + seed % 2, "prefill_pipeline_parallel_size": 1 + seed % 3}
+    server = fleet(World(pools, blocks=26, seed=seed), engines=2, prefill_engines=2, **layout)
+    cases = [
+        (prompt(rng.randrange(3), rng.randrange(50)) + prompt(n, rng.randint(1, 20)), rng.randint(1, 30))
+        for n in range(60)
+    ]
+
+    def disturb():
+        while not done.wait(0.06):
+            rng.choice(server.members).pipeline.fault = HostLostError("A host was lost.")
+
+    def ask(case):
+        if len(case[0]) % 7:
+            return check(server, *case)
+        with server.send_and_hold(prompt=case[0], max_tokens=30, ignore_eos=True):
+            return time.sleep(0.02)
+
+    with ThreadPoolExecutor(13) as threads:
+        threads.submit(disturb)
+        try:
+            list(threads.map(ask, cases))
+        finally:
+            done.set()
+    assert server.dispatcher.resumed
+    eventually(lambda: server.all_ready() and server.idle() and not server.dispatcher.tickets)

@@ -1,0 +1,89 @@
+"""Pipelines of simulated workers that lend and pull, crash and pause. A wrong block shows as a wrong token."""
+
+import asyncio
+import itertools
+import random
+from collections import deque
+
+from podserve.protos.worker_pb2 import Capacity, Leases, Lender, Pulled, Ready, StepResult
+from support.simulated_worker import Device
+
+CRASHER = 77  # A step with this token crashes its worker.
+
+
+class World:
+    """Makes pipelines, and is the network between them."""
+
+    def __init__(self, pools="full", blocks=64, seed=0):
+        self.pools, self.blocks, self.rng = pools.split(), blocks, random.Random(seed)
+        self.pipelines, self.errors = {}, []
+        self.paused = set()  # roles whose steps wait, and "pulls"
+        self.can_start = True
+        self._addresses = map(str, itertools.count())
+
+    def __call__(self, settings, role):
+        capacity = Capacity(
+            ranks=settings.data_parallel_size,
+            stages=settings.pipeline_parallel_size,
+            max_num_seqs=4,
+            max_num_batched_tokens=16,
+            max_model_len=200,
+            block_size=4,
+            blocks=dict.fromkeys(self.pools, self.blocks),
+            window=10 * ("window" in self.pools),
+        )
+        address = next(self._addresses)
+        pipeline = self.pipelines[address] = SimulatedPipeline(self, capacity, role, address)
+        return pipeline
+
+
+class SimulatedPipeline:
+    def __init__(self, world, capacity, role, address):
+        self._world, self._capacity, self._role, self._address = world, capacity, role, address
+        self.devices = [Device(capacity) for _ in range(capacity.ranks)]
+        self.fault, self.leases = None, Leases()
+        self._steps, self._pulls = deque(), []
+
+    async def start(self, report):
+        while not self._world.can_start:
+            await asyncio.sleep(0.01)
+        return Ready(capacity=self._capacity, lenders=[Lender(address=self._address)] * (self._role == "prefill"))
+
+    def send(self, step):
+        self._steps.append(step)
+
+    async def receive(self):
+        world = self._world
+        while True:
+            await asyncio.sleep(0.001)
+            if self.fault:
+                raise self.fault
+            try:
+                if self._pulls and "pulls" not in world.paused and world.rng.random() < 0.3:
+                    return StepResult(pulled=[self._pull(self._pulls.pop(world.rng.randrange(len(self._pulls))))])
+                if self._steps and self._role not in world.paused and (result := self._run(self._steps.popleft())):
+                    return result
+            except (AssertionError, KeyError, ValueError) as error:  # The engine would recover, and hide it.
+                world.errors.append(error)
+                raise
+
+    async def close(self):
+        self.fault = self.fault or ConnectionError("It is closed.")
+
+    def _run(self, step):
+        self._pulls += step.pulls
+        if step.HasField("leases"):
+            self.leases = step.leases
+        if any(CRASHER in rank.tokens for rank in step.ranks):
+            raise ConnectionError("The worker failed.")
+        result = StepResult(id=step.id)
+        for device, rank in zip(self.devices, step.ranks, strict=False):
+            device.run(rank, result.ranks.add())
+        return result if step.ranks else None
+
+    def _pull(self, pull):
+        lender = self._world.pipelines[pull.lenders[0].address]
+        if lender.fault or (pull.lease < lender.leases.next and pull.lease not in lender.leases.live):
+            return Pulled(id=pull.id, error="The lender refused.")
+        self.devices[pull.rank].pull(pull, lender.devices[pull.source_rank])
+        return Pulled(id=pull.id, bytes=sum(len(blocks.ids) for blocks in pull.targets.values()))  # one a block

@@ -5,6 +5,7 @@ tokens so far.
 """
 
 import asyncio
+import functools
 import itertools
 import secrets
 import time
@@ -21,6 +22,11 @@ from .tickets import Listener, Ticket
 
 def _queue_full() -> RequestError:
     return RequestError("Too many requests are waiting. Try again shortly.", status=429, code="queue_full")
+
+
+def _fulfil(future: asyncio.Future[Receipt], receipt: Receipt) -> None:
+    if not future.cancelled():
+        future.set_result(receipt)
 
 
 class Dispatcher:
@@ -83,7 +89,7 @@ class Dispatcher:
         longest = max(tickets, key=lambda ticket: len(ticket.request.prompt))
         while link := self._choose(longest, refusals):
             receipt: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
-            self._send(link, tickets, lambda it, receipt=receipt: receipt.cancelled() or receipt.set_result(it))
+            self._send(link, tickets, functools.partial(_fulfil, receipt))
             if (await receipt).verdict in (Receipt.QUEUED, Receipt.NOT_READY):
                 return
             refusals[link] = receipt.result()

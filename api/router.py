@@ -6,10 +6,16 @@ from collections.abc import Iterable, Sequence
 
 from ..protos.capacity import longest_sequence
 from ..protos.routing import Load, choose
+from ..protos.worker_pb2 import Capacity
 from .link import EngineLink
 from .tickets import Ticket
 
 SHORT_PROMPT = 1 / 8  # of a step's tokens. So few delay the decodes beside them less than a transfer would.
+
+
+def is_long(uncached: int, capacity: Capacity) -> bool:
+    """Whether a prompt should go to a prefill engine. Only whole blocks move."""
+    return uncached > max(2 * capacity.block_size, SHORT_PROMPT * capacity.max_num_batched_tokens)
 
 
 def _keys(ticket: Ticket, block_size: int) -> list[int]:
@@ -45,9 +51,7 @@ class Router:
         return links[choose(list(map(load, links)), len(ticket.request.prompt) + len(ticket.tokens))]
 
     def is_worth_a_detour(self, link: EngineLink, ticket: Ticket) -> bool:
-        capacity = link.status.capacity
-        least = max(2 * capacity.block_size, SHORT_PROMPT * capacity.max_num_batched_tokens)
-        return len(ticket.request.prompt) - self._cached(link, ticket) > least
+        return is_long(len(ticket.request.prompt) - self._cached(link, ticket), link.status.capacity)
 
     def remember(self, link: EngineLink, ticket: Ticket) -> None:
         capacity, sent = link.status.capacity, self._sent[link]

@@ -14,7 +14,7 @@ from ..config.model import ModelSpec
 from ..config.settings import Settings
 from ..config.sizing import DTYPE_BYTES, GIB, Sizes, choose_sizes, weight_bytes
 from ..config.stages import Stage, split_layers
-from ..protos.worker_pb2 import Capacity, Step
+from ..protos.worker_pb2 import Capacity, Pull, Step
 
 LLAMA_8B = describe(
     {
@@ -126,6 +126,15 @@ class CostModel:
         """The head sends the whole step to every host."""
         hosts = len(self.stages) * -(-self.capacity.ranks // CHIPS_PER_HOST)
         return hosts * step.ByteSize() / GRPC_BYTES_PER_SECOND
+
+    def pulling_seconds(self, pull: Pull) -> float:
+        """The stages pull side by side."""
+
+        def size(mixer: MixerSpec) -> int:
+            entries = 1 if mixer.cache == CacheKind.STATE else self.capacity.block_size
+            return len(pull.targets[mixer.cache].ids) * entries * mixer.entry_bytes(1, WIDTH)
+
+        return max(sum(map(size, self._spec.mixers(stage.layers))) for stage in self.stages) / SOCKET_BYTES_PER_SECOND
 
     def activation_seconds(self, step: Step) -> float:
         """Each rank's padded batch goes to the next stage on a socket of its own."""

@@ -1,26 +1,34 @@
 """A real scheduler between simulated users and simulated workers, in simulated time."""
 
+import bisect
 import heapq
-from collections import defaultdict, deque
+import math
+from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from ..protos.engine_pb2 import Request
-from ..protos.worker_pb2 import RankResult, Sampling, Step, StepResult
+from ..api.router import is_long
+from ..protos.engine_pb2 import Output, Request
+from ..protos.worker_pb2 import Pull, Pulled, RankResult, Sampling, Step, StepResult
 from ..scheduler.scheduler import Scheduler
+from ..scheduler.sequence import Sequence
 from .costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
 from .traffic import ANSWER_TOKEN, PAUSE_SECONDS, Turn, User
 
 
 @dataclass(frozen=True)
 class Figures:
-    """All but `idle_under_load` cover the whole run, from time zero to the last token."""
+    """All but `idle_under_load` cover the whole run, from time zero to the last token.
+
+    Padding, idleness and preemptions are those of the engine that answers.
+    """
 
     seconds: float
     output_tokens_per_second: float
     first_token_p99_ms: float
+    per_token_p99_ms: float  # over all the gaps between two tokens of an answer
     padding: float  # the share of all ranks' buckets that held no token
     cache_hits: float  # the share of prompt tokens that came from the prefix cache
     idle: float  # the share of the time in which a stage's chips ran no step, averaged over stages
@@ -37,7 +45,7 @@ class SimulatedPipeline:
     """A step passes through wires, hosts and chips. Each of them takes one step at a time, in order."""
 
     def __init__(self, costs: CostModel) -> None:
-        self.results: deque[tuple[float, StepResult]] = deque()  # with the time at which each reaches the head
+        self.results: list[tuple[float, StepResult]] = []  # by the time at which each reaches the head
         self._busy: list[list[tuple[float, float]]] = [[] for _ in costs.stages]
         self.tokens = self.padded_tokens = 0
         self._costs = costs
@@ -51,14 +59,22 @@ class SimulatedPipeline:
             time = self._use(("host", index), time, DISPATCH_SECONDS_PER_LAYER * len(stage.layers))
             time = self._use(("chips", index), time, seconds)
             self._busy[index].append((time - seconds, time))
-        self.results.append((time + result.ByteSize() / GRPC_BYTES_PER_SECOND + MESSAGE_SECONDS, result))
+        self._reply(time, result)
         self.tokens += sum(len(rank.tokens) for rank in step.ranks)
         self.padded_tokens += costs.bucket(step) * len(step.ranks)
+
+    def pull(self, pull: Pull, time: float) -> None:
+        time = self._use(("pulls", pull.rank), time + 2 * MESSAGE_SECONDS, self._costs.pulling_seconds(pull))
+        self._reply(time, StepResult(pulled=[Pulled(id=pull.id)]))
 
     def idle(self, start: float, end: float) -> list[float]:
         """For each stage, the share of that time in which its chips ran no step."""
         busy = np.diff(np.clip(self._busy, start, end)).sum(axis=(1, 2))
         return (1 - busy / (end - start)).clip(min=0).tolist()
+
+    def _reply(self, time: float, result: StepResult) -> None:
+        arrival = time + result.ByteSize() / GRPC_BYTES_PER_SECOND + MESSAGE_SECONDS
+        bisect.insort(self.results, (arrival, result), key=lambda it: it[0])
 
     def _use(self, resource: tuple[str, int], time: float, seconds: float) -> float:
         self._free_at[resource] = max(time, self._free_at[resource]) + seconds
@@ -75,44 +91,103 @@ def _request(turn: Turn, longest: int) -> Request:
     )
 
 
-def simulate(scheduler: Scheduler, costs: CostModel, users: list[User]) -> Figures:
-    pipeline = SimulatedPipeline(costs)
-    arrivals = sorted((user.start, index, 0) for index, user in enumerate(users))
-    sent, waits, departures = {}, [], []
-    now, prompt_tokens, cached_tokens, output_tokens = 0.0, 0, 0, 0
-    while arrivals or pipeline.results:
-        if arrivals and (not pipeline.results or arrivals[0][0] <= pipeline.results[0][0]):
-            now, user, turn = arrival = heapq.heappop(arrivals)
-            sequence = scheduler.add(_request(users[user].turns[turn], costs.capacity.max_model_len))
-            sent[sequence] = arrival
-            prompt_tokens += sequence.prompt_length
-        else:
-            now, result = pipeline.results.popleft()
-            for sequence, output in scheduler.complete(result):
-                output_tokens += 1
-                if not output.position:
-                    waits.append(now - sent[sequence][0])
-                    cached_tokens += output.cached_tokens
-                if output.finish:
-                    _, user, turn = sent.pop(sequence)
-                    if turn + 1 < len(users[user].turns):
-                        heapq.heappush(arrivals, (now + PAUSE_SECONDS, user, turn + 1))
-                    else:
-                        departures.append(now)
+class SimulatedEngine:
+    def __init__(self, scheduler: Scheduler, costs: CostModel) -> None:
+        self.scheduler, self.pipeline = scheduler, SimulatedPipeline(costs)
+
+    @property
+    def due(self) -> float:
+        return self.pipeline.results[0][0] if self.pipeline.results else math.inf
+
+    def lacks(self, request: Request) -> int:
+        """The tokens of its prompt that no rank has."""
+        sequence = Sequence(request, 0)
+        return len(request.prompt) - max(rank.cached_tokens(sequence) for rank in self.scheduler.ranks)
+
+    def send(self, now: float) -> None:
+        scheduler = self.scheduler
         while len(scheduler.in_flight) < scheduler.depth and (step := scheduler.plan()):
-            pipeline.send(step, now)
-    if sent:
-        raise RuntimeError(f"The scheduler stopped with {len(sent)} requests unanswered.")
-    idle = pipeline.idle(0, now)
-    loaded = sorted([max(user.start for user in users), departures[len(departures) // 2]])
-    return Figures(
-        seconds=now,
-        output_tokens_per_second=output_tokens / now,
-        first_token_p99_ms=1000 * float(np.percentile(waits, 99)),
-        padding=1 - pipeline.tokens / pipeline.padded_tokens,
-        cache_hits=cached_tokens / prompt_tokens,
-        idle=fmean(idle),
-        idle_by_stage=idle,
-        idle_under_load=fmean(pipeline.idle(*loaded)),
-        preemptions=scheduler.preemptions,
-    )
+            self.pipeline.send(step, now)
+        while scheduler.puller.unsent:
+            self.pipeline.pull(scheduler.puller.unsent.pop(0), now)
+
+    def receive(self) -> list[tuple[Sequence, Output]]:
+        _, result = self.pipeline.results.pop(0)
+        for pulled in result.pulled:
+            self.scheduler.end_pull(pulled)
+        return self.scheduler.complete(result) if result.ranks else []
+
+
+class Run:
+    """Plays the users and the Api."""
+
+    def __init__(self, users: list[User], engine: SimulatedEngine, prefill: SimulatedEngine | None) -> None:
+        self._users, self._engine, self._prefill = users, engine, prefill
+        self._arrivals = sorted((user.start, index, 0) for index, user in enumerate(users))
+        self._open: dict[Sequence, tuple[float, int, int]] = {}  # with when it last had news, its user and its turn
+        self._waits, self._gaps, self._departures = (list[float]() for _ in range(3))
+        self._now, self._prompt_tokens, self._cached_tokens = 0.0, 0, 0
+
+    def play(self) -> None:
+        engines = list(filter(None, (self._engine, self._prefill)))
+        while (first := min(engines, key=lambda it: it.due)).pipeline.results or self._arrivals:
+            if self._arrivals and self._arrivals[0][0] <= first.due:
+                self._arrive()
+            else:
+                self._now = first.due
+                for sequence, output in first.receive():
+                    self._take(sequence, output)
+            for engine in engines:
+                engine.send(self._now)
+        if self._open:
+            raise RuntimeError(f"The scheduler stopped with {len(self._open)} requests unanswered.")
+
+    def figures(self) -> Figures:
+        pipeline, departures = self._engine.pipeline, self._departures
+        idle = pipeline.idle(0, self._now)
+        loaded = sorted([max(user.start for user in self._users), departures[len(departures) // 2]])
+        return Figures(
+            seconds=self._now,
+            output_tokens_per_second=(len(self._waits) + len(self._gaps)) / self._now,
+            first_token_p99_ms=1000 * float(np.percentile(self._waits, 99)),
+            per_token_p99_ms=1000 * float(np.percentile(self._gaps or [0], 99)),
+            padding=1 - pipeline.tokens / pipeline.padded_tokens,
+            cache_hits=self._cached_tokens / self._prompt_tokens,
+            idle=fmean(idle),
+            idle_by_stage=idle,
+            idle_under_load=fmean(pipeline.idle(*loaded)),
+            preemptions=self._engine.scheduler.preemptions,
+        )
+
+    def _arrive(self) -> None:
+        self._now, user, turn = arrival = heapq.heappop(self._arrivals)
+        engine, capacity = self._engine, self._engine.scheduler.capacity
+        request = _request(self._users[user].turns[turn], capacity.max_model_len)
+        if self._prefill and is_long(engine.lacks(request), capacity):
+            engine, request.hand_over = self._prefill, True
+        self._open[engine.scheduler.add(request)] = arrival
+        self._prompt_tokens += len(request.prompt)
+
+    def _take(self, sequence: Sequence, output: Output) -> None:
+        (before, user, turn), request = self._open.pop(sequence), sequence.request
+        (self._gaps if output.position else self._waits).append(self._now - before)
+        self._cached_tokens += output.cached_tokens
+        if self._prefill and output.position == 1 and request.lease.boundary:
+            self._prefill.scheduler.lessor.end(request.lease.id)
+        if output.finish == Output.HANDED_OVER:
+            request.MergeFrom(Request(output=[output.token], lease=output.lease))
+            request.hand_over = False
+            self._open[self._engine.scheduler.add(request)] = self._now, user, turn
+        elif not output.finish:
+            self._open[sequence] = self._now, user, turn
+        elif turn + 1 < len(self._users[user].turns):
+            heapq.heappush(self._arrivals, (self._now + PAUSE_SECONDS, user, turn + 1))
+        else:
+            self._departures.append(self._now)
+
+
+def simulate(scheduler: Scheduler, costs: CostModel, users: list[User], prefill: CostModel | None = None) -> Figures:
+    lender = SimulatedEngine(Scheduler(prefill.capacity), prefill) if prefill else None
+    run = Run(users, SimulatedEngine(scheduler, costs), lender)
+    run.play()
+    return run.figures()

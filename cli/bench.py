@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..bench.rates import measure_rates
 from ..bench.roofline import Rates, Workload
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
-from ..config.layout import choose_layout
+from ..config.layout import choose_layout, engine_roles
 from ..config.settings import Settings
 from . import bench_kernels, bench_scheduler
 from .generate import start_local_engine
@@ -65,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         CompletionRequest.parse({**arguments.sampling, "prompt": ""})
     except (RequestError, TypeError) as error:
         raise SetupError(f"--sampling must be an object of request parameters. {error}") from None
-    layout = choose_layout(settings)
+    layouts = {role: choose_layout(own) for role, own in engine_roles(settings).items()}
     Checkpoint(settings)  # A wrong name should not wait for the measurement.
     rates = _read_rates(arguments.rates) if arguments.rates else None
     if rates and settings.dtype not in ("auto", rates.dtype):
@@ -74,7 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
         console.print("Measuring this machine's copy bandwidth and matmul rate")
         rates = measure_rates(settings)
     # A CPU's virtual devices are all the same cores.
-    devices = 1 if rates.device == "cpu" else layout.devices_per_host * layout.workers
+    counts = (settings.prefill_engines if role == "prefill" else settings.engines for role in layouts)
+    each = (layout.devices_per_host * layout.workers for layout in layouts.values())
+    devices = 1 if rates.device == "cpu" else int(math.sumprod(counts, each))
     results = arguments.measure(arguments, settings, workloads, rates.times(devices))
     if arguments.json:
         print(

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..bench.traffic import TRAFFIC, make_users
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
 from ..config.settings import parse_settings
+from ..scheduler.scheduler import Scheduler
 from .options import positive
 from .progress import console
 
@@ -30,6 +32,7 @@ def register(kinds: Any) -> None:
     add("model", metavar="MODEL", nargs="?", help="Only its shape is used. Default: that of Llama-3.1-8B.")
     add("--data-parallel-size", type=positive, default=8, metavar="N", help=f"Ranks, up to {MAX_RANKS}. Default: 8.")
     add("--pipeline-parallel-size", type=positive, default=1, metavar="N", help="Stages. Default: 1.")
+    add("--prefill-ranks", type=positive, metavar="N", help="Also run with so many of the ranks in a prefill engine.")
     add("--chip", choices=CHIPS, default="v6e", help="Each rank has one in each stage. Default: v6e.")
     parts = [*TRAFFIC, "head"]
     add("--workload", choices=parts, nargs="+", default=parts, help="head is the CPU time. Default: all.")
@@ -42,10 +45,13 @@ def run(arguments: argparse.Namespace) -> int:
     ranks, stages = arguments.data_parallel_size, arguments.pipeline_parallel_size
     if ranks > MAX_RANKS:
         raise SetupError(f"--data-parallel-size {ranks} is more than the {MAX_RANKS} ranks that can be simulated.")
+    if (lent := arguments.prefill_ranks or 0) >= ranks:
+        raise SetupError(f"--prefill-ranks {lent} leaves none of the {ranks} ranks to decode.")
     shape_only = arguments.model is None
     settings = parse_settings({"model": "Llama-3.1-8B" if shape_only else arguments.model})
     spec = LLAMA_8B if shape_only else Checkpoint(settings).spec
-    costs = CostModel(settings.model_name, spec, CHIPS[arguments.chip], ranks, stages)
+    costs_of = functools.partial(CostModel, settings.model_name, spec, CHIPS[arguments.chip], stages=stages)
+    costs = costs_of(ranks)
     report: dict[str, Any] = {
         "model": settings.model_name,
         "chip": arguments.chip,
@@ -62,8 +68,11 @@ def run(arguments: argparse.Namespace) -> int:
             report["head"] = [dataclasses.asdict(times) for times in measure_head(RUNNING)]
             continue
         users = make_users(workload, ranks, arguments.seed)
-        for name, scheduler in SCHEDULERS.items():
-            figures = simulate(scheduler(costs.capacity), costs, users)
+        runs = {name: simulate(scheduler(costs.capacity), costs, users) for name, scheduler in SCHEDULERS.items()}
+        if lent:
+            decode = costs_of(ranks - lent)
+            runs["disaggregated"] = simulate(Scheduler(decode.capacity), decode, users, costs_of(lent))
+        for name, figures in runs.items():
             report["workloads"].append({"workload": workload, "scheduler": name, **dataclasses.asdict(figures)})
     if arguments.json:
         print(json.dumps(report, indent=2))
@@ -80,6 +89,7 @@ def _print(report: dict[str, Any]) -> None:
             "scheduler": "{scheduler}",
             "tokens/s": "{output_tokens_per_second:,.0f}",
             "p99 first\ntoken, ms": "{first_token_p99_ms:,.0f}",
+            "p99 per\ntoken, ms": "{per_token_p99_ms:,.1f}",
             "padding": "{padding:.1%}",
             "cache\nhits": "{cache_hits:.1%}",
             "stages\nidle": "{idle:.1%}",

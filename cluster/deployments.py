@@ -1,10 +1,10 @@
 """The Serve application: an Api deployment, and a deployment for each kind of engine."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,20 +15,22 @@ from ray.serve.handle import DeploymentHandle
 from ..config.errors import SetupError
 from ..config.layout import engine_roles
 from ..config.settings import API_KEY_VARIABLE, Settings, flag, parse_settings
-from ..protos.channels import Endpoint
 from .engine_replica import EngineReplica, engines_for_load
+from .replicas import Replica, ask_all
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
-# A stream holds one of a replica's slots, and Serve's default is 5. The engine's queue is the real bound.
-MOST_OPEN_REQUESTS = 100_000
-ANSWER_SECONDS = 5
-STOP_SECONDS = 5  # beyond the drain
+STOP_SECONDS = 10  # beyond the drain
 REPLICA_OPTIONS: dict[str, Any] = {
     "health_check_period_s": 2,
     "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
     "graceful_shutdown_wait_loop_s": 0.2,
     "logging_config": {"enable_access_log": False},
+}
+API_OPTIONS: dict[str, Any] = {
+    "name": "Api",
+    "max_ongoing_requests": 100_000,  # A stream holds one, and Serve's default is 5. The engines' queues are the bound.
+    "max_surge_percent": 100,  # In a redeploy, the old one serves until the new one can.
 }
 AUTOSCALING: dict[str, Any] = {
     "policy": {"policy_function": engines_for_load},
@@ -44,14 +46,21 @@ PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "LIBTPU_INIT_ARGS")
 SERVE_DECIDES = ("address", "name", "route_prefix", "host", "port")
 
 
-class ApiReplica:
-    async def __init__(self, settings: Settings, environment: dict[str, str], *engines: DeploymentHandle) -> None:  # type: ignore[misc]
+class ApiReplica(Replica):
+    async def __init__(  # type: ignore[misc]
+        self, build: str, settings: Settings, environment: dict[str, str], *engines: DeploymentHandle
+    ) -> None:
+        super().__init__(build)
         os.environ.update(environment)
         from ..api.frontend import Frontend
 
-        self._engines, self._frontend, self._key = engines, Frontend(settings), settings.key
-        self._connections = asyncio.create_task(self._frontend.dispatcher.fleet.stay_connected(self._find_engines))
+        self._frontend, self._key = Frontend(settings), settings.key
+        fleet = self._frontend.dispatcher.fleet
+        self._connections = asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint")))
         gc.freeze()  # A full collection of what is now loaded would stall every stream.
+        if await self.replaces_another():
+            while not fleet.ready():
+                await asyncio.sleep(0.5)
 
     def __serve_build_asgi_app__(self) -> Any:
         from ..api.app import make_app
@@ -63,22 +72,6 @@ class ApiReplica:
 
     async def drain(self) -> None:
         await self._frontend.dispatcher.drain()
-
-    async def _find_engines(self) -> list[Endpoint]:
-        found: list[Endpoint] = []
-
-        async def note(answer: Any) -> None:
-            found.append(await answer.get_async())
-
-        async def ask(handle: DeploymentHandle) -> None:
-            # The public call gives all the answers or none, so one frozen replica would hide the others.
-            answers = await handle.broadcast("endpoint")._fetch_replica_results_async()
-            await asyncio.gather(*map(note, answers), return_exceptions=True)
-
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(ANSWER_SECONDS):
-                await asyncio.gather(*map(ask, self._engines), return_exceptions=True)
-        return found
 
 
 def _on_a_head_node() -> dict[str, Any]:
@@ -101,17 +94,17 @@ def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
 def application(settings: Settings, embedded: bool = False) -> serve.Application:
     options: dict[str, Any] = REPLICA_OPTIONS | {"ray_actor_options": _on_a_head_node()}
     options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
-    api = serve.deployment(serve.ingress()(ApiReplica), name="Api", max_ongoing_requests=MOST_OPEN_REQUESTS, **options)
+    api, build = serve.deployment(serve.ingress()(ApiReplica), **API_OPTIONS, **options), uuid.uuid4().hex
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     key = {API_KEY_VARIABLE: settings.key} if settings.key else {}
     settings = settings.model_copy(update={"api_key": None})
     engines = (
         serve.deployment(EngineReplica, **options, **_engine_options(settings, role)).bind(
-            own, role, environment, embedded
+            build, own, role, environment, embedded
         )
         for role, own in engine_roles(settings).items()
     )
-    return api.bind(settings, environment | key, *engines)
+    return api.bind(build, settings, environment | key, *engines)
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:

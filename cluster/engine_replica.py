@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 import ray
-from ray import serve
 from ray.serve.config import AutoscalingContext
 
 from ..config.checkpoint import Checkpoint
@@ -19,25 +18,31 @@ from ..protos.engine_pb2 import FromEngine
 from ..scheduler.engine import Engine
 from ..scheduler.service import EngineService
 from .placement import Placement
+from .replicas import Replica
 from .report import describe_engine, describe_state
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
 RETRY_SECONDS = 5, 120  # after a failed start: at first, and at most
+SUCCESSOR_SECONDS = 3  # In a redeploy, the Api has found the new engine by then.
 TARGET_LOAD = 0.8
 
 
-class EngineReplica:
-    async def __init__(self, settings: Settings, role: str, environment: dict[str, str], embedded: bool) -> None:  # type: ignore[misc]
-        """Returns at once, so that the Api can show the engine's progress while it starts."""
+class EngineReplica(Replica):
+    async def __init__(  # type: ignore[misc]
+        self, build: str, settings: Settings, role: str, environment: dict[str, str], embedded: bool
+    ) -> None:
+        super().__init__(build)
         os.environ.update(environment)
         self._engine, self._logged = Engine(settings, role, self._will_retry), ""
         self._engine.connect(self._log)
         self._service = EngineService(self._engine, ray.util.get_node_ip_address())
         await self._service.server.start()
         self._running = asyncio.create_task(self._run(Placement(role, environment, embedded)))
-        if await asyncio.to_thread(_is_redeploy):  # Serve stops the next engine as soon as this returns.
-            while not (self._engine.starts or self._engine.failure):
+        if await self.replaces_another():
+            while not self._engine.starts:
+                if self._running.done():  # Serve then keeps the engines that work.
+                    raise SetupError(self._engine.status().error)
                 await asyncio.sleep(0.5)
 
     async def endpoint(self) -> Endpoint:
@@ -54,6 +59,7 @@ class EngineReplica:
     async def __del__(self) -> None:
         """Serve awaits this before it ends a replica."""
         if hasattr(self, "_running"):
+            await asyncio.sleep(SUCCESSOR_SECONDS)
             await self._engine.drain(self._engine.settings.drain_seconds)
             self._running.cancel()
             await asyncio.wait([self._running])
@@ -70,9 +76,8 @@ class EngineReplica:
             try:
                 checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
                 engine.settings = checkpoint.pinned  # so that it comes back with the same weights
-                split_layers(
-                    checkpoint.spec, engine.settings.pipeline_parallel_size
-                )  # Refuse before waiting for hosts.
+                # Refuse before waiting for hosts.
+                split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
                 async with placement.workers(engine.settings, engine.wait_for_capacity) as workers:
                     await engine.run(workers)
             except Exception as error:
@@ -83,13 +88,6 @@ class EngineReplica:
         if (state := describe_state(message.status)) != self._logged:
             self._logged = state
             log.info("%s", f"{state}\n{describe_engine(message.status)}" if message.status.state == "ready" else state)
-
-
-def _is_redeploy() -> bool:
-    """Then other replicas of its deployment are running, with the old settings or the new."""
-    context = serve.get_replica_context()
-    status = serve.status().applications[context.app_name].deployments[context.deployment]
-    return status.status == "UPDATING" and bool(status.replica_states.get("RUNNING"))  # type: ignore[call-overload]
 
 
 def engines_for_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:

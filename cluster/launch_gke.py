@@ -19,6 +19,7 @@ NODES = {
 
 def ray_service(name: str, fleet: Fleet, serve_config: str, port: int) -> str:
     selector = yaml.safe_dump(_node_selector(name, fleet))
+    autoscaling = "    enableInTreeAutoscaling: true\n" * (fleet.most_slices > fleet.slices)
     return f"""\
 # For `kubectl apply`: an on-demand head, and {fleet}. These commands make the TPU nodes:
 #
@@ -34,6 +35,7 @@ spec:
     rayVersion: "{version("ray")}"
     # The operator must reach the dashboard, and without a token any other pod could run code through it.
     authOptions: {{mode: token}}
+{autoscaling}\
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams: {{}}
@@ -110,9 +112,10 @@ def _node_pools(name: str, fleet: Fleet) -> str:
             f"  --region=YOUR_REGION --type=HIGH_THROUGHPUT --accelerator-topology={fleet.tpu.topology}"
         )
     machine = f"{NODES[fleet.tpu.generation.label][1]}-{fleet.chips_per_host}t"
+    fixed, elastic = f"--num-nodes={fleet.hosts}", f"--num-nodes=0 --enable-autoscaling --max-nodes={fleet.hosts}"
     commands += [
         f"gcloud container node-pools create {name}-{number} --cluster=podserve --location=YOUR_ZONE \\\n"
-        f"  --machine-type={machine} --num-nodes={fleet.hosts}{shape}{' --spot' * fleet.spot}"
+        f"  --machine-type={machine} {fixed if number < fleet.slices else elastic}{shape}{' --spot' * fleet.spot}"
         for number in range(fleet.most_slices)
     ]
     return "\n".join(commands)

@@ -43,7 +43,7 @@ available_node_types:
             diskSizeGb: 100
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
   tpu:
-    min_workers: {fleet.slices}
+    min_workers: {fleet.most_slices}
     max_workers: {fleet.most_slices}
     resources: {{TPU: {fleet.chips_per_host}}}
     # A host's disk has 100 GiB. Serve a larger model from a bucket, which takes none of it.

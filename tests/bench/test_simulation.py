@@ -101,6 +101,21 @@ def test_the_scheduler_is_ahead_of_both_rivals(workload):
     assert all(ours.padding < rival.padding and ours.cache_hits >= rival.cache_hits for rival in rivals)
 
 
+def test_a_moved_prompt_pays_for_its_bytes_on_the_wire():
+    model, users = costs(), [User(0, [Turn([(1, 4096)], 2)])]
+    together, apart = (simulate(Scheduler(model.capacity), model, users, prefill) for prefill in (None, costs()))
+    assert apart.first_token_p99_ms == together.first_token_p99_ms
+    wire_ms = 1000 * 4096 * TOKEN_BYTES / 2.7e9
+    assert wire_ms < apart.per_token_p99_ms - together.per_token_p99_ms < wire_ms + 10
+
+
+def test_with_a_prefill_engine_long_prompts_do_not_stall_a_decode():
+    users = [User(0, [Turn([(1, 10)], 300)]), User(0.1, [Turn([(token, 16_000)], 1) for token in (2, 3)])]
+    model = costs()
+    together, apart = (simulate(Scheduler(model.capacity), model, users, prefill) for prefill in (None, costs()))
+    assert apart.per_token_p99_ms < 10 < 30 < together.per_token_p99_ms
+
+
 def test_the_head_is_timed_against_workers_in_another_process():
     (times,) = measure_head([16])
     assert times.running == 16
@@ -127,6 +142,7 @@ def test_the_command_takes_another_model_with_a_window_and_a_short_context(tmp_p
         (["--pipeline-parallel-size", "33"], "32 layers"),
         (["--pipeline-parallel-size", "0"], "positive"),
         (["--workload", "poems"], "chat"),
+        (["--prefill-ranks", "8"], "leaves none"),
     ],
 )
 def test_bad_input_gets_one_line(words, complaint, capsys):

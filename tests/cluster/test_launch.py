@@ -168,6 +168,19 @@ def test_the_files_make_the_hosts_that_the_layout_claims(tpu, shards, stages, ho
         assert ("--spot" in pool, shape in pool) == (spot, hosts > 1)
 
 
+def test_each_engine_gets_its_slices_and_on_gke_the_further_ones_begin_empty(tmp_path):
+    fleet = {"engines": 2, "max_engines": 3, "prefill_engines": 1, "prefill_pipeline_parallel_size": 2}
+    write(tmp_path, tpu="v6e-16", tensor_parallel_size=16, **fleet)
+    vms = cluster_config(tmp_path / "cluster.yaml")["available_node_types"]["tpu"]
+    gke = read(tmp_path / "rayservice.yaml")["spec"]["rayClusterConfig"]
+    (group,) = gke["workerGroupSpecs"]
+    assert (group["minReplicas"], group["maxReplicas"]) == (4, 5)
+    assert vms["min_workers"] == vms["max_workers"] == 5
+    assert gke["enableInTreeAutoscaling"]
+    sizes = re.findall(r"--num-nodes=(.*) --tpu-topology", (tmp_path / "rayservice.yaml").read_text())
+    assert sizes == ["4"] * 4 + ["0 --enable-autoscaling --max-nodes=4"]
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_is_what_would_be_written_now(name, tmp_path):
     settings, spot = EXAMPLES[name]

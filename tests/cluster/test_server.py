@@ -164,21 +164,21 @@ def test_profile_writes_an_annotated_trace_of_the_live_worker(server, tmp_path, 
     assert server.engine()["compiles_after_ready"] == 0
 
 
-def test_a_killed_worker_fails_its_streams_and_is_replaced(server):
-    stream = server.complete(stream=True, n=200, max_tokens=130, extra_body={"ignore_eos": True})
-    next(stream)
-    os.kill(server.engine()["workers"][0]["pid"], signal.SIGKILL)
-    with pytest.raises(openai.APIError, match="worker"):
-        list(stream)
-    assert not server.healthy()
-    eventually(server.healthy, seconds=200)
-    case = expected("llama")[2]
-    assert server.complete(case["prompt"], **GREEDY).choices[0].token_ids == case["output"]
+def test_an_answer_outlives_the_only_worker(server):
+    with server.expecting_a_whole_answer(choices=20):
+        os.kill(server.engine()["workers"][0]["pid"], signal.SIGKILL)
+        eventually(lambda: not server.healthy())
+    assert server.healthy() and server.resumed()
+    eventually(server.idle)
 
 
-def test_sigterm_leaves_no_process_behind(server):
+def test_sigterm_lets_open_answers_end_and_leaves_no_process_behind(server):
     assert len(server.processes()) > 5
-    server.process.terminate()
+    with server.expecting_a_whole_answer(choices=100):
+        server.process.terminate()
+        eventually(lambda: not server.healthy())
+        with pytest.raises(openai.InternalServerError, match="stopping"):
+            server.complete()
     assert server.process.wait(60) == 0
     assert server.processes() == []
 

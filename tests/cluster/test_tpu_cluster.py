@@ -6,12 +6,9 @@ One slice has lost a host, and the other arrives late. The first model needs a w
 import os
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
-import yaml
 
 from support import PODSERVE, as_flags, copy_checkpoint, eventually
 from support.clusters import Cluster
@@ -94,14 +91,10 @@ def test_variables_reach_the_workers_and_secrets_stay_out_of_logs(first, cluster
 
 
 def test_a_deploy_file_puts_a_second_model_on_the_broken_slices_last_host(
-    first, second, cluster, settings, checkpoints, tmp_path
+    first, second, cluster, settings, checkpoints
 ):
     arguments = settings | {"model": str(checkpoints["qwen3"]), "served-model-name": "model"}
-    app = {"name": "second", "route_prefix": "/second", "import_path": "podserve.cluster:build_app", "args": arguments}
-    (tmp_path / "serve.yaml").write_text(yaml.safe_dump({"applications": [app]}))
-    # `serve deploy` hands the file to the same call, through the dashboard, which would query cloud metadata.
-    command = [Path(sys.executable).with_name("serve"), "run", "serve.yaml", "--non-blocking", "-a", cluster.address]
-    subprocess.run(command, env=cluster.environment, cwd=tmp_path, check=True)
+    cluster.deploy({"name": "second", "route_prefix": "/second", "args": arguments})
     eventually(second.healthy, seconds=300)
     second.check("qwen3")
     first.check("llama")
@@ -134,6 +127,18 @@ def test_a_killed_engine_gives_its_slice_to_its_successor(first, cluster):
     eventually(lambda: first.healthy() and first.engine()["pid"] != engine["pid"], seconds=300)
     first.check("llama")
     assert cluster.reserved() == {"groups": ["CREATED"] * 2, "free_chips": 0}
+
+
+def test_an_answer_outlives_its_whole_slice_and_goes_on_when_another_comes(first, cluster):
+    with first.expecting_a_whole_answer(choices=4):
+        cluster.remove([cluster.node_of(worker["pid"]) for worker in first.engine()["workers"]])
+        eventually(lambda: first.engine()["state"] == "waiting_for_capacity")
+        assert not first.healthy()
+        for number in range(2):
+            cluster.add_tpu_host("replacement", number)
+    assert first.resumed() and first.healthy()
+    assert {slice_of(worker["pid"]) for worker in first.engine()["workers"]} == {"replacement"}
+    eventually(first.idle)
 
 
 def test_sigterm_releases_the_slice_and_leaves_the_other_model(first, second, cluster):

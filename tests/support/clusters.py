@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import yaml
 
 from podserve.cluster import loopback
 from podserve.cluster.embedded import QUIET_AND_LEAN
@@ -33,14 +34,29 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
-        for node in self.nodes:
-            with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
-                for process in psutil.Process(node.pid).children(recursive=True):
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.kill()
+        self.remove([node for node in self.nodes if node.poll() is None])
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def remove(self, nodes):
+        """All at once and with no warning, as when their machines are switched off."""
+        for process in [process for node in nodes for process in psutil.Process(node.pid).children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for node in nodes:
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(node.pid, signal.SIGKILL)
             node.wait()
-        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def node_of(self, pid):
+        ancestors = {process.pid for process in psutil.Process(pid).parents()}
+        return next(node for node in self.nodes if node.pid in ancestors)
+
+    def deploy(self, application, **options):
+        """`serve deploy` hands its file to the same call, through the dashboard, which would query cloud metadata."""
+        application = {"import_path": "podserve.cluster:build_app"} | application
+        (self.folder / "serve.yaml").write_text(yaml.safe_dump({"applications": [application], **options}))
+        command = [Path(sys.executable).with_name("serve"), "run", "serve.yaml", "--non-blocking", "-a", self.address]
+        subprocess.run(command, env=self.environment, cwd=self.folder, check=True)
 
     def add(self, environment=None, **parameters):
         """The first node is the head. Only that one is waited for."""

@@ -1,12 +1,15 @@
 """Servers on real sockets: one in a thread, without Ray, and the real command in a process."""
 
 import asyncio
+import contextlib
 import functools
 import json
+import operator
 import os
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
@@ -55,11 +58,53 @@ class Server:
             for engine in self.engines()
         )
 
-    def stream(self, prompt, **options):
+    def stream(self, prompt, cache_salt=None, **options):
         """Each token of an answer, as it comes."""
-        extra = {"ignore_eos": True, "return_token_ids": True}
+        extra = {"ignore_eos": True, "return_token_ids": True, "cache_salt": cache_salt}
         for chunk in self.complete(prompt, stream=True, extra_body=extra, **options):
             yield from chunk.choices[0].token_ids
+
+    @contextlib.contextmanager
+    def expecting_a_whole_answer(self, choices):
+        """The body runs in the middle of a long, seeded answer, which must end as it did when left alone."""
+
+        def ask():
+            extra = {"ignore_eos": True, "return_token_ids": True}
+            chunks = self.complete([5, 6, 7], stream=True, n=choices, max_tokens=100, seed=3, extra_body=extra)
+            return ((chunk.choices[0].index, token) for chunk in chunks for token in chunk.choices[0].token_ids)
+
+        undisturbed, answer = list(ask()), ask()
+        first = next(answer)
+        yield
+        by_choice = operator.itemgetter(0)
+        assert sorted([first, *answer], key=by_choice) == sorted(undisturbed, key=by_choice)
+
+    @contextlib.contextmanager
+    def under_load(self, users):
+        """Each of them asks again and again while the body runs, and must get the same answer."""
+
+        def ask():
+            return list(self.stream([5, 6, 7], max_tokens=60, seed=3))
+
+        def use():
+            while not done.is_set():
+                assert ask() == undisturbed
+
+        undisturbed, done = ask(), threading.Event()
+        with ThreadPoolExecutor(users) as threads:
+            futures = [threads.submit(use) for _ in range(users)]
+            try:
+                yield
+            finally:
+                done.set()
+        for future in futures:
+            future.result()
+
+    def states(self):
+        return [engine["state"] for engine in self.engines()]
+
+    def resumed(self):
+        return self.http.get("/status").json()["requests_resumed"]
 
     def complete(self, prompt="a", **options):
         return self.openai.completions.create(model="model", prompt=prompt, **options)

@@ -1,0 +1,197 @@
+"""Kills and freezes the workers and engines of `podserve serve` under load, and checks every answer.
+
+In `tests/`: python -m support.chaos --faults 100
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import secrets
+import signal
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from support import VOCAB_SIZE, copy_checkpoint, engine_settings, eventually
+from support.servers import ProcessServer
+
+FLEET = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": 2, "num_blocks": 80}
+USERS, TOKENS, PATIENCE = 4, 40, 600
+OVERLAP = 0.25  # the share of faults that do not wait for the fleet to be whole again
+
+
+class Fault(NamedTuple):
+    signal: signal.Signals
+    role: str
+    stage: int | None  # None for the engine's own process
+    in_transfer: bool
+
+    def __str__(self):
+        victim = "engine" if self.stage is None else f"worker of stage {self.stage}"
+        return f"{self.signal.name} for a {self.role} {victim}{' in mid-transfer' * self.in_transfer}"
+
+
+FAULTS = list(
+    itertools.starmap(
+        Fault, itertools.product((signal.SIGKILL, signal.SIGSTOP), ("decode", "prefill"), (0, 1, None), (False, True))
+    )
+)
+
+
+def draw_faults(rng, count):
+    """Every kind comes before any comes again."""
+    return [fault for _ in range(0, count, len(FAULTS)) for fault in rng.sample(FAULTS, len(FAULTS))][:count]
+
+
+def start_fleet(folder, compile_cache):
+    return ProcessServer(
+        copy_checkpoint("llama", folder / "model"), folder / "log", **engine_settings(compile_cache) | FLEET
+    )
+
+
+class Chaos:
+    def __init__(self, server, seed):
+        self._server, self._rng = server, random.Random(seed)
+        server.openai.timeout = PATIENCE
+        self._requests = [
+            {"prompt": self._rng.choices(range(5, VOCAB_SIZE), k=length), "temperature": temperature, "seed": length}
+            for length in (60, 3, 17, 41)
+            for temperature in (0, 1)
+        ]
+        self._open, self._frozen, self._stopping = {}, [], False
+        self._truths = [self._ask(request)[0] for request in self._requests]
+        self.answers, self.pauses = 0, collections.defaultdict(list)
+
+    def run(self, faults, tell=lambda line: None):
+        """Raises as soon as an answer fails or differs."""
+        with ThreadPoolExecutor(USERS + 1) as self._threads:
+            self._users = [self._threads.submit(self._use, random.Random(self._rng.random())) for _ in range(USERS)]
+            try:
+                for fault in faults:
+                    tell(f"{fault}: a pause of {self._inflict(fault):.2f} s")
+            finally:
+                self._stopping = True
+        for user in self._users:
+            user.result()
+        self._wait(lambda: self._is_whole() and self._server.idle())
+        eventually(lambda: not any(process.is_running() for process in self._frozen))
+        assert not any(engine["compiles_after_ready"] for engine in self._server.engines())
+
+    def _ask(self, request):
+        """The tokens, and when each came. A salt of its own makes a long prompt move every time."""
+        tokens, times, salt = [], [time.monotonic()], secrets.token_hex(8)
+        self._open[salt] = times
+        try:
+            for token in self._server.stream(max_tokens=TOKENS, cache_salt=salt, **request):
+                tokens.append(token)
+                times.append(time.monotonic())
+        finally:
+            del self._open[salt]
+        return tokens, times
+
+    def _check(self, index):
+        assert self._ask(self._requests[index])[0] == self._truths[index]
+        self.answers += 1
+
+    def _use(self, rng):
+        while not self._stopping:
+            self._check(rng.randrange(len(self._requests)))
+            time.sleep(rng.random())  # It leaves time for engines to start.
+
+    def _wait(self, condition):
+        def look():
+            for user in self._users:
+                user.done() and user.result()
+            return condition() or time.sleep(0.2)
+
+        return eventually(look, PATIENCE)
+
+    def _ready(self, role):
+        """Not those that are frozen and have yet to be found out."""
+        frozen = {process.pid for process in self._frozen}
+        return [
+            engine
+            for engine in self._server.engines()
+            if (engine["role"], engine["state"]) == (role, "ready")
+            and all(psutil.pid_exists(it["pid"]) and it["pid"] not in frozen for it in [engine, *engine["workers"]])
+        ]
+
+    def _is_whole(self):
+        return [len(self._ready(role)) for role in ("decode", "prefill")] == [FLEET["engines"], 1]
+
+    def _inflict(self, fault):
+        """Returns the longest that a stream which was open went without a token."""
+        if self._rng.random() > OVERLAP:
+            self._wait(self._is_whole)
+        self._wait(lambda: all(map(self._ready, ("decode", "prefill") if fault.in_transfer else [fault.role])))
+        has_spare = len(self._ready("decode")) > (fault.role == "decode")
+        with self._holding_a_transfer() if fault.in_transfer else self._holding_a_stream() as extra:
+            engine = max(self._ready(fault.role), key=lambda it: (it["waiting"], it["ranks"][0]["blocks_in_use"]))
+            victim = psutil.Process((engine if fault.stage is None else engine["workers"][fault.stage])["pid"])
+            streams, moment = dict(self._open), time.monotonic()
+            victim.send_signal(fault.signal)
+            self._frozen += [victim] * (fault.signal == signal.SIGSTOP)
+        self._wait(lambda: extra.done() and streams.keys().isdisjoint(self._open.copy()))
+        extra.result()
+        gaps = (end - max(start, moment) for times in streams.values() for start, end in itertools.pairwise(times))
+        pause = max(gaps, default=0)
+        self.pauses[f"{fault.signal.name}, {'with a' if has_spare else 'with no'} spare"].append(pause)
+        return pause
+
+    @contextlib.contextmanager
+    def _holding_a_stream(self):
+        """So that no fault meets an idle server."""
+        extra = self._threads.submit(self._check, 1)
+        eventually(lambda: extra.done() or self._open)
+        yield extra
+
+    @contextlib.contextmanager
+    def _holding_a_transfer(self):
+        """While the first stages of the decode engines stand still, a pull gets only the layers of the second."""
+
+        def is_half_done():
+            (lender,) = self._ready("prefill")[0]["ranks"]
+            pullers = [engine for engine in self._ready("decode") if engine["waiting"]]
+            return pullers and lender["blocks_in_use"] and not lender["running"]
+
+        held = [engine["workers"][0]["pid"] for engine in self._ready("decode")]
+        for pid in held:
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            extra = self._threads.submit(self._check, 0)
+            eventually(is_half_done)
+            yield extra
+        finally:
+            for pid in set(held) - {process.pid for process in self._frozen}:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, start_fleet(Path(folder), Path(folder, "compiled")) as server:
+        server.wait_for("curl")
+        chaos, began = Chaos(server, arguments.seed), time.monotonic()
+        chaos.run(draw_faults(random.Random(arguments.seed), arguments.faults), lambda line: print(line, flush=True))
+        pauses = {
+            kind: {"faults": len(each), "median": round(statistics.median(each), 2), "longest": round(max(each), 2)}
+            for kind, each in sorted(chaos.pauses.items())
+        }
+        resumed, seconds = server.resumed(), round(time.monotonic() - began)
+        print(json.dumps({"answers": chaos.answers, "resumed": resumed, "seconds": seconds, "pauses": pauses}))
+
+
+if __name__ == "__main__":
+    main()

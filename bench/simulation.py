@@ -171,7 +171,7 @@ class Run:
     def _take(self, sequence: Sequence, output: Output) -> None:
         (before, user, turn), request = self._open.pop(sequence), sequence.request
         (self._gaps if output.position else self._waits).append(self._now - before)
-        self._cached_tokens += output.cached_tokens
+        self._cached_tokens += 0 if output.position else output.cached_tokens
         if self._prefill and output.position == 1 and request.lease.boundary:
             self._prefill.scheduler.lessor.end(request.lease.id)
         if output.finish == Output.HANDED_OVER:

@@ -1,43 +1,21 @@
 """The routes."""
 
-import asyncio
-import io
 import time
-import zipfile
-from collections.abc import Mapping
-from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from google.protobuf.message import Message
 from starlette.exceptions import HTTPException
 
-from ..config.limits import MAX_TRACE_SECONDS
 from .delivery import Delivery, error_response
 from .errors import RequestError
 from .frontend import Frontend
 from .guards import check_key, parse_json, read_body
+from .operations import add_operations
 from .replies import Json
 from .requests import check_model, open_chat, open_completion
 
 
-def _plain(value: Any) -> Any:
-    """A message as JSON. Protobuf's own mapping would turn 64-bit counts into strings."""
-    if isinstance(value, Message):
-        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
-    if isinstance(value, str | int | float):
-        return value
-    return dict(value) if hasattr(value, "items") else [_plain(item) for item in value]
-
-
-def _zipped(files: Mapping[str, bytes]) -> bytes:
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
-
-
 def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
-    dispatcher, fleet, started = frontend.dispatcher, frontend.dispatcher.fleet, int(time.time())
+    fleet, started = frontend.dispatcher.fleet, int(time.time())
 
     async def authorize(request: Request) -> None:
         if api_key:
@@ -66,34 +44,6 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
         check_model(frontend, name)
         return model_card()
 
-    @guarded.get("/status")
-    async def status() -> Json:
-        engines = _plain(await fleet.statuses())
-        return {"model": frontend.name, "requests_resumed": dispatcher.resumed, "engines": engines}
-
-    @guarded.post("/profile")
-    async def profile(http: Request) -> Response:
-        body = parse_json(await read_body(http))
-        seconds = body.get("seconds") if isinstance(body, dict) else None
-        if not (isinstance(seconds, int | float) and 0 < seconds <= MAX_TRACE_SECONDS):
-            raise RequestError(f"This must be above 0 and at most {MAX_TRACE_SECONDS}.", "seconds")
-        if not (links := fleet.ready() + fleet.ready(prefill=True)):
-            raise fleet.unavailable()
-        traces = await asyncio.gather(*(link.trace(seconds) for link in links))
-        prefixes = [f"engine{index}-" for index in range(len(links))] if links[1:] else [""]
-        files = {
-            prefix + name: data for prefix, trace in zip(prefixes, traces, strict=True) for name, data in trace.items()
-        }
-        return Response(await asyncio.to_thread(_zipped, files), media_type="application/zip")
-
-    @app.get("/health")
-    async def health() -> Json:
-        if dispatcher.is_draining or not fleet.ready():
-            raise RequestError(
-                "The server is stopping." if dispatcher.is_draining else "No engine is ready.", status=503
-            )
-        return {"status": "ok"}
-
     @app.exception_handler(RequestError)
     @app.exception_handler(HTTPException)
     @app.exception_handler(Exception)
@@ -104,5 +54,6 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
             error = RequestError("The server failed; its log has the cause.", status=500)
         return error_response(error)
 
+    add_operations(app.router, guarded, frontend)
     app.include_router(guarded)
     return app

@@ -12,12 +12,15 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from ..config.settings import Settings
-from ..protos.engine_pb2 import Output, Receipt, Request, Submission
+from ..protos.engine_pb2 import Masks, Output, Receipt, Submission
 from .errors import RequestError
 from .fleet import Fleet
 from .link import EngineLink
+from .metrics import Metrics
 from .router import Router
-from .tickets import Listener, Ticket
+from .tickets import Ticket
+
+MOST_MOVES = 20  # with no token between them
 
 
 def _queue_full() -> RequestError:
@@ -33,7 +36,7 @@ class Dispatcher:
     def __init__(self, settings: Settings) -> None:
         self.fleet = Fleet(settings.model, self._take_outputs, self._take_status)
         self.tickets: dict[int, Ticket] = {}
-        self.resumed = 0
+        self.resumed, self.metrics = 0, Metrics(settings)
         self.is_draining = False
         self._settings, self._router, self._ids = settings, Router(settings.enable_prefix_caching), itertools.count()
         self._stranded: dict[Ticket, asyncio.TimerHandle] = {}  # those that wait for an engine, with their deadlines
@@ -45,16 +48,14 @@ class Dispatcher:
         if not (self.fleet.ready() or self.fleet.may_recover):
             raise self.fleet.unavailable()
 
-    async def submit(self, requests: list[tuple[Request, Listener]]) -> None:
+    async def submit(self, tickets: list[Ticket]) -> None:
         """Give each request its id, and return once they are all accepted."""
         self.check_open()
         # No engine's queue bounds those that are stranded, or that have been handed over.
-        between = (self._stranded or self._settings.prefill_engines) and sum(
-            bool(it.deadline) for it in self.tickets.values()
-        )
-        if between and between >= self._settings.max_queued_requests * (len(self.fleet.ready()) or 1):
-            raise _queue_full()
-        tickets = [Ticket(*pair) for pair in requests]
+        if self._stranded or self._settings.prefill_engines:
+            between = sum(bool(ticket.moves) for ticket in self.tickets.values())
+            if between >= self._settings.max_queued_requests * (len(self.fleet.ready()) or 1):
+                raise _queue_full()
         for ticket in tickets:
             ticket.request.id = next(self._ids)
             self.tickets[ticket.request.id] = ticket
@@ -113,13 +114,16 @@ class Dispatcher:
         submission = Submission(requests=[ticket.next_attempt(link) for ticket in tickets], accepted=not tell)
         for ticket in tickets:
             self._remember(link, ticket)
+            self._router.count(ticket)
 
         def take(receipt: Receipt) -> None:
             sent = zip(tickets, submission.requests, strict=True) if receipt.verdict != Receipt.QUEUED else ()
             for ticket in [it for it, request in sent if it.link is link and it.request.attempt == request.attempt]:
                 ticket.link = None
-                if receipt.verdict == Receipt.NOT_READY or (not tell and link.status.role == "prefill"):
+                if receipt.verdict == Receipt.NOT_READY:
                     self._place(ticket, [link])
+                elif not tell and link.status.role == "prefill":
+                    self._place(ticket, self.fleet.ready(prefill=True))
                 elif not tell:
                     self._fail(ticket, RequestError(f"The answer cannot go on. {receipt.reason}", status=503))
             if tell:
@@ -130,16 +134,18 @@ class Dispatcher:
     def _place(self, ticket: Ticket, excluded: Collection[EngineLink] = ()) -> None:
         if ticket.request.id not in self.tickets:
             return
-        ticket.link, seconds = None, self._settings.recovery_seconds
-        ticket.deadline = ticket.deadline or time.monotonic() + seconds
-        if (left := ticket.deadline - time.monotonic()) > 0 and (link := self._choose(ticket, excluded)):
+        ticket.link, ticket.moves = None, ticket.moves or 1
+        if ticket.moves > MOST_MOVES:
+            self._fail(ticket, RequestError(f"{MOST_MOVES} engines in a row failed with this request.", status=503))
+        elif link := self._choose(ticket, excluded):
             if timer := self._stranded.pop(ticket, None):
                 timer.cancel()
             self._send(link, [ticket])
         elif not self.fleet.may_recover:
             self._fail(ticket, self.fleet.unavailable())
         elif ticket not in self._stranded:
-            self._stranded[ticket] = asyncio.get_running_loop().call_later(left, self._give_up, ticket)
+            wait = asyncio.get_running_loop().call_later
+            self._stranded[ticket] = wait(self._settings.recovery_seconds, self._give_up, ticket)
 
     def _give_up(self, ticket: Ticket) -> None:
         cause = "" if self.fleet.ready() else f" {self.fleet.unavailable()}"
@@ -153,7 +159,7 @@ class Dispatcher:
                 if ticket.lender is link:
                     ticket.end_lease()
                 if ticket.link is link:
-                    ticket.strikes += link.status.crashed
+                    ticket.strikes, ticket.moves = ticket.strikes + link.status.crashed, ticket.moves + 1
                     self.resumed += 1
                     self._place(ticket)
         if link.status.state in ("ready", "failed"):
@@ -168,10 +174,10 @@ class Dispatcher:
             if output.finish == Output.ERROR:
                 self._fail(ticket, RequestError(output.error, status=500))
                 continue
-            ticket.tokens.append(output.token)
-            if ticket.deadline or not ticket.weights:  # It is the first token of an attempt.
-                ticket.weights, ticket.strikes, ticket.deadline = link.status.weights, 0, None
-                ticket.end_lease()
+            ticket.add(output.token, link.status.weights)
+            if ticket.guide and output.finish in (Output.RUNNING, Output.HANDED_OVER):
+                ticket.request.mask = b""
+                ticket.guide.advance(output.token, functools.partial(self._take_mask, ticket))
             if output.finish == Output.HANDED_OVER:
                 self._hand_over(link, ticket, output)
                 continue
@@ -179,6 +185,14 @@ class Dispatcher:
                 self._remember(link, ticket)
                 self._close(ticket)
             ticket.listener(output)
+
+    def _take_mask(self, ticket: Ticket, mask: bytes | RequestError) -> None:
+        if isinstance(mask, RequestError):
+            self._fail(ticket, mask)
+        elif ticket.request.id in self.tickets:
+            ticket.request.mask = mask
+            if ticket.link:
+                ticket.link.send_mask(Masks.Mask(id=ticket.request.id, position=len(ticket.tokens), mask=mask))
 
     def _hand_over(self, link: EngineLink, ticket: Ticket, output: Output) -> None:
         if output.HasField("lease"):

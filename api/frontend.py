@@ -3,6 +3,7 @@
 JAX clamps an index that is out of range without a word, so every token id is checked here.
 """
 
+import functools
 import random
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher
 from .errors import RequestError, from_validation
 from .generation import Choice, Generation
+from .grammars import Grammars
 from .params import SamplingParams
 from .schemas import Conversation, Prompt
 from .tokenizer import Tokenizer
@@ -58,6 +60,7 @@ class Frontend:
             ends = config.get("eos_token_id")
             named += ends if isinstance(ends, list) else [ends]
         self._end_tokens = {token for token in named if token is not None and 0 <= token < self._vocab_size}
+        self._grammars = Grammars(self.tokenizer.as_json(), self._vocab_size, self._end_tokens)
 
     def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
         """Slow for long texts, and safe to call from any thread."""
@@ -85,7 +88,9 @@ class Frontend:
                 choices.append(Choice(request, params, Detokenizer(self.tokenizer, params.skip_special_tokens, chat)))
             if params.seed is None:
                 sampling.seed = self._seeds.getrandbits(64)
-        return Generation(self.dispatcher, choices, params.n)
+        structure = params.structured_outputs
+        guides = functools.partial(self._grammars.guides, structure, len(choices)) if structure else None
+        return Generation(self.dispatcher, choices, params.n, guides)
 
     def _context(self) -> tuple[int, str]:
         """The most tokens that a prompt and its answer may have, and what sets that limit."""
@@ -127,6 +132,9 @@ class Frontend:
         return wanted
 
     def _sampling(self, params: SamplingParams) -> Sampling:
+        for name in ("ignore_eos", "min_tokens") if params.structured_outputs else ():
+            if getattr(params, name):
+                raise RequestError("With structured output, the structure decides where an answer ends.", name)
         self._check_tokens(params.logit_bias, "logit_bias")
         self._check_tokens(params.stop_token_ids, "stop_token_ids")
         stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}

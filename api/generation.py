@@ -1,14 +1,16 @@
 """The answers to one request, as they grow."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
 from .detokenizer import Detokenizer, StopScanner
 from .dispatcher import Dispatcher
 from .errors import RequestError
+from .grammars import Guide
 from .params import SamplingParams
-from .tickets import Listener
+from .tickets import Listener, Ticket
 
 
 class Choice:
@@ -49,15 +51,26 @@ class Choice:
 class Generation:
     """`n` choices for each prompt. Whoever starts one must close it, which cancels what is unfinished."""
 
-    def __init__(self, dispatcher: Dispatcher, choices: list[Choice], n: int) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        choices: list[Choice],
+        n: int,
+        guides: Callable[[], Awaitable[tuple[list[Guide], bytes]]] | None,
+    ) -> None:
         self.choices, self.n = choices, n
         self.error: RequestError | None = None
         self.changed, self.ended = asyncio.Event(), asyncio.Event()
-        self._dispatcher = dispatcher
+        self._dispatcher, self._guides = dispatcher, guides
         self._unfinished = len(choices)
 
     async def start(self) -> None:
-        await self._dispatcher.submit([(choice.request, self._listener(choice)) for choice in self.choices])
+        tickets = [Ticket(choice.request, self._listener(choice)) for choice in self.choices]
+        if self._guides:
+            guides, mask = await self._guides()
+            for ticket, guide in zip(tickets, guides, strict=True):
+                ticket.guide, ticket.request.guided, ticket.request.mask = guide, True, mask
+        await self._dispatcher.submit(tickets)
 
     def close(self) -> None:
         self._dispatcher.cancel([choice.request.id for choice in self.choices])

@@ -12,6 +12,7 @@ from ..protos.engine_pb2 import (
     Cancellation,
     EngineStatus,
     FromEngine,
+    Masks,
     Output,
     Receipt,
     StatusQuery,
@@ -36,6 +37,7 @@ class EngineLink:
         self.endpoint: Endpoint | None = None
         self._on_outputs, self._on_status = on_outputs, on_status
         self._receipts: deque[Callable[[Receipt], None]] = deque()
+        self._masks: list[Masks.Mask] = []
         self._news = asyncio.Event()
 
     def deliver(self, message: FromEngine) -> None:
@@ -55,6 +57,17 @@ class EngineLink:
 
     def cancel(self, ids: list[int]) -> None:
         self.send(ToEngine(cancel=Cancellation(ids=ids)))
+
+    def send_mask(self, mask: Masks.Mask) -> None:
+        """Those that are ready together go in one message."""
+
+        def flush() -> None:
+            self.send(ToEngine(masks=Masks(masks=self._masks)))
+            self._masks.clear()
+
+        if not self._masks:
+            asyncio.get_running_loop().call_soon(flush)
+        self._masks.append(mask)
 
     async def fresh_status(self) -> EngineStatus:
         self._news.clear()

@@ -12,6 +12,7 @@ from ..config.limits import (
     MAX_STOP_STRINGS,
     MAX_STOP_TOKENS,
 )
+from .grammars import StructuredOutputs
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0)]
@@ -53,6 +54,7 @@ class SharedParams(BaseModel):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = Field("", max_length=1024)
+    structured_outputs: StructuredOutputs | None = None
 
 
 class SamplingParams(SharedParams):

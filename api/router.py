@@ -1,8 +1,11 @@
 """Chooses among engines, by what this Api has sent them."""
 
+import asyncio
+import functools
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from ..protos.capacity import longest_sequence
 from ..protos.routing import Load, choose
@@ -26,32 +29,49 @@ def _keys(ticket: Ticket, block_size: int) -> list[int]:
     return keys[1:]
 
 
+@dataclass
+class Work:
+    sequences: int = 0
+    queued: int = 0  # tokens of prompts
+    context: int = 0
+
+
 class Router:
     def __init__(self, prefix_caching: bool) -> None:
         self._prefix_caching = prefix_caching
         self._sent: dict[EngineLink, OrderedDict[int, None]] = defaultdict(OrderedDict)  # least recently used first
+        # Kept for one turn of the event loop, in which all the tickets of a failed engine move.
+        self._work: dict[EngineLink, Work] | None = None
 
     def choose(self, links: Sequence[EngineLink], ticket: Ticket, others: Iterable[Ticket]) -> EngineLink:
         if len(links) == 1:
             return links[0]
-        queued, context, count = (dict.fromkeys(links, 0) for _ in range(3))
-        for other in others:
-            if (link := other.link) in count:
-                queued[link] += 0 if other.tokens else len(other.request.prompt)
-                context[link] += len(other.request.prompt) + len(other.tokens)
-                count[link] += 1
+        if self._work is None:
+            self._work = defaultdict(Work)
+            asyncio.get_running_loop().call_soon(setattr, self, "_work", None)
+            for other in others:
+                self.count(other)
+        works, keys = self._work, functools.cache(functools.partial(_keys, ticket))
 
         def load(link: EngineLink) -> Load:
-            capacity = link.status.capacity
+            capacity, work = link.status.capacity, works[link]
             tokens = longest_sequence(capacity) * (1 if "full" in capacity.blocks else capacity.max_num_seqs)
-            has_slot = count[link] < capacity.ranks * capacity.max_num_seqs
-            free = capacity.ranks * tokens - context[link] if has_slot else -context[link]
-            return Load(self._cached(link, ticket), queued[link], context[link], free)
+            has_slot = work.sequences < capacity.ranks * capacity.max_num_seqs
+            free = has_slot * capacity.ranks * tokens - work.context
+            return Load(self._cached(link, keys(capacity.block_size)), work.queued, work.context, free)
 
         return links[choose(list(map(load, links)), len(ticket.request.prompt) + len(ticket.tokens))]
 
+    def count(self, ticket: Ticket) -> None:
+        if self._work is not None and ticket.link:
+            work, length = self._work[ticket.link], len(ticket.request.prompt) + len(ticket.tokens)
+            work.sequences += 1
+            work.queued += 0 if ticket.tokens else length
+            work.context += length
+
     def is_worth_a_detour(self, link: EngineLink, ticket: Ticket) -> bool:
-        return is_long(len(ticket.request.prompt) - self._cached(link, ticket), link.status.capacity)
+        capacity = link.status.capacity
+        return is_long(len(ticket.request.prompt) - self._cached(link, _keys(ticket, capacity.block_size)), capacity)
 
     def remember(self, link: EngineLink, ticket: Ticket) -> None:
         capacity, sent = link.status.capacity, self._sent[link]
@@ -64,7 +84,6 @@ class Router:
     def forget(self, link: EngineLink) -> None:
         self._sent.pop(link, None)
 
-    def _cached(self, link: EngineLink, ticket: Ticket) -> int:
+    def _cached(self, link: EngineLink, keys: list[int]) -> int:
         size, sent = link.status.capacity.block_size, self._sent[link]
-        keys = _keys(ticket, size)
         return size * next((index for index, key in enumerate(keys) if key not in sent), len(keys))

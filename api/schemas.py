@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from ..config.errors import suggest
 from ..config.limits import MAX_MESSAGES
 from .errors import RequestError, from_validation
+from .grammars import StructuredOutputs
 from .params import Alternatives, SamplingParams, SharedParams, TokenCount
 
 Prompt = str | list[int]
@@ -93,8 +94,21 @@ class StreamOptions(Part):
     continuous_usage_stats: bool = False
 
 
+class JsonSchema(Part):
+    """It is enforced whether or not it is `strict`."""
+
+    value: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
 class ResponseFormat(Part):
-    type: Literal["text"] = "text"
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    def structure(self) -> StructuredOutputs | None:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise RequestError("json_schema goes with the type of that name.", "response_format")
+        schema = (self.json_schema or JsonSchema()).value
+        return None if self.type == "text" else StructuredOutputs(json=schema).blaming("response_format")
 
 
 class GenerationRequest(SharedParams):
@@ -117,7 +131,12 @@ class GenerationRequest(SharedParams):
             raise from_validation(error) from None
 
     def _params(self, **own: Any) -> SamplingParams:
-        return SamplingParams(**{name: getattr(self, name) for name in SharedParams.model_fields}, **own)
+        shared = {name: getattr(self, name) for name in SharedParams.model_fields}
+        if structure := self.response_format and self.response_format.structure():
+            if self.structured_outputs:
+                raise RequestError("Give this or response_format, not both.", "structured_outputs")
+            shared["structured_outputs"] = structure
+        return SamplingParams(**shared, **own)
 
 
 class CompletionRequest(GenerationRequest):

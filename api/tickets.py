@@ -3,24 +3,27 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..protos.capacity import PROOF_TOKENS
 from ..protos.engine_pb2 import Output, Request
 from .errors import RequestError
+from .grammars import Guide
 from .link import EngineLink
 
 Listener = Callable[[Output | RequestError], None]
-STRIKES = 2  # crashes with no token between them, after which it runs alone
+STRIKES = 2  # crashes with no progress between them, after which it runs alone
 
 
 @dataclass(eq=False)
 class Ticket:
     request: Request
     listener: Listener
+    guide: Guide | None = None
     tokens: list[int] = field(default_factory=list)
     link: EngineLink | None = None  # None while it waits for an engine
     lender: EngineLink | None = None  # which holds its prompt's cache
     weights: str = ""  # of the engine that made its tokens
     strikes: int = 0
-    deadline: float | None = None  # for finding an engine. It is set at a fault, and only a token clears it.
+    moves: int = 0  # to another engine, since its last token
 
     def next_attempt(self, link: EngineLink) -> Request:
         request, self.link = self.request, link
@@ -30,6 +33,13 @@ class Ticket:
         if self.tokens:
             request.sampling.ClearField("prompt_logprobs")  # They came with the first token.
         return request
+
+    def add(self, token: int, weights: str) -> None:
+        self.tokens.append(token)
+        self.weights, self.moves = weights, 0
+        self.end_lease()
+        if self.strikes and len(self.tokens) >= len(self.request.output) + PROOF_TOKENS:
+            self.strikes = 0
 
     def end_lease(self) -> None:
         if self.lender:

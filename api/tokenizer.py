@@ -95,6 +95,9 @@ class Tokenizer:
         twice = add_special_tokens and tokens[:2] == [self._full.bos_token_id] * 2
         return tokens[1:] if twice else tokens
 
+    def as_json(self) -> str:
+        return self._backend.to_str()
+
     def decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
 

@@ -76,6 +76,7 @@ class EngineReplica(Replica):
             try:
                 checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
                 engine.settings = checkpoint.pinned  # so that it comes back with the same weights
+                engine.sample = await asyncio.to_thread(checkpoint.sample)
                 # Refuse before waiting for hosts.
                 split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
                 async with placement.workers(engine.settings, engine.wait_for_capacity) as workers:

@@ -1,5 +1,6 @@
 """A checkpoint's small files, and which files hold which weights."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -96,6 +97,13 @@ class Checkpoint:
             return [WEIGHTS]
         wanted = set(tensors or ())
         return sorted({file for name, file in self.index.items() if not wanted or owner(name) in wanted})
+
+    def sample(self) -> bytes:
+        """The config, and some of the weights."""
+        files, sample = self.weight_files(), json.dumps(self.config, sort_keys=True).encode()
+        with contextlib.suppress(FileNotFoundError):  # The workers will say so, if they need it.
+            sample += self.source.sample(files[len(files) // 2])
+        return sample
 
     def _read(self, name: str, required: bool = False) -> dict[str, Any]:
         path = self.source.small_file(name)

@@ -12,6 +12,7 @@ from .errors import SetupError
 from .settings import Settings
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+SAMPLES, SAMPLE_BYTES = 16, 2**12
 RETRY_SECONDS = (0.2, 1, 3)
 
 
@@ -42,6 +43,12 @@ class Folder:
     def download(self, names: list[str]) -> None:
         pass
 
+    def sample(self, name: str) -> bytes:
+        """Enough of a file of weights to tell it from one that was trained further."""
+        size = self.size(name)
+        starts = (size * part // SAMPLES for part in range(SAMPLES))
+        return b"".join(self.read(name, start, min(start + SAMPLE_BYTES, size)) for start in starts)
+
     def size(self, name: str) -> int:
         return (self.folder / name).stat().st_size
 
@@ -65,6 +72,9 @@ class Hub(Folder):
 
     def pinned(self) -> dict[str, str]:
         return {"revision": self.folder.name}
+
+    def sample(self, name: str) -> bytes:
+        return b""  # The commit tells.
 
     def to_download(self, names: list[str]) -> dict[str, int]:
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url

@@ -9,6 +9,10 @@ def window_blocks(capacity: Capacity) -> int:
     return pools.window_blocks(capacity.window, capacity.block_size)
 
 
+# An attempt's first token comes from a prefill. Only its second shows that a request does not crash its workers.
+PROOF_TOKENS = 2
+
+
 def longest_sequence(capacity: Capacity) -> int:
     """The most tokens of one sequence that the pools can hold, or `max_model_len` if no pool sets a limit."""
     return pools.longest_sequence(capacity.blocks, capacity.block_size, capacity.window, capacity.max_model_len)

@@ -9,14 +9,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToEngine(_message.Message):
-    __slots__ = ("submit", "cancel", "status")
+    __slots__ = ("submit", "cancel", "status", "masks")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
     submit: Submission
     cancel: Cancellation
     status: StatusQuery
-    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ...) -> None: ...
+    masks: Masks
+    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
 
 class FromEngine(_message.Message):
     __slots__ = ("receipt", "outputs", "status")
@@ -37,7 +39,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +50,8 @@ class Request(_message.Message):
     ALONE_FIELD_NUMBER: _ClassVar[int]
     HAND_OVER_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    GUIDED_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -58,7 +62,24 @@ class Request(_message.Message):
     alone: bool
     hand_over: bool
     lease: Lease
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+    guided: bool
+    mask: bytes
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ...) -> None: ...
+
+class Masks(_message.Message):
+    __slots__ = ("masks",)
+    class Mask(_message.Message):
+        __slots__ = ("id", "position", "mask")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        POSITION_FIELD_NUMBER: _ClassVar[int]
+        MASK_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        position: int
+        mask: bytes
+        def __init__(self, id: _Optional[int] = ..., position: _Optional[int] = ..., mask: _Optional[bytes] = ...) -> None: ...
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    masks: _containers.RepeatedCompositeFieldContainer[Masks.Mask]
+    def __init__(self, masks: _Optional[_Iterable[_Union[Masks.Mask, _Mapping]]] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("id", "rank", "boundary", "blocks", "lenders")
@@ -116,7 +137,7 @@ class Outputs(_message.Message):
     def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "attempt", "position", "token", "logprobs", "finish", "error", "prompt_logprobs", "cached_tokens", "lease")
+    __slots__ = ("id", "attempt", "position", "token", "logprobs", "finish", "error", "prompt_logprobs", "cached_tokens", "queue_seconds", "lease")
     class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         RUNNING: _ClassVar[Output.Finish]
@@ -138,6 +159,7 @@ class Output(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
@@ -148,11 +170,12 @@ class Output(_message.Message):
     error: str
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
     cached_tokens: int
+    queue_seconds: float
     lease: Lease
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
-    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model")
+    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +195,9 @@ class EngineStatus(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     FAILED_PULLS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     role: str
     state: str
     pid: int
@@ -191,7 +217,10 @@ class EngineStatus(_message.Message):
     failures: int
     failed_pulls: int
     model: str
-    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
+    steps: int
+    step_tokens: int
+    padding_tokens: int
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ..., steps: _Optional[int] = ..., step_tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("running", "blocks_in_use", "blocks_total", "requests_served")

@@ -136,7 +136,7 @@ class Capacity(_message.Message):
     def __init__(self, ranks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., stages: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready")
+    __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready", "memory_bytes", "memory_limit_bytes")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +150,8 @@ class WorkerInfo(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     COMPILES_BEFORE_READY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     stage: int
     host: int
     pid: int
@@ -163,7 +165,9 @@ class WorkerInfo(_message.Message):
     devices: int
     cache_bytes: int
     compiles_before_ready: int
-    def __init__(self, stage: _Optional[int] = ..., host: _Optional[int] = ..., pid: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., weight_bytes: _Optional[int] = ..., bytes_read: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., devices: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., compiles_before_ready: _Optional[int] = ...) -> None: ...
+    memory_bytes: int
+    memory_limit_bytes: int
+    def __init__(self, stage: _Optional[int] = ..., host: _Optional[int] = ..., pid: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., weight_bytes: _Optional[int] = ..., bytes_read: _Optional[int] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., devices: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., compiles_before_ready: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., memory_limit_bytes: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens", "stop_tokens", "seed", "choice", "logprobs", "prompt_logprobs")
@@ -267,7 +271,7 @@ class Pulled(_message.Message):
     def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored")
+    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -275,6 +279,13 @@ class RankStep(_message.Message):
         key: str
         value: BlockGrants
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[BlockGrants, _Mapping]] = ...) -> None: ...
+    class MasksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
     RESETS_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +294,7 @@ class RankStep(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
     resets: _containers.RepeatedCompositeFieldContainer[SlotReset]
     grants: _containers.MessageMap[str, BlockGrants]
     slots: _containers.RepeatedScalarFieldContainer[int]
@@ -291,7 +303,8 @@ class RankStep(_message.Message):
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampled: _containers.RepeatedScalarFieldContainer[int]
     scored: _containers.RepeatedCompositeFieldContainer[Scoring]
-    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ...) -> None: ...
+    masks: _containers.ScalarMap[int, bytes]
+    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., masks: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
 
 class BlockGrants(_message.Message):
     __slots__ = ("slots", "indices", "blocks")

@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import logging
 import os
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from ..config.errors import SetupError
@@ -13,6 +14,7 @@ from ..config.settings import Settings
 from ..protos.engine_pb2 import EngineStatus, FromEngine, Output, Outputs, Receipt, Submission, ToEngine
 from ..protos.worker_pb2 import Ready, Step
 from .pipeline import HostLostError, Pipeline
+from .plan import RankPlan
 from .scheduler import Scheduler
 from .sequence import Sequence
 
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 120
 STEP_SECONDS = 600  # A worker that answers pings may be slow, but a step that takes this long is stuck.
+STEP_LOOKS = 60
 CRASHES_ALONE = "This request crashed its workers three times, the last time while it ran alone."
 
 
@@ -32,12 +35,12 @@ class Connection:
         self.leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}  # by request, with their expiry
 
 
-def _fingerprint(settings: Settings, ready: Ready) -> str:
+def _fingerprint(settings: Settings, sample: bytes, ready: Ready) -> str:
     """Of all that decides what a cache holds."""
     facts = settings.model_dump_json(include={"model", "revision", "quantization"})
     facts += repr([settings.load_format == "dummy" and (settings.seed or 0), settings.kv_cache_dtype == "auto"])
     facts += repr([ready.capacity.block_size, {worker.dtype for worker in ready.workers}])
-    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+    return hashlib.sha256(facts.encode() + sample).hexdigest()[:16]
 
 
 class Engine:
@@ -52,6 +55,7 @@ class Engine:
         self._work = asyncio.Event()
         self.failure: Exception | None = None
         self.pipeline: Pipeline | None = None  # set with the scheduler
+        self.sample = b""  # of the checkpoint's files, which may change under their name
         self.starts = 0  # that have ended with a ready engine
         self._announce("starting")
 
@@ -65,7 +69,7 @@ class Engine:
             # What moves between engines is a prefix hit. The Api keeps requests from sharing one, if it is told to.
             caching = self.settings.enable_prefix_caching or self._identity.role != "both"
             self._scheduler, self.pipeline, self.starts = Scheduler(ready.capacity, caching), pipeline, self.starts + 1
-            weights = _fingerprint(self.settings, ready)
+            weights = _fingerprint(self.settings, self.sample, ready)
             self._announce("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send_steps(self._scheduler, pipeline))
@@ -120,6 +124,12 @@ class Engine:
                 connection.send(FromEngine(receipt=self._submit(connection, message.submit)))
             case "cancel":
                 self._cancel(connection, list(message.cancel.ids))
+            case "masks":
+                for mask in message.masks.masks:
+                    sequence = connection.sequences.get(mask.id)
+                    if sequence and mask.position == len(sequence.tokens) - sequence.prompt_length:
+                        sequence.mask = mask.mask
+                self._work.set()
             case "status":
                 connection.send(FromEngine(status=self.status()))
 
@@ -158,8 +168,10 @@ class Engine:
                 return Receipt(verdict=Receipt.INVALID, reason=reason)
         if len(scheduler.waiting) >= self.settings.max_queued_requests and not submission.accepted:
             return Receipt(verdict=Receipt.QUEUE_FULL)
+        self._cancel(connection, [request.id for request in submission.requests])  # An earlier attempt may come late.
         for request in submission.requests:
-            connection.sequences[request.id] = scheduler.add(request, connection)
+            sequence = connection.sequences[request.id] = scheduler.add(request, connection)
+            sequence.queued_at = time.monotonic()
         self._work.set()
         return Receipt(verdict=Receipt.QUEUED)
 
@@ -177,9 +189,19 @@ class Engine:
             self._work.clear()
             while len(scheduler.in_flight) < scheduler.depth and (step := scheduler.plan()):
                 pipeline.send(step)
+                self._count(scheduler.in_flight[-1][1], scheduler.capacity.token_buckets)
             if scheduler.puller.unsent:  # After the steps, which may be the last to read the blocks that they fill.
                 pipeline.send(Step(pulls=scheduler.puller.unsent))
                 scheduler.puller.unsent.clear()
+
+    def _count(self, plans: list[RankPlan], buckets: Iterable[int]) -> None:
+        for sequence in (sequence for plan in plans for sequence in plan.newcomers):
+            sequence.admitted_at = time.monotonic()
+        tokens = [len(plan.tokens) for plan in plans]
+        bucket = next((size for size in buckets if size >= max(tokens)), max(tokens))
+        self._status.steps += 1
+        self._status.step_tokens += sum(tokens)
+        self._status.padding_tokens += bucket * len(tokens) - sum(tokens)
 
     async def _receive_results(self, scheduler: Scheduler, pipeline: Pipeline, ready: Ready) -> None:
         while (result := await pipeline.receive()) and scheduler is self._scheduler:
@@ -206,8 +228,9 @@ class Engine:
 
 
 async def _watch_steps(scheduler: Scheduler) -> None:
-    while True:
-        oldest = scheduler.in_flight[0] if scheduler.in_flight else None
-        await asyncio.sleep(STEP_SECONDS)
-        if oldest and scheduler.in_flight and scheduler.in_flight[0] is oldest:
-            raise ConnectionError(f"A step has not ended in {STEP_SECONDS} s.")
+    watched, looks = None, 0
+    while looks < STEP_LOOKS:
+        await asyncio.sleep(STEP_SECONDS / STEP_LOOKS)
+        oldest = scheduler.in_flight[0][0] if scheduler.in_flight else None
+        watched, looks = oldest, looks + 1 if oldest is not None and oldest == watched else 0
+    raise ConnectionError(f"A step has not ended in {STEP_SECONDS} s.")

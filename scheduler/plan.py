@@ -19,6 +19,7 @@ class RankPlan:
         self.scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
         self.prefilling: deque[Sequence] = deque()  # those with more of a prompt to compute
         self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
+        self.newcomers: list[Sequence] = []  # those that were admitted for the first time
         self.closed = False  # to newcomers, because an older sequence needs the room
         self._message = message
         self._deferred = 0  # tokens of prompts that a cache cut short
@@ -37,6 +38,8 @@ class RankPlan:
 
     def admit(self, sequence: Sequence) -> bool:
         """Start a sequence if there is room. If not, no younger one may take what room there is."""
+        if sequence.mask == b"":
+            return False
         hit = self.rank.find(sequence)
         if not self.rank.can_admit(sequence, hit):
             self.closed = True
@@ -46,6 +49,7 @@ class RankPlan:
         sequence.borrowed |= sequence.planned > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
+            self.newcomers.append(sequence)
         self._reset_slot(sequence, tables)
         self.prefilling.append(sequence)
         return True
@@ -85,6 +89,8 @@ class RankPlan:
         self.tokens += sequence.tokens[start:end] or [LAST_SAMPLED]
         sequence.planned = end
         if sample:
+            if sequence.mask:
+                self._message.masks[len(self.sampled)] = sequence.mask
             self.sampled.append(len(self.sequences) - 1)
             sequence.tokens_in_flight += 1
         if start < sequence.prompt_length:

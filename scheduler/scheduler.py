@@ -10,7 +10,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 
-from ..protos.capacity import longest_sequence
+from ..protos.capacity import PROOF_TOKENS, longest_sequence
 from ..protos.engine_pb2 import Output, Outputs, Request
 from ..protos.routing import choose
 from ..protos.worker_pb2 import Capacity, Pulled, RankResult, Step, StepResult
@@ -21,6 +21,11 @@ from .shaping import Shape, most
 from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
+
+
+def _is_cleared(suspect: Sequence) -> bool:
+    made = len(suspect.tokens) - suspect.prompt_length - len(suspect.request.output)
+    return made >= PROOF_TOKENS or suspect.state is State.ENDED
 
 
 class Scheduler:
@@ -34,7 +39,7 @@ class Scheduler:
         self.depth = self.shape.depth(prompts=False)  # how many steps the caller should now keep in flight
         self.preemptions = 0
         self.lessor, self.puller = Lessor(), Puller()
-        self._suspects: deque[Sequence] = deque()  # Each is to make its next token alone.
+        self._suspects: deque[Sequence] = deque()  # Each is to make its next tokens alone.
         self._arrivals = itertools.count()
         self._steps = 0
 
@@ -76,7 +81,7 @@ class Scheduler:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         step = Step(id=self._steps)
         plans = [RankPlan(rank, step.ranks.add()) for rank in self.ranks]
-        while self._suspects and (self._suspects[0].started or self._suspects[0].state is State.ENDED):
+        while self._suspects and _is_cleared(self._suspects[0]):
             self._suspects.popleft()
         if self._suspects and self.in_flight:
             return None

@@ -21,10 +21,10 @@ class State(enum.Enum):
 class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
-        "_keys", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "expected_hit", "extent", "id", "kept",
-        "lent", "max_length", "owner", "planned", "prompt_length", "published", "rank", "request", "retried",
-        "routed_at", "scores", "scores_planned", "scores_wanted", "shared", "slot", "spoiled", "started", "state",
-        "steps_in_flight", "stop_tokens", "tokens", "tokens_in_flight",
+        "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "expected_hit", "extent",
+        "id", "kept", "lent", "mask", "max_length", "owner", "planned", "prompt_length", "published", "queued_at",
+        "rank", "request", "retried", "routed_at", "scores", "scores_planned", "scores_wanted", "shared", "slot",
+        "spoiled", "started", "state", "steps_in_flight", "stop_tokens", "tokens", "tokens_in_flight",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival: int, owner: object = None) -> None:
@@ -40,6 +40,8 @@ class Sequence:
         self.lent = request.lease.boundary  # the blocks that it may still pull
         self.stop_tokens = frozenset(request.sampling.stop_tokens)
         self.cached_tokens: int | None = None  # as of its first admission
+        self.queued_at = self.admitted_at = 0.0  # The engine, which has a clock, keeps these.
+        self.mask = request.mask if request.guided else None  # for its next token; empty until the Api has sent it
         self.started = False  # whether it has produced anything
 
         # A NaN spreads to the earlier tokens of its chunk, so a failure may come from another's cached blocks.
@@ -75,6 +77,8 @@ class Sequence:
     @property
     def unplanned(self) -> int:
         """How many tokens a step could take now."""
+        if self.mask is not None and (self.tokens_in_flight or not self.mask):
+            return 0
         length = len(self.tokens) + self.tokens_in_flight
         return length - self.planned if length < self.max_length else 0
 
@@ -93,8 +97,9 @@ class Sequence:
             return
         output.token = token
         self.tokens.append(token)
+        self.mask = self.mask and b""
         if not self.started:
-            output.cached_tokens = self.cached_tokens or 0
+            output.cached_tokens, output.queue_seconds = self.cached_tokens or 0, self.admitted_at - self.queued_at
             output.prompt_logprobs.extend(self.scores)
             self.started, self.scores = True, []
         if token in self.stop_tokens:

@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import threading
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -116,6 +117,14 @@ def usable_memory(device: "jax.Device") -> int:
     # On a GPU, the allocator has already taken its share of the card.
     share = float(os.environ[MEMORY_SHARE_VARIABLE]) if device.platform == "gpu" else 1
     return int((statistics["bytes_limit"] - statistics["bytes_in_use"]) / share)
+
+
+def memory_in_use(devices: Collection["jax.Device"]) -> tuple[int, int]:
+    """With the most that there could be."""
+    if any(device.platform == "cpu" for device in devices):
+        return psutil.Process().memory_info().rss, psutil.virtual_memory().total
+    statistics = [device.memory_stats() for device in devices]
+    return sum(it["bytes_in_use"] for it in statistics), sum(it["bytes_limit"] for it in statistics)
 
 
 def trim_host_memory() -> None:

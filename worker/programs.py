@@ -86,6 +86,10 @@ class Programs:
         """Every device has those of all ranks, so that one host can reply."""
         return self.grid.type((self.grid.ranks, size), jnp.int32)
 
+    def masks_type(self, size: int) -> Type:
+        """With several shards, each has whole groups of the vocabulary, and so whole bytes."""
+        return self.grid.type((size, -(-self.vocab_width // 8)), jnp.uint8, ("tokens", "vocab"))
+
     def compile(self, weights: list[Any], report: Callable[[int, int], None]) -> None:
         """`weights` are the parameters' types. Programs take only the arrays in them, which is quicker to pass."""
         arrays, self._weights_tree = jax.tree.flatten(weights)
@@ -131,6 +135,7 @@ class Programs:
         for size in sizes.batch_buckets if self.stage.last else ():
             logits, tokens = type_((size, self.vocab_width), jnp.float32, ("tokens", "vocab")), self.tokens_type(size)
             yield job("head", size, self._head, (weights, hidden, packed), logits)
+            yield job("mask", size, lambda _, *both: sampling.mask(*both), (logits, self.masks_type(size)), logits)
             for name, truncate in (("sample", False), ("sample_truncated", True)):
                 sample = functools.partial(self._sample, truncate)
                 yield job(name, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))

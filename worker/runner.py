@@ -5,6 +5,7 @@ ranks, though it prepares inputs only for its own.
 """
 
 import itertools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from ..protos.worker_pb2 import Logprobs, RankResult, RankStep, Sampling, SlotRe
 from .programs import Programs, State
 from .quantizing import Weight
 from .relay import Rehearsal, Relay
-from .sampling import slot_row
+from .sampling import mask_rows, slot_row
 from .sharding import Place, piece_shape
 
 Finish = Callable[[], list[RankResult]]
@@ -113,6 +114,7 @@ class Runner:
         ]:
             rank = RankStep(slots=range(rows), starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
             settings = Sampling(temperature=1, top_k=top_k, top_p=1, repetition_penalty=1, logprobs=0)
+            rank.masks[0] = zlib.compress(b"\x01")
             rank.resets.add(slot=0, sampling=settings)
             rank.tokens.extend([0] * tokens)  # Those beyond the spans are padding.
             self.dispatch(Step(ranks=[rank] * self._grid.ranks), Rehearsal(self._grid))()
@@ -159,13 +161,21 @@ class Runner:
         rows, kinds = max(map(len, needs)), set(itertools.chain(*needs))
         logits = self._programs["head", rows](self._weights, hidden, packed)
         sampler = "sample_truncated" if any(need.truncated for need in kinds) else "sample"
-        tokens, slots = self._programs[sampler, rows](logits, self.state.slots, packed)
+        tokens, slots = self._programs[sampler, rows](self._masked(ranks, rows, logits), self.state.slots, packed)
         self.state = self.state._replace(slots=slots)
         tokens.copy_to_host_async()
         if all(need.logprobs is None for need in kinds):
             return tokens, None
         alternatives = [[need.logprobs for need in rank] for rank in needs]
         return tokens, PendingLogprobs(self._programs["logprobs", rows](logits, tokens), alternatives)
+
+    def _masked(self, ranks: list[RankStep], rows: int, logits: Array) -> Array:
+        if not any(rank.masks for rank in ranks):
+            return logits
+        type_, shards = self._programs.masks_type(self._programs.bucket("mask", rows)), self._grid.shards
+        size, width = piece_shape(type_)
+        bits = {rank: np.hsplit(mask_rows(ranks[rank].masks, size, width * shards), shards) for rank in self._own_ranks}
+        return self._programs["mask", rows](logits, self._grid.put(type_, lambda place: bits[place.rank][place.shard]))
 
     def _score(self, ranks: list[RankStep], hidden: Array) -> list[PendingLogprobs]:
         """The prompts' log-probabilities, a batch of rows at a time so that the logits stay small."""

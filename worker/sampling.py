@@ -1,17 +1,19 @@
 """From logits to tokens, on the device, without sorting the vocabulary.
 
-The order is vLLM's: bias and `min_tokens`, penalties, temperature, min-p, top-k, top-p. Log-probabilities are
-the model's own, from before all of these. Each shard works on its own part of the vocabulary, and only sums
-and winners travel between them.
+The order is vLLM's: a grammar's mask, bias and `min_tokens`, penalties, temperature, min-p, top-k, top-p.
+Log-probabilities are the model's own, from before all of these. Each shard works on its own part of the vocabulary,
+and only sums and winners travel between them.
 """
 
+import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from ..config.cuts import VOCABULARY_GROUP as GROUP
 from ..config.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
@@ -19,6 +21,7 @@ from ..protos.worker_pb2 import SlotReset
 from . import shards
 
 FAILED = -1
+BARRED = -1e30  # Infinity would look like a fault of the model.
 IN_PROMPT, PER_OUTPUT = 1, 2
 
 
@@ -70,6 +73,19 @@ def slot_row(reset: SlotReset, vocab_size: int) -> Slots:
         first_stop_position=np.int32(reset.prompt_length + sampling.min_tokens),
         seen=seen,
     )
+
+
+def mask_rows(masks: Mapping[int, bytes], rows: int, width: int) -> np.ndarray:
+    """A step's masks as `width` bytes a row, on the host."""
+    bits = np.full((rows, width), 255, np.uint8)
+    for row, mask in masks.items():
+        bits[row] = np.frombuffer(zlib.decompress(mask)[:width].ljust(width, b"\0"), np.uint8)
+    return bits
+
+
+def mask(logits: Float[Array, "rows vocab"], bits: UInt8[Array, "rows bytes"]) -> Float[Array, "rows vocab"]:
+    allowed = jnp.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
+    return jnp.minimum(logits, jnp.where(allowed, jnp.inf, BARRED))
 
 
 def _grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups group"]:

@@ -27,7 +27,7 @@ from ..protos.channels import bind, join_address
 from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, WorkerInfo
 from . import compiles
 from .blocks import Blocks
-from .device import Peers, start_jax, trim_host_memory, usable_memory
+from .device import Peers, memory_in_use, start_jax, trim_host_memory, usable_memory
 from .lending import Lending
 from .loading import Loaded, Loader, files_needed
 from .models import build_model
@@ -130,6 +130,7 @@ class Startup:
             kernels=programs.choices + choices,
             compiles_before_ready=compiles.cache_misses() - misses,
         )
+        info.memory_bytes, info.memory_limit_bytes = memory_in_use(grid.places)
         ready = Ready(capacity=capacity, workers=[info], lenders=[lending.lender] if lending else [])
         return Started(runner, relay, lending, pulling, ready)
 

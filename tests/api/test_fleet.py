@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
 from podserve.scheduler import engine as engine_module
 from podserve.scheduler.pipeline import HostLostError
-from support import eventually
+from support import copy_checkpoint, eventually, load_tensors
 from support.servers import ThreadServer
-from support.simulated_fleet import CRASHER, World
+from support.simulated_fleet import CRASHER, LATE_CRASHER, World
 from support.simulated_worker import MIXES, alone
 
 
@@ -209,6 +211,82 @@ def test_a_request_that_always_crashes_its_worker_ends_and_its_batch_mates_finis
         assert all(mate.result() for mate in mates)
     assert sum(counts(server, "failures")) == 3
     eventually(server.idle)
+
+
+def test_a_request_that_crashes_only_its_decodes_ends_too(fleet):
+    server = fleet()
+    with pytest.raises(openai.APIError, match="while it ran alone"):
+        list(server.stream(prompt(0, 2), max_tokens=50, seed=LATE_CRASHER))
+    assert counts(server, "failures") == [3]
+
+
+def test_only_the_time_without_an_engine_counts_against_a_request(fleet):
+    server = fleet(engines=2, prefill_engines=1, recovery_seconds=0.2)
+    server.world.paused.add("decode")
+    rest = begun(server, prompt(0, 42), 9)
+    time.sleep(0.3)
+    next(it for it in server.members if it.engine.status().waiting).pipeline.fault = HostLostError("A host was lost.")
+    eventually(lambda: server.dispatcher.resumed)
+    server.world.paused.clear()
+    assert rest() == truth(prompt(0, 42), 9)
+
+
+def test_a_resumed_prompt_that_fits_no_prefill_engine_goes_to_a_decode_engine(fleet):
+    class SmallPrefill(World):
+        def __call__(self, settings, role):
+            self.blocks = 8 if role == "prefill" else 64
+            return super().__call__(settings, role)
+
+    server = fleet(SmallPrefill(), prefill_engines=2)
+    server.world.paused.add("decode")
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(check, server, prompt(0, 60))
+        eventually(lambda: server.members[0].engine.status().ranks[0].running)
+        server.members[0].pipeline.fault = HostLostError("A host was lost.")
+        eventually(lambda: server.dispatcher.resumed)
+        server.world.paused.clear()
+        answer.result()
+
+
+def test_a_submission_that_arrives_after_a_restart_gives_way_to_its_successor(fleet):
+    server, held = fleet(), []
+    (link,), (member,) = server.dispatcher.fleet.links, server.members
+    send, link.send = link.send, held.append
+
+    async def release():
+        link.send = send
+        for message in held:
+            send(message)
+
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(check, server, prompt(0, 5), 20)
+        eventually(lambda: held)
+        member.pipeline.fault = HostLostError("A host was lost.")
+        eventually(lambda: len(held) == 2)
+        server.call(release())
+        answer.result()
+    assert counts(server, "failures") == [1]
+
+
+def test_a_step_that_never_ends_is_a_fault(fleet, monkeypatch):
+    monkeypatch.setattr(engine_module, "STEP_SECONDS", 0.5)
+    server = fleet()
+    rest = begun(server, prompt(0, 9), 150)
+    eventually(lambda: server.dispatcher.resumed)
+    server.world.paused.clear()
+    assert rest() == truth(prompt(0, 9), 150)
+
+
+def test_weights_that_changed_under_their_name_are_told_apart(tmp_path):
+    settings = Settings(model=str(copy_checkpoint("llama", tmp_path)))
+    before, tensors = Checkpoint(settings).sample(), load_tensors(tmp_path / "model.safetensors")
+    assert Checkpoint(settings).sample() == before
+    trained = {name: -tensor if "mlp" in name else tensor for name, tensor in tensors.items()}
+    data = (tmp_path / "model.safetensors").read_bytes()
+    for name, tensor in tensors.items():
+        data = data.replace(tensor.tobytes(), trained[name].tobytes())
+    (tmp_path / "model.safetensors").write_bytes(data)
+    assert Checkpoint(settings).sample() != before
 
 
 def test_lost_hosts_are_no_strikes(fleet):

@@ -63,9 +63,9 @@ class Chaos:
         self._server, self._rng = server, random.Random(seed)
         server.openai.timeout = PATIENCE
         self._requests = [
-            {"prompt": self._rng.choices(range(5, VOCAB_SIZE), k=length), "temperature": temperature, "seed": length}
+            {"prompt": self._rng.choices(range(5, VOCAB_SIZE), k=length), "seed": length, **sampling}
             for length in (60, 3, 17, 41)
-            for temperature in (0, 1)
+            for sampling in ({"temperature": 0}, {"temperature": 1, "frequency_penalty": 0.5, "top_p": 0.9})
         ]
         self._open, self._frozen, self._stopping = {}, [], False
         self._truths = [self._ask(request)[0] for request in self._requests]
@@ -83,6 +83,9 @@ class Chaos:
         for user in self._users:
             user.result()
         self._wait(lambda: self._is_whole() and self._server.idle())
+        before = sum(engine["kv_bytes_received"] for engine in self._server.engines())
+        self._check(0)
+        assert sum(engine["kv_bytes_received"] for engine in self._server.engines()) > before
         eventually(lambda: not any(process.is_running() for process in self._frozen))
         assert not any(engine["compiles_after_ready"] for engine in self._server.engines())
 

@@ -9,6 +9,13 @@ from podserve.protos.worker_pb2 import Capacity, Leases, Lender, Pulled, Ready, 
 from support.simulated_worker import Device
 
 CRASHER = 77  # A step with this token crashes its worker.
+LATE_CRASHER = 78  # So does any decode with this seed.
+
+
+def _decodes_a_crasher(device, step):
+    fresh = {reset.slot for reset in step.resets}
+    decoded = (slot for slot, count in zip(step.slots, step.counts, strict=True) if count == 1 and slot not in fresh)
+    return any(device.resets[slot].sampling.seed == LATE_CRASHER for slot in decoded)
 
 
 class World:
@@ -74,7 +81,7 @@ class SimulatedPipeline:
         self._pulls += step.pulls
         if step.HasField("leases"):
             self.leases = step.leases
-        if any(CRASHER in rank.tokens for rank in step.ranks):
+        if any(CRASHER in rank.tokens for rank in step.ranks) or any(map(_decodes_a_crasher, self.devices, step.ranks)):
             raise ConnectionError("The worker failed.")
         result = StepResult(id=step.id)
         for device, rank in zip(self.devices, step.ranks, strict=False):

@@ -1,0 +1,65 @@
+"""The routes for operators."""
+
+import asyncio
+import io
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from google.protobuf.message import Message
+
+from ..config.limits import MAX_TRACE_SECONDS
+from .errors import RequestError
+from .frontend import Frontend
+from .guards import parse_json, read_body
+from .replies import Json
+
+
+def _plain(value: Any) -> Any:
+    """A message as JSON. Protobuf's own mapping would turn 64-bit counts into strings."""
+    if isinstance(value, Message):
+        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+    if isinstance(value, str | int | float):
+        return value
+    return dict(value) if hasattr(value, "items") else [_plain(item) for item in value]
+
+
+def _zipped(files: Mapping[str, bytes]) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def add_operations(public: APIRouter, guarded: APIRouter, frontend: Frontend) -> None:
+    """Only the routes of `guarded` demand the key."""
+    dispatcher, fleet = frontend.dispatcher, frontend.dispatcher.fleet
+
+    @guarded.get("/status")
+    async def status() -> Json:
+        engines = _plain(await fleet.statuses())
+        return {"model": frontend.name, "requests_resumed": dispatcher.resumed, "engines": engines}
+
+    @guarded.post("/profile")
+    async def profile(http: Request) -> Response:
+        body = parse_json(await read_body(http))
+        seconds = body.get("seconds") if isinstance(body, dict) else None
+        if not (isinstance(seconds, int | float) and 0 < seconds <= MAX_TRACE_SECONDS):
+            raise RequestError(f"This must be above 0 and at most {MAX_TRACE_SECONDS}.", "seconds")
+        if not (links := fleet.ready() + fleet.ready(prefill=True)):
+            raise fleet.unavailable()
+        traces = await asyncio.gather(*(link.trace(seconds) for link in links))
+        prefixes = [f"engine{index}-" for index in range(len(links))] if links[1:] else [""]
+        files = {
+            prefix + name: data for prefix, trace in zip(prefixes, traces, strict=True) for name, data in trace.items()
+        }
+        return Response(await asyncio.to_thread(_zipped, files), media_type="application/zip")
+
+    @public.get("/health")
+    async def health() -> Json:
+        if dispatcher.is_draining or not fleet.ready():
+            raise RequestError(
+                "The server is stopping." if dispatcher.is_draining else "No engine is ready.", status=503
+            )
+        return {"status": "ok"}

@@ -1,0 +1,1 @@
+"""Tool calls and reasoning, in the formats that models write them."""

@@ -30,9 +30,13 @@ class StopScanner:
     """Holds back text that may turn out to begin a stop string."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self.stopped = False
+        self.matched: str | None = None
         self._stops, self._keep_stop = stops, keep_stop
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, new: str, may_stop: bool = True) -> str:
         if not self._stops:
@@ -41,7 +45,7 @@ class StopScanner:
         found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), len(stop)) for stop in self._stops]
         if may_stop and (matches := [match for match in found if match[0] >= 0]):
             start, length = min(matches)
-            self.stopped, self._held = True, ""
+            self.matched, self._held = text[start : start + length], ""
             return text[: start + length * self._keep_stop]
         cut = min(_first_possible_start(text, stop) for stop in self._stops)
         self._held = text[cut:]

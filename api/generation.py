@@ -27,6 +27,11 @@ class Choice:
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output)
         self._decoded = 0
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the answer, if any did."""
+        return self._scanner.matched
+
     def add(self, output: Output) -> None:
         if not output.position:
             self.cached_tokens, self.prompt_logprobs = output.cached_tokens, list(output.prompt_logprobs)

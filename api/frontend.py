@@ -60,7 +60,7 @@ class Frontend:
             ends = config.get("eos_token_id")
             named += ends if isinstance(ends, list) else [ends]
         self._end_tokens = {token for token in named if token is not None and 0 <= token < self._vocab_size}
-        self._grammars = Grammars(self.tokenizer.as_json(), self._vocab_size, self._end_tokens)
+        self._grammars = Grammars(self.tokenizer.as_json(), self._end_tokens)
 
     def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
         """Slow for long texts, and safe to call from any thread."""

@@ -4,15 +4,19 @@ So a slow grammar delays no step, and its state outlives any engine.
 """
 
 import asyncio
+import functools
 import json
+import subprocess
+import sys
+import threading
 import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import pydantic_core
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from llguidance.gbnf_to_lark import any_to_lark
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..config.limits import MAX_GRAMMAR_CHARACTERS
@@ -21,11 +25,21 @@ from .errors import RequestError
 # With no bound, a model that is unsure may write white space until its tokens run out.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\n\t]{1,24}"}
 LIMITS = LLParserLimits(verbose_errors=False)
+TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
+
+_trials = threading.Semaphore(2)
 
 
 def json_rule(schema: dict[str, Any]) -> str:
     """The right side of a Lark rule for JSON that follows the schema."""
     return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})
+
+
+@functools.lru_cache(maxsize=256)
+def _try(grammar: str) -> dict[str, str]:
+    with _trials:
+        trial = subprocess.run(TRIAL, input=json.dumps(grammar), capture_output=True, text=True)
+    return json.loads(trial.stdout or '{"error": "It is too complex: use fewer or less deeply nested rules."}')
 
 
 def _schema(schema: Any) -> Any:
@@ -59,18 +73,21 @@ class StructuredOutputs(BaseModel):
         return RequestError(" ".join(problem.split())[:500], self._field)
 
     def lark(self) -> str:
-        if len(self.model_dump_json()) > MAX_GRAMMAR_CHARACTERS:
+        """It takes a tenth of a second or more for a new structure, so call it in a thread."""
+        if len(self.model_dump_json(exclude_none=True)) > MAX_GRAMMAR_CHARACTERS:
             raise self.error(f"A schema or a grammar may have {MAX_GRAMMAR_CHARACTERS} characters at most.")
+        if "error" in (verdict := _try(self._source())):
+            raise self.error(f"This cannot be enforced. {verdict['error']}")
+        return verdict["lark"]
+
+    def _source(self) -> str:
         if self.choice:
             return "start: " + " | ".join(map(json.dumps, self.choice))
         if self.regex is not None:
             return json.loads(LLMatcher.grammar_from_regex(self.regex))["grammars"][0]["lark_grammar"]
-        if self.grammar is None:
-            return "start: " + json_rule({"type": "object"} if self.json_schema is None else self.json_schema)
-        try:
-            return any_to_lark(self.grammar)
-        except Exception as error:
-            raise self.error(f"This is neither Lark nor GBNF: {error}") from None
+        if self.grammar is not None:
+            return self.grammar
+        return "start: " + json_rule({"type": "object"} if self.json_schema is None else self.json_schema)
 
 
 class Guide:
@@ -83,7 +100,7 @@ class Guide:
         """Of the tokens that may come next, in the form that `worker.proto` gives."""
         bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise self._structure.error(f"This cannot be enforced: {self._matcher.get_error()}")
+            raise self._structure.error(f"This cannot be enforced. {self._matcher.get_error()}")
         return zlib.compress(bits, 1)
 
     def advance(self, token: int, then: Callable[[bytes | RequestError], None]) -> None:
@@ -98,13 +115,13 @@ class Guide:
 
 
 class Grammars:
-    def __init__(self, tokenizer_json: str, vocab_size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer_json: str, end_tokens: Collection[int]) -> None:
         # Apart, so that new grammars do not hold up the answers under way.
         self._compiling = ThreadPoolExecutor(2, "podserve-grammar")
         self._following = ThreadPoolExecutor(4, "podserve-mask")
         self._can_end = bool(end_tokens)
         # It holds the GIL for as long as it takes, so it is done before there are streams.
-        self._tokenizer = self._compiling.submit(_read_tokenizer, tokenizer_json, vocab_size, sorted(end_tokens))
+        self._tokenizer = self._compiling.submit(LLTokenizer, tokenizer_json, eos_token=sorted(end_tokens))
 
     async def guides(self, structure: StructuredOutputs, count: int) -> tuple[list[Guide], bytes]:
         """With the mask of their first token."""
@@ -118,7 +135,3 @@ class Grammars:
         guides = [Guide(matcher, structure, self._following)]
         mask = guides[0].mask()
         return guides + [Guide(matcher.deep_copy(), structure, self._following) for _ in range(count - 1)], mask
-
-
-def _read_tokenizer(text: str, vocab_size: int, end_tokens: list[int]) -> LLTokenizer:
-    return LLTokenizer(text, n_vocab=vocab_size, eos_token=end_tokens)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ipaddress
 import json
 import shlex
 import signal
@@ -52,9 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # A closed terminal must release the hosts too.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), serving(settings) as server:
-        host = server.settings.host  # A cluster may already have chosen one.
-        if not server.api_key and host not in ("127.0.0.1", "localhost", "::1"):
-            console.print(f"Anyone who can reach {host} can use this server. Set --api-key.", style="bold red")
+        if warning := exposure(server.settings.host, server.api_key):  # A cluster may already have chosen the host.
+            console.print(warning, style="bold red")
         console.print(f"Logs: {server.logs}")
         console.print(f"Ready in {time.monotonic() - began:.0f} s at {server.url}", style="bold green")
         console.print(f"\n  {_curl_line(settings, server)}\n")
@@ -66,6 +66,14 @@ def run(arguments: argparse.Namespace) -> int:
         server.drain()
     console.print("Stopped.")
     return 0
+
+
+def exposure(host: str, key: str | None) -> str | None:
+    with contextlib.suppress(ValueError):
+        host = "localhost" if ipaddress.ip_address(host).is_loopback else host
+    if key or host == "localhost":
+        return None
+    return f"WARNING: there is no API key, so anyone who can reach {host} can use this server. Set --api-key."
 
 
 def _curl_line(settings: Settings, server: Server) -> str:

@@ -112,6 +112,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     settings = parse_settings(args)
     if settings.api_key:
         raise SetupError(f"Serve shows an application's arguments to anyone. Put the key in ${API_KEY_VARIABLE}.")
+    if not settings.key:
+        log.warning("Without $%s, anyone who can reach Serve's port can use this server.", API_KEY_VARIABLE)
     for name in sorted(settings.model_fields_set.intersection(SERVE_DECIDES)):
         log.warning("%s has no effect here: Serve's own configuration decides it.", flag(name))
     return application(settings)

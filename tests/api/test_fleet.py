@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -325,7 +324,7 @@ def test_a_draining_server_refuses_new_requests_and_ends_those_that_outlast_it(f
 
 @pytest.mark.parametrize(("seed", "pools"), list(enumerate(MIXES)))
 def test_under_random_faults_and_scarce_blocks_every_answer_is_whole(fleet, seed, pools):
-    rng, done = random.Random(seed), threading.Event()
+    rng = random.Random(seed)
     layout = {"data_parallel_size": 1 + seed % 2, "prefill_pipeline_parallel_size": 1 + seed % 3}
     server = fleet(World(pools, blocks=26, seed=seed), engines=2, prefill_engines=2, **layout)
     cases = [
@@ -333,21 +332,14 @@ def test_under_random_faults_and_scarce_blocks_every_answer_is_whole(fleet, seed
         for n in range(60)
     ]
 
-    def disturb():
-        while not done.wait(0.06):
-            rng.choice(server.members).pipeline.fault = HostLostError("A host was lost.")
-
     def ask(case):
         if len(case[0]) % 7:
             return check(server, *case)
         with server.send_and_hold(prompt=case[0], max_tokens=30, ignore_eos=True):
             return time.sleep(0.02)
 
-    with ThreadPoolExecutor(13) as threads:
-        threads.submit(disturb)
-        try:
-            list(threads.map(ask, cases))
-        finally:
-            done.set()
+    server.world.fault_rate = 0.03
+    with ThreadPoolExecutor(12) as threads:
+        list(threads.map(ask, cases))
     assert server.dispatcher.resumed
     eventually(lambda: server.all_ready() and server.idle() and not server.dispatcher.tickets)

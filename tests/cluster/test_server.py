@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from podserve.cli.main import run
+from podserve.cli.serve import exposure
 from podserve.protos.worker_pb2 import Offers
 from podserve.protos.worker_pb2_grpc import WorkerStub
 from support import DATA, PODSERVE, SMOLLM2, TOLERANCE, copy_checkpoint, eventually, expected, free_port, read_lines
@@ -85,6 +86,11 @@ def test_status_and_models(server, checkpoints):
     assert (rank["blocks_total"], worker["stage"], worker["host"], worker["layers"]) == (34, 0, 0, [0, 2])
     assert worker["weight_bytes"] == 2 * worker["bytes_read"]  # stored as bfloat16, served as float32
     assert 0.9 < worker["bytes_read"] / (checkpoints["llama"] / "model.safetensors").stat().st_size < 1
+
+
+def test_a_grammar_compiles_inside_a_replica(server):
+    reply = server.complete(extra_body={"structured_outputs": {"choice": ["north", "south"]}})
+    assert reply.choices[0].text in ("north", "south")
 
 
 def test_errors_keep_their_shape_through_the_proxy(server):
@@ -229,6 +235,12 @@ def test_smollm2_answers_as_transformers_does_over_two_stages_of_two_shards(smal
 def test_a_bad_placement_gets_one_line_before_ray_starts(flags, said, checkpoints, capsys):
     assert run(["serve", str(checkpoints["llama"]), "--port", str(free_port()), *flags.split()]) == 1
     assert said in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_only_an_open_host_without_a_key_gets_a_warning():
+    hosts = ["127.0.0.2", "::1", "localhost", "0.0.0.0", "::", "head.example"]
+    assert [bool(exposure(host, None)) for host in hosts] == [False] * 3 + [True] * 3
+    assert not exposure("0.0.0.0", "key")
 
 
 def test_a_busy_port_is_reported_before_the_model_is_touched():

@@ -162,7 +162,7 @@ class ThreadServer(Server):
         ]
         self.frontend = Frontend(self.settings)
         self.dispatcher, self.pipeline = self.frontend.dispatcher, self.members[0].pipeline
-        config = uvicorn.Config(make_app(self.frontend, KEY), port=self.port, log_level="warning")
+        config = uvicorn.Config(make_app(self.frontend, KEY), port=self.port, lifespan="off", log_level="warning")
         self._web = uvicorn.Server(config)
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
 

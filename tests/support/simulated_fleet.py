@@ -6,6 +6,7 @@ import random
 from collections import deque
 
 from podserve.protos.worker_pb2 import Capacity, Leases, Lender, Pulled, Ready, StepResult
+from podserve.scheduler.pipeline import HostLostError
 from support.simulated_worker import Device
 
 CRASHER = 77  # A step with this token crashes its worker.
@@ -26,6 +27,7 @@ class World:
         self.pipelines, self.errors = {}, []
         self.paused = set()  # roles whose steps wait, and "pulls"
         self.can_start = True
+        self.fault_rate = 0  # the chance that a host is lost at a step, in any engine
         self._addresses = map(str, itertools.count())
 
     def __call__(self, settings, role):
@@ -78,6 +80,9 @@ class SimulatedPipeline:
         self.fault = self.fault or ConnectionError("It is closed.")
 
     def _run(self, step):
+        if (rng := self._world.rng).random() < self._world.fault_rate:
+            alive = [pipeline for pipeline in self._world.pipelines.values() if not pipeline.fault]
+            rng.choice(alive).fault = HostLostError("A host was lost.")
         self._pulls += step.pulls
         if step.HasField("leases"):
             self.leases = step.leases

@@ -1,13 +1,16 @@
 """A model of the workers that knows what every place in the cache holds, for tests of the scheduler."""
 
 import math
+import zlib
 
 VOCAB, POISON = 5, 99
 MIXES = ["full", "window", "state", "full window", "full state", "window state", "full window state"]
 
 
-def next_token(context, seed):
-    return -1 if POISON in context else hash((*context, seed)) % VOCAB
+def next_token(context, seed, mask=None):
+    bits = mask and int.from_bytes(zlib.decompress(mask), "little")
+    allowed = [token for token in range(bits.bit_length()) if bits >> token & 1] if mask else range(VOCAB)
+    return -1 if POISON in context else allowed[hash((*context, seed)) % len(allowed)]
 
 
 def score(context):
@@ -87,9 +90,10 @@ class Device:
             for length, target in enumerate(scored.targets, start + scored.first + 1):
                 logprob = score((*contexts[scored.span][:length], target))
                 result.scores.add(logprob=math.nan if nans[scored.span] else logprob)
-        for span in step.sampled:
+        for row, span in enumerate(step.sampled):
             slot = step.slots[span]
-            self.last[slot] = -1 if nans[span] else next_token(contexts[span], self.resets[slot].sampling.seed)
+            seed, mask = self.resets[slot].sampling.seed, step.masks.get(row)
+            self.last[slot] = -1 if nans[span] else next_token(contexts[span], seed, mask)
             result.tokens.append(self.last[slot])
         return {("full", block) for slot in step.slots for block in self.tables[slot].get("full", {}).values()}
 

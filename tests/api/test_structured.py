@@ -1,0 +1,157 @@
+"""Structured output, judged by jsonschema and by Python's regular expressions."""
+
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from podserve.api.grammars import Guide
+from support import eventually
+from support.servers import ThreadServer
+from support.simulated_fleet import World
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"size": {"type": "integer", "minimum": 0, "maximum": 99}, "tags": {"$ref": "#/$defs/tags"}},
+    "required": ["size", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tags": {"type": "array", "items": {"enum": ["é", None]}, "maxItems": 2}},
+}
+REGEX = r"(ab|語){3,9}/\d{2}"
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {}}}
+
+
+def ask(server, structure, seed=0, prompt="a", **options):
+    extra = {"structured_outputs": structure}
+    reply = server.complete(prompt, max_tokens=100, seed=seed, extra_body=extra, **options)
+    assert {choice.finish_reason for choice in reply.choices} == {"stop"}
+    return [choice.text for choice in reply.choices]
+
+
+def without_white_space(server):
+    """A random model would spend its tokens on it."""
+    return {token: -100 for token, raw in enumerate(server.frontend.tokenizer.token_bytes) if raw.isspace()}
+
+
+def test_a_response_format_follows_its_schema(real):
+    form = {"type": "json_schema", "json_schema": {"name": "any", "schema": SCHEMA}}
+    reply = real.chat(response_format=form, n=4, seed=0, logit_bias=without_white_space(real))
+    for choice in reply.choices:
+        jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+    assert len({choice.message.content for choice in reply.choices}) > 1
+
+
+def test_the_sdk_parses_its_own_model_and_any_object(real):
+    class Answer(pydantic.BaseModel):
+        sure: bool
+
+    options = {"model": "model", "messages": [{"role": "user", "content": "a"}], "seed": 0}
+    bias = without_white_space(real)
+    reply = real.openai.chat.completions.parse(response_format=Answer, logit_bias=bias, **options)
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+    (closing,) = real.frontend.tokenizer.encode("}", add_special_tokens=False)
+    reply = real.chat(response_format={"type": "json_object"}, logit_bias=bias | {closing: 100})
+    assert json.loads(reply.choices[0].message.content) == {}
+
+
+@pytest.mark.parametrize(
+    ("structure", "pattern"),
+    [
+        ({"regex": REGEX}, REGEX),
+        ({"choice": ['say "no"', "ñ🦊", "yes"]}, 'say "no"|ñ🦊|yes'),
+        ({"grammar": 'root ::= "x" pair pair\npair ::= [0-3] ","'}, "x([0-3],){2}"),
+        ({"grammar": 'start: "x" PAIR PAIR\nPAIR: /[0-3],/'}, "x([0-3],){2}"),
+        ({"json": '{"enum": [1, "b"]}'}, '1|"b"'),
+    ],
+)
+def test_each_kind_of_structure_holds(real, structure, pattern):
+    assert all(re.fullmatch(pattern, text) for text in ask(real, structure, n=3, top_p=0.5))
+
+
+def test_a_greedy_choice_is_the_models_best_and_its_logprobs_are_unmasked(real):
+    options = {"prompt": [9, 8], "temperature": 0, "max_tokens": 1, "logprobs": 20}
+    top = real.complete(**options).choices[0].logprobs.top_logprobs[0]
+    _, second, third, *_ = (text for text in top if re.fullmatch("[!-~]", text))
+    (choice,) = real.complete(**options, extra_body={"structured_outputs": {"choice": [third, second]}}).choices
+    assert (choice.text, choice.logprobs.token_logprobs[0]) == (second, pytest.approx(top[second], abs=1e-5))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tensor_parallel_size": 2, "data_parallel_size": 2, "hosts_per_stage": 2},
+        {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "prefill_engines": 1},
+    ],
+    ids=["hosts", "stages"],
+)
+def test_every_layout_gives_the_same_answers(real, checkpoints, small, layout):
+    options = {"structure": {"regex": "[a-z ]{8}語"}, "prompt": list(range(5, 30)), "n": 6}
+    with ThreadServer(checkpoints["llama"], **small, **layout) as server:
+        assert ask(server, **options) == ask(real, **options)
+        assert server.engine()["compiles_after_ready"] == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "param", "said"),
+    [
+        ({"structured_outputs": {"json": {"type": "thing"}}}, "structured_outputs", "cannot be enforced"),
+        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "structured_outputs", "uniqueItems"),
+        ({"structured_outputs": {"json": CHAIN}}, "structured_outputs", "too complex"),
+        ({"structured_outputs": {"choice": ["a" * 2**18]}}, "structured_outputs", "at most"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs", "regex"),
+        ({"structured_outputs": {"grammar": "what?"}}, "structured_outputs", "neither"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
+        ({"structured_outputs": {"regex": "a"}, "min_tokens": 1}, "min_tokens", "where an answer ends"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": 1}}}}, "response_format", "not"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_structure_gets_400(scripted, body, param, said, stream):
+    with pytest.raises(openai.BadRequestError, match=said) as refusal:
+        scripted.complete(stream=stream, extra_body=body)
+    assert refusal.value.param == param
+
+
+def test_a_slow_grammar_holds_up_no_other_request(checkpoints, monkeypatch):
+    stuck, go_on, mask = threading.Event(), threading.Event(), Guide.mask
+
+    def slow(guide):
+        if threading.current_thread().name.startswith("podserve-mask"):
+            stuck.set()
+            go_on.wait(60)
+        return mask(guide)
+
+    monkeypatch.setattr(Guide, "mask", slow)
+    with ThreadServer(checkpoints["llama"], World(), True) as server, ThreadPoolExecutor(1) as thread:
+        guided = thread.submit(ask, server, {"regex": REGEX})
+        assert stuck.wait(60)
+        assert len(list(server.stream([5], max_tokens=30))) == 30 and not guided.done()
+        go_on.set()
+        assert re.fullmatch(REGEX, guided.result()[0])
+
+
+@pytest.mark.parametrize(("pools", "stages"), [("full", 1), ("full window state", 2)])
+def test_structures_outlive_faults_preemption_and_hand_overs(checkpoints, pools, stages):
+    world = World(pools, blocks=40)
+    layout = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": stages, "data_parallel_size": 3 - stages}
+
+    def answer(seed):
+        if seed % 3:
+            return ask(server, {"regex": REGEX}, seed, [5 + seed] * (1 + 2 * seed), n=2)
+        return list(server.stream([5 + seed], max_tokens=40, seed=seed))
+
+    with ThreadServer(checkpoints["llama"], world, True, **layout) as server, ThreadPoolExecutor(12) as threads:
+        alone = list(map(answer, range(24)))
+        world.fault_rate = 0.03
+        assert list(threads.map(answer, range(24))) == alone
+        assert all(re.fullmatch(REGEX, text) for texts in alone[1::3] for text in texts)
+        assert server.dispatcher.resumed and not world.errors
+        eventually(lambda: server.all_ready() and server.idle())

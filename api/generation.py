@@ -9,8 +9,9 @@ from .detokenizer import Detokenizer, StopScanner
 from .dispatcher import Dispatcher
 from .errors import RequestError
 from .grammars import Guide
+from .metrics import Meter
 from .params import SamplingParams
-from .tickets import Listener, Ticket
+from .tickets import Ticket
 
 
 class Choice:
@@ -68,17 +69,26 @@ class Generation:
         self.changed, self.ended = asyncio.Event(), asyncio.Event()
         self._dispatcher, self._guides = dispatcher, guides
         self._unfinished = len(choices)
+        self._meters: list[Meter] = []
 
     async def start(self) -> None:
-        tickets = [Ticket(choice.request, self._listener(choice)) for choice in self.choices]
+        metrics = self._dispatcher.metrics
+        self._meters = [Meter(metrics, len(choice.request.prompt)) for choice in self.choices]
+        tickets = list(map(self._ticket, self.choices, self._meters))
         if self._guides:
             guides, mask = await self._guides()
             for ticket, guide in zip(tickets, guides, strict=True):
                 ticket.guide, ticket.request.guided, ticket.request.mask = guide, True, mask
-        await self._dispatcher.submit(tickets)
+        try:
+            await self._dispatcher.submit(tickets)
+        except RequestError as error:
+            metrics.rejected.inc(error.status == 429)
+            raise
 
     def close(self) -> None:
         self._dispatcher.cancel([choice.request.id for choice in self.choices])
+        for meter in self._meters:
+            meter.end("error" if self.error else "abort")
 
     async def run(self) -> None:
         """Start, and wait for the end."""
@@ -90,7 +100,7 @@ class Generation:
         if self.error:
             raise self.error
 
-    def _listener(self, choice: Choice) -> Listener:
+    def _ticket(self, choice: Choice, meter: Meter) -> Ticket:
         def listen(output: Output | RequestError) -> None:
             self.changed.set()
             if isinstance(output, RequestError):
@@ -99,10 +109,12 @@ class Generation:
                 self.ended.set()
                 return
             choice.add(output)
+            meter.add(output)
             if choice.finish_reason:
+                meter.end(choice.finish_reason)
                 self._dispatcher.cancel([output.id])  # The engine knows nothing of stop strings.
                 self._unfinished -= 1
                 if not self._unfinished:
                     self.ended.set()
 
-        return listen
+        return Ticket(choice.request, listen)

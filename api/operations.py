@@ -1,19 +1,27 @@
 """The routes for operators."""
 
 import asyncio
+import base64
+import hashlib
 import io
+import re
 import zipfile
 from collections.abc import Mapping
+from importlib import resources
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
 from google.protobuf.message import Message
 
 from ..config.limits import MAX_TRACE_SECONDS
 from .errors import RequestError
+from .fleet_metrics import FleetMetrics
 from .frontend import Frontend
 from .guards import parse_json, read_body
 from .replies import Json
+
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def _plain(value: Any) -> Any:
@@ -32,9 +40,28 @@ def _zipped(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
+def _policy(page: str) -> str:
+    """Only the page's own script and style may run, they may reach only this server, and no text can become markup."""
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "require-trusted-types-for 'script'"]
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
+        rules.append(f"{tag}-src 'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'")
+    return "; ".join([*rules, "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"])
+
+
 def add_operations(public: APIRouter, guarded: APIRouter, frontend: Frontend) -> None:
     """Only the routes of `guarded` demand the key."""
     dispatcher, fleet = frontend.dispatcher, frontend.dispatcher.fleet
+    fleet_metrics = FleetMetrics(dispatcher, frontend.name)
+    page = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    page_headers = {"Content-Security-Policy": _policy(page), "Cache-Control": "no-cache"}
+
+    @public.get("/")
+    async def index() -> Response:
+        return HTMLResponse(page, headers=page_headers)
+
+    @guarded.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await fleet_metrics.scrape(), media_type=PROMETHEUS_TEXT)
 
     @guarded.get("/status")
     async def status() -> Json:

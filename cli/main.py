@@ -9,7 +9,7 @@ import traceback
 
 from ..api.errors import RequestError
 from ..config.errors import SetupError
-from . import bench, generate, plan, profile, serve
+from . import bench, chat, generate, plan, profile, serve, status
 from .options import Parser
 from .progress import console
 
@@ -17,7 +17,7 @@ from .progress import console
 def run(words: list[str]) -> int:
     parser = Parser(prog="podserve", description="Serve large language models through the OpenAI API.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, generate, plan, bench, profile):
+    for module in (serve, generate, chat, status, plan, bench, profile):
         module.register(commands)
     try:
         arguments = parser.parse_args(words)

@@ -2,15 +2,17 @@
 
 import argparse
 import json
-from concurrent.futures import as_completed
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
-from ..api.errors import RequestError
+from pydantic import ValidationError
+
+from ..api.guards import parse_json
 from ..config.errors import SetupError
 from ..config.settings import Settings, flag
+from .batch import answer_file
 from .options import add_settings, read_settings
-from .progress import Phases, console
+from .progress import Phases
 
 if TYPE_CHECKING:
     from ..cluster.local import LocalEngine
@@ -23,8 +25,8 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("generate", help=summary, description=summary)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="Print the continuation of this text.")
-    source.add_argument("--input", metavar="IN.jsonl", help="One body of a completion or chat request a line.")
-    parser.add_argument("--output", metavar="OUT.jsonl", help="A new file, for the results of --input.")
+    source.add_argument("--input", metavar="IN.jsonl", help="A request's body, or an OpenAI batch line, on each line.")
+    parser.add_argument("--output", metavar="OUT.jsonl", help="For the results. The same command resumes it.")
     parser.add_argument("--chat", action="store_true", help="Send --prompt as a user's message.")
     for name, kind in SAMPLING_FLAGS.items():
         parser.add_argument(flag(name), type=kind, metavar="N", help=f"The default of a request's {name}.")
@@ -34,29 +36,19 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
-    defaults = {name: getattr(arguments, name) for name in SAMPLING_FLAGS}
+    defaults = {name: value for name in SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
+    _check(defaults)
     if (arguments.input is None) != (arguments.output is None):
         raise SetupError("--input and --output go together.")
-    if arguments.input is None:
-        chat = {"messages": [{"role": "user", "content": arguments.prompt}]}
-        body = json.dumps(chat if arguments.chat else {"prompt": arguments.prompt})
-        reply = start_local_engine(settings).answer(body, defaults).result()
-        print(reply["choices"][0]["message"]["content"] if arguments.chat else reply["choices"][0]["text"])
-        return 0
-
-    output = Path(arguments.output)
-    try:
-        raw = Path(arguments.input).read_bytes()
-        lines = raw.decode(json.detect_encoding(raw)).split("\n")
-        if output.exists() and output.stat().st_size:
-            raise SetupError(f"{output} already holds something. Remove it, or choose another --output.")
-        file = output.open("w", encoding="utf-8")
-    except OSError as error:
-        raise SetupError(f"Cannot open {error.filename}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise SetupError(f"{arguments.input} is not UTF-8 or UTF-16 text: {error}.") from None
-    with file:
-        return 1 if _answer_lines(start_local_engine(settings), lines, defaults, file) else 0
+    if arguments.input is not None:
+        if arguments.chat:
+            raise SetupError("--chat goes with --prompt. In a file, give each line messages instead of a prompt.")
+        return answer_file(Path(arguments.input), Path(arguments.output), settings, defaults, start_local_engine)
+    chat = {"messages": [{"role": "user", "content": arguments.prompt}]}
+    body = parse_json(json.dumps(chat if arguments.chat else {"prompt": arguments.prompt}))  # It may be bad Unicode.
+    (choice,) = start_local_engine(settings).answer(body, arguments.chat, defaults).result()["choices"]
+    print(choice["message"]["content"] or "" if arguments.chat else choice["text"])
+    return 0
 
 
 def start_local_engine(settings: Settings) -> "LocalEngine":
@@ -66,17 +58,12 @@ def start_local_engine(settings: Settings) -> "LocalEngine":
         return LocalEngine(settings, phases.follow)
 
 
-def _answer_lines(engine: "LocalEngine", lines: list[str], defaults: dict[str, Any], file: TextIO) -> int:
-    """Write each result as it finishes. Returns the number of lines that failed."""
-    numbers = {engine.answer(line, defaults): number for number, line in enumerate(lines, 1) if line.strip()}
-    failures = 0
-    with Phases() as phases:
-        for done, future in enumerate(as_completed(numbers), 1):
-            try:
-                result = {"response": future.result()}
-            except RequestError as error:
-                console.print(f"Line {numbers[future]}: {error}", style="red")
-                result, failures = error.body(), failures + 1
-            print(json.dumps({"line": numbers[future], **result}, ensure_ascii=False), file=file, flush=True)
-            phases.show("answering", done, len(numbers))
-    return failures
+def _check(defaults: dict[str, Any]) -> None:
+    """Now, and not for every line once the model has loaded."""
+    from ..api.params import SamplingParams
+
+    try:
+        SamplingParams(**defaults)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"{flag(str(problem['loc'][0]))}: {problem['msg']}.") from None

@@ -1,9 +1,9 @@
-"""Start-up progress on standard error: bars on a terminal, and plain lines in a log."""
+"""Progress on standard error: bars on a terminal, and plain lines in a log."""
 
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from ..cluster.report import describe_state
 from ..protos.engine_pb2 import EngineStatus
@@ -21,7 +21,9 @@ LABELS = {
 
 class Phases:
     def __init__(self) -> None:
+        columns: tuple[ProgressColumn, ...]
         columns = TextColumn("{task.description:<20}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+        columns += (TextColumn("{task.fields[note]}"),)
         self._bars = Progress(*columns, console=console, redirect_stderr=False, disable=not console.is_terminal)
         self._tasks: dict[str, TaskID] = {}
         self._last_line = ""
@@ -42,13 +44,13 @@ class Phases:
             self._last_line = line
         self.show(engine.progress.phase, engine.progress.done, engine.progress.total)
 
-    def show(self, phase: str, done: int = 0, total: int = 0) -> None:
+    def show(self, phase: str, done: int = 0, total: int = 0, note: str = "") -> None:
         if not phase:
             return
         if phase not in self._tasks:
             self._finish_all()
-            self._tasks[phase] = self._bars.add_task(LABELS[phase], total=None)
-        self._bars.update(self._tasks[phase], completed=done, total=total or None)
+            self._tasks[phase] = self._bars.add_task(LABELS[phase], total=None, note=note)
+        self._bars.update(self._tasks[phase], completed=done, total=total or None, note=note)
         line = LABELS[phase] + (f": {4 * done // total * 25}%" if total else "")
         if not console.is_terminal and line != self._last_line:
             console.print(line)

@@ -7,10 +7,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from ..api.errors import RequestError
 from ..api.frontend import Frontend
 from ..api.generation import Generation
-from ..api.guards import parse_json
 from ..api.replies import Json
 from ..api.requests import open_chat, open_completion
 from ..config.checkpoint import Checkpoint
@@ -64,15 +62,14 @@ class LocalEngine:
 
         return self.call(run())
 
-    def answer(self, text: str, defaults: Mapping[str, Any]) -> Future[Json]:
-        """What the server would reply to this JSON, the body of a chat or a completion request."""
+    def answer(self, body: Json, chat: bool, defaults: Mapping[str, Any]) -> Future[Json]:
+        """What the server would reply to this body of a chat or a completion request."""
 
         async def run() -> Json:
+            given = {name: value for name, value in body.items() if value is not None}
             async with self._turns:
-                if not isinstance(body := parse_json(text), dict):
-                    raise RequestError("This must be a JSON object, with a prompt or messages.")
-                opener = open_chat if "messages" in body else open_completion
-                reply = await opener(self.frontend, {**defaults, **body, "stream": False})
+                opener = open_chat if chat else open_completion
+                reply = await opener(self.frontend, {**defaults, **given, "stream": False})
                 await reply.generation.run()
             return reply.whole()
 

@@ -30,6 +30,23 @@ def test_flags_override_a_settings_file(tmp_path, encoding):
     assert (settings.model, settings.max_model_len, settings.port, settings.revision) == ("m", 5, 2, "2024")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_settings_file_is_read_as_people_save_it(tmp_path, encoding, newline):
+    lines = ["\ufeff# ñ語🦊", "", "model: modèle  ", "  ", "chat-template: |", "  a", "", "  b", "port: 1"]
+    (tmp_path / "s.yaml").write_bytes(newline.join(lines).encode(encoding))
+    settings = settings_from("--config", tmp_path / "s.yaml")
+    assert (settings.model, settings.chat_template, settings.port) == ("modèle", "a\n\nb\n", 1)
+
+
+@pytest.mark.parametrize("content", [b"model: caf\xe9", b"model: [", b"- model", b"model m"])
+def test_a_bad_settings_file_gets_one_line_with_its_name(tmp_path, content, capsys):
+    (tmp_path / "s.yaml").write_bytes(content)
+    assert run(["serve", "--config", str(tmp_path / "s.yaml")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "s.yaml" in line
+
+
 def test_a_vllm_flag_with_no_effect_gets_a_notice(caplog):
     assert settings_from("m", "--disable-log-requests", "--swap-space", 4) == settings_from("m")
     assert "--disable-log-requests has no effect" in caplog.text
@@ -45,6 +62,9 @@ def test_a_vllm_flag_with_no_effect_gets_a_notice(caplog):
         ("serve m --config missing.yaml", "Cannot read missing.yaml"),
         ("generate m --input in.jsonl", "--input and --output go together"),
         ("generate m --input missing.jsonl --output out.jsonl", "Cannot open missing.jsonl"),
+        ("generate m --input in.jsonl --output out.jsonl --chat", "--chat goes with --prompt"),
+        ("generate m --input /dev/null --output missing/out.jsonl", "Cannot write missing/out.jsonl"),
+        ("generate m --prompt a --top-p 3", "--top-p: "),
         ("bench step m --users 1 2 --input-len 1 2 3", "1 or 3 values"),
         ("bench step m --users 0", "not a positive"),
         ('bench step m --sampling {"top_p":3}', "top_p"),

@@ -14,6 +14,7 @@ import secrets
 import signal
 import statistics
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,7 +25,8 @@ import psutil
 from support import VOCAB_SIZE, copy_checkpoint, engine_settings, eventually
 from support.servers import ProcessServer
 
-FLEET = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": 2, "num_blocks": 80}
+FLEET = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": 2, "prefill_pipeline_parallel_size": 1}
+SIZES = {"num_blocks": 80, "max_num_batched_tokens": 4}
 USERS, TOKENS, PATIENCE = 4, 40, 600
 OVERLAP = 0.25  # the share of faults that do not wait for the fleet to be whole again
 
@@ -40,11 +42,11 @@ class Fault(NamedTuple):
         return f"{self.signal.name} for a {self.role} {victim}{' in mid-transfer' * self.in_transfer}"
 
 
-FAULTS = list(
-    itertools.starmap(
-        Fault, itertools.product((signal.SIGKILL, signal.SIGSTOP), ("decode", "prefill"), (0, 1, None), (False, True))
-    )
-)
+VICTIMS = [("decode", 0), ("decode", 1), ("decode", None), ("prefill", 0), ("prefill", None)]
+FAULTS = [
+    Fault(number, *victim, in_transfer)
+    for number, victim, in_transfer in itertools.product((signal.SIGKILL, signal.SIGSTOP), VICTIMS, (False, True))
+]
 
 
 def draw_faults(rng, count):
@@ -54,7 +56,7 @@ def draw_faults(rng, count):
 
 def start_fleet(folder, compile_cache):
     return ProcessServer(
-        copy_checkpoint("llama", folder / "model"), folder / "log", **engine_settings(compile_cache) | FLEET
+        copy_checkpoint("llama", folder / "model"), folder / "log", **engine_settings(compile_cache) | SIZES | FLEET
     )
 
 
@@ -68,6 +70,7 @@ class Chaos:
             for sampling in ({"temperature": 0}, {"temperature": 1, "frequency_penalty": 0.5, "top_p": 0.9})
         ]
         self._open, self._frozen, self._stopping = {}, [], False
+        self._in_fault = threading.Event()
         self._truths = [self._ask(request)[0] for request in self._requests]
         self.answers, self.pauses = 0, collections.defaultdict(list)
 
@@ -80,6 +83,7 @@ class Chaos:
                     tell(f"{fault}: a pause of {self._inflict(fault):.2f} s")
             finally:
                 self._stopping = True
+                self._in_fault.set()
         for user in self._users:
             user.result()
         self._wait(lambda: self._is_whole() and self._server.idle())
@@ -108,7 +112,8 @@ class Chaos:
     def _use(self, rng):
         while not self._stopping:
             self._check(rng.randrange(len(self._requests)))
-            time.sleep(rng.random())  # It leaves time for engines to start.
+            time.sleep(rng.random())
+            self._in_fault.wait(20 * rng.random())  # Between faults, this leaves the CPU to engines that start.
 
     def _wait(self, condition):
         def look():
@@ -136,6 +141,7 @@ class Chaos:
         if self._rng.random() > OVERLAP:
             self._wait(self._is_whole)
         self._wait(lambda: all(map(self._ready, ("decode", "prefill") if fault.in_transfer else [fault.role])))
+        self._in_fault.set()
         has_spare = len(self._ready("decode")) > (fault.role == "decode")
         with self._holding_a_transfer() if fault.in_transfer else self._holding_a_stream() as extra:
             engine = max(self._ready(fault.role), key=lambda it: (it["waiting"], it["ranks"][0]["blocks_in_use"]))
@@ -144,6 +150,7 @@ class Chaos:
             victim.send_signal(fault.signal)
             self._frozen += [victim] * (fault.signal == signal.SIGSTOP)
         self._wait(lambda: extra.done() and streams.keys().isdisjoint(self._open.copy()))
+        self._in_fault.clear()
         extra.result()
         gaps = (end - max(start, moment) for times in streams.values() for start, end in itertools.pairwise(times))
         pause = max(gaps, default=0)
@@ -152,9 +159,9 @@ class Chaos:
 
     @contextlib.contextmanager
     def _holding_a_stream(self):
-        """So that no fault meets an idle server."""
+        """So that the fault meets an answer that has begun."""
         extra = self._threads.submit(self._check, 1)
-        eventually(lambda: extra.done() or self._open)
+        eventually(lambda: extra.done() or any(times[1:] for times in self._open.copy().values()), PATIENCE)
         yield extra
 
     @contextlib.contextmanager

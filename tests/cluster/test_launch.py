@@ -200,6 +200,7 @@ def test_the_existing_hosts_are_set_up_like_the_pods():
 
 def test_no_file_in_deploy_escapes_these_tests():
     checked = {*EXAMPLES, "existing-hosts.yaml", "Dockerfile", "install.sh", "activate.sh"}
+    checked.add("monitoring")  # by tests/api/test_metrics.py
     assert {path.name for path in DEPLOY.iterdir()} == checked
     for path in DEPLOY.glob("*.sh"):
         assert bash(path.read_text(), "-n").returncode == 0

@@ -1,0 +1,97 @@
+"""Start `podserve serve`, open waves of streams at once, and print each process's resident memory after each wave.
+
+Other flags go to the server. It fails if a stream neither completes nor gets 429.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import resource
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import aiohttp
+import psutil
+
+SETTLE_SECONDS = 10  # Ray frees what a finished request held a little later.
+
+
+async def stream(session: aiohttp.ClientSession, seed: int, tokens: int) -> str:
+    prompt = random.Random(seed).choices(range(5, 200), k=16)
+    body = {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True, "return_token_ids": True}
+    try:
+        async with session.post("/v1/completions", json=body) as response:
+            text = await response.text()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        return type(error).__name__
+    if response.status != 200:
+        return str(response.status)
+    events = [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line.startswith("data: {")]
+    received = sum(len(choice["token_ids"]) for event in events for choice in event.get("choices", ()))
+    return "complete" if received == tokens and text.endswith("data: [DONE]\n\n") else "cut short"
+
+
+async def wait_until_healthy(session: aiohttp.ClientSession, server: psutil.Popen) -> None:
+    while server.poll() is None:
+        with contextlib.suppress(aiohttp.ClientError):
+            async with session.get("/health") as response:
+                if response.ok:
+                    return
+        await asyncio.sleep(1)
+    sys.exit("The server did not start.")
+
+
+def resident_mib(server: psutil.Popen) -> dict[str, float]:
+    sizes = {}
+    for process in [server, *server.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):  # It has just ended.
+            title = "podserve serve" if process is server else process.cmdline()[0].rpartition("/")[2]
+            sizes[f"{title} ({process.pid})"] = process.memory_info().rss / 2**20
+    return sizes
+
+
+async def measure(server: psutil.Popen, arguments: argparse.Namespace) -> bool:
+    url, count, outcomes = f"http://127.0.0.1:{arguments.port}", arguments.streams, Counter[str]()
+    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=600)
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
+        await wait_until_healthy(session, server)
+        await asyncio.sleep(SETTLE_SECONDS)
+        levels = [resident_mib(server)]
+        for wave in range(1, arguments.waves + 1):
+            began, seeds = time.monotonic(), range(wave * count, (wave + 1) * count)
+            ends = Counter(await asyncio.gather(*(stream(session, seed, arguments.tokens) for seed in seeds)))
+            print(f"Wave {wave}: {dict(ends)} in {time.monotonic() - began:.0f} s", flush=True)
+            await asyncio.sleep(SETTLE_SECONDS)
+            outcomes += ends
+            levels.append(resident_mib(server))
+    print("\nResident MiB, idle and after each wave")
+    for name in dict.fromkeys(name for level in levels for name in level):
+        print(f"{name:<56}", *(f"{level.get(name, 0):7.1f}" for level in levels))
+    print(f"{'All':<56}", *(f"{sum(level.values()):7.1f}" for level in levels))
+    return set(outcomes) <= {"complete", "429"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    for name, default in (("--streams", 1000), ("--waves", 6), ("--tokens", 32), ("--port", 8000)):
+        parser.add_argument(name, type=int, default=default)
+    arguments, flags = parser.parse_known_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each stream is a socket.
+    command = [sys.executable, "-m", "podserve.cli", "serve", arguments.model, "--port", str(arguments.port), *flags]
+    with psutil.Popen(command, stdin=subprocess.DEVNULL) as server:
+        try:
+            passed = asyncio.run(measure(server, arguments))
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                server.terminate()
+    sys.exit(0 if passed else "Some streams neither completed nor got 429.")
+
+
+if __name__ == "__main__":
+    main()

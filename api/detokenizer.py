@@ -1,7 +1,7 @@
 """Tokens to text as they arrive. Text is released only once nothing later can change it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from .tokenizer import Tokenizer
 
@@ -9,14 +9,17 @@ from .tokenizer import Tokenizer
 class Detokenizer:
     """Holds back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, begins_text: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
+    ) -> None:
+        self._kept = kept
         self._bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
         self._drop_space = begins_text and tokenizer.pads_first_word
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
-        text = "" if token in self._skipped else self._utf8.decode(self._bytes[token])
+        text = "" if token in self._skipped and token not in self._kept else self._utf8.decode(self._bytes[token])
         if text and self._drop_space:
             self._drop_space = False
             return text.removeprefix(" ")

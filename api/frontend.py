@@ -26,6 +26,7 @@ from .grammars import Grammars
 from .params import SamplingParams
 from .schemas import Conversation, Prompt
 from .tokenizer import Tokenizer
+from .tools.formats import HARMONY
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 GREEDY_BELOW = 1e-5
@@ -52,10 +53,14 @@ class Frontend:
         checkpoint = Checkpoint(settings)
         self.name, self.dispatcher = settings.model_name, Dispatcher(settings)
         self._vocab_size = checkpoint.spec.vocab_size
-        self.tokenizer = Tokenizer(checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template)
+        self.tokenizer = Tokenizer(
+            checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template, settings.tool_call_parser
+        )
         self._defaults = _defaults(settings, checkpoint)
         self._seeds = random.Random(settings.seed)
         named = [self.tokenizer.end_token]
+        if self.tokenizer.calls is HARMONY:  # GPT-OSS waits for the result, and not every checkpoint says so.
+            named.append(self.tokenizer.added_tokens.get("<|call|>"))
         for config in (checkpoint.config, checkpoint.generation_config()):
             ends = config.get("eos_token_id")
             named += ends if isinstance(ends, list) else [ends]
@@ -71,12 +76,21 @@ class Frontend:
         return [self._encode(prompt, "prompt", add_special_tokens) for prompt in prompts]
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
-        return self._encode(self.tokenizer.render(conversation), "messages", add_special_tokens=False)
+        return self.encode_rendered(self.tokenizer.render(conversation))
+
+    def encode_rendered(self, conversation: str) -> list[int]:
+        return self._encode(conversation, "messages", add_special_tokens=False)
 
     def prepare(
-        self, prompts: list[list[int]], params: SamplingParams, chat: bool = False, limit_field: str = "max_tokens"
+        self,
+        prompts: list[list[int]],
+        params: SamplingParams,
+        chat: bool = False,
+        limit_field: str = "max_tokens",
+        markers: Collection[str] = (),
     ) -> Generation:
-        """Check a request, and build its generation, not yet started."""
+        """Check a request, and build its generation, not yet started. `markers` stay in the text even if special."""
+        kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
         sampling, choices = self._sampling(params), []
         if params.max_tokens is None:  # Then only the prompt can be at fault.
             limit_field = "messages" if chat else "prompt"
@@ -85,7 +99,8 @@ class Frontend:
             for index in range(params.n):
                 request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
                 request.sampling.choice = index
-                choices.append(Choice(request, params, Detokenizer(self.tokenizer, params.skip_special_tokens, chat)))
+                detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat, kept)
+                choices.append(Choice(request, params, detokenizer))
             if params.seed is None:
                 sampling.seed = self._seeds.getrandbits(64)
         structure = params.structured_outputs
@@ -134,7 +149,9 @@ class Frontend:
     def _sampling(self, params: SamplingParams) -> Sampling:
         for name in ("ignore_eos", "min_tokens") if params.structured_outputs else ():
             if getattr(params, name):
-                raise RequestError("With structured output, the structure decides where an answer ends.", name)
+                raise RequestError(
+                    "With structured output or enforced calls, a grammar decides where an answer ends.", name
+                )
         self._check_tokens(params.logit_bias, "logit_bias")
         self._check_tokens(params.stop_token_ids, "stop_token_ids")
         stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}

@@ -10,6 +10,8 @@ from .detokenizer import Detokenizer
 from .generation import Choice, Generation
 from .schemas import ChatRequest, CompletionRequest
 from .tokenizer import Tokenizer
+from .tools.history import new_id
+from .tools.reader import Call, Expected, Reader
 
 Json = dict[str, Any]
 
@@ -62,13 +64,19 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
             new_tokens = len(choice.tokens) > sent.tokens and (shows_tokens or choice.logprobs or not sent.begun)
             if sent.ended or not (new_tokens or len(choice.text) > sent.characters or choice.finish_reason):
                 continue
-            news.append({"index": index, **self._content(index, choice, sent), "finish_reason": choice.finish_reason})
+            ending = {"finish_reason": choice.finish_reason, "stop_reason": self._stop_reason(choice)}
+            news.append({"index": index, **ending, **self._content(index, choice, sent)})
             if shows_tokens:
                 news[-1]["token_ids"] = choice.tokens[sent.tokens :]
                 if not sent.begun:
                     news[-1]["prompt_token_ids"] = list(choice.request.prompt)
             self._sent[index] = Sent(True, bool(choice.finish_reason), len(choice.tokens), len(choice.text))
         return news
+
+    def _stop_reason(self, choice: Choice) -> str | int | None:
+        """Which of the request's own stops ended the answer."""
+        by_token = choice.finish_reason == "stop" and choice.tokens[-1] in self.request.stop_token_ids
+        return choice.stop_string or (choice.tokens[-1] if by_token else None)
 
     def _usage(self) -> Json:
         choices = self.generation.choices
@@ -134,9 +142,18 @@ class CompletionReply(Reply[CompletionRequest]):
 class ChatReply(Reply[ChatRequest]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(
+        self, request: ChatRequest, generation: Generation, tokenizer: Tokenizer, model: str, expected: Expected
+    ) -> None:
+        super().__init__(request, generation, tokenizer, model)
+        self._expected, self._readers = expected, [Reader(expected) for _ in generation.choices]
+
     def _content(self, index: int, choice: Choice, sent: Sent) -> Json:
-        message = {**({} if sent.begun else {"role": "assistant"}), "content": choice.text[sent.characters :]}
+        reader = self._readers[index]
+        message = ({} if sent.begun else {"role": "assistant"}) | self._message(reader, choice)
         content: Json = {"delta" if self.request.stream else "message": message, "logprobs": None}
+        if choice.finish_reason == "stop" and reader.called:
+            content["finish_reason"] = "tool_calls"
         if self.request.logprobs:
             scored = zip(choice.tokens[sent.tokens :], choice.logprobs[sent.tokens :], strict=True)
             content["logprobs"] = {
@@ -147,6 +164,24 @@ class ChatReply(Reply[ChatRequest]):
                 ]
             }
         return content
+
+    def _message(self, reader: Reader, choice: Choice) -> Json:
+        news = reader.read(choice.text, ended=bool(choice.finish_reason))
+        # Beside calls, no content is null. A stream that had sent "" could not take it back.
+        may_call = reader.count or (self._expected.calls and not choice.finish_reason)
+        message: Json = {"content": news.content or (None if may_call else "")}
+        if news.reasoning:  # DeepSeek's clients read the first name, and vLLM's the second.
+            message |= {"reasoning_content": news.reasoning, "reasoning": news.reasoning}
+        if news.calls:
+            message["tool_calls"] = list(map(self._call, news.calls))
+        return message
+
+    def _call(self, call: Call) -> Json:
+        place = {"index": call.index} if self.request.stream else {}
+        if call.name is None:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": new_id(self._expected.calls), "type": "function", "function": function}
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._label(token), "logprob": logprob, "bytes": list(self._tokenizer.token_bytes[token])}

@@ -1,9 +1,19 @@
 """The bodies of requests. A parameter that is not here is refused, so none is silently ignored."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import pydantic_core
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from ..config.errors import suggest
 from ..config.limits import MAX_MESSAGES
@@ -13,8 +23,10 @@ from .params import Alternatives, SamplingParams, SharedParams, TokenCount
 
 Prompt = str | list[int]
 
+MAX_TOOLS = 1024
+
 # Labels and hints that cannot change an answer.
-IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 
 
 def _without_nulls(body: Any) -> Any:
@@ -74,11 +86,32 @@ class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text)] = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Annotated[
         Annotated[list[ToolCall], Field(fail_fast=True)] | None, BeforeValidator(lambda calls: calls or None)
     ] = None
     tool_call_id: str | None = None
+
+
+class Definition(Part):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    """In `tools`, or by its name alone in `tool_choice`."""
+
+    type: Literal["function"] = "function"
+    function: Definition
+
+
+def _tool_choice(choice: Any, check: Callable[[Any], Any]) -> Any:
+    try:
+        return check(choice)
+    except ValidationError:
+        raise ValueError('Give auto, none, required or {"type": "function", "function": {"name": "..."}}') from None
 
 
 class Conversation(BaseModel):
@@ -86,7 +119,8 @@ class Conversation(BaseModel):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    tools: list[dict[str, Any]] = Field([], fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class StreamOptions(Part):
@@ -160,11 +194,23 @@ class ChatRequest(GenerationRequest, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["none", "auto"] = "auto"
+    tool_choice: Annotated[Literal["none", "auto", "required"] | Tool, WrapValidator(_tool_choice)] = "auto"
+    parallel_tool_calls: bool = True
+
+    def functions(self) -> list[Definition]:
+        """Those that the answer may call."""
+        functions = {tool.function.name: tool.function for tool in self.tools}
+        if len(functions) < len(self.tools):
+            raise RequestError("Two functions have the same name.", "tools")
+        if isinstance(self.tool_choice, Tool):
+            if (name := self.tool_choice.function.name) not in functions:
+                raise RequestError(f"There is no {name} among the tools.{suggest(name, functions)}", "tool_choice")
+            return [functions[name]]
+        if self.tool_choice == "required" and not functions:
+            raise RequestError("A call is required, but there are no tools.", "tool_choice")
+        return [] if self.tool_choice == "none" else list(functions.values())
 
     def params(self) -> SamplingParams:
-        if self.tools and self.tool_choice != "none":
-            raise RequestError('Tool calls are not supported. Leave tools out, or set tool_choice to "none".', "tools")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("This needs logprobs to be true.", "top_logprobs")
         return self._params(

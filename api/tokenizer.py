@@ -1,6 +1,8 @@
 """Text and conversations to token ids, and each token id to its bytes."""
 
+import functools
 import inspect
+import json
 import os
 import re
 from collections.abc import Callable
@@ -12,6 +14,8 @@ import jinja2
 from ..config.errors import SetupError
 from .errors import RequestError
 from .schemas import Conversation
+from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
+from .tools.history import adapt
 
 SPACE_MARK = "▁"
 
@@ -67,7 +71,9 @@ def _load(folder: Path) -> Any:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, chat_template: str | None = None, tool_format: str = "auto"
+    ) -> None:
         try:
             self._full = _load(folder)
             self._backend = self._full.backend_tokenizer
@@ -87,6 +93,20 @@ class Tokenizer:
         self.longest_token = max(map(len, self.token_bytes))
         # SentencePiece marks the first word with a space that is no part of the text.
         self.pads_first_word = bool(decoder) and self._backend.decoder.decode([SPACE_MARK + "a"]) == "a"
+
+        self._template = str(self._full.chat_template or "")  # A checkpoint may have several.
+        self.added_tokens = {entry.content: token for token, entry in added.items() if token < vocab_size}
+        self.calls = find_calls(self._template, self.added_tokens, tool_format)
+        self.thinking = CHANNELS if self.calls is HARMONY else find_thinking(self._template, self.added_tokens)
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        tool = {"function": {"name": "a", "description": "b", "parameters": {"type": "object", "properties": {}}}}
+        without, given = ({"messages": [{"role": "user", "content": "c"}], "tools": tools} for tools in ([], [tool]))
+        try:
+            return self.render(Conversation.model_validate(without)) != self.render(Conversation.model_validate(given))
+        except RequestError:
+            return "tools" in self._template
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the GIL.
@@ -110,19 +130,32 @@ class Tokenizer:
         reserved = {"messages", "self", *inspect.signature(self._full.apply_chat_template).parameters}
         if clash := reserved.intersection(conversation.chat_template_kwargs):
             raise RequestError(f"{min(clash)} cannot be set here.", "chat_template_kwargs")
+        options = dict(conversation.chat_template_kwargs)
+        if conversation.reasoning_effort:
+            if "reasoning_effort" not in self._template:
+                raise RequestError("This model's chat template has no such setting. Leave it out.", "reasoning_effort")
+            options["reasoning_effort"] = conversation.reasoning_effort
         messages = [message.model_dump(exclude_none=True) for message in conversation.messages]
-        for message in messages:
-            if message["role"] == "developer" and "developer" not in str(self._full.chat_template):
-                message["role"] = "system"
+        tools = [tool.model_dump(exclude_none=True) for tool in conversation.tools]
+        for tool in tools if self.calls is HARMONY else ():
+            tool["function"].setdefault("description", "")  # Its template fails without one.
         opens_reply = conversation.add_generation_prompt
+        apply = functools.partial(
+            self._full.apply_chat_template,
+            adapt(messages, self._template, self.calls),
+            tools=tools or None,
+            add_generation_prompt=not conversation.continue_final_message if opens_reply is None else opens_reply,
+            continue_final_message=conversation.continue_final_message,
+            tokenize=False,
+            **options,
+        )
         try:
-            return self._full.apply_chat_template(
-                messages,
-                tools=conversation.tools or None,
-                add_generation_prompt=not conversation.continue_final_message if opens_reply is None else opens_reply,
-                continue_final_message=conversation.continue_final_message,
-                tokenize=False,
-                **conversation.chat_template_kwargs,
-            )
-        except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
+            try:
+                return apply()
+            except TypeError:  # Some templates, such as DeepSeek's, take arguments only as text.
+                for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+                    if not isinstance(function["arguments"], str):
+                        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+                return apply()
+        except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise RequestError(f"The chat template refused these: {error}", "messages") from None

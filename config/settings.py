@@ -25,9 +25,12 @@ INERT = {
     "async_scheduling": (False, "steps always overlap"),
     "enforce_eager": (False, "steps are always compiled"),
     "trust_remote_code": (False, "a checkpoint's code is never run"),
+    "enable_auto_tool_choice": (False, "tool calls are always read"),
+    "reasoning_parser": (True, "the format of reasoning is detected from the model"),
     "swap_space": (True, "preempted requests are recomputed"),
 }
 
+ToolFormat = Literal["auto", "hermes", "llama3_json", "mistral", "granite", "deepseek_v3", "deepseek_v31", "openai"]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 
@@ -48,6 +51,9 @@ class Settings(BaseModel):
     download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")
     chat_template: str | None = Field(
         None, description="A Jinja chat template, or a file holding one. Default: the checkpoint's."
+    )
+    tool_call_parser: ToolFormat = Field(
+        "auto", description="The format in which the model calls tools. auto takes it from the chat template."
     )
     generation_config: str = Field(
         "auto",

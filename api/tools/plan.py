@@ -1,0 +1,60 @@
+"""From a chat request to its prompt, what its answers may hold, and the grammar that keeps them to that."""
+
+from ..errors import RequestError
+from ..grammars import StructuredOutputs
+from ..schemas import ChatRequest
+from ..tokenizer import Tokenizer
+from .formats import CHANNELS, Thinking
+from .grammar import Lark
+from .reader import Expected
+
+
+def check_tools(tokenizer: Tokenizer, request: ChatRequest) -> None:
+    if request.tools and not tokenizer.calls:
+        raise RequestError(
+            "This model's format for calls is not known. Leave tools out, or serve it with --tool-call-parser.", "tools"
+        )
+    if request.tools and not tokenizer.shows_tools:
+        raise RequestError(
+            "This model's chat template ignores tools. Serve it with a --chat-template that shows them.", "tools"
+        )
+
+
+def expect(tokenizer: Tokenizer, request: ChatRequest, prompt: str, structured: bool) -> Expected:
+    thinking, already = _thinking(tokenizer.thinking, request, prompt)
+    names = {function.name for function in request.functions()}
+    return Expected(thinking, already, tokenizer.calls if names else None, names, structured)
+
+
+def _thinking(thinking: Thinking | None, request: ChatRequest, prompt: str) -> tuple[Thinking | None, bool]:
+    """The reasoning that an answer may begin with, and whether the prompt has opened it."""
+    if not thinking:
+        return None, False
+    if request.continue_final_message:
+        begun = request.messages[-1].content
+        inside = thinking is not CHANNELS and thinking.opening in begun and thinking.closing not in begun
+        return thinking if inside else None, inside
+    if thinking is not CHANNELS and prompt.rstrip().endswith(thinking.closing):
+        return None, False
+    return thinking, prompt.rstrip().endswith(thinking.opening)
+
+
+def constrain(
+    tokenizer: Tokenizer, request: ChatRequest, expected: Expected, structure: StructuredOutputs | None
+) -> StructuredOutputs | None:
+    """A grammar keeps steps from overlapping, so there is one only if the request asks for a guarantee."""
+    functions, forced, calls = request.functions(), request.tool_choice not in ("auto", "none"), expected.calls
+    parallel = request.parallel_tool_calls and isinstance(request.tool_choice, str)
+    strict = any(function.strict for function in functions)
+    guarded = calls and (structure or forced or strict or (calls.later and not parallel))
+    if not guarded and not (structure and expected.thinking):
+        return structure
+    lark, answers = Lark(tokenizer.added_tokens), []
+    if calls:
+        answers.append(lark.calls(expected, functions, forced, parallel))
+    if structure and not forced:
+        answers.append(lark.structured(expected.thinking, structure.lark()))
+    elif calls and not forced:
+        answers.append(lark.free(expected.thinking, calls))
+    field = structure.error("").param if structure and not (forced or strict) else None
+    return StructuredOutputs(grammar=lark.whole(expected, answers)).blaming(field or "tools")

@@ -1,0 +1,224 @@
+"""Splits an answer into reasoning, content and calls as it grows. Where the text was cut never changes the result.
+
+The steps are generators, which yield when they need more text. No pattern matches both a text and a longer one.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Generator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic_core
+import regex
+
+from .formats import CHANNELS, MARKER, Calls, Thinking
+
+type Step[T] = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+GAP = r"\s{0,32}"  # It is bounded, since text that may yet match is searched again at each token.
+NAME = r"[\w.:/-]{1,128}"
+STRING_FIELDS = rf'(?:{GAP},{GAP}"(?:id|type)"{GAP}:{GAP}"[\w-]{{0,64}}")*'
+HEADER = r"(?:<\|start\|>assistant)?((?: to=|<\|channel\|>).{0,256}?)<\|message\|>"
+
+_compiled = functools.cache(functools.partial(regex.compile, flags=regex.DOTALL))
+
+
+@functools.cache
+def _loosely(text: str) -> str:
+    """A pattern for the text with any spacing."""
+    return "".join(GAP + regex.escape(word) for part in MARKER.split(text) for word in part.split())
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the answers to one request may hold."""
+
+    thinking: Thinking | None = None
+    thinks_already: bool = False  # The prompt has opened the reasoning.
+    calls: Calls | None = None
+    names: Collection[str] = ()
+    structured: bool = False  # The content follows a grammar, so nothing within it is a call.
+
+    @property
+    def markers(self) -> list[str]:
+        """The special tokens that the reader must see."""
+        markers = [marker for part in (self.thinking, self.calls) if part for marker in part.markers]
+        return markers + ["[CALL_ID]"] * bool(self.calls)
+
+
+@dataclass
+class Call:
+    """A piece of a call. Only the first has the name."""
+
+    index: int
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass
+class News:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+class Reader:
+    def __init__(self, expected: Expected) -> None:
+        self.count = 0  # of calls
+        self.called = False  # There are calls, and the last is not cut off.
+        self._expected, self._news = expected, News()
+        self._text, self._at, self._ended = "", 0, False
+        self._steps = self._channels() if expected.thinking is CHANNELS else self._answer()
+
+    def read(self, text: str, ended: bool) -> News:
+        """What is new, given all of the text so far."""
+        self._text, self._ended, self._news = text, ended, News()
+        next(self._steps, None)
+        return self._news
+
+    def _answer(self) -> Step[None]:
+        expected, thinking, calls = self._expected, self._expected.thinking, self._expected.calls
+        if thinking and ((yield from self._take(_loosely(thinking.opening))) or expected.thinks_already):
+            yield from self._skip_space()
+            yield from self._copy(self._reason, _loosely(thinking.closing))
+            yield from self._skip_space()
+            if thinking.answer and (yield from self._take(_loosely(thinking.answer))):
+                yield from self._copy(self._say, _loosely(thinking.answer_end))
+        if calls and expected.structured:
+            yield from self._calls(calls, calls.first)
+        elif calls:
+            if calls.bare:
+                yield from self._calls(calls, calls.first.removeprefix(calls.opener))
+            while opener := (yield from self._copy(self._say, _loosely(calls.opener))):
+                self._at = opener.start()
+                if not (yield from self._calls(calls, calls.first)):
+                    self._say(opener[0])
+                    self._at = opener.end()
+        yield from self._copy(self._say)
+
+    def _channels(self) -> Step[None]:
+        """GPT-OSS writes messages, each under a header that names a channel and perhaps a function."""
+        while header := (yield from self._take(HEADER)):
+            function = _compiled(rf"to=functions\.({NAME})").search(header[1])
+            sink = self._reason if "<|channel|>analysis" in header[1] else self._say
+            if function and self._expected.calls:
+                self._begin(function[1])
+                self.called = yield from self._object(sink := self._argue, ["<|end|>"])
+            elif "to=" in header[1]:  # The request offered no such tool.
+                sink(header[0])
+            yield from self._copy(sink, r"<\|end\|>")
+        # A header that is cut off says nothing, unless it names a function.
+        if not (yield from self._take_last(r"(?:<\|start\|>(?:assistant)?)?(?:<\|channel\|>\w{0,16})?")):
+            yield from self._copy(self._say)
+
+    def _calls(self, calls: Calls, lead: str) -> Step[bool]:
+        """Read a run of calls, if one begins here."""
+        # With no marker, only the name tells a call from an answer in JSON.
+        names = None if calls.opener in lead else self._expected.names
+        if not (yield from self._call(calls, lead, names)):
+            return False
+        while (yield from self._call(calls, calls.later, names)):
+            pass
+        yield from self._take(_loosely(calls.last))
+        yield from self._take_last(GAP)
+        return True
+
+    def _call(self, calls: Calls, lead: str, names: Collection[str] | None) -> Step[bool]:
+        start = self._at
+        if calls.middle:
+            head = rf"({NAME})(?:\[CALL_ID\]\w{{0,64}})?{_loosely(calls.middle)}"
+        else:
+            head = rf'\{{{GAP}"name"{GAP}:{GAP}"({NAME})"{GAP},{GAP}"(?:arguments|parameters)"{GAP}:'
+        found = yield from self._take(_loosely(lead) + GAP + head + GAP + r"\{")
+        if found and (names is None or found[1] in names):
+            self._begin(found[1])
+            self._at -= 1
+            self.called = yield from self._object(self._argue, calls.markers)
+            if not calls.middle:
+                yield from self._take(STRING_FIELDS + GAP + r"\}")
+        elif found or calls.middle or not (yield from self._unusual_call(calls, lead, names)):
+            self._at = start
+            return False
+        yield from self._take(_loosely(calls.tail))
+        return True
+
+    def _unusual_call(self, calls: Calls, lead: str, names: Collection[str] | None) -> Step[bool]:
+        """One whose name comes last, say. It cannot be sent until it is whole."""
+        if not (yield from self._take(_loosely(lead + " {"))):
+            return False
+        self._at -= 1
+        pieces: list[str] = []
+        yield from self._object(pieces.append, calls.markers)
+        try:
+            call = pydantic_core.from_json("".join(pieces), allow_inf_nan=False)
+        except ValueError:
+            return False
+        name, arguments = call.pop("name", None), call.pop("arguments" if "arguments" in call else "parameters", {})
+        if not isinstance(name, str) or call.keys() - {"id", "type"} or not (names is None or name in names):
+            return False
+        self._begin(name)
+        self._argue(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+        self.called = True
+        return True
+
+    def _object(self, sink: Sink, markers: list[str]) -> Step[bool]:
+        """Copy a JSON object, and say whether it closed. A marker ends one that lacks a brace."""
+        depth, quoted, outside = 0, False, "|".join(['["{}]', *map(regex.escape, markers)])
+        while found := (yield from self._copy(sink, r'\\.|"' if quoted else outside)):
+            if found[0] in markers:
+                self._at = found.start()
+                break
+            sink(found[0])
+            quoted ^= found[0] == '"'
+            depth += (found[0] == "{") - (found[0] == "}")
+            if not depth and not quoted:
+                return True
+        return False
+
+    def _take(self, pattern: str) -> Step[Any]:
+        """Pass over the pattern, if it comes next."""
+        while (found := _compiled(pattern).match(self._text, self._at, partial=not self._ended)) and found.partial:
+            yield
+        self._at = found.end() if found else self._at
+        return found
+
+    def _take_last(self, pattern: str) -> Step[bool]:
+        """Pass over the pattern, if the answer ends with it."""
+        while (found := _compiled(pattern).fullmatch(self._text, self._at, partial=True)) and not self._ended:
+            yield
+        self._at = found.end() if found else self._at
+        return bool(found)
+
+    def _copy(self, sink: Sink, until: str | None = None) -> Step[Any]:
+        """Give the sink all before the pattern, and pass over that."""
+        while True:
+            found = _compiled(until).search(self._text, self._at, partial=not self._ended) if until else None
+            start, self._at = self._at, found.start() if found else len(self._text)
+            sink(self._text[start : self._at])
+            if found and not found.partial:
+                self._at = found.end()
+                return found
+            if self._ended:
+                return None
+            yield
+
+    def _skip_space(self) -> Step[None]:
+        if (yield from self._copy(lambda _: None, r"\S")):
+            self._at -= 1
+
+    def _reason(self, text: str) -> None:
+        self._news.reasoning += text
+
+    def _say(self, text: str) -> None:
+        self._news.content += text
+
+    def _begin(self, name: str) -> None:
+        self._news.calls.append(Call(self.count, name))
+        self.count += 1
+
+    def _argue(self, text: str) -> None:
+        if text:
+            self._news.calls = self._news.calls or [Call(self.count - 1)]
+            self._news.calls[-1].arguments += text

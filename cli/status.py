@@ -44,7 +44,8 @@ def _cells(engine: dict[str, Any]) -> list[object]:
     def total(field: str) -> int:
         return sum(rank[field] for rank in ranks)
 
-    ranks, capacity, load = engine["ranks"], engine["capacity"], ["-"] * 7
+    ranks, capacity = engine["ranks"], engine["capacity"]
+    load: list[object] = ["-"] * 7
     if ranks:
         running = f"{total('running')}/{len(ranks) * capacity['max_num_seqs']}"
         cache = f"{total('blocks_in_use') / total('blocks_total'):.0%}"

@@ -5,7 +5,7 @@ import pytest
 
 from support import eventually, servers
 from support.browser import CHROMIUM, DRIVER, open_browser
-from support.dialogue import overhear, say
+from support.dialogue import THINKING_TEMPLATE, overhear, say
 from support.servers import KEY, ThreadServer
 from support.simulated import ScriptedPipeline
 from support.watched_fleet import WatchedWorld
@@ -76,6 +76,15 @@ def test_an_answer_stays_text_and_joins_the_history(browser, scripted, monkeypat
     browser.click("#clear")
     ask(browser, "three")
     assert (prompts[-1], browser.texts(".answer")) == ("user\nthreeassistant\n", ["ok"])
+
+
+@pytest.mark.full
+def test_reasoning_is_text_apart_from_the_answer(browser, checkpoints):
+    with ThreadServer(checkpoints["llama"], ScriptedPipeline(), chat_template=THINKING_TEMPLATE) as server:
+        visit(browser, server.url)
+        say(server, f"{MARKUP}</think>ok<|end|>")
+        ask(browser, "a")
+    assert browser.texts(".reasoning, .answer, img") == [MARKUP, "ok"]
 
 
 @pytest.mark.full

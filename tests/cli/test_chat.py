@@ -9,7 +9,7 @@ import pytest
 
 from podserve.cli.main import run
 from support import PODSERVE, eventually
-from support.dialogue import overhear, say
+from support.dialogue import THINKING_TEMPLATE, overhear, say
 from support.servers import KEY, ThreadServer
 from support.simulated import ScriptedPipeline
 
@@ -57,6 +57,15 @@ def test_a_cut_answer_is_marked_and_a_refusal_ends_a_script(server, chat):
     cut, refusal = err.splitlines()
     assert (code, set(out), out.count("\n")) == (1, {"x", "\n"}, 1)
     assert "limit of tokens" in cut and "answered 400" in refusal and "context length" in refusal
+
+
+def test_reasoning_is_kept_from_the_answer_and_the_history(checkpoints, monkeypatch, capsys):
+    with ThreadServer(checkpoints["llama"], ScriptedPipeline(), chat_template=THINKING_TEMPLATE) as server:
+        say(server, "[b]\x1bhm</think>ok<|end|>")
+        prompts = overhear(server, monkeypatch)
+        monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
+        assert run(["chat", "--url", server.url]) == 0
+    assert (*capsys.readouterr(), prompts[1]) == ("ok\n" * 2, "[b]\\x1bhm\n" * 2, "a|ok|b<think>")
 
 
 def test_an_error_in_the_stream_is_not_taken_for_its_end(checkpoints, monkeypatch, capsys):

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer
 from support import DATA
 
 TOKENIZER = Tokenizer.from_file(str(DATA / "tokenizer" / "tokenizer.json"))
+THINKING_TEMPLATE = "{{ messages | map(attribute='content') | join('|') }}<think>"
 
 
 def say(server, text):

@@ -1,39 +1,70 @@
 """The routes."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
 
+import pydantic_core
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from .delivery import Delivery, error_response
-from .errors import RequestError
+from .anthropic import MessageDelivery, count_tokens, open_message
+from .delivery import Delivery
+from .errors import RequestError, from_exception
 from .frontend import Frontend
-from .guards import check_key, parse_json, read_body
+from .guards import check_key, read_json
 from .operations import add_operations
 from .replies import Json
 from .requests import check_model, open_chat, open_completion
+from .tokenizing import detokenize, tokenize
 
 
 def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
     fleet, started = frontend.dispatcher.fleet, int(time.time())
 
-    async def authorize(request: Request) -> None:
+    async def guard(request: Request) -> AsyncIterator[None]:
         if api_key:
             check_key(request, api_key)
+        try:
+            yield
+        except Exception as error:  # Past here, the web server would log its text.
+            raise from_exception(error) from None
+
+    async def in_thread(work: Callable[[Frontend, Any], Json], http: Request) -> Response:
+        body = await read_json(http)
+        text = await asyncio.to_thread(lambda: pydantic_core.to_json(work(frontend, body)))
+        return Response(text, media_type="application/json")
 
     def model_card() -> Json:
         card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
         return card | {"max_model_len": fleet.capacity and fleet.capacity.max_model_len}
 
-    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(authorize)])
+    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(guard)])
 
     @guarded.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return Delivery(await open_completion(frontend, parse_json(await read_body(http))))
+        return Delivery(await open_completion(frontend, await read_json(http)))
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return Delivery(await open_chat(frontend, parse_json(await read_body(http))))
+        return Delivery(await open_chat(frontend, await read_json(http)))
+
+    @guarded.post("/v1/messages")
+    async def messages(http: Request) -> Response:
+        return await open_message(frontend, await read_json(http))
+
+    @guarded.post("/v1/messages/count_tokens")
+    async def count(http: Request) -> Response:
+        return await in_thread(count_tokens, http)
+
+    @guarded.post("/tokenize")
+    async def to_tokens(http: Request) -> Response:
+        return await in_thread(tokenize, http)
+
+    @guarded.post("/detokenize")
+    async def to_text(http: Request) -> Response:
+        return await in_thread(detokenize, http)
 
     @guarded.get("/v1/models")
     async def models() -> Json:
@@ -48,11 +79,10 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
     @app.exception_handler(HTTPException)
     @app.exception_handler(Exception)
     async def fail(http: Request, error: Exception) -> Response:
+        path = http.scope["path"]
         if isinstance(error, HTTPException):
-            error = RequestError(f"{error.detail}: {http.method} {http.url.path}", status=error.status_code)
-        elif not isinstance(error, RequestError):
-            error = RequestError("The server failed; its log has the cause.", status=500)
-        return error_response(error)
+            error = RequestError(f"{error.detail}: {http.method} {path}", status=error.status_code)
+        return (MessageDelivery if "/v1/messages" in path else Delivery).refusal(from_exception(error))
 
     add_operations(app.router, guarded, frontend)
     app.include_router(guarded)

@@ -3,31 +3,65 @@
 import asyncio
 import contextlib
 import json
+import time
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .errors import RequestError
+from .errors import RequestError, from_exception
 from .replies import Json, Reply
 
 # Serve's proxy spends about half a millisecond on a chunk, and gives no back-pressure.
 CHUNKS_PER_SECOND = 2000
+KEEP_ALIVE_SECONDS = 10.0  # Load balancers and clients give up on a silent connection, some after 30 s.
 RETRY_SECONDS = 1
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-def error_response(error: RequestError) -> Response:
-    headers = {"Retry-After": str(RETRY_SECONDS)} if error.status in (429, 503) else None
-    return JSONResponse(error.body(), error.status, headers)
+def data_event(data: Json) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 class Delivery(Response):
+    """In OpenAI's dialect. Another overrides the public methods."""
+
     open_streams = 0  # in this process
 
     def __init__(self, reply: Reply[Any]) -> None:
         super().__init__()
-        self._reply, self._generation = reply, reply.generation
+        self.reply, self._generation = reply, reply.generation
+
+    @staticmethod
+    def error_body(error: RequestError) -> Json:
+        return error.body()
+
+    def whole(self) -> Json:
+        return self.reply.whole()
+
+    def news(self) -> str:
+        return "".join(map(data_event, self.reply.chunks()))
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def ending(self, error: RequestError | None) -> str:
+        if error:
+            last = data_event(error.body())
+        else:
+            last = data_event(self.reply.usage_chunk()) if self.reply.request.stream_options.include_usage else ""
+        return last + "data: [DONE]\n\n"
+
+    @classmethod
+    def refusal(cls, error: RequestError) -> Response:
+        headers = {"Retry-After": str(RETRY_SECONDS)} if error.status in (429, 503) else None
+        return JSONResponse(cls.error_body(error), error.status, headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
@@ -45,38 +79,37 @@ class Delivery(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self._reply.request.stream:
+            if self.reply.request.stream:
                 await self._generation.start()
                 with contextlib.closing(self._generation):
                     return await self._stream(send)
             await self._generation.run()
-            response: Response = JSONResponse(self._reply.whole())
+            response: Response = JSONResponse(self.whole())
         except RequestError as error:
-            response = error_response(error)
+            response = self.refusal(error)
         return await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
-        generation = self._generation
-
-        async def flush(events: list[Json], last: bool = False) -> None:
-            lines = [json.dumps(event, separators=(",", ":")) for event in events] + ["[DONE]"] * last
-            if body := "".join(f"data: {line}\n\n" for line in lines).encode():
-                await send({"type": "http.response.body", "body": body, "more_body": not last})
-
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         Delivery.open_streams += 1
         try:
-            while await generation.changed.wait() and not generation.ended.is_set():
-                generation.changed.clear()
-                await flush(self._reply.chunks())
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(Delivery.open_streams / CHUNKS_PER_SECOND):
-                        await generation.ended.wait()
+            await self._follow(send)
+            last = self.news() + self.ending(self._generation.error)
+        except Exception as error:
+            last = self.ending(from_exception(error))
         finally:
             Delivery.open_streams -= 1
-        events = self._reply.chunks()
-        if generation.error:
-            events.append(generation.error.body())
-        elif self._reply.request.stream_options.include_usage:
-            events.append(self._reply.usage_chunk())
-        await flush(events, last=True)
+        await send({"type": "http.response.body", "body": last.encode()})
+
+    async def _follow(self, send: Send) -> None:
+        generation, due = self._generation, time.monotonic() + KEEP_ALIVE_SECONDS
+        while True:
+            await _wait(generation.changed, due - time.monotonic())
+            if generation.ended.is_set():
+                return
+            generation.changed.clear()
+            # Tokens may come and yet give no news, as while text is held back.
+            if events := self.news() or (time.monotonic() >= due and self.keep_alive()):
+                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                due = time.monotonic() + KEEP_ALIVE_SECONDS
+            await _wait(generation.ended, Delivery.open_streams / CHUNKS_PER_SECOND)

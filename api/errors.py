@@ -1,14 +1,18 @@
 """A request's failure, in OpenAI's shape."""
 
+import logging
+import traceback
 from typing import Any
 
 from pydantic import ValidationError
+
+log = logging.getLogger(__name__)
 
 
 class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
-        self.param, self.status, self.code = param, status, code
+        self.reason, self.param, self.status, self.code = message, param, status, code
 
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -21,3 +25,12 @@ def from_validation(error: ValidationError) -> RequestError:
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]")
     param = path.removeprefix(".") or None
     return RequestError(problem["msg"].removeprefix("Value error, ").rstrip(".") + ".", param)
+
+
+def from_exception(error: Exception) -> RequestError:
+    """A fault of ours is logged by its type and place only, since an exception's text may quote a prompt."""
+    if isinstance(error, RequestError):
+        return error
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A request failed.\n%s%s", frames, type(error).__qualname__)
+    return RequestError("The server failed; its log says where.", status=500)

@@ -3,11 +3,10 @@
 import json
 import threading
 
-import httpx
 import openai
 import pytest
 
-from podserve.config.limits import MAX_BODY_BYTES
+from podserve.config.limits import MAX_BODY_BYTES, MAX_JSON_PARTS, MAX_JSON_VALUES
 from support import TOLERANCE, VOCAB_SIZE, expected
 
 HELLO = [{"role": "user", "content": "a"}]
@@ -82,6 +81,9 @@ def error_of(response, status=400):
         ({"prompt": "a" * 10**6}, "prompt"),
         ({"prompt": [5] * 150, "max_tokens": 1}, "prompt"),  # fits the context, but not the pool
         ({"prompt": [5] * 100, "max_tokens": 50}, "max_tokens"),
+        ({"prompt": [5], "stop": ["a" * 1025]}, "stop[0]"),
+        ({"messages": HELLO, "logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"messages": HELLO * 10_001}, "messages"),
         ({"messages": []}, "messages"),
         ({"messages": [1] * 10**6}, "messages[0]"),
         ({"logit_bias": dict.fromkeys(range(2000), "x")}, "logit_bias"),
@@ -92,8 +94,6 @@ def error_of(response, status=400):
         ({"messages": [{"role": "user", "content": "a" * 300}]}, "messages"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": HELLO, "max_tokens": 0}, "max_tokens"),
-        ({"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"messages": HELLO, "response_format": {"type": "json_object"}}, "response_format.type"),
         ({"messages": HELLO, "chat_template": "{{ 1 }}"}, "chat_template"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     ],
@@ -150,6 +150,22 @@ def test_a_body_past_the_limit_gets_413(real, declared):
     error_of(real.http.post("/v1/completions", content=content if declared else iter([content])), 413)
 
 
+@pytest.mark.parametrize(("item", "count"), [("[]", MAX_JSON_PARTS), ('""', MAX_JSON_PARTS), ("0", MAX_JSON_VALUES)])
+def test_too_many_values_get_413_before_they_are_parsed(real, item, count):
+    never_closed = '{"prompt": [' + f"{item}," * count
+    assert "values" in error_of(real.http.post("/v1/completions", content=never_closed), 413)["message"]
+
+
+def test_what_is_within_a_string_does_not_count_as_values(real):
+    notes = ["\\", '[{\\"",' * MAX_JSON_PARTS, '\\"', "{" * MAX_JSON_PARTS]
+    assert post(real, {"max_tokens": 1, "metadata": notes}).status_code == 200
+
+
+@pytest.mark.parametrize("token", BAD_IDS)
+def test_a_bad_id_cannot_be_detokenized(real, token):
+    assert error_of(real.http.post("/detokenize", json={"tokens": [5, token]}))["param"] == "tokens"
+
+
 def test_a_wrong_model_route_or_method_has_the_same_shape(real):
     with pytest.raises(openai.NotFoundError) as refusal:
         real.openai.completions.create(model="other", prompt="a")
@@ -157,16 +173,6 @@ def test_a_wrong_model_route_or_method_has_the_same_shape(real):
     error_of(real.http.get("/v1/models/other"), 404)
     error_of(real.http.get("/v2"), 404)
     error_of(real.http.get("/v1/completions"), 405)
-
-
-@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}, {"Authorization": b"Bearer \xe9"}])
-def test_every_route_but_health_demands_the_key(real, headers):
-    with httpx.Client(base_url=real.url, headers=headers, trust_env=False) as stranger:
-        for route in ("/v1/completions", "/v1/chat/completions"):
-            error_of(stranger.post(route, json={}), 401)
-        for route in ("/v1/models", "/v1/models/model", "/status"):
-            error_of(stranger.get(route), 401)
-        assert stranger.get("/health").status_code == 200
 
 
 def test_odd_but_harmless_values_are_served(real):

@@ -1,17 +1,20 @@
-"""Hang-ups, a full queue, and an engine that fails."""
+"""Hang-ups, a full queue, idle streams, and an engine that fails."""
 
 import contextlib
+import itertools
 
 import grpc
 import openai
 import pytest
 
+from podserve.api import delivery
 from podserve.protos.channels import TOKEN_HEADER
 from podserve.protos.engine_pb2 import Request, Submission, ToEngine
 from podserve.protos.engine_pb2_grpc import EngineStub
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated import ScriptedPipeline
+from support.simulated_fleet import World
 
 
 def running(server):
@@ -29,6 +32,57 @@ def test_a_hang_up_ends_the_work(scripted, stream, phase, steps):
     sent, scripted.pipeline.allowed = scripted.pipeline.steps, None
     eventually(scripted.idle)
     assert scripted.pipeline.steps == sent
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_hang_up_with_steps_between_stages_frees_the_blocks_when_they_return(checkpoints, stream):
+    world = World()
+    world.paused.add("both")
+    with ThreadServer(checkpoints["llama"], world, pipeline_parallel_size=2) as server:
+        with server.send_and_hold(prompt=[9] * 150, stream=stream):
+            eventually(lambda: running(server))
+        eventually(lambda: not server.dispatcher.tickets)
+        assert server.engine()["ranks"][0]["blocks_in_use"]
+        world.paused.clear()
+        eventually(server.idle)
+        assert server.engine()["prompt_tokens_computed"] < 150
+    assert not world.errors
+
+
+def lines(server, **body):
+    with server.http.stream("POST", "/v1/completions", json={"prompt": [5, 6], "stream": True, **body}) as response:
+        yield from filter(None, response.iter_lines())
+
+
+def test_a_queued_stream_is_kept_alive_and_the_sdk_does_not_notice(scripted, monkeypatch):
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
+    scripted.pipeline.allowed = 0
+    with scripted.send_and_hold(prompt="a", n=2, max_tokens=150):
+        eventually(lambda: running(scripted) == 2)
+        through_sdk, raw = scripted.complete(stream=True, max_tokens=3), lines(scripted)
+        assert list(itertools.islice(raw, 3)) == [": keep-alive"] * 3
+        assert scripted.engine()["waiting"] == 2
+    scripted.pipeline.allowed = None
+    assert list(raw)[-1] == "data: [DONE]"
+    assert len("".join(chunk.choices[0].text for chunk in through_sdk)) == 3
+
+
+def test_a_stream_is_kept_alive_while_its_text_is_held_back(scripted, monkeypatch):
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.05)
+    letter = scripted.complete(max_tokens=1).choices[0].text
+    assert ": keep-alive" in list(lines(scripted, stop=letter * 200, max_tokens=100))[1:]
+
+
+def test_a_stream_is_kept_alive_until_its_engine_recovers(checkpoints, monkeypatch):
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.01)
+    with ThreadServer(checkpoints["llama"], world := World(), retries=True) as server:
+        world.can_start, server.pipeline.fault = False, ConnectionError("The worker failed.")
+        eventually(lambda: not server.healthy())
+        raw = lines(server, ignore_eos=True)
+        assert list(itertools.islice(raw, 3)) == [": keep-alive"] * 3
+        world.can_start = True
+        *_, last, done = raw
+        assert '"length"' in last and done == "data: [DONE]"
 
 
 @pytest.mark.parametrize("stream", [True, False])

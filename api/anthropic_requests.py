@@ -1,0 +1,205 @@
+"""Anthropic's Messages request, and the chat request that means the same."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ..config.limits import MAX_MESSAGES
+from .bodies import Body
+from .errors import RequestError
+from .replies import Json
+from .schemas import Part
+
+# Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
+# defeat the prefix cache.
+BILLING_NOTE = "x-anthropic-billing-header:"
+
+type Blocks[B] = Annotated[
+    list[Annotated[B, Field(discriminator="type")]],
+    Field(fail_fast=True),
+    BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
+]
+
+
+class Text(Part):
+    type: Literal["text"]
+    text: str
+
+
+class Thought(Part):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUse(Part):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+    def call(self) -> Json:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.input}}
+
+
+class ToolResult(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Blocks[Text] = Field([])
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    def message(self) -> Json:
+        mark = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no such flag.
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": mark + _joined(self.content)}
+
+
+class SystemTurn(Part):
+    role: Literal["system"]
+    content: Blocks[Text]
+
+
+class UserTurn(Part):
+    role: Literal["user"]
+    content: Blocks[Text | ToolResult]
+
+
+class AssistantTurn(Part):
+    role: Literal["assistant"]
+    content: Blocks[Text | Thought | ToolUse]
+
+
+class Setting(Part):
+    """Unlike a block of content, it is never a reply sent back, so what is unknown in it is refused."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_extras(cls, given: Any) -> Any:
+        """Pydantic would list them all, and hold the GIL meanwhile."""
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if key not in known and value is not None:
+                raise ValueError(f"{key[:100]} is not supported")
+        return given
+
+
+class Tool(Setting):
+    type: Literal["custom"] = "custom"  # The other types are tools that Anthropic defines or runs.
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+    defer_loading: Literal[False] = False
+    cache_control: Any = None
+    eager_input_streaming: bool = False
+
+    def function(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
+        return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
+
+
+class ToolChoice(Setting):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def chat(self) -> str | Json:
+        if (self.type == "tool") != bool(self.name):
+            raise RequestError('A name goes with the type "tool".', "tool_choice")
+        if self.name:
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
+
+
+class Thinking(Setting):
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=0)
+    display: str | None = None
+
+
+class Format(Setting):
+    type: Literal["json_schema"]
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Setting):
+    format: Format | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class KeepThinking(Setting):
+    """The one edit of the context that changes nothing."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Annotated[Literal["all"], BeforeValidator(lambda keep: "all" if keep == {"type": "all"} else keep)]
+
+
+class ContextManagement(Setting):
+    edits: list[KeepThinking] = Field([], fail_fast=True)
+
+
+class CountRequest(Body):
+    IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo"})
+
+    model: str | None = None
+    system: Blocks[Text] = Field([])
+    messages: list[Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="role")]] = Field(
+        min_length=1, max_length=MAX_MESSAGES, fail_fast=True
+    )
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # the beta's name for output_config.format
+    context_management: ContextManagement = ContextManagement()
+
+    def chat(self) -> Json:
+        system = _joined([block for block in self.system if not block.text.startswith(BILLING_NOTE)])
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):  # A run of one role is one turn.
+            messages += _messages(role, [block for turn in turns for block in turn.content])
+        prefill = messages.pop() if messages[-1]["role"] == "assistant" else {}
+        continues = bool(prefill.get("content"))
+        if prefill.get("tool_calls") or (prefill.get("reasoning_content") and not continues):
+            raise RequestError("A last message from the assistant is continued, so it must end with text.", "messages")
+        thinks, effort = self.thinking.type != "disabled", self.output_config.effort
+        schema = self.output_config.format or self.output_format
+        return {
+            "model": self.model,
+            "messages": messages + [prefill] * continues,
+            "continue_final_message": continues,
+            "tools": [tool.function() for tool in self.tools if self.tool_choice.type != "none"],
+            "tool_choice": self.tool_choice.chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "response_format": schema and {"type": "json_schema", "json_schema": {"schema": schema.value}},
+            # Templates differ in what they call the switch, and know three levels of effort.
+            "chat_template_kwargs": {"enable_thinking": thinks, "thinking": thinks}
+            | ({"reasoning_effort": effort if effort in ("low", "medium") else "high"} if effort else {}),
+        }
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: int = Field(ge=1)
+    stream: bool = False
+    stop_sequences: list[str] = Field([], fail_fast=True)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+    def chat(self) -> Json:
+        same = self.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k"})
+        return super().chat() | same | {"stop": self.stop_sequences}
+
+
+def _joined(blocks: Sequence[Part]) -> str:
+    return "\n".join(block.text for block in blocks if isinstance(block, Text))
+
+
+def _messages(role: str, blocks: Sequence[Part]) -> Iterator[Json]:
+    results = [block.message() for block in blocks if isinstance(block, ToolResult)]
+    yield from results
+    if not results or len(results) < len(blocks):
+        thoughts = "\n".join(block.thinking for block in blocks if isinstance(block, Thought))
+        calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
+        yield {"role": role, "content": _joined(blocks), "reasoning_content": thoughts or None, "tool_calls": calls}

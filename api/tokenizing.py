@@ -1,0 +1,69 @@
+"""Text to token ids and back, in vLLM's shapes. No engine is needed, and the context is no limit.
+
+These are slow for long texts, and safe to call from any thread.
+"""
+
+from typing import Any
+
+from pydantic import Field, StrictInt
+
+from ..config.limits import MAX_PROMPT_TOKENS, MAX_TOKENIZED_CHARACTERS
+from .bodies import Body
+from .detokenizer import Detokenizer
+from .errors import RequestError
+from .frontend import Frontend
+from .replies import Json
+from .requests import check_model
+from .schemas import Conversation
+
+
+class TokenizeRequest(Body):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(TokenizeRequest):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(TokenizeRequest, Conversation):
+    add_special_tokens: bool = False
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[StrictInt] = Field(max_length=MAX_PROMPT_TOKENS, fail_fast=True)
+
+
+def encode(frontend: Frontend, source: str | Conversation, add_special_tokens: bool = False) -> list[int]:
+    text, field = (source, "prompt") if isinstance(source, str) else (frontend.tokenizer.render(source), "messages")
+    if len(text) > MAX_TOKENIZED_CHARACTERS:
+        raise RequestError(f"There may be {MAX_TOKENIZED_CHARACTERS} characters at most.", field)
+    return frontend.tokenizer.encode(text, add_special_tokens)
+
+
+def tokenize(frontend: Frontend, body: Any) -> Json:
+    chat = isinstance(body, dict) and body.get("messages") is not None
+    request = TokenizeChat.parse(body) if chat else TokenizeText.parse(body)
+    check_model(frontend, request.model)
+    tokens = encode(
+        frontend, request.prompt if isinstance(request, TokenizeText) else request, request.add_special_tokens
+    )
+    capacity, spell = frontend.dispatcher.fleet.capacity, frontend.tokenizer._backend.id_to_token
+    return {
+        "count": len(tokens),
+        "max_model_len": capacity and capacity.max_model_len,
+        "tokens": tokens,
+        "token_strs": [spell(token) for token in tokens] if request.return_token_strs else None,
+    }
+
+
+def detokenize(frontend: Frontend, body: Any) -> Json:
+    request, size = DetokenizeRequest.parse(body), len(frontend.tokenizer.token_bytes)
+    check_model(frontend, request.model)
+    if (bad := next((token for token in request.tokens if not 0 <= token < size), None)) is not None:
+        raise RequestError(f"Token id {bad} is not from 0 to {size - 1}.", "tokens")
+    # The tokenizer's own decoder would hold the GIL throughout.
+    pieces = Detokenizer(frontend.tokenizer, skip_special_tokens=False, begins_text=True)
+    return {"prompt": "".join([pieces.push(token) for token in request.tokens]) + pieces.flush()}

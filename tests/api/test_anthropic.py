@@ -103,7 +103,7 @@ def test_an_answer_may_ask_for_more_than_fits_and_ends_with_the_context(server):
     assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens + reply.usage.output_tokens == CONTEXT
 
 
-@pytest.mark.parametrize("chunks_per_second", [10**6, 100, 1])
+@pytest.mark.parametrize("chunks_per_second", [10**6, 0.001])
 def test_thinking_text_and_calls_come_as_blocks_however_they_are_cut(server, monkeypatch, chunks_per_second):
     monkeypatch.setattr(delivery, "CHUNKS_PER_SECOND", chunks_per_second)
     server.pipeline.say("<think>Hm.</think>So" + call("add", '{"x": 1}') + "\n" + call("sub", "{}"))
@@ -116,13 +116,11 @@ def test_thinking_text_and_calls_come_as_blocks_however_they_are_cut(server, mon
 
 
 def test_text_after_a_call_waits_for_the_rest_of_the_call(server, monkeypatch):
-    monkeypatch.setattr(delivery, "CHUNKS_PER_SECOND", 0.001)  # All but the first chunk comes at the end.
     server.pipeline.say(call("add", '{"x": 1}') + "Done")
-    with monkeypatch.context() as patch:
-        patch.setattr(delivery, "CHUNKS_PER_SECOND", 10**6)
-        server.pipeline.allowed = len(TRUTH.encode(call("add", '{"x"').split("}")[0], add_special_tokens=False))
-        stream = events(server, tools=TOOLS)
-        seen = [next(stream) for _ in range(3)]
+    server.pipeline.allowed = len(TRUTH.encode(call("add", '{"x"').split("}")[0], add_special_tokens=False))
+    stream = events(server, tools=TOOLS)
+    seen = [next(stream) for _ in range(3)]
+    monkeypatch.setattr(delivery, "CHUNKS_PER_SECOND", 0.001)  # After one more chunk, the rest comes together.
     server.pipeline.allowed = None
     deltas = [(it["index"], it["delta"]) for it in [*seen, *stream] if it["type"] == "content_block_delta"]
     assert json.loads("".join(delta["partial_json"] for index, delta in deltas if index == 0)) == {"x": 1}

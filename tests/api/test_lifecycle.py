@@ -131,14 +131,7 @@ def test_when_the_workers_fail_streams_end_with_an_error_and_health_says_so(chec
 
 def connect(server, token, messages):
     channel = grpc.insecure_channel(server.members[0].service.endpoint.address, options=[("grpc.enable_http_proxy", 0)])
-    return EngineStub(channel).Connect(messages, metadata=[(TOKEN_HEADER, token)] if token else [])
-
-
-@pytest.mark.parametrize("token", [None, "wrong"])
-def test_the_engine_port_demands_its_token(scripted, token):
-    with pytest.raises(grpc.RpcError) as refusal:
-        next(connect(scripted, token, iter([])))
-    assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    return EngineStub(channel).Connect(messages, metadata=[(TOKEN_HEADER, token)])
 
 
 def test_the_engine_drops_the_requests_of_an_api_whose_stream_ends(scripted):

@@ -1,5 +1,6 @@
 """Scripted workers with room for a conversation, and a template that knows tools and reasoning."""
 
+import asyncio
 import random
 import zlib
 
@@ -31,6 +32,18 @@ class TalkativePipeline(ScriptedPipeline):
         ready.capacity.max_model_len = ready.capacity.max_num_batched_tokens = CONTEXT
         ready.capacity.max_num_seqs, ready.capacity.blocks["full"] = 16, 4 * CONTEXT
         return ready
+
+    async def receive(self):
+        """At once, unless a test holds the steps back."""
+        step = await self._queue.get()
+        while self.allowed == 0:
+            await asyncio.sleep(0.002)
+        self.allowed = self.allowed and self.allowed - 1
+        await asyncio.sleep(0)
+        return self._run(step)
+
+    async def trace(self, seconds):
+        return []
 
     def _run(self, step):
         (rank,), result = step.ranks, super()._run(step)

@@ -49,9 +49,10 @@ FAULTS = [
 ]
 
 
-def draw_faults(rng, count):
+def draw_faults(rng, count, only):
     """Every kind comes before any comes again."""
-    return [fault for _ in range(0, count, len(FAULTS)) for fault in rng.sample(FAULTS, len(FAULTS))][:count]
+    kinds = [fault for fault in FAULTS if only in str(fault)]
+    return [fault for _ in range(0, count, len(kinds)) for fault in rng.sample(kinds, len(kinds))][:count]
 
 
 def start_fleet(folder, compile_cache):
@@ -190,11 +191,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="Text that a fault's description must have, such as SIGKILL.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, start_fleet(Path(folder), Path(folder, "compiled")) as server:
         server.wait_for("curl")
         chaos, began = Chaos(server, arguments.seed), time.monotonic()
-        chaos.run(draw_faults(random.Random(arguments.seed), arguments.faults), lambda line: print(line, flush=True))
+        faults = draw_faults(random.Random(arguments.seed), arguments.faults, arguments.only)
+        chaos.run(faults, lambda line: print(line, flush=True))
         pauses = {
             kind: {"faults": len(each), "median": round(statistics.median(each), 2), "longest": round(max(each), 2)}
             for kind, each in sorted(chaos.pauses.items())

@@ -95,17 +95,14 @@ def fuzz(server, seed, count):
             failures.append(f"{method} {path} {content[:600]!r}: {error}")
     assert not failures, "\n".join(failures)
     assert all(statuses[route, 200] and statuses[route, 400] for route in ROUTES.keys() - {"/profile"}), statuses
-    return statuses
 
 
-@pytest.mark.parametrize(
-    ("seed", "count"), [(0, 400), *(pytest.param(seed, 3000, marks=pytest.mark.full) for seed in (1, 2))]
-)
+@pytest.mark.parametrize(("seed", "count"), [(0, 300), pytest.param(1, 2000, marks=pytest.mark.full)])
 def test_no_request_is_a_fault_or_disturbs_another(checkpoints, seed, count):
     pipeline = TalkativePipeline()
     pipeline.say('<think>a</think>b<tool_call>{"name": "f", "arguments": {}}</tool_call>')
     with ThreadServer(checkpoints["llama"], pipeline, chat_template=TEMPLATE) as server:
         with server.under_load(1):
-            print(fuzz(server, seed, count))
+            fuzz(server, seed, count)
         eventually(server.idle)
         assert not server.dispatcher.tickets

@@ -14,7 +14,7 @@ from ..api.guards import parse_json
 from ..config.errors import SetupError
 
 UNDECODABLE = "\udcff"  # No valid text has it, so bad bytes spoil only their own line.
-codecs.register_error("podserve.mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("podserve.mark", lambda error: (UNDECODABLE, error.end))
 
 
 class Envelope(BaseModel):

@@ -30,16 +30,18 @@ def main():
     from ray._private.parameter import RayParams
 
     Node.start_api_server = lambda *_, **__: None  # It would query cloud metadata.
+    replies, sys.stdout = sys.stdout, sys.stderr  # Ray prints its news of dead nodes.
     given = json.loads(sys.argv[1])
     lean = {"object_store_memory": 80 * 2**20, "include_log_monitor": False, "no_monitor": True, "num_gpus": 0}
     ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "dashboard_agent_listen_port": None}
     node = Node(RayParams(**lean, **ports, **given), head="gcs_address" not in given)
-    print(node.gcs_address, flush=True)
+    print(node.gcs_address, file=replies, flush=True)
     for _ in sys.stdin:
         if not ray.is_initialized():
             ray.init(node.gcs_address, _node_ip_address=node.node_ip_address, log_to_driver=False)
         groups = [group["state"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-        print(json.dumps({"groups": sorted(groups), "free_chips": ray.available_resources().get("TPU", 0)}), flush=True)
+        reserved = {"groups": sorted(groups), "free_chips": ray.available_resources().get("TPU", 0)}
+        print(json.dumps(reserved), file=replies, flush=True)
     node.kill_all_processes(check_alive=False, allow_graceful=True)
 
 

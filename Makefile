@@ -7,7 +7,7 @@ PYTHON ?= python3.12
 VENV := .venv
 BIN := $(VENV)/bin
 # A file's tests share servers and clusters, so each file stays in one process.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 FOLDERS := api bench cli cluster config kernels protos scheduler worker
 
 .PHONY: serve test test-all lint protos constraints
@@ -48,6 +48,13 @@ INSTALL = @echo "Installing into $(VENV). The first time takes a few minutes." &
 
 $(VENV)/installed-: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) . && touch $@
+
+# libtpu holds the TPU compiler, which runs on a CPU. Not every platform or package mirror has it.
+$(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[dev]"
+	@$(BIN)/pip install --quiet --constraint constraints.txt libtpu || \
+		echo "WARNING: libtpu could not be installed, so every test with the TPU compiler will be SKIPPED." >&2
+	@touch $@
 
 $(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[$*]" && touch $@

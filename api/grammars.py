@@ -5,6 +5,7 @@ So a slow grammar delays no step, and its state outlives any engine.
 
 import asyncio
 import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -15,12 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import pydantic_core
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..config.limits import MAX_GRAMMAR_CHARACTERS
 from .errors import RequestError
+from .guards import parse_json
 
 # With no bound, a model that is unsure may write white space until its tokens run out.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\n\t]{1,24}"}
@@ -43,7 +44,7 @@ def _try(grammar: str) -> dict[str, str]:
 
 
 def _schema(schema: Any) -> Any:
-    return pydantic_core.from_json(schema) if isinstance(schema, str) else schema
+    return parse_json(schema) if isinstance(schema, str) else schema
 
 
 class StructuredOutputs(BaseModel):
@@ -57,6 +58,14 @@ class StructuredOutputs(BaseModel):
     choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None  # Lark or GBNF
     _field: str = "structured_outputs"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Pydantic would list every unknown key, and hold the GIL meanwhile."""
+        if not isinstance(given, dict):
+            return given
+        return dict(itertools.islice(((key, value) for key, value in given.items() if value is not None), 8))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

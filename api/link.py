@@ -38,9 +38,10 @@ class EngineLink:
         self._on_outputs, self._on_status = on_outputs, on_status
         self._receipts: deque[Callable[[Receipt], None]] = deque()
         self._masks: list[Masks.Mask] = []
-        self._news = asyncio.Event()
+        self._news, self._heard = asyncio.Event(), 0
 
     def deliver(self, message: FromEngine) -> None:
+        self._heard += 1
         match message.WhichOneof("message"):
             case "outputs":
                 self._on_outputs(self, message.outputs.outputs)
@@ -71,11 +72,13 @@ class EngineLink:
 
     async def fresh_status(self) -> EngineStatus:
         self._news.clear()
+        heard = self._heard
         self.send(ToEngine(status=StatusQuery()))
         try:
             await asyncio.wait_for(self._news.wait(), STATUS_SECONDS)
         except TimeoutError:
-            return self._unreachable("It does not answer.")
+            if self._heard == heard:  # Otherwise it is this Api that is behind.
+                return self._unreachable("It does not answer.")
         return self.status
 
     async def trace(self, seconds: float) -> dict[str, bytes]:

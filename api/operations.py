@@ -18,7 +18,7 @@ from ..config.limits import MAX_TRACE_SECONDS
 from .errors import RequestError
 from .fleet_metrics import FleetMetrics
 from .frontend import Frontend
-from .guards import parse_json, read_body
+from .guards import read_json
 from .replies import Json
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -70,7 +70,7 @@ def add_operations(public: APIRouter, guarded: APIRouter, frontend: Frontend) ->
 
     @guarded.post("/profile")
     async def profile(http: Request) -> Response:
-        body = parse_json(await read_body(http))
+        body = await read_json(http)
         seconds = body.get("seconds") if isinstance(body, dict) else None
         if not (isinstance(seconds, int | float) and 0 < seconds <= MAX_TRACE_SECONDS):
             raise RequestError(f"This must be above 0 and at most {MAX_TRACE_SECONDS}.", "seconds")

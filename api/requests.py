@@ -40,7 +40,7 @@ def _prepare(
 
 
 async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
-    request = CompletionRequest.parse(body)
+    request = await asyncio.to_thread(CompletionRequest.parse, body)
     check_model(frontend, request.model)
     params = request.params()
     prompts = await asyncio.to_thread(frontend.encode, request.prompt, request.n, request.add_special_tokens)
@@ -60,7 +60,7 @@ def _plan_chat(frontend: Frontend, request: ChatRequest, params: SamplingParams)
 
 
 async def open_chat(frontend: Frontend, body: Any) -> ChatReply:
-    request = ChatRequest.parse(body)
+    request = await asyncio.to_thread(ChatRequest.parse, body)
     check_model(frontend, request.model)
     params = request.params()
     prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, params)

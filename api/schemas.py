@@ -1,9 +1,8 @@
 """The bodies of requests. A parameter that is not here is refused, so none is silently ignored."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-import pydantic_core
 from pydantic import (
     AliasChoices,
     BaseModel,
@@ -16,17 +15,14 @@ from pydantic import (
 )
 
 from ..config.errors import suggest
-from ..config.limits import MAX_MESSAGES
-from .errors import RequestError, from_validation
+from ..config.limits import MAX_MESSAGES, MAX_TOOLS
+from .bodies import Body
+from .errors import RequestError
 from .grammars import StructuredOutputs
+from .guards import parse_json
 from .params import Alternatives, SamplingParams, SharedParams, TokenCount
 
 Prompt = str | list[int]
-
-MAX_TOOLS = 1024
-
-# Labels and hints that cannot change an answer.
-IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 
 
 def _without_nulls(body: Any) -> Any:
@@ -58,8 +54,8 @@ def _text(content: Any) -> Any:
 def _arguments(arguments: Any) -> Any:
     """Templates expect an object where the API has a string of JSON."""
     try:
-        return pydantic_core.from_json(arguments or "{}") if isinstance(arguments, str) else arguments
-    except ValueError:
+        return parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+    except RequestError:
         return arguments
 
 
@@ -145,24 +141,14 @@ class ResponseFormat(Part):
         return None if self.type == "text" else StructuredOutputs(json=schema).blaming("response_format")
 
 
-class GenerationRequest(SharedParams):
+class GenerationRequest(Body, SharedParams):
+    IGNORED = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
-
-    @classmethod
-    def parse(cls, body: Any) -> Self:
-        if not isinstance(body, dict):
-            raise RequestError("The body must be a JSON object.")
-        given = {key: value for key, value in _without_nulls(body).items() if key not in IGNORED}
-        if (unknown := next((key for key in given if key not in cls.model_fields), None)) is not None:
-            raise RequestError(f"This parameter is not supported.{suggest(unknown[:100], cls.model_fields)}", unknown)
-        try:
-            return cls.model_validate(given)
-        except ValidationError as error:
-            raise from_validation(error) from None
 
     def _params(self, **own: Any) -> SamplingParams:
         shared = {name: getattr(self, name) for name in SharedParams.model_fields}

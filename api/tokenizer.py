@@ -115,6 +115,10 @@ class Tokenizer:
         twice = add_special_tokens and tokens[:2] == [self._full.bos_token_id] * 2
         return tokens[1:] if twice else tokens
 
+    def spell(self, token: int) -> str | None:
+        """Its entry in the vocabulary."""
+        return self._backend.id_to_token(token)
+
     def as_json(self) -> str:
         return self._backend.to_str()
 

@@ -50,7 +50,7 @@ def tokenize(frontend: Frontend, body: Any) -> Json:
     tokens = encode(
         frontend, request.prompt if isinstance(request, TokenizeText) else request, request.add_special_tokens
     )
-    capacity, spell = frontend.dispatcher.fleet.capacity, frontend.tokenizer._backend.id_to_token
+    capacity, spell = frontend.dispatcher.fleet.capacity, frontend.tokenizer.spell
     return {
         "count": len(tokens),
         "max_model_len": capacity and capacity.max_model_len,

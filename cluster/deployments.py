@@ -30,6 +30,7 @@ REPLICA_OPTIONS: dict[str, Any] = {
 API_OPTIONS: dict[str, Any] = {
     "name": "Api",
     "max_ongoing_requests": 100_000,  # A stream holds one, and Serve's default is 5. The engines' queues are the bound.
+    "health_check_timeout_s": 120,  # A check queues behind a burst of requests, and its end would cut every stream.
     "max_surge_percent": 100,  # In a redeploy, the old one serves until the new one can.
 }
 AUTOSCALING: dict[str, Any] = {
@@ -94,7 +95,7 @@ def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
 def application(settings: Settings, embedded: bool = False) -> serve.Application:
     options: dict[str, Any] = REPLICA_OPTIONS | {"ray_actor_options": _on_a_head_node()}
     options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
-    api, build = serve.deployment(serve.ingress()(ApiReplica), **API_OPTIONS, **options), uuid.uuid4().hex
+    api, build = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS), uuid.uuid4().hex
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     key = {API_KEY_VARIABLE: settings.key} if settings.key else {}
     settings = settings.model_copy(update={"api_key": None})

@@ -28,6 +28,9 @@ QUIET_AND_LEAN = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Two servers on one port would split its requests in silence.
+    # On a busy machine, Serve would give up a proxy that is only slow.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
     "GRPC_VERBOSITY": "ERROR",
 }
 OBJECT_STORE_BYTES = 256 * 2**20

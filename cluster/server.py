@@ -89,8 +89,13 @@ class Server(abc.ABC):
         import ray
 
         warnings.filterwarnings("ignore", module="ray")
-        with _signals_kept():
-            context: Any = ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+        try:
+            with _signals_kept():
+                context: Any = ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+        except Exception as error:
+            if "timed out during startup" not in str(error):  # Ray has no class for it.
+                raise
+            raise SetupError("Ray did not start in time. Try again when the machine is less busy.") from None
         self.logs = Path(context.address_info["session_dir"], "logs")
         _divert_native_errors(self.logs / "podserve.err")
         from ray import serve  # noqa: F401 (It sets its logger up.)

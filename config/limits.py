@@ -9,6 +9,7 @@ MAX_PROMPT_TOKENS = 2**21  # of all choices together
 MAX_ECHOED_LOGPROBS = 2**19  # likewise, alternatives included
 MAX_TOKENIZED_CHARACTERS = 2**22  # where the context is no bound
 MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_TOKENS = 64  # the model's own end tokens included

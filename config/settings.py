@@ -45,7 +45,9 @@ class Settings(BaseModel):
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
     api_key: SecretStr | None = Field(
-        None, exclude=True, description=f"Demand this key on every route but /health. Default: ${API_KEY_VARIABLE}."
+        None,
+        exclude=True,
+        description=f"Demand this key on all routes but /health and /. Default: ${API_KEY_VARIABLE}.",
     )
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")

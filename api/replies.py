@@ -47,9 +47,12 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
 
     def chunks(self) -> list[Json]:
         """What has happened since the last call."""
+        return self._as_chunks(self._news())
+
+    def _as_chunks(self, choices: list[Json]) -> list[Json]:
         options = self.request.stream_options
         usage = {"usage": self._usage() if options.continuous_usage_stats else None} if options.include_usage else {}
-        return [{**self._header, "choices": [choice], **usage} for choice in self._news()]
+        return [{**self._header, "choices": [choice], **usage} for choice in choices]
 
     def usage_chunk(self) -> Json:
         return {**self._header, "choices": [], "usage": self._usage()}
@@ -147,10 +150,22 @@ class ChatReply(Reply[ChatRequest]):
     ) -> None:
         super().__init__(request, generation, tokenizer, model)
         self._expected, self._readers = expected, [Reader(expected) for _ in generation.choices]
+        self._announced = False
+
+    def chunks(self) -> list[Json]:
+        """Of several choices, OpenAI's SDK needs each to begin in order, with a chunk that holds nothing."""
+        if self._announced or self.generation.n == 1:
+            return super().chunks()
+        self._announced = True
+        delta = {"role": "assistant", "content": None if self._expected.calls else ""}
+        empty: Json = {"finish_reason": None, "stop_reason": None, "delta": delta, "logprobs": None}
+        if self.request.return_token_ids:
+            empty["token_ids"] = []
+        return self._as_chunks([{"index": index, **empty} for index in range(self.generation.n)]) + super().chunks()
 
     def _content(self, index: int, choice: Choice, sent: Sent) -> Json:
         reader = self._readers[index]
-        message = ({} if sent.begun else {"role": "assistant"}) | self._message(reader, choice)
+        message = ({} if sent.begun or self._announced else {"role": "assistant"}) | self._message(reader, choice)
         content: Json = {"delta" if self.request.stream else "message": message, "logprobs": None}
         if choice.finish_reason == "stop" and reader.called:
             content["finish_reason"] = "tool_calls"

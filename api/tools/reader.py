@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pydantic_core
-import regex
+import regex  # Unlike re, it can tell that a text may yet match.
 
 from .formats import CHANNELS, MARKER, Calls, Thinking
 
@@ -20,7 +20,7 @@ Sink = Callable[[str], object]
 GAP = r"\s{0,32}"  # It is bounded, since text that may yet match is searched again at each token.
 NAME = r"[\w.:/-]{1,128}"
 STRING_FIELDS = rf'(?:{GAP},{GAP}"(?:id|type)"{GAP}:{GAP}"[\w-]{{0,64}}")*'
-HEADER = r"(?:<\|start\|>assistant)?((?: to=|<\|channel\|>).{0,256}?)<\|message\|>"
+HEADER = r"(?:<\|start\|>\w{0,16})?((?: to=|<\|channel\|>).{0,256}?)<\|message\|>"
 
 _compiled = functools.cache(functools.partial(regex.compile, flags=regex.DOTALL))
 
@@ -110,7 +110,7 @@ class Reader:
                 sink(header[0])
             yield from self._copy(sink, r"<\|end\|>")
         # A header that is cut off says nothing, unless it names a function.
-        if not (yield from self._take_last(r"(?:<\|start\|>(?:assistant)?)?(?:<\|channel\|>\w{0,16})?")):
+        if not (yield from self._take_last(r"(?:<\|start\|>\w{0,16})?(?:<\|channel\|>\w{0,16})?")):
             yield from self._copy(self._say)
 
     def _calls(self, calls: Calls, lead: str) -> Step[bool]:
@@ -156,7 +156,8 @@ class Reader:
         except ValueError:
             return False
         name, arguments = call.pop("name", None), call.pop("arguments" if "arguments" in call else "parameters", {})
-        if not isinstance(name, str) or call.keys() - {"id", "type"} or not (names is None or name in names):
+        named = isinstance(name, str) and (_compiled(NAME).fullmatch(name) if names is None else name in names)
+        if not named or call.keys() - {"id", "type"}:
             return False
         self._begin(name)
         self._argue(arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))

@@ -150,3 +150,11 @@ def test_sentencepiece_tokens_decode_as_in_transformers(sentencepiece_folder):
         tokens = truth.encode("".join(rng.choices("aab  \n語🦊", k=10)))
         assert detokenize(tokenizer, tokens) == truth.decode(tokens, skip_special_tokens=True)
     assert detokenize(tokenizer, truth.encode("a b"), begins_text=False) == " a b"  # It goes on from a prompt.
+
+
+def test_stop_reason_names_the_stop_that_the_request_gave(scripted):
+    tokens = script(scripted, "ok", "!", "</s>")
+    for body, reason in [({"stop": ["x", "k!"]}, "k!"), ({"stop_token_ids": tokens[1:2]}, tokens[1]), ({}, None)]:
+        for ask in (scripted.complete, scripted.chat):
+            assert ask(extra_body=body).choices[0].stop_reason == reason
+            assert list(ask(extra_body=body, stream=True))[-1].choices[0].stop_reason == reason

@@ -47,7 +47,7 @@ class Settings(BaseModel):
     api_key: SecretStr | None = Field(
         None,
         exclude=True,
-        description=f"Demand this key on all routes but /health and /. Default: ${API_KEY_VARIABLE}.",
+        description=f"Demand it on all routes but /health and /. Default: ${API_KEY_VARIABLE}.",
     )
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")

@@ -43,14 +43,12 @@ def count_tokens(frontend: Frontend, body: Any) -> Json:
 async def open_message(frontend: Frontend, body: Any) -> "MessageDelivery":
     request = await asyncio.to_thread(MessagesRequest.parse, body)
     # Here `max_tokens` may be more than fits, and the answer then ends with the context.
-    reply = await open_chat(frontend, await asyncio.to_thread(request.chat) | {"max_tokens": 1})
+    chat = await asyncio.to_thread(request.chat) | {"max_tokens": 1}
+    reply = await open_chat(frontend, chat, request.thinking.budget_tokens)
     capacity, asked = frontend.dispatcher.fleet.capacity, reply.generation.choices[0].request
     assert capacity
     room = min(capacity.max_model_len, longest_sequence(capacity)) - len(asked.prompt)
     asked.max_tokens = min(request.max_tokens, room)
-    if (budget := request.thinking.budget_tokens) is not None and budget < asked.max_tokens - 1:
-        cure = 'Use the type "adaptive", or a budget of max_tokens - 1.'
-        raise RequestError(f"Only max_tokens can limit thinking here. {cure}", "thinking.budget_tokens")
     return MessageDelivery(reply, frontend.name, fills_context=room < request.max_tokens)
 
 

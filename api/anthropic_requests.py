@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from ..config.limits import MAX_MESSAGES
 from .bodies import Body
 from .errors import RequestError
 from .replies import Json
-from .schemas import Part
+from .schemas import Part, Setting
 
 # Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
 # defeat the prefix cache.
@@ -68,20 +68,6 @@ class UserTurn(Part):
 class AssistantTurn(Part):
     role: Literal["assistant"]
     content: Blocks[Text | Thought | ToolUse]
-
-
-class Setting(Part):
-    """Unlike a block of content, it is never a reply sent back, so what is unknown in it is refused."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_extras(cls, given: Any) -> Any:
-        """Pydantic would list them all, and hold the GIL meanwhile."""
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        for key, value in given.items() if isinstance(given, dict) else ():
-            if key not in known and value is not None:
-                raise ValueError(f"{key[:100]} is not supported")
-        return given
 
 
 class Tool(Setting):

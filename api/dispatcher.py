@@ -175,9 +175,11 @@ class Dispatcher:
                 self._fail(ticket, RequestError(output.error, status=500))
                 continue
             ticket.add(output.token, link.status.weights)
+            interject = None if output.finish else ticket.interject
+            added = interject(ticket.tokens, ticket.request.max_tokens) if interject else []
             if ticket.guide and output.finish in (Output.RUNNING, Output.HANDED_OVER):
                 ticket.request.mask = b""
-                ticket.guide.advance(output.token, functools.partial(self._take_mask, ticket))
+                ticket.guide.advance([output.token, *added], functools.partial(self._take_mask, ticket))
             if output.finish == Output.HANDED_OVER:
                 self._hand_over(link, ticket, output)
                 continue
@@ -185,6 +187,16 @@ class Dispatcher:
                 self._remember(link, ticket)
                 self._close(ticket)
             ticket.listener(output)
+            if added:
+                self._interject(link, ticket, added)
+
+    def _interject(self, link: EngineLink, ticket: Ticket, tokens: list[int]) -> None:
+        link.cancel([ticket.request.id])
+        for token in tokens:
+            if ticket.request.id in self.tickets:
+                ticket.tokens.append(token)
+                ticket.listener(Output(id=ticket.request.id, position=len(ticket.tokens) - 1, token=token))
+        self._place(ticket)
 
     def _take_mask(self, ticket: Ticket, mask: bytes | RequestError) -> None:
         if isinstance(mask, RequestError):

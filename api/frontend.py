@@ -65,7 +65,7 @@ class Frontend:
             ends = config.get("eos_token_id")
             named += ends if isinstance(ends, list) else [ends]
         self._end_tokens = {token for token in named if token is not None and 0 <= token < self._vocab_size}
-        self._grammars = Grammars(self.tokenizer.as_json(), self._end_tokens)
+        self.grammars = Grammars(self.tokenizer.as_json(), self._end_tokens)
 
     def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
         """Slow for long texts, and safe to call from any thread."""
@@ -88,6 +88,7 @@ class Frontend:
         chat: bool = False,
         limit_field: str = "max_tokens",
         markers: Collection[str] = (),
+        continues: bool = False,
     ) -> Generation:
         """Check a request, and build its generation, not yet started. `markers` stay in the text even if special."""
         kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
@@ -99,12 +100,12 @@ class Frontend:
             for index in range(params.n):
                 request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
                 request.sampling.choice = index
-                detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat, kept)
+                detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat and not continues, kept)
                 choices.append(Choice(request, params, detokenizer))
             if params.seed is None:
                 sampling.seed = self._seeds.getrandbits(64)
         structure = params.structured_outputs
-        guides = functools.partial(self._grammars.guides, structure, len(choices)) if structure else None
+        guides = functools.partial(self.grammars.guides, structure, len(choices)) if structure else None
         return Generation(self.dispatcher, choices, params.n, guides)
 
     def _context(self) -> tuple[int, str]:

@@ -11,7 +11,7 @@ from .errors import RequestError
 from .grammars import Guide
 from .metrics import Meter
 from .params import SamplingParams
-from .tickets import Ticket
+from .tickets import Interjection, Ticket
 
 
 class Choice:
@@ -24,6 +24,7 @@ class Choice:
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.finish_reason: str | None = None
+        self.interject: Interjection | None = None
         self._params, self._detokenizer = params, detokenizer
         self._scanner = StopScanner(params.stop, params.include_stop_str_in_output)
         self._decoded = 0
@@ -117,4 +118,4 @@ class Generation:
                 if not self._unfinished:
                     self.ended.set()
 
-        return Ticket(choice.request, listen)
+        return Ticket(choice.request, listen, choice.interject)

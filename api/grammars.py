@@ -9,7 +9,6 @@ import itertools
 import json
 import subprocess
 import sys
-import threading
 import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +27,7 @@ JSON_OPTIONS = {"whitespace_pattern": r"[\x20\n\t]{1,24}"}
 LIMITS = LLParserLimits(verbose_errors=False)
 TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
 
-_trials = threading.Semaphore(2)
+ONE_OF = "The branches of a oneOf may overlap. Write anyOf."
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -38,8 +37,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _try(grammar: str) -> dict[str, str]:
-    with _trials:
-        trial = subprocess.run(TRIAL, input=json.dumps(grammar), capture_output=True, text=True)
+    trial = subprocess.run(TRIAL, input=json.dumps(grammar), capture_output=True, text=True)
     return json.loads(trial.stdout or '{"error": "It is too complex: use fewer or less deeply nested rules."}')
 
 
@@ -82,11 +80,12 @@ class StructuredOutputs(BaseModel):
         return RequestError(" ".join(problem.split())[:500], self._field)
 
     def lark(self) -> str:
-        """It takes a tenth of a second or more for a new structure, so call it in a thread."""
+        """It takes a tenth of a second or more for a new structure, so call it through `Grammars.aside`."""
         if len(self.model_dump_json(exclude_none=True)) > MAX_GRAMMAR_CHARACTERS:
             raise self.error(f"A schema or a grammar may have {MAX_GRAMMAR_CHARACTERS} characters at most.")
         if "error" in (verdict := _try(self._source())):
-            raise self.error(f"This cannot be enforced. {verdict['error']}")
+            problem = ONE_OF if "coerce_one_of" in verdict["error"] else verdict["error"]
+            raise self.error(f"This cannot be enforced. {problem}")
         return verdict["lark"]
 
     def _source(self) -> str:
@@ -112,9 +111,9 @@ class Guide:
             raise self._structure.error(f"This cannot be enforced. {self._matcher.get_error()}")
         return zlib.compress(bits, 1)
 
-    def advance(self, token: int, then: Callable[[bytes | RequestError], None]) -> None:
+    def advance(self, tokens: list[int], then: Callable[[bytes | RequestError], None]) -> None:
         def work() -> bytes | RequestError:
-            self._matcher.consume_token(token)
+            self._matcher.consume_tokens(tokens)
             try:
                 return self.mask()
             except RequestError as error:
@@ -134,7 +133,11 @@ class Grammars:
 
     async def guides(self, structure: StructuredOutputs, count: int) -> tuple[list[Guide], bytes]:
         """With the mask of their first token."""
-        return await asyncio.get_running_loop().run_in_executor(self._compiling, self._compile, structure, count)
+        return await self.aside(self._compile, structure, count)
+
+    async def aside[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        """Not in the loop's own threads, which every request needs."""
+        return await asyncio.get_running_loop().run_in_executor(self._compiling, work, *arguments)
 
     def _compile(self, structure: StructuredOutputs, count: int) -> tuple[list[Guide], bytes]:
         if error := "It has no end token." if not self._can_end else self._tokenizer.exception():

@@ -28,10 +28,12 @@ class Metrics:
 
         self.first_token = histogram("vllm:time_to_first_token_seconds", "Until the first token.", FIRST_TOKEN)
         self.token_gap = histogram("vllm:inter_token_latency_seconds", "Between two tokens.", PER_TOKEN)
+        self.older_token_gap = histogram("vllm:time_per_output_token_seconds", "Its older name.", PER_TOKEN)
         self.mean_gap = histogram("vllm:request_time_per_output_token_seconds", "An answer's mean gap.", PER_TOKEN)
         self.queue = histogram("vllm:request_queue_time_seconds", "In an engine, before the first step.")
         self.prefill = histogram("vllm:request_prefill_time_seconds", "Until the first token, less the queue.")
         self.decode = histogram("vllm:request_decode_time_seconds", "From the first token to the last.")
+        self.inference = histogram("vllm:request_inference_time_seconds", "Until the last token, less the queue.")
         self.whole = histogram("vllm:e2e_request_latency_seconds", "Until the last token.")
         self.prompt_length = histogram("vllm:request_prompt_tokens", "The length of a prompt.", LENGTHS)
         self.answer_length = histogram("vllm:request_generation_tokens", "The length of an answer.", LENGTHS)
@@ -51,14 +53,15 @@ class Meter:
     def __init__(self, metrics: Metrics, prompt_length: int) -> None:
         self._metrics, self._prompt_length = metrics, prompt_length
         self._began = self._first = self._last = time.monotonic()
-        self._tokens, self._ended = 0, False
+        self._tokens, self._queued, self._ended = 0, 0.0, False
 
     def add(self, output: Output) -> None:
         metrics, now = self._metrics, time.monotonic()
         if self._tokens:
             metrics.token_gap.observe(now - self._last)
+            metrics.older_token_gap.observe(now - self._last)
         else:
-            self._first = now
+            self._first, self._queued = now, output.queue_seconds
             metrics.first_token.observe(now - self._began)
             metrics.queue.observe(output.queue_seconds)
             metrics.prefill.observe(max(now - self._began - output.queue_seconds, 0))
@@ -76,6 +79,7 @@ class Meter:
         metrics.ends[reason].inc()
         if reason in ("stop", "length"):  # Answers that were cut short would flatter the times.
             metrics.whole.observe(self._last - self._began)
+            metrics.inference.observe(max(self._last - self._began - self._queued, 0))
             metrics.decode.observe(self._last - self._first)
             metrics.prompt_length.observe(self._prompt_length)
             metrics.answer_length.observe(self._tokens)

@@ -11,7 +11,7 @@ from .generation import Generation
 from .params import SamplingParams
 from .replies import ChatReply, CompletionReply
 from .schemas import ChatRequest, CompletionRequest, GenerationRequest
-from .tools.plan import check_tools, constrain, expect
+from .tools.plan import Budget, check_tools, constrain, expect
 from .tools.reader import Expected
 
 
@@ -36,7 +36,8 @@ def _prepare(
     if params.prompt_logprobs is not None and tokens * (params.prompt_logprobs + 1) > MAX_ECHOED_LOGPROBS:
         raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
     limit_field = "max_completion_tokens" if getattr(request, "max_completion_tokens", None) else "max_tokens"
-    return frontend.prepare(prompts, params, chat, limit_field, markers)
+    continues = getattr(request, "continue_final_message", False)
+    return frontend.prepare(prompts, params, chat, limit_field, markers, continues)
 
 
 async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
@@ -47,22 +48,25 @@ async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
     return CompletionReply(request, _prepare(frontend, request, prompts, params), frontend.tokenizer, frontend.name)
 
 
-def _plan_chat(frontend: Frontend, request: ChatRequest, params: SamplingParams) -> tuple[list[int], Expected]:
-    """Slow for long texts and large schemas. It gives `params` their grammar."""
-    tokenizer, structure = frontend.tokenizer, params.structured_outputs
+def _plan_chat(frontend: Frontend, request: ChatRequest, structured: bool) -> tuple[list[int], Expected]:
+    """Slow for long texts."""
     if not request.functions():
         request.tools = []  # A model that saw them would call them, whatever tool_choice says.
-    check_tools(tokenizer, request)
-    prompt = tokenizer.render(request)
-    expected = expect(tokenizer, request, prompt, structured=bool(structure))
-    params.structured_outputs = constrain(tokenizer, request, expected, structure)
-    return frontend.encode_rendered(prompt), expected
+    check_tools(frontend.tokenizer, request, structured)
+    prompt = frontend.tokenizer.render(request)
+    return frontend.encode_rendered(prompt), expect(frontend.tokenizer, request, prompt, structured)
 
 
-async def open_chat(frontend: Frontend, body: Any) -> ChatReply:
+async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None = None) -> ChatReply:
     request = await asyncio.to_thread(ChatRequest.parse, body)
     check_model(frontend, request.model)
-    params = request.params()
-    prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, params)
+    params, tokenizer = request.params(), frontend.tokenizer
+    structure = params.structured_outputs
+    prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, bool(structure))
+    in_thread = frontend.grammars.aside if structure else asyncio.to_thread
+    params.structured_outputs = await in_thread(constrain, tokenizer, request, expected, structure)
     generation = _prepare(frontend, request, [prompt], params, expected.markers)
-    return ChatReply(request, generation, frontend.tokenizer, frontend.name, expected)
+    if thinking_budget is not None and expected.thinking:
+        for choice in generation.choices:
+            choice.interject = Budget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
+    return ChatReply(request, generation, tokenizer, frontend.name, expected)

@@ -67,6 +67,20 @@ class Part(BaseModel):
     _nulls = model_validator(mode="before")(_without_nulls)
 
 
+class Setting(Part):
+    """Unlike a message, it is never a reply sent back, so what is unknown in it is refused."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known(cls, given: Any) -> Any:
+        """Pydantic would list them all, and hold the GIL meanwhile."""
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key, value in given.items() if isinstance(given, dict) else ():
+            if value is not None and key not in (*known, "cache_control"):
+                raise ValueError(f"{key[:100]} is not supported here. Supported: {', '.join(known)}")
+        return given
+
+
 class Function(Part):
     name: str
     arguments: Annotated[Any, BeforeValidator(_arguments)] = {}
@@ -87,16 +101,17 @@ class Message(Part):
         Annotated[list[ToolCall], Field(fail_fast=True)] | None, BeforeValidator(lambda calls: calls or None)
     ] = None
     tool_call_id: str | None = None
+    function_call: None = None  # The older form of tool_calls would not reach the prompt.
 
 
-class Definition(Part):
+class Definition(Setting):
     name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Part):
+class Tool(Setting):
     """In `tools`, or by its name alone in `tool_choice`."""
 
     type: Literal["function"] = "function"
@@ -124,13 +139,16 @@ class StreamOptions(Part):
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Part):
+class JsonSchema(Setting):
     """It is enforced whether or not it is `strict`."""
 
     value: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
-class ResponseFormat(Part):
+class ResponseFormat(Setting):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 

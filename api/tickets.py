@@ -10,6 +10,7 @@ from .grammars import Guide
 from .link import EngineLink
 
 Listener = Callable[[Output | RequestError], None]
+Interjection = Callable[[list[int], int], list[int]]  # From an answer and its limit, tokens that the Api adds to it.
 STRIKES = 2  # crashes with no progress between them, after which it runs alone
 
 
@@ -17,6 +18,7 @@ STRIKES = 2  # crashes with no progress between them, after which it runs alone
 class Ticket:
     request: Request
     listener: Listener
+    interject: Interjection | None = None
     guide: Guide | None = None
     tokens: list[int] = field(default_factory=list)
     link: EngineLink | None = None  # None while it waits for an engine

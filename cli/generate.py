@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
     chat = {"messages": [{"role": "user", "content": arguments.prompt}]}
     body = parse_json(json.dumps(chat if arguments.chat else {"prompt": arguments.prompt}))  # It may be bad Unicode.
     (choice,) = start_local_engine(settings).answer(body, arguments.chat, defaults).result()["choices"]
-    print(choice["message"]["content"] or "" if arguments.chat else choice["text"])
+    message = choice.get("message", {})
+    if reasoning := message.get("reasoning_content"):
+        print(reasoning, file=sys.stderr)
+    print(message["content"] or "" if arguments.chat else choice["text"])
+    if arguments.chat and choice["finish_reason"] == "length":
+        print("The answer was cut short. Give a larger --max-tokens.", file=sys.stderr)
     return 0
 
 

@@ -30,11 +30,13 @@ class Lark:
     def structured(self, thinking: Thinking | None, grammar: str) -> str:
         return f"{self._lead(thinking)} {self._rule(f'%lark {{\n{grammar}\n}}')}"
 
-    def free(self, thinking: Thinking | None, calls: Calls) -> str:
+    def free(self, expected: Expected, calls: Calls) -> str:
         """Content in which no call begins."""
-        if thinking is CHANNELS:
-            return f"{self._lead(thinking)} {ANYTHING}"
-        bare = r' & ~/\s*\[?\s*\{\s*"name"(?s:.*)/' if calls.bare else ""
+        if expected.thinking is CHANNELS:
+            return f"{self._lead(CHANNELS)} {ANYTHING}"
+        names = "|".join(map(_escaped, sorted(expected.names)))
+        call = rf'"name"\s*:\s*"(({names})"|[^"]*"\s*,\s*"{calls.key}")'
+        bare = rf" & ~/\s*\[?\s*\{{\s*{call}(?s:.*)/" if calls.bare else ""
         return self._without(calls.opener, bare)
 
     def calls(self, expected: Expected, functions: Sequence[Definition], forced: bool, parallel: bool) -> str:
@@ -70,13 +72,16 @@ class Lark:
         return f"{self._rule(f'{ANYTHING} {json.dumps(marker)}', options='[lazy]')} {self._text(rest)}"
 
     def _without(self, marker: str, further: str = "") -> str:
-        escaped = re.escape(marker).replace("/", r"\/")
-        return self._rule(f"/(?s:.+)/ & ~/(?s:.*){escaped}(?s:.*)/{further}", "TEXT") + "?"
+        return self._rule(f"/(?s:.+)/ & ~/(?s:.*){_escaped(marker)}(?s:.*)/{further}", "TEXT") + "?"
 
     def _rule(self, body: str, kind: str = "rule", options: str = "") -> str:
         name = f"{kind}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+
+def _escaped(text: str) -> str:
+    return re.escape(text).replace("/", r"\/")
 
 
 def _arguments(function: Definition, forced: bool) -> str:

@@ -9,12 +9,18 @@ from .formats import HARMONY, LLAMA, MISTRAL_THINKING, Calls
 
 Json = dict[str, Any]
 
+INSTRUCTING = "system", "developer"
+
 
 def new_id(calls: Calls | None) -> str:
     return uuid.uuid4().hex[:9] if calls and calls.name == "mistral" else f"call_{uuid.uuid4().hex[:24]}"
 
 
 def adapt(messages: list[Json], template: str, calls: Calls | None) -> list[Json]:
+    if calls is HARMONY or "[TOOL_CALLS]" in template:
+        messages = _one_system_message(messages)
+    if "[TOOL_CALLS]" in template:
+        messages = _in_turns(messages, has_system="[SYSTEM_PROMPT]" in template)
     for message in messages:
         if message["role"] == "developer" and "developer" not in template:
             message["role"] = "system"
@@ -28,6 +34,26 @@ def adapt(messages: list[Json], template: str, calls: Calls | None) -> list[Json
             functions = [call["function"] for call in message.pop("tool_calls")]
             message["content"] += calls.write([(it["name"], it["arguments"]) for it in functions])
     return _one_call_a_turn(messages) if calls in (HARMONY, LLAMA) else messages
+
+
+def _one_system_message(messages: list[Json]) -> list[Json]:
+    others = [message for message in messages if message["role"] not in INSTRUCTING]
+    texts = [message["content"] for message in messages if message["role"] in INSTRUCTING]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *others] if texts else others
+
+
+def _in_turns(messages: list[Json], has_system: bool) -> list[Json]:
+    """For Mistral, a user speaks only after a finished answer."""
+    turns: list[Json] = []
+    for message in messages:
+        if message["role"] == "user" and turns and turns[-1]["role"] in ("user", "tool"):
+            turns[-1]["content"] += "\n\n" + message["content"]
+        else:
+            turns.append(message)
+    users = [turn for turn in turns if turn["role"] == "user"]
+    if users and turns[0]["role"] == "system" and not has_system:  # Nemo's does this only if the user spoke last.
+        users[-1]["content"] = turns.pop(0)["content"] + "\n\n" + users[-1]["content"]
+    return turns
 
 
 def _short_id(given: str) -> str:

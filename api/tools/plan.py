@@ -1,5 +1,7 @@
 """From a chat request to its prompt, what its answers may hold, and the grammar that keeps them to that."""
 
+import math
+
 from ..errors import RequestError
 from ..grammars import StructuredOutputs
 from ..schemas import ChatRequest
@@ -9,7 +11,9 @@ from .grammar import Lark
 from .reader import Expected
 
 
-def check_tools(tokenizer: Tokenizer, request: ChatRequest) -> None:
+def check_tools(tokenizer: Tokenizer, request: ChatRequest, structured: bool) -> None:
+    if request.continue_final_message and (structured or request.tool_choice not in ("auto", "none")):
+        raise RequestError("An answer that has a format or must be a call cannot be begun for the model.", "messages")
     if request.tools and not tokenizer.calls:
         raise RequestError(
             "This model's format for calls is not known. Leave tools out, or serve it with --tool-call-parser.", "tools"
@@ -39,6 +43,27 @@ def _thinking(thinking: Thinking | None, request: ChatRequest, prompt: str) -> t
     return thinking, prompt.rstrip().endswith(thinking.opening)
 
 
+class Budget:
+    """Closes reasoning that has gone on for too long."""
+
+    def __init__(self, tokenizer: Tokenizer, thinking: Thinking, is_open: bool, tokens: int) -> None:
+        self._tokenizer, self._thinking, self._is_open = tokenizer, thinking, is_open
+        self._closing = tokenizer.encode(thinking.closing, add_special_tokens=False)
+        self._due: float = tokens
+
+    def __call__(self, tokens: list[int], most: int) -> list[int]:
+        """The tokens to put after these, in an answer that may have `most`."""
+        if not self._due <= len(tokens) < most - len(self._closing):
+            return []
+        text = self._tokenizer.decode(tokens)
+        is_open = self._is_open or text.lstrip().startswith(self._thinking.opening)
+        is_open = is_open and self._thinking.closing not in text
+        if is_open and text.endswith("\ufffd"):  # A character is not yet whole.
+            return []
+        self._due = math.inf
+        return self._closing if is_open else []
+
+
 def constrain(
     tokenizer: Tokenizer, request: ChatRequest, expected: Expected, structure: StructuredOutputs | None
 ) -> StructuredOutputs | None:
@@ -55,6 +80,6 @@ def constrain(
     if structure and not forced:
         answers.append(lark.structured(expected.thinking, structure.lark()))
     elif calls and not forced:
-        answers.append(lark.free(expected.thinking, calls))
+        answers.append(lark.free(expected, calls))
     field = structure.error("").param if structure and not (forced or strict) else None
     return StructuredOutputs(grammar=lark.whole(expected, answers)).blaming(field or "tools")

@@ -261,7 +261,7 @@ def test_an_idle_stream_starts_and_then_pings(server, monkeypatch):
         ({"tools": [TOOLS[0] | {"input_examples": [{}]}]}, "input_examples"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "mul"}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "tool_choice"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 50}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "?"}}}}, "output_config.format"),
         ({"stop_sequences": ["a"] * 33}, "stop_sequences"),

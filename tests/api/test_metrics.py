@@ -69,7 +69,9 @@ def test_counts_are_those_of_the_answers_and_the_engines(fleet):
     assert scrape("vllm:prefix_cache_hits_total") == cached > 0
     assert scrape("vllm:generation_tokens_total") == scrape("vllm:request_generation_tokens_sum") == 14
     assert scrape("vllm:request_generation_tokens_bucket", le="1.0") == 2
-    assert scrape("vllm:inter_token_latency_seconds_count") == 10
+    assert scrape("vllm:inter_token_latency_seconds_count") == scrape("vllm:time_per_output_token_seconds_count") == 10
+    parts = scrape("vllm:request_queue_time_seconds_sum") + scrape("vllm:request_inference_time_seconds_sum")
+    assert parts == pytest.approx(scrape("vllm:e2e_request_latency_seconds_sum"))
     assert scrape("vllm:request_time_per_output_token_seconds_count") == 2
     parts = [f"vllm:request_{part}_time_seconds" for part in ("queue", "prefill", "decode")]
     whole, first = "vllm:e2e_request_latency_seconds", "vllm:time_to_first_token_seconds"

@@ -134,6 +134,18 @@ def test_gpt_oss_ends_at_its_call_and_answers_in_its_final_channel(serve):
     assert ask(server, tools=[], response_format={"type": "json_object"}) == ("Hm.", "{}", [], "stop")
 
 
+@pytest.mark.parametrize("structured", [False, True])
+def test_a_thinking_budget_closes_the_reasoning(serve, structured):
+    """The script goes by position, so the closing marker takes the place of the `!`."""
+    server = say(serve("qwen3"), '<think>abcd!{"city": "Oslo"}')
+    body = {"messages": USER, "max_tokens": 100, "thinking": {"type": "enabled", "budget_tokens": 5}}
+    schema = {"output_config": {"format": {"type": "json_schema", "schema": City.model_json_schema()}}}
+    reply = server.http.post("/v1/messages", json=body | (schema if structured else {})).json()
+    assert [block[block["type"]] for block in reply["content"]] == ["abcd", '{"city": "Oslo"}']
+    say(server, "<think>a</think>bcdefg")
+    assert server.http.post("/v1/messages", json=body).json()["content"][1]["text"] == "bcdefg"
+
+
 def function(name="f", **fields):
     return {"type": "function", "function": {"name": name, **fields}}
 
@@ -154,6 +166,12 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"tools": TOOLS, "tool_choice": "required", "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"tools": [function(input_schema=UNIQUE)]}, "tools[0].function"),
+        ({"tools": [function() | {"strict": True}]}, "tools[0]"),
+        ({"response_format": {"type": "json_object", "schema": UNIQUE}}, "response_format"),
+        ({"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "response_format.json_schema"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        ({"continue_final_message": True, "response_format": {"type": "json_object"}}, "messages"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(serve, body, param):

@@ -245,6 +245,25 @@ def test_a_history_from_another_service_reaches_the_prompt(models, family):
         assert answered == [second, first] and first != second
 
 
+@every_family
+@pytest.mark.parametrize("roles", ["sdu", "uasu", "suct", "uctu", "uu"])
+def test_every_text_of_an_agents_history_reaches_the_prompt(models, family, roles):
+    names = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
+    texts = {place: f"text{place}" for place, role in enumerate(roles) if role in names}
+    messages = [
+        {"role": names[role], "content": texts[place], "tool_call_id": "abcdefgh1"}
+        if role in names
+        else turn(CALLS[:1])
+        for place, role in enumerate(roles)
+    ]
+    prompt = models(family).tokenizer.render(ChatRequest.parse({"messages": messages, "tools": TOOLS}))
+    assert [prompt.count(text) for text in texts.values()] == [1] * len(texts)
+
+
+def test_json_that_names_no_tool_is_content_under_a_grammar_too(models):
+    assert models("llama-like").grammar(parallel_tool_calls=False)('{"name": "Bob", "age": 3}')
+
+
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("family", ["qwen3", "ministral-3", "gpt-oss"])
 def test_the_reasoning_behind_a_call_reaches_the_prompt(models, family, key):

@@ -49,7 +49,7 @@ async def open_message(frontend: Frontend, body: Any) -> "MessageDelivery":
     assert capacity
     room = min(capacity.max_model_len, longest_sequence(capacity)) - len(asked.prompt)
     asked.max_tokens = min(request.max_tokens, room)
-    return MessageDelivery(reply, frontend.name, fills_context=room < request.max_tokens)
+    return MessageDelivery(reply, request.model or frontend.name, fills_context=room < request.max_tokens)
 
 
 def _event(kind: str, **fields: Any) -> str:

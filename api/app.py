@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from .anthropic import MessageDelivery, count_tokens, open_message
 from .delivery import Delivery
+from .embeddings import open_embeddings
 from .errors import RequestError, from_exception
 from .frontend import Frontend
 from .guards import check_key, read_json
@@ -36,8 +37,9 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
         text = await asyncio.to_thread(lambda: pydantic_core.to_json(work(frontend, body)))
         return Response(text, media_type="application/json")
 
-    def model_card() -> Json:
-        card = {"id": frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
+    def model_card(adapter: str) -> Json:
+        card = {"id": adapter or frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
+        card["parent"] = frontend.name if adapter else None
         return card | {"max_model_len": fleet.capacity and fleet.capacity.max_model_len}
 
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(guard)])
@@ -49,6 +51,10 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         return Delivery(await open_chat(frontend, await read_json(http)))
+
+    @guarded.post("/v1/embeddings")
+    async def embeddings(http: Request) -> Response:
+        return await open_embeddings(frontend, await read_json(http))
 
     @guarded.post("/v1/messages")
     async def messages(http: Request) -> Response:
@@ -68,12 +74,11 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
 
     @guarded.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [model_card()]}
+        return {"object": "list", "data": list(map(model_card, ["", *frontend.adapters]))}
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(frontend, name)
-        return model_card()
+        return model_card(check_model(frontend, name))
 
     @app.exception_handler(RequestError)
     @app.exception_handler(HTTPException)

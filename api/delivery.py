@@ -1,5 +1,6 @@
 """Sends a reply over HTTP, whole or as events, and ends its work when the client hangs up."""
 
+import abc
 import asyncio
 import contextlib
 import json
@@ -10,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from .errors import RequestError, from_exception
+from .generation import Generation
 from .replies import Json, Reply
 
 # Serve's proxy spends about half a millisecond on a chunk, and gives no back-pressure.
@@ -29,34 +31,17 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
-class Delivery(Response):
-    """In OpenAI's dialect. Another overrides the public methods."""
-
-    open_streams = 0  # in this process
-
-    def __init__(self, reply: Reply[Any]) -> None:
+class WholeDelivery(Response, abc.ABC):
+    def __init__(self, generation: Generation) -> None:
         super().__init__()
-        self.reply, self._generation = reply, reply.generation
+        self._generation = generation
+
+    @abc.abstractmethod
+    def whole(self) -> Json: ...
 
     @staticmethod
     def error_body(error: RequestError) -> Json:
         return error.body()
-
-    def whole(self) -> Json:
-        return self.reply.whole()
-
-    def news(self) -> str:
-        return "".join(map(data_event, self.reply.chunks()))
-
-    def keep_alive(self) -> str:
-        return ": keep-alive\n\n"
-
-    def ending(self, error: RequestError | None) -> str:
-        if error:
-            last = data_event(error.body())
-        else:
-            last = data_event(self.reply.usage_chunk()) if self.reply.request.stream_options.include_usage else ""
-        return last + "data: [DONE]\n\n"
 
     @classmethod
     def refusal(cls, error: RequestError) -> Response:
@@ -79,15 +64,49 @@ class Delivery(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if self.reply.request.stream:
-                await self._generation.start()
-                with contextlib.closing(self._generation):
-                    return await self._stream(send)
-            await self._generation.run()
-            response: Response = JSONResponse(self.whole())
+            await self._respond(scope, receive, send)
         except RequestError as error:
-            response = self.refusal(error)
-        return await response(scope, receive, send)
+            await self.refusal(error)(scope, receive, send)
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._generation.run()
+        await (await self._response())(scope, receive, send)
+
+    async def _response(self) -> Response:
+        return JSONResponse(self.whole())
+
+
+class Delivery(WholeDelivery):
+    """In OpenAI's dialect. Another overrides the public methods."""
+
+    open_streams = 0  # in this process
+
+    def __init__(self, reply: Reply[Any]) -> None:
+        super().__init__(reply.generation)
+        self.reply = reply
+
+    def whole(self) -> Json:
+        return self.reply.whole()
+
+    def news(self) -> str:
+        return "".join(map(data_event, self.reply.chunks()))
+
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
+    def ending(self, error: RequestError | None) -> str:
+        if error:
+            last = data_event(error.body())
+        else:
+            last = data_event(self.reply.usage_chunk()) if self.reply.request.stream_options.include_usage else ""
+        return last + "data: [DONE]\n\n"
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self.reply.request.stream:
+            return await super()._respond(scope, receive, send)
+        await self._generation.start()
+        with contextlib.closing(self._generation):
+            return await self._stream(send)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})

@@ -22,6 +22,9 @@ COUNTERS = {
     "kv_bytes_received": ("podserve:kv_received_bytes", "Cache that came from prefill engines."),
     "failed_pulls": ("podserve:failed_pulls", "Prompts whose cache did not come."),
     "compiles_after_ready": ("podserve:compiles_after_ready", "Programs compiled while serving."),
+    "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Drafts that steps verified."),
+    "accepted_draft_tokens": ("vllm:spec_decode_num_accepted_tokens", "Drafts that were right."),
+    "host_cache_hits": ("podserve:host_cache_hit_tokens", "Prompt tokens whose cache came back from host memory."),
     "failures": ("podserve:engine_failures", "Times that an engine's workers failed, or failed to start."),
 }
 # By field of WorkerInfo.

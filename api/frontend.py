@@ -11,10 +11,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..config.checkpoint import Checkpoint, read_json
+from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
-from ..config.limits import MAX_CHOICES, MAX_STOP_TOKENS
+from ..config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS, MAX_STOP_TOKENS
 from ..config.settings import Settings
+from ..config.sources import read_json
 from ..protos.capacity import longest_sequence
 from ..protos.engine_pb2 import Request
 from ..protos.worker_pb2 import Sampling
@@ -52,6 +53,7 @@ class Frontend:
     def __init__(self, settings: Settings) -> None:
         checkpoint = Checkpoint(settings)
         self.name, self.dispatcher = settings.model_name, Dispatcher(settings)
+        self.spec, self.pooling, self.adapters = checkpoint.spec, checkpoint.pooling, settings.adapters
         self._vocab_size = checkpoint.spec.vocab_size
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template, settings.tool_call_parser
@@ -89,8 +91,11 @@ class Frontend:
         limit_field: str = "max_tokens",
         markers: Collection[str] = (),
         continues: bool = False,
+        adapter: str = "",
     ) -> Generation:
         """Check a request, and build its generation, not yet started. `markers` stay in the text even if special."""
+        if self.pooling:
+            raise RequestError("This server makes embeddings only. Use /v1/embeddings, or --runner generate.", "model")
         kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
         sampling, choices = self._sampling(params), []
         if params.max_tokens is None:  # Then only the prompt can be at fault.
@@ -99,7 +104,7 @@ class Frontend:
             max_tokens = max(self._max_tokens(len(prompt), params, limit_field), 1)
             for index in range(params.n):
                 request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
-                request.sampling.choice = index
+                request.sampling.choice, request.adapter = index, adapter
                 detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat and not continues, kept)
                 choices.append(Choice(request, params, detokenizer))
             if params.seed is None:
@@ -107,6 +112,25 @@ class Frontend:
         structure = params.structured_outputs
         guides = functools.partial(self.grammars.guides, structure, len(choices)) if structure else None
         return Generation(self.dispatcher, choices, params.n, guides)
+
+    def prepare_embeddings(
+        self, inputs: Sequence[Prompt], adapter: str = "", add_special_tokens: bool = True, cache_salt: str = ""
+    ) -> Generation:
+        """Slow for long texts, and safe to call from any thread."""
+        if not (pooling := self.pooling):
+            raise RequestError("This server makes no embeddings. Serve the model with --runner pooling.", "model")
+        if len(inputs) > MAX_EMBEDDINGS:
+            raise RequestError(f"There may be {MAX_EMBEDDINGS} at most.", "input")
+        params, choices, tokens = SamplingParams(max_tokens=0), [], 0
+        for given in inputs:
+            given = pooling.prefix + given if given and isinstance(given, str) else given
+            prompt = self._encode(given, "input", add_special_tokens)
+            if (tokens := tokens + len(prompt)) > MAX_PROMPT_TOKENS:
+                raise RequestError(f"There may be {MAX_PROMPT_TOKENS} tokens at most.", "input")
+            request = Request(prompt=prompt, max_tokens=1, cache_salt=cache_salt, adapter=adapter)
+            request.pool_from, request.sampling.repetition_penalty = 0 if pooling.mean else len(prompt) - 1, 1
+            choices.append(Choice(request, params, Detokenizer(self.tokenizer, True, False)))
+        return Generation(self.dispatcher, choices, 1, None)
 
     def _context(self) -> tuple[int, str]:
         """The most tokens that a prompt and its answer may have, and what sets that limit."""

@@ -23,6 +23,7 @@ class Choice:
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
+        self.embedding = b""
         self.finish_reason: str | None = None
         self.interject: Interjection | None = None
         self._params, self._detokenizer = params, detokenizer
@@ -37,7 +38,8 @@ class Choice:
     def add(self, output: Output) -> None:
         if not output.position:
             self.cached_tokens, self.prompt_logprobs = output.cached_tokens, list(output.prompt_logprobs)
-        if self._params.max_tokens == 0:  # The engine ran the prompt, for its log-probabilities.
+            self.embedding = output.embedding
+        if self._params.max_tokens == 0:  # The engine ran the prompt, for its log-probabilities or its embedding.
             self.finish_reason = "length"
             return
         self.tokens.append(output.token)

@@ -15,9 +15,14 @@ from .tools.plan import Budget, check_tools, constrain, expect
 from .tools.reader import Expected
 
 
-def check_model(frontend: Frontend, name: str | None) -> None:
-    if name and name != frontend.name:
-        raise RequestError(f"This server has only {frontend.name}.", "model", 404, "model_not_found")
+def check_model(frontend: Frontend, name: str | None) -> str:
+    """Returns the adapter that it names, if it names one."""
+    if not name or name == frontend.name:
+        return ""
+    if name not in frontend.adapters:
+        served = ", ".join([frontend.name, *frontend.adapters])
+        raise RequestError(f"This server has only {served}.", "model", 404, "model_not_found")
+    return name
 
 
 def _prepare(
@@ -37,7 +42,9 @@ def _prepare(
         raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
     limit_field = "max_completion_tokens" if getattr(request, "max_completion_tokens", None) else "max_tokens"
     continues = getattr(request, "continue_final_message", False)
-    return frontend.prepare(prompts, params, chat, limit_field, markers, continues)
+    return frontend.prepare(
+        prompts, params, chat, limit_field, markers, continues, check_model(frontend, request.model)
+    )
 
 
 async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
@@ -45,7 +52,8 @@ async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
     check_model(frontend, request.model)
     params = request.params()
     prompts = await asyncio.to_thread(frontend.encode, request.prompt, request.n, request.add_special_tokens)
-    return CompletionReply(request, _prepare(frontend, request, prompts, params), frontend.tokenizer, frontend.name)
+    generation = _prepare(frontend, request, prompts, params)
+    return CompletionReply(request, generation, frontend.tokenizer, request.model or frontend.name)
 
 
 def _plan_chat(frontend: Frontend, request: ChatRequest, structured: bool) -> tuple[list[int], Expected]:
@@ -69,4 +77,4 @@ async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None =
     if thinking_budget is not None and expected.thinking:
         for choice in generation.choices:
             choice.interject = Budget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
-    return ChatReply(request, generation, tokenizer, frontend.name, expected)
+    return ChatReply(request, generation, tokenizer, request.model or frontend.name, expected)

@@ -23,7 +23,10 @@ def is_long(uncached: int, capacity: Capacity) -> bool:
 
 def _keys(ticket: Ticket, block_size: int) -> list[int]:
     """A collision would only send a request to a worse engine, so a quick hash is enough."""
-    tokens, keys = array("i", ticket.request.prompt[:] + ticket.tokens), [hash(ticket.request.cache_salt)]
+    request = ticket.request
+    tokens, keys = array("i", request.prompt[:] + ticket.tokens), [hash((request.cache_salt, request.adapter))]
+    for tile in request.tiles:
+        tokens[tile.start] = int.from_bytes(tile.digest[:3])
     for end in range(block_size, len(tokens), block_size):
         keys.append(hash((keys[-1], tokens[end - block_size : end].tobytes())))
     return keys[1:]
@@ -78,7 +81,7 @@ class Router:
         for key in reversed(_keys(ticket, capacity.block_size)) if self._prefix_caching else ():
             sent[key] = None
             sent.move_to_end(key)
-        while len(sent) > capacity.ranks * max(capacity.blocks.values()):
+        while len(sent) > capacity.ranks * max([*capacity.blocks.values(), *capacity.host_blocks.values()]):
             sent.popitem(last=False)
 
     def forget(self, link: EngineLink) -> None:

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 from ..config.errors import SetupError, suggest
 from ..config.settings import INERT, Settings, flag, parse_settings, read_settings_file
 
+LISTED = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST"}
+
 
 class Parser(argparse.ArgumentParser):
     """Takes dashes or underscores, never guesses an abbreviation, and offers the flag nearest to a wrong one."""
@@ -32,7 +34,7 @@ class Parser(argparse.ArgumentParser):
 def describe(name: str) -> str:
     """A setting's help, with its default."""
     field = Settings.model_fields[name]
-    if field.default is None or field.is_required():
+    if field.default in (None, ()) or field.is_required():
         return str(field.description)
     default = ("off", "on")[field.default] if field.annotation is bool else field.default
     return f"{field.description} Default: {default}."
@@ -47,6 +49,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=describe(name))
         elif typing.get_origin(field.annotation) is typing.Literal:
             group.add_argument(flag(name), choices=typing.get_args(field.annotation), help=describe(name))
+        elif field.default == ():
+            group.add_argument(flag(name), nargs="+", action="extend", metavar=LISTED[name], help=describe(name))
         elif name != "model":
             group.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=describe(name))
     for name, (takes_value, _) in INERT.items():

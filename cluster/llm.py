@@ -1,5 +1,6 @@
 """Offline generation from Python."""
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,11 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from ..api.embeddings import vectors
 from ..api.errors import from_validation
 from ..api.generation import Generation
 from ..api.params import SamplingParams
+from ..api.requests import check_model
 from ..api.schemas import Conversation, Prompt, listed_prompts
 from ..config.settings import parse_settings
 from ..protos.worker_pb2 import Logprobs
@@ -41,6 +44,10 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
     num_cached_tokens: int
     outputs: list[CompletionOutput]  # `n` of them
+
+
+def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    return listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
 
 
 def _scores(scores: list[Logprobs]) -> list[TokenLogprobs]:
@@ -79,17 +86,20 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        adapter: str | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is a text or a list of token ids. Results are in the same order."""
-        listed = listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
-        encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in listed]
-        return self._run(encoded, sampling_params, chat=False)
+        encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in _listed(prompts)]
+        return self._run(encoded, sampling_params, adapter, chat=False)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        adapter: str | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
@@ -98,7 +108,17 @@ class LLM:
             conversations = [Conversation(messages=item, chat_template_kwargs=options) for item in listed]
         except ValidationError as error:
             raise from_validation(error) from None
-        return self._run(list(map(self._local.frontend.encode_chat, conversations)), sampling_params, chat=True)
+        return self._run(
+            list(map(self._local.frontend.encode_chat, conversations)), sampling_params, adapter, chat=True
+        )
+
+    def embed(self, inputs: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> list[list[float]]:
+        """The embedding of each text or list of token ids."""
+        frontend = self._local.frontend
+        adapter = check_model(frontend, adapter)
+        generations = [frontend.prepare_embeddings([given], adapter) for given in _listed(inputs)]
+        self._finish(generations)
+        return [vectors(frontend, generation)[0].tolist() for generation in generations]
 
     def close(self) -> None:
         """Free the model and its cache. Leaving a `with` block does this."""
@@ -111,14 +131,22 @@ class LLM:
         self.close()
 
     def _run(
-        self, prompts: list[list[int]], params: SamplingParams | Sequence[SamplingParams] | None, chat: bool
+        self,
+        prompts: list[list[int]],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        adapter: str | None,
+        chat: bool,
     ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-        generations = [
-            self._local.frontend.prepare([prompt], own, chat) for prompt, own in zip(prompts, each, strict=True)
-        ]
+        frontend = self._local.frontend
+        prepare = functools.partial(frontend.prepare, chat=chat, adapter=check_model(frontend, adapter))
+        generations = [prepare([prompt], own) for prompt, own in zip(prompts, each, strict=True)]
+        self._finish(generations)
+        return list(map(_result, generations, each))
+
+    def _finish(self, generations: list[Generation]) -> None:
         futures = list(map(self._local.submit, generations))
         try:
             for future in futures:
@@ -126,4 +154,3 @@ class LLM:
         finally:
             for future in futures:
                 future.cancel()
-        return list(map(_result, generations, each))

@@ -1,6 +1,7 @@
 """A checkpoint's small files, and which files hold which weights."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -8,20 +9,24 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from .adapters import Adapter
 from .errors import SetupError
 from .families import describe, text_config
+from .mixers import CacheKind
 from .model import ModelSpec
 from .names import owner, plain_name
+from .pooling import read_pooling
 from .published import read_published
 from .quantization import quantize
 from .settings import Settings
 from .sizing import GIB
-from .sources import open_source
+from .sources import open_source, read_json
 
 log = logging.getLogger(__name__)
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+VOCABULARY_PADDING = 512  # Models with one tokenizer pad it differently.
 VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]  # A tokenizer needs one of them.
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
@@ -30,20 +35,8 @@ TOKENIZER_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
 ]
-
-
-def read_json(path: Path, shown: str | None = None) -> dict[str, Any]:
-    shown = shown or str(path)
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise SetupError(f"{shown} is missing.") from None
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot read {shown}: {error}.") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{shown} must hold a JSON object.")
-    return content
 
 
 def check_space(downloads: Mapping[str, int], free: int, machine: str) -> None:
@@ -65,20 +58,32 @@ class Checkpoint:
                 raise
             log.warning("The dummy weights ignore the quantization_config. %s", error)
             self.published = None
-        self.spec: ModelSpec = quantize(describe(self.config), settings, self.published)
+        self.pooling = read_pooling(self.source, settings)
+        self.spec: ModelSpec = quantize(self._describe(settings), settings, self.published)
+        self.adapters = [Adapter(settings, name) for name in settings.adapters]
+        self.draft = self._open_draft(settings)
         # With these, every host opens the same commit, even if the branch moves meanwhile.
-        self.pinned = settings.model_copy(update=self.source.pinned() | {"served_model_name": settings.model_name})
+        pins: dict[str, Any] = self.source.pinned() | {"served_model_name": settings.model_name}
+        pins["lora_modules"] = tuple(f"{it.name}={it.path}" for it in self.adapters)
+        if self.draft and settings.speculative_config:
+            pins["speculative_config"] = settings.speculative_config.model_copy(update=self.draft.source.pinned())
+        self.pinned = settings.model_copy(update=pins)
 
     @functools.cached_property
     def stored_spec(self) -> ModelSpec:
         """With the schemes of the files, whatever the user chose."""
         return quantize(self.spec, self.pinned.model_copy(update={"quantization": None}), self.published)
 
+    def processor_config(self) -> dict[str, Any]:
+        """How images become pixels. Newer checkpoints keep it in one file."""
+        whole = self._read("processor_config.json")
+        return whole | self._read("preprocessor_config.json") | whole.get("image_processor", {})
+
     def generation_config(self) -> dict[str, Any]:
         return self._read("generation_config.json")
 
     def has_chat_template(self) -> bool:
-        in_own_file = self.source.small_file("chat_template.jinja").exists()
+        in_own_file = any(self.source.small_file(f"chat_template.{kind}").exists() for kind in ("jinja", "json"))
         return in_own_file or bool(self._read("tokenizer_config.json").get("chat_template"))
 
     def tokenizer_folder(self) -> Path:
@@ -103,7 +108,34 @@ class Checkpoint:
         files, sample = self.weight_files(), json.dumps(self.config, sort_keys=True).encode()
         with contextlib.suppress(FileNotFoundError):  # The workers will say so, if they need it.
             sample += self.source.sample(files[len(files) // 2])
-        return sample
+        return sample + b"".join(adapter.sample() for adapter in self.adapters)
+
+    def _describe(self, settings: Settings) -> ModelSpec:
+        spec = describe(self.config | ({"vision_config": None} if settings.language_model_only else {}))
+        if not self.pooling:
+            return spec
+        if self.config.get("is_causal") is False:
+            raise SetupError("config.json has is_causal False, and only causal attention is supported.")
+        # Such a checkpoint may lack a head, which no embedding needs.
+        return dataclasses.replace(spec, tied_embeddings=True, vision=None, pools=True)
+
+    def _open_draft(self, settings: Settings) -> "Checkpoint | None":
+        if not (speculation := settings.speculative_config):
+            return None
+        if CacheKind.STATE in self.spec.caches or self.pooling:
+            cause = "it makes embeddings" if self.pooling else "a recurrent state cannot take back a wrong guess"
+            raise SetupError(f"--speculative-config does not work with this model: {cause}.")
+        if not speculation.model:
+            return None
+        shared = settings.model_dump(include={"download_dir", "load_format", "kv_cache_dtype"})
+        own = {"revision": speculation.revision, "runner": "generate", "language_model_only": True}
+        draft = Checkpoint(Settings(model=speculation.model, **shared | own))
+        if abs(draft.spec.vocab_size - self.spec.vocab_size) > VOCABULARY_PADDING:
+            sizes = f"{draft.spec.vocab_size} tokens, and the model {self.spec.vocab_size}"
+            raise SetupError(f"The draft model has {sizes}. Choose one with the same tokenizer.")
+        if not set(draft.spec.caches) <= set(self.spec.caches) or draft.spec.window > self.spec.window:
+            raise SetupError("The draft model shares the model's blocks, so it needs the same kinds of attention.")
+        return draft
 
     def _read(self, name: str, required: bool = False) -> dict[str, Any]:
         path = self.source.small_file(name)

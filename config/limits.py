@@ -5,6 +5,7 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_PARTS = 2**18  # strings, arrays and objects
 MAX_JSON_VALUES = 2**21 + 2**18  # numbers too: enough for the most prompt tokens
 MAX_CHOICES = 256  # prompts times n
+MAX_EMBEDDINGS = 2048
 MAX_PROMPT_TOKENS = 2**21  # of all choices together
 MAX_ECHOED_LOGPROBS = 2**19  # likewise, alternatives included
 MAX_TOKENIZED_CHARACTERS = 2**22  # where the context is no bound

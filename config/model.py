@@ -7,6 +7,7 @@ from .mixers import AttentionSpec, CacheKind, MixerSpec
 from .mlps import ExpertsSpec, MlpSpec
 from .names import Naming
 from .schemes import Matrix, Scheme
+from .vision import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class ModelSpec:
     embedding_scheme: Scheme | None = None
     head_scheme: Scheme | None = None
     as_stored: frozenset[str] = frozenset()  # The schemes of these matrices are a forecast, and their tensors decide.
+    vision: VisionSpec | None = None
+    pools: bool = False  # It makes embeddings, and no text.
 
     @property
     def vocabulary(self) -> Even:

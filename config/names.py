@@ -9,7 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-WRAPPERS = re.compile(r"^(language_model\.model|model\.language_model|backbone)\.")
+WRAPPERS = re.compile(
+    r"^((language_model\.model|model\.language_model|model\.text_model|backbone)\.|(?=(embed_tokens|layers|norm)\.))"
+)
+TOWERS = re.compile(r"^(model\.)?(vision_tower\.(vision_model\.)?|vision_model\.)")
 CACHE_SCALES = re.compile(
     r"\.(?:([kv])_proj\.(?:output|[kv])|(k)v|attn\.([kv]))_scale$"
 )  # as other producers spell them
@@ -60,6 +63,7 @@ def in_layers(*groups: Names) -> dict[str, Stored]:
 
 def plain_name(tensor: str) -> str:
     """What a tensor would be called in a checkpoint of the text model alone, under the usual prefix."""
+    tensor = TOWERS.sub("vision_model.", tensor).replace("model.multi_modal_projector.", "multi_modal_projector.")
     return CACHE_SCALES.sub(r".\1\2\3_scale", WRAPPERS.sub("model.", tensor).removeprefix("language_model."))
 
 

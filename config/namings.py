@@ -11,8 +11,9 @@ ATTENTION: Names = {
     "key_scale": "k_scale",
     "value_scale": "v_scale",
 }
-UNUSED = ("*.rotary_emb.inv_freq", "*.[qkv]_scale", "*.prob_*scale")
-VISION = ("*vision_model.*", "*vision_tower.*", "*multi_modal_projector.*")
+# An image encoder is a model of its own.
+UNUSED = ("*.rotary_emb.inv_freq", "*.[qkv]_scale", "*.prob_*scale", "vision_model.*", "multi_modal_projector.*")
+UNUSED += ("model.connector.*",)
 
 # Also Mistral, Qwen2, Qwen3 and Qwen3-MoE.
 LLAMA = Naming({"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}, UNUSED).extended(
@@ -41,8 +42,7 @@ LLAMA4 = LLAMA.extended(
         under("mlp", "feed_forward", {**GATED_MLP, "router": "router"}),
         under("mlp.routed", "feed_forward.experts.#", GATED_MLP),
         under("mlp.shared", "feed_forward.shared_expert", GATED_MLP),
-    ),
-    *VISION,
+    )
 )
 
 
@@ -89,7 +89,7 @@ QWEN3_NEXT = in_layers(
 
 NAMINGS = {
     "deepseek": LLAMA.extended(DEEPSEEK),
-    "gemma": LLAMA.extended(in_layers(GEMMA_NORMS), *VISION),
+    "gemma": LLAMA.extended(in_layers(GEMMA_NORMS)),
     "gpt_oss": _gpt_oss(transposed=True),
     "granite": LLAMA.extended(in_layers(under("mlp", "block_sparse_moe", GRANITE))),
     "llama": LLAMA,

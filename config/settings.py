@@ -10,6 +10,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from .errors import SetupError, suggest
+from .options import PoolerConfig, Speculation, listed, named_paths
 from .rules import PRESETS, Rule, read_choice
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,9 @@ INERT = {
     "trust_remote_code": (False, "a checkpoint's code is never run"),
     "enable_auto_tool_choice": (False, "tool calls are always read"),
     "reasoning_parser": (True, "the format of reasoning is detected from the model"),
+    "enable_lora": (False, "--lora-modules is enough"),
+    "max_loras": (True, "any of the adapters can share a step"),
+    "max_lora_rank": (True, "each adapter takes the room of its own rank"),
     "swap_space": (True, "preempted requests are recomputed"),
 }
 
@@ -74,6 +78,22 @@ class Settings(BaseModel):
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(
         "auto", description="The type of cached keys and values. auto is --dtype, and fp8 is fp8_e4m3."
     )
+    lora_modules: Annotated[tuple[str, ...], BeforeValidator(named_paths)] = Field(
+        (), description="LoRA adapters, each as NAME=PATH. A request chooses one by its name."
+    )
+    language_model_only: bool = Field(False, description="Do not load the image encoder, and refuse images.")
+    allowed_media_domains: Annotated[tuple[str, ...], BeforeValidator(listed)] = Field(
+        (), description="The hosts from which images may be fetched. Default: none."
+    )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="pooling serves embeddings. auto does so if the checkpoint has a modules.json."
+    )
+    pooler_config: PoolerConfig | None = Field(
+        None, description='Such as {"pooling_type": "MEAN", "normalize": true}. Default: as the checkpoint has it.'
+    )
+    speculative_config: Speculation | None = Field(
+        None, description='{"method": "ngram"}, or {"method": "draft_model", "model": MODEL}. Default: no speculation.'
+    )
     seed: int | None = Field(
         None, ge=0, le=2**31 - 1, description="Seeds dummy weights, and the seeds of requests that bring none."
     )
@@ -104,6 +124,9 @@ class Settings(BaseModel):
         "CPU, a cache of at most 512 MiB.",
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
+    host_cache_gb: float = Field(
+        0, ge=0, le=2**20, description="GiB of each worker's host memory for prefixes that the device has no room for."
+    )
     compile_cache_dir: str | None = Field(
         None,
         description="Where compiled programs are kept. The hosts of a stage should share it. Default: "
@@ -147,6 +170,10 @@ class Settings(BaseModel):
         return self.served_model_name or self.model
 
     @property
+    def adapters(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self.lora_modules)
+
+    @property
     def key(self) -> str | None:
         """The API key. One read from a file often ends in a newline, which no header could carry."""
         key = self.api_key.get_secret_value() if self.api_key else os.environ.get(API_KEY_VARIABLE, "")
@@ -172,7 +199,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
         said = problem["msg"].removeprefix("Value error, ")
-        raise SetupError(f"{'MODEL' if key == 'model' else flag(key)}: {said}.") from None
+        inner = f" {problem['loc'][1]}" if key.endswith("_config") and problem["loc"][1:] else ""
+        raise SetupError(f"{'MODEL' if key == 'model' else flag(key)}{inner}: {said.rstrip('.')}.") from None
 
 
 def read_settings_file(path: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Where a checkpoint's files are: in a folder, on the hub, or at a URL."""
 
 import contextlib
+import json
 import shutil
 import tempfile
 import time
@@ -14,6 +15,19 @@ from .settings import Settings
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 SAMPLES, SAMPLE_BYTES = 16, 2**12
 RETRY_SECONDS = (0.2, 1, 3)
+
+
+def read_json(path: Path, shown: str | None = None) -> dict[str, Any]:
+    shown = shown or str(path)
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise SetupError(f"{shown} is missing.") from None
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {shown}: {error}.") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{shown} must hold a JSON object.")
+    return content
 
 
 class Folder:
@@ -73,6 +87,11 @@ class Hub(Folder):
     def pinned(self) -> dict[str, str]:
         return {"revision": self.folder.name}
 
+    def small_file(self, name: str) -> Path:
+        if "/" in name and not (self.folder / name).exists():
+            self._snapshot([name], ignored=None)
+        return self.folder / name
+
     def sample(self, name: str) -> bytes:
         return b""  # The commit tells.
 
@@ -91,7 +110,7 @@ class Hub(Folder):
         if names:
             self._snapshot(names)
 
-    def _snapshot(self, patterns: list[str]) -> Path:
+    def _snapshot(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
         from huggingface_hub import snapshot_download
 
         with self._explained():
@@ -100,7 +119,7 @@ class Hub(Folder):
                 revision=self._revision,
                 cache_dir=self._cache,
                 allow_patterns=patterns,
-                ignore_patterns=["*/*"],
+                ignore_patterns=ignored,
             )
         return Path(folder).absolute()
 
@@ -148,6 +167,7 @@ class Bucket(Folder):
 
     def small_file(self, name: str) -> Path:
         if not (path := self.folder / name).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
                 path.write_bytes(self._ask(self._files.cat_file, name))
         return path

@@ -40,7 +40,7 @@ class StartEvent(_message.Message):
     def __init__(self, progress: _Optional[_Union[Progress, _Mapping]] = ..., ready: _Optional[_Union[Ready, _Mapping]] = ..., failure: _Optional[str] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., fault: _Optional[str] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("machine", "downloads", "free_space", "coordinator", "platform", "blocks", "inbox", "places")
+    __slots__ = ("machine", "downloads", "free_space", "coordinator", "platform", "blocks", "inbox", "places", "cache_bytes")
     class DownloadsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class Offer(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     INBOX_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     machine: str
     downloads: _containers.ScalarMap[str, int]
     free_space: int
@@ -64,7 +65,8 @@ class Offer(_message.Message):
     blocks: int
     inbox: str
     places: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, machine: _Optional[str] = ..., downloads: _Optional[_Mapping[str, int]] = ..., free_space: _Optional[int] = ..., coordinator: _Optional[str] = ..., platform: _Optional[str] = ..., blocks: _Optional[int] = ..., inbox: _Optional[str] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
+    cache_bytes: int
+    def __init__(self, machine: _Optional[str] = ..., downloads: _Optional[_Mapping[str, int]] = ..., free_space: _Optional[int] = ..., coordinator: _Optional[str] = ..., platform: _Optional[str] = ..., blocks: _Optional[int] = ..., inbox: _Optional[str] = ..., places: _Optional[_Iterable[int]] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class Offers(_message.Message):
     __slots__ = ("offers",)
@@ -107,8 +109,15 @@ class Lender(_message.Message):
     def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("ranks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "stages", "token_buckets", "window")
+    __slots__ = ("ranks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "stages", "token_buckets", "window", "host_blocks", "adapters", "tile_tokens", "dtype")
     class BlocksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class HostBlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -124,6 +133,10 @@ class Capacity(_message.Message):
     STAGES_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     ranks: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -133,7 +146,11 @@ class Capacity(_message.Message):
     stages: int
     token_buckets: _containers.RepeatedScalarFieldContainer[int]
     window: int
-    def __init__(self, ranks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., stages: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ...) -> None: ...
+    host_blocks: _containers.ScalarMap[str, int]
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    tile_tokens: int
+    dtype: str
+    def __init__(self, ranks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., stages: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., tile_tokens: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready", "memory_bytes", "memory_limit_bytes")
@@ -209,16 +226,32 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "ranks", "leases", "pulls")
+    __slots__ = ("id", "ranks", "leases", "pulls", "moves")
     ID_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     PULLS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     id: int
     ranks: _containers.RepeatedCompositeFieldContainer[RankStep]
     leases: Leases
     pulls: _containers.RepeatedCompositeFieldContainer[Pull]
-    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ...) -> None: ...
+    moves: _containers.RepeatedCompositeFieldContainer[Move]
+    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ...) -> None: ...
+
+class Move(_message.Message):
+    __slots__ = ("rank", "pool", "to_host", "blocks", "host_blocks")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    TO_HOST_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    pool: str
+    to_host: bool
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    host_blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rank: _Optional[int] = ..., pool: _Optional[str] = ..., to_host: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., host_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Leases(_message.Message):
     __slots__ = ("next", "live")
@@ -271,7 +304,7 @@ class Pulled(_message.Message):
     def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks")
+    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks", "pooled", "tiles", "drafts")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +319,13 @@ class RankStep(_message.Message):
         key: int
         value: bytes
         def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class DraftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     RESETS_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
@@ -295,6 +335,9 @@ class RankStep(_message.Message):
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    TILES_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     resets: _containers.RepeatedCompositeFieldContainer[SlotReset]
     grants: _containers.MessageMap[str, BlockGrants]
     slots: _containers.RepeatedScalarFieldContainer[int]
@@ -304,7 +347,36 @@ class RankStep(_message.Message):
     sampled: _containers.RepeatedScalarFieldContainer[int]
     scored: _containers.RepeatedCompositeFieldContainer[Scoring]
     masks: _containers.ScalarMap[int, bytes]
-    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., masks: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+    pooled: _containers.RepeatedCompositeFieldContainer[Pooling]
+    tiles: _containers.RepeatedCompositeFieldContainer[SpanTile]
+    drafts: _containers.ScalarMap[int, int]
+    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., masks: _Optional[_Mapping[int, bytes]] = ..., pooled: _Optional[_Iterable[_Union[Pooling, _Mapping]]] = ..., tiles: _Optional[_Iterable[_Union[SpanTile, _Mapping]]] = ..., drafts: _Optional[_Mapping[int, int]] = ...) -> None: ...
+
+class Tile(_message.Message):
+    __slots__ = ("start", "pixels", "digest")
+    START_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    pixels: bytes
+    digest: bytes
+    def __init__(self, start: _Optional[int] = ..., pixels: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
+class SpanTile(_message.Message):
+    __slots__ = ("span", "tile")
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    TILE_FIELD_NUMBER: _ClassVar[int]
+    span: int
+    tile: Tile
+    def __init__(self, span: _Optional[int] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("span", "first")
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    span: int
+    first: int
+    def __init__(self, span: _Optional[int] = ..., first: _Optional[int] = ...) -> None: ...
 
 class BlockGrants(_message.Message):
     __slots__ = ("slots", "indices", "blocks")
@@ -327,7 +399,7 @@ class Scoring(_message.Message):
     def __init__(self, span: _Optional[int] = ..., first: _Optional[int] = ..., targets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SlotReset(_message.Message):
-    __slots__ = ("slot", "blocks", "sampling", "prompt_length", "history")
+    __slots__ = ("slot", "blocks", "sampling", "prompt_length", "history", "adapter")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -340,12 +412,14 @@ class SlotReset(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     slot: int
     blocks: _containers.MessageMap[str, Blocks]
     sampling: Sampling
     prompt_length: int
     history: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, slot: _Optional[int] = ..., blocks: _Optional[_Mapping[str, Blocks]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_length: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ...) -> None: ...
+    adapter: str
+    def __init__(self, slot: _Optional[int] = ..., blocks: _Optional[_Mapping[str, Blocks]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_length: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)
@@ -366,7 +440,7 @@ class StepResult(_message.Message):
     def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
 
 class RankResult(_message.Message):
-    __slots__ = ("tokens", "logprobs", "scores")
+    __slots__ = ("tokens", "logprobs", "scores", "sums", "drafts")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -374,13 +448,30 @@ class RankResult(_message.Message):
         key: int
         value: Logprobs
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
+    class DraftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Drafts
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Drafts, _Mapping]] = ...) -> None: ...
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.MessageMap[int, Logprobs]
     scores: _containers.RepeatedCompositeFieldContainer[Logprobs]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ...) -> None: ...
+    sums: _containers.RepeatedScalarFieldContainer[bytes]
+    drafts: _containers.MessageMap[int, Drafts]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., sums: _Optional[_Iterable[bytes]] = ..., drafts: _Optional[_Mapping[int, Drafts]] = ...) -> None: ...
+
+class Drafts(_message.Message):
+    __slots__ = ("tokens",)
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_tokens", "top_logprobs")

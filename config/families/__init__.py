@@ -1,10 +1,12 @@
 """Reads each family's `config.json` into a ModelSpec. Absent keys mean what they mean to transformers."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ..errors import SetupError
 from ..model import ModelSpec
+from ..vision import read_vision
 from . import deepseek, dense, experts, gemma, hybrids
 from .common import Config
 
@@ -15,12 +17,12 @@ class Family(NamedTuple):
 
 
 FAMILIES = {  # by model_type
-    "llama": Family("Llama 2 and 3, SmolLM2", dense.llama),
+    "llama": Family("Llama 2 and 3, SmolLM2; Idefics3 and SmolVLM, with images", dense.llama),
     "mistral": Family("Mistral", dense.mistral),
     "qwen2": Family("Qwen2, Qwen2.5", dense.qwen2),
     "qwen3": Family("Qwen3", dense.qwen3),
     "gemma2": Family("Gemma 2", gemma.gemma2),
-    "gemma3": Family("Gemma 3 (the text model of a multimodal checkpoint)", gemma.gemma3),
+    "gemma3": Family("Gemma 3, with images", gemma.gemma3),
     "gemma3_text": Family("Gemma 3", gemma.gemma3),
     "mixtral": Family("Mixtral", experts.mixtral),
     "qwen3_moe": Family("Qwen3-MoE", experts.qwen3_moe),
@@ -44,6 +46,7 @@ def text_config(config: Config) -> Config:
         return {**config, **quantization}
     ends = (level.get("eos_token_id") for level in (config, inner))
     return {
+        "outer_type": config.get("model_type"),
         **config,
         **inner,
         **quantization,
@@ -56,7 +59,8 @@ def describe(config: Config) -> ModelSpec:
     if (family := config.get("model_type")) not in FAMILIES:
         raise SetupError(f"Model type {family!r} is not supported. Supported: {', '.join(FAMILIES)}.")
     try:
-        return FAMILIES[family].read(config)
+        spec = FAMILIES[family].read(config)
+        return dataclasses.replace(spec, vision=read_vision(config, spec.embed))
     except KeyError as error:
         raise SetupError(f"config.json lacks {error}, which a {family} model needs.") from None
     except SetupError:

@@ -1,0 +1,69 @@
+"""`/v1/embeddings`. The engine pools the hidden states, and the rest is done here."""
+
+import asyncio
+import base64
+import json
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+from starlette.responses import Response
+
+from .bodies import Body
+from .delivery import WholeDelivery
+from .errors import RequestError
+from .frontend import Frontend
+from .generation import Generation
+from .replies import Json
+from .requests import check_model
+from .schemas import listed_prompts
+
+
+class EmbeddingRequest(Body):
+    IGNORED = frozenset({"user"})
+
+    model: str | None = None
+    input: Annotated[list[Any], BeforeValidator(listed_prompts)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    add_special_tokens: bool = True
+    cache_salt: str = Field("", max_length=1024)
+
+
+def vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
+    cut = [np.frombuffer(choice.embedding, "<f4")[:dimensions] for choice in generation.choices]
+    normalize = frontend.pooling and frontend.pooling.normalize
+    return [vector / max(np.linalg.norm(vector), 1e-12) if normalize else vector for vector in cut]
+
+
+class EmbeddingDelivery(WholeDelivery):
+    def __init__(self, frontend: Frontend, request: EmbeddingRequest, generation: Generation) -> None:
+        super().__init__(generation)
+        self._frontend, self._request = frontend, request
+
+    def whole(self) -> Json:
+        found = enumerate(vectors(self._frontend, self._generation, self._request.dimensions))
+        data = [{"object": "embedding", "index": index, "embedding": self._written(it)} for index, it in found]
+        tokens = sum(len(choice.request.prompt) for choice in self._generation.choices)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "model": self._request.model or self._frontend.name, "data": data, "usage": usage}
+
+    async def _response(self) -> Response:
+        """It may hold millions of numbers, and `json.dumps` would keep the GIL throughout."""
+        text = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(self.whole())))
+        return Response(text, media_type="application/json")
+
+    def _written(self, vector: np.ndarray) -> Any:
+        as_text = self._request.encoding_format == "base64"
+        return base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
+
+
+async def open_embeddings(frontend: Frontend, body: Any) -> EmbeddingDelivery:
+    request = await asyncio.to_thread(EmbeddingRequest.parse, body)
+    adapter = check_model(frontend, request.model)
+    if (request.dimensions or 0) > frontend.spec.embed:
+        raise RequestError(f"This model's embeddings have {frontend.spec.embed}.", "dimensions")
+    generation = await asyncio.to_thread(
+        frontend.prepare_embeddings, request.input, adapter, request.add_special_tokens, request.cache_salt
+    )
+    return EmbeddingDelivery(frontend, request, generation)

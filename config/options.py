@@ -1,0 +1,67 @@
+"""The settings that have a structure of their own. A flag gives it as JSON, and a file or `LLM` as a mapping."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from .errors import suggest
+
+
+def listed(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+def named_paths(given: Any) -> Any:
+    """Each as NAME=PATH, with no name twice."""
+    entries = [f"{name}={path}" for name, path in given.items()] if isinstance(given, Mapping) else listed(given)
+    if isinstance(entries, list | tuple):
+        pairs = [str(entry).partition("=")[::2] for entry in entries]
+        if not all(map(all, pairs)):
+            raise ValueError("Give each as NAME=PATH")
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError("Two have the same name")
+    return entries
+
+
+class Option(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, given: Any) -> Any:
+        try:
+            given = json.loads(given) if isinstance(given, str) else given
+        except ValueError as error:
+            raise ValueError(f"This is not JSON ({error})") from None
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"It has no key {key}.{suggest(str(key), cls.model_fields)}".rstrip("."))
+        return given
+
+
+class Speculation(Option):
+    method: Literal["ngram", "draft_model"] | None = None
+    model: str | None = Field(None, min_length=1)
+    revision: str | None = None
+    num_speculative_tokens: int = Field(3, ge=1, le=63)
+    prompt_lookup_min: int = Field(3, ge=1, le=64)
+    prompt_lookup_max: int = Field(8, ge=1, le=64)
+    disable_by_batch_size: int | None = Field(None, ge=2)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.method == "ngram") == bool(self.model):
+            raise ValueError('Give {"method": "ngram"}, or {"method": "draft_model", "model": MODEL}')
+        return self
+
+    @property
+    def lengths(self) -> range:
+        """Of the n-grams to look for, the longest first. A maximum below the minimum lowers it."""
+        return range(self.prompt_lookup_max, min(self.prompt_lookup_min, self.prompt_lookup_max) - 1, -1)
+
+
+class PoolerConfig(Option):
+    pooling_type: Literal["LAST", "MEAN"] | None = None
+    normalize: bool | None = None

@@ -34,10 +34,10 @@ EMPTY_BLOCKS = {
 }
 
 
-def count_tokens(frontend: Frontend, body: Any) -> Json:
-    request = ChatRequest.parse(CountRequest.parse(body).chat())
+async def count_tokens(frontend: Frontend, body: Any) -> Json:
+    request = await asyncio.to_thread(lambda: ChatRequest.parse(CountRequest.parse(body).chat()))
     check_model(frontend, request.model)
-    return {"input_tokens": len(encode(frontend, request))}
+    return {"input_tokens": len(await encode(frontend, request))}
 
 
 async def open_message(frontend: Frontend, body: Any) -> "MessageDelivery":

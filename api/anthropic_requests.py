@@ -10,7 +10,7 @@ from ..config.limits import MAX_MESSAGES
 from .bodies import Body
 from .errors import RequestError
 from .replies import Json
-from .schemas import Part, Setting
+from .schemas import ImageSource, Part, Setting
 
 # Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
 # defeat the prefix cache.
@@ -26,6 +26,26 @@ type Blocks[B] = Annotated[
 class Text(Part):
     type: Literal["text"]
     text: str
+
+
+class InlineImage(Part):
+    type: Literal["base64"]
+    data: str  # It tells its own format, whatever media_type says.
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class LinkedImage(Part):
+    type: Literal["url"]
+    url: str
+
+
+class Image(Part):
+    type: Literal["image"]
+    source: InlineImage | LinkedImage = Field(discriminator="type")
+    field: str = ""  # Set by `_locate`.
 
 
 class Thought(Part):
@@ -46,13 +66,13 @@ class ToolUse(Part):
 class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Blocks[Text] = Field([])
+    content: Blocks[Text | Image] = Field([])
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
     def message(self) -> Json:
         mark = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no such flag.
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": mark + _joined(self.content)}
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _content(self.content, mark)}
 
 
 class SystemTurn(Part):
@@ -62,7 +82,7 @@ class SystemTurn(Part):
 
 class UserTurn(Part):
     role: Literal["user"]
-    content: Blocks[Text | ToolResult]
+    content: Blocks[Text | Image | ToolResult]
 
 
 class AssistantTurn(Part):
@@ -143,6 +163,8 @@ class CountRequest(Body):
     def chat(self) -> Json:
         system = _joined([block for block in self.system if not block.text.startswith(BILLING_NOTE)])
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for number, turn in enumerate(self.messages):  # Errors name an image by its place here, not in the chat.
+            _locate(turn.content, f"messages[{number}]")
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):  # A run of one role is one turn.
             messages += _messages(role, [block for turn in turns for block in turn.content])
         prefill = messages.pop() if messages[-1]["role"] == "assistant" else {}
@@ -182,10 +204,30 @@ def _joined(blocks: Sequence[Part]) -> str:
     return "\n".join(block.text for block in blocks if isinstance(block, Text))
 
 
+def _locate(blocks: Sequence[Part], holder: str) -> None:
+    for index, block in enumerate(blocks):
+        if isinstance(block, Image):
+            block.field = f"{holder}.content[{index}].source"
+        elif isinstance(block, ToolResult):
+            _locate(block.content, f"{holder}.content[{index}]")
+
+
+def _content(blocks: Sequence[Part], prefix: str = "") -> str | list[Json | ImageSource]:
+    if not any(isinstance(block, Image) for block in blocks):
+        return prefix + _joined(blocks)
+    parts: list[Json | ImageSource] = [{"type": "text", "text": prefix}] if prefix else []
+    for block in blocks:
+        if isinstance(block, Text):
+            parts.append({"type": "text", "text": block.text})
+        elif isinstance(block, Image):
+            parts.append(ImageSource(block.source.url, block.field))
+    return parts
+
+
 def _messages(role: str, blocks: Sequence[Part]) -> Iterator[Json]:
     results = [block.message() for block in blocks if isinstance(block, ToolResult)]
     yield from results
     if not results or len(results) < len(blocks):
         thoughts = "\n".join(block.thinking for block in blocks if isinstance(block, Thought))
         calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
-        yield {"role": role, "content": _joined(blocks), "reasoning_content": thoughts or None, "tool_calls": calls}
+        yield {"role": role, "content": _content(blocks), "reasoning_content": thoughts or None, "tool_calls": calls}

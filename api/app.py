@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import pydantic_core
@@ -32,10 +32,9 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
         except Exception as error:  # Past here, the web server would log its text.
             raise from_exception(error) from None
 
-    async def in_thread(work: Callable[[Frontend, Any], Json], http: Request) -> Response:
-        body = await read_json(http)
-        text = await asyncio.to_thread(lambda: pydantic_core.to_json(work(frontend, body)))
-        return Response(text, media_type="application/json")
+    async def answer(work: Callable[[Frontend, Any], Awaitable[Json]], http: Request) -> Response:
+        reply = await work(frontend, await read_json(http))
+        return Response(await asyncio.to_thread(pydantic_core.to_json, reply), media_type="application/json")
 
     def model_card(adapter: str) -> Json:
         card = {"id": adapter or frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
@@ -62,15 +61,15 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
 
     @guarded.post("/v1/messages/count_tokens")
     async def count(http: Request) -> Response:
-        return await in_thread(count_tokens, http)
+        return await answer(count_tokens, http)
 
     @guarded.post("/tokenize")
     async def to_tokens(http: Request) -> Response:
-        return await in_thread(tokenize, http)
+        return await answer(tokenize, http)
 
     @guarded.post("/detokenize")
     async def to_text(http: Request) -> Response:
-        return await in_thread(detokenize, http)
+        return await answer(detokenize, http)
 
     @guarded.get("/v1/models")
     async def models() -> Json:

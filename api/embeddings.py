@@ -32,6 +32,8 @@ class EmbeddingRequest(Body):
 
 def vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
     cut = [np.frombuffer(choice.embedding, "<f4")[:dimensions] for choice in generation.choices]
+    if not all(np.isfinite(vector).all() for vector in cut):
+        raise RequestError("The model's hidden states for this request were not finite.", status=500)
     normalize = frontend.pooling and frontend.pooling.normalize
     return [vector / max(np.linalg.norm(vector), 1e-12) if normalize else vector for vector in cut]
 

@@ -24,8 +24,9 @@ from .dispatcher import Dispatcher
 from .errors import RequestError, from_validation
 from .generation import Choice, Generation
 from .grammars import Grammars
+from .images.prompts import Images
 from .params import SamplingParams
-from .schemas import Conversation, Prompt
+from .schemas import Prompt
 from .tokenizer import Tokenizer
 from .tools.formats import HARMONY
 
@@ -58,6 +59,7 @@ class Frontend:
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template, settings.tool_call_parser
         )
+        self.images = Images(checkpoint, self.tokenizer, self.dispatcher.fleet)
         self._defaults = _defaults(settings, checkpoint)
         self._seeds = random.Random(settings.seed)
         named = [self.tokenizer.end_token]
@@ -76,9 +78,6 @@ class Frontend:
                 f"The number of prompts times n may be {MAX_CHOICES} at most.", "n" if n > 1 else "prompt"
             )
         return [self._encode(prompt, "prompt", add_special_tokens) for prompt in prompts]
-
-    def encode_chat(self, conversation: Conversation) -> list[int]:
-        return self.encode_rendered(self.tokenizer.render(conversation))
 
     def encode_rendered(self, conversation: str) -> list[int]:
         return self._encode(conversation, "messages", add_special_tokens=False)

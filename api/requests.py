@@ -8,6 +8,7 @@ from ..config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
 from .errors import RequestError
 from .frontend import Frontend
 from .generation import Generation
+from .images.pictures import Picture
 from .params import SamplingParams
 from .replies import ChatReply, CompletionReply
 from .schemas import ChatRequest, CompletionRequest, GenerationRequest
@@ -56,12 +57,14 @@ async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
     return CompletionReply(request, generation, frontend.tokenizer, request.model or frontend.name)
 
 
-def _plan_chat(frontend: Frontend, request: ChatRequest, structured: bool) -> tuple[list[int], Expected]:
+def _plan_chat(
+    frontend: Frontend, request: ChatRequest, pictures: list[Picture], structured: bool
+) -> tuple[list[int], Expected]:
     """Slow for long texts."""
     if not request.functions():
         request.tools = []  # A model that saw them would call them, whatever tool_choice says.
     check_tools(frontend.tokenizer, request, structured)
-    prompt = frontend.tokenizer.render(request)
+    prompt = frontend.images.render(request, pictures)
     return frontend.encode_rendered(prompt), expect(frontend.tokenizer, request, prompt, structured)
 
 
@@ -70,10 +73,12 @@ async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None =
     check_model(frontend, request.model)
     params, tokenizer = request.params(), frontend.tokenizer
     structure = params.structured_outputs
-    prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, bool(structure))
+    pictures = await frontend.images.open(request)
+    prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, pictures, bool(structure))
     in_thread = frontend.grammars.aside if structure else asyncio.to_thread
     params.structured_outputs = await in_thread(constrain, tokenizer, request, expected, structure)
     generation = _prepare(frontend, request, [prompt], params, expected.markers)
+    await frontend.images.attach(generation, pictures)
     if thinking_budget is not None and expected.thinking:
         for choice in generation.choices:
             choice.interject = Budget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)

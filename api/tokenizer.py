@@ -12,12 +12,15 @@ from typing import Any
 import jinja2
 
 from ..config.errors import SetupError
+from ..config.sources import read_json
 from .errors import RequestError
 from .schemas import Conversation
 from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
 from .tools.history import adapt
 
 SPACE_MARK = "▁"
+TEMPLATE_ERRORS = jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError
+PROBE = "one\ntwo"  # A template that prints a list as it is escapes the newline.
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -57,6 +60,18 @@ def _read_template(template: str) -> str:
     return template
 
 
+def _processor_template(folder: Path, own: Any) -> Any:
+    """Older multimodal checkpoints keep it in a file that tokenizers do not read, and may leave them another."""
+    path = folder / "chat_template.json"
+    return read_json(path).get("chat_template", own) if path.exists() and "image" not in str(own) else own
+
+
+def _as_parts(content: str, placeholder: str) -> list[dict[str, str]]:
+    pieces = re.split(f"({re.escape(placeholder)})", content) if placeholder else [content]
+    parts = [{"type": "image"} if it == placeholder else {"type": "text", "text": it} for it in pieces if it]
+    return parts or [{"type": "text", "text": ""}]
+
+
 def _load(folder: Path) -> Any:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that torch is missing.
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -83,6 +98,8 @@ class Tokenizer:
         self._backend.no_padding()
         if chat_template:
             self._full.chat_template = _read_template(chat_template)
+        elif not (folder / "chat_template.jinja").exists():
+            self._full.chat_template = _processor_template(folder, self._full.chat_template)
         self.end_token: int | None = self._full.eos_token_id
 
         decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
@@ -108,6 +125,21 @@ class Tokenizer:
         except RequestError:
             return "tools" in self._template
 
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """Such a template drops a content that is a string, without a word."""
+        return PROBE not in self._shown(PROBE) and PROBE in self._shown(_as_parts(PROBE, ""))
+
+    def _shown(self, content: Any) -> str:
+        try:
+            return self._full.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        except TEMPLATE_ERRORS:
+            return ""
+
+    def named(self, name: str, default: str) -> str:
+        """The special token that has this name in the tokenizer's config."""
+        return str(getattr(self._full, name, None) or default)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -125,8 +157,11 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         return self._backend.decode(tokens, skip_special_tokens=False)
 
-    def render(self, conversation: Conversation) -> str:
-        """A conversation as the model expects it. The template writes all special tokens, BOS included."""
+    def render(self, conversation: Conversation, placeholder: str = "") -> str:
+        """A conversation as the model expects it. The template writes all special tokens, BOS included.
+
+        Images are left out, unless there is a `placeholder` for them.
+        """
         if not self._full.chat_template:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.", "messages"
@@ -139,14 +174,14 @@ class Tokenizer:
             if "reasoning_effort" not in self._template:
                 raise RequestError("This model's chat template has no such setting. Leave it out.", "reasoning_effort")
             options["reasoning_effort"] = conversation.reasoning_effort
-        messages = [message.model_dump(exclude_none=True) for message in conversation.messages]
+        messages = self._messages(conversation, placeholder)
         tools = [tool.model_dump(exclude_none=True) for tool in conversation.tools]
         for tool in tools if self.calls is HARMONY else ():
             tool["function"].setdefault("description", "")  # Its template fails without one.
         opens_reply = conversation.add_generation_prompt
         apply = functools.partial(
             self._full.apply_chat_template,
-            adapt(messages, self._template, self.calls),
+            messages,
             tools=tools or None,
             add_generation_prompt=not conversation.continue_final_message if opens_reply is None else opens_reply,
             continue_final_message=conversation.continue_final_message,
@@ -161,5 +196,19 @@ class Tokenizer:
                     if not isinstance(function["arguments"], str):
                         function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
                 return apply()
-        except (jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except TEMPLATE_ERRORS as error:
             raise RequestError(f"The chat template refused these: {error}", "messages") from None
+
+    def _messages(self, conversation: Conversation, placeholder: str) -> list[dict[str, Any]]:
+        messages = [
+            message.model_dump(exclude_none=True) | ({"content": message.text(placeholder)} if placeholder else {})
+            for message in conversation.messages
+        ]
+        messages = adapt(messages, self._template, self.calls)
+        # A template that knows nothing of images gets their placeholders as text.
+        knows_images = placeholder and placeholder in self._shown(_as_parts(placeholder + PROBE, placeholder))
+        mark = placeholder if knows_images else ""
+        for message in messages:
+            if self._needs_parts or (mark and mark in message["content"]):
+                message["content"] = _as_parts(message["content"], mark)
+        return messages

@@ -1,8 +1,9 @@
 """Text to token ids and back, in vLLM's shapes. No engine is needed, and the context is no limit.
 
-These are slow for long texts, and safe to call from any thread.
+These are slow for long texts, so they work in threads.
 """
 
+import asyncio
 from typing import Any
 
 from pydantic import Field, StrictInt
@@ -36,18 +37,22 @@ class DetokenizeRequest(Body):
     tokens: list[StrictInt] = Field(max_length=MAX_PROMPT_TOKENS, fail_fast=True)
 
 
-def encode(frontend: Frontend, source: str | Conversation, add_special_tokens: bool = False) -> list[int]:
-    text, field = (source, "prompt") if isinstance(source, str) else (frontend.tokenizer.render(source), "messages")
+async def encode(frontend: Frontend, source: str | Conversation, add_special_tokens: bool = False) -> list[int]:
+    if isinstance(source, str):
+        text, field = source, "prompt"
+    else:
+        pictures = await frontend.images.open(source)
+        text, field = await asyncio.to_thread(frontend.images.render, source, pictures), "messages"
     if len(text) > MAX_TOKENIZED_CHARACTERS:
         raise RequestError(f"There may be {MAX_TOKENIZED_CHARACTERS} characters at most.", field)
-    return frontend.tokenizer.encode(text, add_special_tokens)
+    return await asyncio.to_thread(frontend.tokenizer.encode, text, add_special_tokens)
 
 
-def tokenize(frontend: Frontend, body: Any) -> Json:
+async def tokenize(frontend: Frontend, body: Any) -> Json:
     chat = isinstance(body, dict) and body.get("messages") is not None
-    request = TokenizeChat.parse(body) if chat else TokenizeText.parse(body)
+    request = await asyncio.to_thread(lambda: TokenizeChat.parse(body) if chat else TokenizeText.parse(body))
     check_model(frontend, request.model)
-    tokens = encode(
+    tokens = await encode(
         frontend, request.prompt if isinstance(request, TokenizeText) else request, request.add_special_tokens
     )
     capacity, spell = frontend.dispatcher.fleet.capacity, frontend.tokenizer.spell
@@ -55,11 +60,17 @@ def tokenize(frontend: Frontend, body: Any) -> Json:
         "count": len(tokens),
         "max_model_len": capacity and capacity.max_model_len,
         "tokens": tokens,
-        "token_strs": [spell(token) for token in tokens] if request.return_token_strs else None,
+        "token_strs": await asyncio.to_thread(lambda: [spell(it) for it in tokens])
+        if request.return_token_strs
+        else None,
     }
 
 
-def detokenize(frontend: Frontend, body: Any) -> Json:
+async def detokenize(frontend: Frontend, body: Any) -> Json:
+    return await asyncio.to_thread(_detokenize, frontend, body)
+
+
+def _detokenize(frontend: Frontend, body: Any) -> Json:
     request, size = DetokenizeRequest.parse(body), len(frontend.tokenizer.token_bytes)
     check_model(frontend, request.model)
     if (bad := next((token for token in request.tokens if not 0 <= token < size), None)) is not None:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from ..api.embeddings import vectors
 from ..api.errors import from_validation
 from ..api.generation import Generation
+from ..api.images.pictures import Picture
 from ..api.params import SamplingParams
 from ..api.requests import check_model
 from ..api.schemas import Conversation, Prompt, listed_prompts
@@ -108,9 +109,10 @@ class LLM:
             conversations = [Conversation(messages=item, chat_template_kwargs=options) for item in listed]
         except ValidationError as error:
             raise from_validation(error) from None
-        return self._run(
-            list(map(self._local.frontend.encode_chat, conversations)), sampling_params, adapter, chat=True
-        )
+        frontend = self._local.frontend
+        pictures = [self._local.call(frontend.images.open(item)).result() for item in conversations]
+        prompts = list(map(frontend.encode_rendered, map(frontend.images.render, conversations, pictures)))
+        return self._run(prompts, sampling_params, adapter, chat=True, pictures=pictures)
 
     def embed(self, inputs: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> list[list[float]]:
         """The embedding of each text or list of token ids."""
@@ -136,6 +138,7 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapter: str | None,
         chat: bool,
+        pictures: Sequence[list[Picture]] = (),
     ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
@@ -143,6 +146,8 @@ class LLM:
         frontend = self._local.frontend
         prepare = functools.partial(frontend.prepare, chat=chat, adapter=check_model(frontend, adapter))
         generations = [prepare([prompt], own) for prompt, own in zip(prompts, each, strict=True)]
+        for generation, own in zip(generations, pictures, strict=False):
+            self._local.call(frontend.images.attach(generation, own)).result()
         self._finish(generations)
         return list(map(_result, generations, each))
 

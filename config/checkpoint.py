@@ -62,6 +62,7 @@ class Checkpoint:
         self.spec: ModelSpec = quantize(self._describe(settings), settings, self.published)
         self.adapters = [Adapter(settings, name) for name in settings.adapters]
         self.draft = self._open_draft(settings)
+        self.spec = dataclasses.replace(self.spec, draft=self.draft and self.draft.spec)
         # With these, every host opens the same commit, even if the branch moves meanwhile.
         pins: dict[str, Any] = self.source.pinned() | {"served_model_name": settings.model_name}
         pins["lora_modules"] = tuple(f"{it.name}={it.path}" for it in self.adapters)

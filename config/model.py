@@ -76,6 +76,7 @@ class ModelSpec:
     head_scheme: Scheme | None = None
     as_stored: frozenset[str] = frozenset()  # The schemes of these matrices are a forecast, and their tensors decide.
     vision: VisionSpec | None = None
+    draft: "ModelSpec | None" = None  # The last stage holds it.
     pools: bool = False  # It makes embeddings, and no text.
 
     @property

@@ -10,6 +10,17 @@ FEWEST_SEQUENCES = 4  # Even a cache too small for so many typical sequences can
 STATES_PER_SEQUENCE = 3  # its own, and the snapshots of its prompt and of its answer
 IDLE_PER_RUNNING = 3  # Beyond so many conversations between turns, memory is better spent on a longer context.
 SHORT_WINDOW = 1 / 8  # of the typical context. Such a window costs little to keep for the prompt too.
+MOST_TOKENS_MOVED = 1024  # between a device and its host at a time. Fewer take as long.
+
+
+def most_moved(kind: str, block_size: int) -> int:
+    """In blocks. A sequence has one state."""
+    return 1 if kind == CacheKind.STATE else max(MOST_TOKENS_MOVED // block_size, 1)
+
+
+def most_tiles(tokens: int, tile_tokens: int) -> int:
+    """Of images, in a rank's step."""
+    return tile_tokens and tokens // tile_tokens
 
 
 def window_blocks(window: int, block_size: int) -> int:

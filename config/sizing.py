@@ -12,11 +12,12 @@ from .mixers import CacheKind
 from .model import ModelSpec
 from .pools import Division, longest_sequence
 from .settings import Settings
-from .stages import Stage
+from .stages import Stage, whole_model
 
 GIB = 2**30
 CPU_CACHE_BYTES = GIB // 2
 DEFAULT_MEMORY_SHARE = 0.9
+DRAFT_SHARE = 1 / 16  # of the largest step. So many more tokens cost little while reading the weights sets the pace.
 MOST_BLOCKS = 2**30
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 TPU_ROW_PADDING = 128  # Scalar memory pads a table's rows to a multiple of this.
@@ -46,6 +47,10 @@ class Sizes:
     token_buckets: tuple[int, ...]
     batch_buckets: tuple[int, ...]
     division: Division
+    most_drafts: int = 0  # in a step
+    drafts_each: int = 0
+    adapters: tuple[str, ...] = ()
+    tile_tokens: int = 0
 
     @property
     def pools(self) -> dict[str, int]:
@@ -83,7 +88,9 @@ def weight_bytes(spec: ModelSpec, stage: Stage, split: Split, dtype_name: str) -
     schemes = [spec.embedding_scheme] * stage.first + [spec.head_scheme] * stage.last
     tables = sum(spec.table(split).bytes(it, size) for it in (set(schemes) if spec.tied_embeddings else schemes))
     norms = (stage.last + sum(layer.norms for layer in layers)) * spec.embed * size
-    return tables + norms + sum(layer.weight_bytes(spec.embed, split, size) for layer in layers)
+    vision = spec.vision.numbers(split.shards) * size if spec.vision and stage.first else 0
+    draft = weight_bytes(spec.draft, whole_model(spec.draft), split, dtype_name) if spec.draft and stage.last else 0
+    return vision + draft + tables + norms + sum(layer.weight_bytes(spec.embed, split, size) for layer in layers)
 
 
 def cache_bytes(
@@ -91,7 +98,8 @@ def cache_bytes(
 ) -> Callable[[int], int]:
     """From a number of blocks to what all the pools take on one device, with padded and repeated heads."""
     a_block = Counter[str]()
-    for mixer in spec.mixers(layers):
+    drafts = spec.draft.mixers() if spec.draft and (not layers or layers.stop == len(spec.layers)) else []
+    for mixer in spec.mixers(layers) + drafts:
         entries = 1 if mixer.cache == CacheKind.STATE else division.block_size
         a_block[mixer.cache] += entries * mixer.entry_bytes(shards, DTYPE_BYTES[dtype_name], platform)
     return lambda blocks: sum(count * a_block[kind] for kind, count in division.pools(blocks).items())
@@ -101,6 +109,9 @@ def temporary_bytes(spec: ModelSpec, sequences: int, tokens: int, split: Split, 
     """An upper estimate of what steps need beside weights and cache: activations, logits and slot state."""
     widest = max(layer.activations(spec.embed, split) for layer in spec.layers)
     batch = 4 * (2 * tokens * widest + 10 * sequences * spec.vocabulary.width(split.shards))
+    batch = max(batch, 4 * spec.vision.activations(split.shards)) if spec.vision else batch
+    if spec.draft:
+        batch += temporary_bytes(spec.draft, sequences, tokens, split, "")
     # The TPU's compiler takes up to a megabyte a layer, however small the batch.
     return max(batch, GIB // 4) if platform == "tpu" else batch
 
@@ -156,22 +167,32 @@ def _tpu_block_size(settings: Settings, spec: ModelSpec, sequences: int, longest
     return size
 
 
+def _choose_batch(settings: Settings, platform: str, tile_tokens: int) -> tuple[int, int, int]:
+    """The most sequences, tokens and drafts in a step."""
+    sequences, tokens = (16, 256) if platform == "cpu" else (256, 2048)
+    drafts = settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0
+    extra = tile_tokens + drafts
+    tokens = settings.max_num_batched_tokens or max(tokens, (settings.max_num_seqs or sequences) + extra)
+    sequences = settings.max_num_seqs or max(min(sequences, tokens - extra), 1)
+    if tokens < sequences + extra:
+        beside = f" plus {extra} for an image or for drafts" * bool(extra)
+        raise SetupError(
+            f"--max-num-batched-tokens ({tokens}) must be at least --max-num-seqs ({sequences}){beside}, so that every "
+            "running sequence gets a token in each step."
+        )
+    return sequences, tokens, drafts and min(max(drafts, int(tokens * DRAFT_SHARE)), tokens - sequences - tile_tokens)
+
+
 def choose_sizes(
     settings: Settings, spec: ModelSpec, platform: str, memory: int, weight_bytes: int, layers: range | None = None
 ) -> Sizes:
     """For one device of the stage with these layers, or all. `memory` is what it has before the weights are loaded."""
-    sequences, tokens, block_size = (16, 256, 16) if platform == "cpu" else (256, 2048, 64)
-    tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
-    sequences = settings.max_num_seqs or min(sequences, tokens)
-    if tokens < sequences:
-        raise SetupError(
-            f"--max-num-batched-tokens ({tokens}) must be at least --max-num-seqs ({sequences}), so that every "
-            "running sequence gets a token in each step."
-        )
+    tile_tokens = spec.vision.tokens if spec.vision else 0
+    sequences, tokens, drafts = _choose_batch(settings, platform, tile_tokens)
     longest = settings.max_model_len or spec.max_positions
     if longest > spec.max_positions:
         raise SetupError(f"--max-model-len {longest} is more than the model's {spec.max_positions} positions.")
-    block_size = settings.block_size or block_size
+    block_size = settings.block_size or (16 if platform == "cpu" else 64)
     if platform == "tpu":
         if not settings.max_model_len:  # Llama 4's ten million positions would make every block huge.
             longest = min(longest, _tpu_row(sequences) * max(TPU_BLOCKS[0], settings.block_size or 0))
@@ -179,7 +200,7 @@ def choose_sizes(
 
     split, dtype = choose_layout(settings).split, choose_dtype(settings, platform)
     division = Division(spec.caches, spec.window, block_size, min(settings.typical_context, longest), sequences, tokens)
-    taken = weight_bytes + temporary_bytes(spec, sequences, tokens, split, platform)
+    taken = weight_bytes + temporary_bytes(spec, sequences + drafts, tokens, split, platform)
     cost = cache_bytes(spec, layers, split.shards, dtype, platform, division)
     blocks = _fit_blocks(settings, platform, memory, taken, cost)
     if platform == "cpu" and not settings.num_blocks:  # A CPU's memory is not ours alone.
@@ -195,6 +216,10 @@ def choose_sizes(
         block_size=block_size,
         blocks=blocks,
         token_buckets=_buckets(tokens, platform),
-        batch_buckets=_buckets(sequences, platform),
+        batch_buckets=_buckets(sequences + drafts, platform),
         division=division,
+        most_drafts=drafts,
+        drafts_each=settings.speculative_config.num_speculative_tokens if settings.speculative_config else 0,
+        adapters=tuple(settings.adapters),
+        tile_tokens=tile_tokens,
     )

@@ -15,6 +15,10 @@ class Stage:
     last: bool  # It has the head, and samples.
 
 
+def whole_model(spec: ModelSpec) -> Stage:
+    return Stage(range(len(spec.layers)), first=True, last=True)
+
+
 def split_layers(spec: ModelSpec, stages: int) -> list[Stage]:
     """Runs of layers, such that the largest share of the weights or of the work that any stage has is least.
 

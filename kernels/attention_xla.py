@@ -5,6 +5,7 @@ one allowed.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -91,26 +92,24 @@ def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
 
-def _attend_tile(
+def attend_tile(
     q: Float[Array, "lanes kv_heads width group head_dim"],
     position: Int[Array, "lanes width"],
     table: Int[Array, "lanes blocks"],
-    cache: Array,
+    gather: Callable[[Int[Array, "lanes blocks"], int], Float[Array, "lanes kv_heads keys head_dim"]],
+    block_size: int,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None,
+    both_ways: bool = False,
 ) -> Array:
-    lanes, kv_heads, _, _, head_dim = q.shape
-    _, planes, block_size, _ = cache.shape
+    """`gather` gives the keys (0) or the values (1) of some blocks."""
+    kv_heads = q.shape[1]
     blocks_per_pass = max(1, KEYS_PER_PASS // block_size)
     keys = blocks_per_pass * block_size
     newest = position.max(axis=1)
     oldest = scoring.oldest(position[:, 0])
     at = position[:, None, :, None, None]
-
-    def gather(blocks: Int[Array, "lanes blocks"], half: int) -> Float[Array, "lanes kv_heads keys head_dim"]:
-        plane = blocks[:, None] * planes + jnp.arange(half, planes, planes // kv_heads)[:, None]
-        pieces = cache.reshape(-1, block_size, head_dim).at[plane].get(mode="clip")
-        return pieces.reshape(lanes, kv_heads, keys, head_dim).view(_held(cache)).astype(q.dtype)
+    last = newest[:, None, None, None, None] if both_ways else at
 
     def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         summed, peak, total = carry
@@ -124,7 +123,7 @@ def _attend_tile(
 
         scores = scoring.scores(jnp.einsum("lhwgd,lhkd->lhwgk", q, k, preferred_element_type=jnp.float32))
         across = key_at[:, None, None, None, :]
-        scores = jnp.where((across <= at) & (across >= scoring.oldest(at)), scores, MASKED)
+        scores = jnp.where((across <= last) & (across >= scoring.oldest(at)), scores, MASKED)
 
         new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -151,11 +150,18 @@ def attend(
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     cache = write(cache, k, v, plan.block, plan.place)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    (_, planes, block_size, head_dim), kv_heads = cache.shape, k.shape[1]
+
+    def gather(blocks: Int[Array, "lanes blocks"], half: int) -> Float[Array, "lanes kv_heads keys head_dim"]:
+        plane = blocks[:, None] * planes + jnp.arange(half, planes, planes // kv_heads)[:, None]
+        pieces = cache.reshape(-1, block_size, head_dim).at[plane].get(mode="clip")
+        return pieces.reshape(len(blocks), kv_heads, -1, head_dim).view(_held(cache)).astype(q.dtype)
 
     def fill(tiles: Tiles, index: Array, out: Array) -> Array:
         token = tiles.token[index]
         queries = grouped.at[token].get(mode="clip").swapaxes(1, 2)
-        attended = _attend_tile(queries, tiles.position[index], plan.table[tiles.slot[index]], cache, scoring, sinks)
+        position, table = tiles.position[index], plan.table[tiles.slot[index]]
+        attended = attend_tile(queries, position, table, gather, block_size, scoring, sinks)
         return out.at[token].set(attended.swapaxes(1, 2), mode="drop")
 
     out = jnp.zeros_like(grouped[..., : scoring.latent])

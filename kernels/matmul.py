@@ -1,5 +1,9 @@
 """The product of activations and a weight matrix."""
 
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -10,9 +14,26 @@ from .quantized import Quantized
 FEW_TOKENS = 64
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Adapted:
+    """A matrix with the low-rank changes of all adapters side by side. A token uses only the ranks of its own."""
+
+    base: Any
+    down: Float[Array, "ranks inputs"]
+    up: Float[Array, "outputs ranks"]
+    owners: tuple[int, ...] = field(metadata={"static": True})  # the adapter of each rank
+    chosen: Any = None  # the adapter of each token, within a step
+
+
 def project(
-    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"] | Quantized, dtype: DTypeLike | None = None
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "outputs inputs"] | Quantized | Adapted,
+    dtype: DTypeLike | None = None,
 ) -> Float[Array, "tokens outputs"]:
+    if isinstance(weight, Adapted):
+        low = jnp.where(weight.chosen[:, None] == jnp.array(weight.owners), project(x, weight.down), 0)
+        return project(x, weight.base, dtype) + project(low, weight.up, dtype)
     if isinstance(weight, Quantized):
         return weight.kernel.project(x, weight, jnp.dtype(dtype or x.dtype))
 

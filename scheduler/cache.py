@@ -16,6 +16,8 @@ from .sequence import Sequence
 
 UNLIMITED = sys.maxsize
 
+Keys = abc.Container[bytes]
+
 
 class Hit(NamedTuple):
     """What a rank has of a sequence."""
@@ -36,7 +38,7 @@ class Cache(ABC):
         self._grants: list[tuple[int, int, int]] = []  # slot, index and block
 
     @abstractmethod
-    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int]) -> abc.Sequence[int]:
+    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
         """Those of `boundaries`, which rise from 0, at which a sequence with these keys could start."""
 
     @abstractmethod

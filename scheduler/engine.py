@@ -12,7 +12,7 @@ from typing import Any, cast
 from ..config.errors import SetupError
 from ..config.settings import Settings
 from ..protos.engine_pb2 import EngineStatus, FromEngine, Output, Outputs, Receipt, Submission, ToEngine
-from ..protos.worker_pb2 import Ready, Step
+from ..protos.worker_pb2 import Ready
 from .pipeline import HostLostError, Pipeline
 from .plan import RankPlan
 from .scheduler import Scheduler
@@ -68,7 +68,8 @@ class Engine:
             ready = await pipeline.start(lambda progress: self._announce("starting", progress=progress))
             # What moves between engines is a prefix hit. The Api keeps requests from sharing one, if it is told to.
             caching = self.settings.enable_prefix_caching or self._identity.role != "both"
-            self._scheduler, self.pipeline, self.starts = Scheduler(ready.capacity, caching), pipeline, self.starts + 1
+            self._scheduler = Scheduler(ready.capacity, caching, self.settings.speculative_config)
+            self.pipeline, self.starts = pipeline, self.starts + 1
             weights = _fingerprint(self.settings, self.sample, ready)
             self._announce("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
@@ -142,6 +143,9 @@ class Engine:
             status.waiting, status.preemptions = len(scheduler.waiting) + len(puller.pulls), scheduler.preemptions
             status.prompt_tokens_computed = scheduler.prompt_tokens_computed
             status.kv_bytes_received, status.failed_pulls = puller.bytes_received, puller.failures
+            status.host_cache_hits = sum(rank.host_cache_hits for rank in scheduler.ranks)
+            if speculator := scheduler.speculator:
+                status.draft_tokens, status.accepted_draft_tokens = speculator.drafted, speculator.accepted
             status.ranks.extend(rank.status() for rank in scheduler.ranks)
         return status
 
@@ -190,9 +194,8 @@ class Engine:
             while len(scheduler.in_flight) < scheduler.depth and (step := scheduler.plan()):
                 pipeline.send(step)
                 self._count(scheduler.in_flight[-1][1], scheduler.capacity.token_buckets)
-            if scheduler.puller.unsent:  # After the steps, which may be the last to read the blocks that they fill.
-                pipeline.send(Step(pulls=scheduler.puller.unsent))
-                scheduler.puller.unsent.clear()
+            if chores := scheduler.chores():
+                pipeline.send(chores)
 
     def _count(self, plans: list[RankPlan], buckets: Iterable[int]) -> None:
         for sequence in (sequence for plan in plans for sequence in plan.newcomers):

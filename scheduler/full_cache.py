@@ -2,15 +2,16 @@
 
 from collections import abc
 
-from .cache import Cache, Hit
+from .cache import Cache, Hit, Keys
 from .sequence import Sequence
 
 
 class FullCache(Cache):
     name = "full"
 
-    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int]) -> abc.Sequence[int]:
-        return boundaries[: len(self.pool.match(keys)) + 1]  # It is asked first, so none is missing.
+    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
+        run = next((index for index, key in enumerate(keys) if key not in cached), len(keys))
+        return boundaries[: run + 1]  # It is asked first, so none is missing.
 
     def needed(self, boundary: int) -> range:
         return range(boundary)

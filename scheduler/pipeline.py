@@ -89,8 +89,15 @@ class WorkerGroup:
 
     def send(self, step: Step) -> None:
         serialised = step.SerializeToString()
-        for member in self.members:
+        for member in self.members[: self._hosts_per_stage]:
             member.send(serialised)
+        if later := self.members[self._hosts_per_stage :]:
+            if tiles := [it.tile for rank in step.ranks for it in rank.tiles]:  # Only the first stage encodes them.
+                for tile in tiles:
+                    tile.ClearField("pixels")
+                serialised = step.SerializeToString()
+            for member in later:
+                member.send(serialised)
 
     async def receive(self) -> StepResult:
         if isinstance(result := await self._results.get(), Exception):

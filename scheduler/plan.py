@@ -1,7 +1,8 @@
 """One rank's share of a step, as it is put together and until its result is back."""
 
-from collections import deque
+from collections import abc, deque
 
+from ..config.pools import most_tiles
 from ..protos.routing import Load
 from ..protos.worker_pb2 import RankStep
 from .rank import Rank
@@ -11,12 +12,14 @@ LAST_SAMPLED = -1
 
 
 class RankPlan:
-    def __init__(self, rank: Rank, message: RankStep) -> None:
-        self.rank = rank
+    def __init__(self, rank: Rank, message: RankStep, largest: int) -> None:
+        self.rank, self._largest = rank, largest
         self.sequences: list[Sequence] = []
         self.tokens: list[int] = []
         self.sampled: list[int] = []  # indices in `sequences`
         self.scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
+        self.pooled: list[Sequence] = []
+        self.drafts: dict[int, list[int]] = {}  # by the index in `sampled` that verifies the first
         self.prefilling: deque[Sequence] = deque()  # those with more of a prompt to compute
         self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
         self.newcomers: list[Sequence] = []  # those that were admitted for the first time
@@ -25,6 +28,11 @@ class RankPlan:
         self._deferred = 0  # tokens of prompts that a cache cut short
         self._starts: list[int] = []
         self._counts: list[int] = []
+
+    @property
+    def speculates(self) -> bool:
+        """Whether some sequence's next span depends on more of the result than a token."""
+        return bool(self.drafts or self._message.drafts)
 
     def load(self, cached: int) -> Load:
         """The rank as it will be once those that wait for it are in."""
@@ -41,6 +49,8 @@ class RankPlan:
         if sequence.mask == b"":
             return False
         hit = self.rank.find(sequence)
+        if self.rank.can_admit(sequence, hit):
+            hit = self.rank.recall(sequence, hit)
         if not self.rank.can_admit(sequence, hit):
             self.closed = True
             return False
@@ -59,6 +69,7 @@ class RankPlan:
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         reset = self._message.resets.add()
         reset.slot, reset.prompt_length = sequence.slot, sequence.prompt_length
+        reset.adapter = sequence.request.adapter
         reset.sampling.CopyFrom(sampling)
         reset.history.extend(sequence.tokens if penalised else ())
         for pool, blocks in tables.items():
@@ -66,15 +77,26 @@ class RankPlan:
 
     def fill(self, budget: int) -> None:
         """Go on with prompts until the step has `budget` tokens."""
-        while self.prefilling and (left := budget - len(self.tokens)):
+        while self.prefilling and (left := budget - len(self.tokens)) > 0:
             sequence = self.prefilling[0]
             unplanned = sequence.unplanned
-            count = self.rank.cover(sequence, min(unplanned, left))
+            count = min(unplanned, left)
+            count = self.rank.cover(sequence, self._whole_tiles(sequence, count) if sequence.tiles else count)
             if count == unplanned or count < left:
                 self.prefilling.popleft()
                 self._deferred += unplanned - count
             if count:
                 self.take(sequence, count, sample=count == unplanned)
+
+    def _whole_tiles(self, sequence: Sequence, count: int) -> int:
+        """A tile may overrun the budget, which could otherwise be too small for it for ever."""
+        start, size = sequence.planned, self.rank.tile_tokens
+        room, end = most_tiles(self._largest, size) - len(self._message.tiles), start + count
+        for tile in (tile for tile in sequence.tiles if start < tile.start + size and tile.start < start + count):
+            if not room or len(self.tokens) + tile.start + size - start > self._largest:
+                return max(tile.start - start, 0)
+            room, end = room - 1, max(end, tile.start + size)
+        return end - start
 
     def take(self, sequence: Sequence, count: int, sample: bool) -> None:
         """Add a sequence's next tokens. If a smaller budget cut it short, its span grows."""
@@ -96,16 +118,37 @@ class RankPlan:
         if start < sequence.prompt_length:
             self.rank.prompt_tokens_computed += min(end, sequence.prompt_length) - start
             self._score(sequence)
+            for tile in sequence.tiles:
+                if start < tile.start + self.rank.tile_tokens <= end:
+                    self._message.tiles.add(span=len(self.sequences) - 1, tile=tile)
         if end // self.rank.block_size > sequence.published:
             self.rank.publish(sequence)
 
+    def add_drafts(self, drafts: abc.Sequence[int]) -> None:
+        """To the span that was just added."""
+        if drafts:
+            self.drafts[len(self.sampled) - 1] = list(drafts)
+            self.tokens += drafts
+            self.sampled += self.sampled[-1:] * len(drafts)
+            self._counts[-1] += len(drafts)
+            self.sequences[-1].planned += len(drafts)
+            self.sequences[-1].tokens_in_flight += len(drafts)
+
+    def ask_for_drafts(self, count: int) -> None:
+        self._message.drafts[len(self.sequences) - 1] = count
+
     def _score(self, sequence: Sequence) -> None:
         first, end = sequence.scores_planned, min(sequence.planned, sequence.scores_wanted)
-        if first < end:
+        if first >= end:
+            return
+        span, sequence.scores_planned = len(self.sequences) - 1, end
+        if not sequence.request.HasField("pool_from"):
             targets = sequence.tokens[first + 1 : end + 1]
-            self._message.scored.add(span=len(self.sequences) - 1, first=first - self._starts[-1], targets=targets)
+            self._message.scored.add(span=span, first=first - self._starts[-1], targets=targets)
             self.scored.append((sequence, end - first))
-            sequence.scores_planned = end
+        elif self.pooled[-1:] != [sequence]:  # It covers all that the span grows by.
+            self._message.pooled.add(span=span, first=first - self._starts[-1])
+            self.pooled.append(sequence)
 
     def seal(self) -> None:
         self.rank.seal(self._message)

@@ -1,7 +1,7 @@
 """A pool of cache blocks, which keeps the contents of free blocks findable until it needs the room."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
@@ -15,6 +15,8 @@ class BlockPool:
         self._expendable: set[int] = set()
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        # It is told the kept blocks and their keys, from the one that is about to go.
+        self.before_eviction: Callable[[Iterable[tuple[int, bytes]]], None] | None = None
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_by_key
@@ -46,6 +48,8 @@ class BlockPool:
             self._holders[block] += 1
 
     def allocate(self) -> int:
+        if self.before_eviction and not self._free_spare:
+            self.before_eviction((block, self._key_by_block[block]) for block in self._free_kept)
         block, _ = (self._free_spare or self._free_kept).popitem(last=False)
         self._holders[block] = 1
         self.forget(block)

@@ -3,10 +3,12 @@
 import bisect
 from collections import abc
 
+from ..config.pools import most_moved
 from ..protos.engine_pb2 import RankStatus
-from ..protos.worker_pb2 import Capacity, RankStep
+from ..protos.worker_pb2 import Capacity, Move, RankStep
 from .cache import Cache, Hit
 from .full_cache import FullCache
+from .host_cache import HostCache
 from .sequence import Sequence
 from .state_cache import StateCache
 from .window_cache import WindowCache
@@ -25,25 +27,44 @@ class Rank:
         self.context = 0  # the sum of its sequences' extents
         self.requests_served = self.prompt_tokens_computed = 0
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
-        self._prefix_caching = prefix_caching
+        self._prefix_caching, self.tile_tokens = prefix_caching, capacity.tile_tokens
+        self.moves: list[Move] = []  # that the workers have yet to hear of
+        self.host_cache_hits = 0  # tokens
+        self._hosts = {
+            cache: HostCache(cache, blocks, most_moved(cache.name, self.block_size), self.moves, index)
+            for cache in self.caches
+            if (blocks := capacity.host_blocks.get(cache.name))
+        }
 
     @property
     def free_slots(self) -> int:
         return len(self._free_slots)
 
-    def find(self, sequence: Sequence) -> Hit:
+    def find(self, sequence: Sequence, on_hosts_too: bool = False) -> Hit:
         """A hit reaches only as far as every pool can serve it."""
         limit = sequence.skippable // self.block_size if self._prefix_caching else 0
         keys = sequence.keys(0, limit, self.block_size)
         boundaries: abc.Sequence[int] = range(limit + 1)
         shared = 0
         for cache in self.caches:
-            boundaries = cache.servable(keys, boundaries)
+            boundaries = cache.servable(keys, boundaries, (on_hosts_too and self._hosts.get(cache)) or cache.pool)
             shared = max(shared, boundaries[-1])
         return Hit(keys, boundaries[-1], shared)
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        return self.find(sequence).boundary * self.block_size
+        return self.find(sequence, on_hosts_too=True).boundary * self.block_size
+
+    def recall(self, sequence: Sequence, hit: Hit) -> Hit:
+        """Lengthen a hit by what host memory has."""
+        if not self._hosts or (far := self.find(sequence, on_hosts_too=True)).boundary <= hit.boundary:
+            return hit
+        needed = {host: [far.keys[at] for at in cache.needed(far.boundary)] for cache, host in self._hosts.items()}
+        if not all(host.can_restore(keys) for host, keys in needed.items()):
+            return hit
+        for host, keys in needed.items():
+            host.restore(keys)
+        self.host_cache_hits += (far.boundary - hit.boundary) * self.block_size
+        return self.find(sequence)
 
     def room(self, newcomers: int) -> int:
         """How many tokens that many more sequences could have between them."""
@@ -81,11 +102,18 @@ class Rank:
             self.context += self.block_size
         return True
 
+    def fits_tile(self, sequence: Sequence) -> bool:
+        """Whether every pool could provide for the rest of the tile that a sequence has come to, if any."""
+        tile = sequence.tile_around(sequence.planned, self.tile_tokens)
+        return not tile or all(cache.reach(sequence) >= tile.stop for cache in self.caches)
+
     def cover(self, sequence: Sequence, count: int) -> int:
         """Provide for as many of a sequence's next `count` tokens as every pool can, and return how many."""
         end = sequence.planned + count
         for cache in self.caches:
             end = min(end, cache.reach(sequence))
+        if tile := sequence.tile_around(end, self.tile_tokens):
+            end = max(tile.start, sequence.planned)
         for cache in self.caches:
             cache.cover(sequence, end)
         return end - sequence.planned
@@ -106,6 +134,8 @@ class Rank:
     def unpublish(self, sequence: Sequence) -> None:
         for cache in self.caches:
             cache.unpublish(sequence)
+        for host in self._hosts.values():
+            host.pool.forget_keys(sequence.keys(0, len(sequence.tokens) // self.block_size, self.block_size))
 
     def release(self, sequence: Sequence) -> None:
         self.context -= sequence.extent

@@ -8,8 +8,11 @@ import bisect
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from ..config.options import Speculation
 from ..protos.capacity import PROOF_TOKENS, longest_sequence
 from ..protos.engine_pb2 import Output, Outputs, Request
 from ..protos.routing import choose
@@ -18,6 +21,7 @@ from .plan import RankPlan
 from .rank import Rank
 from .sequence import Sequence, State
 from .shaping import Shape, most
+from .speculation import Speculator
 from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
@@ -31,7 +35,7 @@ def _is_cleared(suspect: Sequence) -> bool:
 class Scheduler:
     """`route` and `budgets` are the policy among ranks, which a subclass may replace."""
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_caching: bool = True, speculation: Speculation | None = None) -> None:
         self.capacity, self.shape = capacity, Shape(capacity)
         self.ranks = [Rank(index, capacity, prefix_caching) for index in range(capacity.ranks)]
         self.waiting: list[Sequence] = []  # oldest first
@@ -39,6 +43,7 @@ class Scheduler:
         self.depth = self.shape.depth(prompts=False)  # how many steps the caller should now keep in flight
         self.preemptions = 0
         self.lessor, self.puller = Lessor(), Puller()
+        self.speculator = speculation and Speculator(speculation, capacity)
         self._suspects: deque[Sequence] = deque()  # Each is to make its next tokens alone.
         self._arrivals = itertools.count()
         self._steps = 0
@@ -58,6 +63,12 @@ class Scheduler:
         longest = min(self.capacity.max_model_len, longest_sequence(self.capacity)) + 1
         if not request.prompt or request.max_tokens <= len(request.output):
             return "A request needs a prompt, and at least one token to produce."
+        if request.adapter and request.adapter not in self.capacity.adapters:
+            return f"This engine has no adapter {request.adapter}."
+        if (size := self.capacity.tile_tokens) and any(it.start + size >= len(request.prompt) for it in request.tiles):
+            return "A prompt cannot end with an image."
+        if request.tiles and not size:
+            return "This engine takes no images."
         tokens = len(request.output) + 1 if request.hand_over else request.max_tokens
         if len(request.prompt) + tokens > longest:  # The last token is never fed back.
             return f"The prompt and the answer may have {longest} tokens at most."
@@ -80,20 +91,28 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         step = Step(id=self._steps)
-        plans = [RankPlan(rank, step.ranks.add()) for rank in self.ranks]
+        plans = [RankPlan(rank, step.ranks.add(), self.capacity.max_num_batched_tokens) for rank in self.ranks]
         while self._suspects and _is_cleared(self._suspects[0]):
             self._suspects.popleft()
-        if self._suspects and self.in_flight:
+        if self.in_flight and (self._suspects or self._awaits_drafts()):
             return None
         if not (self._suspects and self._plan_alone(self._suspects[0], plans)):
             self._plan_together(plans)
         if not any(plan.sequences for plan in plans):
             return None
-        self.lessor.seal(step)
+        self._seal(step)
         for plan in plans:
             plan.seal()
         self._steps += 1
         self.in_flight.append((step.id, plans))
+        return step
+
+    def chores(self) -> Step | None:
+        """What the workers must do that no step has carried. Send it after the steps, which may read its blocks."""
+        if not (self.puller.unsent or any(rank.moves for rank in self.ranks)):
+            return None
+        self._seal(step := Step(pulls=self.puller.unsent))
+        self.puller.unsent.clear()
         return step
 
     def complete(self, result: StepResult) -> list[tuple[Sequence, Output]]:
@@ -119,7 +138,7 @@ class Scheduler:
         """Rising token budgets for a step. Every rank is filled to one before the next is asked for."""
         for budget in self.shape.budgets(decodes=max(len(plan.tokens) for plan in plans)):
             yield budget
-            if not most(len(plan.tokens) == budget for plan in plans if plan.rank.running):
+            if not most(len(plan.tokens) >= budget for plan in plans if plan.rank.running):
                 return
 
     def route(self, sequence: Sequence, plans: list[RankPlan]) -> None:
@@ -129,6 +148,16 @@ class Scheduler:
             loads = [plan.load(plan.rank.cached_tokens(sequence) if first else 0) for plan in plans]
             sequence.rank, sequence.routed_at = choose(loads, tokens), self._steps
             sequence.expected_hit = loads[sequence.rank].cached
+
+    def _seal(self, step: Step) -> None:
+        self.lessor.seal(step)
+        for rank in self.ranks:
+            step.moves.extend(rank.moves)
+            rank.moves.clear()
+
+    def _awaits_drafts(self) -> bool:
+        """With one stage, a step without the sequences that wait for their drafts' fate would only delay them."""
+        return bool(self.speculator) and self.shape.stages == 1 and any(it.speculates for it in self.in_flight[-1][1])
 
     def _plan_together(self, plans: list[RankPlan]) -> None:
         for plan in plans:
@@ -143,9 +172,7 @@ class Scheduler:
     def _plan_alone(self, sequence: Sequence, plans: list[RankPlan]) -> bool:
         """The others pause, unless it must wait for their room."""
         plan = plans[sequence.rank]
-        if sequence.state is State.RUNNING and (
-            sequence.planned % plan.rank.block_size or self._advance(plan, sequence)
-        ):
+        if sequence.state is State.RUNNING and self._can_go_on(plan, sequence):
             plan.prefilling.append(sequence)
         else:
             self.route(sequence, plans)
@@ -156,7 +183,7 @@ class Scheduler:
         return True
 
     def _add_decodes(self, plan: RankPlan) -> None:
-        rank, pipelined = plan.rank, self.shape.stages > 1
+        rank, pipelined, speculator = plan.rank, self.shape.stages > 1, self.speculator
         turns = self.shape.decodes(len(rank.running))
         # Preemption shortens the list from its end, which the loop has not yet reached.
         for sequence in rank.running:
@@ -164,16 +191,25 @@ class Scheduler:
                 continue  # The first stage cannot see what the last one samples.
             unplanned = sequence.unplanned
             if unplanned > 1:
-                if sequence.planned % rank.block_size or self._advance(plan, sequence):
+                if self._can_go_on(plan, sequence):
                     plan.prefilling.append(sequence)
-            elif unplanned and turns and (sequence.planned % rank.block_size or self._advance(plan, sequence)):
+            elif unplanned and turns and (sequence.planned % rank.block_size or self._can_go_on(plan, sequence)):
                 plan.take(sequence, 1, sample=True)
                 turns -= 1
+                if speculator:
+                    speculator.extend(plan, sequence)
 
-    def _advance(self, plan: RankPlan, sequence: Sequence) -> bool:
-        """Get a sequence past a block boundary, at the cost of younger ones if need be."""
+    def _can_go_on(self, plan: RankPlan, sequence: Sequence) -> bool:
+        """Get a sequence past a block boundary, and through a tile."""
         rank = plan.rank
-        while not rank.advance(sequence):
+        if not (sequence.planned % rank.block_size or self._make_room(plan, sequence, rank.advance)):
+            return False
+        return not sequence.tiles or self._make_room(plan, sequence, rank.fits_tile)
+
+    def _make_room(self, plan: RankPlan, sequence: Sequence, attempt: Callable[[Sequence], bool]) -> bool:
+        """At the cost of younger sequences, if need be."""
+        rank = plan.rank
+        while not attempt(sequence):
             plan.closed = True
             if rank.leaving:  # Their blocks come free once the steps in flight are back.
                 return False
@@ -199,7 +235,7 @@ class Scheduler:
             else:
                 plan.awaited_by.append(sequence)
                 place += 1
-            if plan.closed or len(plan.tokens) == budget:
+            if plan.closed or len(plan.tokens) >= budget:
                 open_plans.discard(plan)
 
     def _lacks_lent(self, sequence: Sequence) -> bool:
@@ -218,9 +254,14 @@ class Scheduler:
         new_output = Outputs().outputs.add  # They share one allocation, which matters with many sequences.
         for sequence, count in plan.scored:
             sequence.scores += itertools.islice(scores, count)
+        for sequence, summed in zip(plan.pooled, result.sums, strict=True):
+            sequence.sums = sequence.sums + np.frombuffer(summed, "<f4")
+        void = self.speculator.verify(plan, result) if self.speculator else ()
         for index, (span, token) in enumerate(zip(plan.sampled, result.tokens, strict=True)):
             sequence = plan.sequences[span]
             sequence.tokens_in_flight -= 1
+            if index in void:
+                continue
             failed = token < 0 or (sequence.scores and not all(math.isfinite(s.logprob) for s in sequence.scores))
             if failed:
                 rank.unpublish(sequence)
@@ -238,6 +279,8 @@ class Scheduler:
             if output.finish:
                 self._stop(sequence, State.ENDED)
             yield sequence, output
+        for span, drafts in result.drafts.items():
+            plan.sequences[span].proposal = len(plan.sequences[span].tokens), drafts.tokens[:]
 
     def _stop(self, sequence: Sequence, state: State) -> None:
         previous, sequence.state = sequence.state, state
@@ -256,7 +299,8 @@ class Scheduler:
         rank.leaving -= 1
         rank.release(sequence)
         if sequence.spoiled and not sequence.started:
-            sequence.scores, sequence.scores_planned, sequence.cached_tokens = [], 0, 0
+            sequence.begin_scores()
+            sequence.cached_tokens = 0
         sequence.spoiled = False
         if sequence.state is State.PREEMPTED:
             sequence.state = State.WAITING

@@ -3,6 +3,7 @@
 import enum
 import hashlib
 from array import array
+from typing import Any
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
@@ -21,10 +22,11 @@ class State(enum.Enum):
 class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
-        "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "expected_hit", "extent",
-        "id", "kept", "lent", "mask", "max_length", "owner", "planned", "prompt_length", "published", "queued_at",
-        "rank", "request", "retried", "routed_at", "scores", "scores_planned", "scores_wanted", "shared", "slot",
-        "spoiled", "started", "state", "steps_in_flight", "stop_tokens", "tokens", "tokens_in_flight",
+        "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "drafts_from",
+        "expected_hit", "extent", "id", "kept", "lent", "mask", "max_length", "misses", "owner", "planned",
+        "prompt_length", "proposal", "published", "queued_at", "rank", "request", "retried", "routed_at", "scores",
+        "scores_planned", "scores_wanted", "shared", "slot", "spoiled", "started", "state", "steps_in_flight",
+        "stop_tokens", "sums", "tiles", "tokens", "tokens_in_flight",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival: int, owner: object = None) -> None:
@@ -49,10 +51,11 @@ class Sequence:
         self.retried = False
         self.spoiled = False  # whether its steps in flight are to be ignored
 
-        # The prompt's log-probabilities: how many are wanted, how many steps were asked for, and those here.
-        self.scores_wanted = self.prompt_length - 1 if request.sampling.HasField("prompt_logprobs") else 0
-        self.scores_planned = 0
-        self.scores: list[Logprobs] = []
+        self.tiles = request.tiles[:]
+        self.begin_scores()
+
+        self.proposal: tuple[int, list[int]] = 0, []  # the workers' drafts, and the length that they follow
+        self.misses = self.drafts_from = 0  # steps in a row with poor drafts, and the length at which it tries again
 
         self.rank = -1  # the one that it runs on, or waits for
         self.routed_at = 0  # the step in which that was chosen
@@ -69,10 +72,26 @@ class Sequence:
         self.steps_in_flight = 0
         self.tokens_in_flight = 0  # sampled on the device, but not yet seen here
 
-        self._keys = [hashlib.sha256(request.cache_salt.encode()).digest()]
+        self._keys = [hashlib.sha256(repr((request.cache_salt, request.adapter)).encode()).digest()]
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.arrival < other.arrival
+
+    def begin_scores(self) -> None:
+        """Log-probabilities of the prompt, or an embedding, need the hidden states of a run of positions."""
+        request = self.request
+        scored = self.prompt_length - 1 if request.sampling.HasField("prompt_logprobs") else 0
+        self.scores_wanted = self.prompt_length if request.HasField("pool_from") else scored  # the run's end
+        self.scores_planned = request.pool_from  # the first that no step has been asked for
+        self.scores: list[Logprobs] = []
+        self.sums: Any = 0
+
+    def tile_around(self, position: int, tile_tokens: int) -> range | None:
+        """The positions of the tile that has this one."""
+        for tile in self.tiles:
+            if tile.start <= position < tile.start + tile_tokens:
+                return range(tile.start, tile.start + tile_tokens)
+        return None
 
     @property
     def unplanned(self) -> int:
@@ -101,6 +120,8 @@ class Sequence:
         if not self.started:
             output.cached_tokens, output.queue_seconds = self.cached_tokens or 0, self.admitted_at - self.queued_at
             output.prompt_logprobs.extend(self.scores)
+            if self.request.HasField("pool_from"):
+                output.embedding = (self.sums / (self.prompt_length - self.request.pool_from)).tobytes()
             self.started, self.scores = True, []
         if token in self.stop_tokens:
             output.finish = Output.STOP
@@ -108,8 +129,11 @@ class Sequence:
             output.finish = Output.LENGTH if output.position + 1 == self.request.max_tokens else Output.HANDED_OVER
 
     def keys(self, first: int, end: int, block_size: int) -> list[bytes]:
-        """The keys of blocks `first` to `end`. A key covers the salt and every token up to its block's end."""
+        """The keys of blocks `first` to `end`. A key covers the salt, the adapter, and all up to its block's end."""
         for index in range(len(self._keys) - 1, end):
             tokens = self.tokens[index * block_size : (index + 1) * block_size]
-            self._keys.append(hashlib.sha256(self._keys[-1] + tokens.tobytes()).digest())
+            content = self._keys[-1] + tokens.tobytes()
+            for tile in self.tiles:
+                content += tile.digest + tile.start.to_bytes(4) if tile.start // block_size == index else b""
+            self._keys.append(hashlib.sha256(content).digest())
         return self._keys[first + 1 : end + 1]

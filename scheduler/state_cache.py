@@ -9,7 +9,7 @@ from collections import abc
 from dataclasses import dataclass
 
 from ..protos.worker_pb2 import Capacity, RankStep
-from .cache import UNLIMITED, Cache, Hit
+from .cache import UNLIMITED, Cache, Hit, Keys
 from .sequence import Sequence
 
 
@@ -33,8 +33,8 @@ class StateCache(Cache):
         self._moved: list[Sequence] = []  # those that may enter another block in this step
         self._due: set[bytes] = set()  # snapshots that this step writes
 
-    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int]) -> abc.Sequence[int]:
-        return [boundary for boundary in boundaries if not boundary or keys[boundary - 1] in self.pool]
+    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
+        return [boundary for boundary in boundaries if not boundary or keys[boundary - 1] in cached]
 
     def needed(self, boundary: int) -> range:
         return range(boundary)[-1:]

@@ -8,7 +8,7 @@ from collections import abc
 
 from ..protos.capacity import window_blocks
 from ..protos.worker_pb2 import Capacity, RankStep
-from .cache import UNLIMITED, Cache, Hit
+from .cache import UNLIMITED, Cache, Hit, Keys
 from .sequence import Sequence
 
 
@@ -18,14 +18,15 @@ class WindowCache(Cache):
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
         self._most = window_blocks(capacity)  # that a sequence holds between steps
+        self._tile = self._blocks_for(capacity.tile_tokens)  # that it holds beyond those to compute a tile
         self._first: dict[Sequence, int] = {}  # the index of the first block that each holds
         self._growing: set[Sequence] = set()  # those that hold fewer than the most
         self._chunked: list[Sequence] = []  # in this step
 
-    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int]) -> abc.Sequence[int]:
+    def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
         runs = [0]  # how many blocks in a row are here, before each boundary
         for key in keys[: boundaries[-1]]:
-            runs.append(runs[-1] + 1 if key in self.pool else 0)
+            runs.append(runs[-1] + 1 if key in cached else 0)
         return [boundary for boundary in boundaries if boundary - runs[boundary] <= self._start(boundary)]
 
     def needed(self, boundary: int) -> range:
@@ -38,7 +39,8 @@ class WindowCache(Cache):
     def can_admit(self, sequence: Sequence, hit: Hit, running: int) -> bool:
         # Blocks that others hold too are not freed as its window slides, so they count for nothing.
         own = self.pool.free_among(self._window_of(hit))
-        needed = min(own + self._blocks_for(len(sequence.tokens)) - hit.boundary, self._most)
+        most = self._most + self._tile * bool(sequence.tiles)
+        needed = min(own + self._blocks_for(len(sequence.tokens)) - hit.boundary, most)
         return self.pool.free - len(self._growing) >= needed
 
     def admit(self, sequence: Sequence, hit: Hit) -> list[int]:

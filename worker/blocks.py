@@ -6,7 +6,7 @@ the arrays that steps use, so only the thread that dispatches steps may call the
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,41 +71,50 @@ class Mover:
         return np.array([*blocks, *[self.pool.blocks] * (self.chunk - len(blocks))], np.int32)
 
 
-class Blocks:
-    """The caches of a host, to be read or else to be installed in. `caches` returns the list that steps use."""
+class Caches(NamedTuple):
+    """Those of one model on this stage."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        layers: range,
-        pools: Mapping[str, Pool],
-        grid: Grid,
-        caches: Callable[[], list[Any]],
-        installs: bool,
-    ) -> None:
-        self.layers, self.grid, self._caches = layers, grid, caches
+    spec: ModelSpec
+    layers: range
+    pools: Mapping[str, Pool]
+    current: Callable[[], list[Any]]  # the list that steps use
+
+
+class Blocks:
+    """The caches of a host. A draft model's layers are numbered on from the model's."""
+
+    def __init__(self, models: Sequence[Caches], grid: Grid, reads: bool, installs: bool) -> None:
+        self.grid, self.movers = grid, dict[str, Mover]()
         self.devices = {place.rank * grid.shards + place.shard: device for device, place in grid.places.items()}
-        kinds = {layer: mixer.cache for layer in layers if (mixer := spec.layers[layer].mixer)}
-        self.movers = {
-            name: Mover(pool, [layer for layer in kinds if kinds[layer] == name], grid) for name, pool in pools.items()
-        }
+        places = [(model, index) for model in models for index in range(len(model.layers))]
+        self.layers = range(models[0].layers.start, models[0].layers.start + len(places))
+        self._places = dict(zip(self.layers, places, strict=True))
+        for model, prefix in zip(models, ("", "draft "), strict=False):
+            own = {
+                it: model.spec.layers[model.layers[at]].mixer for it, (of, at) in self._places.items() if of is model
+            }
+            for name, pool in model.pools.items():
+                layers = [layer for layer, mixer in own.items() if mixer and mixer.cache == name]
+                self.movers[prefix + name] = Mover(pool, layers, grid)
         self._programs = {
-            (mover, place): mover.compile(device, installs)
+            (mover, place, way): mover.compile(device, installs=way)
             for mover in self.movers.values()
             for place, device in self.devices.items()
+            for way in [False] * reads + [True] * installs
         }
 
     def read(self, mover: Mover, layer: int, place: int, blocks: np.ndarray) -> list[Array]:
-        return jax.copy_to_host_async(self._programs[mover, place](self._pieces(layer)[self.devices[place]], blocks))
+        piece = self._pieces(layer)[self.devices[place]]
+        return jax.copy_to_host_async(self._programs[mover, place, False](piece, blocks))
 
     def install(self, mover: Mover, layer: int, blocks: np.ndarray, parts: Mapping[int, list[Array]]) -> list[Array]:
         """`parts` are by place. Returns arrays that are ready when the parts are no longer needed."""
-        caches, index, pieces, done = self._caches(), layer - self.layers.start, self._pieces(layer), []
+        (model, index), pieces, done = self._places[layer], self._pieces(layer), []
         for place, fresh in parts.items():
             device = self.devices[place]
-            pieces[device], sign = self._programs[mover, place](pieces[device], blocks, fresh)
+            pieces[device], sign = self._programs[mover, place, True](pieces[device], blocks, fresh)
             done.append(sign)
-        caches[index] = jax.tree.map(
+        model.current()[index] = jax.tree.map(
             lambda type_, *arrays: jax.make_array_from_single_device_arrays(type_.shape, type_.sharding, list(arrays)),
             mover.pool.cache_type,
             *pieces.values(),
@@ -113,6 +122,7 @@ class Blocks:
         return done
 
     def _pieces(self, layer: int) -> dict[jax.Device, Any]:
-        arrays, tree = jax.tree.flatten(self._caches()[layer - self.layers.start])
+        model, index = self._places[layer]
+        arrays, tree = jax.tree.flatten(model.current()[index])
         by_device = zip(*(array.addressable_shards for array in arrays), strict=True)
         return {pieces[0].device: jax.tree.unflatten(tree, [it.data for it in pieces]) for pieces in by_device}

@@ -15,6 +15,7 @@ from ..config.cuts import Even
 from ..config.schemes import Tiling
 from .device import trim_host_memory
 from .models import Decoder
+from .models.siglip import Siglip
 from .parameters import Parameter, check_all_are_used, list_parameters
 from .quantizing import Quantizer, Weight
 from .reading import READERS, Order, Reader, is_turned
@@ -29,7 +30,7 @@ class Loaded(NamedTuple):
     choices: list[str]  # of kernels, with reasons
 
 
-def files_needed(checkpoint: Checkpoint, model: Decoder) -> list[str]:
+def files_needed(checkpoint: Checkpoint, model: Decoder | Siglip) -> list[str]:
     parameters = filter(None, list_parameters(model, checkpoint.index))
     return checkpoint.weight_files([name for parameter in parameters for name in parameter.tensors()])
 
@@ -49,7 +50,9 @@ def _checked(parameter: Parameter, stored: StoredWeights) -> Parameter:
 
 
 class Loader:
-    def __init__(self, model: Decoder, grid: Grid, dtype: jnp.dtype, report: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, model: Decoder | Siglip, grid: Grid, dtype: jnp.dtype, report: Callable[[int, int], None]
+    ) -> None:
         self._model, self._grid, self._dtype, self._report = model, grid, dtype, report
         self._quantizer = Quantizer(grid, dtype)
 
@@ -68,7 +71,8 @@ class Loader:
             stored = StoredWeights(files, checkpoint.published)
             parameters = [it and _checked(it, stored) for it in list_parameters(self._model, files.tensors)]
             wanted = {name for parameter in parameters if parameter for name in parameter.tensors()}
-            check_all_are_used(self._model, wanted, {*files.tensors, *checkpoint.index})
+            if isinstance(self._model, Decoder):
+                check_all_are_used(self._model, wanted, {*files.tensors, *checkpoint.index})
             weights = self._fill(parameters, functools.partial(self._read_each, stored, threads))
         finally:
             threads.shutdown(cancel_futures=True)
@@ -121,7 +125,8 @@ class Loader:
 
     def _share_tied_head(self, weights: list[Weight]) -> list[Weight]:
         """Some checkpoints store a tied head anyway. If it equals the embedding, one array is enough."""
-        parameters = list_parameters(self._model) if self._model.spec.tied_embeddings else []
+        is_tied = isinstance(self._model, Decoder) and self._model.spec.tied_embeddings
+        parameters = list_parameters(self._model) if is_tied else []
         if not (tied := [weights[index] for index, it in enumerate(parameters) if it and parameters.count(it) > 1]):
             return weights
         embedding, head = tied

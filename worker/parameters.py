@@ -14,6 +14,7 @@ from ..config.errors import SetupError
 from ..config.names import Stored, owner
 from ..config.schemes import Scheme
 from .models import Decoder
+from .models.siglip import Siglip
 from .sharding import Axes, Grid, Share
 
 
@@ -61,23 +62,30 @@ class Parameter(NamedTuple):
         return found
 
 
-def list_parameters(model: Decoder, present: Collection[str] = ()) -> list[Parameter | None]:
+def list_parameters(model: Decoder | Siglip, present: Collection[str] = ()) -> list[Parameter | None]:
     """In the order of the model's flattened state, with None for an optional one that is not `present`.
 
     A tied head is made of the embedding, unless it is present. A fine-tune may train the head and still say that it is
     tied, and transformers too then uses the stored one.
     """
+    if isinstance(model, Siglip):
+        found = nnx.to_flat_state(nnx.state(model))
+        return [_parameter(model.spec.naming.find(".".join(map(str, path))), variable) for path, variable in found]
     spec, schemes, parameters = model.spec, model.spec.schemes, list[Parameter | None]()
     for (*path, leaf), variable in nnx.to_flat_state(nnx.state(model)):
         module = ".".join(str(model.stage.layers[part] if isinstance(part, int) else part) for part in path)
         entry = spec.naming.find(f"{module}.{leaf}")
         if module == "head" and spec.tied_embeddings and entry.names[0] not in present:
             entry = spec.naming.find(f"embedding.{leaf}")
-        parameter = Parameter(entry, *(getattr(variable, field) for field in Parameter._fields[1:-2]))
+        parameter = _parameter(entry, variable)
         if leaf == "weight":
             parameter = parameter._replace(scheme=schemes.get(module), as_stored=module in spec.as_stored)
         parameters.append(None if parameter.optional and entry.names[0] not in present else parameter)
     return parameters
+
+
+def _parameter(entry: Stored, variable: nnx.Param) -> Parameter:
+    return Parameter(entry, *(getattr(variable, field) for field in Parameter._fields[1:-2]))
 
 
 def check_all_are_used(model: Decoder, wanted: Collection[str], present: Collection[str]) -> None:

@@ -14,14 +14,15 @@ from jaxtyping import Array
 
 from ..config.cuts import Cut, Keys
 from ..config.mixers import AttentionSpec, LatentSpec, MambaSpec, MixerSpec, RecurrentSpec
+from ..config.pools import most_moved
 from ..config.sizing import Sizes
 from ..kernels import recurrent
-from ..kernels.ragged import Geometry, Spans, Tokens
+from ..kernels.attention_images import Images, attend_both_ways
+from ..kernels.ragged import Geometry, Scoring, Spans, Tokens
 from ..kernels.table import choose_attention
 from .sharding import Grid
 
 AXES = ("blocks", "heads")
-MOST_TOKENS_MOVED = 1024  # at a time. Fewer take as long.
 
 
 class Part(NamedTuple):
@@ -54,10 +55,20 @@ class PagedPool:
         heads, planes = (1, 1) if isinstance(spec, LatentSpec) else (spec.kv_heads, 2)
         unit = planes, sizes.block_size, self._geometry.head_dim
         self.parts = [Part(Keys(heads, 1), unit, jnp.dtype(jnp.uint8) if spec.fp8_cache else dtype)]
-        self.most_moved = MOST_TOKENS_MOVED // sizes.block_size
+        self.kind, self.most_moved = spec.cache.value, most_moved(spec.cache, sizes.block_size)
 
     def plan(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
         return self.kernel.plan(spans, tokens, table, self.blocks, self._geometry)
+
+    def attend_both_ways(
+        self, table: Array, images: Images, q: Array, attended: Array, cache: Array, scoring: Scoring
+    ) -> Array:
+        def read(blocks: Array) -> Array:
+            (found,) = self.to_canonical(cache.at[blocks].get(mode="clip"))
+            return found.view(jnp.float8_e4m3fn) if found.dtype == jnp.uint8 else found
+
+        shape = self._geometry.kv_heads, self._geometry.block_size
+        return attend_both_ways(q, attended, read, table, images, scoring, *shape)
 
     def to_canonical(self, blocks: Array) -> list[Array]:
         return [self.kernel.to_canonical(blocks.view(self.parts[0].dtype), self._geometry)]
@@ -68,10 +79,10 @@ class PagedPool:
 
 class StatePool:
     choice = "recurrence: XLA, in chunks"
-    most_moved = 1  # A sequence has one state.
 
     def __init__(self, spec: RecurrentSpec, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
         self.blocks, self._block_size = sizes.pools[spec.cache], sizes.block_size
+        self.kind, self.most_moved = spec.cache.value, most_moved(spec.cache, sizes.block_size)
         matrix = (spec.value_dim, spec.key_dim) if isinstance(spec, MambaSpec) else (spec.key_dim, spec.value_dim)
         self.cache_type: tuple[jax.ShapeDtypeStruct, ...] = (
             grid.type((self.blocks, (spec.taps - 1) * spec.channels(grid.shards)), dtype, AXES),

@@ -4,6 +4,7 @@ All are compiled ahead of time, for fixed shapes. A compiled program cannot reco
 fails, instead of stalling every stream.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -20,8 +21,11 @@ from jaxtyping import Array
 
 from ..config.cuts import Even
 from ..config.mlps import ExpertsSpec
+from ..config.pools import most_tiles
 from ..config.sizing import Sizes
+from ..kernels.attention_images import locate_images
 from ..kernels.grouped import choose_grouped
+from ..kernels.matmul import Adapted
 from ..kernels.ragged import Spans, locate
 from ..protos.worker_pb2 import SlotReset
 from . import sampling, shards
@@ -42,12 +46,18 @@ class State(NamedTuple):
     tables: dict[str, Any]  # by pool: [slots, blocks of a sequence]
     slots: Any  # the sampler's, on the last stage
     experts_read: Any  # by each device in all steps, modulo 2^32, if the stage has any. A roofline needs it.
+    images: Any  # [tiles, tokens, embed] of the current step, on a first stage that has an encoder
+
+
+def precision_for(dtype: jnp.dtype) -> Any:
+    """A GPU or a TPU multiplies float32 at lower precision unless told not to."""
+    return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
 class Programs:
     def __init__(self, model: Decoder, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
         self.stage, self.sizes, self.grid = model.stage, sizes, grid
-        self._spec, self._dtype = model.spec, dtype
+        self.spec, self._dtype = model.spec, dtype
         self._graph, state = nnx.split(model)
         self._tree = jax.tree.structure(state)
         self._layers = [model.spec.layers[index] for index in model.stage.layers]
@@ -80,7 +90,7 @@ class Programs:
 
     def activations_type(self, size: int) -> Type:
         """Between stages. Every shard of a rank has them all, so each sends only some of the columns."""
-        return self.grid.type((size, Even(self._spec.embed).width(self.grid.shards)), self._dtype, ("tokens", "share"))
+        return self.grid.type((size, Even(self.spec.embed).width(self.grid.shards)), self._dtype, ("tokens", "share"))
 
     def tokens_type(self, size: int) -> Type:
         """Every device has those of all ranks, so that one host can reply."""
@@ -94,10 +104,8 @@ class Programs:
         """`weights` are the parameters' types. Programs take only the arrays in them, which is quicker to pass."""
         arrays, self._weights_tree = jax.tree.flatten(weights)
         jobs = list(self._jobs(arrays))
-        # A GPU or a TPU multiplies float32 at lower precision unless told not to.
-        precision = "highest" if self._dtype == jnp.float32 else "default"
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, jax.default_matmul_precision(precision):
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, precision_for(self._dtype):
             compiling: dict[tuple[str, int], Future[Any]] = {}
             for key, program, arguments in jobs:
                 report(sum(future.done() for future in compiling.values()), len(jobs))
@@ -111,16 +119,18 @@ class Programs:
         row = sampling.slot_row(SlotReset(), self.vocab_width)
         sampler = jax.tree.map(lambda field: type_((slots, *field.shape), field.dtype, ("slots",)), row)
         sampler = sampler._replace(seen=type_((slots, self.vocab_width), jnp.int32, ("slots", "vocab")))
+        images = most_tiles(sizes.token_buckets[-1], sizes.tile_tokens), sizes.tile_tokens, self.spec.embed
         return State(
             caches=[layer.mixer and self.pools[layer.mixer.cache].cache_type for layer in self._layers],
             tables=dict.fromkeys(self.pools, type_((slots, sizes.blocks_per_sequence), jnp.int32, ("slots",))),
             slots=sampler if self.stage.last else None,
             experts_read=type_((1, 1), jnp.uint32, ("slots", "share")) if self._grouped_matmul else None,
+            images=type_(images, self._dtype, ("tokens",)) if sizes.tile_tokens and self.stage.first else None,
         )
 
     def _jobs(self, weights: list[Type]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
         sizes, state, packed, type_ = self.sizes, self.state_types, self.packed_type, self.grid.type
-        hidden = type_((sizes.token_buckets[-1], self._spec.embed), self._dtype, ("tokens",))
+        hidden = type_((sizes.token_buckets[-1], self.spec.embed), self._dtype, ("tokens",))
 
         def job(name: str, size: int, function: Any, arguments: tuple, results: Any, donate: tuple = ()) -> Any:
             sized = functools.partial(function, size)
@@ -140,18 +150,26 @@ class Programs:
                 sample = functools.partial(self._sample, truncate)
                 yield job(name, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))
             yield job("logprobs", size, self._logprobs, (logits, tokens), tokens)
+        if self.spec.pools and self.stage.last:
+            size = sizes.batch_buckets[-1]
+            sums = type_((self.grid.ranks, size, self.spec.embed), jnp.float32)
+            yield job("pool", size, self._pool, (weights, hidden, packed), sums)
         yield job("reset", 0, self._reset, (state[1:3], self.reset_type), state[1:3], (0,))
 
-    def _model(self, weights: list[Array]) -> Decoder:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, jax.tree.unflatten(self._weights_tree, weights)))
+    def _model(self, arrays: list[Array], adapters: Array | None = None) -> Decoder:
+        weights = jax.tree.unflatten(self._weights_tree, arrays)
+        weights = [dataclasses.replace(it, chosen=adapters) if isinstance(it, Adapted) else it for it in weights]
+        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
     def _backbone(
         self, size: int, weights: list[Array], state: State, source: Any, packed: Array
     ) -> tuple[Array, State]:
         """`source` is the previous stage's activations, or, if this stage also samples, each slot's last token."""
-        inputs, model, embed = self.packer.unpack(packed), self._model(weights), self._spec.embed
+        inputs, embed, width = self.packer.unpack(packed), self.spec.embed, self.sizes.tile_tokens
         spans = Spans(inputs.slots[:size], inputs.starts[:size], inputs.counts[:size])
         tokens = locate(spans, size)
+        model = self._model(weights, inputs.adapters[tokens.span] if self.sizes.adapters else None)
+        images = locate_images(spans, *inputs.tiles, width, size) if 0 < width <= size else None
         plans, tables = {}, dict(state.tables)
         for (name, pool), (slots, indices, blocks) in zip(self.pools.items(), inputs.grants, strict=True):
             tables[name] = tables[name].at[slots, indices].set(blocks, mode="drop")
@@ -162,10 +180,14 @@ class Programs:
             ids = inputs.tokens[:size]
             x = model.embed(jnp.where(ids < 0, source[spans.slot[tokens.span]], ids) if self.stage.last else ids)
             x = x.astype(self._dtype)
+            x = x.at[images.token].set(state.images, mode="drop") if images else x
         else:
             x = shards.joined(source, axis=1)[:, :embed]
-        kernels = {name: pool.kernel for name, pool in self.pools.items() if isinstance(pool, PagedPool)}
+        paged = {name: pool for name, pool in self.pools.items() if isinstance(pool, PagedPool)}
+        kernels = {name: pool.kernel for name, pool in paged.items()}
         batch = Batch(positions, real, kernels, plans, self.grid.split, self._grouped_matmul)
+        if images and self.spec.vision and self.spec.vision.both_ways:
+            batch.both_ways = {it: functools.partial(paged[it].attend_both_ways, tables[it], images) for it in paged}
         x, caches = model(x, state.caches, batch)
         state = state._replace(caches=caches, tables=tables)
         if batch.expert_rows:
@@ -180,11 +202,16 @@ class Programs:
     def _head(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
         return self._model(weights).logits(hidden[self.packer.unpack(packed).rows[:size]])
 
+    def _pool(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
+        return lax.all_gather(self._model(weights).pool(hidden, self.packer.unpack(packed).tokens, size), RANKS)
+
     def _sample(
         self, truncate: bool, size: int, logits: Array, slots: sampling.Slots, packed: Array
     ) -> tuple[Array, sampling.Slots]:
-        inputs = self.packer.unpack(packed)
-        tokens, slots = sampling.sample(logits, slots, inputs.row_slots[:size], inputs.row_positions[:size], truncate)
+        inputs, most = self.packer.unpack(packed), self.sizes.drafts_each
+        rows = inputs.row_slots[:size]
+        drafts = sampling.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most) if most else None
+        tokens, slots = sampling.sample(logits, slots, rows, inputs.row_positions[:size], truncate, drafts)
         return lax.all_gather(tokens, RANKS), slots
 
     @staticmethod

@@ -87,7 +87,7 @@ class Pulling:
         if not 0 <= pull.rank < self._blocks.grid.ranks:
             raise ValueError(f"There is no rank {pull.rank}.")
         for name, mover in self._blocks.movers.items():
-            sources, targets = (list(pools[name].ids) for pools in (pull.sources, pull.targets))
+            sources, targets = (list(pools[mover.pool.kind].ids) for pools in (pull.sources, pull.targets))
             if len(sources) != len(targets):
                 raise ValueError("A pull needs a source for each target.")
             mover.check(targets)

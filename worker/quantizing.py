@@ -10,12 +10,13 @@ from jaxtyping import Array
 
 from ..config.schemes import Tiling
 from ..kernels import quantized
+from ..kernels.matmul import Adapted
 from ..kernels.quantized import Format, Quantized, choose_quantized
 from . import shards
 from .parameters import Parameter
 from .sharding import Grid
 
-Weight = Array | Quantized | None
+Weight = Array | Quantized | Adapted | None
 
 
 class Quantizer:

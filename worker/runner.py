@@ -4,6 +4,7 @@ Every host of a stage must run the same programs in the same order. So each choo
 ranks, though it prepares inputs only for its own.
 """
 
+import functools
 import itertools
 import zlib
 from collections.abc import Callable, Sequence
@@ -15,7 +16,8 @@ import numpy as np
 from jaxtyping import Array
 
 from ..protos.worker_pb2 import Logprobs, RankResult, RankStep, Sampling, SlotReset, Step
-from .programs import Programs, State
+from .images import Encoder
+from .programs import Programs, State, Type
 from .quantizing import Weight
 from .relay import Rehearsal, Relay
 from .sampling import mask_rows, slot_row
@@ -30,6 +32,7 @@ class SlotNeeds(NamedTuple):
     truncated: bool = False
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    adapter: int = 0
 
 
 class PendingLogprobs:
@@ -48,11 +51,15 @@ class PendingLogprobs:
 
 
 class Runner:
-    def __init__(self, programs: Programs, weights: list[Weight], replies: bool) -> None:
+    def __init__(
+        self, programs: Programs, weights: list[Weight], replies: bool, encoder: Encoder | None = None
+    ) -> None:
         self._programs, self._weights, self._replies = programs, jax.tree.leaves(weights), replies
-        self._grid, self._sizes, self._stage = programs.grid, programs.sizes, programs.stage
+        self._encoder = encoder
+        self.drawn: Array | None = None  # by the last step, on all ranks
+        self._grid, self.sizes, self._stage = programs.grid, programs.sizes, programs.stage
         self._own_ranks = {place.rank for place in self._grid.places.values()}
-        self._needs = [[SlotNeeds()] * self._sizes.max_num_seqs for _ in range(self._grid.ranks)]
+        self._needs = [[SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._grid.ranks)]
         self.state: State = jax.tree.map(
             lambda type_: jnp.zeros(type_.shape, type_.dtype, device=type_.sharding), programs.state_types
         )
@@ -62,20 +69,34 @@ class Runner:
         ranks = list(step.ranks)
         tokens, sequences = sum(len(rank.tokens) for rank in ranks), sum(len(rank.slots) for rank in ranks)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
-            hidden, packed = self._forward(step.id, ranks, relay)
+            take = functools.partial(relay.take, step.id)
+            hidden, packed = self._forward(ranks, self._last_tokens if self._stage.first else take)
             return self._conclude(ranks, hidden, packed) if self._stage.last else self._pass_on(step.id, hidden, relay)
 
-    def _forward(self, step: int, ranks: list[RankStep], relay: Relay) -> tuple[Array, Array]:
+    def follow(self, ranks: list[RankStep], last_tokens: Array) -> None:
+        """Only fill the cache, for a step that another model samples."""
+        self._forward(ranks, lambda type_: last_tokens)
+
+    def _last_tokens(self, _: object) -> Array | None:
+        return self.state.slots and self.state.slots.last_token
+
+    def _forward(self, ranks: list[RankStep], take: Callable[[Type], Array | None]) -> tuple[Array, Array]:
         programs = self._programs
         for resets in itertools.zip_longest(*(rank.resets for rank in ranks)):
             self._reset(resets)
-        packed = self._put_inputs(lambda rank: programs.packer.pack(ranks[rank]))
-        size = programs.bucket("backbone", max(len(rank.tokens) for rank in ranks))
-        slots = self.state.slots
-        source = slots and slots.last_token if self._stage.first else relay.take(step, programs.activations_type(size))
+        packed = self._put_inputs(lambda rank: programs.packer.pack(ranks[rank], self._adapters(rank, ranks[rank])))
+        # Only the buckets that could hold a whole tile have the code for one.
+        size = max(max(len(rank.tokens), self.sizes.tile_tokens * bool(rank.tiles)) for rank in ranks)
+        size = programs.bucket("backbone", size)
+        if self._encoder:
+            self.state = self.state._replace(images=self._encoder.encode(ranks, self.state.images))
+        slots, source = self.state.slots, take(programs.activations_type(size))
         hidden, state = programs["backbone", size](self._weights, self.state._replace(slots=None), source, packed)
         self.state = state._replace(slots=slots)
         return hidden, packed
+
+    def _adapters(self, index: int, rank: RankStep) -> list[int]:
+        return [self._needs[index][slot].adapter for slot in rank.slots] if self.sizes.adapters else []
 
     @staticmethod
     def _pass_on(step: int, hidden: Array, relay: Relay) -> Finish:
@@ -89,8 +110,9 @@ class Runner:
         return finish
 
     def _conclude(self, ranks: list[RankStep], hidden: Array, packed: Array) -> Finish:
-        scores = self._score(ranks, hidden)
+        scores, sums = self._score(ranks, hidden), self._pool(ranks, hidden)
         tokens, logprobs = self._sample(ranks, hidden, packed) if any(rank.sampled for rank in ranks) else (None, None)
+        self.drawn = tokens
 
         def finish() -> list[RankResult]:
             drawn = np.asarray(tokens) if tokens is not None else hidden.block_until_ready()
@@ -99,6 +121,7 @@ class Runner:
                     tokens=drawn[index, : len(rank.sampled)].tolist() if rank.sampled else (),
                     logprobs=logprobs.read(index) if logprobs else {},
                     scores=[score for pending in scores for score in pending.read(index).values()],
+                    sums=[np.asarray(sums)[index, row].tobytes() for row in range(len(rank.pooled))],
                 )
                 for index, rank in enumerate(ranks if self._replies else ())
             ]
@@ -107,15 +130,20 @@ class Runner:
 
     def warm_up(self) -> None:
         """Run every program once, the way real steps do, on block 0 before anything is kept there."""
-        sizes = self._sizes
+        sizes = self.sizes
         for tokens, rows, top_k in [
             *((tokens, 1, 0) for tokens in sizes.token_buckets),
             *((rows, rows, top_k) for rows in sizes.batch_buckets if self._stage.last for top_k in (0, 1)),
         ]:
-            rank = RankStep(slots=range(rows), starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
+            rank = RankStep(starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
+            rank.slots.extend(row % sizes.max_num_seqs for row in range(rows))
             settings = Sampling(temperature=1, top_k=top_k, top_p=1, repetition_penalty=1, logprobs=0)
             rank.masks[0] = zlib.compress(b"\x01")
             rank.resets.add(slot=0, sampling=settings)
+            if sizes.tile_tokens and tokens == sizes.token_buckets[-1]:
+                rank.tiles.add()
+            if self._programs.spec.pools:
+                rank.pooled.add()
             rank.tokens.extend([0] * tokens)  # Those beyond the spans are padding.
             self.dispatch(Step(ranks=[rank] * self._grid.ranks), Rehearsal(self._grid))()
 
@@ -133,6 +161,7 @@ class Runner:
                     truncated=sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1),
                     logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
                     prompt_logprobs=sampling.prompt_logprobs,
+                    adapter=("", *self.sizes.adapters).index(reset.adapter),
                 )
         sampler_rows = {
             rank: slot_row(reset, width * self._grid.shards)
@@ -142,8 +171,8 @@ class Runner:
 
         def words(place: Place) -> np.ndarray:
             if (reset := resets[place.rank]) is None:  # A slot past the end, so that nothing is written.
-                return np.full(piece_shape(programs.reset_type), self._sizes.max_num_seqs, np.int32)
-            tables = {pool: np.zeros(self._sizes.blocks_per_sequence, np.int32) for pool in programs.pools}
+                return np.full(piece_shape(programs.reset_type), self.sizes.max_num_seqs, np.int32)
+            tables = {pool: np.zeros(self.sizes.blocks_per_sequence, np.int32) for pool in programs.pools}
             for pool in tables.keys() & reset.blocks.keys():
                 tables[pool][: len(reset.blocks[pool].ids)] = reset.blocks[pool].ids
             row = sampler_rows.get(place.rank)
@@ -177,9 +206,17 @@ class Runner:
         bits = {rank: np.hsplit(mask_rows(ranks[rank].masks, size, width * shards), shards) for rank in self._own_ranks}
         return self._programs["mask", rows](logits, self._grid.put(type_, lambda place: bits[place.rank][place.shard]))
 
+    def _pool(self, ranks: list[RankStep], hidden: Array) -> Array | None:
+        if not any(rank.pooled for rank in ranks):
+            return None
+        packed = self._put_inputs(lambda rank: self._programs.packer.pack_sums(ranks[rank]))
+        return jax.copy_to_host_async(
+            self._programs["pool", self.sizes.batch_buckets[-1]](self._weights, hidden, packed)
+        )
+
     def _score(self, ranks: list[RankStep], hidden: Array) -> list[PendingLogprobs]:
         """The prompts' log-probabilities, a batch of rows at a time so that the logits stay small."""
-        wanted, most = list(map(_scored_rows, ranks)), self._sizes.batch_buckets[-1]
+        wanted, most = list(map(_scored_rows, ranks)), self.sizes.batch_buckets[-1]
         return [
             self._score_batch([rows[first : first + most] for rows in wanted], hidden)
             for first in range(0, max(map(len, wanted)), most)

@@ -144,21 +144,44 @@ def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, truncate:
     return group * GROUP + pick(shards.look_up(groups, group), noise[:GROUP])
 
 
+class Drafts(NamedTuple):
+    """For each row, the rows up to it whose tokens are drafts of its sequence."""
+
+    rows: Int[Array, "rows most"]
+    tokens: Int[Array, "rows most"]
+    is_real: Array
+
+    @classmethod
+    def find(cls, slots: Int[Array, " rows"], tokens: Int[Array, " rows"], most: int) -> "Drafts":
+        """A sequence's rows are consecutive, and each but the first follows a draft."""
+        rows = jnp.maximum(jnp.arange(len(slots))[:, None] - jnp.arange(most), 0)
+        return cls(rows, tokens[rows], (rows > 0) & (slots[rows - 1] == slots[:, None]))
+
+
 def sample(
     logits: Float[Array, "rows vocab"],
     state: Slots,
     slots: Int[Array, " rows"],
     positions: Int[Array, " rows"],
     truncate: bool,
+    drafts: Drafts | None = None,
 ) -> tuple[Int[Array, " rows"], Slots]:
     """Draw each row's token, and record it in its slot. A padding row has a slot past the end.
 
     Top-k and top-p take many passes, so they apply only with `truncate`.
     """
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
+    if drafts:  # A row has seen those before it.
+        at = jnp.where(drafts.is_real, shards.own(drafts.tokens, logits.shape[1]), logits.shape[1])
+        rows = rows._replace(seen=rows.seen.at[jnp.arange(len(at))[:, None], at].add(PER_OUTPUT, mode="drop"))
     tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncate)
+    last = slots
+    if drafts:
+        nowhere = len(state.last_token)
+        slots = jnp.where((~drafts.is_real | (drafts.tokens == tokens[drafts.rows - 1])).all(axis=1), slots, nowhere)
+        last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
     state = state._replace(
-        last_token=state.last_token.at[slots].set(tokens, mode="drop"),
+        last_token=state.last_token.at[last].set(tokens, mode="drop"),
         seen=state.seen.at[slots, shards.own(tokens, logits.shape[1])].add(PER_OUTPUT, mode="drop"),
     )
     broken = shards.total((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))

@@ -13,42 +13,44 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import psutil
 
 from ..config.checkpoint import Checkpoint, check_space
 from ..config.errors import SetupError
 from ..config.layout import choose_layout
 from ..config.settings import Settings
-from ..config.sizing import choose_dtype, choose_sizes, weight_bytes
+from ..config.sizing import GIB, Sizes, choose_dtype, choose_sizes, weight_bytes
 from ..config.stages import split_layers
 from ..protos.bulk import Inbox
 from ..protos.channels import bind, join_address
-from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, WorkerInfo
+from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
 from . import compiles
+from .assembly import Assembly
 from .blocks import Blocks
 from .device import Peers, memory_in_use, start_jax, trim_host_memory, usable_memory
+from .host_cache import HostCache
 from .lending import Lending
-from .loading import Loaded, Loader, files_needed
-from .models import build_model
-from .programs import Programs
 from .pulling import Pulling
-from .quantizing import type_of
-from .relay import SocketRelay
-from .runner import Runner
+from .relay import Relay, SocketRelay
+from .runner import Finish, Runner
 from .seat import Seat
-from .sharding import Grid, piece_bytes
+from .sharding import Grid
+
+MOST_HOST_BLOCKS = 2**20  # of a pool and rank, which the scheduler must list
 
 
 class Started(NamedTuple):
     runner: Runner
+    dispatch: Callable[[Step, Relay], Finish]
     relay: SocketRelay
     lending: Lending | None
     pulling: Pulling | None
+    host_cache: HostCache | None
     ready: Ready
 
     def close(self) -> None:
-        for part in self.relay, self.lending, self.pulling:
+        for part in self.relay, self.lending, self.pulling, self.host_cache:
             if part:
                 part.close()
 
@@ -65,12 +67,12 @@ class Startup:
         self._report = lambda phase, done, total: report(Progress(phase=phase, done=done, total=total))
         self._layout, self._checkpoint = choose_layout(settings), Checkpoint(settings)
         spec = self._checkpoint.spec
-        self._model = build_model(spec, split_layers(spec, self._layout.stages)[seat.stage])
+        self._assembly = Assembly(self._checkpoint, split_layers(spec, self._layout.stages)[seat.stage])
 
     def run(self, inbox: Inbox | None, dispatcher: Executor) -> Started:
-        settings, layout, seat, model = self._settings, self._layout, self._seat, self._model
+        settings, layout, seat, assembly = self._settings, self._layout, self._seat, self._assembly
         misses, neighbours = compiles.cache_misses(), self._download()
-        grid = self._join_stage()
+        grid, model = self._join_stage(), assembly.model
         device = next(iter(grid.places))
         dtype = jnp.dtype(choose_dtype(settings, device.platform))
         memory = min(map(usable_memory, grid.places)) // (
@@ -81,73 +83,87 @@ class Startup:
         )
         # Refuse before a long load, not after.
         fit(settings, weight_bytes=weight_bytes(model.spec, model.stage, grid.split, dtype.name))
-        weights, bytes_read, choices = self._load(grid, dtype)
-        on_a_device = sum(map(piece_bytes, {id(weight): weight for weight in jax.tree.leaves(weights)}.values()))
+        self._check_host_cache(neighbours)
+        seed = (settings.seed or 0) if settings.load_format == "dummy" else None
+        assembly.load(grid, dtype, seed, functools.partial(self._report, "loading"))
+        fit = functools.partial(fit, weight_bytes=assembly.weight_bytes)
 
         places = [place.rank * grid.shards + place.shard for place in grid.places.values()]
-        offer = Offer(platform=device.platform, blocks=fit(settings, weight_bytes=on_a_device).blocks, places=places)
+        offer = Offer(platform=device.platform, blocks=fit(settings).blocks, places=places)
         offer.inbox = inbox.endpoint.address if inbox else ""
         offers = self._exchange(offer)
         if len(platforms := sorted({offer.platform for offer in offers})) > 1:
             raise SetupError(f"The workers have different devices ({', '.join(platforms)}). Install JAX alike on all.")
-        agreed = settings.model_copy(update={"num_blocks": min(offer.blocks for offer in offers)})
-        sizes = fit(agreed, weight_bytes=on_a_device)
+        sizes = fit(settings.model_copy(update={"num_blocks": min(offer.blocks for offer in offers)}))
 
         # Before the cache takes the rest of the memory, of which the GPU's autotuner needs some.
-        programs = Programs(model, sizes, grid, dtype)
-        programs.compile(jax.tree.map(type_of, weights), functools.partial(self._report, "compiling"))
+        assembly.compile(sizes, grid, dtype, functools.partial(self._report, "compiling"))
         gc.collect()
         trim_host_memory()
-        self._exchange(Offer())
-        runner = Runner(programs, weights, replies=model.stage.last and seat.host == 0)
-        runner.warm_up()
+        caches = self._exchange(Offer(cache_bytes=assembly.cache_bytes * len(grid.places)))
+        capacity = self._capacity(sizes, dtype, max(offer.cache_bytes for offer in caches))
+        runner, drafting, held = assembly.start(replies=model.stage.last and seat.host == 0)
         relay = SocketRelay(grid, inbox, offers[(seat.stage + 1) * layout.hosts :][: layout.hosts], seat.token)
-        lending, pulling = self._prepare_transfers(programs, runner, dispatcher)
 
-        capacity = Capacity(
-            ranks=layout.ranks,
-            stages=layout.stages,
+        lends, pulls, spills = seat.role == "prefill", seat.role == "decode", bool(capacity.host_blocks)
+        blocks = Blocks(held, grid, reads=lends or spills, installs=pulls or spills)
+        lending = Lending(blocks, dispatcher, seat.address) if lends else None
+        pulling = Pulling(blocks, dispatcher) if pulls else None
+        host_cache = HostCache(blocks, capacity.host_blocks) if spills else None
+        info = self._describe(grid, dtype, compiles.cache_misses() - misses)
+        ready = Ready(capacity=capacity, workers=[info], lenders=[lending.lender] if lending else [])
+        return Started(runner, (drafting or runner).dispatch, relay, lending, pulling, host_cache, ready)
+
+    def _check_host_cache(self, neighbours: int) -> None:
+        if (wanted := self._settings.host_cache_gb * neighbours) > (total := psutil.virtual_memory().total / GIB):
+            raise SetupError(f"--host-cache-gb would take {wanted:g} GiB of a machine that has {total:.0f}.")
+
+    def _capacity(self, sizes: Sizes, dtype: jnp.dtype, cache_bytes: int) -> Capacity:
+        """`cache_bytes` is the most that any host's devices have. Its memory is divided as theirs is."""
+        share = self._settings.enable_prefix_caching * self._settings.host_cache_gb * GIB / max(cache_bytes, 1)
+        on_hosts = {kind: min(max(int(share * it), 1), MOST_HOST_BLOCKS) for kind, it in sizes.pools.items() if share}
+        return Capacity(
+            ranks=self._layout.ranks,
+            stages=self._layout.stages,
             max_num_seqs=sizes.max_num_seqs,
             max_num_batched_tokens=sizes.max_num_batched_tokens,
             token_buckets=sizes.token_buckets,
             max_model_len=sizes.max_model_len,
             block_size=sizes.block_size,
             blocks=sizes.pools,
-            window=model.spec.window,
+            window=self._checkpoint.spec.window,
+            host_blocks=on_hosts,
+            adapters=sizes.adapters,
+            tile_tokens=sizes.tile_tokens,
+            most_drafts=sizes.most_drafts,
+            dtype=dtype.name,
         )
+
+    def _describe(self, grid: Grid, dtype: jnp.dtype, compiled: int) -> WorkerInfo:
+        seat, assembly, layers = self._seat, self._assembly, self._assembly.model.stage.layers
         info = WorkerInfo(
             stage=seat.stage,
             host=seat.host,
             pid=os.getpid(),
             address=seat.address,
-            layers=[model.stage.layers.start, model.stage.layers.stop],
-            weight_bytes=on_a_device * len(grid.places),
-            cache_bytes=sum(map(piece_bytes, jax.tree.leaves(programs.state_types.caches))) * len(grid.places),
-            bytes_read=bytes_read,
-            device=device.device_kind,
+            layers=[layers.start, layers.stop],
+            weight_bytes=assembly.weight_bytes * len(grid.places),
+            cache_bytes=assembly.cache_bytes * len(grid.places),
+            bytes_read=assembly.bytes_read,
+            device=next(iter(grid.places)).device_kind,
             devices=len(grid.places),
             dtype=dtype.name,
-            kernels=programs.choices + choices,
-            compiles_before_ready=compiles.cache_misses() - misses,
+            kernels=assembly.choices,
+            compiles_before_ready=compiled,
         )
         info.memory_bytes, info.memory_limit_bytes = memory_in_use(grid.places)
-        ready = Ready(capacity=capacity, workers=[info], lenders=[lending.lender] if lending else [])
-        return Started(runner, relay, lending, pulling, ready)
-
-    def _prepare_transfers(
-        self, programs: Programs, runner: Runner, dispatcher: Executor
-    ) -> tuple[Lending | None, Pulling | None]:
-        if self._seat.role == "both":
-            return None, None
-        spec, layers, pulls = self._model.spec, programs.stage.layers, self._seat.role == "decode"
-        blocks = Blocks(spec, layers, programs.pools, programs.grid, lambda: runner.state.caches, installs=pulls)
-        return (None, Pulling(blocks, dispatcher)) if pulls else (Lending(blocks, dispatcher, self._seat.address), None)
+        return info
 
     def _download(self) -> int:
         """Only once every host has shown that it has access and room. Returns the number of workers on this machine."""
         source, machine = self._checkpoint.source, f"{socket.gethostname()} ({self._seat.address})"
         dummy = self._settings.load_format == "dummy"
-        downloads = source.to_download([] if dummy else files_needed(self._checkpoint, self._model))
+        downloads = source.to_download([] if dummy else self._assembly.files_needed())
         offers = self._exchange(Offer(machine=machine, downloads=downloads, free_space=source.free_space()))
         for offer in offers:
             together = {name: size for o in offers if o.machine == offer.machine for name, size in o.downloads.items()}
@@ -176,9 +192,3 @@ class Startup:
         if peers:
             grid.connect()
         return grid
-
-    def _load(self, grid: Grid, dtype: jnp.dtype) -> Loaded:
-        loader = Loader(self._model, grid, dtype, functools.partial(self._report, "loading"))
-        if self._settings.load_format == "dummy":
-            return loader.random(self._settings.seed or 0)
-        return loader.read(self._checkpoint)

@@ -71,7 +71,8 @@ class StoredWeights:
                 return
         if not (tensor := tensors.get(name)):
             raise _lacking(name)
-        if not (may_be_scalar and math.prod(tensor.shape) in (1, math.prod(shape))):
+        is_patches = len(tensor.shape) == 4 and (tensor.shape[0], math.prod(tensor.shape[1:])) == shape
+        if not (is_patches or (may_be_scalar and math.prod(tensor.shape) in (1, math.prod(shape)))):
             self._expect(name, shape, (shape[0], 1, *shape[1:]))  # The second is how convolutions are stored.
         if tensor.dtype not in FLOAT_TYPES:
             raise _unexpected(name, tensor.dtype)

@@ -105,11 +105,14 @@ class Worker:
         step, started = Step.FromString(serialised), self.started
         if started.lending and step.HasField("leases"):
             started.lending.leases = step.leases
+        for move in step.moves:
+            assert started.host_cache
+            started.host_cache.apply(move)
         for pull in step.pulls:
             if started.pulling:
                 started.pulling.begin(pull, self._tell)
             else:
                 self._tell(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
-        finish = started.runner.dispatch(step, started.relay) if step.ranks else list
+        finish = started.dispatch(step, started.relay) if step.ranks else list
         compiles = self._compiles_after_ready()
         return lambda: StepResult(id=step.id, ranks=finish(), compiles_after_ready=compiles)

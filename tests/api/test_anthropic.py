@@ -253,7 +253,7 @@ def test_an_idle_stream_starts_and_then_pings(server, monkeypatch):
     ("options", "said"),
     [
         ({"max_tokens": None}, "max_tokens"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image.source"),
         ({"messages": [{"role": "user", "content": [{"type": "thinking", "thinking": "a"}]}]}, "'thinking'"),
         ({"messages": [{"role": "assistant", "content": [{"type": "thinking", "thinking": "a"}]}]}, "end with text"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from podserve.config.model import LayerSpec
 from podserve.protos.worker_pb2 import Blocks as Ids
 from podserve.protos.worker_pb2 import Pull
-from podserve.worker.blocks import Blocks
+from podserve.worker.blocks import Blocks, Caches
 from podserve.worker.lending import Lending
 from podserve.worker.pools import make_pools
 from podserve.worker.pulling import Pulling
@@ -32,7 +32,7 @@ class Stage:
         self.pools = pools_of([mixers[layer] for layer in layers], self.grid, dtype, blocks, block_size)
         self.caches = [mixers[layer] and self._cache(layer, mixers[layer], fill) for layer in layers]
         spec = SimpleNamespace(layers=[LayerSpec(mixer, None) for mixer in mixers])
-        self.blocks = Blocks(spec, layers, self.pools, self.grid, lambda: self.caches, installs=pulls)
+        self.blocks = Blocks([Caches(spec, layers, self.pools, lambda: self.caches)], self.grid, not pulls, pulls)
         self.dispatcher = ThreadPoolExecutor(1)
         self.side = (
             Pulling(self.blocks, self.dispatcher) if pulls else Lending(self.blocks, self.dispatcher, "127.0.0.1")

@@ -38,6 +38,8 @@ class Attention(nnx.Module):
         of_keys, of_values = [self.key_scale], [self.value_scale, self.key_scale]  # Old checkpoints have one for both.
         q, k, v = scaled(q, of_keys), scaled(k, of_keys, -1), scaled(v, of_values, -1)
         attended, cache = attend(q, k, v, cache, plan, scoring, sinks)
+        if batch.both_ways:
+            attended = batch.both_ways[spec.cache](q, attended, cache, scoring)
         attended = scaled(attended, of_values)
         attended = attended if gate is None else attended * jax.nn.sigmoid(gate)
         (y,) = self.output(attended.reshape(len(x), -1))

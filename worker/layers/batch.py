@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ...config.cuts import Split
 from ...config.rope import Rope
+from ...kernels.ragged import Scoring
 from ...kernels.table import AttentionKernel
 
 Cache = Any  # of one layer: an array, a tuple of them, or None
@@ -23,6 +24,8 @@ class Batch:
     plans: dict[str, Any]
     split: Split
     grouped_matmul: Callable[[Array, Array, Array], Array]
+    # By pool, if the step may have images whose tokens see each other both ways.
+    both_ways: dict[str, Callable[[Array, Array, Cache, Scoring], Array]] = field(default_factory=dict)
     expert_rows: list[Array] = field(default_factory=list)  # Each layer of experts adds how many each had.
     _angles: dict[Rope, tuple[Array, Array]] = field(default_factory=dict)
 

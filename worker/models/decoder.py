@@ -48,5 +48,9 @@ class Decoder(nnx.Module):
             updated.append(cache)
         return x, updated
 
+    def pool(self, x: Float[Array, "tokens embed"], rows: Int[Array, " tokens"], count: int) -> Array:
+        """Sums of the last hidden states. A token whose row is past the end counts for none."""
+        return jax.ops.segment_sum(self.norm(x).astype("float32"), rows, count)
+
     def logits(self, x: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
         return self.head.logits(self.norm(x), self.spec.logit_scale, self.spec.logit_cap)

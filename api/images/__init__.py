@@ -1,0 +1,1 @@
+"""Images in chat: from URLs to the tokens and tiles of a request."""

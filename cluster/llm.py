@@ -1,6 +1,5 @@
 """Offline generation from Python."""
 
-import functools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from .report import describe_engine
 log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
+AdapterChoice = str | Sequence[str | None] | None  # for all prompts, or for each
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        adapter: str | None = None,
+        adapter: AdapterChoice = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is a text or a list of token ids. Results are in the same order."""
         encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in _listed(prompts)]
@@ -100,7 +100,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         *,
-        adapter: str | None = None,
+        adapter: AdapterChoice = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
@@ -136,16 +136,21 @@ class LLM:
         self,
         prompts: list[list[int]],
         params: SamplingParams | Sequence[SamplingParams] | None,
-        adapter: str | None,
+        adapter: AdapterChoice,
         chat: bool,
         pictures: Sequence[list[Picture]] = (),
     ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
+        adapters = [adapter] * len(prompts) if adapter is None or isinstance(adapter, str) else adapter
+        if len(adapters) != len(prompts):
+            raise ValueError(f"There are {len(prompts)} prompts but {len(adapters)} adapters.")
         frontend = self._local.frontend
-        prepare = functools.partial(frontend.prepare, chat=chat, adapter=check_model(frontend, adapter))
-        generations = [prepare([prompt], own) for prompt, own in zip(prompts, each, strict=True)]
+        generations = [
+            frontend.prepare([prompt], own, chat, adapter=check_model(frontend, name))
+            for prompt, own, name in zip(prompts, each, adapters, strict=True)
+        ]
         for generation, own in zip(generations, pictures, strict=False):
             self._local.call(frontend.images.attach(generation, own)).result()
         self._finish(generations)

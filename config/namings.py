@@ -12,8 +12,8 @@ ATTENTION: Names = {
     "value_scale": "v_scale",
 }
 # An image encoder is a model of its own.
-UNUSED = ("*.rotary_emb.inv_freq", "*.[qkv]_scale", "*.prob_*scale", "vision_model.*", "multi_modal_projector.*")
-UNUSED += ("model.connector.*",)
+VISION = ("vision_model.*", "multi_modal_projector.*", "model.connector.*")
+UNUSED = ("*.rotary_emb.inv_freq", "*.[qkv]_scale", "*.prob_*scale", *VISION)
 
 # Also Mistral, Qwen2, Qwen3 and Qwen3-MoE.
 LLAMA = Naming({"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}, UNUSED).extended(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..config.options import Speculation
-from ..protos.capacity import PROOF_TOKENS, longest_sequence
+from ..protos.capacity import PROOF_TOKENS, longest_sequence, window_blocks
 from ..protos.engine_pb2 import Output, Outputs, Request
 from ..protos.routing import choose
 from ..protos.worker_pb2 import Capacity, Pulled, RankResult, Step, StepResult
@@ -65,10 +65,8 @@ class Scheduler:
             return "A request needs a prompt, and at least one token to produce."
         if request.adapter and request.adapter not in self.capacity.adapters:
             return f"This engine has no adapter {request.adapter}."
-        if (size := self.capacity.tile_tokens) and any(it.start + size >= len(request.prompt) for it in request.tiles):
-            return "A prompt cannot end with an image."
-        if request.tiles and not size:
-            return "This engine takes no images."
+        if request.tiles and (objection := self._objection_to_tiles(request)):
+            return objection
         tokens = len(request.output) + 1 if request.hand_over else request.max_tokens
         if len(request.prompt) + tokens > longest:  # The last token is never fed back.
             return f"The prompt and the answer may have {longest} tokens at most."
@@ -148,6 +146,17 @@ class Scheduler:
             loads = [plan.load(plan.rank.cached_tokens(sequence) if first else 0) for plan in plans]
             sequence.rank, sequence.routed_at = choose(loads, tokens), self._steps
             sequence.expected_hit = loads[sequence.rank].cached
+
+    def _objection_to_tiles(self, request: Request) -> str | None:
+        capacity, size = self.capacity, self.capacity.block_size
+        if not capacity.tile_tokens:
+            return "This engine takes no images."
+        if request.tiles[-1].start + capacity.tile_tokens >= len(request.prompt):
+            return "A prompt cannot end with an image."
+        held = window_blocks(capacity) - (-capacity.tile_tokens // size)
+        if capacity.blocks.get("window", held) * size < min(held * size, len(request.prompt) + request.max_tokens - 1):
+            return "The cache is too small for an image beside a window. Serve with a larger --num-blocks."
+        return None
 
     def _seal(self, step: Step) -> None:
         self.lessor.seal(step)

@@ -1,15 +1,17 @@
 """Random workloads against a model of the workers that knows what every place in the cache holds."""
 
 import random
+import struct
 from collections import Counter, deque
 
 import pytest
 
+from podserve.config.options import Speculation
 from podserve.protos.capacity import longest_sequence, window_blocks
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler.scheduler import Scheduler
-from support.simulated_worker import MIXES, POISON, VOCAB, Device, alone, score
+from support.simulated_worker import MIXES, POISON, VOCAB, Device, alone, score, seen_prompt
 
 
 def random_request(rng, number, stems, longest):
@@ -21,6 +23,44 @@ def random_request(rng, number, stems, longest):
         seed=rng.randrange(3), stop_tokens=[0] * (rng.random() < 0.3), prompt_logprobs=rng.choice([None, None, 0])
     )
     return Request(id=number, prompt=prompt, max_tokens=rng.randint(1, longest - len(prompt)), sampling=sampling)
+
+
+def add_features(rng, request, capacity):
+    """Tiles come at a few fixed places, so that prompts which differ only in pixels are common."""
+    request.adapter, width = rng.choice(["", "", *capacity.adapters]), capacity.tile_tokens
+    for start in range(1, len(request.prompt) - width, width + 2 * (width % 2)) if width and rng.random() < 0.6 else ():
+        if start % 5 != 4:
+            request.prompt[start : start + width] = [0] * width
+            request.tiles.add(start=start, pixels=(pixels := bytes([rng.random() < 0.1])), digest=pixels)
+    if rng.random() < 0.15:
+        request.max_tokens, request.pool_from = 1, rng.choice([0, len(request.prompt) - 1])
+        request.sampling.ClearField("prompt_logprobs")
+
+
+def choose_features(rng, capacity):
+    """Returns the kind of speculation."""
+    capacity.adapters[:] = "a", "bb"
+    if rng.random() < 0.6:
+        capacity.host_blocks.update({pool: rng.choice([1, 5, 100]) for pool in capacity.blocks})
+    if rng.random() < 0.6:
+        capacity.tile_tokens = rng.choice([2, 3, 9])
+    if "state" not in capacity.blocks and rng.random() < 0.7:
+        capacity.most_drafts = rng.choice([1, 3, 8])
+    capacity.max_num_batched_tokens += capacity.tile_tokens + capacity.most_drafts
+    capacity.token_buckets[-1:] = [capacity.max_num_batched_tokens] * bool(capacity.token_buckets)
+    if "window" in capacity.blocks:
+        capacity.blocks["window"] += -(-capacity.tile_tokens // capacity.block_size)
+    kind = rng.choice([{"method": "ngram", "prompt_lookup_min": 1}, {"model": "draft"}])
+    return Speculation(**kind, num_speculative_tokens=rng.randint(1, 4)) if capacity.most_drafts else None
+
+
+def check_first_output(request, output, tile_tokens):
+    seen = seen_prompt(request, tile_tokens)
+    wanted = range(1, len(seen)) if request.sampling.HasField("prompt_logprobs") else ()
+    assert [s.logprob for s in output.prompt_logprobs] == [score((*seen[:n], request.prompt[n])) for n in wanted]
+    if request.HasField("pool_from"):
+        pooled = [score(seen[: n + 1]) for n in range(request.pool_from, len(seen))]
+        assert struct.unpack("<f", output.embedding) == pytest.approx([sum(pooled) / len(pooled)])
 
 
 def check_pools(scheduler, in_flight):
@@ -40,7 +80,7 @@ def check_pools(scheduler, in_flight):
         assert all(used[rank.index] <= blocks for _, used in in_flight)
 
 
-def simulate(seed, mix):
+def simulate(seed, mix, features):
     rng = random.Random(seed)
     block_size, sequences = rng.choice([1, 2, 4, 7]), rng.randint(1, 6)
     window = rng.choice([2, 5, 10, 16, 25, 50])
@@ -63,22 +103,29 @@ def simulate(seed, mix):
         block_size=block_size,
         blocks={pool: sizes[pool] for pool in mix.split()},
     )
+    speculation = choose_features(rng, capacity) if features else None
     longest = capacity.max_model_len = min(40, longest_sequence(capacity))
-    scheduler, depth = Scheduler(capacity, prefix_caching=rng.random() < 0.8), rng.randint(1, max(4, 2 * stages))
+    scheduler, depth = Scheduler(capacity, rng.random() < 0.8, speculation), rng.randint(1, max(4, 2 * stages))
     devices = [Device(capacity) for _ in range(capacity.ranks)]
     stems = [rng.choices(range(VOCAB), k=longest) for _ in range(3)]
     requests = deque(random_request(rng, number, stems, longest) for number in range(30))
+    for request in requests if features else ():
+        add_features(rng, request, capacity)
     live, produced, in_flight, events, stalled = {}, {}, deque(), Counter(), 0
 
     while requests or live or in_flight:
         while requests and rng.random() < 0.3:
             request = requests.popleft()
-            assert scheduler.objection(request) is None
+            if objection := scheduler.objection(request):
+                assert "beside a window" in objection and "window" in mix
+                continue
             live[request.id], produced[request.id] = scheduler.add(request), []
         if live and rng.random() < 0.03:
             scheduler.cancel(live.pop(rng.choice(list(live))))
         while len(in_flight) < depth and (step := scheduler.plan()):
             result = StepResult(id=step.id)
+            for move in step.moves:
+                devices[move.rank].move(move)
             used = [device.run(part, result.ranks.add()) for device, part in zip(devices, step.ranks, strict=True)]
             in_flight.append((result, used))
             check_pools(scheduler, in_flight)
@@ -90,12 +137,11 @@ def simulate(seed, mix):
             stalled *= output.id != oldest
             assert output.position == len(tokens)
             if not tokens and output.finish != Output.ERROR:
-                wanted = range(2, len(request.prompt) + 1) if request.sampling.HasField("prompt_logprobs") else ()
-                assert [s.logprob for s in output.prompt_logprobs] == [score(tuple(request.prompt[:n])) for n in wanted]
+                check_first_output(request, output, capacity.tile_tokens)
                 events["hits"] += output.cached_tokens > 0
             tokens.append(output.token)
             if output.finish:
-                assert (None if output.finish == Output.ERROR else tokens) == alone(request)
+                assert (None if output.finish == Output.ERROR else tokens) == alone(request, capacity.tile_tokens)
                 events[Output.Finish.Name(output.finish)] += 1
                 del live[output.id]
         # At worst the oldest waits for one younger sequence to end, and is then computed a token at a time.
@@ -104,6 +150,9 @@ def simulate(seed, mix):
 
     assert not scheduler.waiting
     assert all(rank.status().blocks_in_use == rank.status().running == 0 for rank in scheduler.ranks)
+    events["host hits"] = sum(rank.host_cache_hits for rank in scheduler.ranks)
+    if speculator := scheduler.speculator:
+        events.update({"right drafts": speculator.accepted, "wrong drafts": speculator.drafted - speculator.accepted})
     return events + Counter(preemptions=scheduler.preemptions)
 
 
@@ -117,15 +166,18 @@ def simulate(seed, mix):
     ],
     ids=str,
 )
-def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, seeds):
+@pytest.mark.parametrize("features", [False, True], ids=["plain", "with features"])
+def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, seeds, features):
     events = Counter()
     for seed in seeds:
         try:
-            events += simulate(seed, mix)
+            events += simulate(seed, mix, features)
         except (AssertionError, LookupError, ValueError) as error:
             error.add_note(f"seed {seed}")
             raise
     # A sequence never needs a second state, so nothing is preempted for one.
     assert (events["preemptions"] == 0) == (mix == "state")
     kinds = {"hits", "preemptions", "STOP", "LENGTH", "ERROR"} - ({"preemptions"} if mix == "state" else set())
+    if features:
+        kinds |= {"host hits"} | (set() if "state" in mix else {"right drafts", "wrong drafts"})
     assert all(events[kind] > len(seeds) // 3 for kind in kinds), events

@@ -13,6 +13,7 @@ import safetensors
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "checkpoints"
+FEATURES = DATA / "features"
 CHECKPOINTS = sorted(path.parent.name for path in DATA.glob("*/expected.jsonl"))
 QUANTIZED = sorted(path.parent.name for path in DATA.glob("quantized/*/expected.jsonl"))
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,8 +14,8 @@ def status(llm):
     return llm._local.call(llm._local.link.fresh_status()).result()
 
 
-def check(llm, cases, **options):
-    results = llm.generate([case["prompt"] for case in cases], SamplingParams(**GREEDY, **options))
+def check(llm, cases, adapter=None, **options):
+    results = llm.generate([case["prompt"] for case in cases], SamplingParams(**GREEDY, **options), adapter=adapter)
     for case, result in zip(cases, results, strict=True):
         (output,) = result.outputs
         assert output.token_ids == case["output"]

@@ -18,6 +18,16 @@ def layout(tensor=1, data=1, stages=1, hosts=1):
     return sizes | {"hosts_per_stage": hosts}
 
 
+# For the features that must work in any.
+LAYOUTS = [
+    pytest.param(layout(), id="one device"),
+    pytest.param(layout(tensor=2, stages=2), id="TP 2, PP 2"),
+    pytest.param(layout(tensor=2), id="TP 2", marks=pytest.mark.full),
+    pytest.param(layout(stages=2), id="PP 2", marks=pytest.mark.full),
+    pytest.param(layout(tensor=2, data=2, hosts=2), id="TP 2, DP 2, two hosts", marks=pytest.mark.full),
+]
+
+
 @contextlib.contextmanager
 def in_processes(folder, shuffled=False, **settings):
     """As in a program whose JAX has already started with one device, so that no layout fits in it."""

@@ -83,6 +83,8 @@ class SimulatedPipeline:
         if (rng := self._world.rng).random() < self._world.fault_rate:
             alive = [pipeline for pipeline in self._world.pipelines.values() if not pipeline.fault]
             rng.choice(alive).fault = HostLostError("A host was lost.")
+        for move in step.moves:
+            self.devices[move.rank].move(move)
         self._pulls += step.pulls
         if step.HasField("leases"):
             self.leases = step.leases

@@ -1,6 +1,7 @@
 """A model of the workers that knows what every place in the cache holds, for tests of the scheduler."""
 
 import math
+import struct
 import zlib
 
 VOCAB, POISON = 5, 99
@@ -17,13 +18,21 @@ def score(context):
     return -(hash(context) % 64)
 
 
+def as_seen(tokens, start, adapter, tiles, tile_tokens):
+    """What the model gets for tokens from position `start` on. An adapter changes the first, and so all that follows."""
+    seen = dict(enumerate(tokens, start))
+    for tile in tiles:
+        seen |= {at: 200 + tile.pixels[0] for at in range(tile.start, tile.start + tile_tokens) if at in seen}
+    return tuple(token + 1000 * len(adapter) * (at == 0) for at, token in seen.items())
+
+
 class Device:
     """One rank. A place or a state holds the whole context that led to it, so any wrong read shows."""
 
     def __init__(self, capacity):
         self.capacity, self.size = capacity, capacity.block_size
         self.cache, self.tables, self.resets, self.last = {}, {}, {}, {}
-        self.nan = {}
+        self.nan, self.on_host = {}, {}
         spans = {"full": capacity.max_model_len, "window": capacity.window}
         self.windows = {pool: spans[pool] for pool in capacity.blocks if pool in spans}
         self.recurrent = "state" in capacity.blocks
@@ -65,12 +74,17 @@ class Device:
 
         tokens, writers, contexts, nans = iter(step.tokens), {}, [], []
         spans = [(slot, start, start + n) for slot, start, n in zip(step.slots, step.starts, step.counts, strict=True)]
-        for slot, start, end in spans:
+        width = self.capacity.tile_tokens
+        assert len(step.tiles) * width <= self.capacity.max_num_batched_tokens
+        for span, (slot, start, end) in enumerate(spans):
             earlier = self.keys(slot, start, start, looking_back=True)
             earlier += [(start - 1, place) for place in self.state(slot, start)]
             (context,) = {self.cache[place] for position, place in earlier if position == start - 1} or {()}
             assert len(context) == start
-            context += tuple(token if (token := next(tokens)) >= 0 else self.last[slot] for _ in range(start, end))
+            tiles = [it.tile for it in step.tiles if it.span == span]
+            assert all(start < tile.start + width <= end for tile in tiles)
+            given = [token if (token := next(tokens)) >= 0 else self.last[slot] for _ in range(start, end)]
+            context += as_seen(given, start, self.resets[slot].adapter, tiles, width)
             nan = POISON in context or any(self.nan[place] for _, place in earlier)
             written = self.keys(slot, start, end, looking_back=False)
             for position, place in written + [(end - 1, place) for place in self.state(slot, end)]:
@@ -90,25 +104,61 @@ class Device:
             for length, target in enumerate(scored.targets, start + scored.first + 1):
                 logprob = score((*contexts[scored.span][:length], target))
                 result.scores.add(logprob=math.nan if nans[scored.span] else logprob)
-        for row, span in enumerate(step.sampled):
-            slot = step.slots[span]
-            seed, mask = self.resets[slot].sampling.seed, step.masks.get(row)
-            self.last[slot] = -1 if nans[span] else next_token(contexts[span], seed, mask)
-            result.tokens.append(self.last[slot])
+        for pooled in step.pooled:
+            _, start, end = spans[pooled.span]
+            summed = sum(score(contexts[pooled.span][: at + 1]) for at in range(start + pooled.first, end))
+            result.sums.append(struct.pack("<f", math.nan if nans[pooled.span] else summed))
+        self.sample(step, contexts, nans, result)
         return {("full", block) for slot in step.slots for block in self.tables[slot].get("full", {}).values()}
+
+    def sample(self, step, contexts, nans, result):
+        sampled, wrong = list(step.sampled), set()
+        assert len(sampled) - len(set(sampled)) <= self.capacity.most_drafts
+        for row, span in enumerate(sampled):
+            slot, later = step.slots[span], sampled[row + 1 :].count(span)
+            seed, context = self.resets[slot].sampling.seed, contexts[span][: len(contexts[span]) - later]
+            result.tokens.append(token := -1 if nans[span] else next_token(context, seed, step.masks.get(row)))
+            if span not in wrong:
+                self.last[slot], guess = token, [*context, token]
+                for _ in range(step.drafts.get(span, 0)):  # like a draft model that is mostly right
+                    guess.append(next_token(guess, seed + (score(tuple(guess)) % 4 == 0)) % VOCAB)
+                if span in step.drafts:
+                    result.drafts[span].tokens[:] = guess[len(context) + 1 :]
+            if later and token != contexts[span][-later]:
+                wrong.add(span)
+
+    def places(self, pool, block):
+        return [(pool, block)] if pool == "state" else [(pool, block, offset) for offset in range(self.size)]
+
+    def read(self, pool, block):
+        return [(self.cache[place], self.nan[place]) for place in self.places(pool, block)]
+
+    def write(self, pool, block, contents):
+        for place, content in zip(self.places(pool, block), contents, strict=True):
+            self.cache[place], self.nan[place] = content
+
+    def move(self, move):
+        for block, kept in zip(move.blocks, move.host_blocks, strict=True):
+            assert 0 <= kept < self.capacity.host_blocks[move.pool]
+            if move.to_host:
+                self.on_host[move.pool, kept] = self.read(move.pool, block)
+            else:
+                self.write(move.pool, block, self.on_host[move.pool, kept])
 
     def pull(self, pull, lender):
         """Copy blocks from another engine's rank."""
         for pool, targets in pull.targets.items():
             for source, target in zip(pull.sources[pool].ids, targets.ids, strict=True):
-                for rest in [()] if pool == "state" else [(offset,) for offset in range(self.size)]:
-                    self.cache[pool, target, *rest] = lender.cache[pool, source, *rest]
-                    self.nan[pool, target, *rest] = lender.nan[pool, source, *rest]
+                self.write(pool, target, lender.read(pool, source))
 
 
-def alone(request):
+def seen_prompt(request, tile_tokens=0):
+    return as_seen(request.prompt, 0, request.adapter, request.tiles, tile_tokens)
+
+
+def alone(request, tile_tokens=0):
     """The tokens of a request that has the engine to itself; None if it must fail."""
     tokens = []
     while len(tokens) < request.max_tokens and not set(tokens) & set(request.sampling.stop_tokens):
-        tokens.append(next_token((*request.prompt, *tokens), request.sampling.seed))
+        tokens.append(next_token((*seen_prompt(request, tile_tokens), *tokens), request.sampling.seed))
     return None if -1 in tokens else tokens

@@ -1,0 +1,111 @@
+"""LoRA adapters, against what peft computes with them."""
+
+import shutil
+
+import numpy as np
+import openai
+import pytest
+from safetensors.numpy import save_file
+
+from podserve.cluster import LLM
+from podserve.config.errors import SetupError
+from support import FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
+from support.checks import check
+from support.layouts import LAYOUTS, layout
+from support.servers import ThreadServer
+
+BOTH = {name: str(FEATURES / "adapters" / name) for name in ("all", "some")}
+QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+
+
+def cases(adapter):
+    return expected(f"features/adapters/{adapter}" if adapter else "deep")
+
+
+@pytest.mark.parametrize("chosen", LAYOUTS)
+def test_a_batch_mixes_two_adapters_and_the_base(checkpoints, small, chosen):
+    names = ["all", None, "some"] * 3
+    batch = [cases(name)[index // 3] for index, name in enumerate(names)]
+    with LLM(checkpoints["deep"], lora_modules=BOTH, **small, **chosen) as llm:
+        check(llm, batch, names, prompt_logprobs=0)
+        hits = [check(llm, cases(name)[3:4], name)[0].num_cached_tokens for name in ("all", "all", "some", None)]
+        assert hits == [0, 88, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "tensor"),
+    [
+        ("quantized/llama-int8-packed", "quantized", 1),
+        pytest.param("quantized/llama-int8-packed", "quantized", 2, marks=pytest.mark.full),
+        pytest.param("qwen3-next", "hybrid", 1, marks=pytest.mark.full),
+        pytest.param("qwen3-next", "hybrid", 2, marks=pytest.mark.full),
+    ],
+)
+def test_an_adapter_fits_quantized_and_recurrent_bases(tmp_path, small, base, name, tensor):
+    folder, modules = copy_checkpoint(base, tmp_path), f"{name}={FEATURES / 'adapters' / name}"
+    with LLM(folder, lora_modules=modules, **small, **layout(tensor)) as llm:
+        check(llm, cases(name)[:3] + expected(base)[:3], [name] * 3 + [None] * 3, prompt_logprobs=0)
+
+
+def test_adapters_are_listed_and_chosen_by_model_and_their_caches_move(checkpoints, small):
+    with ThreadServer(checkpoints["deep"], lora_modules=BOTH, prefill_engines=1, **small) as server:
+        assert [model.id for model in server.openai.models.list()] == ["model", "all", "some"]
+        assert server.openai.models.retrieve("some").id == "some"
+        for name in ("some", None):
+            case, options = cases(name)[3], {"temperature": 0, "max_tokens": 12, "logprobs": 0}
+            reply = server.openai.completions.create(
+                model=name or "model", prompt=case["prompt"], extra_body={"ignore_eos": True}, **options
+            )
+            assert reply.model == (name or "model")
+            assert reply.choices[0].logprobs.token_logprobs == pytest.approx(case["logprobs"][-12:], abs=TOLERANCE)
+        assert server.engine()["prompt_tokens_computed"] <= 2 * small["block_size"]
+        with pytest.raises(openai.NotFoundError, match="some"):
+            server.openai.completions.create(model="none", prompt="a")
+
+
+def configured(**changes):
+    return lambda folder: edit_json(folder / "adapter_config.json", **changes)
+
+
+def with_tensors(changes):
+    def edit(folder):
+        tensors = load_tensors(path := folder / "adapter_model.safetensors") | changes
+        save_file({name: it.astype("f4") for name, it in tensors.items() if it is not None}, path)
+
+    return edit
+
+
+def pair(module):
+    return {f"base_model.model.{module}.lora_{half}.weight": np.ones((32, 32)) for half in "AB"}
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (configured(use_dora=True), "use_dora"),
+        (configured(modules_to_save=["lm_head"]), "modules_to_save"),
+        (configured(bias="all"), "bias"),
+        (configured(peft_type="IA3"), "IA3"),
+        (configured(init_lora_weights="pissa"), "pissa"),
+        (configured(lora_alpha="8"), "invalid lora_alpha"),
+        (lambda folder: (folder / "adapter_config.json").unlink(), "adapter_config.json"),
+        (lambda folder: (folder / "adapter_model.safetensors").unlink(), "never loaded"),
+        (with_tensors(pair("lm_head")), "It changes lm_head"),
+        (with_tensors(pair("model.layers.99.self_attn.q_proj")), "It changes model.layers.99"),
+        (with_tensors({"base_model.model.model.embed_tokens.lora_embedding_A": np.ones(2)}), "lora_embedding_A"),
+        (with_tensors({f"{QUERY}B.weight": None}), "only one of the two"),
+        (with_tensors({f"{QUERY}A.weight": np.ones((4, 7))}), "another model"),
+        (with_tensors({f"{QUERY}A.weight": np.full((4, 18), np.nan)}), "not finite"),
+    ],
+    ids=lambda it: it if isinstance(it, str) else "",
+)
+def test_an_adapter_that_cannot_be_applied_in_full_is_refused(checkpoints, small, tmp_path, edit, said):
+    edit(folder := shutil.copytree(BOTH["all"], tmp_path / "adapter"))
+    with pytest.raises(SetupError, match=f"The adapter mine: .*{said}"):
+        LLM(checkpoints["deep"], lora_modules=[f"mine={folder}"], **small)
+
+
+@pytest.mark.parametrize(("given", "said"), [(["path"], "NAME=PATH"), (["a=x", "a=y"], "same name")])
+def test_adapters_need_names_of_their_own(checkpoints, given, said):
+    with pytest.raises(SetupError, match=f"--lora-modules.*{said}"):
+        LLM(checkpoints["deep"], lora_modules=given)

@@ -1,0 +1,96 @@
+"""Speculation changes no answer."""
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from podserve.cluster import LLM, SamplingParams
+from podserve.config.errors import SetupError
+from support import TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
+from support.checks import check, check_preempted, status
+from support.layouts import LAYOUTS
+from support.servers import ThreadServer
+
+NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
+FEW_TOKENS = {"logit_bias": dict.fromkeys((7, 8, 9), 12)}  # So that answers repeat themselves.
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 0, "frequency_penalty": 0.3, "repetition_penalty": 1.1, **FEW_TOKENS},
+    {"temperature": 0.3, "top_p": 0.9, "presence_penalty": 0.5, **FEW_TOKENS},
+    {"temperature": 1, "n": 2},
+    {"temperature": 0.2, "stop_token_ids": [7], "min_tokens": 9, **FEW_TOKENS},
+    {"temperature": 0.5, "structured_outputs": {"regex": "(ab){9}"}, "ignore_eos": False},
+]
+ROOMY = {"block_size": 8, "num_blocks": 17}
+
+
+def answers(llm, together):
+    prompts = [case["prompt"] for case in expected("llama")[:2] for _ in SAMPLINGS]
+    params = [SamplingParams(**{"max_tokens": 30, "logprobs": 0, "seed": 1, "ignore_eos": True} | it) for it in SAMPLINGS]
+    groups = [(prompts, params * 2)] if together else zip(prompts, params * 2, strict=True)
+    outputs = [output for group in groups for result in llm.generate(*group) for output in result.outputs]
+    return [it.token_ids for it in outputs], [score.logprob for it in outputs for score in it.logprobs]
+
+
+@pytest.fixture(scope="module")
+def baseline(checkpoints, small):
+    with LLM(checkpoints["llama"], **small) as llm:
+        tokens, scores = answers(llm, together=True)
+    return tokens, pytest.approx(scores, abs=TOLERANCE)
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    """The model with noise in its weights, so that it is often right."""
+    folder, rng = copy_checkpoint("llama", tmp_path_factory.mktemp("draft")), np.random.default_rng(0)
+    for path in folder.glob("*.safetensors"):
+        noisy = {name: it.astype("f4") * rng.normal(1, 0.05, it.shape) for name, it in load_tensors(path).items()}
+        save_file({name: it.astype("f4") for name, it in noisy.items()}, path)
+    return {"method": "draft_model", "model": str(folder)}
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.parametrize("chosen", LAYOUTS)
+def test_greedy_and_seeded_answers_are_the_same(checkpoints, small, baseline, draft, method, chosen):
+    config = NGRAM if method == "ngram" else draft
+    with LLM(checkpoints["llama"], speculative_config=config, **small | ROOMY, **chosen) as llm:
+        assert answers(llm, together=False) == baseline
+        counts = status(llm)
+        assert counts.draft_tokens > counts.accepted_draft_tokens > (10 if method == "ngram" else 80)
+        assert answers(llm, together=True) == baseline
+        check(llm, expected("llama"), prompt_logprobs=0)
+        check_preempted(llm, expected("llama")[2], copies=4 * chosen["data_parallel_size"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gemma2", "deepseek-v3", "gpt-oss"])
+def test_a_model_that_drafts_for_itself_is_always_right_even_after_its_cache_has_moved(checkpoints, small, name):
+    config, case = {"model": str(checkpoints[name])}, expected(name)[3]
+    settings = small | {"prefill_engines": 1, "prefill_pipeline_parallel_size": 2, "speculative_config": config}
+    with ThreadServer(checkpoints[name], **settings) as server:
+        assert list(server.stream(case["prompt"], temperature=0, max_tokens=12)) == case["output"]
+        engine = server.engine()
+        assert engine["accepted_draft_tokens"] == engine["draft_tokens"] > 0 and engine["kv_bytes_received"]
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "said"),
+    [
+        ("nemotron-h", NGRAM, "recurrent"),
+        ("llama", "gemma2", "same kinds of attention"),
+        ("llama", "{", "not JSON"),
+        ("llama", {"method": "eagle"}, "ngram"),
+        ("llama", {"method": "draft_model"}, '"model": MODEL'),
+        ("llama", NGRAM | {"num_speculative_token": 2}, "num_speculative_tokens"),
+    ],
+)
+def test_what_cannot_work_is_refused(checkpoints, name, config, said):
+    config = {"model": str(checkpoints[config])} if config == "gemma2" else config
+    with pytest.raises(SetupError, match=said):
+        LLM(checkpoints[name], speculative_config=config)
+
+
+def test_a_draft_model_needs_the_same_vocabulary(checkpoints, tmp_path):
+    edit_json(copy_checkpoint("llama", tmp_path) / "config.json", vocab_size=32000)
+    with pytest.raises(SetupError, match="same tokenizer"):
+        LLM(checkpoints["llama"], speculative_config={"model": str(tmp_path)})

@@ -113,6 +113,8 @@ class Checkpoint:
 
     def _describe(self, settings: Settings) -> ModelSpec:
         spec = describe(self.config | ({"vision_config": None} if settings.language_model_only else {}))
+        if spec.vision and CacheKind.STATE in spec.caches:  # A snapshot could fall inside a tile.
+            raise SetupError("Images do not work with recurrent layers. Use --language-model-only.")
         if not self.pooling:
             return spec
         if self.config.get("is_causal") is False:

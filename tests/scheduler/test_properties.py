@@ -42,14 +42,12 @@ def choose_features(rng, capacity):
     capacity.adapters[:] = "a", "bb"
     if rng.random() < 0.6:
         capacity.host_blocks.update({pool: rng.choice([1, 5, 100]) for pool in capacity.blocks})
-    if rng.random() < 0.6:
+    if "state" not in capacity.blocks and rng.random() < 0.6:
         capacity.tile_tokens = rng.choice([2, 3, 9])
     if "state" not in capacity.blocks and rng.random() < 0.7:
         capacity.most_drafts = rng.choice([1, 3, 8])
     capacity.max_num_batched_tokens += capacity.tile_tokens + capacity.most_drafts
     capacity.token_buckets[-1:] = [capacity.max_num_batched_tokens] * bool(capacity.token_buckets)
-    if "window" in capacity.blocks:
-        capacity.blocks["window"] += -(-capacity.tile_tokens // capacity.block_size)
     kind = rng.choice([{"method": "ngram", "prompt_lookup_min": 1}, {"model": "draft"}])
     return Speculation(**kind, num_speculative_tokens=rng.randint(1, 4)) if capacity.most_drafts else None
 

@@ -6,7 +6,6 @@ tokens so far.
 
 import asyncio
 import functools
-import itertools
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -36,9 +35,9 @@ class Dispatcher:
     def __init__(self, settings: Settings) -> None:
         self.fleet = Fleet(settings.model, self._take_outputs, self._take_status)
         self.tickets: dict[int, Ticket] = {}
-        self.resumed, self.metrics = 0, Metrics(settings)
+        self.submitted, self.resumed, self.metrics = 0, 0, Metrics(settings)
         self.is_draining = False
-        self._settings, self._router, self._ids = settings, Router(settings.enable_prefix_caching), itertools.count()
+        self._settings, self._router = settings, Router(settings.enable_prefix_caching)
         self._stranded: dict[Ticket, asyncio.TimerHandle] = {}  # those that wait for an engine, with their deadlines
 
     def check_open(self) -> None:
@@ -57,7 +56,7 @@ class Dispatcher:
             if between >= self._settings.max_queued_requests * (len(self.fleet.ready()) or 1):
                 raise _queue_full()
         for ticket in tickets:
-            ticket.request.id = next(self._ids)
+            ticket.request.id, self.submitted = self.submitted, self.submitted + 1
             self.tickets[ticket.request.id] = ticket
             if self._settings.prefill_engines and not self._settings.enable_prefix_caching:
                 ticket.request.cache_salt = secrets.token_hex(16)

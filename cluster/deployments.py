@@ -12,6 +12,7 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from ..config.allocator import trim_host_memory
 from ..config.errors import SetupError
 from ..config.layout import engine_roles
 from ..config.settings import API_KEY_VARIABLE, Settings, flag, parse_settings
@@ -21,6 +22,7 @@ from .replicas import Replica, ask_all
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
 STOP_SECONDS = 10  # beyond the drain
+LULL_SECONDS, BURST = 3, 256  # An Api tidies its memory in a lull that follows so many requests.
 REPLICA_OPTIONS: dict[str, Any] = {
     "health_check_period_s": 2,
     "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
@@ -58,6 +60,7 @@ class ApiReplica(Replica):
         self._frontend, self._key = Frontend(settings), settings.key
         fleet = self._frontend.dispatcher.fleet
         self._connections = asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint")))
+        self._tidying = asyncio.create_task(self._tidy_in_lulls())
         gc.freeze()  # A full collection of what is now loaded would stall every stream.
         if await self.replaces_another():
             while not fleet.ready():
@@ -73,6 +76,17 @@ class ApiReplica(Replica):
 
     async def drain(self) -> None:
         await self._frontend.dispatcher.drain()
+
+    async def _tidy_in_lulls(self) -> None:
+        """Ended requests leave cycles, which Python would collect only after thousands more."""
+        dispatcher, tidied = self._frontend.dispatcher, 0
+        while True:
+            before, was_busy = dispatcher.submitted, bool(dispatcher.tickets)
+            await asyncio.sleep(LULL_SECONDS)
+            if not was_busy and dispatcher.submitted == before >= tidied + BURST:
+                tidied = before
+                gc.collect()
+                trim_host_memory()
 
 
 def _on_a_head_node() -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Starts JAX on this host's devices. Nothing here imports JAX until its environment is set."""
 
 import contextlib
-import ctypes
 import importlib.util
 import os
 import threading
@@ -125,12 +124,6 @@ def memory_in_use(devices: Collection["jax.Device"]) -> tuple[int, int]:
         return psutil.Process().memory_info().rss, psutil.virtual_memory().total
     statistics = [device.memory_stats() for device in devices]
     return sum(it["bytes_in_use"] for it in statistics), sum(it["bytes_limit"] for it in statistics)
-
-
-def trim_host_memory() -> None:
-    """Give back the hundreds of megabytes that loading and compiling leave with the allocator."""
-    with contextlib.suppress(AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _host_memory() -> int:

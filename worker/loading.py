@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ..config.allocator import trim_host_memory
 from ..config.checkpoint import Checkpoint
 from ..config.cuts import Even
 from ..config.schemes import Tiling
-from .device import trim_host_memory
 from .models import Decoder
 from .parameters import Parameter, check_all_are_used, list_parameters
 from .quantizing import Quantizer, Weight

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from ..config.allocator import trim_host_memory
 from . import shards
 from .copies import ReadRows, jobs, plan_copies
-from .device import trim_host_memory
 from .parameters import Parameter
 from .sharding import Grid, Share
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ..config.allocator import trim_host_memory
 from ..config.checkpoint import Checkpoint, check_space
 from ..config.errors import SetupError
 from ..config.layout import choose_layout
@@ -27,7 +28,7 @@ from ..protos.channels import bind, join_address
 from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, WorkerInfo
 from . import compiles
 from .blocks import Blocks
-from .device import Peers, memory_in_use, start_jax, trim_host_memory, usable_memory
+from .device import Peers, memory_in_use, start_jax, usable_memory
 from .lending import Lending
 from .loading import Loaded, Loader, files_needed
 from .models import build_model

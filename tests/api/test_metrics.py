@@ -98,6 +98,7 @@ def test_each_choice_ends_once_with_its_reason(fleet):
     answer(server, n=2)
     with pytest.raises(openai.InternalServerError):
         answer(server, [POISON])
+    eventually(server.idle)  # Its last step in flight would be held up too, and count as running.
     server.world.paused.add("both")
     with server.send_and_hold(prompt=[5], n=3):
         eventually(lambda: Scrape(server)("vllm:num_requests_running") == 3)

@@ -27,7 +27,8 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True,
 
 @pytest.fixture(scope="module")
 def server(checkpoints, small, tmp_path_factory):
-    with ProcessServer(checkpoints["llama"], tmp_path_factory.mktemp("server") / "log", **small) as server:
+    log = tmp_path_factory.mktemp("server") / "log"
+    with ProcessServer(checkpoints["llama"], log, drain_seconds=300, **small) as server:
         server.wait_for("curl")
         yield server
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import psutil
 
+from ..config.allocator import trim_host_memory
 from ..config.checkpoint import Checkpoint, check_space
 from ..config.errors import SetupError
 from ..config.layout import choose_layout
@@ -28,7 +29,7 @@ from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerIn
 from . import compiles
 from .assembly import Assembly
 from .blocks import Blocks
-from .device import Peers, memory_in_use, start_jax, trim_host_memory, usable_memory
+from .device import Peers, memory_in_use, start_jax, usable_memory
 from .host_cache import HostCache
 from .lending import Lending
 from .pulling import Pulling

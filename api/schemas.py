@@ -122,7 +122,7 @@ class Message(Part):
     content: Annotated[str, BeforeValidator(_text)] = ""
     # All of the content, if it has images.
     parts: Annotated[list[str | ImageSource], PlainValidator(_mixed)] = Field(
-        default_factory=list, validation_alias="content", exclude=True
+        default_factory=list, validation_alias=AliasChoices("content"), exclude=True
     )
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))

@@ -62,7 +62,7 @@ class Checkpoint:
         self.spec: ModelSpec = quantize(self._describe(settings), settings, self.published)
         self.adapters = [Adapter(settings, name) for name in settings.adapters]
         self.draft = self._open_draft(settings)
-        self.spec = dataclasses.replace(self.spec, draft=self.draft and self.draft.spec)
+        self.spec = dataclasses.replace(self.spec, draft=self.draft.spec if self.draft else None)
         # With these, every host opens the same commit, even if the branch moves meanwhile.
         pins: dict[str, Any] = self.source.pinned() | {"served_model_name": settings.model_name}
         pins["lora_modules"] = tuple(f"{it.name}={it.path}" for it in self.adapters)
@@ -112,7 +112,7 @@ class Checkpoint:
         return sample + b"".join(adapter.sample() for adapter in self.adapters)
 
     def _describe(self, settings: Settings) -> ModelSpec:
-        spec = describe(self.config | ({"vision_config": None} if settings.language_model_only else {}))
+        spec = describe({**self.config, "vision_config": None} if settings.language_model_only else self.config)
         if spec.vision and CacheKind.STATE in spec.caches:  # A snapshot could fall inside a tile.
             raise SetupError("Images do not work with recurrent layers. Use --language-model-only.")
         if not self.pooling:

@@ -12,6 +12,15 @@ from .names import Names, Naming, Stored, under
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "patch_size": 16}
 IDEFICS3 = {"hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16, "patch_size": 32}
 COMMON = {"num_hidden_layers": 12, "image_size": 224, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh"}
+KEYS = {
+    "embed": "hidden_size",
+    "heads": "num_attention_heads",
+    "width": "intermediate_size",
+    "layers": "num_hidden_layers",
+    "epsilon": "layer_norm_eps",
+    "size": "image_size",
+    "patch": "patch_size",
+}
 
 LAYER: Names = {
     "before_attention": "layer_norm1",
@@ -93,6 +102,5 @@ def read_vision(config: Mapping[str, Any], outputs: int) -> VisionSpec | None:
         merged, projector = config.get("scale_factor", 2), {"projection": "model.connector.modality_projection.proj"}
     if tower["hidden_act"] != COMMON["hidden_act"] or tower.get("num_channels", 3) != 3 or not merged or side % merged:
         raise SetupError("The image encoder in config.json is not supported. Use --language-model-only.")
-    sizes = (tower[key] for key in ("hidden_size", "num_attention_heads", "intermediate_size", "num_hidden_layers"))
-    pixels = tower["image_size"], tower["patch_size"]
-    return VisionSpec(family, Naming({**TOWER, **projector}), *sizes, tower["layer_norm_eps"], *pixels, merged, outputs)
+    sizes = {name: tower[key] for name, key in KEYS.items()}
+    return VisionSpec(family, Naming({**TOWER, **projector}), merged=merged, outputs=outputs, **sizes)

@@ -16,7 +16,7 @@ class HostCache:
         self._moves, self._move = moves, Move(rank=rank, pool=cache.name)
         cache.pool.before_eviction = self._save
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         """In either place."""
         return key in self._device or key in self.pool
 

@@ -18,7 +18,7 @@ class BlockPool:
         # It is told the kept blocks and their keys, from the one that is about to go.
         self.before_eviction: Callable[[Iterable[tuple[int, bytes]]], None] | None = None
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._block_by_key
 
     @property

@@ -98,7 +98,7 @@ class Assembly:
 
     def start(self, replies: bool) -> Running:
         """Allocate the caches, and warm up."""
-        runners, caches = [], []
+        runners, caches = list[Runner](), []
         for model, programs in self._programs.items():
             runner = Runner(programs, self._loaded[model].weights, replies, None if runners else self._encoder)
             runner.warm_up()

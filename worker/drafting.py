@@ -52,14 +52,14 @@ class Drafting:
 
 
 def _for_draft(rank: RankStep) -> RankStep:
-    """With the same seed, it draws what the model draws wherever the two agree. It cannot know the penalties' counts."""
+    """With the same seed, it draws what the model draws wherever the two agree. It applies no penalties."""
     own = RankStep(resets=rank.resets, grants=rank.grants, slots=rank.slots, starts=rank.starts, counts=rank.counts)
     own.tokens.extend(rank.tokens)
     for reset in own.resets:
         reset.ClearField("history")
         reset.ClearField("adapter")
         for name in ("logprobs", "presence_penalty", "frequency_penalty"):
-            reset.sampling.ClearField(name)  # type: ignore[arg-type]
+            reset.sampling.ClearField(name)
         reset.sampling.repetition_penalty = 1
     return own
 

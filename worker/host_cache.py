@@ -54,7 +54,7 @@ class HostCache:
 
     def _restore(self, mover: Mover, layer: int, places: list[int], blocks: np.ndarray, slots: Sequence[int]) -> None:
         def fetch(place: int) -> list[Array]:
-            rows = [*slots, *slots[:1] * (mover.chunk - len(slots))]
+            rows = [*slots, *[slots[0]] * (mover.chunk - len(slots))]
             return jax.device_put([kept[rows] for kept in self._kept[layer, place]], self._blocks.devices[place])
 
         parts = dict(zip(places, self._copier.map(fetch, places), strict=True))

@@ -169,7 +169,7 @@ class Programs:
         spans = Spans(inputs.slots[:size], inputs.starts[:size], inputs.counts[:size])
         tokens = locate(spans, size)
         model = self._model(weights, inputs.adapters[tokens.span] if self.sizes.adapters else None)
-        images = locate_images(spans, *inputs.tiles, width, size) if 0 < width <= size else None
+        images = locate_images(spans, inputs.tiles[0], inputs.tiles[1], width, size) if 0 < width <= size else None
         plans, tables = {}, dict(state.tables)
         for (name, pool), (slots, indices, blocks) in zip(self.pools.items(), inputs.grants, strict=True):
             tables[name] = tables[name].at[slots, indices].set(blocks, mode="drop")

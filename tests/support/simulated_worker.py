@@ -19,7 +19,7 @@ def score(context):
 
 
 def as_seen(tokens, start, adapter, tiles, tile_tokens):
-    """What the model gets for tokens from position `start` on. An adapter changes the first, and so all that follows."""
+    """What the model gets for tokens from `start` on. An adapter changes the first, and so all that follows."""
     seen = dict(enumerate(tokens, start))
     for tile in tiles:
         seen |= {at: 200 + tile.pixels[0] for at in range(tile.start, tile.start + tile_tokens) if at in seen}

@@ -26,7 +26,9 @@ ROOMY = {"block_size": 8, "num_blocks": 17}
 
 def answers(llm, together):
     prompts = [case["prompt"] for case in expected("llama")[:2] for _ in SAMPLINGS]
-    params = [SamplingParams(**{"max_tokens": 30, "logprobs": 0, "seed": 1, "ignore_eos": True} | it) for it in SAMPLINGS]
+    params = [
+        SamplingParams(**{"max_tokens": 30, "logprobs": 0, "seed": 1, "ignore_eos": True} | it) for it in SAMPLINGS
+    ]
     groups = [(prompts, params * 2)] if together else zip(prompts, params * 2, strict=True)
     outputs = [output for group in groups for result in llm.generate(*group) for output in result.outputs]
     return [it.token_ids for it in outputs], [score.logprob for it in outputs for score in it.logprobs]

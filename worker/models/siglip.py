@@ -40,7 +40,7 @@ class SiglipLayer(nnx.Module):
         heads = (it.reshape(len(x), -1, self.head_dim).swapaxes(0, 1) for it in self.qkv(self.before_attention(x)))
         attended = lax.map(_attend, tuple(heads))  # All of Gemma's scores at once would take a gigabyte.
         x += self.output(attended.swapaxes(0, 1).reshape(len(x), -1))[0]
-        return x + self.down(jax.nn.gelu(*self.up(self.before_mlp(x))))[0]
+        return x + self.down(jax.nn.gelu(self.up(self.before_mlp(x))[0]))[0]
 
 
 class Siglip(nnx.Module):

@@ -23,7 +23,7 @@ from .batch_input import Line
 # The other settings, such as the layout, may change between runs.
 SHAPE_ANSWERS = {
     *("model", "revision", "load_format", "dtype", "quantization", "kv_cache_dtype"),
-    *("chat_template", "generation_config", "seed"),
+    *("lora_modules", "chat_template", "generation_config", "seed"),
 }
 ID_PREFIX = "podserve-"
 OPENING = b'{"id": "' + ID_PREFIX.encode()

@@ -77,9 +77,13 @@ def exposure(host: str, key: str | None) -> str | None:
 
 
 def _curl_line(settings: Settings, server: Server) -> str:
-    route = "chat/completions" if server.chats else "completions"
-    ask = {"messages": [{"role": "user", "content": "Hello!"}]} if server.chats else {"prompt": "Once upon a time"}
-    body = json.dumps({"model": settings.model_name, **ask, "max_tokens": 64})
+    if server.embeds:
+        route, ask = "embeddings", dict[str, object](input="Hello!")
+    elif server.chats:
+        route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    else:
+        route, ask = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
+    body = json.dumps({"model": settings.model_name, **ask})
     line = f"curl {server.url}/v1/{route} -d {shlex.quote(body)}"
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"  # with your key in that variable'
     return line + key if server.api_key else line

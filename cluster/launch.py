@@ -41,14 +41,17 @@ def write_launch_files(folder: Path, settings: Settings, spot: bool) -> list[Pat
 
 
 def _check_portable(settings: Settings) -> None:
+    sources = [("MODEL", settings.model), *((flag("lora_modules"), path) for path in settings.adapters.values())]
+    if settings.speculative_config and settings.speculative_config.model:
+        sources.append(("The draft model", settings.speculative_config.model))
     for name, value, cure in (
-        ("MODEL", settings.model, "Give a hub name, or copy it to a bucket and give its gs:// URL"),
+        *((*source, "Give a hub name, or copy it to a bucket and give its gs:// URL") for source in sources),
         (flag("chat_template"), settings.chat_template, "Give the template's text"),
         (flag("generation_config"), settings.generation_config, "Put its file beside the model's weights"),
     ):
         if value and value not in ("auto", "vllm") and _is_local(value):
             raise SetupError(f"{name} {value} is on this machine, and the hosts will not have it. {cure}.")
-    for url in (settings.model, settings.compile_cache_dir or ""):
+    for url in (*(url for _, url in sources), settings.compile_cache_dir or ""):
         if re.match(r"\w+://([^/]*@|.*\?)", url):
             raise SetupError("A URL with a user or a query may hold a secret, which no file should. Use a gs:// URL.")
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?", settings.name):

@@ -51,7 +51,7 @@ class Server(abc.ABC):
         self.settings, self.api_key = settings, settings.key
         self.address = "127.0.0.1"  # of the machine with the HTTP port
         self.logs: Path | None = None
-        self.chats = self.deploying = False
+        self.chats = self.embeds = self.deploying = False
         self._deployed: Future[Any] = Future()  # a handle on the Api
         self._loop = asyncio.new_event_loop()  # for that handle
 
@@ -82,7 +82,7 @@ class Server(abc.ABC):
         for settings in self.roles.values():
             split_layers(checkpoint.spec, settings.pipeline_parallel_size)
         self.chats = bool(self.settings.chat_template) or checkpoint.has_chat_template()
-        self.settings = checkpoint.pinned
+        self.settings, self.embeds = checkpoint.pinned, bool(checkpoint.pooling)
         return checkpoint
 
     def init_ray(self, **options: Any) -> None:

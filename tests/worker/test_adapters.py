@@ -8,7 +8,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from podserve.cluster import LLM
+from podserve.config.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
 from support import FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import check
 from support.layouts import LAYOUTS, layout
@@ -61,6 +63,20 @@ def test_adapters_are_listed_and_chosen_by_model_and_their_caches_move(checkpoin
         assert server.engine()["prompt_tokens_computed"] <= 2 * small["block_size"]
         with pytest.raises(openai.NotFoundError, match="some"):
             server.openai.completions.create(model="none", prompt="a")
+
+
+def test_an_adapter_replaced_under_its_name_makes_other_weights(checkpoints, tmp_path):
+    """Engines share caches and answers only if this agrees."""
+    folder = shutil.copytree(BOTH["all"], tmp_path / "adapter")
+
+    def sample():
+        return Checkpoint(Settings(model=str(checkpoints["deep"]), lora_modules=f"mine={folder}")).sample()
+
+    samples = [sample(), sample()]
+    shutil.copy(FEATURES / "adapters/some/adapter_model.safetensors", folder)
+    samples.append(sample())
+    configured(lora_alpha=1)(folder)
+    assert samples[0] == samples[1] and len({*samples, sample()}) == 3
 
 
 def configured(**changes):

@@ -10,6 +10,7 @@ import pytest
 
 from podserve.api.anthropic_requests import CountRequest, MessagesRequest
 from podserve.api.app import make_app
+from podserve.api.embeddings import EmbeddingRequest
 from podserve.api.schemas import ChatRequest, CompletionRequest
 from podserve.api.tokenizing import DetokenizeRequest, TokenizeChat, TokenizeText
 from support import eventually
@@ -42,7 +43,9 @@ ROUTES = {  # the type of the body, and a valid one
     "/tokenize": (TokenizeText | TokenizeChat, CHAT),
     "/detokenize": (DetokenizeRequest, {"tokens": [5, 200]}),
     "/profile": (pydantic.create_model("Profile", seconds=float), {"seconds": 0}),
+    "/v1/embeddings": (EmbeddingRequest, {"input": ["a", "b"], "dimensions": 2}),
 }
+WRITING = dict(zip(ROUTES, [6, 10, 8, 2, 3, 1, 1], strict=False))  # how often each is asked
 SCHEMAS = {route: pydantic.TypeAdapter(kind).json_schema() for route, (kind, _) in ROUTES.items()}
 
 
@@ -75,13 +78,13 @@ def check(response):
     assert all(error["message"] and error["type"] not in ("server_error", "api_error") for error in errors), errors
 
 
-def fuzz(server, seed, count):
+def fuzz(server, seed, count, weights):
     rng, paths = random.Random(seed), make_app(server.frontend).openapi()["paths"]
     assert {path for path, methods in paths.items() if "post" in methods} == ROUTES.keys()
     statuses, failures = collections.Counter(), []
     for _ in range(count):
         if rng.random() < 0.85:
-            method, path = "POST", rng.choices(list(ROUTES), [6, 10, 8, 2, 3, 1, 1])[0]
+            method, path = "POST", rng.choices(list(weights), weights.values())[0]
             content = serialize(rng, body_for(rng, path))
         else:
             method, content = rng.choice(["GET", "GET", "GET", "POST", "PUT", "DELETE"]), rng.randbytes(3)
@@ -94,7 +97,7 @@ def fuzz(server, seed, count):
         except (AssertionError, ValueError) as error:
             failures.append(f"{method} {path} {content[:600]!r}: {error}")
     assert not failures, "\n".join(failures)
-    assert all(statuses[route, 200] and statuses[route, 400] for route in ROUTES.keys() - {"/profile"}), statuses
+    assert all(statuses[route, 200] and statuses[route, 400] for route in weights.keys() - {"/profile"}), statuses
 
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 300), pytest.param(1, 2000, marks=pytest.mark.full)])
@@ -103,6 +106,12 @@ def test_no_request_is_a_fault_or_disturbs_another(checkpoints, seed, count):
     pipeline.say('<think>a</think>b<tool_call>{"name": "f", "arguments": {}}</tool_call>')
     with ThreadServer(checkpoints["llama"], pipeline, chat_template=TEMPLATE) as server:
         with server.under_load(1):
-            fuzz(server, seed, count)
+            fuzz(server, seed, count, WRITING)
         eventually(server.idle)
         assert not server.dispatcher.tickets
+
+
+def test_no_request_for_embeddings_is_a_fault(checkpoints, small):
+    with ThreadServer(checkpoints["llama"], runner="pooling", **small) as server:
+        fuzz(server, 0, 150, {"/v1/embeddings": 1})
+        eventually(server.idle)

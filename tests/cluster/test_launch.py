@@ -280,6 +280,8 @@ def test_an_edited_file_is_kept_and_nothing_is_written_beside_it(tmp_path):
     [
         ({"model": str(ROOT)}, "MODEL .* is on this machine.*gs://"),
         ({"model": "file:///models/llama"}, "MODEL .* is on this machine"),
+        ({"lora_modules": f"mine={ROOT}"}, "--lora-modules .* is on this machine"),
+        ({"speculative_config": {"model": str(ROOT)}}, "The draft model .* is on this machine"),
         ({"chat_template": __file__}, "--chat-template .* is on this machine"),
         ({"generation_config": "~"}, "--generation-config ~ is on this machine"),
         ({"model": "https://user:sesame@example.com/model"}, "may hold a secret"),

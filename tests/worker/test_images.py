@@ -41,7 +41,7 @@ def check(llm, cases, **options):
 @pytest.mark.parametrize("chosen", LAYOUTS)
 def test_answers_match_transformers_whether_computed_cached_or_preempted(small, name, chosen):
     cases = expected(f"features/{name}")
-    with LLM(FEATURES / name, **small, **chosen) as llm:
+    with LLM(FEATURES / name, **small | {"num_blocks": 48}, **chosen) as llm:
         check(llm, cases, prompt_logprobs=0, cache_salt="together")
         first, again, swapped = (check(llm, [cases[index]])[0] for index in (0, 0, 1))
         assert cases[0]["prompt"] == cases[1]["prompt"] or name == "idefics3"

@@ -22,7 +22,7 @@ from .tickets import Ticket
 MOST_MOVES = 20  # with no token between them
 
 
-def _queue_full() -> RequestError:
+def queue_full() -> RequestError:
     return RequestError("Too many requests are waiting. Try again shortly.", status=429, code="queue_full")
 
 
@@ -54,7 +54,7 @@ class Dispatcher:
         if self._stranded or self._settings.prefill_engines:
             between = sum(bool(ticket.moves) for ticket in self.tickets.values())
             if between >= self._settings.max_queued_requests * (len(self.fleet.ready()) or 1):
-                raise _queue_full()
+                raise queue_full()
         for ticket in tickets:
             ticket.request.id, self.submitted = self.submitted, self.submitted + 1
             self.tickets[ticket.request.id] = ticket
@@ -94,7 +94,7 @@ class Dispatcher:
                 return
             refusals[link] = receipt.result()
         if answers := [receipt for link, receipt in refusals.items() if link.status.role != "prefill"]:
-            raise RequestError(answers[-1].reason) if answers[-1].verdict == Receipt.INVALID else _queue_full()
+            raise RequestError(answers[-1].reason) if answers[-1].verdict == Receipt.INVALID else queue_full()
         for ticket in tickets:
             self._place(ticket)
 

@@ -59,7 +59,7 @@ class Frontend:
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template, settings.tool_call_parser
         )
-        self.images = Images(checkpoint, self.tokenizer, self.dispatcher.fleet)
+        self.images = Images(checkpoint, self.tokenizer, self.dispatcher)
         self._defaults = _defaults(settings, checkpoint)
         self._seeds = random.Random(settings.seed)
         named = [self.tokenizer.end_token]

@@ -1,7 +1,9 @@
 """A LoRA adapter as PEFT saves it. What we could not apply in full is refused."""
 
+import hashlib
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 from .errors import SetupError
@@ -9,6 +11,7 @@ from .settings import Settings
 from .sources import open_source, read_json
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PIECE = 2**25  # bytes
 
 # These say what was trained, or how. The tensors show the first, and the second no longer matters.
 IDLE = {
@@ -24,12 +27,17 @@ ALLOWED = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True
 class Adapter:
     def __init__(self, settings: Settings, name: str) -> None:
         self.name = name
+        path, revision = settings.adapters[name], None
+        if "://" not in path and not Path(path).expanduser().exists() and "@" in path:
+            path, revision = path.rsplit("@", 1)
         try:
-            self.source = open_source(settings.model_copy(update={"model": settings.adapters[name], "revision": None}))
+            self.source = open_source(settings.model_copy(update={"model": path, "revision": revision}))
             self.config = read_json(self.source.small_file(CONFIG), self.source.locate(CONFIG))
         except SetupError as error:
             raise self.error(str(error)) from None
-        self.path = self.source.pinned().get("model", settings.adapters[name])
+        pins = self.source.pinned()
+        self._commit = pins.get("revision")
+        self.path = f"{path}@{self._commit}" if self._commit else pins.get("model", path)
         for key, value in self.config.items():
             if value and key not in IDLE | READ and value not in ALLOWED.get(key, ()):
                 raise self.error(f"Its {CONFIG} has {key} {value!r}, which is not supported. Merge it into the model.")
@@ -47,13 +55,16 @@ class Adapter:
         except (TypeError, AttributeError, re.error):
             raise self.error(f"Its {CONFIG} has an invalid lora_alpha or alpha_pattern.") from None
 
-    def sample(self) -> bytes:
-        """Enough to tell it from another under the same name."""
-        described = json.dumps([self.name, self.config, self.source.pinned().get("revision")], sort_keys=True)
+    def digest(self) -> bytes:
+        """Tells it from any other under the same name."""
+        digest = hashlib.sha256(json.dumps([self.name, self.config, self._commit], sort_keys=True).encode())
         try:
-            return described.encode() + self.source.sample(WEIGHTS)
+            size = 0 if self._commit else self.source.size(WEIGHTS)
         except FileNotFoundError:
             raise self.missing() from None
+        for start in range(0, size, PIECE):
+            digest.update(self.source.read(WEIGHTS, start, min(start + PIECE, size)))
+        return digest.digest()
 
     def missing(self) -> SetupError:
         return self.error(f"{self.source.locate(WEIGHTS)} is missing. Pickled weights (.bin) are never loaded.")

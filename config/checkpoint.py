@@ -109,7 +109,7 @@ class Checkpoint:
         files, sample = self.weight_files(), json.dumps(self.config, sort_keys=True).encode()
         with contextlib.suppress(FileNotFoundError):  # The workers will say so, if they need it.
             sample += self.source.sample(files[len(files) // 2])
-        return sample + b"".join(adapter.sample() for adapter in self.adapters)
+        return sample + b"".join(adapter.digest() for adapter in self.adapters)
 
     def _describe(self, settings: Settings) -> ModelSpec:
         spec = describe({**self.config, "vision_config": None} if settings.language_model_only else self.config)

@@ -1,6 +1,7 @@
 """What follows from a `Capacity`, for all who read one."""
 
 from ..config import pools
+from ..config.limits import MAX_TILE_BYTES
 from .worker_pb2 import Capacity
 
 
@@ -16,3 +17,9 @@ PROOF_TOKENS = 2
 def longest_sequence(capacity: Capacity) -> int:
     """The most tokens of one sequence that the pools can hold, or `max_model_len` if no pool sets a limit."""
     return pools.longest_sequence(capacity.blocks, capacity.block_size, capacity.window, capacity.max_model_len)
+
+
+def most_tiles(capacity: Capacity) -> int:
+    """In a rank's step. One message carries the pixels of all ranks."""
+    fitting = MAX_TILE_BYTES // (capacity.ranks * capacity.tile_bytes or 1) or 1
+    return min(pools.most_tiles(capacity.max_num_batched_tokens, capacity.tile_tokens), fitting)

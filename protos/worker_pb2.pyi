@@ -109,7 +109,7 @@ class Lender(_message.Message):
     def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("ranks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "stages", "token_buckets", "window", "host_blocks", "adapters", "tile_tokens", "dtype", "most_drafts")
+    __slots__ = ("ranks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "stages", "token_buckets", "window", "host_blocks", "adapters", "tile_tokens", "dtype", "most_drafts", "tile_bytes", "embeds")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,8 @@ class Capacity(_message.Message):
     TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MOST_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    TILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EMBEDS_FIELD_NUMBER: _ClassVar[int]
     ranks: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -152,7 +154,9 @@ class Capacity(_message.Message):
     tile_tokens: int
     dtype: str
     most_drafts: int
-    def __init__(self, ranks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., stages: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., tile_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., most_drafts: _Optional[int] = ...) -> None: ...
+    tile_bytes: int
+    embeds: bool
+    def __init__(self, ranks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., stages: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., tile_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., most_drafts: _Optional[int] = ..., tile_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready", "memory_bytes", "memory_limit_bytes")

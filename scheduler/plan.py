@@ -2,7 +2,6 @@
 
 from collections import abc, deque
 
-from ..config.pools import most_tiles
 from ..protos.routing import Load
 from ..protos.worker_pb2 import RankStep
 from .rank import Rank
@@ -20,6 +19,7 @@ class RankPlan:
         self.scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
         self.pooled: list[Sequence] = []
         self.drafts: dict[int, list[int]] = {}  # by the index in `sampled` that verifies the first
+        self.right_drafts = 0
         self.prefilling: deque[Sequence] = deque()  # those with more of a prompt to compute
         self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
         self.newcomers: list[Sequence] = []  # those that were admitted for the first time
@@ -91,7 +91,7 @@ class RankPlan:
     def _whole_tiles(self, sequence: Sequence, count: int) -> int:
         """A tile may overrun the budget, which could otherwise be too small for it for ever."""
         start, size = sequence.planned, self.rank.tile_tokens
-        room, end = most_tiles(self._largest, size) - len(self._message.tiles), start + count
+        room, end = self.rank.most_tiles - len(self._message.tiles), start + count
         for tile in (tile for tile in sequence.tiles if start < tile.start + size and tile.start < start + count):
             if not room or len(self.tokens) + tile.start + size - start > self._largest:
                 return max(tile.start - start, 0)

@@ -4,6 +4,7 @@ import bisect
 from collections import abc
 
 from ..config.pools import most_moved
+from ..protos.capacity import most_tiles
 from ..protos.engine_pb2 import RankStatus
 from ..protos.worker_pb2 import Capacity, Move, RankStep
 from .cache import Cache, Hit
@@ -28,6 +29,7 @@ class Rank:
         self.requests_served = self.prompt_tokens_computed = 0
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._prefix_caching, self.tile_tokens = prefix_caching, capacity.tile_tokens
+        self.most_tiles = most_tiles(capacity)
         self.moves: list[Move] = []  # that the workers have yet to hear of
         self.host_cache_hits = 0  # tokens
         self._hosts = {

@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..config.options import Speculation
-from ..protos.capacity import PROOF_TOKENS, longest_sequence, window_blocks
+from ..protos.capacity import PROOF_TOKENS
 from ..protos.engine_pb2 import Output, Outputs, Request
 from ..protos.routing import choose
 from ..protos.worker_pb2 import Capacity, Pulled, RankResult, Step, StepResult
+from .objections import objection
 from .plan import RankPlan
 from .rank import Rank
 from .sequence import Sequence, State
@@ -59,18 +60,7 @@ class Scheduler:
         return suspect if suspect and suspect.steps_in_flight and suspect.state is State.RUNNING else None
 
     def objection(self, request: Request) -> str | None:
-        """Why a request could never run, if it could not. Once queued, it would block all behind it."""
-        longest = min(self.capacity.max_model_len, longest_sequence(self.capacity)) + 1
-        if not request.prompt or request.max_tokens <= len(request.output):
-            return "A request needs a prompt, and at least one token to produce."
-        if request.adapter and request.adapter not in self.capacity.adapters:
-            return f"This engine has no adapter {request.adapter}."
-        if request.tiles and (objection := self._objection_to_tiles(request)):
-            return objection
-        tokens = len(request.output) + 1 if request.hand_over else request.max_tokens
-        if len(request.prompt) + tokens > longest:  # The last token is never fed back.
-            return f"The prompt and the answer may have {longest} tokens at most."
-        return None
+        return objection(request, self.capacity)
 
     def add(self, request: Request, owner: object = None) -> Sequence:
         self.waiting.append(Sequence(request, next(self._arrivals), owner))
@@ -125,6 +115,8 @@ class Scheduler:
                 sequence.steps_in_flight -= 1
                 if sequence.state is not State.RUNNING:
                     self._release_when_idle(sequence)
+        if self.speculator:
+            self.speculator.judge(plans)
         for sequence, output in outputs:  # Only a sequence that has been released has left its state behind.
             if output.finish == Output.HANDED_OVER and (
                 lease := self.lessor.grant(self.ranks[sequence.rank], sequence)
@@ -146,17 +138,6 @@ class Scheduler:
             loads = [plan.load(plan.rank.cached_tokens(sequence) if first else 0) for plan in plans]
             sequence.rank, sequence.routed_at = choose(loads, tokens), self._steps
             sequence.expected_hit = loads[sequence.rank].cached
-
-    def _objection_to_tiles(self, request: Request) -> str | None:
-        capacity, size = self.capacity, self.capacity.block_size
-        if not capacity.tile_tokens:
-            return "This engine takes no images."
-        if request.tiles[-1].start + capacity.tile_tokens >= len(request.prompt):
-            return "A prompt cannot end with an image."
-        held = window_blocks(capacity) - (-capacity.tile_tokens // size)
-        if capacity.blocks.get("window", held) * size < min(held * size, len(request.prompt) + request.max_tokens - 1):
-            return "The cache is too small for an image beside a window. Serve with a larger --num-blocks."
-        return None
 
     def _seal(self, step: Step) -> None:
         self.lessor.seal(step)

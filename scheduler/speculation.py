@@ -14,6 +14,8 @@ from .plan import RankPlan
 from .sequence import Sequence
 
 WORTHWHILE = 1 / 4  # of a step's drafts. If fewer are right, the sequence pauses.
+GAIN = 1 / 8  # right drafts for each sequence of a step. With fewer, the step was not worth waiting for, and all pause.
+SEARCHED = 512  # tokens of a sequence in a step, on average, while nothing is found
 MOST_MISSES = 6  # Each in a row doubles the pause.
 
 
@@ -41,6 +43,8 @@ class Lookup:
             if found < 0:
                 break
             after = found // size + length
+        if not after:
+            sequence.drafts_from = len(tokens) + len(tokens) // SEARCHED
         return (tokens[after : after + count] * count)[:count] if after else ()  # A short period goes on repeating.
 
     def prepare(self, plan: RankPlan, count: int) -> None:
@@ -64,11 +68,14 @@ class Speculator:
         self._each, self._together = settings.num_speculative_tokens, capacity.most_drafts
         self._crowd = settings.disable_by_batch_size or capacity.most_drafts + 1
         self.drafted = self.accepted = 0
+        self._misses = self._pause = 0  # of the whole engine; the pause is in steps
 
     def extend(self, plan: RankPlan, sequence: Sequence) -> None:
         """Follow the decode that was just added with drafts, if they are likely to pay."""
         running = len(plan.rank.running)
-        if running >= self._crowd or sequence.mask is not None or len(sequence.tokens) < sequence.drafts_from:
+        if self._pause or running >= self._crowd:
+            return
+        if sequence.mask is not None or len(sequence.tokens) < sequence.drafts_from:
             return
         count = min(self._each, self._together // running, sequence.max_length - 1 - sequence.planned)
         if count <= 0:
@@ -86,7 +93,16 @@ class Speculator:
             right = next((at for at, draft in enumerate(drafts) if draft != result.tokens[row + at]), len(drafts))
             void.update(range(row + right + 1, row + len(drafts) + 1))
             sequence.planned -= len(drafts) - right
+            plan.right_drafts += right
             sequence.misses = 0 if right >= WORTHWHILE * len(drafts) else min(sequence.misses + 1, MOST_MISSES)
             sequence.drafts_from = len(sequence.tokens) + 2**sequence.misses
             self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + right
         return void
+
+    def judge(self, plans: list[RankPlan]) -> None:
+        """After a step has been verified on every rank."""
+        self._pause = max(self._pause - 1, 0)
+        if any(plan.drafts for plan in plans):
+            gain = sum(plan.right_drafts for plan in plans) / sum(len(plan.sequences) for plan in plans)
+            self._misses = 0 if gain >= GAIN else min(self._misses + 1, MOST_MISSES)
+            self._pause = 2**self._misses - 1

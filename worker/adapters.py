@@ -1,9 +1,11 @@
 """Joins LoRA adapters to the matrices that they change. Each host reads only those of its own stage."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from ..config.adapters import WEIGHTS, Adapter
 from ..config.cuts import Cut
 from ..config.errors import SetupError
 from ..config.names import plain_name
+from ..config.namings import VISION
 from ..kernels.matmul import Adapted
 from .layers.basic import Linear
 from .models import Decoder
@@ -34,6 +37,10 @@ class Change(NamedTuple):
     first: int  # output
     down: np.ndarray
     up: np.ndarray
+
+
+def _rows(shape: Sequence[int]) -> tuple[range, int]:
+    return range(shape[0]), math.prod(shape[1:])
 
 
 class Tensors:
@@ -59,6 +66,13 @@ class Tensors:
         only = "Only projections of attention, of MLPs and of shared experts can be adapted, and not kv_b_proj"
         return self._adapter.error(f"It changes {name}. {only}. Merge it into the model.")
 
+    def check_encoder(self, weight: str, is_served: bool) -> None:
+        """PEFT's usual targets match an image encoder too, where training on text leaves them at zero."""
+        name = self.pairs[weight].get("B")
+        if is_served and name and self._files.read_rows(name, *_rows(self._files.tensors[name].shape)).any():
+            cure = "Merge it into the model, or use --language-model-only"
+            raise self._adapter.error(f"It changes the image encoder ({weight}), which cannot be adapted. {cure}.")
+
     def take(self, weight: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
         if len(names := self.pairs.pop(weight)) < 2:
             raise self._adapter.error(f"It has only one of the two matrices for {weight}.")
@@ -76,23 +90,32 @@ class Tensors:
         return a, b * self._adapter.scale(TENSOR.sub(r"\1", names["A"]), rank)
 
 
-def adapt(
-    model: Decoder, weights: list[Weight], adapters: Sequence[Adapter], grid: Grid, dtype: jnp.dtype
-) -> list[Weight]:
-    """The adapters are numbered from 1."""
-    files, adapted = list(map(Tensors, adapters)), list(weights)
+def read_changes(model: Decoder, adapters: Sequence[Adapter]) -> dict[int, list[Change]]:
+    """By the index of a parameter. The adapters are numbered from 1."""
+    files, found = list(map(Tensors, adapters)), {}
     projections = {(*path, "weight") for path, module in nnx.iter_modules(model) if isinstance(module, Linear)}
     paths = (path for path, _ in nnx.to_flat_state(nnx.state(model)))
     for index, (path, parameter) in enumerate(zip(paths, list_parameters(model), strict=True)):
         if parameter and path in projections and (changes := list(_changes(parameter, files))):
-            adapted[index] = _join(parameter, weights[index], changes, grid, dtype)
+            found[index] = changes
     others = set(range(len(model.spec.layers))) - set(model.stage.layers)
     for tensors in files:
         for name in tensors.pairs:
             layer = re.match(r"model\.layers\.(\d+)\.", name)
-            if not (layer and int(layer[1]) in others):
+            if any(fnmatch(name, pattern) for pattern in VISION):
+                tensors.check_encoder(name, is_served=bool(model.spec.vision))
+            elif not (layer and int(layer[1]) in others):
                 raise tensors.refusal(name)
-    return adapted
+    return found
+
+
+def adapt(
+    model: Decoder, weights: list[Weight], changes: dict[int, list[Change]], grid: Grid, dtype: jnp.dtype
+) -> list[Weight]:
+    return [
+        _join(parameter, weight, changes[index], grid, dtype) if parameter and index in changes else weight
+        for index, (parameter, weight) in enumerate(zip(list_parameters(model), weights, strict=True))
+    ]
 
 
 def _changes(parameter: Parameter, files: Sequence[Tensors]) -> Iterator[Change]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from ..config.checkpoint import Checkpoint
 from ..config.sizing import Sizes
 from ..config.stages import Stage, whole_model
-from .adapters import adapt
+from .adapters import adapt, read_changes
 from .blocks import Caches
 from .drafting import Drafting
 from .images import Encoder
@@ -78,14 +78,16 @@ class Assembly:
 
     def load(self, grid: Grid, dtype: jnp.dtype, seed: int | None, report: Report) -> None:
         """With a seed, the weights are random."""
+        adapters = self._checkpoint.adapters
+        changes = read_changes(self.model, adapters) if adapters else {}  # A refusal comes before the long load.
         for model, checkpoint in self._sources.items():
             loader = Loader(model, grid, dtype, report)
             if model is self._draft and seed is None:
                 checkpoint.source.download(checkpoint.weight_files())
             self._loaded[model] = loader.read(checkpoint) if seed is None else loader.random(seed)
-        if adapters := self._checkpoint.adapters:
+        if changes:
             weights = self._loaded[self.model].weights
-            weights[:] = adapt(self.model, weights, adapters, grid, dtype)
+            weights[:] = adapt(self.model, weights, changes, grid, dtype)
 
     def compile(self, sizes: Sizes, grid: Grid, dtype: jnp.dtype, report: Report) -> None:
         plain = dataclasses.replace(sizes, most_drafts=0, drafts_each=0, adapters=(), tile_tokens=0)

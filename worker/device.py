@@ -111,7 +111,7 @@ def _join(peers: Peers) -> None:
 def usable_memory(device: "jax.Device") -> int:
     """The bytes of which `--gpu-memory-utilization` is a share."""
     if device.platform == "cpu":
-        return _host_memory()
+        return host_memory()
     statistics = device.memory_stats()
     # On a GPU, the allocator has already taken its share of the card.
     share = float(os.environ[MEMORY_SHARE_VARIABLE]) if device.platform == "gpu" else 1
@@ -126,7 +126,7 @@ def memory_in_use(devices: Collection["jax.Device"]) -> tuple[int, int]:
     return sum(it["bytes_in_use"] for it in statistics), sum(it["bytes_limit"] for it in statistics)
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     available = psutil.virtual_memory().available
     try:
         return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))

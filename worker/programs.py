@@ -166,7 +166,8 @@ class Programs:
     ) -> tuple[Array, State]:
         """`source` is the previous stage's activations, or, if this stage also samples, each slot's last token."""
         inputs, embed, width = self.packer.unpack(packed), self.spec.embed, self.sizes.tile_tokens
-        spans = Spans(inputs.slots[:size], inputs.starts[:size], inputs.counts[:size])
+        most = min(size, self.sizes.max_num_seqs)  # A TPU kernel's scalar memory has a row of the table for each.
+        spans = Spans(inputs.slots[:most], inputs.starts[:most], inputs.counts[:most])
         tokens = locate(spans, size)
         model = self._model(weights, inputs.adapters[tokens.span] if self.sizes.adapters else None)
         images = locate_images(spans, inputs.tiles[0], inputs.tiles[1], width, size) if 0 < width <= size else None

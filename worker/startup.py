@@ -14,7 +14,6 @@ from concurrent.futures import Executor
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import psutil
 
 from ..config.allocator import trim_host_memory
 from ..config.checkpoint import Checkpoint, check_space
@@ -29,7 +28,7 @@ from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerIn
 from . import compiles
 from .assembly import Assembly
 from .blocks import Blocks
-from .device import Peers, memory_in_use, start_jax, usable_memory
+from .device import Peers, host_memory, memory_in_use, start_jax, usable_memory
 from .host_cache import HostCache
 from .lending import Lending
 from .pulling import Pulling
@@ -116,13 +115,16 @@ class Startup:
         return Started(runner, (drafting or runner).dispatch, relay, lending, pulling, host_cache, ready)
 
     def _check_host_cache(self, neighbours: int) -> None:
-        if (wanted := self._settings.host_cache_gb * neighbours) > (total := psutil.virtual_memory().total / GIB):
-            raise SetupError(f"--host-cache-gb would take {wanted:g} GiB of a machine that has {total:.0f}.")
+        if self._settings.host_cache_gb and not self._settings.enable_prefix_caching:
+            raise SetupError("--host-cache-gb keeps prefixes, so it cannot go with --no-enable-prefix-caching.")
+        if (wanted := self._settings.host_cache_gb * neighbours) > (free := host_memory() / GIB):
+            raise SetupError(f"--host-cache-gb would take {wanted:g} GiB of a machine that has {free:.0f} to spare.")
 
     def _capacity(self, sizes: Sizes, dtype: jnp.dtype, cache_bytes: int) -> Capacity:
         """`cache_bytes` is the most that any host's devices have. Its memory is divided as theirs is."""
-        share = self._settings.enable_prefix_caching * self._settings.host_cache_gb * GIB / max(cache_bytes, 1)
+        share = self._settings.host_cache_gb * GIB / max(cache_bytes, 1)
         on_hosts = {kind: min(max(int(share * it), 1), MOST_HOST_BLOCKS) for kind, it in sizes.pools.items() if share}
+        spec = self._checkpoint.spec
         return Capacity(
             ranks=self._layout.ranks,
             stages=self._layout.stages,
@@ -132,12 +134,14 @@ class Startup:
             max_model_len=sizes.max_model_len,
             block_size=sizes.block_size,
             blocks=sizes.pools,
-            window=self._checkpoint.spec.window,
+            window=spec.window,
             host_blocks=on_hosts,
             adapters=sizes.adapters,
             tile_tokens=sizes.tile_tokens,
             most_drafts=sizes.most_drafts,
             dtype=dtype.name,
+            tile_bytes=3 * spec.vision.size**2 * dtype.itemsize if spec.vision else 0,
+            embeds=spec.pools,
         )
 
     def _describe(self, grid: Grid, dtype: jnp.dtype, compiled: int) -> WorkerInfo:

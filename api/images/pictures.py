@@ -18,9 +18,18 @@ MIRRORS = {2: Turn.FLIP_LEFT_RIGHT, 3: Turn.ROTATE_180, 4: Turn.FLIP_TOP_BOTTOM}
 SIDEWAYS = {5: Turn.TRANSPOSE, 6: Turn.ROTATE_270, 7: Turn.TRANSVERSE, 8: Turn.ROTATE_90}
 
 
-def _turn(image: Image.Image) -> Turn | None:
+def _png_exif(data: bytes) -> bytes | None:
+    """It may follow the pixels, where Pillow finds it only by decoding them."""
+    at = 8
+    while at < len(data) and data[at + 4 : at + 8] != b"eXIf":
+        at += 12 + int.from_bytes(data[at : at + 4])
+    return data[at + 8 : at + 8 + int.from_bytes(data[at : at + 4])] or None
+
+
+def _turn(image: Image.Image, data: bytes) -> Turn | None:
     try:
-        # PNG's own method would decode the whole file, to look for tags after the pixels.
+        if image.format == "PNG" and b"eXIf" in data and (exif := _png_exif(data)):
+            image.info["exif"] = exif
         return (MIRRORS | SIDEWAYS).get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show a picture whose tags are damaged.
         return None
@@ -51,7 +60,7 @@ class Picture:
             # A scan may take a few bytes, and costs a pass over all the pixels.
             if image.info.get("progressive") and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
                 raise RequestError(f"A progressive JPEG may have {MAX_JPEG_SCANS} scans at most.", field)
-            self._turn = _turn(image)
+            self._turn = _turn(image, data)
         self.size = (height, width) if self._turn in SIDEWAYS.values() else (width, height)
 
     def decode(self) -> Image.Image:

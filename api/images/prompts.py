@@ -17,11 +17,12 @@ from ...config.checkpoint import Checkpoint
 from ...config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
 from ...protos.engine_pb2 import Request
 from ...protos.worker_pb2 import Tile
+from ..dispatcher import Dispatcher
 from ..errors import RequestError
-from ..fleet import Fleet
 from ..generation import Generation
 from ..schemas import Conversation, ImageSource
 from ..tokenizer import Tokenizer
+from .budget import Budget
 from .pictures import Picture
 from .sources import Fetcher, is_inline, read_inline
 from .tilings import TILINGS, Tiling
@@ -35,8 +36,9 @@ def _picture(source: ImageSource, fetched: bytes | None) -> Picture:
 
 
 class Images:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, fleet: Fleet) -> None:
-        self._tokenizer, self._fleet, self._hosts = tokenizer, fleet, checkpoint.pinned.allowed_media_domains
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
+        self._tokenizer, self._fleet, self._hosts = tokenizer, dispatcher.fleet, checkpoint.pinned.allowed_media_domains
+        self._budget = Budget(dispatcher, checkpoint.pinned.max_queued_requests)
         vision = checkpoint.spec.vision
         self._tiling = TILINGS[vision.family](vision, checkpoint.processor_config(), tokenizer) if vision else None
         # In the default executor, a few large images would hold up every request's tokenizing.
@@ -83,8 +85,9 @@ class Images:
             said = f"The images make {count} tiles, and tiles times n may be {most // each} at most."
             raise RequestError(said, "n" if count * each <= most else "messages")
         starts = iter(await self._aside(functools.partial(self._starts, tiling, requests[0], count)))
-        for picture in pictures:  # One at a time, so that requests take turns.
-            await self._aside(functools.partial(_add_tiles, tiling, picture, dtype, starts, requests))
+        async with self._budget.room(count * len(requests), each):
+            for picture in pictures:  # One at a time, so that requests take turns.
+                await self._aside(functools.partial(_add_tiles, tiling, picture, dtype, starts, requests))
 
     def _usable(self, field: str) -> Tiling:
         if not self._tiling:

@@ -5,6 +5,9 @@ from typing import Any
 from ..model import LayerSpec, ModelSpec
 from .common import Config, attention, mlp, model, windows
 
+# A text_config leaves out what equals these.
+NESTED_LLAMA = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+
 
 def _dense(config: Config, sizes: list[int | None], mlp_bias: bool = False, **features: Any) -> ModelSpec:
     each = mlp(config, bias=mlp_bias)
@@ -19,7 +22,7 @@ def _qwen_windows(config: Config) -> list[int | None]:
 
 
 def llama(config: Config) -> ModelSpec:
-    config = {"max_position_embeddings": 2048, **config}
+    config = {"max_position_embeddings": 2048, **(NESTED_LLAMA if "outer_type" in config else {}), **config}
     return _dense(config, [None] * config["num_hidden_layers"], config.get("mlp_bias", False))
 
 

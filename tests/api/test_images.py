@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gc
 import gzip
 import hashlib
 import http.server
@@ -11,6 +12,7 @@ import shutil
 import struct
 import threading
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import ml_dtypes
@@ -22,16 +24,17 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from podserve.api.frontend import Frontend
-from podserve.api.images import prompts, sources
+from podserve.api.generation import Choice
+from podserve.api.images import budget, prompts, sources
 from podserve.api.images.pictures import Picture
 from podserve.cluster import LLM, SamplingParams, local
 from podserve.config.errors import SetupError
 from podserve.config.settings import parse_settings
-from support import DATA, edit_json, expected
+from podserve.scheduler.sequence import Sequence
+from support import FEATURES, edit_json, eventually, expected
 from support.servers import KEY, ThreadServer
 from support.simulated import ScriptedPipeline
 
-FEATURES = DATA / "features"
 GEMMA, IDEFICS = "gemma3-images", "idefics3"
 PROCESSORS = {GEMMA: Gemma3ImageProcessorPil, IDEFICS: Idefics3ImageProcessorPil}
 TILE_TOKENS, DTYPES = {GEMMA: 9, IDEFICS: 4}, {GEMMA: ml_dtypes.bfloat16, IDEFICS: np.float32}
@@ -105,7 +108,8 @@ class SeeingPipeline(ScriptedPipeline):
         ready = await super().start(report)
         capacity = ready.capacity
         capacity.tile_tokens, capacity.dtype = TILE_TOKENS[self.name], np.dtype(DTYPES[self.name]).name
-        capacity.max_num_batched_tokens = 32
+        side = json.loads((FEATURES / self.name / "config.json").read_text())["vision_config"]["image_size"]
+        capacity.max_num_batched_tokens, capacity.tile_bytes = 32, 3 * side**2 * np.dtype(DTYPES[self.name]).itemsize
         return ready
 
     def send(self, step):
@@ -200,6 +204,15 @@ def test_a_picture_is_turned_upright(kind):
         truth = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert picture.size == truth.size == ((12, 20) if 5 <= orientation <= 8 else (20, 12))
         assert picture.decode().tobytes() == truth.tobytes()
+
+
+def test_a_png_is_turned_by_tags_that_follow_its_pixels():
+    (exif := Image.Exif())[0x112] = 6
+    whole, plain = saved(noise(), exif=exif), saved(noise())
+    start = whole.index(b"eXIf") - 4
+    chunk = whole[start : start + 12 + int.from_bytes(whole[start : start + 4])]
+    data = plain[:-12] + chunk + plain[-12:]
+    assert Picture(data, "").size == ImageOps.exif_transpose(Image.open(io.BytesIO(data))).size == (12, 20)
 
 
 def flat(mode, colour):
@@ -319,6 +332,40 @@ def test_what_is_too_much_is_refused_before_any_decoding(server, monkeypatch):
     monkeypatch.setattr(prompts, "MAX_TILE_BYTES", 9 * 3 * 16 * 16 * 4)
     assert refusal(server, user(hollow), n=2).param == "n"
     assert refusal(server, user(hollow, hollow)).param == "messages"
+
+
+def test_requests_take_turns_while_pixels_are_at_their_limit(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_OPEN_TILE_BYTES", 1)
+    messages = user(part(inline(saved(noise()))))
+    pipeline = SeeingPipeline(GEMMA)
+    with ThreadServer(FEATURES / GEMMA, pipeline, max_queued_requests=1) as server, ThreadPoolExecutor(2) as threads:
+        pipeline.allowed = 0
+        first = threads.submit(server.chat, messages, max_tokens=1)
+        eventually(lambda: server.dispatcher.tickets)
+        second = threads.submit(server.chat, messages, max_tokens=1)
+        eventually(lambda: server.frontend.images._budget._waiting)
+        with pytest.raises(openai.RateLimitError):
+            server.chat(messages, max_tokens=1)
+        assert len(server.dispatcher.tickets) == 1
+        pipeline.allowed = None
+        assert first.result().usage.total_tokens == second.result().usage.total_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_pixels_go_with_their_request_and_need_no_collection(server, stream):
+    def holders():
+        return sum(type(it) in (Choice, Sequence) and bool(it.request.tiles) for it in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = holders()
+        for _ in range(8):
+            list(server.chat(user(part(inline(saved(noise())))), max_tokens=2, stream=stream))
+        list(server.chat(max_tokens=2, stream=stream))
+        eventually(lambda: holders() <= before, seconds=10)
+    finally:
+        gc.enable()
 
 
 def test_images_are_refused_where_they_would_go_unseen(server, scripted):

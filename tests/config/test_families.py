@@ -119,3 +119,10 @@ def test_a_multimodal_config_has_the_end_tokens_of_both_its_levels():
 @pytest.mark.parametrize("change", [{"moe_layers": []}, {"moe_layers": None, "interleave_moe_layer_step": 0}])
 def test_a_llama4_may_have_no_experts(change):
     assert not describe(config_of("llama4")["text_config"] | change | {"num_local_experts": 0}).has_experts
+
+
+def test_a_nested_llama_has_the_defaults_of_transformers():
+    truth = transformers.LlamaConfig()
+    spec = describe(text_config({"model_type": "smolvlm", "text_config": {"model_type": "llama", "vocab_size": 9}}))
+    assert (spec.embed, len(spec.layers)) == (truth.hidden_size, truth.num_hidden_layers)
+    assert spec.layers == describe(truth.to_dict() | {"model_type": "llama"}).layers

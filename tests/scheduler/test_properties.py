@@ -32,18 +32,18 @@ def add_features(rng, request, capacity):
         if start % 5 != 4:
             request.prompt[start : start + width] = [0] * width
             request.tiles.add(start=start, pixels=(pixels := bytes([rng.random() < 0.1])), digest=pixels)
-    if rng.random() < 0.15:
+    if capacity.embeds:
         request.max_tokens, request.pool_from = 1, rng.choice([0, len(request.prompt) - 1])
         request.sampling.ClearField("prompt_logprobs")
 
 
 def choose_features(rng, capacity):
     """Returns the kind of speculation."""
-    capacity.adapters[:] = "a", "bb"
+    capacity.adapters[:], capacity.embeds = ("a", "bb"), rng.random() < 0.15
     if rng.random() < 0.6:
         capacity.host_blocks.update({pool: rng.choice([1, 5, 100]) for pool in capacity.blocks})
     if "state" not in capacity.blocks and rng.random() < 0.6:
-        capacity.tile_tokens = rng.choice([2, 3, 9])
+        capacity.tile_tokens, capacity.tile_bytes = rng.choice([2, 3, 9]), 1
     if "state" not in capacity.blocks and rng.random() < 0.7:
         capacity.most_drafts = rng.choice([1, 3, 8])
     capacity.max_num_batched_tokens += capacity.tile_tokens + capacity.most_drafts

@@ -1,5 +1,6 @@
 """LoRA adapters, against what peft computes with them."""
 
+import contextlib
 import shutil
 
 import numpy as np
@@ -8,9 +9,13 @@ import pytest
 from safetensors.numpy import save_file
 
 from podserve.cluster import LLM
+from podserve.config.adapters import WEIGHTS
 from podserve.config.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
+from podserve.config.stages import whole_model
+from podserve.worker.adapters import read_changes
+from podserve.worker.models import build_model
 from support import FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import check
 from support.layouts import LAYOUTS, layout
@@ -73,7 +78,7 @@ def test_an_adapter_replaced_under_its_name_makes_other_weights(checkpoints, tmp
         return Checkpoint(Settings(model=str(checkpoints["deep"]), lora_modules=f"mine={folder}")).sample()
 
     samples = [sample(), sample()]
-    shutil.copy(FEATURES / "adapters/some/adapter_model.safetensors", folder)
+    (weights := folder / "adapter_model.safetensors").write_bytes(weights.read_bytes()[:-1] + b"x")
     samples.append(sample())
     configured(lora_alpha=1)(folder)
     assert samples[0] == samples[1] and len({*samples, sample()}) == 3
@@ -119,6 +124,17 @@ def test_an_adapter_that_cannot_be_applied_in_full_is_refused(checkpoints, small
     edit(folder := shutil.copytree(BOTH["all"], tmp_path / "adapter"))
     with pytest.raises(SetupError, match=f"The adapter mine: .*{said}"):
         LLM(checkpoints["deep"], lora_modules=[f"mine={folder}"], **small)
+
+
+@pytest.mark.parametrize(("value", "text_only"), [(0, False), (1, True), (1, False)])
+def test_an_adapter_may_name_an_image_encoder_that_it_does_not_change(tmp_path, value, text_only):
+    module = "base_model.model.model.vision_tower.vision_model.encoder.layers.0.self_attn.q_proj"
+    save_file({f"{module}.lora_{half}.weight": np.full((2, 2), value, "f4") for half in "AB"}, tmp_path / WEIGHTS)
+    shutil.copy(FEATURES / "adapters/all/adapter_config.json", tmp_path)
+    model, modules = str(FEATURES / "gemma3-images"), f"mine={tmp_path}"
+    checkpoint = Checkpoint(Settings(model=model, lora_modules=modules, language_model_only=text_only))
+    with pytest.raises(SetupError, match="image encoder") if value and not text_only else contextlib.nullcontext():
+        assert not read_changes(build_model(checkpoint.spec, whole_model(checkpoint.spec)), checkpoint.adapters)
 
 
 @pytest.mark.parametrize(("given", "said"), [(["path"], "NAME=PATH"), (["a=x", "a=y"], "same name")])

@@ -36,6 +36,7 @@ def test_an_evicted_prefix_comes_back_with_the_same_log_probabilities(checkpoint
         assert status(llm).prompt_tokens_computed - before == 2
 
 
-def test_more_than_the_machine_has_is_refused(checkpoints):
+@pytest.mark.parametrize("settings", [{"host_cache_gb": 2**19}, {"host_cache_gb": 1, "enable_prefix_caching": False}])
+def test_what_cannot_work_is_refused(checkpoints, settings):
     with pytest.raises(SetupError, match="--host-cache-gb"):
-        LLM(checkpoints["llama"], host_cache_gb=2**19)
+        LLM(checkpoints["llama"], **settings)

@@ -1,0 +1,86 @@
+"""The scheduler's rules for drafts and images. `test_properties.py` shows that they keep every answer right."""
+
+import random
+
+import pytest
+
+from podserve.config.limits import MAX_TILE_BYTES
+from podserve.config.options import Speculation
+from podserve.protos.engine_pb2 import Request
+from podserve.protos.worker_pb2 import Capacity, StepResult, Tile
+from podserve.scheduler.scheduler import Scheduler
+
+SIZES = {"max_num_seqs": 64, "max_num_batched_tokens": 512, "max_model_len": 1000, "block_size": 64}
+
+
+def capacity(**changes):
+    return Capacity(**SIZES | {"ranks": 1, "stages": 1, "blocks": {"full": 1000}} | changes)
+
+
+def run(prompts, token_at, most_drafts=128, **options):
+    """Each answer has 200 tokens. Returns the number of drafts in each step."""
+    scheduler = Scheduler(capacity(most_drafts=most_drafts), speculation=Speculation(method="ngram", **options))
+    for prompt in prompts:
+        scheduler.add(Request(prompt=prompt, max_tokens=200))
+    drafts = []
+    while step := scheduler.plan():
+        (rank,), result = step.ranks, StepResult(id=step.id)
+        sampled = list(rank.sampled)
+        positions = [rank.starts[it] + rank.counts[it] - sampled[row + 1 :].count(it) for row, it in enumerate(sampled)]
+        result.ranks.add(tokens=[token_at(rank.slots[it], at) for it, at in zip(sampled, positions, strict=True)])
+        scheduler.complete(result)
+        drafts.append(len(sampled) - len(set(sampled)))
+    return drafts
+
+
+def repeating(slot, position):
+    return position % 10
+
+
+def test_an_answer_that_copies_takes_few_steps():
+    assert len(run([range(10)], repeating)) < 60
+    assert len(run([range(10)], repeating, num_speculative_tokens=7)) < 35
+
+
+def test_wrong_drafts_become_rare():
+    def noise(slot, position):
+        return random.Random(position).randrange(30)
+
+    drafts = run([range(30)], noise, prompt_lookup_min=1)
+    assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
+
+
+@pytest.mark.parametrize("limit", [{"most_drafts": 7}, {"disable_by_batch_size": 8}])
+def test_a_large_batch_gets_no_drafts(limit):
+    assert any(run([range(10)] * 7, repeating, **limit))
+    assert not any(run([range(10)] * 8, repeating, **limit))
+
+
+def test_one_that_copies_does_not_hold_up_a_crowd():
+    drafts = run([range(10)] * 40, lambda slot, position: position if slot else position % 10)
+    assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
+
+
+def test_the_pixels_of_all_ranks_fit_one_message():
+    each = MAX_TILE_BYTES // 8
+    scheduler = Scheduler(capacity(ranks=4, tile_tokens=4, tile_bytes=each))
+    for salt in "abcd":
+        tiles = [Tile(start=start) for start in range(0, 40, 4)]
+        scheduler.add(Request(prompt=[1] * 41, max_tokens=1, tiles=tiles, cache_salt=salt))
+    counts = [sum(len(rank.tiles) for rank in step.ranks) for step in iter(scheduler.plan, None)]
+    assert sum(counts) == 40 and max(counts) == 8
+
+
+@pytest.mark.parametrize(
+    ("engine", "fields", "said"),
+    [
+        ({}, {"adapter": "mine"}, "no adapter mine"),
+        ({}, {"pool_from": 0}, "no embeddings"),
+        ({"embeds": True}, {}, "only embeddings"),
+        ({}, {"tiles": [Tile()]}, "no images"),
+        ({"tile_tokens": 2, "tile_bytes": 4}, {"tiles": [Tile(pixels=b"ab")]}, "size and type"),
+        ({"tile_tokens": 3}, {"tiles": [Tile()]}, "end with an image"),
+    ],
+)
+def test_a_request_that_was_made_for_another_kind_of_engine_is_refused(engine, fields, said):
+    assert said in Scheduler(capacity(**engine)).objection(Request(prompt=[1, 2, 3], max_tokens=1, **fields))

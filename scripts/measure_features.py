@@ -1,4 +1,4 @@
-"""What n-gram speculation and the host cache gain for one user. Engines with and without each take turns."""
+"""What n-gram speculation and the host cache gain. Engines with and without each take turns."""
 
 import argparse
 import random
@@ -23,27 +23,32 @@ CODE = textwrap.dedent('''\
         tax = round(total * tax_rate, 2)
         return {"total": total, "tax": tax, "largest": largest}
 ''')
-WORKLOADS = {
-    "copy and edit": [f"Rename the function to `report`, and write out the whole code.\n\n```python\n{CODE}```"],
-    "chat": [
-        "Why is the sky blue?",
-        "Give me some advice for my first job interview.",
-        "Write a short story about a lighthouse keeper.",
-    ],
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Give me some advice for my first job interview.",
+    "Write a short story about a lighthouse keeper.",
+    "How do vaccines work?",
+    "Plan a weekend in Rome.",
+    "What should I cook tonight?",
+]
+WORKLOADS = {  # batches, which run one after another
+    "copy and edit": [[f"Rename the function to `report`, and write out the whole code.\n\n```python\n{CODE}```"]],
+    "chat": [[question] for question in QUESTIONS[:3]],
+    "chat, six at once": [QUESTIONS],
 }
 
 
-def answer(llm: LLM, prompts: list[str], salt: str) -> tuple[float, list[list[int]]]:
-    """The seconds for all, one after another, and their tokens."""
+def answer(llm: LLM, batches: list[list[str]], salt: str) -> tuple[float, list[list[int]]]:
+    """The seconds for all, and their tokens."""
     params, began = SamplingParams(temperature=0, max_tokens=128, cache_salt=salt), time.perf_counter()
-    results = [llm.chat([{"role": "user", "content": prompt}], params)[0] for prompt in prompts]
-    return time.perf_counter() - began, [result.outputs[0].token_ids for result in results]
+    results = [llm.chat([[{"role": "user", "content": prompt}] for prompt in batch], params) for batch in batches]
+    return time.perf_counter() - began, [result.outputs[0].token_ids for batch in results for result in batch]
 
 
 def measure_speculation(model: str, rounds: int) -> None:
     with LLM(model) as plain, LLM(model, speculative_config={"method": "ngram"}) as drafting:
-        for name, prompts in WORKLOADS.items():
-            pairs = [[answer(llm, prompts, str(turn)) for llm in (plain, drafting)] for turn in range(rounds)]
+        for name, batches in WORKLOADS.items():
+            pairs = [[answer(llm, batches, str(turn)) for llm in (plain, drafting)] for turn in range(rounds)]
             ratios = sorted(without / with_drafts for (without, _), (with_drafts, _) in pairs)
             count, same = sum(map(len, pairs[0][0][1])), all(one[1] == other[1] for one, other in pairs)
             rates = [count / statistics.median(seconds for seconds, _ in each) for each in zip(*pairs, strict=True)]
@@ -72,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("feature", choices=["speculation", "host-cache"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     measure = measure_speculation if arguments.feature == "speculation" else measure_host_cache
     measure(arguments.model, arguments.rounds)

@@ -20,7 +20,7 @@ def layout(tensor=1, data=1, stages=1, hosts=1):
 
 # For the features that must work in any.
 LAYOUTS = [
-    pytest.param(layout(), id="one device"),
+    pytest.param(layout(), id="one device", marks=pytest.mark.full),
     pytest.param(layout(tensor=2, stages=2), id="TP 2, PP 2"),
     pytest.param(layout(tensor=2), id="TP 2", marks=pytest.mark.full),
     pytest.param(layout(stages=2), id="PP 2", marks=pytest.mark.full),

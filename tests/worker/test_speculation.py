@@ -8,7 +8,7 @@ from podserve.cluster import LLM, SamplingParams
 from podserve.config.errors import SetupError
 from support import TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import check, check_preempted, status
-from support.layouts import LAYOUTS
+from support.layouts import LAYOUTS, layout
 from support.servers import ThreadServer
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
@@ -52,7 +52,7 @@ def draft(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("chosen", LAYOUTS)
+@pytest.mark.parametrize("chosen", [pytest.param(layout(), id="one device"), *LAYOUTS[1:]])  # One stage overlaps.
 def test_greedy_and_seeded_answers_are_the_same(checkpoints, small, baseline, draft, method, chosen):
     config = NGRAM if method == "ngram" else draft
     with LLM(checkpoints["llama"], speculative_config=config, **small | ROOMY, **chosen) as llm:

@@ -11,7 +11,7 @@ from ..config.checkpoint import Checkpoint, check_space
 from ..config.errors import SetupError
 from ..config.settings import Settings
 from . import loopback
-from .server import Server, check_port
+from .server import Server, check_port, claim_port
 
 QUIET_AND_LEAN = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.
@@ -27,7 +27,6 @@ QUIET_AND_LEAN = {
     # All our code is asynchronous, so a second thread and loop in each replica would only cost time.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Two servers on one port would split its requests in silence.
     # On a busy machine, Serve would give up a proxy that is only slow.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
@@ -42,7 +41,7 @@ class EmbeddedServer(Server):
     def __init__(self, settings: Settings) -> None:
         if settings.tpu:
             raise SetupError("--tpu chooses among a cluster's slices, so it needs --address. On one TPU host, omit it.")
-        check_port(settings.host, settings.port)
+        self._claim = claim_port(settings.host, settings.port)
         super().__init__(settings)
         self.address = "::1" if settings.host == "::" else "127.0.0.1"
         self._others = set(psutil.Process().children(recursive=True))
@@ -86,6 +85,7 @@ class EmbeddedServer(Server):
             _signal_all(fresh, signal.SIGSTOP)
         _signal_all(ours, signal.SIGKILL)
         psutil.wait_procs(list(ours), timeout=5)
+        self._claim.close()
 
 
 def _signal_all(processes: set[psutil.Process], number: signal.Signals) -> None:

@@ -17,6 +17,8 @@ import pytest
 
 from podserve.cli.main import run
 from podserve.cli.serve import exposure
+from podserve.cluster.server import claim_port
+from podserve.config.errors import SetupError
 from podserve.protos.worker_pb2 import Offers
 from podserve.protos.worker_pb2_grpc import WorkerStub
 from support import DATA, PODSERVE, SMOLLM2, TOLERANCE, copy_checkpoint, eventually, expected, free_port, read_lines
@@ -188,6 +190,13 @@ def test_sigterm_lets_open_answers_end_and_leaves_no_process_behind(server):
             server.complete()
     assert server.process.wait(60) == 0
     assert server.processes() == []
+    claim_port("127.0.0.1", server.port).close()  # A restart need not wait for the closed connections to time out.
+
+
+def test_a_server_that_does_not_listen_yet_already_holds_its_port():
+    with claim_port("127.0.0.1", port := free_port()), pytest.raises(SetupError, match="already in use"):
+        claim_port("127.0.0.1", port)
+    claim_port("127.0.0.1", port).close()
 
 
 def test_ctrl_c_while_starting_leaves_no_process_behind(checkpoints, small, tmp_path):

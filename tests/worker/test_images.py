@@ -72,7 +72,7 @@ def test_smolvlm_describes_a_picture(small):
     picture, file = Image.new("RGB", (512, 128), "white"), io.BytesIO()
     ImageDraw.Draw(picture).ellipse((206, 14, 306, 114), "red")
     picture.save(file, "PNG")
-    question = {"type": "text", "text": "What shape is this, and what colour is it?"}
+    question = {"type": "text", "text": "Describe it."}
     content = [{"type": "image_url", "image_url": {"url": inline(file.getvalue())}}, question]
     with ThreadServer(SMOLVLM, max_num_seqs=1, compile_cache_dir=small["compile_cache_dir"]) as server:
         reply = server.chat([{"role": "user", "content": content}], temperature=0, max_tokens=30)

@@ -12,6 +12,7 @@ from podserve.config.settings import parse_settings
 from podserve.config.sizing import GIB, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
 from podserve.worker.models import build_model
+from podserve.worker.models.siglip import Siglip
 from podserve.worker.parameters import list_parameters
 from podserve.worker.sharding import Grid, piece_bytes
 from support import CHECKPOINTS, DATA, ROOT
@@ -121,6 +122,8 @@ def test_weight_bytes_are_those_of_the_parameters_that_a_worker_builds(name):
         spec = describe(config | changes)
         for stage in split_layers(spec, stages):
             parameters = set(list_parameters(build_model(spec, stage)))
+            if spec.vision and stage.first:
+                parameters |= set(list_parameters(Siglip(spec.vision)))
             for grid in grids:
                 held = sum(piece_bytes(parameter.type(grid, jnp.bfloat16)) for parameter in parameters)
                 assert weight_bytes(spec, stage, grid.split, "bfloat16") == held

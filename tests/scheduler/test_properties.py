@@ -158,7 +158,7 @@ def simulate(seed, mix, features):
     ("mix", "seeds"),
     [
         ("full", range(150)),
-        *((mix, range(100 * place, 100 * place + 20)) for place, mix in enumerate(MIXES[1:])),
+        *((mix, range(100 * place, 100 * place + 40)) for place, mix in enumerate(MIXES[1:])),
         pytest.param("full", range(150, 2000), marks=pytest.mark.full),
         *(pytest.param(mix, range(1000, 1500), marks=pytest.mark.full) for mix in MIXES[1:]),
     ],

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from podserve.cluster.processes import local_workers
+from podserve.config import pools
 from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, RecurrentSpec
 from podserve.config.settings import Settings
 from podserve.kernels.ragged import Geometry
@@ -22,7 +23,7 @@ from podserve.protos.bulk import Connection, RefusedError
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint, bind
 from podserve.protos.worker_pb2 import BlockGrants, Leases, RankStep, Sampling, Step
-from podserve.worker import blocks, lending, pools, pulling
+from podserve.worker import blocks, lending, pulling
 from podserve.worker.sharding import piece_shape
 from support import ROOT
 from support.transfers import Stage, make_pull

@@ -160,6 +160,7 @@ class Dispatcher:
                 if ticket.link is link:
                     ticket.strikes, ticket.moves = ticket.strikes + link.status.crashed, ticket.moves + 1
                     self.resumed += 1
+                    link.cancel([ticket.request.id])  # Its submission may still arrive, after a restart.
                     self._place(ticket)
         if link.status.state in ("ready", "failed"):
             for ticket in list(self._stranded):

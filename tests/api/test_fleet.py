@@ -261,10 +261,31 @@ def test_a_submission_that_arrives_after_a_restart_gives_way_to_its_successor(fl
         answer = thread.submit(check, server, prompt(0, 5), 20)
         eventually(lambda: held)
         member.pipeline.fault = HostLostError("A host was lost.")
-        eventually(lambda: len(held) == 2)
+        eventually(lambda: sum(message.HasField("submit") for message in held) == 2)
         server.call(release())
         answer.result()
     assert counts(server, "failures") == [1]
+
+
+def test_a_submission_that_arrives_after_its_request_has_moved_away_holds_nothing(fleet):
+    server, held = fleet(prefill_engines=1), []
+    link, member = server.dispatcher.fleet.ready(prefill=True)[0], server.members[1]
+    send, link.send = link.send, held.append
+
+    async def release():
+        link.send = send
+        for message in held:
+            send(message)
+        await link.fresh_status()
+
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(check, server, prompt(0, 42))
+        eventually(lambda: held)
+        member.pipeline.fault = HostLostError("A host was lost.")
+        eventually(lambda: server.dispatcher.resumed and server.all_ready())
+        server.call(release()).result()
+        answer.result()
+    eventually(server.idle)
 
 
 def test_a_step_that_never_ends_is_a_fault(fleet, monkeypatch):

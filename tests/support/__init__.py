@@ -55,7 +55,7 @@ def load_tensors(path):
     """safetensors' own reader for NumPy lacks FP8."""
     types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "BF16": ml_dtypes.bfloat16, "F32": "f4", "I8": "i1", "U8": "u1"}
     types |= {"I32": "i4", "I64": "i8"}
-    tensors = safetensors.deserialize(path.read_bytes())
+    tensors = sorted(safetensors.deserialize(path.read_bytes()))  # They come in another order in every process.
     return {name: np.frombuffer(it["data"], types[it["dtype"]]).reshape(it["shape"]) for name, it in tensors}
 
 

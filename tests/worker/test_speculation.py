@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from podserve.cluster import LLM, SamplingParams
 from podserve.config.errors import SetupError
 from support import TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
-from support.checks import check, check_preempted, status
+from support.checks import check, status
 from support.layouts import LAYOUTS, layout
 from support.servers import ThreadServer
 
@@ -34,34 +34,43 @@ def answers(llm, together):
     return [it.token_ids for it in outputs], [score.logprob for it in outputs for score in it.logprobs]
 
 
+def long_answers(llm, copies):
+    """Two of them outgrow a rank's cache, however many drafts are right."""
+    options = {"temperature": 0, "max_tokens": 100, "ignore_eos": True}
+    salted = [SamplingParams(**options, cache_salt=f"copy {index}") for index in range(copies)]
+    return [it.outputs[0].token_ids for it in llm.generate([expected("llama")[1]["prompt"]] * copies, salted)]
+
+
 @pytest.fixture(scope="module")
-def baseline(checkpoints, small):
+def without_drafts(checkpoints, small):
     with LLM(checkpoints["llama"], **small) as llm:
         tokens, scores = answers(llm, together=True)
-    return tokens, pytest.approx(scores, abs=TOLERANCE)
+        return (tokens, pytest.approx(scores, abs=TOLERANCE)), long_answers(llm, 1)
 
 
 @pytest.fixture(scope="module")
 def draft(tmp_path_factory):
     """The model with noise in its weights, so that it is often right."""
     folder, rng = copy_checkpoint("llama", tmp_path_factory.mktemp("draft")), np.random.default_rng(0)
-    for path in folder.glob("*.safetensors"):
-        noisy = {name: it.astype("f4") * rng.normal(1, 0.05, it.shape) for name, it in load_tensors(path).items()}
+    for path in sorted(folder.glob("*.safetensors")):
+        noisy = {name: it.astype("f4") * rng.normal(1, 0.02, it.shape) for name, it in load_tensors(path).items()}
         save_file({name: it.astype("f4") for name, it in noisy.items()}, path)
     return {"method": "draft_model", "model": str(folder)}
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 @pytest.mark.parametrize("chosen", [pytest.param(layout(), id="one device"), *LAYOUTS[1:]])  # One stage overlaps.
-def test_greedy_and_seeded_answers_are_the_same(checkpoints, small, baseline, draft, method, chosen):
-    config = NGRAM if method == "ngram" else draft
+def test_greedy_and_seeded_answers_are_the_same(checkpoints, small, without_drafts, draft, method, chosen):
+    config, (baseline, long) = NGRAM if method == "ngram" else draft, without_drafts
     with LLM(checkpoints["llama"], speculative_config=config, **small | ROOMY, **chosen) as llm:
         assert answers(llm, together=False) == baseline
         counts = status(llm)
         assert counts.draft_tokens > counts.accepted_draft_tokens > (10 if method == "ngram" else 80)
         assert answers(llm, together=True) == baseline
         check(llm, expected("llama"), prompt_logprobs=0)
-        check_preempted(llm, expected("llama")[2], copies=4 * chosen["data_parallel_size"])
+        before, copies = status(llm).preemptions, 4 * chosen["data_parallel_size"]
+        assert long_answers(llm, copies) == long * copies
+        assert status(llm).preemptions > before and not any(rank.blocks_in_use for rank in status(llm).ranks)
 
 
 @pytest.mark.full

@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 FOLDERS := api bench cli cluster config kernels protos scheduler worker
 
-.PHONY: serve test test-all lint protos constraints
+.PHONY: serve test test-all lint protos docs constraints
 
 serve: $(VENV)/installed-$(EXTRAS)
 	@exec $(BIN)/podserve serve $(MODEL) $(ARGS)
@@ -26,11 +26,15 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python scripts/generate_settings_page.py --check
 	mkdir -p $(VENV)/mypy && ln -sfn "$(CURDIR)" $(VENV)/mypy/podserve
 	cd $(VENV)/mypy && ../bin/mypy --config-file podserve/pyproject.toml $(FOLDERS:%=-p podserve.%)
 
 protos: $(VENV)/installed-dev
 	$(BIN)/python scripts/generate_protos.py
+
+docs: $(VENV)/installed-dev
+	$(BIN)/python scripts/generate_settings_page.py
 
 # Pins what is installed. Upgrade a package with pip first.
 constraints:

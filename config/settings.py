@@ -51,7 +51,7 @@ class Settings(BaseModel):
     api_key: SecretStr | None = Field(
         None,
         exclude=True,
-        description=f"Demand it on all routes but /health and /. Default: ${API_KEY_VARIABLE}.",
+        description=f"The key that all routes but /health and / demand. Default: ${API_KEY_VARIABLE}.",
     )
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")
@@ -67,7 +67,7 @@ class Settings(BaseModel):
         "folder with a generation_config.json.",
     )
     load_format: Literal["auto", "safetensors", "dummy"] = Field(
-        "auto", description="dummy makes random weights and reads none."
+        "auto", description="Where weights come from. dummy makes random ones and reads none."
     )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16."
@@ -86,13 +86,17 @@ class Settings(BaseModel):
         (), description="The hosts from which images may be fetched. Default: none."
     )
     runner: Literal["auto", "generate", "pooling"] = Field(
-        "auto", description="pooling serves embeddings. auto does so if the checkpoint has a modules.json."
+        "auto", description="pooling serves embeddings, not text. auto does so if the checkpoint has a modules.json."
     )
     pooler_config: PoolerConfig | None = Field(
-        None, description='Such as {"pooling_type": "MEAN", "normalize": true}. Default: as the checkpoint has it.'
+        None,
+        description='How embeddings are made, such as {"pooling_type": "MEAN", "normalize": true}. '
+        "Default: as the checkpoint has it.",
     )
     speculative_config: Speculation | None = Field(
-        None, description='{"method": "ngram"}, or {"method": "draft_model", "model": MODEL}. Default: no speculation.'
+        None,
+        description='Speculative decoding: {"method": "ngram"}, or {"method": "draft_model", "model": MODEL}. '
+        "Default: none.",
     )
     seed: int | None = Field(
         None, ge=0, le=2**31 - 1, description="Seeds dummy weights, and the seeds of requests that bring none."
@@ -141,16 +145,16 @@ class Settings(BaseModel):
     hosts_per_stage: Width | None = Field(
         None, description="Hosts that share a stage's devices. Default: 1, or what --tpu calls for."
     )
-    engines: Width = Field(1, description="Engines that answer, each with its own workers in the layout above.")
+    engines: Width = Field(1, description="Engines that answer, each with its own scheduler and workers.")
     max_engines: Width | None = Field(
         None, description="Under load, add engines up to this number. Default: always --engines."
     )
-    prefill_engines: int = Field(0, ge=0, le=4096, description="Further engines, which compute long prompts for those.")
+    prefill_engines: int = Field(0, ge=0, le=4096, description="Further engines, which only compute long prompts.")
     prefill_tensor_parallel_size: Width | None = Field(
-        None, description="That of a prefill engine. Default: --tensor-parallel-size."
+        None, description="Shards of a prefill engine. Default: --tensor-parallel-size."
     )
     prefill_pipeline_parallel_size: Width | None = Field(
-        None, description="That of a prefill engine. Default: --pipeline-parallel-size."
+        None, description="Stages of a prefill engine. Default: --pipeline-parallel-size."
     )
     drain_seconds: float = Field(
         30, ge=0, le=86400, description="How long open requests may go on in an engine or a server that is to stop."

@@ -1,4 +1,4 @@
-"""What the name of a TPU slice says about it. docs/planning.md gives the sources of the figures."""
+"""What the name of a TPU slice says about it. docs/parallelism.md gives the sources of the figures."""
 
 import math
 import re

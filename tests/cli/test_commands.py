@@ -6,10 +6,9 @@ import pytest
 import transformers
 
 from podserve.cli.main import run
-from podserve.cli.options import Parser, add_settings, describe, read_settings
+from podserve.cli.options import Parser, add_settings, read_settings
 from podserve.cluster import LLM, SamplingParams
-from podserve.config.settings import INERT, Settings, flag
-from support import ROOT, as_flags, expected, read_lines
+from support import as_flags, expected, read_lines
 
 
 def settings_from(*words):
@@ -110,13 +109,6 @@ def test_bench_step_prints_its_share_of_the_roofline(checkpoints, small, capsys)
     header, *_, row = capsys.readouterr().out.splitlines()
     assert "GB/s" in header and "TFLOP/s" in header
     assert row.split()[:3] == ["1", "20", "4"] and row.strip().endswith("%")
-
-
-def test_the_manual_lists_every_setting_as_the_code_describes_it():
-    manual = (ROOT / "docs" / "settings.md").read_text()
-    rows = [f"| `{flag(name)}` | {describe(name)} |" for name in Settings.model_fields if name != "model"]
-    assert "\n".join(rows) in manual
-    assert all(f"`{flag(name)}`" in manual for name in INERT)
 
 
 def test_a_key_loses_the_newline_of_its_file(monkeypatch):

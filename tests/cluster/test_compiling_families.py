@@ -1,4 +1,4 @@
-"""Published shapes under the real TPU compiler, with a few of their layers. `docs/planning.md` has the whole models."""
+"""Published shapes under the real TPU compiler, with a few of their layers. `docs/testing.md` has the whole models."""
 
 import importlib.util
 import json

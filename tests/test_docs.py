@@ -1,0 +1,67 @@
+"""The manual holds together, and follows the code."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from podserve.config.settings import INERT, Settings, flag
+from support import ROOT
+
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+FOLDERS = "api|bench|cli|cluster|config|deploy|docs|kernels|protos|scheduler|scripts|tests|worker"
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """As GitHub makes them, numbering a heading that comes again."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    names = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{name}-{count}" if count else name for name in names for count in range(names.count(name))}
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    for target in re.findall(r"\]\((?!\w+:)([^)]*)\)", prose(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@each_page
+def test_every_link_and_anchor_resolves(page):
+    broken = [
+        f"{path.name}#{anchor}"
+        for path, anchor in links(page)
+        if not path.exists() or (anchor and anchor not in anchors(path))
+    ]
+    assert not broken
+
+
+@each_page
+def test_every_file_that_a_page_names_exists(page):
+    paths = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\.(?:py|md|sh|yaml|json|proto)\b", page.read_text())
+    assert not [path for path in paths if not (ROOT / path).exists()]
+
+
+def test_every_page_that_the_source_names_exists():
+    sources = [path for folder in FOLDERS.split("|") for path in (ROOT / folder).rglob("*.*")]
+    texts = (path.read_text() for path in sources if path.suffix in (".py", ".yaml", ".sh"))
+    named = {name for text in texts for name in re.findall(r"\bdocs/([\w-]+\.md)", text)}
+    assert named <= {page.name for page in PAGES}
+
+
+def test_the_readme_leads_to_every_page():
+    assert {README, *(path for path, _ in links(README))} >= set(PAGES)
+
+
+def test_the_manual_lists_every_setting_as_the_code_describes_it():
+    subprocess.run([sys.executable, ROOT / "scripts" / "generate_settings_page.py", "--check"], check=True)
+    manual = (ROOT / "docs" / "settings.md").read_text()
+    assert all(f"| `{flag(name)}` |" in manual for name in (*Settings.model_fields, *INERT) if name != "model")

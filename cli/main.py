@@ -14,13 +14,17 @@ from .options import Parser
 from .progress import console
 
 
-def run(words: list[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(prog="podserve", description="Serve large language models through the OpenAI API.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (serve, generate, chat, status, plan, bench, profile):
         module.register(commands)
+    return parser
+
+
+def run(words: list[str]) -> int:
     try:
-        arguments = parser.parse_args(words)
+        arguments = make_parser().parse_args(words)
         return arguments.run(arguments)
     except (SetupError, RequestError) as error:
         console.print(f"podserve: {error}", style="red")

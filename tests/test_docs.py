@@ -1,11 +1,13 @@
 """The manual holds together, and follows the code."""
 
 import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
+from podserve.cli.main import make_parser
 from podserve.config.settings import INERT, Settings, flag
 from support import ROOT
 
@@ -32,6 +34,20 @@ def links(page):
     for target in re.findall(r"\]\((?!\w+:)([^)]*)\)", prose(page)):
         path, _, anchor = target.partition("#")
         yield (page.parent / path).resolve() if path else page, anchor
+
+
+def commands(page):
+    """The words after `podserve` in each line of shell, but for a synopsis with [optional parts]."""
+    blocks = "".join(re.findall(r"^ *```.*?^ *```", page.read_text(), flags=re.DOTALL | re.MULTILINE))
+    for line in re.findall(r"^(?:\$ )?podserve (.*)", blocks.replace("\\\n", ""), re.MULTILINE):
+        if " [" not in line:
+            yield shlex.split(re.split(r" [&|>]", line)[0], comments=True)
+
+
+@each_page
+def test_every_command_is_one_that_podserve_takes(page):
+    for words in commands(page):
+        make_parser().parse_args(words)
 
 
 @each_page

@@ -100,7 +100,7 @@ def _on_a_head_node() -> dict[str, Any]:
 def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
     if role == "prefill":
         return {"name": "Prefill", "num_replicas": settings.prefill_engines}
-    if (settings.max_engines or settings.engines) == settings.engines:
+    if settings.most_engines == settings.engines:
         return {"name": "Engine", "num_replicas": settings.engines}
     bounds = {"min_replicas": settings.engines, "max_replicas": settings.max_engines}
     return {"name": "Engine", "autoscaling_config": AUTOSCALING | bounds}

@@ -9,15 +9,17 @@ import psutil
 
 from ..config.checkpoint import Checkpoint, check_space
 from ..config.errors import SetupError
+from ..config.layout import choose_layout
 from ..config.settings import Settings
 from . import loopback
 from .server import Server, check_port, claim_port
 
 QUIET_AND_LEAN = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.
-    # Idle workers and bookkeeping that nothing here reads. On two cores they slow the model by a tenth.
-    "RAY_enable_worker_prestart": "0",
+    # Processes start ahead with the node, and not within `ray.init`, which would wait for them.
+    "RAY_enable_worker_prestart": "1",
     "RAY_prestart_worker_first_driver": "0",
+    # Bookkeeping that nothing here reads. On two cores it slows the model.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
@@ -33,6 +35,7 @@ QUIET_AND_LEAN = {
     "GRPC_VERBOSITY": "ERROR",
 }
 OBJECT_STORE_BYTES = 256 * 2**20
+SERVE_PROCESSES = 3  # the controller, the proxy and the Api
 
 
 class EmbeddedServer(Server):
@@ -61,19 +64,18 @@ class EmbeddedServer(Server):
             os.environ.setdefault(name, value)
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would otherwise keep one in the home folder.
         loopback.confine_ray()
+        # Each of our processes is asked for by the one before it. Ray starts one ahead for each CPU that it is told
+        # of, so they load side by side and none is left idle. Nothing else depends on that number.
         self.init_ray(
             address="local",
             include_dashboard=False,
+            num_cpus=self._count_processes(),
             object_store_memory=OBJECT_STORE_BYTES,
-            runtime_env={"worker_process_setup_hook": loopback.WORKER_HOOK},
         )
         check_port(self.settings.host, self.settings.port)  # Again: the download may have taken long.
         import ray
 
-        if (
-            "TPU" in ray.cluster_resources()
-            and (self.settings.max_engines or self.settings.engines) + self.settings.prefill_engines > 1
-        ):
+        if "TPU" in ray.cluster_resources() and self.settings.most_engines + self.settings.prefill_engines > 1:
             raise SetupError("A TPU host runs one engine. Use --data-parallel-size here, or --address for a cluster.")
 
     def release(self) -> None:
@@ -86,6 +88,12 @@ class EmbeddedServer(Server):
         _signal_all(ours, signal.SIGKILL)
         psutil.wait_procs(list(ours), timeout=5)
         self._claim.close()
+
+    def _count_processes(self) -> int:
+        return SERVE_PROCESSES + sum(
+            (own.prefill_engines if role == "prefill" else own.engines) * (1 + choose_layout(own).workers)
+            for role, own in self.roles.items()
+        )
 
 
 def _signal_all(processes: set[psutil.Process], number: signal.Signals) -> None:

@@ -32,7 +32,5 @@ def fleet_for(settings: Settings, spot: bool) -> Fleet:
         raise SetupError("Launch files need a type of slice, such as --tpu v6e-16.")
     hosts = layout.hosts if layout.hosts > 1 else layout.tpu.hosts
     fixed = sum(settings.prefill_engines * each.slices for each in prefill)
-    counts = (
-        fixed + engines * layout.slices for engines in (settings.engines, settings.max_engines or settings.engines)
-    )
-    return Fleet(layout.tpu, next(counts), next(counts), hosts, spot)
+    slices, most_slices = (fixed + engines * layout.slices for engines in (settings.engines, settings.most_engines))
+    return Fleet(layout.tpu, slices, most_slices, hosts, spot)

@@ -40,7 +40,7 @@ class Layout:
 def engine_roles(settings: Settings) -> dict[str, Settings]:
     """The settings of each kind of engine that there is to be."""
     shards, stages = settings.prefill_tensor_parallel_size, settings.prefill_pipeline_parallel_size
-    if (settings.max_engines or settings.engines) < settings.engines:
+    if settings.most_engines < settings.engines:
         raise SetupError(f"--max-engines {settings.max_engines} is less than --engines {settings.engines}.")
     layout = choose_layout(settings)
     if not settings.prefill_engines:

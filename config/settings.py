@@ -174,6 +174,10 @@ class Settings(BaseModel):
         return self.served_model_name or self.model
 
     @property
+    def most_engines(self) -> int:
+        return self.max_engines or self.engines
+
+    @property
     def adapters(self) -> dict[str, str]:
         return dict(entry.partition("=")[::2] for entry in self.lora_modules)
 

@@ -121,6 +121,11 @@ def test_every_socket_is_on_loopback(server):
     assert not any("dashboard.py" in " ".join(process.cmdline()) for process in server.processes())
 
 
+def test_no_process_is_left_without_a_job(server):
+    commands = [" ".join(process.cmdline()) for process in server.processes()]
+    assert [command for command in commands if "ray::IDLE" in command or "monitor.py" in command] == []
+
+
 def test_only_the_worker_has_loaded_jax(server):
     with_jax = {p.pid for p in server.processes() if "jaxlib" in Path(f"/proc/{p.pid}/maps").read_text()}
     assert with_jax == {server.engine()["workers"][0]["pid"]}

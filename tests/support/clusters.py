@@ -22,7 +22,7 @@ from support import ROOT
 class Cluster:
     def __init__(self, on_loopback=True):
         self.folder = Path(tempfile.mkdtemp(prefix="ray-"))  # short, for the names of Ray's sockets
-        self.environment = os.environ | QUIET_AND_LEAN | loopback.ENVIRONMENT
+        self.environment = os.environ | QUIET_AND_LEAN | loopback.ENVIRONMENT | {"RAY_enable_worker_prestart": "0"}
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "JAX_PLATFORMS": "cpu"}
         self.environment |= {"HF_HUB_OFFLINE": "0", "HF_HOME": str(self.folder / "hub"), "no_proxy": "*"}
         self.environment |= {"NOTES": str(self.folder), "PYTHONPATH": str(ROOT / "tests")}

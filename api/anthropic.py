@@ -9,12 +9,12 @@ from typing import Any
 
 import pydantic_core
 
-from ..protos.capacity import longest_sequence
 from .anthropic_requests import CountRequest, MessagesRequest
+from .bodies import Json
 from .delivery import Delivery, data_event
 from .errors import RequestError
 from .frontend import Frontend
-from .replies import ChatReply, Json
+from .replies import ChatReply
 from .requests import check_model, open_chat
 from .schemas import ChatRequest
 from .tokenizing import encode
@@ -45,9 +45,8 @@ async def open_message(frontend: Frontend, body: Any) -> "MessageDelivery":
     # Here `max_tokens` may be more than fits, and the answer then ends with the context.
     chat = await asyncio.to_thread(request.chat) | {"max_tokens": 1}
     reply = await open_chat(frontend, chat, request.thinking.budget_tokens)
-    capacity, asked = frontend.dispatcher.fleet.capacity, reply.generation.choices[0].request
-    assert capacity
-    room = min(capacity.max_model_len, longest_sequence(capacity)) - len(asked.prompt)
+    asked = reply.generation.choices[0].request
+    room = frontend.room_after(asked.prompt)
     asked.max_tokens = min(request.max_tokens, room)
     return MessageDelivery(reply, request.model or frontend.name, fills_context=room < request.max_tokens)
 

@@ -7,10 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from ..config.limits import MAX_MESSAGES
-from .bodies import Body
+from .bodies import Body, Json, Part, Setting
 from .errors import RequestError
-from .replies import Json
-from .schemas import ImageSource, Part, Setting
+from .schemas import ImageSource
 
 # Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
 # defeat the prefix cache.

@@ -10,13 +10,13 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from .anthropic import MessageDelivery, count_tokens, open_message
+from .bodies import Json
 from .delivery import Delivery
 from .embeddings import open_embeddings
 from .errors import RequestError, from_exception
 from .frontend import Frontend
 from .guards import check_key, read_json
 from .operations import add_operations
-from .replies import Json
 from .requests import check_model, open_chat, open_completion
 from .tokenizing import detokenize, tokenize
 

@@ -10,9 +10,10 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from .bodies import Json
 from .errors import RequestError, from_exception
 from .generation import Generation
-from .replies import Json, Reply
+from .replies import Reply
 
 # Serve's proxy spends about half a millisecond on a chunk, and gives no back-pressure.
 CHUNKS_PER_SECOND = 2000

@@ -3,14 +3,14 @@
 import codecs
 from collections.abc import Collection, Sequence
 
-from .tokenizer import Tokenizer
+from .vocabulary import Vocabulary
 
 
 class Detokenizer:
     """Holds back the bytes of an unfinished character."""
 
     def __init__(
-        self, tokenizer: Tokenizer, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
+        self, tokenizer: Vocabulary, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
     ) -> None:
         self._kept = kept
         self._bytes = tokenizer.token_bytes

@@ -9,12 +9,11 @@ import numpy as np
 from pydantic import BeforeValidator, Field
 from starlette.responses import Response
 
-from .bodies import Body
+from .bodies import Body, Json
 from .delivery import WholeDelivery
 from .errors import RequestError
 from .frontend import Frontend
 from .generation import Generation
-from .replies import Json
 from .requests import check_model
 from .schemas import listed_prompts
 

@@ -1,53 +1,23 @@
-"""Turns prompts and settings into the engine's requests. HTTP and `LLM` both come through here.
-
-JAX clamps an index that is out of range without a word, so every token id is checked here.
-"""
+"""Turns prompts and settings into the engine's requests. HTTP and `LLM` both come through here."""
 
 import functools
-import random
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
+from collections.abc import Collection, Sequence, Sized
 
 from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS, MAX_STOP_TOKENS
+from ..config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS
 from ..config.settings import Settings
-from ..config.sources import read_json
 from ..protos.capacity import longest_sequence
 from ..protos.engine_pb2 import Request
-from ..protos.worker_pb2 import Sampling
 from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher
-from .errors import RequestError, from_validation
+from .errors import RequestError
 from .generation import Choice, Generation
 from .grammars import Grammars
 from .images.prompts import Images
 from .params import SamplingParams
+from .sampling import SamplingDefaults
 from .schemas import Prompt
 from .tokenizer import Tokenizer
-from .tools.formats import HARMONY
-
-NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-GREEDY_BELOW = 1e-5
-
-
-def _defaults(settings: Settings, checkpoint: Checkpoint) -> SamplingParams:
-    match settings.generation_config:
-        case "auto":
-            config = checkpoint.generation_config()
-        case "vllm":
-            config = {}
-        case folder:
-            config = read_json(Path(folder).expanduser() / "generation_config.json")
-    values = {name: neutral if config.get(name) is None else config[name] for name, neutral in NEUTRAL.items()}
-    try:
-        return SamplingParams(**values, max_tokens=config.get("max_new_tokens"))
-    except ValidationError as error:
-        problem = from_validation(error)
-        raise SetupError(f"generation_config.json, {problem} Mend it, or use --generation-config vllm.") from None
 
 
 class Frontend:
@@ -55,21 +25,12 @@ class Frontend:
         checkpoint = Checkpoint(settings)
         self.name, self.dispatcher = settings.model_name, Dispatcher(settings)
         self.spec, self.pooling, self.adapters = checkpoint.spec, checkpoint.pooling, settings.adapters
-        self._vocab_size = checkpoint.spec.vocab_size
         self.tokenizer = Tokenizer(
-            checkpoint.tokenizer_folder(), self._vocab_size, settings.chat_template, settings.tool_call_parser
+            checkpoint.tokenizer_folder(), self.spec.vocab_size, settings.chat_template, settings.tool_call_parser
         )
         self.images = Images(checkpoint, self.tokenizer, self.dispatcher)
-        self._defaults = _defaults(settings, checkpoint)
-        self._seeds = random.Random(settings.seed)
-        named = [self.tokenizer.end_token]
-        if self.tokenizer.calls is HARMONY:  # GPT-OSS waits for the result, and not every checkpoint says so.
-            named.append(self.tokenizer.added_tokens.get("<|call|>"))
-        for config in (checkpoint.config, checkpoint.generation_config()):
-            ends = config.get("eos_token_id")
-            named += ends if isinstance(ends, list) else [ends]
-        self._end_tokens = {token for token in named if token is not None and 0 <= token < self._vocab_size}
-        self.grammars = Grammars(self.tokenizer.as_json(), self._end_tokens)
+        self._defaults = SamplingDefaults(settings, checkpoint, self.tokenizer)
+        self.grammars = Grammars(self.tokenizer.as_json(), self._defaults.end_tokens)
 
     def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
         """Slow for long texts, and safe to call from any thread."""
@@ -96,7 +57,7 @@ class Frontend:
         if self.pooling:
             raise RequestError("This server makes embeddings only. Use /v1/embeddings, or --runner generate.", "model")
         kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
-        sampling, choices = self._sampling(params), []
+        sampling, choices = self._defaults.complete(params), []
         if params.max_tokens is None:  # Then only the prompt can be at fault.
             limit_field = "messages" if chat else "prompt"
         for prompt in prompts:
@@ -107,7 +68,7 @@ class Frontend:
                 detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat and not continues, kept)
                 choices.append(Choice(request, params, detokenizer))
             if params.seed is None:
-                sampling.seed = self._seeds.getrandbits(64)
+                sampling.seed = self._defaults.next_seed()
         structure = params.structured_outputs
         guides = functools.partial(self.grammars.guides, structure, len(choices)) if structure else None
         return Generation(self.dispatcher, choices, params.n, guides)
@@ -131,6 +92,10 @@ class Frontend:
             choices.append(Choice(request, params, Detokenizer(self.tokenizer, True, False)))
         return Generation(self.dispatcher, choices, 1, None)
 
+    def room_after(self, prompt: Sized) -> int:
+        """The most tokens that an answer to it may have."""
+        return self._context()[0] - len(prompt)
+
     def _context(self) -> tuple[int, str]:
         """The most tokens that a prompt and its answer may have, and what sets that limit."""
         self.dispatcher.check_open()
@@ -150,13 +115,8 @@ class Frontend:
             raise RequestError("The prompt is empty.", field)
         if len(tokens) > context:
             raise RequestError(f"{limit}, but the prompt has {len(tokens)}.", field, code="context_length_exceeded")
-        self._check_tokens(tokens, field)
+        self.tokenizer.check(tokens, field)
         return tokens
-
-    def _check_tokens(self, tokens: Collection[int], field: str) -> None:
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(f"Token id {token} is not from 0 to {self._vocab_size - 1}.", field)
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams, field: str) -> int:
         context, limit = self._context()
@@ -169,34 +129,3 @@ class Frontend:
         if params.min_tokens > wanted:
             raise RequestError(f"This is more than the {wanted} tokens that the answer may have.", "min_tokens")
         return wanted
-
-    def _sampling(self, params: SamplingParams) -> Sampling:
-        for name in ("ignore_eos", "min_tokens") if params.structured_outputs else ():
-            if getattr(params, name):
-                raise RequestError(
-                    "With structured output or enforced calls, a grammar decides where an answer ends.", name
-                )
-        self._check_tokens(params.logit_bias, "logit_bias")
-        self._check_tokens(params.stop_token_ids, "stop_token_ids")
-        stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
-        if len(stop_tokens) > MAX_STOP_TOKENS:
-            raise RequestError(f"With the model's end tokens there may be {MAX_STOP_TOKENS} at most.", "stop_token_ids")
-        given = {name: getattr(params, name) for name in NEUTRAL}
-        values: dict[str, Any] = {
-            name: getattr(self._defaults, name) if value is None else value for name, value in given.items()
-        }
-        if not 0 < values["top_k"] < self._vocab_size:
-            values["top_k"] = 0
-        if values["temperature"] < GREEDY_BELOW:
-            values["temperature"] = 0
-        return Sampling(
-            **values,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=params.logit_bias,
-            min_tokens=min(params.min_tokens, 2**30),
-            stop_tokens=sorted(stop_tokens),
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed % 2**64,
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
-        )

@@ -76,6 +76,10 @@ class StructuredOutputs(BaseModel):
         self._field = field
         return self
 
+    @property
+    def blamed(self) -> str:
+        return self._field
+
     def error(self, problem: str) -> RequestError:
         return RequestError(" ".join(problem.split())[:500], self._field)
 

@@ -15,11 +15,11 @@ from fastapi.responses import HTMLResponse
 from google.protobuf.message import Message
 
 from ..config.limits import MAX_TRACE_SECONDS
+from .bodies import Json
 from .errors import RequestError
 from .fleet_metrics import FleetMetrics
 from .frontend import Frontend
 from .guards import read_json
-from .replies import Json
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -3,17 +3,15 @@
 import time
 import uuid
 from dataclasses import dataclass
-from typing import Any
 
 from ..protos.worker_pb2 import Logprobs
+from .bodies import Json
 from .detokenizer import Detokenizer
 from .generation import Choice, Generation
 from .schemas import ChatRequest, CompletionRequest
 from .tokenizer import Tokenizer
 from .tools.history import new_id
 from .tools.reader import Call, Expected, Reader
-
-Json = dict[str, Any]
 
 
 @dataclass

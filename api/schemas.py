@@ -9,17 +9,15 @@ from pydantic import (
     AliasChoices,
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainValidator,
     ValidationError,
     WrapValidator,
-    model_validator,
 )
 
 from ..config.errors import suggest
 from ..config.limits import MAX_MESSAGES, MAX_TOOLS
-from .bodies import Body
+from .bodies import Body, Part, Setting
 from .errors import RequestError
 from .grammars import StructuredOutputs
 from .guards import parse_json
@@ -33,10 +31,6 @@ DETAILS = None, "auto", "low", "high", "original"  # A model sees each image in 
 class ImageSource:
     url: str
     field: str = ""  # where the request has it
-
-
-def _without_nulls(body: Any) -> Any:
-    return {key: value for key, value in body.items() if value is not None} if isinstance(body, dict) else body
 
 
 def listed_prompts(prompt: Any) -> list[Prompt]:
@@ -84,31 +78,9 @@ def _arguments(arguments: Any) -> Any:
         return arguments
 
 
-class Part(BaseModel):
-    """An object within a request. Clients send back whatever fields a reply had, so extras are dropped."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    _nulls = model_validator(mode="before")(_without_nulls)
-
-
-class Setting(Part):
-    """Unlike a message, it is never a reply sent back, so what is unknown in it is refused."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _only_known(cls, given: Any) -> Any:
-        """Pydantic would list them all, and hold the GIL meanwhile."""
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key, value in given.items() if isinstance(given, dict) else ():
-            if value is not None and key not in (*known, "cache_control"):
-                raise ValueError(f"{key[:100]} is not supported here. Supported: {', '.join(known)}")
-        return given
-
-
 class Function(Part):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_arguments)] = {}
+    arguments: Annotated[Any, BeforeValidator(_arguments)] = Field({})
 
 
 class ToolCall(Part):

@@ -1,11 +1,9 @@
-"""Text and conversations to token ids, and each token id to its bytes."""
+"""Conversations to text, by the model's chat template."""
 
 import functools
 import inspect
 import json
-import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,35 +15,10 @@ from .errors import RequestError
 from .schemas import Conversation
 from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
 from .tools.history import adapt
+from .vocabulary import Vocabulary
 
-SPACE_MARK = "▁"
 TEMPLATE_ERRORS = jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError
 PROBE = "one\ntwo"  # A template that prints a list as it is escapes the newline.
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(hidden)}
-
-
-def _piece_reader(decoder: str) -> Callable[[str], bytes]:
-    """From a vocabulary entry to the bytes that it stands for, given the tokenizer's decoder as JSON."""
-    alphabet = _byte_level_alphabet()
-
-    def byte_level(piece: str) -> bytes:
-        try:
-            return bytes(map(alphabet.__getitem__, piece))
-        except KeyError:
-            return piece.encode()
-
-    def sentence_piece(piece: str) -> bytes:
-        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return piece.replace(SPACE_MARK, " ").encode()
-
-    return byte_level if '"ByteLevel"' in decoder else sentence_piece
 
 
 def _read_template(template: str) -> str:
@@ -72,47 +45,18 @@ def _as_parts(content: str, placeholder: str) -> list[dict[str, str]]:
     return parts or [{"type": "text", "text": ""}]
 
 
-def _load(folder: Path) -> Any:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that torch is missing.
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+class Tokenizer(Vocabulary):
+    """A vocabulary with a chat template, and the formats of calls and of reasoning that the template shows."""
 
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception:
-        # It also reads config.json, and fails on a model type or a tokenizer class that only a checkpoint's code has.
-        if not (folder / "tokenizer.json").exists():
-            raise
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-
-
-class Tokenizer:
     def __init__(
         self, folder: Path, vocab_size: int, chat_template: str | None = None, tool_format: str = "auto"
     ) -> None:
-        try:
-            self._full = _load(folder)
-            self._backend = self._full.backend_tokenizer
-        except Exception as error:
-            raise SetupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        super().__init__(folder, vocab_size)
         if chat_template:
             self._full.chat_template = _read_template(chat_template)
         elif not (folder / "chat_template.jinja").exists():
             self._full.chat_template = _processor_template(folder, self._full.chat_template)
-        self.end_token: int | None = self._full.eos_token_id
-
-        decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
-        read, added = _piece_reader(decoder), self._backend.get_added_tokens_decoder()
-        # A model's vocabulary is often padded past its tokenizer's; those ids have no text.
-        self.token_bytes = [read(self._backend.id_to_token(token) or "") for token in range(vocab_size)]
-        self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
-        self.longest_token = max(map(len, self.token_bytes))
-        # SentencePiece marks the first word with a space that is no part of the text.
-        self.pads_first_word = bool(decoder) and self._backend.decoder.decode([SPACE_MARK + "a"]) == "a"
-
         self._template = str(self._full.chat_template or "")  # A checkpoint may have several.
-        self.added_tokens = {entry.content: token for token, entry in added.items() if token < vocab_size}
         self.calls = find_calls(self._template, self.added_tokens, tool_format)
         self.thinking = CHANNELS if self.calls is HARMONY else find_thinking(self._template, self.added_tokens)
 
@@ -135,27 +79,6 @@ class Tokenizer:
             return self._full.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
         except TEMPLATE_ERRORS:
             return ""
-
-    def named(self, name: str, default: str) -> str:
-        """The special token that has this name in the tokenizer's config."""
-        return str(getattr(self._full, name, None) or default)
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Only the batch form releases the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens = encoding.ids
-        twice = add_special_tokens and tokens[:2] == [self._full.bos_token_id] * 2
-        return tokens[1:] if twice else tokens
-
-    def spell(self, token: int) -> str | None:
-        """Its entry in the vocabulary."""
-        return self._backend.id_to_token(token)
-
-    def as_json(self) -> str:
-        return self._backend.to_str()
-
-    def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False)
 
     def render(self, conversation: Conversation, placeholder: str = "") -> str:
         """A conversation as the model expects it. The template writes all special tokens, BOS included.

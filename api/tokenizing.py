@@ -9,11 +9,10 @@ from typing import Any
 from pydantic import Field, StrictInt
 
 from ..config.limits import MAX_PROMPT_TOKENS, MAX_TOKENIZED_CHARACTERS
-from .bodies import Body
+from .bodies import Body, Json
 from .detokenizer import Detokenizer
 from .errors import RequestError
 from .frontend import Frontend
-from .replies import Json
 from .requests import check_model
 from .schemas import Conversation
 
@@ -56,13 +55,12 @@ async def tokenize(frontend: Frontend, body: Any) -> Json:
         frontend, request.prompt if isinstance(request, TokenizeText) else request, request.add_special_tokens
     )
     capacity, spell = frontend.dispatcher.fleet.capacity, frontend.tokenizer.spell
+    spelt = await asyncio.to_thread(lambda: [spell(it) for it in tokens]) if request.return_token_strs else None
     return {
         "count": len(tokens),
         "max_model_len": capacity and capacity.max_model_len,
         "tokens": tokens,
-        "token_strs": await asyncio.to_thread(lambda: [spell(it) for it in tokens])
-        if request.return_token_strs
-        else None,
+        "token_strs": spelt,
     }
 
 
@@ -71,10 +69,9 @@ async def detokenize(frontend: Frontend, body: Any) -> Json:
 
 
 def _detokenize(frontend: Frontend, body: Any) -> Json:
-    request, size = DetokenizeRequest.parse(body), len(frontend.tokenizer.token_bytes)
+    request = DetokenizeRequest.parse(body)
     check_model(frontend, request.model)
-    if (bad := next((token for token in request.tokens if not 0 <= token < size), None)) is not None:
-        raise RequestError(f"Token id {bad} is not from 0 to {size - 1}.", "tokens")
+    frontend.tokenizer.check(request.tokens, "tokens")
     # The tokenizer's own decoder would hold the GIL throughout.
     pieces = Detokenizer(frontend.tokenizer, skip_special_tokens=False, begins_text=True)
     return {"prompt": "".join([pieces.push(token) for token in request.tokens]) + pieces.flush()}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from ..api.bodies import Json, without_nulls
 from ..api.frontend import Frontend
 from ..api.generation import Generation
-from ..api.replies import Json
 from ..api.requests import open_chat, open_completion
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
@@ -66,10 +66,9 @@ class LocalEngine:
         """What the server would reply to this body of a chat or a completion request."""
 
         async def run() -> Json:
-            given = {name: value for name, value in body.items() if value is not None}
             async with self._turns:
                 opener = open_chat if chat else open_completion
-                reply = await opener(self.frontend, {**defaults, **given, "stream": False})
+                reply = await opener(self.frontend, {**defaults, **without_nulls(body), "stream": False})
                 await reply.generation.run()
             return reply.whole()
 

@@ -14,8 +14,8 @@ from pydantic import BeforeValidator, PositiveFloat, PositiveInt, ValidationErro
 
 from ...config.errors import SetupError
 from ...config.vision import VisionSpec
+from ..bodies import Part
 from ..errors import from_validation
-from ..schemas import Part
 from ..tokenizer import Tokenizer
 
 Size = tuple[int, int]  # width and height

@@ -3,11 +3,9 @@
 import hashlib
 import re
 import uuid
-from typing import Any
 
+from ..bodies import Json
 from .formats import HARMONY, LLAMA, MISTRAL_THINKING, Calls
-
-Json = dict[str, Any]
 
 INSTRUCTING = "system", "developer"
 

@@ -81,5 +81,5 @@ def constrain(
         answers.append(lark.structured(expected.thinking, structure.lark()))
     elif calls and not forced:
         answers.append(lark.free(expected, calls))
-    field = structure.error("").param if structure and not (forced or strict) else None
-    return StructuredOutputs(grammar=lark.whole(expected, answers)).blaming(field or "tools")
+    field = structure.blamed if structure and not (forced or strict) else "tools"
+    return StructuredOutputs(grammar=lark.whole(expected, answers)).blaming(field)

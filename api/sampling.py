@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
+from ..config.files import read_json
 from ..config.limits import MAX_STOP_TOKENS
 from ..config.settings import Settings
-from ..config.sources import read_json
 from ..protos.worker_pb2 import Sampling
 from .errors import RequestError, from_validation
 from .params import SamplingParams

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from ..config.errors import SetupError
-from ..config.sources import read_json
+from ..config.files import read_json
 from .errors import RequestError
 from .schemas import Conversation
 from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking

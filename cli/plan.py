@@ -9,6 +9,7 @@ from typing import Any
 from ..cluster.compiling import compile_plan
 from ..cluster.launch import write_launch_files
 from ..cluster.planner import PARALLEL, Plan, Planner
+from ..cluster.report import table
 from ..config.checkpoint import Checkpoint
 from ..config.cuts import WHOLE
 from ..config.errors import SetupError
@@ -105,13 +106,12 @@ def _lines(best: Plan, report: Report) -> list[str]:
     layouts, tpu = report["layouts"], best.tpu
     cells = [_cells(layout, experts=any(each["enable_expert_parallel"] for each in layouts)) for layout in layouts]
     rows = [list(cells[0]), *(list(row.values()) for row in cells)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     given = {flag(name): value for name in PARALLEL if (value := getattr(best.settings, name))}
     flags = " ".join(name if value is True else f"{name} {value}" for name, value in given.items())
     lines = [
         f"{report['model']} on {tpu.name}, best first:",
         "",
-        *("  ".join(map(str.rjust, row, widths)) for row in rows),
+        *table(rows, str.rjust),
         "",
         "Weights and Cache are GiB on a chip of the fullest stage, and Disk is GiB on a host.",
         "Sequences is how many of the longest context the cache holds.",

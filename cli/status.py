@@ -4,6 +4,7 @@ import argparse
 import json
 from typing import Any
 
+from ..cluster.report import table
 from .client import add_url, ask, one_line
 
 HEADINGS = "Engine", "Role", "State", "Stages", "Hosts", "Ranks", "Running", "Waiting", "Cache", "Served", "Failures"
@@ -28,14 +29,13 @@ def run(arguments: argparse.Namespace) -> int:
 def _describe(status: dict[str, Any]) -> list[str]:
     engines = list(enumerate(status["engines"]))
     rows = [HEADINGS, *([one_line(str(cell)) for cell in (index, *_cells(engine))] for index, engine in engines)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     ready = sum(engine["state"] == "ready" for _, engine in engines)
     summary = (
         f"{status['model']}: {ready} of {len(engines)} engines ready, {status['requests_resumed']} requests resumed"
     )
     return [
         one_line(summary),
-        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        *table(rows),
         *(one_line(f"Engine {index}: {note}") for index, engine in engines if (note := _note(engine))),
     ]
 

@@ -1,7 +1,5 @@
 """The Serve application: an Api deployment, and a deployment for each kind of engine."""
 
-import asyncio
-import gc
 import logging
 import os
 import uuid
@@ -10,19 +8,16 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
-from ..config.allocator import trim_host_memory
 from ..config.errors import SetupError
 from ..config.layout import engine_roles
-from ..config.settings import API_KEY_VARIABLE, Settings, flag, parse_settings
+from ..config.settings import API_KEY_VARIABLE, SERVE_DECIDES, Settings, flag, parse_settings
+from .api_replica import ApiReplica
 from .engine_replica import EngineReplica, engines_for_load
-from .replicas import Replica, ask_all
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
 STOP_SECONDS = 10  # beyond the drain
-LULL_SECONDS, BURST = 3, 256  # An Api tidies its memory in a lull that follows so many requests.
 REPLICA_OPTIONS: dict[str, Any] = {
     "health_check_period_s": 2,
     "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
@@ -46,47 +41,6 @@ HEAD_LABEL = {"podserve/role": "head"}
 RAY_HEAD = "node:__internal_head__"
 # They travel as arguments of the replicas' constructors, which Serve shows nowhere, unlike a runtime_env.
 PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "LIBTPU_INIT_ARGS")
-SERVE_DECIDES = ("address", "name", "route_prefix", "host", "port")
-
-
-class ApiReplica(Replica):
-    async def __init__(  # type: ignore[misc]
-        self, build: str, settings: Settings, environment: dict[str, str], *engines: DeploymentHandle
-    ) -> None:
-        super().__init__(build)
-        os.environ.update(environment)
-        from ..api.frontend import Frontend
-
-        self._frontend, self._key = Frontend(settings), settings.key
-        fleet = self._frontend.dispatcher.fleet
-        self._connections = asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint")))
-        self._tidying = asyncio.create_task(self._tidy_in_lulls())
-        gc.freeze()  # A full collection of what is now loaded would stall every stream.
-        if await self.replaces_another():
-            while not fleet.ready():
-                await asyncio.sleep(0.5)
-
-    def __serve_build_asgi_app__(self) -> Any:
-        from ..api.app import make_app
-
-        return make_app(self._frontend, self._key)
-
-    async def engine_statuses(self) -> list[bytes]:
-        return [status.SerializeToString() for status in await self._frontend.dispatcher.fleet.statuses()]
-
-    async def drain(self) -> None:
-        await self._frontend.dispatcher.drain()
-
-    async def _tidy_in_lulls(self) -> None:
-        """Ended requests leave cycles, which Python would collect only after thousands more."""
-        dispatcher, tidied = self._frontend.dispatcher, 0
-        while True:
-            before, was_busy = dispatcher.submitted, bool(dispatcher.tickets)
-            await asyncio.sleep(LULL_SECONDS)
-            if not was_busy and dispatcher.submitted == before >= tidied + BURST:
-                tidied = before
-                gc.collect()
-                trim_host_memory()
 
 
 def _on_a_head_node() -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ..config.errors import SetupError
-from ..config.settings import Settings, flag
+from ..config.settings import SERVE_DECIDES, Settings, flag
 from .launch_fleet import Fleet, fleet_for
 from .launch_gke import ray_service
 from .launch_vms import cluster_file, is_offered_as_vms
@@ -21,7 +21,7 @@ PLACEHOLDERS = {
     "YOUR_IMAGE": "where the images of deploy/Dockerfile were pushed, without a tag",
 }
 LAYOUT = {"tpu", "tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size"}
-NOT_ARGUMENTS = {"api_key", "address", "name", "route_prefix", "host", "port"}
+NOT_ARGUMENTS = {"api_key", *SERVE_DECIDES}
 
 
 def write_launch_files(folder: Path, settings: Settings, spot: bool) -> list[Path]:

@@ -1,8 +1,15 @@
 """What each start logs."""
 
+from collections.abc import Callable, Sequence
+
 from rich.filesize import decimal
 
 from ..protos.engine_pb2 import EngineStatus
+
+
+def table(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in rows]
 
 
 def describe_engine(status: EngineStatus) -> str:
@@ -12,7 +19,6 @@ def describe_engine(status: EngineStatus) -> str:
         place = str(worker.stage), str(worker.host), worker.address, f"{worker.devices} x {worker.device}"
         layers = f"{worker.layers[0]}-{worker.layers[1] - 1}"
         rows.append((*place, layers, decimal(worker.weight_bytes), decimal(worker.cache_bytes)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     capacity = status.capacity
     pools = {
         "full": f"{capacity.blocks.get('full', 0) * capacity.block_size:,} tokens",
@@ -23,7 +29,7 @@ def describe_engine(status: EngineStatus) -> str:
     each = f" on each of {capacity.ranks} ranks" if capacity.ranks > 1 else ""
     return "\n".join(
         [
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            *table(rows),
             *sorted({f"Running in {worker.dtype}; {'; '.join(worker.kernels)}" for worker in status.workers}),
             f"Cache: {cache} and {capacity.max_num_seqs} sequences{each}. Context: {capacity.max_model_len:,} tokens.",
         ]

@@ -8,7 +8,7 @@ from typing import Any
 
 from .errors import SetupError
 from .settings import Settings
-from .sources import open_source, read_json
+from .sources import open_source
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PIECE = 2**25  # bytes
@@ -32,7 +32,7 @@ class Adapter:
             path, revision = path.rsplit("@", 1)
         try:
             self.source = open_source(settings.model_copy(update={"model": path, "revision": revision}))
-            self.config = read_json(self.source.small_file(CONFIG), self.source.locate(CONFIG))
+            self.config = self.source.json(CONFIG, required=True)
         except SetupError as error:
             raise self.error(str(error)) from None
         pins = self.source.pinned()

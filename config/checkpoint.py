@@ -20,7 +20,7 @@ from .published import read_published
 from .quantization import quantize
 from .settings import Settings
 from .sizing import GIB
-from .sources import open_source, read_json
+from .sources import open_source
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def check_space(downloads: Mapping[str, int], free: int, machine: str) -> None:
 class Checkpoint:
     def __init__(self, settings: Settings) -> None:
         self.source = open_source(settings)
-        self.config = text_config(self._read("config.json", required=True))
+        self.config = text_config(self.source.json("config.json", required=True))
         try:
             self.published = read_published(self.config)
         except SetupError as error:
@@ -77,15 +77,15 @@ class Checkpoint:
 
     def processor_config(self) -> dict[str, Any]:
         """How images become pixels. Newer checkpoints keep it in one file."""
-        whole = self._read("processor_config.json")
-        return whole | self._read("preprocessor_config.json") | whole.get("image_processor", {})
+        whole = self.source.json("processor_config.json")
+        return whole | self.source.json("preprocessor_config.json") | whole.get("image_processor", {})
 
     def generation_config(self) -> dict[str, Any]:
-        return self._read("generation_config.json")
+        return self.source.json("generation_config.json")
 
     def has_chat_template(self) -> bool:
         in_own_file = any(self.source.small_file(f"chat_template.{kind}").exists() for kind in ("jinja", "json"))
-        return in_own_file or bool(self._read("tokenizer_config.json").get("chat_template"))
+        return in_own_file or bool(self.source.json("tokenizer_config.json").get("chat_template"))
 
     def tokenizer_folder(self) -> Path:
         if not {name for name in TOKENIZER_FILES if self.source.small_file(name).exists()} & set(VOCABULARY_FILES):
@@ -95,7 +95,7 @@ class Checkpoint:
     @functools.cached_property
     def index(self) -> dict[str, str]:
         """The file of each tensor, by its plain name. It is empty if there is only one file."""
-        return {plain_name(name): file for name, file in self._read(WEIGHTS_INDEX).get("weight_map", {}).items()}
+        return {plain_name(name): file for name, file in self.source.json(WEIGHTS_INDEX).get("weight_map", {}).items()}
 
     def weight_files(self, tensors: Iterable[str] | None = None) -> list[str]:
         """The files that hold these tensors, or all."""
@@ -139,7 +139,3 @@ class Checkpoint:
         if not set(draft.spec.caches) <= set(self.spec.caches) or draft.spec.window > self.spec.window:
             raise SetupError("The draft model shares the model's blocks, so it needs the same kinds of attention.")
         return draft
-
-    def _read(self, name: str, required: bool = False) -> dict[str, Any]:
-        path = self.source.small_file(name)
-        return read_json(path, self.source.locate(name)) if required or path.exists() else {}

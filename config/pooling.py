@@ -7,7 +7,7 @@ from typing import Any
 from .errors import SetupError
 from .options import PoolerConfig
 from .settings import Settings
-from .sources import Folder, read_json
+from .sources import Folder
 
 MODES = {"lasttoken": "LAST", "mean": "MEAN", "mean_tokens": "MEAN"}
 
@@ -27,11 +27,11 @@ def read_pooling(source: Folder, settings: Settings) -> Pooling | None:
     chosen, folders = chosen or PoolerConfig(), _modules(source) if listing.exists() else {"Normalize": ""}
     if unknown := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise SetupError(f"{source.locate('modules.json')} has a {min(unknown)} module, which is not supported.")
-    own = _read(source, f"{folders['Pooling']}/config.json") if "Pooling" in folders else {"pooling_mode": "lasttoken"}
-    prompts = _read(source, "config_sentence_transformers.json", required=False)
+    own = _pooling_config(source, folders["Pooling"]) if "Pooling" in folders else {"pooling_mode": "lasttoken"}
+    prompts = source.json("config_sentence_transformers.json")
     prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
     mean = (chosen.pooling_type or _mode(own)) == "MEAN"
-    lowered = _read(source, "sentence_bert_config.json", required=False).get("do_lower_case")
+    lowered = source.json("sentence_bert_config.json").get("do_lower_case")
     if lowered or (mean and prefix and own.get("include_prompt") is False):
         raise SetupError("The model's do_lower_case, or its pooling without its default prompt, is not supported.")
     return Pooling(mean, "Normalize" in folders if chosen.normalize is None else chosen.normalize, prefix)
@@ -46,11 +46,10 @@ def _modules(source: Folder) -> dict[str, str]:
         raise SetupError(f"{source.locate('modules.json')} must list modules, each with a type and a path.") from None
 
 
-def _read(source: Folder, name: str, required: bool = True) -> dict[str, Any]:
-    if ".." in name or name.startswith("/"):
+def _pooling_config(source: Folder, folder: str) -> dict[str, Any]:
+    if ".." in (name := f"{folder}/config.json") or name.startswith("/"):
         raise SetupError(f"{source.locate('modules.json')} names a file outside the checkpoint.")
-    path = source.small_file(name)
-    return read_json(path, source.locate(name)) if required or path.exists() else {}
+    return source.json(name, required=True)
 
 
 def _mode(config: dict[str, Any]) -> str:

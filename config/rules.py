@@ -1,14 +1,13 @@
 """What `--quantization` takes: the name of a preset, or Qwix's rules."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from .errors import SetupError, suggest
+from .files import read_yaml
 from .schemes import FP4, FP8, SHORT_NAMES, Scheme
 
 PRESETS = {
@@ -54,10 +53,7 @@ def read_choice(choice: Any) -> str | tuple[Rule, ...] | None:
     if not re.search(r"[./]", str(choice)) and not Path(str(choice)[:255]).is_file():
         hint = suggest(str(choice), PRESETS)
         raise SetupError(f"{choice} is not supported.{hint} Give {', '.join(PRESETS)}, or a YAML file of rules")
-    try:
-        return _parse(yaml.safe_load(Path(os.path.expanduser(choice)).read_bytes()))  # noqa: PTH111 (It never raises.)
-    except (OSError, yaml.YAMLError) as error:
-        raise SetupError(f"Cannot read {choice}: {' '.join(str(error).split())}") from None
+    return _parse(read_yaml(choice))
 
 
 def _parse(content: Any) -> tuple[Rule, ...]:

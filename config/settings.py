@@ -3,19 +3,19 @@
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
 from .errors import SetupError, suggest
+from .files import read_yaml
 from .options import PoolerConfig, Speculation, listed, named_paths
 from .rules import PRESETS, Rule, read_choice
 
 log = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "PODSERVE_API_KEY"
+SERVE_DECIDES = ("address", "name", "route_prefix", "host", "port")  # Ray Serve's own configuration has these.
 
 # vLLM's flags that change nothing here: whether each takes a value, and why it has no effect.
 INERT = {
@@ -212,12 +212,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
 
 
 def read_settings_file(path: str) -> dict[str, Any]:
-    try:
-        # Given bytes, the parser detects UTF-16 and drops a byte order mark.
-        values = yaml.safe_load(Path(path).read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise SetupError(f"Cannot read {path}: {' '.join(str(error).split())}") from None
-    if not isinstance(values, dict | None):
+    if not isinstance(values := read_yaml(path), dict | None):
         raise SetupError(f"{path} must hold lines such as `max-model-len: 4096`.")
     return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
 

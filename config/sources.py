@@ -1,7 +1,6 @@
 """Where a checkpoint's files are: in a folder, on the hub, or at a URL."""
 
 import contextlib
-import json
 import shutil
 import tempfile
 import time
@@ -10,24 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from .errors import SetupError
+from .files import read_json
 from .settings import Settings
 
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 SAMPLES, SAMPLE_BYTES = 16, 2**12
 RETRY_SECONDS = (0.2, 1, 3)
-
-
-def read_json(path: Path, shown: str | None = None) -> dict[str, Any]:
-    shown = shown or str(path)
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise SetupError(f"{shown} is missing.") from None
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot read {shown}: {error}.") from None
-    if not isinstance(content, dict):
-        raise SetupError(f"{shown} must hold a JSON object.")
-    return content
 
 
 class Folder:
@@ -46,6 +33,11 @@ class Folder:
     def small_file(self, name: str) -> Path:
         """Its place in `folder`, where it now is if the checkpoint has it."""
         return self.folder / name
+
+    def json(self, name: str, required: bool = False) -> dict[str, Any]:
+        """The object in a small file. One that may be absent is then empty."""
+        path = self.small_file(name)
+        return read_json(path, self.locate(name)) if required or path.exists() else {}
 
     def to_download(self, names: list[str]) -> dict[str, int]:
         """The size of each file that must be downloaded before it can be read."""

@@ -19,6 +19,7 @@ QUIET_AND_LEAN = {
     # Processes start ahead with the node, and not within `ray.init`, which would wait for them.
     "RAY_enable_worker_prestart": "1",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # Ray's 15 would let any other process of the machine hold up a step.
     # Bookkeeping that nothing here reads. On two cores it slows the model.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -65,7 +66,7 @@ class EmbeddedServer(Server):
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would otherwise keep one in the home folder.
         loopback.confine_ray()
         # Each of our processes is asked for by the one before it. Ray starts one ahead for each CPU that it is told
-        # of, so they load side by side and none is left idle. Nothing else depends on that number.
+        # of, up to the machine's cores, so they load side by side and none is left idle.
         self.init_ray(
             address="local",
             include_dashboard=False,

@@ -103,7 +103,7 @@ class Hub(Folder):
             self._snapshot(names)
 
     def _snapshot(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
 
         with self._explained():
             folder = snapshot_download(
@@ -112,13 +112,14 @@ class Hub(Folder):
                 cache_dir=self._cache,
                 allow_patterns=patterns,
                 ignore_patterns=ignored,
+                # For a commit, the client would otherwise ask for a listing, which a cache need not have.
+                local_files_only=constants.HF_HUB_OFFLINE,
             )
         return Path(folder).absolute()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        import httpx
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         name = self._name
         try:
@@ -133,8 +134,9 @@ class Hub(Folder):
             raise SetupError(
                 f"{name} is not a folder, and is not on the hub. Check the spelling; if it is private, set HF_TOKEN."
             ) from None
-        except (OSError, httpx.TransportError) as error:
-            raise SetupError(f"{name} is not a folder, and could not be downloaded: {_cause(error)}") from None
+        except (OSError, errors.HTTPError) as error:  # It is httpx's or httpx2's, by the client's version.
+            cause = "HF_HUB_OFFLINE is set. Unset it for one start." if constants.HF_HUB_OFFLINE else _cause(error)
+            raise SetupError(f"{name} is not a folder, and could not be downloaded: {cause}") from None
 
 
 class Bucket(Folder):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support import PODSERVE, as_flags
-from support.stores import Store
+from support.stores import COMMIT, Store
 
 # One stage of two, as its host would start it, with a peer that asks for nothing.
 START_A_STAGE = """
@@ -55,6 +55,14 @@ def test_a_stage_downloads_only_its_own_files_and_they_then_open_offline(hub, tm
     assert {"config.json", "chat_template.jinja"} <= {name for name, _ in hub.sent}
     assert start_stage(hub, "owner/model", tmp_path, offline=True) == "downloaded"
     assert "could not be downloaded" in start_stage(hub, "owner/model", tmp_path, stage=1, offline=True)
+
+
+def test_files_that_were_downloaded_one_by_one_open_offline_at_their_commit(hub, tmp_path):
+    """That is how transformers fills the cache, and workers name the commit that the head chose."""
+    fetch = "import sys, huggingface_hub as h; [h.hf_hub_download('owner/model', name) for name in sys.argv[1:]]"
+    assert not run(hub, tmp_path, sys.executable, "-c", fetch, "config.json", "tokenizer.json").returncode
+    result = run(hub, tmp_path, *PODSERVE, "plan", "owner/model", "--revision", COMMIT, "--tpu", "v6e-4", offline=True)
+    assert not result.returncode, result.stderr
 
 
 def test_no_stage_downloads_anything_if_one_lacks_the_space(hub, tmp_path, small):

@@ -72,8 +72,9 @@ class Sizes:
 
 
 def _buckets(largest: int, platform: str) -> tuple[int, ...]:
-    """Small steps cost the same whatever their size, so only large ones need close buckets."""
-    sizes, size = [], 1 if platform == "cpu" else 4
+    """Small steps cost the same whatever their size, so only large ones need close buckets. One token has faster
+    kernels, except on a TPU."""
+    sizes, size = [], 4 if platform == "tpu" else 1
     while size < largest:
         sizes.append(size)
         if platform != "cpu" and 128 <= size < largest / 1.5:

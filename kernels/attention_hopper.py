@@ -1,6 +1,6 @@
 """Ragged paged attention for NVIDIA Hopper, in Pallas Mosaic GPU.
 
-A thread block takes one tile of queries and one KV head. It keeps the queries in registers, and streams 64 keys
+A thread block takes one tile of queries and one KV head. It keeps the queries in shared memory, and streams 64 keys
 and then their 64 values through a ring of buffers.
 """
 
@@ -17,14 +17,12 @@ from .attention_hopper_tiles import (
     FP8,
     KEYS,
     Plan,
-    Ref,
     Tile,
     attend_tiles,
     cache_obstacle,
     operand,
     product,
     shared,
-    staged_product,
     widen,
 )
 from .attention_hopper_tiles import plan as plan
@@ -32,7 +30,9 @@ from .attention_xla import cache_shape as cache_shape
 from .attention_xla import from_canonical as from_canonical
 from .attention_xla import to_canonical as to_canonical
 from .attention_xla import write as write
-from .ragged import Geometry, Scoring
+from .launch_hopper import Ref
+from .ragged import Geometry, Scoring, stored
+from .write_hopper import write_rows
 
 RING = 4
 BLOCKS_TO_FILL_CHIP = 512
@@ -49,13 +49,15 @@ def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
 class KeysAndValues:
     """A stream of items: item 2n is round n's keys, and item 2n + 1 its values."""
 
-    def __init__(self, tile: Tile, q: list[Ref], pieces: Ref, ring: Ref, arrived: Ref, *, staged: bool) -> None:
+    def __init__(
+        self, tile: Tile, height: int, q: list[Ref], pieces: Ref, queries: Ref, ring: Ref, arrived: Ref
+    ) -> None:
         self._tile, self._pieces, self._ring, self._arrived = tile, pieces, ring, arrived
-        self.outlet = ring.at[0]
-        self._planes, self._multiply = 2 * q[0].shape[0], staged_product if staged else product
+        self._planes, self.outlet = 2 * q[0].shape[0], queries.at[:height]
         for item in range(RING):
             self._fetch(item)
-        self._queries = tile.queries(q[0], tile.head)
+        tile.load_queries(q[0], tile.head, self.outlet)
+        plgpu.commit_smem()
 
     def _fetch(self, item: Array | int) -> None:
         tile, piece = self._tile, self._pieces.shape[1]
@@ -73,7 +75,7 @@ class KeysAndValues:
         return self._ring.at[lax.rem(item, RING)]
 
     def products(self, index: Array) -> Array:
-        products = self._multiply(self._queries, self._wait(2 * index).transpose((1, 0)))
+        products = product(self.outlet, self._wait(2 * index).transpose((1, 0)))
         self._fetch(2 * index + RING)
         return products
 
@@ -87,18 +89,17 @@ class KeysAndValues:
 class WidenedKeysAndValues(KeysAndValues):
     """The same from an FP8 cache. An item leaves the ring as soon as it has been widened."""
 
-    def __init__(self, *arguments: Ref, staged: bool) -> None:
-        *common, wide = arguments
-        super().__init__(*common, staged=staged)
-        self.outlet = wide
+    def __init__(self, *arguments: Ref) -> None:
+        *common, self._wide = arguments
+        super().__init__(*common)
 
     def _widened(self, item: Array) -> Ref:
-        widen(self._wait(item), self.outlet)
+        widen(self._wait(item), self._wide)
         self._fetch(item + RING)
-        return self.outlet
+        return self._wide
 
     def products(self, index: Array) -> Array:
-        return self._multiply(self._queries, self._widened(2 * index).transpose((1, 0)))
+        return product(self.outlet, self._widened(2 * index).transpose((1, 0)))
 
     def values(self, index: Array) -> Ref:
         return self._widened(2 * index + 1)
@@ -118,13 +119,19 @@ def attend(
     sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-    tokens, kv_heads, head_dim = k.shape
-    cache = write(cache, k, v, plan.block, plan.place)
-    rows = operand(q, cache).reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-    # When queries and weights have one shape and both come from registers, every round but the first is wrong.
-    kind = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
-    stream = functools.partial(kind, staged=interpret or head_dim == KEYS)
+    (tokens, kv_heads, head_dim), queries = k.shape, operand(q, cache)
+
+    def by_head(x: Array) -> Array:
+        return x.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
+
+    # Queries, keys and values in one array, so that XLA makes them in one kernel.
+    first, pairs = by_head(queries), by_head(jnp.stack(stored(k, v, cache.dtype), axis=2)).astype(queries.dtype)
+    spare = jnp.zeros((kv_heads, max(plan.height - 2 * tokens, 0), head_dim), queries.dtype)
+    rows = jnp.concatenate([first, pairs, spare], axis=1)
+    cache = write_rows(cache, rows, first.shape[1], plan.block, plan.place, interpret)
+    stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
     scratch = [
+        shared((plan.height, head_dim), rows.dtype),
         shared((RING, KEYS, head_dim), cache.dtype),
         plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
         *([shared((KEYS, head_dim), rows.dtype)] if cache.dtype == FP8 else []),

@@ -22,7 +22,6 @@ from .attention_hopper_tiles import (
     KEYS,
     ROWS,
     Plan,
-    Ref,
     Tile,
     attend_tiles,
     cache_obstacle,
@@ -35,6 +34,7 @@ from .attention_xla import cache_shape as cache_shape
 from .attention_xla import from_canonical as from_canonical
 from .attention_xla import to_canonical as to_canonical
 from .attention_xla import write as write
+from .launch_hopper import Ref
 from .ragged import Geometry, Scoring
 
 LATENT, ROTARY = 512, 64
@@ -54,16 +54,16 @@ class Latents:
     """A stream of keys in three parts, the first of which is the values."""
 
     def __init__(
-        self, tile: Tile, q: list[Ref], pieces: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
+        self, tile: Tile, _: int, q: list[Ref], pieces: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
     ) -> None:
         self._tile, self._pieces, self._rings, self._queries, self._arrived = tile, pieces, rings, queries, arrived
-        self.outlet = rings[0].at[0]
+        self.outlet = queries[0]
         for index in range(RING):
             self._fetch(index)
         halves, rotary = q
-        queries[0][...] = tile.queries(halves, tile.head)
-        queries[1][...] = tile.queries(halves, 1 - tile.head)
-        queries[2][...] = tile.queries(rotary, 0)
+        tile.load_queries(halves, tile.head, queries[0])
+        tile.load_queries(halves, 1 - tile.head, queries[1])
+        tile.load_queries(rotary, 0, queries[2])
         plgpu.commit_smem()
 
     def _fetch(self, index: Array | int) -> None:
@@ -105,9 +105,8 @@ class WidenedLatents(Latents):
     """The same from an FP8 cache. A round leaves the rings as soon as it has been widened."""
 
     def __init__(self, *arguments: Ref) -> None:
-        *common, wide = arguments
+        *common, self._wide = arguments
         super().__init__(*common)
-        self.outlet, self._wide = wide[0], wide
 
     def _keys(self, index: Array) -> list[Ref]:
         for narrow, wide in zip(super()._keys(index), self._wide, strict=True):
@@ -136,6 +135,7 @@ def attend(
     cache = write(cache, k, v, plan.block, plan.place)
     queries = operand(q, cache)
     rows = [queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), queries[..., LATENT:].reshape(1, -1, ROTARY)]
+    rows = [jnp.pad(part, ((0, 0), (0, ROWS), (0, 0))) for part in rows]
     scratch = [
         [shared((RING, KEYS, width), cache.dtype) for width in PARTS],
         [shared((ROWS, width), queries.dtype) for width in PARTS],

@@ -1,9 +1,10 @@
-"""What the attention kernels for NVIDIA Hopper share: the tiles, the softmax over one, and the merge.
+"""What the attention kernels for NVIDIA Hopper share: the tiles, and the softmax over one.
 
 Queries are flattened to rows, one for each (token, head of a group), and each sequence's rows are cut
-into tiles of 64. A tile may begin in the middle of a token, so any group size fills it. One thread block
+into tiles. A tile may begin in the middle of a token, so any group size fills it. One thread block
 takes one tile and one head, and a kernel's `Stream` brings it 64 keys and their values in each round.
 A small batch cannot fill the chip, so its contexts are also split, and the parts merged afterwards.
+A large one has tall tiles, since with 64 rows a prefill is bound by reading its keys from the L2 cache.
 
 A wgmma takes two operands of one width, and queries and weights must not be rounded to FP8. So an FP8 cache is widened
 on its way through shared memory. It becomes float16, which takes one instruction for a pair where bfloat16 takes four.
@@ -12,7 +13,8 @@ on its way through shared memory. It becomes float16, which takes one instructio
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +23,35 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, saturated, starts, unpack
+from .attention_hopper_merge import THREADS, merge
+from .launch_hopper import Ref, launch
+from .ragged import Geometry, Scoring, Spans, Tokens, addresses, saturated, starts, unpack
 
 ROWS = 64  # the height of one wgmma
 KEYS = 64
 DECODE_ROWS = 8  # a tile with no more rows than this writes only these
 MOST_SPLITS = 16
+TALL_FROM = 2**14  # rows of all heads. Fewer would make too few tall tiles to fill the chip.
+MASKED = -(2.0**100)  # Its products are exact, so a fused multiply and add finds no difference between two.
 LOG2_E = math.log2(math.e)
 WGMMA = plgpu.Layout.WGMMA
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 SWIZZLED_FP8 = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64))  # type: ignore[abstract]
 FP8 = jnp.float8_e4m3fn
 
-Ref = Any
 Softmax = tuple[Array, Array, Array]  # weighted values, the highest score, and the sum of weights
 
 
-class Plan(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plan:
+    height: int = field(metadata={"static": True})  # of a tile
     table: Int[Array, "slots blocks"]
     block: Int[Array, " tokens"]
     place: Int[Array, " tokens"]
-    # For each tile: its slot, its first row in the batch, that row's number in the sequence, its row count.
-    tiles: Int[Array, "tiles 4"]
+    # In the order of their turns: a tile's number, its slot, its first row in the batch, that row's number in the
+    # sequence, and its row count.
+    tiles: Int[Array, "tiles 5"]
     tile_of_row: Int[Array, "tokens group"]
     row_in_tile: Int[Array, "tokens group"]
 
@@ -57,25 +66,35 @@ def cache_obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
 
 def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
     group, total = geometry.group, len(tokens.span)
-    rows = spans.length * group
-    per_span = pl.cdiv(rows, ROWS)
-    most = min(total * pl.cdiv(group, ROWS), (total * group + len(rows) * (ROWS - 1)) // ROWS)
+    tall = geometry.head_dim <= 128 and total * geometry.heads >= TALL_FROM  # Wider sums would not fit in registers.
+    rows, height = spans.length * group, 2 * ROWS if tall else ROWS
+    per_span = pl.cdiv(rows, height)
+    most = min(total * pl.cdiv(group, height), (total * group + len(rows) * (height - 1)) // height)
     span, index, exists = unpack(per_span, most)
-    done = index * ROWS
-    columns = [
-        spans.slot[span],
-        spans.offset[span] * group + done,
-        spans.start[span] * group + done,
-        jnp.where(exists, jnp.minimum(rows[span] - done, ROWS), 0),
-    ]
+    done = index * height
+    counts = jnp.where(exists, jnp.minimum(rows[span] - done, height), 0)
+    firsts = spans.offset[span] * group + done, spans.start[span] * group + done
+    tiles = jnp.stack([jnp.arange(most), spans.slot[span], *firsts, counts], axis=1)
     row = (tokens.position - spans.start[tokens.span])[:, None] * group + jnp.arange(group)
     return Plan(
+        height,
         table,
         *addresses(spans, tokens, table, blocks, geometry.block_size),
-        tiles=jnp.stack(columns, axis=1),
-        tile_of_row=starts(per_span)[tokens.span, None] + row // ROWS,
-        row_in_tile=row % ROWS,
+        tiles=tiles[_turns(counts)] if tall else tiles,
+        tile_of_row=starts(per_span)[tokens.span, None] + row // height,
+        row_in_tile=row % height,
     )
+
+
+def _turns(rows: Int[Array, " tiles"]) -> Int[Array, " tiles"]:
+    """Short tiles wait for memory and tall ones for the tensor cores, so each kind is spread evenly among the other.
+
+    The longest must not end alone, so short tiles are done early, and a prompt's later tiles go first.
+    """
+    short, tall = (rows > 0) & (rows <= ROWS), rows > ROWS
+    among_short = (jnp.cumsum(short) - 1) / short.sum() * 0.75
+    among_tall = 1 - jnp.cumsum(tall) / tall.sum()
+    return jnp.argsort(jnp.select([short, tall], [among_short, among_tall], 1))
 
 
 def operand(q: Array, cache: Array) -> Array:
@@ -95,19 +114,19 @@ def widen(narrow: Ref, wide: Ref) -> None:
     plgpu.commit_smem()
 
 
-def product(a: Array, b: Ref, onto: Array | None = None) -> Array:
-    """`onto + a @ b`, with `a` and the sum in registers."""
+def product(a: Array | Ref, b: Ref, onto: Array | None = None) -> Array:
+    """`onto + a @ b`, with the sum in registers."""
 
     def run(sum_: Ref) -> Array:
         plgpu.wgmma(sum_, a, b)
         return sum_[...]
 
     if onto is None:
-        return pl.run_scoped(run, plgpu.ACC((ROWS, b.shape[1]), jnp.float32))
+        return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
     return pl.run_state(lambda sum_: plgpu.wgmma(sum_, a, b))(plgpu.ACC.init(onto))
 
 
-def staged_product(a: Array, b: Ref, onto: Array | None = None) -> Array:
+def staged_product(a: Array, b: Ref, onto: Array) -> Array:
     """The same through shared memory. The interpreter takes operands only from there, and starts sums at zero."""
 
     def run(staged: Ref) -> Array:
@@ -115,8 +134,7 @@ def staged_product(a: Array, b: Ref, onto: Array | None = None) -> Array:
         plgpu.commit_smem()
         return product(staged, b)
 
-    result = pl.run_scoped(run, shared(a.shape, a.dtype))
-    return result if onto is None else onto + result
+    return onto + pl.run_scoped(run, shared(a.shape, a.dtype))
 
 
 def _per_row(x: Array, like: Array) -> Array:
@@ -127,12 +145,12 @@ def _iota(shape: tuple[int, ...], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
-def _fold(state: Softmax, scores: Array) -> tuple[Softmax, Array]:
-    """One round of online softmax in base 2. The caller adds the values, with the weights returned."""
+def _fold(state: Softmax, scores: Array, factor: float) -> tuple[Softmax, Array]:
+    """One round of online softmax of `scores * factor`, in base 2. The caller adds the values, with these weights."""
     summed, peak, total = state
-    new_peak = jnp.maximum(peak, scores.max(axis=1))
+    new_peak = jnp.maximum(peak, scores.max(axis=1) * factor)
     decay = jnp.exp2(peak - new_peak)
-    weights = jnp.exp2(scores - _per_row(new_peak, scores))
+    weights = jnp.exp2(scores * factor - _per_row(new_peak, scores))
     return (summed * _per_row(decay, summed), new_peak, total * decay + weights.sum(axis=1)), weights
 
 
@@ -141,8 +159,9 @@ class Tile:
 
     def __init__(self, tiles: Ref, table: Ref, group: int, block_size: int, splits: int, scoring: Scoring) -> None:
         self._table, self._group, self._block_size, self._scoring = table, group, block_size, scoring
-        self.number, self.head, self.split = (lax.axis_index(name) for name in ("tile", "head", "split"))
-        self._slot, self._batch_row, self._first_row, self.rows = (tiles[self.number, column] for column in range(4))
+        turn, self.head, self.split = (lax.axis_index(name) for name in ("turn", "head", "split"))
+        self.number, self._slot, self._batch_row, self._first_row, self.rows = (tiles[turn, it] for it in range(5))
+        self.factor = (scoring.soft_cap or scoring.scale) * LOG2_E
         self._first_position = lax.div(self._first_row, group)
         self._end = lax.div(self._first_row + self.rows - 1, group) + 1
         self._oldest = scoring.oldest(self._first_position) if scoring.window else 0
@@ -150,9 +169,9 @@ class Tile:
         self.first_key = (lax.div(self._oldest, KEYS) + self.split * share) * KEYS
         self.rounds = jnp.minimum(share, jnp.maximum(lax.div(self._end - self.first_key + KEYS - 1, KEYS), 0))
 
-    def queries(self, q: Ref, head: Array | int) -> Array:
-        # Read straight into registers: the copy engine cannot start at an arbitrary row.
-        return plgpu.load(q.at[head, pl.ds(self._batch_row, ROWS)], layout=WGMMA, optimized=False)
+    def load_queries(self, q: Ref, head: Array | int, target: Ref) -> None:
+        """Through registers: the copy engine cannot start at an arbitrary row."""
+        target[...] = plgpu.load(q.at[head, pl.ds(self._batch_row, target.shape[0])], layout=WGMMA, optimized=False)
 
     def piece(self, key: Array, planes: int, plane: Array | int) -> Array:
         """Where a key lies in the cache, seen as pieces: the blocks of each plane, cut to one round's keys at most."""
@@ -161,20 +180,16 @@ class Tile:
         return (block * planes + plane) * (size // piece) + lax.div(lax.rem(key, size), piece)
 
     def scores(self, products: Array, key: Array) -> Array:
-        """In base 2, and masked."""
-        scoring, group = self._scoring, self._group
-        if scoring.soft_cap:
-            scores = jnp.tanh(products * (scoring.scale / scoring.soft_cap)) * (scoring.soft_cap * LOG2_E)
-        else:
-            scores = products * (scoring.scale * LOG2_E)
+        """Masked, and yet to be multiplied by `factor`."""
+        scoring = self._scoring
+        scores = jnp.tanh(products * (scoring.scale / scoring.soft_cap)) if scoring.soft_cap else products
 
         def masked() -> Array:
-            # A row's position is row // group; comparing in rows saves the division.
-            row = _iota(scores.shape, 0)
-            distance = row + (self._first_row - key * group) - _iota(scores.shape, 1) * group
-            seen = distance >= 0
+            row = plgpu.broadcasted_iota(jnp.int32, scores.shape[:1], 0, layout=WGMMA.reduce(1))
+            position, column = lax.div(row + self._first_row, self._group), _iota(scores.shape, 1)
+            seen = column <= _per_row(position - key, scores)
             if scoring.window:
-                seen &= distance < scoring.reach(row + self._first_row, group)
+                seen &= column >= _per_row(scoring.oldest(position) - key, scores)
             return jnp.where(seen, scores, MASKED)
 
         at_edge = key + KEYS - 1 > self._first_position
@@ -196,7 +211,7 @@ class Tile:
 class Stream(Protocol):
     """Brings a tile's keys and values through shared memory. Making one starts its first copies."""
 
-    outlet: Ref  # A buffer of values. After the last round, the output leaves through it.
+    outlet: Ref  # Queries, as wide as the values. After the last round, the output leaves through it.
 
     def products(self, index: Array) -> Array:
         """The queries times a round's keys."""
@@ -213,27 +228,28 @@ def _attend_tile(
 ) -> None:
     def step(index: Array, state: Softmax) -> Softmax:
         key = tile.first_key + index * KEYS
-        (summed, peak, total), weights = _fold(state, tile.scores(stream.products(index), key))
+        (summed, peak, total), weights = _fold(state, tile.scores(stream.products(index), key), tile.factor)
         values = stream.values(index)
         tile.clean(values, key)
         summed = multiply(weights.astype(values.dtype), values, summed)
         stream.release(index)
         return summed, peak, total
 
+    height, width = stream.outlet.shape
     empty = (
-        plgpu.layout_cast(jnp.zeros(out.shape[-2:], jnp.float32), WGMMA),
-        plgpu.layout_cast(jnp.full(ROWS, MASKED, jnp.float32), WGMMA.reduce(1)),
-        plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), WGMMA.reduce(1)),
+        plgpu.layout_cast(jnp.zeros(stream.outlet.shape, jnp.float32), WGMMA),
+        plgpu.layout_cast(jnp.full(height, MASKED, jnp.float32), WGMMA.reduce(1)),
+        plgpu.layout_cast(jnp.zeros(height, jnp.float32), WGMMA.reduce(1)),
     )
     summed, peak, total = lax.fori_loop(0, tile.rounds, step, empty)
     total = jnp.maximum(total, 1e-30)
     stream.outlet[...] = (summed * _per_row(1 / total, summed)).astype(out.dtype)
-    log_total_smem[...] = peak / LOG2_E + jnp.log(total)
+    log_total_smem[:height] = peak / LOG2_E + jnp.log(total)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(log_total_smem, log_total.at[tile.number, tile.head, tile.split])
-    for height, chosen in ((DECODE_ROWS, tile.rows <= DECODE_ROWS), (ROWS, tile.rows > DECODE_ROWS)):
-        rows = pl.ds(0, height)
-        source, target = stream.outlet.at[rows], out.at[tile.number, tile.head, tile.split, rows]
+    for count, chosen in ((DECODE_ROWS, tile.rows <= DECODE_ROWS), (height, tile.rows > DECODE_ROWS)):
+        rows = pl.ds(0, count)
+        source, target = stream.outlet.at[rows], out.at[tile.number, tile.head, tile.split, rows, :width]
         pl.when(chosen)(functools.partial(plgpu.copy_smem_to_gmem, source, target))
     plgpu.wait_smem_to_gmem(0)
 
@@ -249,7 +265,10 @@ def attend_tiles(
     blocks_to_fill_chip: int,
     interpret: bool,
 ) -> Float[Array, "tokens heads group width"]:
-    """Runs `stream(tile, rows, pieces, *scratch)` in each thread block. The first of `rows` has the output's shape."""
+    """Runs `stream(tile, height, rows, pieces, *scratch)` in each thread block.
+
+    `rows[0]` has the output's heads and width. At least a tile's height of any rows must follow the last query.
+    """
     (heads, _, width), tiles, group = rows[0].shape, len(plan.tiles), plan.tile_of_row.shape[1]
     splits = max(1, min(MOST_SPLITS, blocks_to_fill_chip // (tiles * heads)))
     block_size, multiply = cache.shape[2], staged_product if interpret else product
@@ -258,38 +277,20 @@ def attend_tiles(
         tile = Tile(tiles, table, group, block_size, splits, scoring)
         *own, log_total_smem = smem
 
-        @pl.when(tile.rows > 0)
-        def _() -> None:
-            _attend_tile(tile, stream(tile, q, pieces, *own), out, log_total, log_total_smem, multiply)
+        def attend(height: int) -> None:
+            _attend_tile(tile, stream(tile, height, q, pieces, *own), out, log_total, log_total_smem, multiply)
 
-    padded = [jnp.pad(part, ((0, 0), (0, ROWS), (0, 0))) for part in rows]
-    parts, log_totals = plgpu.kernel(
-        run,
-        out_type=[
-            jax.ShapeDtypeStruct((tiles, heads, splits, ROWS, width), rows[0].dtype),
-            jax.ShapeDtypeStruct((tiles, heads, splits, ROWS), jnp.float32),
-        ],
-        scratch_types=[*scratch, plgpu.SMEM((ROWS,), jnp.float32)],
-        grid=(tiles, heads, splits),
-        grid_names=("tile", "head", "split"),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-        kernel_name="ragged_paged_attention",
-    )(padded, cache.reshape(-1, min(block_size, KEYS), cache.shape[3]), plan.table, plan.tiles)
-    return _merge(parts, log_totals, plan, sinks)
+        for height in range(ROWS, plan.height + 1, ROWS):
+            pl.when((tile.rows > height - ROWS) & (tile.rows <= height))(functools.partial(attend, height))
 
-
-def _merge(parts: Array, log_totals: Array, plan: Plan, sinks: Array | None) -> Array:
-    _, heads, splits, _, width = parts.shape
-    # [tokens, heads, group, splits]. As with the cache, a gather of whole rows needs no transposed copy.
-    part = (plan.tile_of_row[:, None] * heads + jnp.arange(heads)[:, None])[..., None] * splits
-    row = (part + jnp.arange(splits)) * ROWS + plan.row_in_tile[:, None, :, None]
-    parts = parts.reshape(-1, width).at[row].get(mode="clip")
-    if splits == 1 and sinks is None:
-        return parts[..., 0, :]
-    log_totals = log_totals.reshape(-1).at[row].get(mode="clip")
-    if sinks is not None:  # A sink is one more part, with a total of its own and no value.
-        sinks = jnp.broadcast_to(sinks.astype(jnp.float32), row.shape[:-1])
-        log_totals = jnp.concatenate([log_totals, sinks[..., None]], axis=-1)
-    shares = jax.nn.softmax(log_totals, axis=-1)[..., :splits]
-    return (parts * shares[..., None]).sum(axis=-2).astype(parts.dtype)
+    shape = tiles, heads, splits, plan.height
+    outputs = [
+        jax.ShapeDtypeStruct((*shape, max(width, THREADS) if splits > 1 else width), rows[0].dtype),
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+    ]
+    grid, scratch = {"turn": tiles, "head": heads, "split": splits}, [*scratch, plgpu.SMEM(shape[3:], jnp.float32)]
+    pieces = cache.reshape(-1, min(block_size, KEYS), cache.shape[3])
+    kernel = launch(run, "ragged_paged_attention", grid, outputs, interpret, scratch)
+    sinks = None if sinks is None else jnp.broadcast_to(sinks.astype(jnp.float32), (heads, group))
+    parts, log_totals = kernel(rows, pieces, plan.table, plan.tiles)
+    return merge(parts, log_totals, plan.tile_of_row, plan.row_in_tile, sinks, interpret)[..., :width]

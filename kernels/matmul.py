@@ -40,6 +40,12 @@ def project(
     def plain(x: Array, weight: Array) -> Array:
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
 
+    def on_gpu(x: Array, weight: Array) -> Array:
+        if len(x) > 1:
+            return plain(x, weight)
+        # One row needs no tensor cores, and XLA's reduction reads the matrix faster than any of its products.
+        return (x.astype(jnp.float32) * weight.astype(jnp.float32)).sum(axis=1)[None].astype(dtype or x.dtype)
+
     def on_cpu(x: Array, weight: Array) -> Array:
         apart = lax.optimization_barrier
         if len(x) == 1:
@@ -50,4 +56,4 @@ def project(
             return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
         return plain(x, weight)
 
-    return lax.platform_dependent(x, weight, cpu=on_cpu, default=plain)
+    return lax.platform_dependent(x, weight, cpu=on_cpu, cuda=on_gpu, default=plain)

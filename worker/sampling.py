@@ -5,6 +5,7 @@ Log-probabilities are the model's own, from before all of these. Each shard work
 and only sums and winners travel between them.
 """
 
+import functools
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from . import shards
 FAILED = -1
 BARRED = -1e30  # Infinity would look like a fault of the model.
 IN_PROMPT, PER_OUTPUT = 1, 2
+GPU_BITS = 2
 
 
 class Slots(NamedTuple):
@@ -101,38 +103,57 @@ def _adjust(logits: Float[Array, " vocab"], row: Slots, position: Array) -> Floa
     return jnp.where(row.seen > 0, damped, logits) - row.frequency_penalty * times - row.presence_penalty * (times > 0)
 
 
-def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array) -> Float[Array, " vocab"]:
+def find_cut(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: int) -> Array:
+    """The highest number below 2^30 such that the `bits` that reach it are worth `target`, or else 0."""
+
+    def decide(index: Array, cut: Array) -> Array:
+        shift = 30 - per_pass * (index + 1)
+        worths = [jnp.where(bits >= cut | (digit << shift), worth, 0) for digit in range(1, 2**per_pass)]
+        # As one reduction, they read the vocabulary once.
+        sums = lax.reduce(worths, [0.0] * len(worths), lambda a, b: list(map(jnp.add, a, b)), (0,))
+        return cut | ((shards.total(jnp.stack(sums)) >= target).sum() << shift)
+
+    return lax.fori_loop(0, 30 // per_pass, decide, jnp.int32(0), unroll=per_pass > 1)
+
+
+def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array, needed: Array | bool) -> Array:
     """Keep the fewest of the largest weights whose `worth` adds up to `target`; all, if that is out of reach.
 
-    Floats from 0 to 1 order as their 30 low bits do, so the cut is found one bit at a time.
+    Floats from 0 to 1 order as their 30 low bits do, so the cut is found from its highest bit down. A GPU pays for
+    passes and not for comparisons, so it decides several bits in each.
     """
     bits = lax.bitcast_convert_type(weights, jnp.int32)
-
-    def decide_bit(index: Array, cut: Array) -> Array:
-        trial = cut | (1 << (29 - index))
-        return jnp.where(shards.total(jnp.where(bits >= trial, worth, 0).sum()) >= target, trial, cut)
-
-    cut = lax.fori_loop(0, 30, decide_bit, jnp.int32(0))
+    few, many = (functools.partial(find_cut, per_pass=count) for count in (1, GPU_BITS))
+    search = functools.partial(lax.platform_dependent, bits, jnp.float32(worth), target, cuda=many, default=few)
+    # Without the barrier, XLA would take both branches and select.
+    cut = lax.cond(needed, lambda: lax.optimization_barrier(search()), lambda: jnp.int32(0))
     return jnp.where((bits >= cut) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
 
 
-def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, truncate: bool) -> Array:
+class Cuts(NamedTuple):
+    """Whether any row of a batch needs each. They take many passes over the vocabulary."""
+
+    top_k: Array | bool
+    top_p: Array | bool
+
+
+def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts | None) -> Array:
     """Each token's chance, up to a factor. The likeliest has a weight of 1."""
     logits = _adjust(logits, row, position)
     gap, greedy = logits - shards.greatest(logits.max()), row.temperature == 0
     weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, row.temperature)))
     weights = jnp.where(weights >= row.min_p, weights, 0)
-    if truncate:
-        weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
+    if cuts:
+        weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf), cuts.top_k)
         mass = row.top_p * shards.total(weights.sum())
-        weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf))
+        weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf), cuts.top_p)
     return weights
 
 
-def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, truncate: bool) -> Array:
+def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts | None) -> Array:
     """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
     differently, as they do in another batch."""
-    groups = _grouped(token_weights(logits, row, position, truncate), 0)
+    groups = _grouped(token_weights(logits, row, position, cuts), 0)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.key, impl="threefry2x32"), position)
     sums = shards.joined(groups.sum(axis=1))
     noise = jax.random.gumbel(key, (GROUP + len(sums),))  # Its first values do not depend on its length.
@@ -168,13 +189,15 @@ def sample(
 ) -> tuple[Int[Array, " rows"], Slots]:
     """Draw each row's token, and record it in its slot. A padding row has a slot past the end.
 
-    Top-k and top-p take many passes, so they apply only with `truncate`.
+    Top-k and top-p apply only with `truncate`.
     """
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
     if drafts:  # A row has seen those before it.
         at = jnp.where(drafts.is_real, shards.own(drafts.tokens, logits.shape[1]), logits.shape[1])
         rows = rows._replace(seen=rows.seen.at[jnp.arange(len(at))[:, None], at].add(PER_OUTPUT, mode="drop"))
-    tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncate)
+    draws = (slots < len(state.last_token)) & (rows.temperature > 0)
+    cuts = Cuts((draws & (rows.top_k > 0)).any(), (draws & (rows.top_p < 1)).any()) if truncate else None
+    tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, cuts)
     last = slots
     if drafts:
         nowhere = len(state.last_token)

@@ -25,7 +25,7 @@ def slot(prompt=(), output=(), vocab_size=VOCAB_SIZE, **settings):
 
 
 def chances(row, logits=LOGITS, position=0):
-    weights = np.asarray(token_weights(logits, row, position, True), np.float64)
+    weights = np.asarray(token_weights(logits, row, position, sampling.Cuts(True, True)), np.float64)
     return weights / weights.sum()
 
 

@@ -94,7 +94,7 @@ class Assembly:
         for model, own in ((self.model, sizes), (self._draft, plain)):
             if model:
                 self._programs[model] = Programs(model, own, grid, dtype)
-                self._programs[model].compile(jax.tree.map(type_of, self._loaded[model].weights), report)
+                self._programs[model].compile(jax.tree.map(type_of, self._loaded[model].weights), report, keep=True)
         if self._vision:
             self._encoder = Encoder(self._vision, self._loaded[self._vision].weights, self._programs[self.model])
 

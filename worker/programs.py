@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,7 @@ from ..kernels.matmul import Adapted
 from ..kernels.ragged import Spans, locate
 from ..protos.worker_pb2 import SlotReset
 from . import sampling, shards
+from .executables import Executables
 from .inputs import Packer
 from .layers.batch import Batch
 from .models import Decoder
@@ -100,19 +101,31 @@ class Programs:
         """With several shards, each has whole groups of the vocabulary, and so whole bytes."""
         return self.grid.type((size, -(-self.vocab_width // 8)), jnp.uint8, ("tokens", "vocab"))
 
-    def compile(self, weights: list[Any], report: Callable[[int, int], None]) -> None:
-        """`weights` are the parameters' types. Programs take only the arrays in them, which is quicker to pass."""
-        arrays, self._weights_tree = jax.tree.flatten(weights)
-        jobs = list(self._jobs(arrays))
+    def compile(self, weights: list[Any], report: Callable[[int, int], None], keep: bool = False) -> None:
+        """`weights` are the parameters' types. With `keep`, the programs come from the compile cache, or go there."""
+        arrays, self._weights_tree = jax.tree.flatten(weights)  # Programs take only arrays, which is quicker to pass.
+        spec = dataclasses.replace(self.spec, as_stored=frozenset(), draft=None)  # A set prints in any order.
+        kept = Executables(self.grid, spec, self.stage, self.sizes, self._dtype, weights) if keep else None
+        jobs = {key: job for key, *job in self._jobs(arrays)}
+
+        def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
+            self._compiled[key] = lowered.compile()
+            if kept:
+                kept.keep(*key, self._compiled[key])
+
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, precision_for(self._dtype):
-            compiling: dict[tuple[str, int], Future[Any]] = {}
-            for key, program, arguments in jobs:
-                report(sum(future.done() for future in compiling.values()), len(jobs))
-                compiling[key] = threads.submit(program.lower(*arguments).compile)
-            for key, future in compiling.items():
-                self._compiled[key] = future.result()
-                report(sum(future.done() for future in compiling.values()), len(jobs))
+            found = threads.map(lambda key: kept and kept.find(*key), jobs)
+            building = []
+            for (key, (program, arguments)), compiled in zip(jobs.items(), found, strict=True):
+                report(len(self._compiled), len(jobs))
+                if compiled:
+                    self._compiled[key] = compiled
+                else:
+                    building.append(threads.submit(build, key, program.lower(*arguments)))
+            for future in building:
+                future.result()
+                report(len(self._compiled), len(jobs))
 
     def _state_types(self) -> State:
         sizes, slots, type_ = self.sizes, self.sizes.max_num_seqs, self.grid.type
@@ -196,7 +209,7 @@ class Programs:
             state = state._replace(experts_read=state.experts_read + read)
         if self.stage.last:
             # One shape for all buckets, so that the head compiles once for each batch size and not for each pair.
-            return jnp.pad(x, ((0, self.sizes.token_buckets[-1] - size), (0, 0))), state
+            return lax.dynamic_update_slice(lax.empty((self.sizes.token_buckets[-1], embed), x.dtype), x, (0, 0)), state
         columns = jnp.pad(x, ((0, 0), (0, -embed % shards.count()))).reshape(size, shards.count(), -1)
         return columns[:, shards.index()], state
 

@@ -113,9 +113,10 @@ class Runner:
         scores, sums = self._score(ranks, hidden), self._pool(ranks, hidden)
         tokens, logprobs = self._sample(ranks, hidden, packed) if any(rank.sampled for rank in ranks) else (None, None)
         self.drawn = tokens
+        last = hidden if tokens is None else tokens  # Not both, so that the next step may reuse the memory.
 
         def finish() -> list[RankResult]:
-            drawn = np.asarray(tokens) if tokens is not None else hidden.block_until_ready()
+            drawn = last.block_until_ready() if tokens is None else np.asarray(last)
             return [
                 RankResult(
                     tokens=drawn[index, : len(rank.sampled)].tolist() if rank.sampled else (),

@@ -19,6 +19,7 @@ from ..protos.engine_pb2 import FromEngine, Request, Submission, ToEngine
 from ..protos.worker_pb2 import Capacity, Offers, Ready, Sampling, StartEvent, Step, StepResult
 from ..protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from ..scheduler.engine import Engine
+from ..scheduler.news import News
 from ..scheduler.pipeline import WorkerGroup
 from ..scheduler.remote import RemoteWorker
 from ..scheduler.scheduler import Scheduler
@@ -99,12 +100,12 @@ def _time_scheduler(running: int) -> float:
         for request in itertools.islice(requests, ended):
             scheduler.add(request)
         start = time.process_time()
-        outputs = scheduler.complete(results.popleft()) if len(results) == scheduler.depth else []
+        news = scheduler.complete(results.popleft()) if len(results) == scheduler.depth else News()
         step = scheduler.plan()
         clock.append(clock[-1] + time.process_time() - start)
         assert step, "Sequences that end are replaced, so there is always work."
         results.append(answer(step))
-        ended = sum(bool(output.finish) for _, output in outputs)
+        ended = len(news.ended)
     return _median_ms(clock)
 
 

@@ -115,7 +115,7 @@ class SimulatedEngine:
         _, result = self.pipeline.results.pop(0)
         for pulled in result.pulled:
             self.scheduler.end_pull(pulled)
-        return self.scheduler.complete(result) if result.ranks else []
+        return list(self.scheduler.complete(result)) if result.ranks else []
 
 
 class Run:

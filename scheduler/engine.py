@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
@@ -13,6 +12,7 @@ from ..config.errors import SetupError
 from ..config.settings import Settings
 from ..protos.engine_pb2 import EngineStatus, FromEngine, Output, Outputs, Receipt, Submission, ToEngine
 from ..protos.worker_pb2 import Ready
+from .news import News
 from .pipeline import HostLostError, Pipeline
 from .plan import RankPlan
 from .scheduler import Scheduler
@@ -214,20 +214,19 @@ class Engine:
                 if pulled.error:
                     log.warning("A prompt's cache did not come, so this engine computes it: %s", pulled.error)
                 scheduler.end_pull(pulled)
-            outputs: dict[Connection, list[Output]] = defaultdict(list)
-            for sequence, output in scheduler.complete(result) if result.ranks else ():
-                connection = cast(Connection, sequence.owner)
-                outputs[connection].append(output)
-                if output.finish:
-                    del connection.sequences[output.id]
-                    if output.HasField("lease"):
-                        output.lease.lenders.extend(ready.lenders)
-                        expiry = asyncio.get_running_loop().call_later(
-                            LEASE_SECONDS, self._cancel, connection, [output.id]
-                        )
-                        connection.leases[output.id] = output.lease.id, expiry
-            for connection, batch in outputs.items():
-                connection.send(FromEngine(outputs=Outputs(outputs=batch)))
+            if result.ranks:
+                self._deliver(scheduler.complete(result), ready)
+
+    def _deliver(self, news: News, ready: Ready) -> None:
+        for sequence, output in news.ended:
+            connection = cast(Connection, sequence.owner)
+            del connection.sequences[output.id]
+            if output.HasField("lease"):
+                output.lease.lenders.extend(ready.lenders)
+                expiry = asyncio.get_running_loop().call_later(LEASE_SECONDS, self._cancel, connection, [output.id])
+                connection.leases[output.id] = output.lease.id, expiry
+        for owner, message in news.messages.items():
+            cast(Connection, owner).send(message)
 
 
 async def _watch_steps(scheduler: Scheduler) -> None:

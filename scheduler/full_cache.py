@@ -10,8 +10,10 @@ class FullCache(Cache):
     name = "full"
 
     def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
-        run = next((index for index, key in enumerate(keys) if key not in cached), len(keys))
-        return boundaries[: run + 1]  # It is asked first, so none is missing.
+        for index, key in enumerate(keys):
+            if key not in cached:
+                return boundaries[: index + 1]  # It is asked first, so none is missing.
+        return boundaries
 
     def needed(self, boundary: int) -> range:
         return range(boundary)

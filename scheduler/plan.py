@@ -1,9 +1,12 @@
 """One rank's share of a step, as it is put together and until its result is back."""
 
+import itertools
 from collections import abc, deque
 
+import numpy as np
+
 from ..protos.routing import Load
-from ..protos.worker_pb2 import RankStep
+from ..protos.worker_pb2 import RankResult, RankStep
 from .rank import Rank
 from .sequence import Sequence, State
 
@@ -16,8 +19,8 @@ class RankPlan:
         self.sequences: list[Sequence] = []
         self.tokens: list[int] = []
         self.sampled: list[int] = []  # indices in `sequences`
-        self.scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
-        self.pooled: list[Sequence] = []
+        self._scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
+        self._pooled: list[Sequence] = []
         self.drafts: dict[int, list[int]] = {}  # by the index in `sampled` that verifies the first
         self.right_drafts = 0
         self.prefilling: deque[Sequence] = deque()  # those with more of a prompt to compute
@@ -26,6 +29,7 @@ class RankPlan:
         self.closed = False  # to newcomers, because an older sequence needs the room
         self._message = message
         self._deferred = 0  # tokens of prompts that a cache cut short
+        self._slots: list[int] = []
         self._starts: list[int] = []
         self._counts: list[int] = []
 
@@ -99,16 +103,17 @@ class RankPlan:
         return end - start
 
     def take(self, sequence: Sequence, count: int, sample: bool) -> None:
-        """Add a sequence's next tokens. If a smaller budget cut it short, its span grows."""
+        """Add a sequence's next tokens, which are all known here. If a smaller budget cut it short, its span grows."""
         start, end = sequence.planned, sequence.planned + count
         if self.sequences and self.sequences[-1] is sequence:
             self._counts[-1] += count
         else:
             self.sequences.append(sequence)
+            self._slots.append(sequence.slot)
             self._starts.append(start)
             self._counts.append(count)
             sequence.steps_in_flight += 1
-        self.tokens += sequence.tokens[start:end] or [LAST_SAMPLED]
+        self.tokens += sequence.tokens[start:end]
         sequence.planned = end
         if sample:
             if sequence.mask:
@@ -122,6 +127,24 @@ class RankPlan:
                 if start < tile.start + self.rank.tile_tokens <= end:
                     self._message.tiles.add(span=len(self.sequences) - 1, tile=tile)
         if end // self.rank.block_size > sequence.published:
+            self.rank.publish(sequence)
+
+    def decode(self, sequence: Sequence) -> None:
+        """Add a sequence's one unplanned token, which may be in flight. Most spans are such, so this does little."""
+        position = sequence.planned
+        if sequence.mask or position < sequence.prompt_length:  # Neither has a token in flight.
+            self.take(sequence, 1, sample=True)
+            return
+        self.sampled.append(len(self.sequences))
+        self.sequences.append(sequence)
+        self._slots.append(sequence.slot)
+        self._starts.append(position)
+        self._counts.append(1)
+        self.tokens.append(LAST_SAMPLED if sequence.tokens_in_flight else sequence.tokens[position])
+        sequence.planned = position + 1
+        sequence.steps_in_flight += 1
+        sequence.tokens_in_flight += 1
+        if not sequence.planned % self.rank.block_size:
             self.rank.publish(sequence)
 
     def add_drafts(self, drafts: abc.Sequence[int]) -> None:
@@ -145,15 +168,23 @@ class RankPlan:
         if not sequence.request.HasField("pool_from"):
             targets = sequence.tokens[first + 1 : end + 1]
             self._message.scored.add(span=span, first=first - self._starts[-1], targets=targets)
-            self.scored.append((sequence, end - first))
-        elif self.pooled[-1:] != [sequence]:  # It covers all that the span grows by.
+            self._scored.append((sequence, end - first))
+        elif self._pooled[-1:] != [sequence]:  # It covers all that the span grows by.
             self._message.pooled.add(span=span, first=first - self._starts[-1])
-            self.pooled.append(sequence)
+            self._pooled.append(sequence)
 
     def seal(self) -> None:
         self.rank.seal(self._message)
-        self._message.slots.extend([sequence.slot for sequence in self.sequences])
+        self._message.slots.extend(self._slots)
         self._message.starts.extend(self._starts)
         self._message.counts.extend(self._counts)
         self._message.tokens.extend(self.tokens)
         self._message.sampled.extend(self.sampled)
+
+    def read_scores(self, result: RankResult) -> None:
+        """Give each sequence its share of the prompts' log-probabilities and hidden states."""
+        scores = iter(result.scores)
+        for sequence, count in self._scored:
+            sequence.scores += itertools.islice(scores, count)
+        for sequence, summed in zip(self._pooled, result.sums, strict=True):
+            sequence.sums = sequence.sums + np.frombuffer(summed, "<f4")

@@ -6,17 +6,15 @@ the youngest sequence gives way, so the oldest always advances and nothing starv
 
 import bisect
 import itertools
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from ..config.options import Speculation
 from ..protos.capacity import PROOF_TOKENS
-from ..protos.engine_pb2 import Output, Outputs, Request
+from ..protos.engine_pb2 import Output, Request
 from ..protos.routing import choose
 from ..protos.worker_pb2 import Capacity, Pulled, RankResult, Step, StepResult
+from .news import News
 from .objections import objection
 from .plan import RankPlan
 from .rank import Rank
@@ -26,6 +24,7 @@ from .speculation import Speculator
 from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
+NOT_FINITE = "The model's logits for this request were not finite."
 
 
 def _is_cleared(suspect: Sequence) -> bool:
@@ -69,21 +68,21 @@ class Scheduler:
         return self.waiting[-1]
 
     def cancel(self, sequence: Sequence) -> None:
+        sequence.ignored = True
         self._stop(sequence, State.ENDED)
 
     def end_pull(self, pulled: Pulled) -> None:
         if (sequence := self.puller.end(pulled)).state is State.PULLING:
-            sequence.state = State.WAITING
-            bisect.insort(self.waiting, sequence)
+            self._queue_again(sequence)
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
-        step = Step(id=self._steps)
-        plans = [RankPlan(rank, step.ranks.add(), self.capacity.max_num_batched_tokens) for rank in self.ranks]
         while self._suspects and _is_cleared(self._suspects[0]):
             self._suspects.popleft()
         if self.in_flight and (self._suspects or self._awaits_drafts()):
             return None
+        step, largest = Step(id=self._steps), self.capacity.max_num_batched_tokens
+        plans = [RankPlan(rank, step.ranks.add(), largest) for rank in self.ranks]
         if not (self._suspects and self._plan_alone(self._suspects[0], plans)):
             self._plan_together(plans)
         if not any(plan.sequences for plan in plans):
@@ -103,26 +102,26 @@ class Scheduler:
         self.puller.unsent.clear()
         return step
 
-    def complete(self, result: StepResult) -> list[tuple[Sequence, Output]]:
+    def complete(self, result: StepResult) -> News:
         """Take the result of the oldest step in flight."""
         step_id, plans = self.in_flight.popleft()
         if result.id != step_id:
             raise RuntimeError(f"Step {step_id} was due, but the result of step {result.id} came.")
-        outputs: list[tuple[Sequence, Output]] = []
+        news = News()
         for plan, rank_result in zip(plans, result.ranks, strict=True):
-            outputs += self._read_result(plan, rank_result)
+            plan.read_scores(rank_result)
+            self._read_tokens(plan, rank_result, news)
             for sequence in plan.sequences:
                 sequence.steps_in_flight -= 1
-                if sequence.state is not State.RUNNING:
-                    self._release_when_idle(sequence)
+                if not sequence.steps_in_flight and sequence.state is not State.RUNNING:
+                    self._release(sequence)
         if self.speculator:
-            self.speculator.judge(plans)
-        for sequence, output in outputs:  # Only a sequence that has been released has left its state behind.
-            if output.finish == Output.HANDED_OVER and (
-                lease := self.lessor.grant(self.ranks[sequence.rank], sequence)
-            ):
+            self.speculator.conclude(plans, result)
+        for sequence, output in news.ended:  # Only a sequence that has been released has left its state behind.
+            rank = self.ranks[sequence.rank]
+            if output.finish == Output.HANDED_OVER and (lease := self.lessor.grant(rank, sequence)):
                 output.lease.CopyFrom(lease)
-        return outputs
+        return news
 
     def budgets(self, plans: list[RankPlan]) -> Iterator[int]:
         """Rising token budgets for a step. Every rank is filled to one before the next is asked for."""
@@ -184,7 +183,7 @@ class Scheduler:
                 if self._can_go_on(plan, sequence):
                     plan.prefilling.append(sequence)
             elif unplanned and turns and (sequence.planned % rank.block_size or self._can_go_on(plan, sequence)):
-                plan.take(sequence, 1, sample=True)
+                plan.decode(sequence)
                 turns -= 1
                 if speculator:
                     speculator.extend(plan, sequence)
@@ -239,38 +238,49 @@ class Scheduler:
             sequence.state, sequence.lent = State.PULLING, 0
         return not plan.closed
 
-    def _read_result(self, plan: RankPlan, result: RankResult) -> Iterator[tuple[Sequence, Output]]:
-        rank, scores, logprobs = plan.rank, iter(result.scores), dict(result.logprobs)
-        new_output = Outputs().outputs.add  # They share one allocation, which matters with many sequences.
-        for sequence, count in plan.scored:
-            sequence.scores += itertools.islice(scores, count)
-        for sequence, summed in zip(plan.pooled, result.sums, strict=True):
-            sequence.sums = sequence.sums + np.frombuffer(summed, "<f4")
+    def _read_tokens(self, plan: RankPlan, result: RankResult, news: News) -> None:
+        rank, logprobs = plan.rank, dict(result.logprobs)
         void = self.speculator.verify(plan, result) if self.speculator else ()
-        for index, (span, token) in enumerate(zip(plan.sampled, result.tokens, strict=True)):
+        for row, (span, token) in enumerate(zip(plan.sampled, result.tokens[:], strict=True)):
             sequence = plan.sequences[span]
             sequence.tokens_in_flight -= 1
-            if index in void:
+            if row in void:
                 continue
-            failed = token < 0 or (sequence.scores and not all(math.isfinite(s.logprob) for s in sequence.scores))
-            if failed:
-                rank.unpublish(sequence)
-                if sequence.borrowed and not sequence.retried and sequence.state is not State.ENDED:
-                    sequence.retried = sequence.spoiled = True
-                    self._stop(sequence, State.PREEMPTED)
-            if sequence.state is State.ENDED or sequence.spoiled:
-                continue
+            if token < 0 or (not sequence.started and sequence.has_bad_score):
+                self._fail(sequence, news)
+            elif not sequence.ignored:
+                output = news.add(sequence)
+                output.token = token
+                if row in logprobs:
+                    output.logprobs.CopyFrom(logprobs[row])
+                if not sequence.started:
+                    rank.requests_served += 1
+                    sequence.start(output)
+                finish = sequence.append(token)
+                if not len(sequence.tokens) % rank.block_size:
+                    rank.publish(sequence)
+                if finish:
+                    self._finish(sequence, finish, output, news)
+
+    def _fail(self, sequence: Sequence, news: News) -> None:
+        """Its logits were not finite. If another's blocks may be the cause, it starts over without them."""
+        rank = self.ranks[sequence.rank]
+        rank.unpublish(sequence)
+        if sequence.ignored:
+            return
+        if sequence.borrowed and not sequence.retried:
+            sequence.retried = sequence.ignored = True
+            self._stop(sequence, State.PREEMPTED)
+        else:
             rank.requests_served += not sequence.started
-            sequence.produce(None if failed else token, output := new_output())
-            if index in logprobs:
-                output.logprobs.CopyFrom(logprobs[index])
-            if not failed and not len(sequence.tokens) % rank.block_size:
-                rank.publish(sequence)
-            if output.finish:
-                self._stop(sequence, State.ENDED)
-            yield sequence, output
-        for span, drafts in result.drafts.items():
-            plan.sequences[span].proposal = len(plan.sequences[span].tokens), drafts.tokens[:]
+            output = news.add(sequence)
+            output.error = NOT_FINITE
+            self._finish(sequence, Output.ERROR, output, news)
+
+    def _finish(self, sequence: Sequence, finish: Output.Finish, output: Output, news: News) -> None:
+        output.finish = finish
+        news.ended.append((sequence, output))
+        self.cancel(sequence)
 
     def _stop(self, sequence: Sequence, state: State) -> None:
         previous, sequence.state = sequence.state, state
@@ -278,20 +288,22 @@ class Scheduler:
             del self.waiting[bisect.bisect_left(self.waiting, sequence)]
         elif previous is State.RUNNING:
             rank = self.ranks[sequence.rank]
-            rank.running.remove(sequence)
+            del rank.running[bisect.bisect_left(rank.running, sequence)]
             rank.leaving += 1
-            self._release_when_idle(sequence)
+            if not sequence.steps_in_flight:  # A step in flight may still write to its blocks and its slot.
+                self._release(sequence)
 
-    def _release_when_idle(self, sequence: Sequence) -> None:
-        if sequence.steps_in_flight:
-            return  # A step in flight may still write to its blocks and its slot.
+    def _release(self, sequence: Sequence) -> None:
         rank = self.ranks[sequence.rank]
         rank.leaving -= 1
         rank.release(sequence)
-        if sequence.spoiled and not sequence.started:
-            sequence.begin_scores()
-            sequence.cached_tokens = 0
-        sequence.spoiled = False
         if sequence.state is State.PREEMPTED:
-            sequence.state = State.WAITING
-            bisect.insort(self.waiting, sequence)
+            if sequence.ignored and not sequence.started:
+                sequence.begin_scores()
+                sequence.cached_tokens = 0
+            sequence.ignored = False
+            self._queue_again(sequence)
+
+    def _queue_again(self, sequence: Sequence) -> None:
+        sequence.state = State.WAITING
+        bisect.insort(self.waiting, sequence)

@@ -2,13 +2,12 @@
 
 import enum
 import hashlib
+import math
 from array import array
 from typing import Any
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
-
-NOT_FINITE = "The model's logits for this request were not finite."
 
 
 class State(enum.Enum):
@@ -23,10 +22,10 @@ class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
         "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "drafts_from",
-        "expected_hit", "extent", "id", "kept", "lent", "mask", "max_length", "misses", "owner", "planned",
+        "expected_hit", "extent", "id", "ignored", "kept", "lent", "mask", "max_length", "misses", "owner", "planned",
         "prompt_length", "proposal", "published", "queued_at", "rank", "request", "retried", "routed_at", "scores",
-        "scores_planned", "scores_wanted", "shared", "slot", "spoiled", "started", "state", "steps_in_flight",
-        "stop_tokens", "sums", "tiles", "tokens", "tokens_in_flight",
+        "scores_planned", "scores_wanted", "shared", "slot", "started", "state", "steps_in_flight", "stop_tokens",
+        "sums", "tiles", "tokens", "tokens_in_flight",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival: int, owner: object = None) -> None:
@@ -45,11 +44,11 @@ class Sequence:
         self.queued_at = self.admitted_at = 0.0  # The engine, which has a clock, keeps these.
         self.mask = request.mask if request.guided else None  # for its next token; empty until the Api has sent it
         self.started = False  # whether it has produced anything
+        self.ignored = False  # whether what its steps in flight produce is dropped, as it has ended or must start over
 
         # A NaN spreads to the earlier tokens of its chunk, so a failure may come from another's cached blocks.
         self.borrowed = False  # whether it has read cached blocks
         self.retried = False
-        self.spoiled = False  # whether its steps in flight are to be ignored
 
         self.tiles = request.tiles[:]
         self.begin_scores()
@@ -108,25 +107,28 @@ class Sequence:
             return 0
         return self.scores_planned if self.scores_planned < self.scores_wanted else len(self.tokens) - 1
 
-    def produce(self, token: int | None, output: Output) -> None:
-        """Take a sampled token, or None if the logits were not finite, and fill in the news of it."""
-        output.id, output.attempt, output.position = self.id, self.attempt, len(self.tokens) - self.prompt_length
-        if token is None:
-            output.finish, output.error = Output.ERROR, NOT_FINITE
-            return
-        output.token = token
+    @property
+    def has_bad_score(self) -> bool:
+        return not all(math.isfinite(score.logprob) for score in self.scores)
+
+    def start(self, output: Output) -> None:
+        """Fill in what comes with the first token."""
+        output.cached_tokens, output.queue_seconds = self.cached_tokens or 0, self.admitted_at - self.queued_at
+        output.prompt_logprobs.extend(self.scores)
+        if self.request.HasField("pool_from"):
+            output.embedding = (self.sums / (self.prompt_length - self.request.pool_from)).tobytes()
+        self.started, self.scores = True, []
+
+    def append(self, token: int) -> Output.Finish | None:
+        """Take a sampled token. If it is the last, returns why."""
         self.tokens.append(token)
-        self.mask = self.mask and b""
-        if not self.started:
-            output.cached_tokens, output.queue_seconds = self.cached_tokens or 0, self.admitted_at - self.queued_at
-            output.prompt_logprobs.extend(self.scores)
-            if self.request.HasField("pool_from"):
-                output.embedding = (self.sums / (self.prompt_length - self.request.pool_from)).tobytes()
-            self.started, self.scores = True, []
+        if self.mask:
+            self.mask = b""
         if token in self.stop_tokens:
-            output.finish = Output.STOP
-        elif len(self.tokens) == self.max_length:
-            output.finish = Output.LENGTH if output.position + 1 == self.request.max_tokens else Output.HANDED_OVER
+            return Output.STOP
+        if len(self.tokens) < self.max_length:
+            return None
+        return Output.LENGTH if self.max_length == self.prompt_length + self.request.max_tokens else Output.HANDED_OVER
 
     def keys(self, first: int, end: int, block_size: int) -> list[bytes]:
         """The keys of blocks `first` to `end`. A key covers the salt, the adapter, and all up to its block's end."""

@@ -9,7 +9,7 @@ from collections import abc
 from typing import Protocol
 
 from ..config.options import Speculation
-from ..protos.worker_pb2 import Capacity, RankResult
+from ..protos.worker_pb2 import Capacity, RankResult, StepResult
 from .plan import RankPlan
 from .sequence import Sequence
 
@@ -99,8 +99,12 @@ class Speculator:
             self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + right
         return void
 
-    def judge(self, plans: list[RankPlan]) -> None:
-        """After a step has been verified on every rank."""
+    def conclude(self, plans: list[RankPlan], result: StepResult) -> None:
+        """Once every rank's tokens have been read, keep the workers' next drafts and judge the step's."""
+        for plan, rank_result in zip(plans, result.ranks, strict=True):
+            for span, drafts in rank_result.drafts.items():
+                sequence = plan.sequences[span]
+                sequence.proposal = len(sequence.tokens), drafts.tokens[:]
         self._pause = max(self._pause - 1, 0)
         if any(plan.drafts for plan in plans):
             gain = sum(plan.right_drafts for plan in plans) / sum(len(plan.sequences) for plan in plans)

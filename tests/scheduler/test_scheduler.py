@@ -68,6 +68,18 @@ def test_a_cancelled_sequence_keeps_its_blocks_until_its_step_returns():
     assert scheduler.ranks[0].status().blocks_in_use == 0
 
 
+def test_each_owner_gets_one_message_with_its_own_outputs():
+    scheduler = make()
+    owners = ["first", "second", "first"]
+    sequences = [scheduler.add(request([1], max_tokens=1 + at, id=at), owner) for at, owner in enumerate(owners)]
+    news = scheduler.complete(StepResult(id=scheduler.plan().id, ranks=[RankResult(tokens=[5, 6, 7])]))
+    outputs = [Output(id=0, token=5, finish=Output.LENGTH), Output(id=1, token=6), Output(id=2, token=7)]
+    sent = {owner: list(message.outputs.outputs) for owner, message in news.messages.items()}
+    assert sent == {"first": [outputs[0], outputs[2]], "second": [outputs[1]]}
+    assert list(news) == list(zip(sequences, outputs, strict=True))
+    assert news.ended == [(sequences[0], outputs[0])]
+
+
 def test_the_least_recently_used_prefix_is_evicted_first():
     scheduler = make(blocks=7)
     a, b, c = ([token] * 9 for token in (1, 2, 3))

@@ -4,14 +4,13 @@ from ..config import pools
 from ..config.limits import MAX_TILE_BYTES
 from .worker_pb2 import Capacity
 
+# An attempt's first token comes from a prefill. Only its second shows that a request does not crash its workers.
+PROOF_TOKENS = 2
+
 
 def window_blocks(capacity: Capacity) -> int:
     """The most blocks of the window pool that one token reads, its own included."""
     return pools.window_blocks(capacity.window, capacity.block_size)
-
-
-# An attempt's first token comes from a prefill. Only its second shows that a request does not crash its workers.
-PROOF_TOKENS = 2
 
 
 def longest_sequence(capacity: Capacity) -> int:

@@ -102,10 +102,8 @@ class Engine:
         if self._scheduler:
             self._status.state = "draining"
             self._tell_status()
-        deadline = asyncio.get_running_loop().time() + seconds
-        while (
-            any(it.sequences or it.leases for it in self._connections) and asyncio.get_running_loop().time() < deadline
-        ):
+        deadline = time.monotonic() + seconds
+        while any(it.sequences or it.leases for it in self._connections) and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
         self._stop("stopped")
 
@@ -183,9 +181,10 @@ class Engine:
         for request_id in ids:
             if (sequence := connection.sequences.pop(request_id, None)) and self._scheduler:
                 self._scheduler.cancel(sequence)
-            if (lease := connection.leases.pop(request_id, None)) and self._scheduler:
-                lease[1].cancel()
-                self._scheduler.lessor.end(lease[0])
+            if (lent := connection.leases.pop(request_id, None)) and self._scheduler:
+                lease, expiry = lent
+                expiry.cancel()
+                self._scheduler.lessor.end(lease)
         self._work.set()
 
     async def _send_steps(self, scheduler: Scheduler, pipeline: Pipeline) -> None:

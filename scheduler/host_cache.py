@@ -13,7 +13,7 @@ class HostCache:
 
     def __init__(self, cache: Cache, blocks: int, together: int, moves: list[Move], rank: int) -> None:
         self.pool, self._device, self._together = BlockPool(blocks), cache.pool, together
-        self._moves, self._move = moves, Move(rank=rank, pool=cache.name)
+        self._moves, self._rank, self._name = moves, rank, cache.name
         cache.pool.before_eviction = self._save
 
     def __contains__(self, key: object) -> bool:
@@ -53,5 +53,5 @@ class HostCache:
 
     def _add_move(self, to_host: bool, blocks: list[int], host_blocks: list[int]) -> None:
         if blocks:
-            self._moves.append(Move(to_host=to_host, blocks=blocks, host_blocks=host_blocks))
-            self._moves[-1].MergeFrom(self._move)
+            move = Move(rank=self._rank, pool=self._name, to_host=to_host, blocks=blocks, host_blocks=host_blocks)
+            self._moves.append(move)

@@ -24,7 +24,7 @@ class FullCache(Cache):
     def can_admit(self, sequence: Sequence, hit: Hit, running: int) -> bool:
         # A spare block for each running sequence keeps a newcomer from being preempted straight away.
         needed = self._blocks_for(len(sequence.tokens)) - hit.boundary + running
-        return self.pool.free - self.pool.free_among(self.pool.match(hit.keys[: hit.boundary])) >= needed
+        return self.pool.free_beside(self.pool.match(hit.keys[: hit.boundary])) >= needed
 
     def admit(self, sequence: Sequence, hit: Hit) -> list[int]:
         blocks = sequence.blocks[self.name] = self.pool.match(hit.keys[: hit.boundary])

@@ -21,13 +21,13 @@ class HostCache:
         return key in self._device or key in self.pool
 
     def can_restore(self, keys: list[bytes]) -> bool:
-        present = self._device.match(key for key in keys if key in self._device)
-        return self._device.free - self._device.free_among(present) >= len(keys) - len(present)
+        present = self._device.present(keys)
+        return self._device.free_beside(present) >= len(keys) - len(present)
 
     def restore(self, keys: list[bytes]) -> None:
         """Afterwards they are all on the device, like any that are cached there."""
         lacking = [key for key in keys if key not in self._device]
-        present, sources = self._device.match(key for key in keys if key in self._device), self.pool.match(lacking)
+        present, sources = self._device.present(keys), self.pool.match(lacking)
         self._device.hold(present)
         self.pool.hold(sources)  # Making room saves other blocks, which must not take their place.
         targets = [self._device.allocate() for _ in lacking]

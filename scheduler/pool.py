@@ -38,13 +38,21 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def present(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks for all of `keys` that are here."""
+        return [self._block_by_key[key] for key in keys if key in self._block_by_key]
+
+    def free_beside(self, blocks: list[int]) -> int:
+        """How many would be free once these are held."""
+        return self.free - self.free_among(blocks)
+
     def free_among(self, blocks: list[int]) -> int:
         return sum(not self._holders[block] for block in blocks)
 
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
             if not self._holders[block]:
-                del self._free_list(block)[block]
+                del (self._free_kept if block in self._free_kept else self._free_spare)[block]
             self._holders[block] += 1
 
     def allocate(self) -> int:
@@ -83,11 +91,10 @@ class BlockPool:
 
     def keep(self, keys: Iterable[bytes]) -> None:
         """Count those that are here as kept, and as just used."""
-        for key in keys:
-            if (block := self._block_by_key.get(key)) is not None:
-                self.hold([block])
-                self._expendable.discard(block)
-                self.release([block])
+        for block in self.present(keys):
+            self.hold([block])
+            self._expendable.discard(block)
+            self.release([block])
 
     def forget(self, block: int) -> None:
         if (key := self._key_by_block.pop(block, None)) is not None:
@@ -98,9 +105,5 @@ class BlockPool:
             self._expendable.discard(block)
 
     def forget_keys(self, keys: Iterable[bytes]) -> None:
-        for key in keys:
-            if (block := self._block_by_key.get(key)) is not None:
-                self.forget(block)
-
-    def _free_list(self, block: int) -> OrderedDict[int, None]:
-        return self._free_kept if block in self._free_kept else self._free_spare
+        for block in self.present(keys):
+            self.forget(block)

@@ -73,14 +73,11 @@ class Puller:
         """Only if the sequence could start now, since blocks that wait for it could be evicted."""
         lease, lacking = sequence.request.lease, self._lacking(rank, sequence)
         keys = sequence.keys(0, lease.boundary, rank.block_size)
-        present = {
-            cache: cache.pool.match(key for at in cache.needed(lease.boundary) if (key := keys[at]) in cache.pool)
-            for cache in rank.caches
-        }
+        present = {it: it.pool.present(keys[at] for at in it.needed(lease.boundary)) for it in rank.caches}
         if not (
             rank.free_slots > sum(pull.rank is rank for pull in self.pulls.values())
             and rank.can_admit(sequence, rank.find(sequence))
-            and all(it.pool.free - it.pool.free_among(present[it]) > len(lacking[it]) for it in rank.caches)
+            and all(it.pool.free_beside(present[it]) > len(lacking[it]) for it in rank.caches)
         ):
             return False
         pull = Pull(id=next(self._ids), rank=rank.index, lease=lease.id, source_rank=lease.rank, lenders=lease.lenders)

@@ -190,7 +190,7 @@ class Engine:
     async def _send_steps(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
         while await self._work.wait():
             self._work.clear()
-            while len(scheduler.in_flight) < scheduler.depth and (step := scheduler.plan()):
+            for step in scheduler.steps():
                 pipeline.send(step)
                 self._count(scheduler.in_flight[-1][1], scheduler.capacity.token_buckets)
             if chores := scheduler.chores():

@@ -6,19 +6,17 @@ from collections import abc, deque
 import numpy as np
 
 from ..protos.routing import Load
-from ..protos.worker_pb2 import RankResult, RankStep
+from ..protos.worker_pb2 import RankResult, Step
 from .rank import Rank
-from .sequence import Sequence, State
-
-LAST_SAMPLED = -1
+from .sequence import LAST_SAMPLED, Sequence, State
 
 
 class RankPlan:
-    def __init__(self, rank: Rank, message: RankStep, largest: int) -> None:
-        self.rank, self._largest = rank, largest
+    def __init__(self, rank: Rank, step: Step, largest: int) -> None:
+        self.rank, self.step, self._largest = rank, step.id, largest
         self.sequences: list[Sequence] = []
         self.tokens: list[int] = []
-        self.sampled: list[int] = []  # indices in `sequences`
+        self.sampled: list[Sequence] = []  # for each row of the result
         self._scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
         self._pooled: list[Sequence] = []
         self.drafts: dict[int, list[int]] = {}  # by the index in `sampled` that verifies the first
@@ -27,8 +25,10 @@ class RankPlan:
         self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
         self.newcomers: list[Sequence] = []  # those that were admitted for the first time
         self.closed = False  # to newcomers, because an older sequence needs the room
-        self._message = message
+        self._message = step.ranks.add()
         self._deferred = 0  # tokens of prompts that a cache cut short
+        self.sampled_slots: list[int] = []
+        self._sampled_spans: list[int] = []
         self._slots: list[int] = []
         self._starts: list[int] = []
         self._counts: list[int] = []
@@ -103,7 +103,7 @@ class RankPlan:
         return end - start
 
     def take(self, sequence: Sequence, count: int, sample: bool) -> None:
-        """Add a sequence's next tokens, which are all known here. If a smaller budget cut it short, its span grows."""
+        """Add a sequence's next tokens. If a smaller budget cut it short, its span grows."""
         start, end = sequence.planned, sequence.planned + count
         if self.sequences and self.sequences[-1] is sequence:
             self._counts[-1] += count
@@ -112,13 +112,15 @@ class RankPlan:
             self._slots.append(sequence.slot)
             self._starts.append(start)
             self._counts.append(count)
-            sequence.steps_in_flight += 1
-        self.tokens += sequence.tokens[start:end]
+            sequence.last_step = self.step
+        self.tokens += sequence.tokens[start:end] or [LAST_SAMPLED]
         sequence.planned = end
         if sample:
             if sequence.mask:
                 self._message.masks[len(self.sampled)] = sequence.mask
-            self.sampled.append(len(self.sequences) - 1)
+            self.sampled.append(sequence)
+            self.sampled_slots.append(sequence.slot)
+            self._sampled_spans.append(len(self.sequences) - 1)
             sequence.tokens_in_flight += 1
         if start < sequence.prompt_length:
             self.rank.prompt_tokens_computed += min(end, sequence.prompt_length) - start
@@ -129,23 +131,16 @@ class RankPlan:
         if end // self.rank.block_size > sequence.published:
             self.rank.publish(sequence)
 
-    def decode(self, sequence: Sequence) -> None:
-        """Add a sequence's one unplanned token, which may be in flight. Most spans are such, so this does little."""
-        position = sequence.planned
-        if sequence.mask or position < sequence.prompt_length:  # Neither has a token in flight.
-            self.take(sequence, 1, sample=True)
-            return
-        self.sampled.append(len(self.sequences))
-        self.sequences.append(sequence)
-        self._slots.append(sequence.slot)
-        self._starts.append(position)
-        self._counts.append(1)
-        self.tokens.append(LAST_SAMPLED if sequence.tokens_in_flight else sequence.tokens[position])
-        sequence.planned = position + 1
-        sequence.steps_in_flight += 1
-        sequence.tokens_in_flight += 1
-        if not sequence.planned % self.rank.block_size:
-            self.rank.publish(sequence)
+    def take_decodes(self, slots: dict[Sequence, int], starts: list[int], tokens: list[int]) -> None:
+        """Add decodes of sequences whose progress the caller keeps."""
+        self._sampled_spans += range(len(self.sequences), len(self.sequences) + len(slots))
+        self.sampled += slots
+        self.sampled_slots += slots.values()
+        self.sequences += slots
+        self._slots += slots.values()
+        self._starts += starts
+        self._counts += [1] * len(slots)
+        self.tokens += tokens
 
     def add_drafts(self, drafts: abc.Sequence[int]) -> None:
         """To the span that was just added."""
@@ -153,6 +148,8 @@ class RankPlan:
             self.drafts[len(self.sampled) - 1] = list(drafts)
             self.tokens += drafts
             self.sampled += self.sampled[-1:] * len(drafts)
+            self.sampled_slots += self.sampled_slots[-1:] * len(drafts)
+            self._sampled_spans += self._sampled_spans[-1:] * len(drafts)
             self._counts[-1] += len(drafts)
             self.sequences[-1].planned += len(drafts)
             self.sequences[-1].tokens_in_flight += len(drafts)
@@ -179,12 +176,14 @@ class RankPlan:
         self._message.starts.extend(self._starts)
         self._message.counts.extend(self._counts)
         self._message.tokens.extend(self.tokens)
-        self._message.sampled.extend(self.sampled)
+        self._message.sampled.extend(self._sampled_spans)
 
     def read_scores(self, result: RankResult) -> None:
         """Give each sequence its share of the prompts' log-probabilities and hidden states."""
-        scores = iter(result.scores)
-        for sequence, count in self._scored:
-            sequence.scores += itertools.islice(scores, count)
-        for sequence, summed in zip(self._pooled, result.sums, strict=True):
-            sequence.sums = sequence.sums + np.frombuffer(summed, "<f4")
+        if self._scored:
+            scores = iter(result.scores)
+            for sequence, count in self._scored:
+                sequence.scores += itertools.islice(scores, count)
+        if self._pooled:
+            for sequence, summed in zip(self._pooled, result.sums, strict=True):
+                sequence.sums = sequence.sums + np.frombuffer(summed, "<f4")

@@ -24,7 +24,7 @@ class Rank:
         self.block_size = capacity.block_size
         self.caches = [KINDS[name](capacity) for name in sorted(capacity.blocks, key=list(KINDS).index)]
         self.running: list[Sequence] = []  # oldest first
-        self.leaving = 0  # sequences that no longer run, but whose steps are still in flight
+        self.leaving: list[Sequence] = []  # those that no longer run, but whose steps are still in flight
         self.context = 0  # the sum of its sequences' extents
         self.requests_served = self.prompt_tokens_computed = 0
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
@@ -151,7 +151,7 @@ class Rank:
 
     def status(self) -> RankStatus:
         return RankStatus(
-            running=len(self.running) + self.leaving,
+            running=len(self.running) + len(self.leaving),
             blocks_in_use=sum(cache.pool.in_use for cache in self.caches),
             blocks_total=sum(cache.pool.total for cache in self.caches),
             requests_served=self.requests_served,

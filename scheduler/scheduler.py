@@ -4,7 +4,6 @@ Decodes come first, then prompts that are under way, then the queue, each oldest
 the youngest sequence gives way, so the oldest always advances and nothing starves.
 """
 
-import bisect
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,18 +12,20 @@ from ..config.options import Speculation
 from ..protos.capacity import PROOF_TOKENS
 from ..protos.engine_pb2 import Output, Request
 from ..protos.routing import choose
-from ..protos.worker_pb2 import Capacity, Pulled, RankResult, Step, StepResult
+from ..protos.worker_pb2 import Capacity, Pulled, Step, StepResult
 from .news import News
 from .objections import objection
 from .plan import RankPlan
 from .rank import Rank
+from .reading import Reader
+from .roster import Roster
 from .sequence import Sequence, State
 from .shaping import Shape, most
 from .speculation import Speculator
+from .steady import Steady
 from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
-NOT_FINITE = "The model's logits for this request were not finite."
 
 
 def _is_cleared(suspect: Sequence) -> bool:
@@ -38,12 +39,15 @@ class Scheduler:
     def __init__(self, capacity: Capacity, prefix_caching: bool = True, speculation: Speculation | None = None) -> None:
         self.capacity, self.shape = capacity, Shape(capacity)
         self.ranks = [Rank(index, capacity, prefix_caching) for index in range(capacity.ranks)]
-        self.waiting: list[Sequence] = []  # oldest first
         self.in_flight: deque[tuple[int, list[RankPlan]]] = deque()
-        self.depth = self.shape.depth(prompts=False)  # how many steps the caller should now keep in flight
+        self.depth = self.shape.depth(prompts=False)  # how many steps should now be in flight
         self.preemptions = 0
         self.lessor, self.puller = Lessor(), Puller()
-        self.speculator = speculation and Speculator(speculation, capacity)
+        self.speculator = Speculator(speculation, capacity) if speculation else None
+        self._steady = Steady(capacity)
+        self._roster = Roster(self.ranks, self._steady)
+        self._reader = Reader(self._roster, self._steady, self.speculator)
+        self.waiting = self._roster.waiting
         self._suspects: deque[Sequence] = deque()  # Each is to make its next tokens alone.
         self._arrivals = itertools.count()
         self._steps = 0
@@ -56,7 +60,7 @@ class Scheduler:
     def running_alone(self) -> Sequence | None:
         """The suspect whose step is in flight."""
         suspect = self._suspects[0] if self._suspects else None
-        return suspect if suspect and suspect.steps_in_flight and suspect.state is State.RUNNING else None
+        return suspect if suspect and self._roster.is_in_flight(suspect) and suspect.state is State.RUNNING else None
 
     def objection(self, request: Request) -> str | None:
         return objection(request, self.capacity)
@@ -68,12 +72,16 @@ class Scheduler:
         return self.waiting[-1]
 
     def cancel(self, sequence: Sequence) -> None:
-        sequence.ignored = True
-        self._stop(sequence, State.ENDED)
+        self._roster.end(sequence)
 
     def end_pull(self, pulled: Pulled) -> None:
         if (sequence := self.puller.end(pulled)).state is State.PULLING:
-            self._queue_again(sequence)
+            self._roster.queue(sequence)
+
+    def steps(self) -> Iterator[Step]:
+        """As many as should be sent now."""
+        while len(self.in_flight) < self.depth and (step := self.plan()):
+            yield step
 
     def plan(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
@@ -82,7 +90,7 @@ class Scheduler:
         if self.in_flight and (self._suspects or self._awaits_drafts()):
             return None
         step, largest = Step(id=self._steps), self.capacity.max_num_batched_tokens
-        plans = [RankPlan(rank, step.ranks.add(), largest) for rank in self.ranks]
+        plans = [RankPlan(rank, step, largest) for rank in self.ranks]
         if not (self._suspects and self._plan_alone(self._suspects[0], plans)):
             self._plan_together(plans)
         if not any(plan.sequences for plan in plans):
@@ -107,16 +115,7 @@ class Scheduler:
         step_id, plans = self.in_flight.popleft()
         if result.id != step_id:
             raise RuntimeError(f"Step {step_id} was due, but the result of step {result.id} came.")
-        news = News()
-        for plan, rank_result in zip(plans, result.ranks, strict=True):
-            plan.read_scores(rank_result)
-            self._read_tokens(plan, rank_result, news)
-            for sequence in plan.sequences:
-                sequence.steps_in_flight -= 1
-                if not sequence.steps_in_flight and sequence.state is not State.RUNNING:
-                    self._release(sequence)
-        if self.speculator:
-            self.speculator.conclude(plans, result)
+        news = self._reader.read(plans, result)
         for sequence, output in news.ended:  # Only a sequence that has been released has left its state behind.
             rank = self.ranks[sequence.rank]
             if output.finish == Output.HANDED_OVER and (lease := self.lessor.grant(rank, sequence)):
@@ -149,8 +148,11 @@ class Scheduler:
         return bool(self.speculator) and self.shape.stages == 1 and any(it.speculates for it in self.in_flight[-1][1])
 
     def _plan_together(self, plans: list[RankPlan]) -> None:
+        self._steady.remove_due()
         for plan in plans:
             self._add_decodes(plan)
+        if self.shape.stages == 1 and not self.speculator:  # Or else a sequence is not in every step with one token.
+            self._steady.decode(plans)
         for budget in self.budgets(plans):
             for plan in plans:
                 plan.fill(budget)
@@ -172,10 +174,10 @@ class Scheduler:
         return True
 
     def _add_decodes(self, plan: RankPlan) -> None:
-        rank, pipelined, speculator = plan.rank, self.shape.stages > 1, self.speculator
+        rank, pipelined = plan.rank, self.shape.stages > 1
         turns = self.shape.decodes(len(rank.running))
         # Preemption shortens the list from its end, which the loop has not yet reached.
-        for sequence in rank.running:
+        for sequence in self._steady.others(plan):
             if pipelined and sequence.tokens_in_flight:
                 continue  # The first stage cannot see what the last one samples.
             unplanned = sequence.unplanned
@@ -183,10 +185,10 @@ class Scheduler:
                 if self._can_go_on(plan, sequence):
                     plan.prefilling.append(sequence)
             elif unplanned and turns and (sequence.planned % rank.block_size or self._can_go_on(plan, sequence)):
-                plan.decode(sequence)
+                plan.take(sequence, 1, sample=True)
                 turns -= 1
-                if speculator:
-                    speculator.extend(plan, sequence)
+                if self.speculator:
+                    self.speculator.extend(plan, sequence)
 
     def _can_go_on(self, plan: RankPlan, sequence: Sequence) -> bool:
         """Get a sequence past a block boundary, and through a tile."""
@@ -204,7 +206,7 @@ class Scheduler:
                 return False
             youngest = rank.running[-1]
             self.preemptions += 1
-            self._stop(youngest, State.PREEMPTED)
+            self._roster.preempt(youngest)
             if youngest is sequence:
                 return False
         return True
@@ -237,73 +239,3 @@ class Scheduler:
         if not plan.closed:
             sequence.state, sequence.lent = State.PULLING, 0
         return not plan.closed
-
-    def _read_tokens(self, plan: RankPlan, result: RankResult, news: News) -> None:
-        rank, logprobs = plan.rank, dict(result.logprobs)
-        void = self.speculator.verify(plan, result) if self.speculator else ()
-        for row, (span, token) in enumerate(zip(plan.sampled, result.tokens[:], strict=True)):
-            sequence = plan.sequences[span]
-            sequence.tokens_in_flight -= 1
-            if row in void:
-                continue
-            if token < 0 or (not sequence.started and sequence.has_bad_score):
-                self._fail(sequence, news)
-            elif not sequence.ignored:
-                output = news.add(sequence)
-                output.token = token
-                if row in logprobs:
-                    output.logprobs.CopyFrom(logprobs[row])
-                if not sequence.started:
-                    rank.requests_served += 1
-                    sequence.start(output)
-                finish = sequence.append(token)
-                if not len(sequence.tokens) % rank.block_size:
-                    rank.publish(sequence)
-                if finish:
-                    self._finish(sequence, finish, output, news)
-
-    def _fail(self, sequence: Sequence, news: News) -> None:
-        """Its logits were not finite. If another's blocks may be the cause, it starts over without them."""
-        rank = self.ranks[sequence.rank]
-        rank.unpublish(sequence)
-        if sequence.ignored:
-            return
-        if sequence.borrowed and not sequence.retried:
-            sequence.retried = sequence.ignored = True
-            self._stop(sequence, State.PREEMPTED)
-        else:
-            rank.requests_served += not sequence.started
-            output = news.add(sequence)
-            output.error = NOT_FINITE
-            self._finish(sequence, Output.ERROR, output, news)
-
-    def _finish(self, sequence: Sequence, finish: Output.Finish, output: Output, news: News) -> None:
-        output.finish = finish
-        news.ended.append((sequence, output))
-        self.cancel(sequence)
-
-    def _stop(self, sequence: Sequence, state: State) -> None:
-        previous, sequence.state = sequence.state, state
-        if previous is State.WAITING:
-            del self.waiting[bisect.bisect_left(self.waiting, sequence)]
-        elif previous is State.RUNNING:
-            rank = self.ranks[sequence.rank]
-            del rank.running[bisect.bisect_left(rank.running, sequence)]
-            rank.leaving += 1
-            if not sequence.steps_in_flight:  # A step in flight may still write to its blocks and its slot.
-                self._release(sequence)
-
-    def _release(self, sequence: Sequence) -> None:
-        rank = self.ranks[sequence.rank]
-        rank.leaving -= 1
-        rank.release(sequence)
-        if sequence.state is State.PREEMPTED:
-            if sequence.ignored and not sequence.started:
-                sequence.begin_scores()
-                sequence.cached_tokens = 0
-            sequence.ignored = False
-            self._queue_again(sequence)
-
-    def _queue_again(self, sequence: Sequence) -> None:
-        sequence.state = State.WAITING
-        bisect.insort(self.waiting, sequence)

@@ -9,6 +9,8 @@ from typing import Any
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
 
+LAST_SAMPLED = -1  # stands in a step for a token that is still in flight
+
 
 class State(enum.Enum):
     WAITING = enum.auto()
@@ -21,11 +23,11 @@ class State(enum.Enum):
 class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
-        "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "drafts_from",
-        "expected_hit", "extent", "id", "ignored", "kept", "lent", "mask", "max_length", "misses", "owner", "planned",
-        "prompt_length", "proposal", "published", "queued_at", "rank", "request", "retried", "routed_at", "scores",
-        "scores_planned", "scores_wanted", "shared", "slot", "started", "state", "steps_in_flight", "stop_tokens",
-        "sums", "tiles", "tokens", "tokens_in_flight",
+        "_bare", "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "drafts_from",
+        "expected_hit", "extent", "id", "ignored", "kept", "last_step", "lent", "mask", "max_length", "misses", "owner",
+        "planned", "prompt_length", "proposal", "published", "queued_at", "rank", "request", "retried", "routed_at",
+        "scores", "scores_planned", "scores_wanted", "shared", "slot", "started", "state", "stop_tokens", "sums",
+        "tiles", "tokens", "tokens_in_flight",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival: int, owner: object = None) -> None:
@@ -40,6 +42,7 @@ class Sequence:
         self.max_length = len(self.tokens) + 1 if request.hand_over else self.prompt_length + request.max_tokens
         self.lent = request.lease.boundary  # the blocks that it may still pull
         self.stop_tokens = frozenset(request.sampling.stop_tokens)
+        self._bare = not (request.guided or request.alone or request.sampling.HasField("logprobs"))
         self.cached_tokens: int | None = None  # as of its first admission
         self.queued_at = self.admitted_at = 0.0  # The engine, which has a clock, keeps these.
         self.mask = request.mask if request.guided else None  # for its next token; empty until the Api has sent it
@@ -68,7 +71,7 @@ class Sequence:
         self.kept: tuple[int, ...] = ()  # the boundaries that stay cached as it moves on; none without prefix caching
         self.planned = 0  # tokens that are in the cache, or will be once the steps in flight have run
         self.published = 0  # blocks offered to the prefix cache
-        self.steps_in_flight = 0
+        self.last_step = -1  # the latest that it is in
         self.tokens_in_flight = 0  # sampled on the device, but not yet seen here
 
         self._keys = [hashlib.sha256(repr((request.cache_salt, request.adapter)).encode()).digest()]
@@ -106,6 +109,11 @@ class Sequence:
         if self.retried:
             return 0
         return self.scores_planned if self.scores_planned < self.scores_wanted else len(self.tokens) - 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its next tokens need no mask, no step of their own, and nothing sent with them."""
+        return self.started and self._bare
 
     @property
     def has_bad_score(self) -> bool:

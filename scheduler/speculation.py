@@ -89,7 +89,7 @@ class Speculator:
         """Take back the wrong drafts. Returns the rows of the result that follow one."""
         void: set[int] = set()
         for row, drafts in plan.drafts.items():
-            sequence = plan.sequences[plan.sampled[row]]
+            sequence = plan.sampled[row]
             right = next((at for at, draft in enumerate(drafts) if draft != result.tokens[row + at]), len(drafts))
             void.update(range(row + right + 1, row + len(drafts) + 1))
             sequence.planned -= len(drafts) - right

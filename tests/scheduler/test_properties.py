@@ -10,6 +10,7 @@ from podserve.config.options import Speculation
 from podserve.protos.capacity import longest_sequence, window_blocks
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
+from podserve.scheduler import steady
 from podserve.scheduler.scheduler import Scheduler
 from support.simulated_worker import MIXES, POISON, VOCAB, Device, alone, score, seen_prompt
 
@@ -165,7 +166,8 @@ def simulate(seed, mix, features):
     ids=str,
 )
 @pytest.mark.parametrize("features", [False, True], ids=["plain", "with features"])
-def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, seeds, features):
+def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, seeds, features, monkeypatch):
+    monkeypatch.setattr(steady, "CROWD", 2)  # so that even these few sequences are at times kept in arrays
     events = Counter()
     for seed in seeds:
         try:

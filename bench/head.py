@@ -23,7 +23,7 @@ from ..scheduler.news import News
 from ..scheduler.pipeline import WorkerGroup
 from ..scheduler.remote import RemoteWorker
 from ..scheduler.scheduler import Scheduler
-from .simulation import answer
+from .simulated_workers import answer
 
 STREAMS = 16
 PROMPT_TOKENS = 512

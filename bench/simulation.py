@@ -1,9 +1,7 @@
 """A real scheduler between simulated users and simulated workers, in simulated time."""
 
-import bisect
 import heapq
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,11 +9,12 @@ import numpy as np
 
 from ..api.router import is_long
 from ..protos.engine_pb2 import Output, Request
-from ..protos.worker_pb2 import Pull, Pulled, RankResult, Sampling, Step, StepResult
+from ..protos.worker_pb2 import Sampling
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Sequence
-from .costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
-from .traffic import ANSWER_TOKEN, PAUSE_SECONDS, Turn, User
+from .costs import CostModel
+from .simulated_workers import SimulatedPipeline
+from .traffic import PAUSE_SECONDS, Turn, User
 
 
 @dataclass(frozen=True)
@@ -35,50 +34,6 @@ class Figures:
     idle_by_stage: list[float]
     idle_under_load: float  # between the last user's start and the median user's end
     preemptions: int
-
-
-def answer(step: Step) -> StepResult:
-    return StepResult(id=step.id, ranks=[RankResult(tokens=[ANSWER_TOKEN] * len(rank.sampled)) for rank in step.ranks])
-
-
-class SimulatedPipeline:
-    """A step passes through wires, hosts and chips. Each of them takes one step at a time, in order."""
-
-    def __init__(self, costs: CostModel) -> None:
-        self.results: list[tuple[float, StepResult]] = []  # by the time at which each reaches the head
-        self._busy: list[list[tuple[float, float]]] = [[] for _ in costs.stages]
-        self.tokens = self.padded_tokens = 0
-        self._costs = costs
-        self._free_at: dict[tuple[str, int], float] = defaultdict(float)
-
-    def send(self, step: Step, time: float) -> None:
-        costs, result = self._costs, answer(step)
-        wire, activations = costs.sending_seconds(step), costs.activation_seconds(step)
-        for index, (stage, seconds) in enumerate(zip(costs.stages, costs.device_seconds(step), strict=True)):
-            time = self._use(("wire", index), time, activations if index else wire) + MESSAGE_SECONDS
-            time = self._use(("host", index), time, DISPATCH_SECONDS_PER_LAYER * len(stage.layers))
-            time = self._use(("chips", index), time, seconds)
-            self._busy[index].append((time - seconds, time))
-        self._reply(time, result)
-        self.tokens += sum(len(rank.tokens) for rank in step.ranks)
-        self.padded_tokens += costs.bucket(step) * len(step.ranks)
-
-    def pull(self, pull: Pull, time: float) -> None:
-        time = self._use(("pulls", pull.rank), time + 2 * MESSAGE_SECONDS, self._costs.pulling_seconds(pull))
-        self._reply(time, StepResult(pulled=[Pulled(id=pull.id)]))
-
-    def idle(self, start: float, end: float) -> list[float]:
-        """For each stage, the share of that time in which its chips ran no step."""
-        busy = np.diff(np.clip(self._busy, start, end)).sum(axis=(1, 2))
-        return (1 - busy / (end - start)).clip(min=0).tolist()
-
-    def _reply(self, time: float, result: StepResult) -> None:
-        arrival = time + result.ByteSize() / GRPC_BYTES_PER_SECOND + MESSAGE_SECONDS
-        bisect.insort(self.results, (arrival, result), key=lambda it: it[0])
-
-    def _use(self, resource: tuple[str, int], time: float, seconds: float) -> float:
-        self._free_at[resource] = max(time, self._free_at[resource]) + seconds
-        return self._free_at[resource]
 
 
 def _request(turn: Turn, longest: int) -> Request:
@@ -105,11 +60,11 @@ class SimulatedEngine:
         return len(request.prompt) - max(rank.cached_tokens(sequence) for rank in self.scheduler.ranks)
 
     def send(self, now: float) -> None:
-        scheduler = self.scheduler
-        while len(scheduler.in_flight) < scheduler.depth and (step := scheduler.plan()):
+        for step in self.scheduler.steps():
             self.pipeline.send(step, now)
-        while scheduler.puller.unsent:
-            self.pipeline.pull(scheduler.puller.unsent.pop(0), now)
+        if chores := self.scheduler.chores():
+            for pull in chores.pulls:
+                self.pipeline.pull(pull, now)
 
     def receive(self) -> list[tuple[Sequence, Output]]:
         _, result = self.pipeline.results.pop(0)

@@ -10,6 +10,8 @@ RAMP_SECONDS = 5  # If all began at once, the first-token time would measure onl
 PAUSE_SECONDS = 0.05  # from an answer to the user's next request
 SIGMA = 0.8
 LONGEST = 8  # times the median
+ANSWER_TOKEN = 0
+SYSTEM_PROMPTS = range(1, 17)  # the token that each repeats
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,6 @@ class Turn:
 class User:
     start: float
     turns: list[Turn]
-
-
-ANSWER_TOKEN = 0
-SYSTEM_PROMPTS = range(1, 17)
 
 
 class Writer:

@@ -9,7 +9,8 @@ import pytest
 from podserve.bench.costs import CHIPS, LLAMA_8B, CostModel
 from podserve.bench.head import measure_head
 from podserve.bench.rivals import SCHEDULERS, LeastQueuedPrefill, RoundRobin
-from podserve.bench.simulation import SimulatedPipeline, simulate
+from podserve.bench.simulated_workers import SimulatedPipeline
+from podserve.bench.simulation import simulate
 from podserve.bench.traffic import TRAFFIC, Turn, User, make_users
 from podserve.cli.main import run
 from podserve.protos.engine_pb2 import Request

@@ -16,7 +16,7 @@ from .news import News
 from .plan import RankPlan
 from .sequence import LAST_SAMPLED, Sequence
 
-CROWD = 64  # Fewer sequences are quicker one by one.
+CROWD = 112  # Fewer sequences are quicker one by one.
 VACANT = -1
 
 
@@ -80,8 +80,8 @@ class Steady:
         places = self._places([plan.sampled_slots for plan in plans])
         drawn = np.concatenate([np.asarray(result.tokens, np.intc) for result in results])
         taken = (self._length[places] + 1 < self._until[places]) & (drawn >= 0)
-        if self._stop_tokens:
-            taken &= ~np.isin(drawn, list(self._stop_tokens))
+        for token in self._stop_tokens.keys() & drawn.tolist():
+            taken &= drawn != token
         places, drawn = places[taken], drawn[taken]
         length = self._length[places]
         self._tokens[places, length % self._size], self._length[places] = drawn, length + 1

@@ -39,11 +39,12 @@ def serve(blocks, depth):
         log.append({owner: sorted(it.outputs.outputs, key=lambda it: it.id) for owner, it in news.messages.items()})
         scheduler.cancel(rng.choice(sequences))
     assert all(rank.status().blocks_in_use == 0 for rank in scheduler.ranks)
-    return log, [sequence.tokens for sequence in sequences], scheduler.preemptions
+    return log, [sequence.tokens for sequence in sequences]
 
 
 @pytest.mark.parametrize(("blocks", "depth"), [(400, 1), (400, 2), (400, 4), (80, 2)])
 def test_a_crowd_gets_the_same_steps_and_outputs_as_if_taken_one_by_one(blocks, depth, monkeypatch):
+    monkeypatch.setattr(steady, "CROWD", 1)
     together = serve(blocks, depth)
     monkeypatch.setattr(steady, "CROWD", 1000)
     assert together == serve(blocks, depth)

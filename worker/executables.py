@@ -1,24 +1,29 @@
-"""Keeps compiled programs in the compile cache, under a key that is known before they are traced.
+"""Keeps a stage's compiled programs in the compile cache, where they can be found without being traced.
 
-JAX's own key is a hash of the lowered program, and for a large model, tracing and lowering every bucket takes longer
-than all the rest of a start. Ours is a hash of whatever they could depend on. After a miss, JAX's may still hit.
+JAX finds a program by a hash of its lowered form, and for a large model, tracing and lowering every bucket takes longer
+than all the rest of a start. Here that hash names the file too, but a link leads to it from a hash of all that tracing
+could depend on. So a change of code or settings costs a trace, and only a changed program costs a compile.
 """
 
 import functools
 import hashlib
 import importlib.metadata
 import logging
+import math
 import os
 import pickle
 import zlib
 from pathlib import Path
+from typing import Any
 
 import jax
 from etils import epath
+from jax._src.config import persistent_cache_min_compile_time_secs  # It has no public form for one thread.
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
-from jax.stages import Compiled
+from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
+from . import compiles
 from .sharding import Grid
 
 log = logging.getLogger(__name__)
@@ -28,14 +33,14 @@ LIBRARIES = "jax", "jaxlib", "flax", "qwix", "numpy"
 VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS"
 
 
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 @functools.cache
-def _code() -> list[str]:
+def _code() -> str:
     root = Path(__file__).parents[1]
-    files = sorted(file for package in TRACED_PACKAGES for file in (root / package).rglob("*.py"))
-    return [
-        *(hashlib.sha256(file.read_bytes()).hexdigest() for file in files),
-        *map(importlib.metadata.version, LIBRARIES),
-    ]
+    return _digest(*(file.read_bytes() for it in TRACED_PACKAGES for file in sorted((root / it).rglob("*.py"))))
 
 
 class Executables:
@@ -44,26 +49,52 @@ class Executables:
         self._devices = list(grid.mesh.devices.flat)
         client, flags = self._devices[0].client, dict(jax.config.values)
         self._folder = epath.Path(flags.pop("jax_compilation_cache_dir"))
-        chips = xla_client.get_topology_for_devices(self._devices).fingerprint(), client.platform_version
-        places = [(it.id, it.process_index) for it in self._devices], client.process_index(), grid.ranks, grid.split
-        facts = _code(), chips, places, sorted(flags.items()), list(map(os.environ.get, VARIABLES)), given
-        self._key = hashlib.sha256(repr(facts).encode()).hexdigest()
+        self._setting = _digest(
+            xla_client.get_topology_for_devices(self._devices).fingerprint(),
+            [(device.id, device.process_index) for device in self._devices],
+            client.process_index(),
+            client.platform_version,
+            sorted(flags.items()),
+            *map(os.environ.get, VARIABLES),
+            *map(importlib.metadata.version, LIBRARIES),
+        )
+        self._source = _digest(self._setting, _code(), grid.ranks, grid.split, given)
 
-    def find(self, name: str, size: int) -> Compiled | None:
+    def find(self, name: str) -> Compiled | None:
+        link = self._read(f"{name}-{self._source}.link")
+        return self._load(link.decode()) if link else None
+
+    def compile(self, name: str, lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
+        file = f"{name}-{_digest(self._setting, lowered.as_text(), lowered.in_tree, lowered.out_tree, options)}.program"
+        if not (program := self._load(file)):
+            found = compiles.found_in_this_thread()
+            with persistent_cache_min_compile_time_secs(math.inf):  # so that JAX keeps no second copy
+                program = lowered.compile(options)
+            if (
+                compiles.found_in_this_thread() > found
+            ):  # On a CPU, one that JAX loaded would be saved without its code.
+                return program
+            self._write(file, pickle.dumps(serialize(program)))
+        self._write(f"{name}-{self._source}.link", file.encode())
+        return program
+
+    def _load(self, file: str) -> Compiled | None:
+        if not (data := self._read(file)):
+            return None
+        program, inputs, outputs = pickle.loads(data)
+        return deserialize_and_load(program, inputs, outputs, self._devices[0].client, self._devices)
+
+    def _read(self, file: str) -> bytes | None:
         try:
-            stored = pickle.loads(zlib.decompress(self._file(name, size).read_bytes()))
-            return deserialize_and_load(*stored, self._devices[0].client, self._devices)
+            return zlib.decompress((self._folder / file).read_bytes())
         except FileNotFoundError:
             return None
-        except Exception as error:  # Such as a file that another worker is writing.
-            log.warning("%s is compiled again, since it could not be loaded: %r", self._file(name, size), error)
+        except Exception as error:  # It is damaged, another worker is writing it, or its bucket does not answer.
+            log.warning("Cannot read %s, so it is made again: %r", self._folder / file, error)
             return None
 
-    def keep(self, name: str, size: int, program: Compiled) -> None:
+    def _write(self, file: str, data: bytes) -> None:
         try:
-            self._file(name, size).write_bytes(zlib.compress(pickle.dumps(serialize(program)), 1))
+            (self._folder / file).write_bytes(zlib.compress(data, 1))
         except Exception as error:  # The engine can serve all the same.
-            log.warning("%s could not be written: %r", self._file(name, size), error)
-
-    def _file(self, name: str, size: int) -> epath.Path:
-        return self._folder / f"podserve-{name}-{size}-{self._key}"
+            log.warning("Cannot write %s: %r", self._folder / file, error)

@@ -55,6 +55,10 @@ def precision_for(dtype: jnp.dtype) -> Any:
     return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
+def _name(kind: str, size: int) -> str:
+    return f"{kind}_{size}"
+
+
 class Programs:
     def __init__(self, model: Decoder, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
         self.stage, self.sizes, self.grid = model.stage, sizes, grid
@@ -109,13 +113,11 @@ class Programs:
         jobs = {key: job for key, *job in self._jobs(arrays)}
 
         def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
-            self._compiled[key] = lowered.compile()
-            if kept:
-                kept.keep(*key, self._compiled[key])
+            self._compiled[key] = kept.compile(_name(*key), lowered, None) if kept else lowered.compile()
 
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, precision_for(self._dtype):
-            found = threads.map(lambda key: kept and kept.find(*key), jobs)
+            found = threads.map(lambda key: kept and kept.find(_name(*key)), jobs)
             building = []
             for (key, (program, arguments)), compiled in zip(jobs.items(), found, strict=True):
                 report(len(self._compiled), len(jobs))
@@ -147,7 +149,7 @@ class Programs:
 
         def job(name: str, size: int, function: Any, arguments: tuple, results: Any, donate: tuple = ()) -> Any:
             sized = functools.partial(function, size)
-            sized.__name__ = f"{name}_{size}"  # type: ignore[attr-defined]
+            sized.__name__ = _name(name, size)  # type: ignore[attr-defined]
             return (name, size), self.grid.program(sized, arguments, results, donate), arguments
 
         for size in sizes.token_buckets:
@@ -159,9 +161,9 @@ class Programs:
             logits, tokens = type_((size, self.vocab_width), jnp.float32, ("tokens", "vocab")), self.tokens_type(size)
             yield job("head", size, self._head, (weights, hidden, packed), logits)
             yield job("mask", size, lambda _, *both: sampling.mask(*both), (logits, self.masks_type(size)), logits)
-            for name, truncate in (("sample", False), ("sample_truncated", True)):
-                sample = functools.partial(self._sample, truncate)
-                yield job(name, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))
+            for cuts in sampling.Cuts:
+                sample = functools.partial(self._sample, cuts)
+                yield job(cuts.program, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))
             yield job("logprobs", size, self._logprobs, (logits, tokens), tokens)
         if self.spec.pools and self.stage.last:
             size = sizes.batch_buckets[-1]
@@ -220,12 +222,12 @@ class Programs:
         return lax.all_gather(self._model(weights).pool(hidden, self.packer.unpack(packed).tokens, size), RANKS)
 
     def _sample(
-        self, truncate: bool, size: int, logits: Array, slots: sampling.Slots, packed: Array
+        self, cuts: sampling.Cuts, size: int, logits: Array, slots: sampling.Slots, packed: Array
     ) -> tuple[Array, sampling.Slots]:
         inputs, most = self.packer.unpack(packed), self.sizes.drafts_each
         rows = inputs.row_slots[:size]
         drafts = sampling.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most) if most else None
-        tokens, slots = sampling.sample(logits, slots, rows, inputs.row_positions[:size], truncate, drafts)
+        tokens, slots = sampling.sample(logits, slots, rows, inputs.row_positions[:size], cuts, drafts)
         return lax.all_gather(tokens, RANKS), slots
 
     @staticmethod

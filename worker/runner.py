@@ -20,7 +20,7 @@ from .images import Encoder
 from .programs import Programs, State, Type
 from .quantizing import Weight
 from .relay import Rehearsal, Relay
-from .sampling import mask_rows, slot_row
+from .sampling import Cuts, mask_rows, slot_row
 from .sharding import Place, piece_shape
 
 Finish = Callable[[], list[RankResult]]
@@ -29,7 +29,7 @@ Finish = Callable[[], list[RankResult]]
 class SlotNeeds(NamedTuple):
     """What the host must know about a slot to choose programs and shape results."""
 
-    truncated: bool = False
+    cuts: Cuts = Cuts.NONE
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     adapter: int = 0
@@ -132,13 +132,14 @@ class Runner:
     def warm_up(self) -> None:
         """Run every program once, the way real steps do, on block 0 before anything is kept there."""
         sizes = self.sizes
-        for tokens, rows, top_k in [
-            *((tokens, 1, 0) for tokens in sizes.token_buckets),
-            *((rows, rows, top_k) for rows in sizes.batch_buckets if self._stage.last for top_k in (0, 1)),
+        for tokens, rows, cuts in [
+            *((tokens, 1, Cuts.NONE) for tokens in sizes.token_buckets),
+            *((rows, rows, cuts) for rows in sizes.batch_buckets if self._stage.last for cuts in Cuts),
         ]:
             rank = RankStep(starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
             rank.slots.extend(row % sizes.max_num_seqs for row in range(rows))
-            settings = Sampling(temperature=1, top_k=top_k, top_p=1, repetition_penalty=1, logprobs=0)
+            top_k, top_p = int(cuts == Cuts.BOTH), 0.5 if cuts else 1
+            settings = Sampling(temperature=1, top_k=top_k, top_p=top_p, repetition_penalty=1, logprobs=0)
             rank.masks[0] = zlib.compress(b"\x01")
             rank.resets.add(slot=0, sampling=settings)
             if sizes.tile_tokens and tokens == sizes.token_buckets[-1]:
@@ -159,7 +160,7 @@ class Runner:
             if reset is not None:
                 sampling = reset.sampling
                 needs[reset.slot] = SlotNeeds(
-                    truncated=sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1),
+                    cuts=Cuts.of(sampling),
                     logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
                     prompt_logprobs=sampling.prompt_logprobs,
                     adapter=("", *self.sizes.adapters).index(reset.adapter),
@@ -190,7 +191,7 @@ class Runner:
         ]
         rows, kinds = max(map(len, needs)), set(itertools.chain(*needs))
         logits = self._programs["head", rows](self._weights, hidden, packed)
-        sampler = "sample_truncated" if any(need.truncated for need in kinds) else "sample"
+        sampler = max(need.cuts for need in kinds).program
         tokens, slots = self._programs[sampler, rows](self._masked(ranks, rows, logits), self.state.slots, packed)
         self.state = self.state._replace(slots=slots)
         tokens.copy_to_host_async()

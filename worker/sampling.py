@@ -5,6 +5,7 @@ Log-probabilities are the model's own, from before all of these. Each shard work
 and only sums and winners travel between them.
 """
 
+import enum
 import functools
 import zlib
 from collections.abc import Mapping
@@ -18,13 +19,31 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from ..config.cuts import VOCABULARY_GROUP as GROUP
 from ..config.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
-from ..protos.worker_pb2 import SlotReset
+from ..protos.worker_pb2 import Sampling, SlotReset
 from . import shards
 
 FAILED = -1
 BARRED = -1e30  # Infinity would look like a fault of the model.
 IN_PROMPT, PER_OUTPUT = 1, 2
 GPU_BITS = 2
+
+
+class Cuts(enum.IntEnum):
+    """Each takes many passes over the vocabulary, so a step runs the first of these programs that serves all rows."""
+
+    NONE = 0
+    TOP_P = 1
+    BOTH = 2
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> "Cuts":
+        if sampling.temperature == 0:
+            return cls.NONE
+        return cls.BOTH if sampling.top_k > 0 else cls.TOP_P if sampling.top_p < 1 else cls.NONE
+
+    @property
+    def program(self) -> str:
+        return ("sample", "sample_top_p", "sample_truncated")[self]
 
 
 class Slots(NamedTuple):
@@ -116,7 +135,7 @@ def find_cut(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: 
     return lax.fori_loop(0, 30 // per_pass, decide, jnp.int32(0), unroll=per_pass > 1)
 
 
-def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array, needed: Array | bool) -> Array:
+def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array) -> Float[Array, " vocab"]:
     """Keep the fewest of the largest weights whose `worth` adds up to `target`; all, if that is out of reach.
 
     Floats from 0 to 1 order as their 30 low bits do, so the cut is found from its highest bit down. A GPU pays for
@@ -124,33 +143,25 @@ def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target:
     """
     bits = lax.bitcast_convert_type(weights, jnp.int32)
     few, many = (functools.partial(find_cut, per_pass=count) for count in (1, GPU_BITS))
-    search = functools.partial(lax.platform_dependent, bits, jnp.float32(worth), target, cuda=many, default=few)
-    # Without the barrier, XLA would take both branches and select.
-    cut = lax.cond(needed, lambda: lax.optimization_barrier(search()), lambda: jnp.int32(0))
+    cut = lax.platform_dependent(bits, jnp.float32(worth), target, cuda=many, default=few)
     return jnp.where((bits >= cut) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
 
 
-class Cuts(NamedTuple):
-    """Whether any row of a batch needs each. They take many passes over the vocabulary."""
-
-    top_k: Array | bool
-    top_p: Array | bool
-
-
-def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts | None) -> Array:
+def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
     """Each token's chance, up to a factor. The likeliest has a weight of 1."""
     logits = _adjust(logits, row, position)
     gap, greedy = logits - shards.greatest(logits.max()), row.temperature == 0
     weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, row.temperature)))
     weights = jnp.where(weights >= row.min_p, weights, 0)
+    if cuts == Cuts.BOTH:
+        weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
     if cuts:
-        weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf), cuts.top_k)
         mass = row.top_p * shards.total(weights.sum())
-        weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf), cuts.top_p)
+        weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf))
     return weights
 
 
-def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts | None) -> Array:
+def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
     """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
     differently, as they do in another batch."""
     groups = _grouped(token_weights(logits, row, position, cuts), 0)
@@ -184,19 +195,14 @@ def sample(
     state: Slots,
     slots: Int[Array, " rows"],
     positions: Int[Array, " rows"],
-    truncate: bool,
+    cuts: Cuts,
     drafts: Drafts | None = None,
 ) -> tuple[Int[Array, " rows"], Slots]:
-    """Draw each row's token, and record it in its slot. A padding row has a slot past the end.
-
-    Top-k and top-p apply only with `truncate`.
-    """
+    """Draw each row's token, and record it in its slot. A padding row has a slot past the end."""
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
     if drafts:  # A row has seen those before it.
         at = jnp.where(drafts.is_real, shards.own(drafts.tokens, logits.shape[1]), logits.shape[1])
         rows = rows._replace(seen=rows.seen.at[jnp.arange(len(at))[:, None], at].add(PER_OUTPUT, mode="drop"))
-    draws = (slots < len(state.last_token)) & (rows.temperature > 0)
-    cuts = Cuts((draws & (rows.top_k > 0)).any(), (draws & (rows.top_p < 1)).any()) if truncate else None
     tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, cuts)
     last = slots
     if drafts:

@@ -1,5 +1,6 @@
 """The product of activations and a weight matrix."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,9 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from . import matmul_cpu
 from .quantized import Quantized
-
-FEW_TOKENS = 64
 
 
 @jax.tree_util.register_dataclass
@@ -46,14 +46,5 @@ def project(
         # One row needs no tensor cores, and XLA's reduction reads the matrix faster than any of its products.
         return (x.astype(jnp.float32) * weight.astype(jnp.float32)).sum(axis=1)[None].astype(dtype or x.dtype)
 
-    def on_cpu(x: Array, weight: Array) -> Array:
-        apart = lax.optimization_barrier
-        if len(x) == 1:
-            # XLA would fuse the product with its neighbours, into a loop that is ten times slower.
-            return apart(plain(apart(x), weight))
-        if len(x) <= FEW_TOKENS:
-            # XLA repacks the right operand in every call, so that must be the small one.
-            return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
-        return plain(x, weight)
-
+    on_cpu = functools.partial(matmul_cpu.project, dtype=dtype or x.dtype)
     return lax.platform_dependent(x, weight, cpu=on_cpu, cuda=on_gpu, default=plain)

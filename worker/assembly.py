@@ -84,7 +84,8 @@ class Assembly:
             loader = Loader(model, grid, dtype, report)
             if model is self._draft and seed is None:
                 checkpoint.source.download(checkpoint.weight_files())
-            self._loaded[model] = loader.read(checkpoint) if seed is None else loader.random(seed)
+            narrow = grid.platform == "cpu" and model is not self._vision  # Only a CPU widens within a product.
+            self._loaded[model] = loader.read(checkpoint, narrow) if seed is None else loader.random(seed)
         if changes:
             weights = self._loaded[self.model].weights
             weights[:] = adapt(self.model, weights, changes, grid, dtype)

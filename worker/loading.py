@@ -43,10 +43,13 @@ def _random(type_: jax.ShapeDtypeStruct, seed: int, index: int) -> Array:
     return jax.lax.with_sharding_constraint(values.astype(type_.dtype), type_.sharding)
 
 
-def _checked(parameter: Parameter, stored: StoredWeights) -> Parameter:
+def _checked(parameter: Parameter, stored: StoredWeights, narrow: bool) -> Parameter:
+    """With what only its tensors can tell."""
     for name, shape in (tensors := parameter.tensors()).items():
         stored.check(name, shape, bool(parameter.columns) and not parameter.stored.transposed, parameter.optional)
-    return parameter._replace(scheme=stored.scheme(tensors)) if parameter.as_stored else parameter
+    if parameter.as_stored:
+        parameter = parameter._replace(scheme=stored.scheme(tensors))
+    return parameter._replace(narrow=narrow and parameter.is_plain_projection and stored.are_bfloat16(tensors))
 
 
 class Loader:
@@ -63,13 +66,13 @@ class Loader:
 
         return Loaded(self._fill(list_parameters(self._model), make), 0, list(self._quantizer.choices))
 
-    def read(self, checkpoint: Checkpoint) -> Loaded:
-        """Every tensor is checked before the first is read."""
+    def read(self, checkpoint: Checkpoint, narrow: bool = False) -> Loaded:
+        """Every tensor is checked before the first is read. With `narrow`, projections in bfloat16 stay so."""
         threads = ThreadPoolExecutor(READERS, "podserve-read")
         try:
             files = TensorFiles(checkpoint.source, files_needed(checkpoint, self._model), threads)
             stored = StoredWeights(files, checkpoint.published)
-            parameters = [it and _checked(it, stored) for it in list_parameters(self._model, files.tensors)]
+            parameters = [it and _checked(it, stored, narrow) for it in list_parameters(self._model, files.tensors)]
             wanted = {name for parameter in parameters if parameter for name in parameter.tensors()}
             if isinstance(self._model, Decoder):
                 check_all_are_used(self._model, wanted, {*files.tensors, *checkpoint.index})

@@ -31,6 +31,7 @@ class Parameter(NamedTuple):
     optional: bool
     scheme: Scheme | None = None
     as_stored: bool = False  # Its scheme is that of its tensors, whatever the config let expect.
+    narrow: bool = False  # It stays in bfloat16, as it is stored, in a model of float32.
 
     @property
     def unnamed(self) -> "Parameter":
@@ -41,13 +42,19 @@ class Parameter(NamedTuple):
     def is_one_for_all_experts(self) -> bool:
         return bool(self.experts) and "#" not in self.stored.names[0]
 
+    @property
+    def is_plain_projection(self) -> bool:
+        """A decoder gives to `project` every matrix that reads or writes its hidden state, except those of experts."""
+        return bool(self.columns) and "embed" in self.axes and not (self.experts or self.scheme)
+
     def piece(self, shares: Sequence[Share]) -> tuple[int, ...]:
         cuts = [(Even(self.experts),)] * bool(self.experts) + [self.parts] + [self.columns] * len(self.columns)
         return tuple(sum(cut.width(share.parts) for cut in axis) for axis, share in zip(cuts, shares, strict=True))
 
     def type(self, grid: Grid, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
         """Before any quantization."""
-        return grid.type(self.piece(grid.shares(self.axes)), jnp.float32 if self.precise else dtype, self.axes)
+        own = jnp.float32 if self.precise else jnp.bfloat16 if self.narrow else dtype
+        return grid.type(self.piece(grid.shares(self.axes)), own, self.axes)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and the shape of each."""
@@ -85,7 +92,8 @@ def list_parameters(model: Decoder | Siglip, present: Collection[str] = ()) -> l
 
 
 def _parameter(entry: Stored, variable: nnx.Param) -> Parameter:
-    return Parameter(entry, *(getattr(variable, field) for field in Parameter._fields[1:-2]))
+    declared = (field for field in Parameter._fields[1:] if field not in Parameter._field_defaults)
+    return Parameter(entry, *(getattr(variable, field) for field in declared))
 
 
 def check_all_are_used(model: Decoder, wanted: Collection[str], present: Collection[str]) -> None:

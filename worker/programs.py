@@ -23,6 +23,7 @@ from ..config.cuts import Even
 from ..config.mlps import ExpertsSpec
 from ..config.pools import most_tiles
 from ..config.sizing import Sizes
+from ..kernels import matmul_cpu
 from ..kernels.attention_images import locate_images
 from ..kernels.grouped import choose_grouped
 from ..kernels.matmul import Adapted
@@ -113,7 +114,8 @@ class Programs:
         jobs = {key: job for key, *job in self._jobs(arrays)}
 
         def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
-            self._compiled[key] = kept.compile(_name(*key), lowered, None) if kept else lowered.compile()
+            options = self._compiler_options(key[0])
+            self._compiled[key] = kept.compile(_name(*key), lowered, options) if kept else lowered.compile(options)
 
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, precision_for(self._dtype):
@@ -128,6 +130,9 @@ class Programs:
             for future in building:
                 future.result()
                 report(len(self._compiled), len(jobs))
+
+    def _compiler_options(self, name: str) -> dict[str, Any] | None:
+        return matmul_cpu.COMPILER_OPTIONS if self.grid.platform == "cpu" and name in ("backbone", "head") else None
 
     def _state_types(self) -> State:
         sizes, slots, type_ = self.sizes, self.sizes.max_num_seqs, self.grid.type
@@ -194,8 +199,8 @@ class Programs:
         positions, real, plans = lax.optimization_barrier((tokens.position, tokens.real, plans))
         if self.stage.first:
             ids = inputs.tokens[:size]
-            x = model.embed(jnp.where(ids < 0, source[spans.slot[tokens.span]], ids) if self.stage.last else ids)
-            x = x.astype(self._dtype)
+            ids = jnp.where(ids < 0, source[spans.slot[tokens.span]], ids) if self.stage.last else ids
+            x = model.embed(ids, self._dtype)
             x = x.at[images.token].set(state.images, mode="drop") if images else x
         else:
             x = shards.joined(source, axis=1)[:, :embed]

@@ -69,6 +69,7 @@ class Grid:
 
     def __init__(self, devices: Sequence[jax.Device], ranks: int = 1, spread_experts: bool = False) -> None:
         self.ranks, self.shards = ranks, len(devices) // ranks
+        self.platform: str = devices[0].platform
         self.split = Split(self.shards, spread_experts * len(devices))
         self._mesh_axes = MESH_AXIS | SPREAD_EXPERTS if spread_experts else MESH_AXIS
         try:  # This puts a rank's shards on neighbouring chips.

@@ -84,6 +84,9 @@ class StoredWeights:
         schemes = {coded.scheme if (coded := self._coded.get(name)) else None for name in names}
         return schemes.pop() if len(schemes) == 1 else None
 
+    def are_bfloat16(self, names: Iterable[str]) -> bool:
+        return all(name not in self._coded and self._files.tensors[name].dtype == "BF16" for name in names)
+
     def size(self, name: str) -> int:
         """In bytes, as stored."""
         tensor = self._files.tensors[name + self._coded[name].container.suffix if name in self._coded else name]

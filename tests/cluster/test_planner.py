@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import pytest
 import yaml
 from jax.experimental.pallas import tpu as pltpu
+from safetensors.numpy import save_file
 
 from podserve.cli.main import run
 from podserve.cluster import LLM
@@ -23,7 +24,7 @@ from podserve.config.settings import Settings
 from podserve.config.sizing import GIB, cache_bytes, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
 from podserve.config.tpu import GENERATIONS
-from support import CHECKPOINTS, ROOT, as_flags
+from support import CHECKPOINTS, ROOT, as_flags, copy_checkpoint, load_tensors
 from support.checks import status
 
 LLAMA_70B, LLAMA_405B = (str(ROOT / "tests" / "shapes" / f"llama-3.1-{size}") for size in ("70b", "405b"))
@@ -262,10 +263,12 @@ def test_llama4s_ten_million_positions_do_not_make_blocks_huge(layouts, refusal)
         ),
     ],
 )
-def test_workers_hold_what_the_arithmetic_says(checkpoints, small, name, shards, stages):
-    spec = Checkpoint(Settings(model=str(checkpoints[name]))).spec
+def test_workers_hold_what_the_arithmetic_says(tmp_path, small, name, shards, stages):
+    for path in copy_checkpoint(name, tmp_path).glob("*.safetensors"):  # A CPU would keep bfloat16 as it is.
+        save_file({tensor: values.astype("float32") for tensor, values in load_tensors(path).items()}, path)
+    spec = Checkpoint(Settings(model=str(tmp_path))).spec
     least = small | {"max_num_seqs": 1, "max_num_batched_tokens": 1}
-    with LLM(checkpoints[name], tensor_parallel_size=shards, pipeline_parallel_size=stages, **least) as llm:
+    with LLM(tmp_path, tensor_parallel_size=shards, pipeline_parallel_size=stages, **least) as llm:
         workers = status(llm).workers
     sizes = choose_sizes(Settings(model=name, **least), spec, "cpu", GIB, 0)
     for worker, stage in zip(workers, split_layers(spec, stages), strict=True):

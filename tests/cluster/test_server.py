@@ -21,7 +21,18 @@ from podserve.cluster.server import claim_port
 from podserve.config.errors import SetupError
 from podserve.protos.worker_pb2 import Offers
 from podserve.protos.worker_pb2_grpc import WorkerStub
-from support import DATA, PODSERVE, SMOLLM2, TOLERANCE, copy_checkpoint, eventually, expected, free_port, read_lines
+from support import (
+    DATA,
+    PODSERVE,
+    SMOLLM2,
+    TOLERANCE,
+    copy_checkpoint,
+    eventually,
+    expected,
+    free_port,
+    load_tensors,
+    read_lines,
+)
 from support.servers import KEY, ProcessServer
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
@@ -87,7 +98,8 @@ def test_status_and_models(server, checkpoints):
     assert (engine["compiles_after_ready"], engine["waiting"], engine["kv_bytes_received"]) == (0, 0, 0)
     assert engine["prompt_tokens_computed"] > 0 and rank["requests_served"] > 0
     assert (rank["blocks_total"], worker["stage"], worker["host"], worker["layers"]) == (34, 0, 0, [0, 2])
-    assert worker["weight_bytes"] == 2 * worker["bytes_read"]  # stored as bfloat16, served as float32
+    vectors = [it for it in load_tensors(checkpoints["llama"] / "model.safetensors").values() if it.ndim == 1]
+    assert worker["weight_bytes"] == worker["bytes_read"] + sum(it.nbytes for it in vectors)  # Only they are widened.
     assert 0.9 < worker["bytes_read"] / (checkpoints["llama"] / "model.safetensors").stat().st_size < 1
 
 

@@ -1,7 +1,9 @@
 """What all decoders have: an embedding, a stack of layers, a norm and a head. A stage builds its part of them."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from ...config.model import LayerSpec, ModelSpec
@@ -35,8 +37,9 @@ class Decoder(nnx.Module):
             self.norm = RmsNorm(spec.embed, spec.norm)
             self.head = Embedding(spec.vocabulary, spec.embed)  # If it is tied, the loader gives both one array.
 
-    def embed(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens embed"]:
-        return self.embedding(tokens) * self.spec.embedding_scale
+    def embed(self, tokens: Int[Array, " tokens"], dtype: DTypeLike) -> Float[Array, "tokens embed"]:
+        rows = self.embedding(tokens)  # They may be narrower or wider than the model.
+        return (rows.astype(jnp.promote_types(rows.dtype, dtype)) * self.spec.embedding_scale).astype(dtype)
 
     def __call__(
         self, x: Float[Array, "tokens embed"], caches: list[Cache], batch: Batch

@@ -1,0 +1,35 @@
+"""Products with a matrix on a CPU, in the forms that XLA runs well there.
+
+The matrix may be bfloat16 beside activations in float32. It is widened within the product, which is exact and reads
+half the bytes.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+FEW_TOKENS = 64
+
+# A program that has these products is right without the options, but several times slower.
+COMPILER_OPTIONS = {
+    # XLA's library then widens a matrix as it packs it, where XLA would begin a step by widening all of the model.
+    # It gets no sums, because it writes out their terms.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # It too writes out the terms of a sum.
+    "xla_cpu_prefer_vector_width": 512,
+}
+
+
+def project(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
+    apart = lax.optimization_barrier  # Fused with its neighbours, a product would compute them again for each output.
+    if len(x) == 1:
+        # XLA shares a sum among the cores, but not a product with a vector.
+        terms = weight.astype(jnp.float32) * apart(x.astype(jnp.float32))
+        return apart(terms.sum(axis=1))[None].astype(dtype)
+    if len(x) <= FEW_TOKENS and weight.dtype == x.dtype:
+        # The library packs the right operand in every call, so that must be the small one.
+        return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
+    return apart(jnp.einsum("ti,oi->to", apart(x), weight.astype(x.dtype), preferred_element_type=dtype))

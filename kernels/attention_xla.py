@@ -18,6 +18,7 @@ from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored,
 KEYS_PER_PASS = 64
 TOKENS_PER_TILE = 64
 DECODES_PER_TILE = 4
+FEW_QUERIES = 8  # of one key
 
 
 class Tiles(NamedTuple):
@@ -92,6 +93,19 @@ def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
 
+def _products(
+    q: Float[Array, "lanes kv_heads width group head_dim"], k: Float[Array, "lanes kv_heads keys head_dim"]
+) -> Float[Array, "lanes kv_heads width group keys"]:
+    def plain(q: Array, k: Array) -> Array:
+        return jnp.einsum("lhwgd,lhkd->lhwgk", q, k, preferred_element_type=jnp.float32)
+
+    def summed(q: Array, k: Array) -> Array:
+        """A CPU would take longer to transpose the keys than to multiply them."""
+        return (q[..., None, :].astype(jnp.float32) * k[:, :, None, None]).sum(axis=-1)
+
+    return lax.platform_dependent(q, k, cpu=summed if q.shape[2] * q.shape[3] <= FEW_QUERIES else plain, default=plain)
+
+
 def attend_tile(
     q: Float[Array, "lanes kv_heads width group head_dim"],
     position: Int[Array, "lanes width"],
@@ -101,10 +115,11 @@ def attend_tile(
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None,
     both_ways: bool = False,
+    keys_per_pass: int = KEYS_PER_PASS,
 ) -> Array:
     """`gather` gives the keys (0) or the values (1) of some blocks."""
     kv_heads = q.shape[1]
-    blocks_per_pass = max(1, KEYS_PER_PASS // block_size)
+    blocks_per_pass = max(1, keys_per_pass // block_size)
     keys = blocks_per_pass * block_size
     newest = position.max(axis=1)
     oldest = scoring.oldest(position[:, 0])
@@ -121,7 +136,7 @@ def attend_tile(
         k = gather(blocks, 0)
         v = jnp.where(live[:, None, :, None], k[..., : scoring.latent] if scoring.latent else gather(blocks, 1), 0)
 
-        scores = scoring.scores(jnp.einsum("lhwgd,lhkd->lhwgk", q, k, preferred_element_type=jnp.float32))
+        scores = scoring.scores(_products(q, k))
         across = key_at[:, None, None, None, :]
         scores = jnp.where((across <= last) & (across >= scoring.oldest(at)), scores, MASKED)
 
@@ -161,10 +176,14 @@ def attend(
         token = tiles.token[index]
         queries = grouped.at[token].get(mode="clip").swapaxes(1, 2)
         position, table = tiles.position[index], plan.table[tiles.slot[index]]
-        attended = attend_tile(queries, position, table, gather, block_size, scoring, sinks)
+        run = functools.partial(attend_tile, queries, position, table, gather, block_size, scoring, sinks)
+        if token.size == 1:  # On a CPU, so little work would cost less than the passes themselves.
+            attended = lax.platform_dependent(cpu=lambda: run(keys_per_pass=4 * KEYS_PER_PASS), default=run)
+        else:
+            attended = run()
         return out.at[token].set(attended.swapaxes(1, 2), mode="drop")
 
     out = jnp.zeros_like(grouped[..., : scoring.latent])
-    for tiles in (plan.decodes, plan.prefills):
+    for tiles in (plan.decodes, plan.prefills) if len(q) > 1 else (plan.decodes,):
         out = lax.fori_loop(0, tiles.used, functools.partial(fill, tiles), out)
     return out.reshape(*q.shape[:2], -1), cache

@@ -68,6 +68,13 @@ def test_reference_matches_dense_attention(geometry, soft_cap, batch):
     assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32) < 1e-5
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_reference_matches_for_one_token_alone_over_several_passes(window):
+    geometry = Geometry(6, 2, 16, 5, sinks=True, window=window)
+    scoring, batch = scoring_of(geometry), [(700, 1)]
+    assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, padding=0) < 1e-5
+
+
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 9))])
 def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
     rng = np.random.default_rng(seed)

@@ -3,10 +3,11 @@
 Needs torch, and does not import podserve. Weights are random, as only their shape matters. The time covers
 generation alone: no HTTP, no text, and no compilation.
 
-    python scripts/transformers_baseline.py MODEL --users 16 --input-len 128 --output-len 64
+    python scripts/transformers_baseline.py MODEL --users 1 16 --input-len 128 --output-len 64
 """
 
 import argparse
+import itertools
 import time
 from typing import Any
 
@@ -31,7 +32,8 @@ def generate(model: Any, way: str, prompts: torch.Tensor, new_tokens: int, room:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    for flag in ("--users", "--input-len", "--output-len"):
+    parser.add_argument("--users", type=int, nargs="+", required=True, help="Several values make several workloads.")
+    for flag in ("--input-len", "--output-len"):
         parser.add_argument(flag, type=int, required=True)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"))
@@ -42,8 +44,8 @@ def main() -> None:
     config = transformers.AutoConfig.from_pretrained(arguments.model)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    shape, room = (arguments.users, arguments.input_len), arguments.input_len + arguments.output_len
-    for way in arguments.ways:
+    for way, users in itertools.product(arguments.ways, arguments.users):
+        shape, room = (users, arguments.input_len), arguments.input_len + arguments.output_len
         # cuDNN builds a plan for each new length, which costs more than it saves unless shapes are static.
         torch.backends.cuda.enable_cudnn_sdp(way == "compiled")
         generate(model, way, torch.randint(config.vocab_size, shape, device=device), 4, room)
@@ -51,7 +53,7 @@ def main() -> None:
         began = time.perf_counter()
         tokens = generate(model, way, prompts, arguments.output_len, room)
         seconds = time.perf_counter() - began
-        print(f"{way}, {dtype}, {arguments.users} users: {tokens} tokens, {tokens / seconds:.1f} tokens/s", flush=True)
+        print(f"{way}, {dtype}, {users} users: {tokens} tokens, {tokens / seconds:.1f} tokens/s", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Products with quantized matrices in plain XLA: the reference for the other kernels, and what a CPU runs.
+"""Products with quantized matrices in plain XLA: the reference for the other kernels.
 
 Values are `[*experts, outputs, inputs]` and scales `[*experts, groups, outputs]`. With four bits, a byte holds a value
 of each half of a row, so that unpacking interleaves nothing.

@@ -1,7 +1,6 @@
 """The models that one stage holds: its part of the decoder, and at the ends an image encoder and a draft model."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -101,12 +100,14 @@ class Assembly:
 
     def start(self, replies: bool) -> Running:
         """Allocate the caches, and warm up."""
-        runners, caches = list[Runner](), []
-        for model, programs in self._programs.items():
-            runner = Runner(programs, self._loaded[model].weights, replies, None if runners else self._encoder)
-            runner.warm_up()
-            runners.append(runner)
-            current = functools.partial(lambda runner: runner.state.caches, runner)
-            caches.append(Caches(model.spec, model.stage.layers, programs.pools, current))
-        drafting = Drafting(runners[0], runners[1], self.model.spec.vocab_size) if self._draft else None
-        return Running(runners[0], drafting, caches)
+        runner, caches = self._start(self.model, replies, self._encoder)
+        if not self._draft:
+            return Running(runner, None, [caches])
+        draft, draft_caches = self._start(self._draft, replies, None)
+        return Running(runner, Drafting(runner, draft, self.model.spec.vocab_size), [caches, draft_caches])
+
+    def _start(self, model: Decoder, replies: bool, encoder: Encoder | None) -> tuple[Runner, Caches]:
+        programs = self._programs[model]
+        runner = Runner(programs, self._loaded[model].weights, replies, encoder)
+        runner.warm_up()
+        return runner, Caches(model.spec, model.stage.layers, programs.pools, lambda: runner.state.caches)

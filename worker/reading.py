@@ -32,6 +32,12 @@ class Order(NamedTuple):
     rows: ReadRows
 
 
+class Reading(NamedTuple):
+    order: Order
+    pieces: Pieces
+    reads: list[Future[None]]  # They fill the pieces.
+
+
 def _zeros(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
     """In pages of its own. They go back to the system at once, and a CPU device takes them without a copy."""
     return np.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE), dtype).reshape(shape)
@@ -51,21 +57,20 @@ class Reader:
 
     def read(self, orders: Iterable[Order]) -> Iterator[Array]:
         """All the threads together hold about one tensor, beside the pieces that are read ahead."""
-        range_bytes = min(max(self._largest // READERS, RANGE_BYTES.start), RANGE_BYTES.stop)
-        ahead: deque[tuple[Order, Pieces, list[Future[None]]]] = deque()
+        ahead = deque[Reading]()
         for order in orders:
-            while (
-                sum(piece.nbytes for _, pieces, _ in ahead for piece in pieces.values()) >= READ_AHEAD * self._largest
-            ):
+            while sum(piece.nbytes for it in ahead for piece in it.pieces.values()) >= READ_AHEAD * self._largest:
                 yield self._place(*ahead.popleft())
-            pieces, parts = self._empty_pieces(order)
-            copies, items = plan_copies(order.parameter, parts).items(), range_bytes // order.dtype.itemsize
-            ahead.append(
-                (order, pieces, [self._threads.submit(job) for it in copies for job in jobs(order.rows, *it, items)])
-            )
-            del pieces, parts, copies
+            ahead.append(self._begin(order))
         while ahead:
             yield self._place(*ahead.popleft())
+
+    def _begin(self, order: Order) -> Reading:
+        range_bytes = min(max(self._largest // READERS, RANGE_BYTES.start), RANGE_BYTES.stop)
+        pieces, parts = self._empty_pieces(order)
+        copies, items = plan_copies(order.parameter, parts).items(), range_bytes // order.dtype.itemsize
+        reads = [self._threads.submit(job) for it in copies for job in jobs(order.rows, *it, items)]
+        return Reading(order, pieces, reads)
 
     def _empty_pieces(self, order: Order) -> tuple[Pieces, list[tuple[Shares, np.ndarray]]]:
         """One for each of this host's devices, and the parts of the parameter that go in them."""
@@ -89,14 +94,16 @@ class Reader:
         type_, turned = parameter.type(grid, dtype), is_turned(parameter, grid)
         as_read = grid.type(next(iter(pieces.values())).shape, dtype, ("share",)) if turned else type_
         array = grid.put(as_read, lambda place: pieces[grid.shares(parameter.axes, place)])
-        if not turned:
-            return array.block_until_ready()
+        return self._exchange(array, as_read, type_) if turned else array.block_until_ready()
+
+    def _exchange(self, array: Array, as_read: jax.ShapeDtypeStruct, type_: jax.ShapeDtypeStruct) -> Array:
+        """Each device has read some rows for every shard, and ends with all the rows of its own."""
 
         def exchange(parts: Array) -> Array:
             return jax.lax.collapse(jax.lax.all_to_all(parts, shards.AXIS, 0, 0), 0, 2)[: type_.shape[0]]
 
         if (as_read, type_) not in self._exchanges:
-            self._exchanges[as_read, type_] = grid.program(exchange, (as_read,), type_)
+            self._exchanges[as_read, type_] = self._grid.program(exchange, (as_read,), type_)
         array = self._exchanges[as_read, type_](array).block_until_ready()
         trim_host_memory()  # A CPU's allocator would keep the exchange's buffers.
         return array

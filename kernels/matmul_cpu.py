@@ -29,7 +29,8 @@ def project(
         # XLA shares a sum among the cores, but not a product with a vector.
         terms = weight.astype(jnp.float32) * apart(x.astype(jnp.float32))
         return apart(terms.sum(axis=1))[None].astype(dtype)
-    if len(x) <= FEW_TOKENS and weight.dtype == x.dtype:
-        # The library packs the right operand in every call, so that must be the small one.
-        return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
+    if weight.dtype == x.dtype:
+        weight = apart(weight)  # The library would take over its dequantization, and do that slowly.
+        if len(x) <= FEW_TOKENS:  # It packs the right operand in every call, so that must be the small one.
+            return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
     return apart(jnp.einsum("ti,oi->to", apart(x), weight.astype(x.dtype), preferred_element_type=dtype))

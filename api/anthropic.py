@@ -15,7 +15,7 @@ from .delivery import Delivery, data_event
 from .errors import RequestError
 from .frontend import Frontend
 from .replies import ChatReply
-from .requests import check_model, open_chat
+from .requests import open_chat
 from .schemas import ChatRequest
 from .tokenizing import encode
 
@@ -36,7 +36,7 @@ EMPTY_BLOCKS = {
 
 async def count_tokens(frontend: Frontend, body: Any) -> Json:
     request = await asyncio.to_thread(lambda: ChatRequest.parse(CountRequest.parse(body).chat()))
-    check_model(frontend, request.model)
+    frontend.check_model(request.model)
     return {"input_tokens": len(await encode(frontend, request))}
 
 

@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field
 
 from ..config.limits import MAX_MESSAGES
 from .bodies import Body, Json, Part, Setting
+from .conversation import ImageSource
 from .errors import RequestError
-from .schemas import ImageSource
 
 # Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
 # defeat the prefix cache.

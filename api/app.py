@@ -17,7 +17,7 @@ from .errors import RequestError, from_exception
 from .frontend import Frontend
 from .guards import check_key, read_json
 from .operations import add_operations
-from .requests import check_model, open_chat, open_completion
+from .requests import open_chat, open_completion
 from .tokenizing import detokenize, tokenize
 
 
@@ -77,7 +77,7 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        return model_card(check_model(frontend, name))
+        return model_card(frontend.check_model(name))
 
     @app.exception_handler(RequestError)
     @app.exception_handler(HTTPException)

@@ -14,7 +14,6 @@ from .delivery import WholeDelivery
 from .errors import RequestError
 from .frontend import Frontend
 from .generation import Generation
-from .requests import check_model
 from .schemas import listed_prompts
 
 
@@ -61,7 +60,7 @@ class EmbeddingDelivery(WholeDelivery):
 
 async def open_embeddings(frontend: Frontend, body: Any) -> EmbeddingDelivery:
     request = await asyncio.to_thread(EmbeddingRequest.parse, body)
-    adapter = check_model(frontend, request.model)
+    adapter = frontend.check_model(request.model)
     if (request.dimensions or 0) > frontend.spec.embed:
         raise RequestError(f"This model's embeddings have {frontend.spec.embed}.", "dimensions")
     generation = await asyncio.to_thread(

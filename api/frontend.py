@@ -32,6 +32,15 @@ class Frontend:
         self._defaults = SamplingDefaults(settings, checkpoint, self.tokenizer)
         self.grammars = Grammars(self.tokenizer.as_json(), self._defaults.end_tokens)
 
+    def check_model(self, name: str | None) -> str:
+        """Returns the adapter that it names, if it names one."""
+        if not name or name == self.name:
+            return ""
+        if name not in self.adapters:
+            served = ", ".join([self.name, *self.adapters])
+            raise RequestError(f"This server has only {served}.", "model", 404, "model_not_found")
+        return name
+
     def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
         """Slow for long texts, and safe to call from any thread."""
         if len(prompts) * n > MAX_CHOICES:

@@ -10,18 +10,9 @@ from .images.pictures import Picture
 from .params import SamplingParams
 from .replies import ChatReply, CompletionReply
 from .schemas import ChatRequest, CompletionRequest
-from .tools.plan import Budget, check_tools, constrain, expect
+from .thinking_budget import ThinkingBudget
+from .tools.plan import check_tools, constrain, expect
 from .tools.reader import Expected
-
-
-def check_model(frontend: Frontend, name: str | None) -> str:
-    """Returns the adapter that it names, if it names one."""
-    if not name or name == frontend.name:
-        return ""
-    if name not in frontend.adapters:
-        served = ", ".join([frontend.name, *frontend.adapters])
-        raise RequestError(f"This server has only {served}.", "model", 404, "model_not_found")
-    return name
 
 
 def _check_size(prompts: list[list[int]], params: SamplingParams) -> None:
@@ -37,7 +28,7 @@ def _check_size(prompts: list[list[int]], params: SamplingParams) -> None:
 
 async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
     request = await asyncio.to_thread(CompletionRequest.parse, body)
-    adapter, params = check_model(frontend, request.model), request.params()
+    adapter, params = frontend.check_model(request.model), request.params()
     prompts = await asyncio.to_thread(frontend.encode, request.prompt, request.n, request.add_special_tokens)
     _check_size(prompts, params)
     generation = frontend.prepare(prompts, params, adapter=adapter)
@@ -57,7 +48,7 @@ def _plan_chat(
 
 async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None = None) -> ChatReply:
     request = await asyncio.to_thread(ChatRequest.parse, body)
-    adapter, params = check_model(frontend, request.model), request.params()
+    adapter, params = frontend.check_model(request.model), request.params()
     tokenizer, structure = frontend.tokenizer, params.structured_outputs
     pictures = await frontend.images.open(request)
     prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, pictures, bool(structure))
@@ -77,5 +68,5 @@ async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None =
     await frontend.images.attach(generation, pictures)
     if thinking_budget is not None and expected.thinking:
         for choice in generation.choices:
-            choice.interject = Budget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
+            choice.interject = ThinkingBudget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
     return ChatReply(request, generation, tokenizer, request.model or frontend.name, expected)

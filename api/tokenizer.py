@@ -11,8 +11,8 @@ import jinja2
 
 from ..config.errors import SetupError
 from ..config.files import read_json
+from .conversation import Conversation
 from .errors import RequestError
-from .schemas import Conversation
 from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
 from .tools.history import adapt
 from .vocabulary import Vocabulary

@@ -10,11 +10,10 @@ from pydantic import Field, StrictInt
 
 from ..config.limits import MAX_PROMPT_TOKENS, MAX_TOKENIZED_CHARACTERS
 from .bodies import Body, Json
+from .conversation import Conversation
 from .detokenizer import Detokenizer
 from .errors import RequestError
 from .frontend import Frontend
-from .requests import check_model
-from .schemas import Conversation
 
 
 class TokenizeRequest(Body):
@@ -50,7 +49,7 @@ async def encode(frontend: Frontend, source: str | Conversation, add_special_tok
 async def tokenize(frontend: Frontend, body: Any) -> Json:
     chat = isinstance(body, dict) and body.get("messages") is not None
     request = await asyncio.to_thread(lambda: TokenizeChat.parse(body) if chat else TokenizeText.parse(body))
-    check_model(frontend, request.model)
+    frontend.check_model(request.model)
     tokens = await encode(
         frontend, request.prompt if isinstance(request, TokenizeText) else request, request.add_special_tokens
     )
@@ -70,7 +69,7 @@ async def detokenize(frontend: Frontend, body: Any) -> Json:
 
 def _detokenize(frontend: Frontend, body: Any) -> Json:
     request = DetokenizeRequest.parse(body)
-    check_model(frontend, request.model)
+    frontend.check_model(request.model)
     frontend.tokenizer.check(request.tokens, "tokens")
     # The tokenizer's own decoder would hold the GIL throughout.
     pieces = Detokenizer(frontend.tokenizer, skip_special_tokens=False, begins_text=True)

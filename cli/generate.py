@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from ..api.guards import parse_json
+from ..api.bodies import parse_json
 from ..config.errors import SetupError
 from ..config.settings import Settings, flag
 from .batch import answer_file

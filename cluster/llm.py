@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from ..api.conversation import Conversation
 from ..api.embeddings import vectors
 from ..api.errors import from_validation
 from ..api.generation import Generation
 from ..api.images.pictures import Picture
 from ..api.params import SamplingParams
-from ..api.requests import check_model
-from ..api.schemas import Conversation, Prompt, listed_prompts
+from ..api.schemas import Prompt, listed_prompts
 from ..config.settings import parse_settings
 from ..protos.worker_pb2 import Logprobs
 from .local import LocalEngine
@@ -117,7 +117,7 @@ class LLM:
     def embed(self, inputs: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> list[list[float]]:
         """The embedding of each text or list of token ids."""
         frontend = self._local.frontend
-        adapter = check_model(frontend, adapter)
+        adapter = frontend.check_model(adapter)
         generations = [frontend.prepare_embeddings([given], adapter) for given in _listed(inputs)]
         self._finish(generations)
         return [vectors(frontend, generation)[0].tolist() for generation in generations]
@@ -148,7 +148,7 @@ class LLM:
             raise ValueError(f"There are {len(prompts)} prompts but {len(adapters)} adapters.")
         frontend = self._local.frontend
         generations = [
-            frontend.prepare([prompt], own, chat, adapter=check_model(frontend, name))
+            frontend.prepare([prompt], own, chat, adapter=frontend.check_model(name))
             for prompt, own, name in zip(prompts, each, adapters, strict=True)
         ]
         for generation, own in zip(generations, pictures, strict=False):

@@ -17,10 +17,10 @@ from ...config.checkpoint import Checkpoint
 from ...config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
 from ...protos.engine_pb2 import Request
 from ...protos.worker_pb2 import Tile
+from ..conversation import Conversation, ImageSource
 from ..dispatcher import Dispatcher
 from ..errors import RequestError
 from ..generation import Generation
-from ..schemas import Conversation, ImageSource
 from ..tokenizer import Tokenizer
 from .budget import Budget
 from .pictures import Picture

@@ -8,8 +8,8 @@ import aiohttp
 from yarl import URL
 
 from ...config.limits import MAX_FETCH_SECONDS, MAX_FETCHED_BYTES, MAX_REDIRECTS
+from ..conversation import ImageSource
 from ..errors import RequestError
-from ..schemas import ImageSource
 
 CONNECTIONS = 8  # for one request
 REDIRECTS = 301, 302, 303, 307, 308

@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
+from ..conversation import Definition
 from ..grammars import JSON_OPTIONS
-from ..schemas import Definition
 from .formats import CHANNELS, MARKER, Calls, Thinking
 from .reader import Expected
 

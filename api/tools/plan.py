@@ -1,7 +1,5 @@
 """From a chat request to its prompt, what its answers may hold, and the grammar that keeps them to that."""
 
-import math
-
 from ..errors import RequestError
 from ..grammars import StructuredOutputs
 from ..schemas import ChatRequest
@@ -41,27 +39,6 @@ def _thinking(thinking: Thinking | None, request: ChatRequest, prompt: str) -> t
     if thinking is not CHANNELS and prompt.rstrip().endswith(thinking.closing):
         return None, False
     return thinking, prompt.rstrip().endswith(thinking.opening)
-
-
-class Budget:
-    """Closes reasoning that has gone on for too long."""
-
-    def __init__(self, tokenizer: Tokenizer, thinking: Thinking, is_open: bool, tokens: int) -> None:
-        self._tokenizer, self._thinking, self._is_open = tokenizer, thinking, is_open
-        self._closing = tokenizer.encode(thinking.closing, add_special_tokens=False)
-        self._due: float = tokens
-
-    def __call__(self, tokens: list[int], most: int) -> list[int]:
-        """The tokens to put after these, in an answer that may have `most`."""
-        if not self._due <= len(tokens) < most - len(self._closing):
-            return []
-        text = self._tokenizer.decode(tokens)
-        is_open = self._is_open or text.lstrip().startswith(self._thinking.opening)
-        is_open = is_open and self._thinking.closing not in text
-        if is_open and text.endswith("\ufffd"):  # A character is not yet whole.
-            return []
-        self._due = math.inf
-        return self._closing if is_open else []
 
 
 def constrain(

@@ -8,7 +8,8 @@ from pathlib import Path
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
 from ..config.settings import flag
-from .server import ANSWER_SECONDS, Server, check_port
+from .ports import check_port
+from .server import ANSWER_SECONDS, Server
 
 
 class AttachedServer(Server):

@@ -12,7 +12,8 @@ from ..config.errors import SetupError
 from ..config.layout import choose_layout
 from ..config.settings import Settings
 from . import loopback
-from .server import Server, check_port, claim_port
+from .ports import check_port, claim_port
+from .server import Server
 
 QUIET_AND_LEAN = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.

@@ -9,8 +9,8 @@ import yaml
 
 from ..config.errors import SetupError
 from ..config.settings import SERVE_DECIDES, Settings, flag
-from .launch_fleet import Fleet, fleet_for
 from .launch_gke import ray_service
+from .launch_hardware import Hardware, hardware_for
 from .launch_vms import cluster_file, is_offered_as_vms
 
 PLACEHOLDERS = {
@@ -27,8 +27,8 @@ NOT_ARGUMENTS = {"api_key", *SERVE_DECIDES}
 def write_launch_files(folder: Path, settings: Settings, spot: bool) -> list[Path]:
     """Nothing is written if a file would be lost: people fill these in and edit them."""
     _check_portable(settings)
-    fleet = fleet_for(settings, spot)
-    files = {folder / name: _with_legend(text).encode() for name, text in _texts(settings, fleet).items()}
+    hardware = hardware_for(settings, spot)
+    files = {folder / name: _with_legend(text).encode() for name, text in _texts(settings, hardware).items()}
     try:
         if changed := [str(path) for path, text in files.items() if path.exists() and path.read_bytes() != text]:
             raise SetupError(f"This would overwrite {', '.join(changed)}. Delete that, or --write to another folder.")
@@ -63,11 +63,11 @@ def _is_local(value: str) -> bool:
     return value.startswith("file://") or os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
-def _texts(settings: Settings, fleet: Fleet) -> dict[str, str]:
-    texts = {"cluster.yaml": cluster_file(settings.name, fleet)} if is_offered_as_vms(fleet) else {}
-    texts["serve.yaml"] = f"# For `serve deploy`, on a Ray cluster with {fleet}.\n" + _serve(settings, settings.host)
+def _texts(settings: Settings, hardware: Hardware) -> dict[str, str]:
+    texts = {"cluster.yaml": cluster_file(settings.name, hardware)} if is_offered_as_vms(hardware) else {}
+    texts["serve.yaml"] = f"# For `serve deploy`, on a Ray cluster with {hardware}.\n" + _serve(settings, settings.host)
     # A Service reaches a pod from outside it. The pods do not start without a key.
-    texts["rayservice.yaml"] = ray_service(settings.name, fleet, _serve(settings, "0.0.0.0"), settings.port)
+    texts["rayservice.yaml"] = ray_service(settings.name, hardware, _serve(settings, "0.0.0.0"), settings.port)
     return texts
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import yaml
 
-from .launch_fleet import Fleet
+from .launch_hardware import Hardware
 
 # For each generation, the label of its nodes, and their machine type up to the number of chips.
 NODES = {
@@ -17,13 +17,13 @@ NODES = {
 }
 
 
-def ray_service(name: str, fleet: Fleet, serve_config: str, port: int) -> str:
-    selector = yaml.safe_dump(_node_selector(name, fleet))
-    autoscaling = "    enableInTreeAutoscaling: true\n" * (fleet.most_slices > fleet.slices)
+def ray_service(name: str, hardware: Hardware, serve_config: str, port: int) -> str:
+    selector = yaml.safe_dump(_node_selector(name, hardware))
+    autoscaling = "    enableInTreeAutoscaling: true\n" * (hardware.most_slices > hardware.slices)
     return f"""\
-# For `kubectl apply`: an on-demand head, and {fleet}. These commands make the TPU nodes:
+# For `kubectl apply`: an on-demand head, and {hardware}. These commands make the TPU nodes:
 #
-{textwrap.indent(_node_pools(name, fleet), "#   ")}
+{textwrap.indent(_node_pools(name, hardware), "#   ")}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -66,10 +66,10 @@ spec:
     workerGroupSpecs:
       # These pods have no HTTP proxy, so they never show as ready. That is what keeps the Service's requests off them.
       - groupName: tpu
-        replicas: {fleet.slices}
-        minReplicas: {fleet.slices}
-        maxReplicas: {fleet.most_slices}
-        numOfHosts: {fleet.hosts}
+        replicas: {hardware.slices}
+        minReplicas: {hardware.slices}
+        maxReplicas: {hardware.most_slices}
+        numOfHosts: {hardware.hosts}
         rayStartParams: {{}}
         template:
           spec:
@@ -82,40 +82,40 @@ spec:
                 imagePullPolicy: Always
                 envFrom: [{{secretRef: {{name: podserve}}}}]
                 resources:
-                  requests: {{google.com/tpu: "{fleet.chips_per_host}"}}
-                  limits: {{google.com/tpu: "{fleet.chips_per_host}"}}
+                  requests: {{google.com/tpu: "{hardware.chips_per_host}"}}
+                  limits: {{google.com/tpu: "{hardware.chips_per_host}"}}
 """
 
 
-def _node_selector(name: str, fleet: Fleet) -> dict[str, str]:
+def _node_selector(name: str, hardware: Hardware) -> dict[str, str]:
     labels = {
-        "gke-tpu-accelerator": NODES[fleet.tpu.generation.label][0],
-        "gke-tpu-topology": fleet.tpu.topology,
-        "gke-spot": "true" if fleet.spot else None,
-        "placement-policy-name": _policy(name, fleet),
+        "gke-tpu-accelerator": NODES[hardware.tpu.generation.label][0],
+        "gke-tpu-topology": hardware.tpu.topology,
+        "gke-spot": "true" if hardware.spot else None,
+        "placement-policy-name": _policy(name, hardware),
     }
     return {f"cloud.google.com/{label}": value for label, value in labels.items() if value}
 
 
-def _policy(name: str, fleet: Fleet) -> str | None:
+def _policy(name: str, hardware: Hardware) -> str | None:
     """The hosts of a v7x slice are joined by a workload policy, which takes the place of --tpu-topology."""
-    return f"{name}-{fleet.tpu.topology}" if fleet.tpu.generation.label == "v7x" and fleet.hosts > 1 else None
+    return f"{name}-{hardware.tpu.topology}" if hardware.tpu.generation.label == "v7x" and hardware.hosts > 1 else None
 
 
-def _node_pools(name: str, fleet: Fleet) -> str:
+def _node_pools(name: str, hardware: Hardware) -> str:
     """A pool for each slice, since all the hosts of a pool with a topology are one slice."""
-    commands, shape = [], f" --tpu-topology={fleet.tpu.topology}" * (fleet.hosts > 1)
-    if policy := _policy(name, fleet):
+    commands, shape = [], f" --tpu-topology={hardware.tpu.topology}" * (hardware.hosts > 1)
+    if policy := _policy(name, hardware):
         shape = f" --placement-policy={policy}"
         commands.append(
             f"gcloud compute resource-policies create workload-policy {policy} \\\n"
-            f"  --region=YOUR_REGION --type=HIGH_THROUGHPUT --accelerator-topology={fleet.tpu.topology}"
+            f"  --region=YOUR_REGION --type=HIGH_THROUGHPUT --accelerator-topology={hardware.tpu.topology}"
         )
-    machine = f"{NODES[fleet.tpu.generation.label][1]}-{fleet.chips_per_host}t"
-    fixed, elastic = f"--num-nodes={fleet.hosts}", f"--num-nodes=0 --enable-autoscaling --max-nodes={fleet.hosts}"
+    machine = f"{NODES[hardware.tpu.generation.label][1]}-{hardware.chips_per_host}t"
+    fixed, elastic = f"--num-nodes={hardware.hosts}", f"--num-nodes=0 --enable-autoscaling --max-nodes={hardware.hosts}"
     commands += [
         f"gcloud container node-pools create {name}-{number} --cluster=podserve --location=YOUR_ZONE \\\n"
-        f"  --machine-type={machine} {fixed if number < fleet.slices else elastic}{shape}{' --spot' * fleet.spot}"
-        for number in range(fleet.most_slices)
+        f"  --machine-type={machine} {fixed if number < hardware.slices else elastic}{shape}{' --spot' * hardware.spot}"
+        for number in range(hardware.most_slices)
     ]
     return "\n".join(commands)

@@ -1,6 +1,6 @@
 """The cluster file with which `ray up` makes a head and TPU VMs."""
 
-from .launch_fleet import Fleet
+from .launch_hardware import Hardware
 
 # The Cloud TPU API's image for each generation. It has no v7x.
 RUNTIMES = {
@@ -11,14 +11,14 @@ RUNTIMES = {
 }
 
 
-def is_offered_as_vms(fleet: Fleet) -> bool:
+def is_offered_as_vms(hardware: Hardware) -> bool:
     """The slice's type is all that the API is told, so eight chips of v5e or v6e come as one host."""
-    return fleet.tpu.generation.label in RUNTIMES and fleet.hosts == fleet.tpu.hosts
+    return hardware.tpu.generation.label in RUNTIMES and hardware.hosts == hardware.tpu.hosts
 
 
-def cluster_file(name: str, fleet: Fleet) -> str:
+def cluster_file(name: str, hardware: Hardware) -> str:
     return f"""\
-# For `ray up`, from the root of the podserve checkout: an on-demand head, and {fleet}.
+# For `ray up`, from the root of the podserve checkout: an on-demand head, and {hardware}.
 cluster_name: "{name}"
 provider:
   type: gcp
@@ -29,7 +29,7 @@ auth: {{ssh_user: ubuntu}}
 auth_mode: token
 
 # To Ray, a slice is one worker. Their number is fixed, since Ray does not scale slices of several hosts properly.
-max_workers: {fleet.most_slices}
+max_workers: {hardware.most_slices}
 head_node_type: head
 available_node_types:
   head:
@@ -43,14 +43,14 @@ available_node_types:
             diskSizeGb: 100
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts
   tpu:
-    min_workers: {fleet.most_slices}
-    max_workers: {fleet.most_slices}
-    resources: {{TPU: {fleet.chips_per_host}}}
+    min_workers: {hardware.most_slices}
+    max_workers: {hardware.most_slices}
+    resources: {{TPU: {hardware.chips_per_host}}}
     # A host's disk has 100 GiB. Serve a larger model from a bucket, which takes none of it.
     node_config:
-      acceleratorType: {fleet.tpu.label}
-      runtimeVersion: {RUNTIMES[fleet.tpu.generation.label]}
-      schedulingConfig: {{spot: {str(fleet.spot).lower()}}}
+      acceleratorType: {hardware.tpu.label}
+      runtimeVersion: {RUNTIMES[hardware.tpu.generation.label]}
+      schedulingConfig: {{spot: {str(hardware.spot).lower()}}}
       serviceAccount:
         email: podserve@YOUR_PROJECT.iam.gserviceaccount.com
         scope: [https://www.googleapis.com/auth/cloud-platform]

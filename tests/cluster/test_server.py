@@ -17,7 +17,7 @@ import pytest
 
 from podserve.cli.main import run
 from podserve.cli.serve import exposure
-from podserve.cluster.server import claim_port
+from podserve.cluster.ports import claim_port
 from podserve.config.errors import SetupError
 from podserve.protos.worker_pb2 import Offers
 from podserve.protos.worker_pb2_grpc import WorkerStub

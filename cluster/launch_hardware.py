@@ -9,7 +9,7 @@ from ..config.tpu import SliceType
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Hardware:
     tpu: SliceType
     slices: int
     most_slices: int
@@ -25,7 +25,7 @@ class Fleet:
         return f"{slices} of {self.hosts} host{'s' * (self.hosts > 1)}"
 
 
-def fleet_for(settings: Settings, spot: bool) -> Fleet:
+def hardware_for(settings: Settings, spot: bool) -> Hardware:
     """Each engine has slices of its own."""
     layout, *prefill = map(choose_layout, engine_roles(settings).values())
     if not layout.tpu:
@@ -33,4 +33,4 @@ def fleet_for(settings: Settings, spot: bool) -> Fleet:
     hosts = layout.hosts if layout.hosts > 1 else layout.tpu.hosts
     fixed = sum(settings.prefill_engines * each.slices for each in prefill)
     slices, most_slices = (fixed + engines * layout.slices for engines in (settings.engines, settings.most_engines))
-    return Fleet(layout.tpu, slices, most_slices, hosts, spot)
+    return Hardware(layout.tpu, slices, most_slices, hosts, spot)

@@ -40,10 +40,14 @@ async def count_tokens(frontend: Frontend, body: Any) -> Json:
     return {"input_tokens": len(await encode(frontend, request))}
 
 
+def _read_message(body: Any) -> tuple[MessagesRequest, Json]:
+    """Here `max_tokens` may be more than fits, and the answer then ends with the context."""
+    request = MessagesRequest.parse(body)
+    return request, request.chat() | {"max_tokens": 1}
+
+
 async def open_message(frontend: Frontend, body: Any) -> "MessageDelivery":
-    request = await asyncio.to_thread(MessagesRequest.parse, body)
-    # Here `max_tokens` may be more than fits, and the answer then ends with the context.
-    chat = await asyncio.to_thread(request.chat) | {"max_tokens": 1}
+    request, chat = await asyncio.to_thread(_read_message, body)
     reply = await open_chat(frontend, chat, request.thinking.budget_tokens)
     asked = reply.generation.choices[0].request
     room = frontend.room_after(asked.prompt)

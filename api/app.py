@@ -53,7 +53,7 @@ def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
 
     @guarded.post("/v1/embeddings")
     async def embeddings(http: Request) -> Response:
-        return await open_embeddings(frontend, await read_json(http))
+        return await asyncio.to_thread(open_embeddings, frontend, await read_json(http))
 
     @guarded.post("/v1/messages")
     async def messages(http: Request) -> Response:

@@ -27,6 +27,8 @@ def data_event(data: Json) -> str:
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
+    if event.is_set():  # Under load a token is always waiting, and a timer for each chunk would be wasted.
+        return
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()

@@ -58,12 +58,11 @@ class EmbeddingDelivery(WholeDelivery):
         return base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
 
 
-async def open_embeddings(frontend: Frontend, body: Any) -> EmbeddingDelivery:
-    request = await asyncio.to_thread(EmbeddingRequest.parse, body)
+def open_embeddings(frontend: Frontend, body: Any) -> EmbeddingDelivery:
+    """Slow for long texts, and safe to call from any thread."""
+    request = EmbeddingRequest.parse(body)
     adapter = frontend.check_model(request.model)
     if (request.dimensions or 0) > frontend.spec.embed:
         raise RequestError(f"This model's embeddings have {frontend.spec.embed}.", "dimensions")
-    generation = await asyncio.to_thread(
-        frontend.prepare_embeddings, request.input, adapter, request.add_special_tokens, request.cache_salt
-    )
+    generation = frontend.prepare_embeddings(request.input, adapter, request.add_special_tokens, request.cache_salt)
     return EmbeddingDelivery(frontend, request, generation)

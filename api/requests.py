@@ -26,10 +26,15 @@ def _check_size(prompts: list[list[int]], params: SamplingParams) -> None:
         raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
 
 
-async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
-    request = await asyncio.to_thread(CompletionRequest.parse, body)
+def _read_completion(frontend: Frontend, body: Any) -> tuple[CompletionRequest, str, SamplingParams, list[list[int]]]:
+    """Slow for long texts."""
+    request = CompletionRequest.parse(body)
     adapter, params = frontend.check_model(request.model), request.params()
-    prompts = await asyncio.to_thread(frontend.encode, request.prompt, request.n, request.add_special_tokens)
+    return request, adapter, params, frontend.encode(request.prompt, request.n, request.add_special_tokens)
+
+
+async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
+    request, adapter, params, prompts = await asyncio.to_thread(_read_completion, frontend, body)
     _check_size(prompts, params)
     generation = frontend.prepare(prompts, params, adapter=adapter)
     return CompletionReply(request, generation, frontend.tokenizer, request.model or frontend.name)

@@ -1,30 +1,34 @@
 """The `podserve` command."""
 
 import contextlib
+import importlib
 import logging
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterable
 
 from ..api.errors import RequestError
 from ..config.errors import SetupError
-from . import bench, chat, generate, plan, profile, serve, status
 from .options import Parser
 from .progress import console
 
+COMMANDS = "serve", "generate", "chat", "status", "plan", "bench", "profile"  # Each has the module of its name.
 
-def make_parser() -> Parser:
+
+def make_parser(names: Iterable[str] = COMMANDS) -> Parser:
     parser = Parser(prog="podserve", description="Serve large language models through the OpenAI API.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, generate, chat, status, plan, bench, profile):
-        module.register(commands)
+    for name in names:
+        importlib.import_module(f".{name}", __package__).register(commands)
     return parser
 
 
 def run(words: list[str]) -> int:
+    asked = [word for word in words[:1] if word in COMMANDS]  # The imports of the others would delay a start.
     try:
-        arguments = make_parser().parse_args(words)
+        arguments = make_parser(asked or COMMANDS).parse_args(words)
         return arguments.run(arguments)
     except (SetupError, RequestError) as error:
         console.print(f"podserve: {error}", style="red")

@@ -13,10 +13,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from .attention_hopper_plan import Plan
+from .attention_hopper_plan import plan as plan
 from .attention_hopper_tiles import (
     FP8,
     KEYS,
-    Plan,
     Tile,
     attend_tiles,
     cache_obstacle,
@@ -25,12 +26,11 @@ from .attention_hopper_tiles import (
     shared,
     widen,
 )
-from .attention_hopper_tiles import plan as plan
 from .attention_xla import cache_shape as cache_shape
 from .attention_xla import from_canonical as from_canonical
 from .attention_xla import to_canonical as to_canonical
 from .attention_xla import write as write
-from .launch_hopper import Ref
+from .hopper import Ref
 from .ragged import Geometry, Scoring, stored
 from .write_hopper import write_rows
 

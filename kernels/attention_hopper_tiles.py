@@ -1,10 +1,7 @@
-"""What the attention kernels for NVIDIA Hopper share: the tiles, and the softmax over one.
+"""What the attention kernels for NVIDIA Hopper share: the softmax over a tile.
 
-Queries are flattened to rows, one for each (token, head of a group), and each sequence's rows are cut
-into tiles. A tile may begin in the middle of a token, so any group size fills it. One thread block
-takes one tile and one head, and a kernel's `Stream` brings it 64 keys and their values in each round.
+One thread block takes one tile and one head, and a kernel's `Stream` brings it 64 keys and their values in each round.
 A small batch cannot fill the chip, so its contexts are also split, and the parts merged afterwards.
-A large one has tall tiles, since with 64 rows a prefill is bound by reading its keys from the L2 cache.
 
 A wgmma takes two operands of one width, and queries and weights must not be rounded to FP8. So an FP8 cache is widened
 on its way through shared memory. It becomes float16, which takes one instruction for a pair where bfloat16 takes four.
@@ -13,7 +10,6 @@ on its way through shared memory. It becomes float16, which takes one instructio
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
@@ -21,39 +17,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from .attention_hopper_merge import THREADS, merge
-from .launch_hopper import Ref, launch
-from .ragged import Geometry, Scoring, Spans, Tokens, addresses, saturated, starts, unpack
+from .attention_hopper_plan import Plan
+from .hopper import ROWS, SWIZZLED, WGMMA, Ref, launch
+from .ragged import Geometry, Scoring, saturated
 
-ROWS = 64  # the height of one wgmma
 KEYS = 64
 DECODE_ROWS = 8  # a tile with no more rows than this writes only these
 MOST_SPLITS = 16
-TALL_FROM = 2**14  # rows of all heads. Fewer would make too few tall tiles to fill the chip.
 MASKED = -(2.0**100)  # Its products are exact, so a fused multiply and add finds no difference between two.
 LOG2_E = math.log2(math.e)
-WGMMA = plgpu.Layout.WGMMA
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 SWIZZLED_FP8 = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64))  # type: ignore[abstract]
 FP8 = jnp.float8_e4m3fn
 
 Softmax = tuple[Array, Array, Array]  # weighted values, the highest score, and the sum of weights
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Plan:
-    height: int = field(metadata={"static": True})  # of a tile
-    table: Int[Array, "slots blocks"]
-    block: Int[Array, " tokens"]
-    place: Int[Array, " tokens"]
-    # In the order of their turns: a tile's number, its slot, its first row in the batch, that row's number in the
-    # sequence, and its row count.
-    tiles: Int[Array, "tiles 5"]
-    tile_of_row: Int[Array, "tokens group"]
-    row_in_tile: Int[Array, "tokens group"]
 
 
 def cache_obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
@@ -62,39 +41,6 @@ def cache_obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
     if geometry.block_size not in (16, 32) and geometry.block_size % KEYS:
         return f"it needs a --block-size of 16, 32 or a multiple of {KEYS}, not {geometry.block_size}"
     return None
-
-
-def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
-    group, total = geometry.group, len(tokens.span)
-    tall = geometry.head_dim <= 128 and total * geometry.heads >= TALL_FROM  # Wider sums would not fit in registers.
-    rows, height = spans.length * group, 2 * ROWS if tall else ROWS
-    per_span = pl.cdiv(rows, height)
-    most = min(total * pl.cdiv(group, height), (total * group + len(rows) * (height - 1)) // height)
-    span, index, exists = unpack(per_span, most)
-    done = index * height
-    counts = jnp.where(exists, jnp.minimum(rows[span] - done, height), 0)
-    firsts = spans.offset[span] * group + done, spans.start[span] * group + done
-    tiles = jnp.stack([jnp.arange(most), spans.slot[span], *firsts, counts], axis=1)
-    row = (tokens.position - spans.start[tokens.span])[:, None] * group + jnp.arange(group)
-    return Plan(
-        height,
-        table,
-        *addresses(spans, tokens, table, blocks, geometry.block_size),
-        tiles=tiles[_turns(counts)] if tall else tiles,
-        tile_of_row=starts(per_span)[tokens.span, None] + row // height,
-        row_in_tile=row % height,
-    )
-
-
-def _turns(rows: Int[Array, " tiles"]) -> Int[Array, " tiles"]:
-    """Short tiles wait for memory and tall ones for the tensor cores, so each kind is spread evenly among the other.
-
-    The longest must not end alone, so short tiles are done early, and a prompt's later tiles go first.
-    """
-    short, tall = (rows > 0) & (rows <= ROWS), rows > ROWS
-    among_short = (jnp.cumsum(short) - 1) / short.sum() * 0.75
-    among_tall = 1 - jnp.cumsum(tall) / tall.sum()
-    return jnp.argsort(jnp.select([short, tall], [among_short, among_tall], 1))
 
 
 def operand(q: Array, cache: Array) -> Array:

@@ -16,12 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from .grouped import cut
+from .hopper import ROWS, SWIZZLED, Ref
+from .table import not_hopper
 
-ROWS = 64  # the height of one wgmma
 ALIGNMENT, COLUMNS = 8, 64  # of a swizzled piece of shared memory, which the copy engine moves whole
-SWIZZLED = (plgpu.TilingTransform((ALIGNMENT, COLUMNS)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
-
-Ref = Any
 
 
 class Blocks(NamedTuple):
@@ -33,8 +31,8 @@ class Blocks(NamedTuple):
 
 def obstacle(device: Any, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
     """Why this kernel cannot serve a shape, if it cannot."""
-    if not str(getattr(device, "compute_capability", "")).startswith("9."):
-        return f"it needs a Hopper GPU, not {device.device_kind}"
+    if reason := not_hopper(device):
+        return reason
     if dtype != jnp.bfloat16:
         return f"it needs bfloat16, not {dtype}"
     if outputs % COLUMNS or inputs % COLUMNS:

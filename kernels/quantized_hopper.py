@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, Int
 
 from . import grouped_hopper
 from .grouped import cut
+from .hopper import WGMMA, Ref
 from .quantized import Format, Quantized
 from .quantized_hopper_operands import (
     ALIGNMENT,
@@ -28,7 +29,6 @@ from .quantized_hopper_operands import (
     LINE,
     PIECE,
     SHRINK,
-    Ref,
     divisor,
     lines,
     pack,
@@ -38,7 +38,7 @@ from .quantized_hopper_operands import (
 
 CORES, SHARED_BYTES = 132, 220 * 1024
 REGISTERS = {2: 232, 3: 160, 4: 112}  # for a thread of so many teams, if the copying warpgroup keeps only 32
-WGMMA, SWIZZLE = plgpu.Layout.WGMMA, plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+SWIZZLE = plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
 
 class Blocks(NamedTuple):

@@ -21,6 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, UInt32
 
+from .hopper import Ref
 from .quantized import Format, quantize_activations
 
 PIECE = 64
@@ -29,8 +30,6 @@ SHRINK = 64  # Values come out so many times too small, since bfloat16 has no fa
 ALIGNMENT = 4  # rows, whose scales the copy engine takes from a multiple of 16 bytes
 # Threads read only what a barrier has ordered, so Pallas need add none.
 COMPILER = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
-
-Ref = Any
 
 
 class Coding(NamedTuple):

@@ -55,7 +55,7 @@ class Row(NamedTuple):
         return self.device_obstacle(device) or self.kernel.obstacle(geometry, dtype)
 
 
-def _not_hopper(device: Any) -> str | None:
+def not_hopper(device: Any) -> str | None:
     hopper = str(getattr(device, "compute_capability", "")).startswith("9.")
     return None if hopper else f"it needs a Hopper GPU, not {device.device_kind}"
 
@@ -63,8 +63,8 @@ def _not_hopper(device: Any) -> str | None:
 ATTENTION = (
     Row("JAX's ragged paged attention", "attention_tpu_stock", "tpu"),
     Row("Pallas TPU", "attention_tpu", "tpu"),
-    Row("Mosaic GPU", "attention_hopper", "gpu", _not_hopper),
-    Row("Mosaic GPU for latents", "attention_hopper_latent", "gpu", _not_hopper),
+    Row("Mosaic GPU", "attention_hopper", "gpu", not_hopper),
+    Row("Mosaic GPU for latents", "attention_hopper_latent", "gpu", not_hopper),
     Row("XLA reference", "attention_xla", None),
 )
 

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from .launch_hopper import Ref, launch
+from .hopper import Ref, launch
 
 
 def write_rows(

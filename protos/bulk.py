@@ -83,7 +83,7 @@ class Connection:
     def receive_array(self, into: np.ndarray) -> None:
         if (header := self.receive(ArrayHeader)).refusal:
             raise RefusedError(header.refusal)
-        _check(header.dtype, tuple(header.shape), into.dtype, into.shape)
+        check_array(header.dtype, tuple(header.shape), into.dtype, into.shape)
         self.fill(into)
 
     def fill(self, array: np.ndarray) -> None:
@@ -128,7 +128,7 @@ class Connection:
                 runs[done] = runs[done][count:]
 
 
-def _check(sent: str, sent_shape: tuple[int, ...], dtype: np.dtype, shape: tuple[int, ...]) -> None:
+def check_array(sent: str, sent_shape: tuple[int, ...], dtype: np.dtype, shape: tuple[int, ...]) -> None:
     if (sent, sent_shape) != (dtype.name, shape):
         raise ConnectionError(f"Another worker sent {sent}{sent_shape} in place of {dtype}{shape}.")
 
@@ -221,60 +221,3 @@ class Caller:
     def _check_open(self) -> None:
         if self.failure:
             raise ConnectionError(self.failure)
-
-
-class Outbox:
-    """Sends to an inbox, for one thread at a time."""
-
-    def __init__(self, inbox: Endpoint) -> None:
-        self._address, self._connection = inbox.address, Connection.to(inbox, GREETING_SECONDS)
-        self._connection.patience = math.inf
-
-    def send(self, key: Key, array: np.ndarray) -> None:
-        try:
-            self._connection.send_array(np.ascontiguousarray(array), key)
-        except OSError as error:
-            raise ConnectionError(f"Cannot send to the worker at {self._address}: {error}.") from None
-
-    def close(self) -> None:
-        self._connection.close()
-
-
-class Inbox:
-    """Keeps what any number of outboxes send until it is taken."""
-
-    def __init__(self, host: str, token: str) -> None:
-        self._arrays: dict[Key, np.ndarray] = {}
-        self._failure = ""
-        self._news = threading.Condition()
-        self._port = Port(host, token, self._serve)
-        self.endpoint = self._port.endpoint
-
-    def take(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """Wait for an array. Once any sender's connection has broken, one that is not here is an error."""
-        with self._news:
-            self._news.wait_for(lambda: key in self._arrays or self._failure)
-            if (array := self._arrays.pop(key, None)) is None:
-                raise ConnectionError(f"An array from another worker did not come: {self._failure}.")
-        _check(array.dtype.name, array.shape, dtype, shape)
-        return array
-
-    def close(self) -> None:
-        self._fail("this worker is closing")
-        self._port.close()
-
-    def _fail(self, reason: str) -> None:
-        with self._news:
-            self._failure = self._failure or reason
-            self._news.notify_all()
-
-    def _serve(self, connection: Connection) -> None:
-        try:
-            while True:
-                header = connection.receive(ArrayHeader)
-                connection.fill(array := np.empty(tuple(header.shape), header.dtype))
-                with self._news:
-                    self._arrays[tuple(header.key)] = array
-                    self._news.notify_all()
-        except Exception as error:
-            self._fail(str(error))

@@ -21,6 +21,7 @@ from .programs import Programs
 from .quantizing import type_of
 from .runner import Runner
 from .sharding import Grid, piece_bytes
+from .warm_up import warm_up
 
 Report = Callable[[int, int], None]
 
@@ -109,5 +110,5 @@ class Assembly:
     def _start(self, model: Decoder, replies: bool, encoder: Encoder | None) -> tuple[Runner, Caches]:
         programs = self._programs[model]
         runner = Runner(programs, self._loaded[model].weights, replies, encoder)
-        runner.warm_up()
+        warm_up(runner, programs)
         return runner, Caches(model.spec, model.stage.layers, programs.pools, lambda: runner.state.caches)

@@ -33,6 +33,7 @@ from . import sampling, shards
 from .executables import Executables
 from .inputs import Packer
 from .layers.batch import Batch
+from .logprobs import log_probabilities
 from .models import Decoder
 from .pools import PagedPool, make_pools
 from .sharding import Grid, piece_shape
@@ -237,7 +238,7 @@ class Programs:
 
     @staticmethod
     def _logprobs(_: int, logits: Array, tokens: Array) -> tuple[Array, Array, Array]:
-        return lax.all_gather(sampling.log_probabilities(logits, tokens[lax.axis_index(RANKS)]), RANKS)
+        return lax.all_gather(log_probabilities(logits, tokens[lax.axis_index(RANKS)]), RANKS)
 
     def _reset(self, _: int, state: Any, words: Array) -> Any:
         fields, tree = jax.tree.flatten(state)

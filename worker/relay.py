@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ..protos.bulk import Inbox, Outbox
 from ..protos.channels import Endpoint
+from ..protos.mailboxes import Inbox, Outbox
 from ..protos.worker_pb2 import Offer
 from .sharding import Grid, Place, piece_shape
 

@@ -6,7 +6,6 @@ ranks, though it prepares inputs only for its own.
 
 import functools
 import itertools
-import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..protos.worker_pb2 import Logprobs, RankResult, RankStep, Sampling, SlotReset, Step
+from ..protos.worker_pb2 import RankResult, RankStep, SlotReset, Step
 from .images import Encoder
+from .logprobs import PendingLogprobs, ScoredRow, scored_rows
 from .programs import Programs, State, Type
 from .quantizing import Weight
-from .relay import Rehearsal, Relay
+from .relay import Relay
 from .sampling import Cuts, mask_rows, slot_row
 from .sharding import Place, piece_shape
 
@@ -33,21 +33,6 @@ class SlotNeeds(NamedTuple):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     adapter: int = 0
-
-
-class PendingLogprobs:
-    def __init__(self, arrays: tuple[Array, Array, Array], alternatives: list[list[int | None]]) -> None:
-        self._arrays, self._alternatives = jax.copy_to_host_async(arrays), alternatives
-
-    def read(self, rank: int) -> dict[int, Logprobs]:
-        """By row, for the rows that want them."""
-        wanted = self._alternatives[rank]
-        chosen, tokens, top = (np.asarray(array)[rank, : len(wanted)].tolist() for array in self._arrays)
-        return {
-            row: Logprobs(logprob=chosen[row], top_tokens=tokens[row][:count], top_logprobs=top[row][:count])
-            for row, count in enumerate(wanted)
-            if count is not None
-        }
 
 
 class Runner:
@@ -129,26 +114,6 @@ class Runner:
 
         return finish
 
-    def warm_up(self) -> None:
-        """Run every program once, the way real steps do, on block 0 before anything is kept there."""
-        sizes = self.sizes
-        for tokens, rows, cuts in [
-            *((tokens, 1, Cuts.NONE) for tokens in sizes.token_buckets),
-            *((rows, rows, cuts) for rows in sizes.batch_buckets if self._stage.last for cuts in Cuts),
-        ]:
-            rank = RankStep(starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
-            rank.slots.extend(row % sizes.max_num_seqs for row in range(rows))
-            top_k, top_p = int(cuts == Cuts.BOTH), 0.5 if cuts else 1
-            settings = Sampling(temperature=1, top_k=top_k, top_p=top_p, repetition_penalty=1, logprobs=0)
-            rank.masks[0] = zlib.compress(b"\x01")
-            rank.resets.add(slot=0, sampling=settings)
-            if sizes.tile_tokens and tokens == sizes.token_buckets[-1]:
-                rank.tiles.add()
-            if self._programs.spec.pools:
-                rank.pooled.add()
-            rank.tokens.extend([0] * tokens)  # Those beyond the spans are padding.
-            self.dispatch(Step(ranks=[rank] * self._grid.ranks), Rehearsal(self._grid))()
-
     def _put_inputs(self, pack: Callable[[int], np.ndarray]) -> Array:
         packed = {rank: pack(rank) for rank in self._own_ranks}
         return self._grid.put(self._programs.packed_type, lambda place: packed[place.rank])
@@ -218,13 +183,13 @@ class Runner:
 
     def _score(self, ranks: list[RankStep], hidden: Array) -> list[PendingLogprobs]:
         """The prompts' log-probabilities, a batch of rows at a time so that the logits stay small."""
-        wanted, most = list(map(_scored_rows, ranks)), self.sizes.batch_buckets[-1]
+        wanted, most = list(map(scored_rows, ranks)), self.sizes.batch_buckets[-1]
         return [
             self._score_batch([rows[first : first + most] for rows in wanted], hidden)
             for first in range(0, max(map(len, wanted)), most)
         ]
 
-    def _score_batch(self, wanted: list[list["ScoredRow"]], hidden: Array) -> PendingLogprobs:
+    def _score_batch(self, wanted: list[list[ScoredRow]], hidden: Array) -> PendingLogprobs:
         programs = self._programs
         size = programs.bucket("head", max(map(len, wanted)))
         packed = self._put_inputs(lambda rank: programs.packer.pack_rows([row.token for row in wanted[rank]]))
@@ -235,18 +200,3 @@ class Runner:
             [needs[row.slot].prompt_logprobs for row in rows] for needs, rows in zip(self._needs, wanted, strict=True)
         ]
         return PendingLogprobs(arrays, alternatives)
-
-
-class ScoredRow(NamedTuple):
-    token: int  # its index in the batch
-    target: int
-    slot: int
-
-
-def _scored_rows(rank: RankStep) -> list[ScoredRow]:
-    offsets = [0, *itertools.accumulate(rank.counts)] if rank.scored else []
-    return [
-        ScoredRow(offsets[scored.span] + row, target, rank.slots[scored.span])
-        for scored in rank.scored
-        for row, target in enumerate(scored.targets, scored.first)
-    ]

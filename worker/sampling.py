@@ -1,8 +1,7 @@
 """From logits to tokens, on the device, without sorting the vocabulary.
 
 The order is vLLM's: a grammar's mask, bias and `min_tokens`, penalties, temperature, min-p, top-k, top-p.
-Log-probabilities are the model's own, from before all of these. Each shard works on its own part of the vocabulary,
-and only sums and winners travel between them.
+Each shard works on its own part of the vocabulary, and only sums and winners travel between them.
 """
 
 import enum
@@ -18,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
 from ..config.cuts import VOCABULARY_GROUP as GROUP
-from ..config.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_STOP_TOKENS
+from ..config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from ..protos.worker_pb2 import Sampling, SlotReset
 from . import shards
 
@@ -109,7 +108,7 @@ def mask(logits: Float[Array, "rows vocab"], bits: UInt8[Array, "rows bytes"]) -
     return jnp.minimum(logits, jnp.where(allowed, jnp.inf, BARRED))
 
 
-def _grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups group"]:
+def grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups group"]:
     return jnp.pad(x, (0, -len(x) % GROUP), constant_values=fill).reshape(-1, GROUP)
 
 
@@ -164,7 +163,7 @@ def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, c
 def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
     """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
     differently, as they do in another batch."""
-    groups = _grouped(token_weights(logits, row, position, cuts), 0)
+    groups = grouped(token_weights(logits, row, position, cuts), 0)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.key, impl="threefry2x32"), position)
     sums = shards.joined(groups.sum(axis=1))
     noise = jax.random.gumbel(key, (GROUP + len(sums),))  # Its first values do not depend on its length.
@@ -215,15 +214,3 @@ def sample(
     )
     broken = shards.total((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
     return jnp.where(broken, FAILED, tokens), state
-
-
-@jax.vmap
-def log_probabilities(logits: Float[Array, " vocab"], token: Array) -> tuple[Array, Array, Array]:
-    """For each row: the token's log-probability, the likeliest tokens, and theirs."""
-    groups, total = _grouped(logits, -jnp.inf), jax.nn.logsumexp(shards.joined(jax.nn.logsumexp(logits)[None]))
-    # The k best tokens lie in the k groups with the best leaders.
-    _, best_groups = lax.top_k(groups.max(axis=1), min(MAX_LOGPROBS, len(groups)))
-    best, index = lax.top_k(groups[best_groups].reshape(-1), min(MAX_LOGPROBS, len(logits)))
-    tokens = shards.index() * len(logits) + best_groups[index // GROUP] * GROUP + index % GROUP
-    best, index = lax.top_k(shards.joined(best), len(best))
-    return shards.look_up(logits, token) - total, shards.joined(tokens)[index], best - total

@@ -22,8 +22,8 @@ from ..config.layout import choose_layout
 from ..config.settings import Settings
 from ..config.sizing import GIB, Sizes, choose_dtype, choose_sizes, weight_bytes
 from ..config.stages import split_layers
-from ..protos.bulk import Inbox
 from ..protos.channels import bind, join_address
+from ..protos.mailboxes import Inbox
 from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
 from . import compiles
 from .assembly import Assembly

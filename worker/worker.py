@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from ..config.settings import Settings
-from ..protos.bulk import Inbox
+from ..protos.mailboxes import Inbox
 from ..protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
 from .device import prepare_environment
 from .seat import Seat

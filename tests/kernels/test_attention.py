@@ -7,7 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels import attention_hopper, attention_hopper_latent, attention_hopper_tiles, attention_xla
+from podserve.kernels import (
+    attention_hopper,
+    attention_hopper_latent,
+    attention_hopper_plan,
+    attention_hopper_tiles,
+    attention_xla,
+)
 from podserve.kernels.ragged import Geometry, Spans, locate
 from podserve.kernels.table import choose_attention
 from support.attention import scoring_of, worst_error
@@ -94,6 +100,14 @@ def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, cache_
     attend = functools.partial(kernel.attend, interpret=not ON_GPU)
     scoring = scoring_of(geometry, soft_cap)
     assert worst_error(kernel, attend, geometry, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
+
+
+def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
+    monkeypatch.setattr(attention_hopper_plan, "TALL_FROM", 0)
+    monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 1)
+    geometry, batch = Geometry(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
+    attend = functools.partial(attention_hopper.attend, interpret=not ON_GPU)
+    assert worst_error(attention_hopper, attend, geometry, scoring_of(geometry), batch, jnp.bfloat16) < 0.01
 
 
 @pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from podserve.protos.bulk import Inbox, Outbox
 from podserve.protos.bulk_pb2 import ArrayHeader
 from podserve.protos.channels import Endpoint
+from podserve.protos.mailboxes import Inbox, Outbox
 
 ONES = np.ones((2, 3), np.float32)
 

@@ -8,8 +8,9 @@ import pytest
 
 from podserve.config.settings import parse_settings
 from podserve.protos import engine_pb2, worker_pb2
-from podserve.protos.bulk import Connection, Inbox
+from podserve.protos.bulk import Connection
 from podserve.protos.channels import TOKEN_HEADER, Endpoint
+from podserve.protos.mailboxes import Inbox
 from podserve.scheduler.engine import Engine
 from podserve.scheduler.service import EngineService
 from podserve.worker.seat import Seat

@@ -10,6 +10,7 @@ import scipy.stats
 from podserve.cluster import LLM, SamplingParams
 from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker import sampling
+from podserve.worker.logprobs import log_probabilities
 from podserve.worker.sampling import Cuts
 from support import DATA, VOCAB_SIZE, expected, read_lines
 
@@ -105,7 +106,7 @@ def test_only_the_row_that_is_not_finite_fails(value):
 def test_top_logprobs_equal_a_full_sort():
     logits = np.random.default_rng(0).standard_normal((3, 9001)).astype(np.float32)
     logits[1, 300:315] += 9  # Many of the best lie in one group.
-    chosen, tokens, top = sampling.log_probabilities(logits, np.array([0, 5, 9000]))
+    chosen, tokens, top = log_probabilities(logits, np.array([0, 5, 9000]))
     truth = scipy.special.log_softmax(logits.astype(np.float64), axis=1)
     assert (tokens == np.argsort(-truth)[:, :20]).all()
     np.testing.assert_allclose(top, -np.sort(-truth)[:, :20], atol=1e-5)
@@ -117,7 +118,7 @@ def test_nothing_sorts_the_vocabulary():
     state, rows = jax.tree.map(lambda field: field[None], slot(vocab_size=size)), jnp.zeros(1, int)
     logits = jnp.zeros((1, size))
     program = sample.lower(logits, state, rows, rows, Cuts.BOTH).as_text()
-    program += jax.jit(sampling.log_probabilities).lower(logits, rows).as_text()
+    program += jax.jit(log_probabilities).lower(logits, rows).as_text()
     assert "sort" not in re.sub("indices_are_sorted|is_sorted", "", program)
     widths = re.findall(r"top_k.*?tensor<1x(\d+)xf32>", program)
     assert widths

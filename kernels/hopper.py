@@ -1,9 +1,13 @@
-"""How the small kernels of attention for NVIDIA Hopper are launched."""
+"""What the kernels for NVIDIA Hopper share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
+
+ROWS = 64  # the height of one wgmma
+WGMMA = plgpu.Layout.WGMMA
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 Ref = Any
 

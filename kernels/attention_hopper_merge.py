@@ -35,7 +35,8 @@ def merge(
         logs += [] if sinks is None else [sinks[head, member]]
         peak = functools.reduce(jnp.maximum, logs)
         shares = [jnp.exp(log - peak) for log in logs]
-        out[token, head, member] = (sum(map(jnp.multiply, values, shares)) / sum(shares)).astype(out.dtype)
+        summed = functools.reduce(jnp.add, map(jnp.multiply, values, shares))
+        out[token, head, member] = (summed / sum(shares)).astype(out.dtype)
 
     grid = {"token": tokens, "head": heads, "member": group}
     out = jax.ShapeDtypeStruct((tokens, heads, group, width), parts.dtype)

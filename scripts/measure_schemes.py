@@ -22,7 +22,7 @@ SHORT, STEPS, REPEATS = 16, 96, 3
 def measure(model: str, scheme: str) -> dict[str, float]:
     quantization, _, cache = scheme.partition("+")
     # Other buckets would only take minutes to compile.
-    sizing._buckets = lambda largest, platform: tuple(sorted({4, BATCH, largest}))
+    sizing._buckets = lambda largest, platform: tuple(sorted({1, BATCH, largest}))
     rng = np.random.default_rng(0)
     sizes = {"max_num_seqs": BATCH, "max_model_len": PROMPT + 1, "block_size": 64, "num_blocks": 20 * BATCH}
     choices = {"quantization": quantization, "kv_cache_dtype": "fp8" if cache else "auto"}

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from etils import epath
+from etils import epath  # type: ignore[import-untyped]
 from jax._src.config import persistent_cache_min_compile_time_secs  # It has no public form for one thread.
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled, Lowered

@@ -112,7 +112,7 @@ class Programs:
         arrays, self._weights_tree = jax.tree.flatten(weights)  # Programs take only arrays, which is quicker to pass.
         spec = dataclasses.replace(self.spec, as_stored=frozenset(), draft=None)  # A set prints in any order.
         kept = Executables(self.grid, spec, self.stage, self.sizes, self._dtype, weights) if keep else None
-        jobs = {key: job for key, *job in self._jobs(arrays)}
+        jobs = {key: (program, arguments) for key, program, arguments in self._jobs(arrays)}
 
         def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
             options = self._compiler_options(key[0])

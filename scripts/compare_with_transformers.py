@@ -36,6 +36,7 @@ def score(model: torch.nn.Module, prompt: list[int], output: list[int]) -> np.nd
 def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each length.
     config = transformers.AutoConfig.from_pretrained(sys.argv[1], num_hidden_layers=LAYERS)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").eval()

@@ -72,7 +72,7 @@ def _serve(parent: Connection) -> None:
         await asyncio.gather(*(worker.server.start() for worker in workers))
         parent.send([worker.endpoint for worker in workers])
         await asyncio.to_thread(parent.poll, None)  # until the parent closes its end, or dies
-        await asyncio.gather(*(worker.server.stop(None) for worker in workers))
+        await asyncio.gather(*(worker.server.stop(grace=1) for worker in workers))
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     asyncio.run(serve())

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..config.errors import SetupError
 from ..config.model import ModelSpec
-from .roofline import Rates, Workload, roofline_seconds
+from .roofline import Workload
 
 WARM_UP_TOKENS = 4
 
@@ -29,7 +29,8 @@ def _spread(seconds: list[float]) -> dict[str, float]:
     return {"median": float(median), "p99": float(p99)}
 
 
-async def run_workload(ask: Ask, workload: Workload, spec: ModelSpec, rates: Rates) -> dict[str, Any]:
+async def run_workload(ask: Ask, workload: Workload, spec: ModelSpec, least: float) -> dict[str, Any]:
+    """`least` is its roofline, in seconds."""
     rng = np.random.default_rng()  # Never seeded: a second run against one server would hit its prefix cache.
     for prompt in Workload(1, workload.input_len, 0).prompts(spec.vocab_size, rng):
         await ask(prompt, min(WARM_UP_TOKENS, workload.output_len))
@@ -50,7 +51,7 @@ async def run_workload(ask: Ask, workload: Workload, spec: ModelSpec, rates: Rat
 
     began = time.perf_counter()
     await asyncio.gather(*(user() for _ in range(workload.users)))
-    seconds, least = time.perf_counter() - began, roofline_seconds(spec, workload, rates)
+    seconds = time.perf_counter() - began
     return {
         **dataclasses.asdict(workload),
         "seconds": seconds,

@@ -52,18 +52,19 @@ def prompt_flops(spec: ModelSpec, length: int) -> float:
     return 2 * (layers + attention + spec.head_parameters)
 
 
-def decode_bytes(spec: ModelSpec, workload: Workload, dtype: str) -> float:
+def decode_bytes(spec: ModelSpec, workload: Workload, dtype: str, weights_dtype: str | None = None) -> float:
     """The weights once for each of a user's tokens, and the context for each token after a request's first.
 
     Of the experts, it counts those that the users' tokens would touch if they chose at random.
     """
-    first, last, size = workload.input_len + 1, workload.input_len + workload.output_len - 1, DTYPE_BYTES[dtype]
-    cache = sum(mixer.entry_bytes(1, size) * _entries_used(mixer, first, last) for mixer in spec.mixers())
+    first, last = workload.input_len + 1, workload.input_len + workload.output_len - 1
+    cache = sum(it.entry_bytes(1, DTYPE_BYTES[dtype]) * _entries_used(it, first, last) for it in spec.mixers())
+    size = DTYPE_BYTES[weights_dtype or dtype]
     weights = sum(layer.read(spec.embed, workload.users, size) for layer in spec.layers)
     weights += spec.table(WHOLE).bytes(spec.head_scheme, size)
     return weights * workload.output_len * workload.rounds + cache * workload.requests
 
 
-def roofline_seconds(spec: ModelSpec, workload: Workload, rates: Rates) -> float:
+def roofline_seconds(spec: ModelSpec, workload: Workload, rates: Rates, weights_dtype: str | None = None) -> float:
     prefill = workload.requests * prompt_flops(spec, workload.input_len) / rates.matmul_flops_per_second
-    return prefill + decode_bytes(spec, workload, rates.dtype) / rates.copy_bytes_per_second
+    return prefill + decode_bytes(spec, workload, rates.dtype, weights_dtype) / rates.copy_bytes_per_second

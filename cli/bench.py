@@ -6,16 +6,14 @@ import contextlib
 import dataclasses
 import json
 import math
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from ..api.errors import RequestError
-from ..bench.load import run_workload
+from ..bench.load import Ask, run_workload
 from ..bench.rates import measure_rates
-from ..bench.roofline import Rates, Workload
+from ..bench.roofline import Rates, Workload, roofline_seconds
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
 from ..config.layout import choose_layout, engine_roles
@@ -25,8 +23,10 @@ from .generate import start_local_engine
 from .options import add_settings, positive, read_settings
 from .progress import console
 from .serve import serving
+from .tables import print_table
 
 Results = list[dict[str, Any]]
+Load = Callable[[Ask], Coroutine[Any, Any, Results]]
 
 
 def register(commands: Any) -> None:
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     except (RequestError, TypeError) as error:
         raise SetupError(f"--sampling must be an object of request parameters. {error}") from None
     layouts = {role: choose_layout(own) for role, own in engine_roles(settings).items()}
-    Checkpoint(settings)  # A wrong name should not wait for the measurement.
+    checkpoint = Checkpoint(settings)  # A wrong name should not wait for the measurement.
     rates = _read_rates(arguments.rates) if arguments.rates else None
     if rates and settings.dtype not in ("auto", rates.dtype):
         raise SetupError(f"{arguments.rates} was measured in {rates.dtype}, not {settings.dtype}.")
@@ -78,7 +78,12 @@ def run(arguments: argparse.Namespace) -> int:
     counts = (settings.prefill_engines if role == "prefill" else settings.engines for role in layouts)
     each = (layout.devices_per_host * layout.workers for layout in layouts.values())
     devices = 1 if rates.device == "cpu" else int(math.sumprod(counts, each))
-    results = arguments.measure(arguments, settings, workloads, rates.times(devices))
+    spec, together, weights = checkpoint.spec, rates.times(devices), _weights_dtype(checkpoint, settings, rates)
+
+    async def load(ask: Ask) -> Results:
+        return [await run_workload(ask, it, spec, roofline_seconds(spec, it, together, weights)) for it in workloads]
+
+    results = arguments.measure(arguments, settings, load)
     if arguments.json:
         print(
             json.dumps(
@@ -86,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
         )
     else:
-        _print(settings, rates.times(devices), results)
+        _print(settings, together, results)
     return 0
 
 
@@ -105,27 +110,26 @@ def _read_rates(path: str) -> Rates:
         raise SetupError(f"{path} is not a report of `podserve bench --json`: {error!r}") from None
 
 
-def _measure_in_process(
-    arguments: argparse.Namespace, settings: Settings, workloads: list[Workload], rates: Rates
-) -> Results:
+def _weights_dtype(checkpoint: Checkpoint, settings: Settings, rates: Rates) -> str:
+    """A CPU does not widen what is stored in bfloat16."""
+    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    narrow = rates.device == "cpu" and settings.load_format != "dummy" and stored == "bfloat16"
+    return "bfloat16" if narrow else rates.dtype
+
+
+def _measure_in_process(arguments: argparse.Namespace, settings: Settings, load: Load) -> Results:
     from ..bench.clients import local_client
 
-    spec = Checkpoint(settings).spec
     with contextlib.closing(start_local_engine(settings)) as engine:
-        ask = local_client(engine.frontend, arguments.sampling)
-        return [engine.call(run_workload(ask, workload, spec, rates)).result() for workload in workloads]
+        return engine.call(load(local_client(engine.frontend, arguments.sampling))).result()
 
 
-def _measure_over_http(
-    arguments: argparse.Namespace, settings: Settings, workloads: list[Workload], rates: Rates
-) -> Results:
+def _measure_over_http(arguments: argparse.Namespace, settings: Settings, load: Load) -> Results:
     from ..bench.clients import http_client
-
-    spec = Checkpoint(settings).spec
 
     async def measure(url: str) -> Results:
         async with http_client(url, settings.model_name, settings.key, arguments.sampling) as ask:
-            return [await run_workload(ask, workload, spec, rates) for workload in workloads]
+            return await load(ask)
 
     if arguments.url:
         return asyncio.run(measure(arguments.url))
@@ -134,27 +138,18 @@ def _measure_over_http(
 
 
 def _print(settings: Settings, rates: Rates, results: Results) -> None:
-    headings = (
-        "users",
-        "in",
-        "out",
-        "tokens/s",
-        "first token ms\nmedian, p99",
-        "per token ms\nmedian, p99",
-        "share of\nroofline",
-    )
-    table = Table(*headings, box=None)
-    for result in results:
-        table.add_row(
-            *(str(result[name]) for name in ("users", "input_len", "output_len")),
-            f"{result['output_tokens_per_second']:.1f}",
-            "{median:.0f}, {p99:.0f}".format(**result["first_token_ms"]),
-            "{median:.2f}, {p99:.2f}".format(**result["per_token_ms"]),
-            f"{result['roofline_share']:.1%}",
-        )
     print(
         f"{settings.model_name} in {rates.dtype}. Roofline of {rates.device}: "
         f"copy {rates.copy_bytes_per_second / 1e9:,.1f} GB/s, "
         f"matmul {rates.matmul_flops_per_second / 1e12:.4g} TFLOP/s."
     )
-    Console().print(table)
+    columns = {
+        "users": "{users}",
+        "in": "{input_len}",
+        "out": "{output_len}",
+        "tokens/s": "{output_tokens_per_second:.1f}",
+        "first token ms\nmedian, p99": "{first_token_ms[median]:.0f}, {first_token_ms[p99]:.0f}",
+        "per token ms\nmedian, p99": "{per_token_ms[median]:.2f}, {per_token_ms[p99]:.2f}",
+        "share of\nroofline": "{roofline_share:.1%}",
+    }
+    print_table(columns, results)

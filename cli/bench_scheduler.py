@@ -6,9 +6,6 @@ import functools
 import json
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from ..bench.costs import CHIPS, LLAMA_8B, CostModel
 from ..bench.head import CAPACITY, STREAMS, measure_head
 from ..bench.rivals import SCHEDULERS
@@ -20,6 +17,7 @@ from ..config.settings import parse_settings
 from ..scheduler.scheduler import Scheduler
 from .options import positive
 from .progress import console
+from .tables import print_table
 
 MAX_RANKS = 64
 RUNNING = (64, 256, 1024)
@@ -95,15 +93,8 @@ def _print(report: dict[str, Any]) -> None:
             "stages\nidle": "{idle:.1%}",
             "idle at\nfull load": "{idle_under_load:.1%}",
         }
-        _print_table(columns, report["workloads"])
+        print_table(columns, report["workloads"])
     if report["head"]:
         print(f"The head's real CPU time for a step, with {CAPACITY.ranks} ranks and {STREAMS} gRPC streams.")
         columns = {"running": "{running}", "in all, ms": "{step_ms:.2f}", "scheduling, ms": "{scheduling_ms:.2f}"}
-        _print_table(columns, report["head"])
-
-
-def _print_table(columns: dict[str, str], rows: list[dict[str, Any]]) -> None:
-    table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(*(cell.format(**row) for cell in columns.values()))
-    Console().print(table)
+        print_table(columns, report["head"])

@@ -8,9 +8,7 @@ import time
 from pathlib import Path
 
 from podserve.config.checkpoint import Checkpoint
-from podserve.config.cuts import Split
 from podserve.config.settings import parse_settings
-from podserve.config.sizing import weight_bytes
 from podserve.config.stages import split_layers
 from podserve.worker.device import start_jax
 
@@ -30,14 +28,15 @@ def main() -> None:
     settings = parse_settings({"model": arguments.model, "quantization": arguments.quantization})
     devices = start_jax(settings, arguments.shards)[: arguments.shards]
 
+    import jax
     import jax.numpy as jnp
 
     from podserve.worker.loading import Loader, files_needed
     from podserve.worker.models import build_model
     from podserve.worker.parameters import list_parameters
-    from podserve.worker.sharding import Grid
+    from podserve.worker.sharding import Grid, piece_bytes
 
-    checkpoint, dtype = Checkpoint(settings), jnp.dtype(arguments.dtype)
+    checkpoint, grid, dtype = Checkpoint(settings), Grid(devices), jnp.dtype(arguments.dtype)
     stage = split_layers(checkpoint.spec, arguments.stages)[arguments.stage]
     model = build_model(checkpoint.spec, stage)
     checkpoint.source.download(list(checkpoint.source.to_download(files_needed(checkpoint, model))))
@@ -45,9 +44,10 @@ def main() -> None:
 
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before, began = memory("VmRSS"), time.monotonic()
-    loaded = Loader(model, Grid(devices), dtype, lambda done, total: None).read(checkpoint)
+    loaded = Loader(model, grid, dtype, lambda done, total: None).read(checkpoint, grid.platform == "cpu")
+    arrays = {id(array): array for array in jax.tree.leaves(loaded.weights)}  # Tied ones count once.
     report = {
-        "share": weight_bytes(checkpoint.spec, stage, Split(len(devices)), dtype.name) * len(devices),
+        "share": sum(map(piece_bytes, arrays.values())) * len(devices),
         "largest_tensor": max(sizes) * dtype.itemsize,
         "peak_growth": memory("VmHWM") - before,
         "bytes_read": loaded.bytes_read,

@@ -26,6 +26,11 @@ def test_users_share_each_read_of_the_weights_but_not_of_the_cache():
     )
 
 
+def test_narrow_weights_leave_the_cache_wide():
+    found = decode_bytes(LLAMA_8B, Workload(1, 10, 2), "float32", "bfloat16")
+    assert found == 2 * 2 * (LAYERS + HEAD) + 11 * 2 * TOKEN_BYTES
+
+
 def test_a_window_caps_what_is_read():
     windowed = describe(CONFIG | {"model_type": "mistral", "sliding_window": 8})
     assert decode_bytes(windowed, Workload(1, 10, 3), "bfloat16") == 3 * 2 * (LAYERS + HEAD) + 16 * TOKEN_BYTES

@@ -1,6 +1,6 @@
 """Decides what each step computes. Plain state in, messages out: there is no I/O here.
 
-Decodes come first, then prompts that are under way, then the queue, each oldest first. When blocks run out
+Decodes come first, then prompts that are under way and then the queue, both oldest first. When blocks run out
 the youngest sequence gives way, so the oldest always advances and nothing starves.
 """
 

@@ -6,10 +6,8 @@ A scheme is a value of --quantization, and `+cache` after it asks for an FP8 cac
 
 import argparse
 import json
-import multiprocessing
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 
@@ -52,8 +50,7 @@ def main() -> None:
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     arguments, baseline = parser.parse_args(), None
     for scheme in ["none", *arguments.schemes]:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # Each starts as a server would.
-            times = process.submit(measure, arguments.model, scheme).result()
+        times = measure(arguments.model, scheme)
         baseline = baseline or times
         speedups = [round(baseline[name] / ms, 2) for name, ms in times.items()]
         print(

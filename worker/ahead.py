@@ -26,6 +26,7 @@ from .models import build_model
 from .parameters import list_parameters
 from .programs import Programs
 from .quantizing import Quantizer
+from .sampling import Cuts
 from .sharding import Grid
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
@@ -46,7 +47,7 @@ class LargestStep(Programs):
     """The programs that need the most memory. The others would take minutes more."""
 
     def largest(self) -> dict[str, int]:
-        sampling = ("head", "sample_truncated") if self.stage.last else ()
+        sampling = ("head", Cuts.BOTH.program) if self.stage.last else ()
         return {"backbone": self.sizes.token_buckets[-1]} | dict.fromkeys(sampling, self.sizes.batch_buckets[-1])
 
     def _jobs(self, weights: list[Any]) -> Iterator[Any]:

@@ -95,7 +95,8 @@ class Assembly:
         for model, own in ((self.model, sizes), (self._draft, plain)):
             if model:
                 self._programs[model] = Programs(model, own, grid, dtype)
-                self._programs[model].compile(jax.tree.map(type_of, self._loaded[model].weights), report, keep=True)
+                weights = jax.tree.map(type_of, self._loaded[model].weights)
+                self._programs[model].compile(weights, report, keep=jax.config.values["jax_enable_compilation_cache"])
         if self._vision:
             self._encoder = Encoder(self._vision, self._loaded[self._vision].weights, self._programs[self.model])
 

@@ -13,6 +13,7 @@ import math
 import os
 import pickle
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,13 @@ def _code() -> str:
     return _digest(*(file.read_bytes() for it in TRACED_PACKAGES for file in sorted((root / it).rglob("*.py"))))
 
 
+def _topology(devices: list[Any]) -> int | None:
+    try:
+        return xla_client.get_topology_for_devices(devices).fingerprint()
+    except jax.errors.JaxRuntimeError:  # Not every backend can describe its own.
+        return None
+
+
 class Executables:
     def __init__(self, grid: Grid, *given: object) -> None:
         """The `repr` of what is `given` must tell all that the programs depend on, beside code, devices and flags."""
@@ -50,8 +58,8 @@ class Executables:
         client, flags = self._devices[0].client, dict(jax.config.values)
         self._folder = epath.Path(flags.pop("jax_compilation_cache_dir"))
         self._setting = _digest(
-            xla_client.get_topology_for_devices(self._devices).fingerprint(),
-            [(device.id, device.process_index) for device in self._devices],
+            _topology(self._devices),
+            [(device.id, device.process_index, device.device_kind) for device in self._devices],
             client.process_index(),
             client.platform_version,
             sorted(flags.items()),
@@ -61,40 +69,39 @@ class Executables:
         self._source = _digest(self._setting, _code(), grid.ranks, grid.split, given)
 
     def find(self, name: str) -> Compiled | None:
-        link = self._read(f"{name}-{self._source}.link")
-        return self._load(link.decode()) if link else None
+        file = self._read(f"{name}-{self._source}.link", bytes.decode)
+        return self._read(file, self._load) if file else None
 
     def compile(self, name: str, lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
-        file = f"{name}-{_digest(self._setting, lowered.as_text(), lowered.in_tree, lowered.out_tree, options)}.program"
-        if not (program := self._load(file)):
+        # The text leaves out unused arguments, but a program checks the types of all, and knows which it reads.
+        arguments = lowered.args_info, sorted(lowered._lowering.compile_args["kept_var_idx"])
+        file = f"{name}-{_digest(self._setting, lowered.as_text(), arguments, lowered.out_tree, options)}.program"
+        if not (program := self._read(file, self._load)):
             found = compiles.found_in_this_thread()
             with persistent_cache_min_compile_time_secs(math.inf):  # so that JAX keeps no second copy
                 program = lowered.compile(options)
-            if (
-                compiles.found_in_this_thread() > found
-            ):  # On a CPU, one that JAX loaded would be saved without its code.
+            # One from JAX's own cache stays there. On a CPU, it would be saved without its code.
+            if compiles.found_in_this_thread() > found:
                 return program
-            self._write(file, pickle.dumps(serialize(program)))
-        self._write(f"{name}-{self._source}.link", file.encode())
+            self._write(file, lambda: pickle.dumps(serialize(program)))
+        self._write(f"{name}-{self._source}.link", file.encode)
         return program
 
-    def _load(self, file: str) -> Compiled | None:
-        if not (data := self._read(file)):
-            return None
+    def _load(self, data: bytes) -> Compiled:
         program, inputs, outputs = pickle.loads(data)
         return deserialize_and_load(program, inputs, outputs, self._devices[0].client, self._devices)
 
-    def _read(self, file: str) -> bytes | None:
+    def _read[T](self, file: str, decode: Callable[[bytes], T]) -> T | None:
         try:
-            return zlib.decompress((self._folder / file).read_bytes())
+            return decode(zlib.decompress((self._folder / file).read_bytes()))
         except FileNotFoundError:
             return None
-        except Exception as error:  # It is damaged, another worker is writing it, or its bucket does not answer.
+        except Exception as error:  # It is damaged, half written or of another release, or its bucket does not answer.
             log.warning("Cannot read %s, so it is made again: %r", self._folder / file, error)
             return None
 
-    def _write(self, file: str, data: bytes) -> None:
+    def _write(self, file: str, encode: Callable[[], bytes]) -> None:
         try:
-            (self._folder / file).write_bytes(zlib.compress(data, 1))
+            (self._folder / file).write_bytes(zlib.compress(encode(), 1))
         except Exception as error:  # The engine can serve all the same.
             log.warning("Cannot write %s: %r", self._folder / file, error)

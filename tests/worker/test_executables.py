@@ -2,11 +2,17 @@
 
 import contextlib
 import logging
+import zlib
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from podserve.cluster import LLM, SamplingParams
+from podserve.config.settings import Settings
+from podserve.worker.device import start_jax
+from podserve.worker.executables import Executables
+from podserve.worker.sharding import Grid
 from support import copy_checkpoint, edit_json, expected
 from support.checks import GREEDY, check
 
@@ -52,9 +58,42 @@ def test_a_model_of_the_same_shapes_gets_programs_of_its_own(settings, tmp_path)
     assert [it.logprob for it in output.logprobs] != pytest.approx(CASES[0]["logprobs"][-12:], abs=0.01)
 
 
-def test_damaged_programs_are_replaced(checkpoints, settings, cache, caplog):
+def test_a_model_that_differs_only_in_weights_that_the_head_does_not_read_starts(settings, tmp_path):
+    config = copy_checkpoint("llama", tmp_path) / "config.json"
+    for width in 48, 64:
+        edit_json(config, intermediate_size=width)
+        with LLM(tmp_path, **settings, load_format="dummy") as llm:
+            (result,) = llm.generate([1, 2, 3], SamplingParams(max_tokens=2, ignore_eos=True))
+        assert len(result.outputs[0].token_ids) == 2
+
+
+def test_schemes_share_a_cache(checkpoints, settings):
+    for scheme in "fp8", "int4":
+        with LLM(checkpoints["llama"], **settings, quantization=scheme) as llm:
+            (result,) = llm.generate([1, 2, 3], SamplingParams(max_tokens=2, ignore_eos=True))
+        assert len(result.outputs[0].token_ids) == 2
+
+
+def test_programs_that_differ_only_in_the_argument_that_they_read_are_kept_apart(tmp_path):
+    kept = Executables(Grid(start_jax(Settings(model="any", compile_cache_dir=str(tmp_path)))[:1]))
+    arguments = jnp.zeros(3), jnp.ones(3)
+    for index in 0, 1:
+        lowered = jax.jit(lambda *both, index=index: both[index] + 1).lower(*arguments)
+        assert kept.compile("pick", lowered, None)(*arguments)[0] == index + 1
+
+
+def cut_short(data):
+    return data[:-9]
+
+
+def name_a_module_that_is_gone(data):
+    return zlib.compress(b"cpodserve.gone\nState\n.")
+
+
+@pytest.mark.parametrize("damage", [cut_short, name_a_module_that_is_gone])
+def test_damaged_programs_are_replaced(checkpoints, settings, cache, caplog, damage):
     for file in cache.glob("*.program"):
-        file.write_bytes(file.read_bytes()[:-9])
+        file.write_bytes(damage(file.read_bytes()))
     for damaged in (True, False):
         caplog.clear()
         with (

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator
 
 from ..config.limits import MAX_MESSAGES, MAX_TOOLS
-from .bodies import Part, Setting, parse_json
+from .bodies import Part, Setting
 from .errors import RequestError
+from .parsing import parse_json
 
 DETAILS = None, "auto", "low", "high", "original"  # A model sees each image in its one way.
 

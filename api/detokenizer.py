@@ -10,12 +10,12 @@ class Detokenizer:
     """Holds back the bytes of an unfinished character."""
 
     def __init__(
-        self, tokenizer: Vocabulary, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
+        self, vocabulary: Vocabulary, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
     ) -> None:
         self._kept = kept
-        self._bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.special_tokens if skip_special_tokens else frozenset()
-        self._drop_space = begins_text and tokenizer.pads_first_word
+        self._bytes = vocabulary.token_bytes
+        self._skipped = vocabulary.special_tokens if skip_special_tokens else frozenset()
+        self._drop_space = begins_text and vocabulary.pads_first_word
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:

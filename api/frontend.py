@@ -102,7 +102,7 @@ class Frontend:
         return Generation(self.dispatcher, choices, 1, None)
 
     def room_after(self, prompt: Sized) -> int:
-        """The most tokens that an answer to it may have."""
+        """The most tokens that an answer to it may have. Like any request, it needs an engine."""
         return self._context()[0] - len(prompt)
 
     def _context(self) -> tuple[int, str]:
@@ -113,7 +113,7 @@ class Frontend:
         cache = longest_sequence(capacity)
         if cache < capacity.max_model_len:
             return cache, f"This server's cache holds {cache} tokens"
-        return (capacity.max_model_len, f"This model's maximum context length is {capacity.max_model_len} tokens")
+        return capacity.max_model_len, f"This model's maximum context length is {capacity.max_model_len} tokens"
 
     def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
         context, limit = self._context()

@@ -19,8 +19,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..config.limits import MAX_GRAMMAR_CHARACTERS
-from .bodies import parse_json
 from .errors import RequestError
+from .parsing import parse_json
 
 # With no bound, a model that is unsure may write white space until its tokens run out.
 JSON_OPTIONS = {"whitespace_pattern": r"[\x20\n\t]{1,24}"}

@@ -7,8 +7,8 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 
 from ..config.limits import MAX_BODY_BYTES
-from .bodies import parse_json
 from .errors import RequestError
+from .parsing import parse_json
 
 QUICK_BYTES = 2**14  # Parsing this much takes no longer than handing it to a thread.
 

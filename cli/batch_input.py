@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..api.bodies import parse_json
 from ..api.errors import RequestError, from_validation
+from ..api.parsing import parse_json
 from ..config.errors import SetupError
 
 UNDECODABLE = "\udcff"  # No valid text has it, so bad bytes spoil only their own line.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from ..api.bodies import parse_json
+from ..api.parsing import parse_json
 from ..config.errors import SetupError
 from ..config.settings import Settings, flag
 from .batch import answer_file

@@ -1,4 +1,4 @@
-"""What each start logs."""
+"""Plain text for logs and terminals: tables, and what is said of an engine."""
 
 from collections.abc import Callable, Sequence
 

@@ -167,9 +167,9 @@ def simulate(seed, mix, features):
 )
 @pytest.mark.parametrize("features", [False, True], ids=["plain", "with features"])
 def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, seeds, features, monkeypatch):
-    monkeypatch.setattr(steady, "CROWD", 2)  # so that even these few sequences are at times kept in arrays
-    events = Counter()
+    events, crowds = Counter(), (steady.CROWD, 2)  # With 2, even these few sequences are at times kept in arrays.
     for seed in seeds:
+        monkeypatch.setattr(steady, "CROWD", crowds[seed % 2])
         try:
             events += simulate(seed, mix, features)
         except (AssertionError, LookupError, ValueError) as error:

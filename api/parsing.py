@@ -1,0 +1,40 @@
+"""JSON from a client, parsed within limits of size and depth."""
+
+from typing import Any
+
+import pydantic_core
+
+from ..config.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
+from .errors import RequestError
+
+
+def _count_values(text: bytes) -> None:
+    """The parser holds the GIL, and 16 MiB of `[],` would cost it a second and 400 MB. So count without it."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    parts = unescaped.count(b'"') // 2
+    if parts <= MAX_JSON_PARTS:
+        outside_strings = b"".join(unescaped.split(b'"')[::2])
+        parts += outside_strings.count(b"[") + outside_strings.count(b"{")
+        if parts <= MAX_JSON_PARTS and outside_strings.count(b",") < MAX_JSON_VALUES:
+            return
+    most = f"{MAX_JSON_VALUES} values at most, and {MAX_JSON_PARTS} of them may be strings, arrays or objects"
+    raise RequestError(f"The JSON may hold {most}.", status=413)
+
+
+def parse_json(text: str | bytes | bytearray) -> Any:
+    text = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    if len(text) > MAX_JSON_PARTS:
+        _count_values(bytes(text))
+    try:
+        # NaN is let through, so that the schema can name its field.
+        value = pydantic_core.from_json(text, allow_inf_nan=True)
+    except ValueError as error:
+        raise RequestError(f"This is not valid JSON: {error}.") from None
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
+            return value
+    raise RequestError(f"The JSON may be nested {MAX_JSON_DEPTH} deep at most.")

@@ -31,7 +31,7 @@ class Adapter:
         if "://" not in path and not Path(path).expanduser().exists() and "@" in path:
             path, revision = path.rsplit("@", 1)
         try:
-            self.source = open_source(settings.model_copy(update={"model": path, "revision": revision}))
+            self.source = open_source(settings.model_copy(update={"model": path, "revision": revision}), CONFIG)
             self.config = self.source.json(CONFIG, required=True)
         except SetupError as error:
             raise self.error(str(error)) from None

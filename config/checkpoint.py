@@ -37,6 +37,7 @@ TOKENIZER_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+OTHER_CONFIGS = ["generation_config.json", "preprocessor_config.json", "processor_config.json"]
 
 
 def check_space(downloads: Mapping[str, int], free: int, machine: str) -> None:
@@ -49,7 +50,7 @@ def check_space(downloads: Mapping[str, int], free: int, machine: str) -> None:
 
 class Checkpoint:
     def __init__(self, settings: Settings) -> None:
-        self.source = open_source(settings)
+        self.source = open_source(settings, "config.json", *OTHER_CONFIGS, *TOKENIZER_FILES, WEIGHTS_INDEX)
         self.config = text_config(self.source.json("config.json", required=True))
         try:
             self.published = read_published(self.config)

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ from .errors import SetupError
 from .files import read_json
 from .settings import Settings
 
-SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 SAMPLES, SAMPLE_BYTES = 16, 2**12
 RETRY_SECONDS = (0.2, 1, 3)
 
@@ -66,56 +65,75 @@ class Folder:
 
 
 class Hub(Folder):
-    """Opening it downloads the small files that are not yet cached. Its libraries are slow to import."""
+    """Files are asked for by name, since a mirror may not list a commit. The hub's libraries are slow to import."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, config: str, others: Sequence[str]) -> None:
+        from huggingface_hub import errors, try_to_load_from_cache
         from huggingface_hub.utils import disable_progress_bars
 
         self._name, self._revision, self._cache = settings.model, settings.revision, settings.download_dir
-        with disable_progress_bars():
-            super().__init__(self._snapshot(SMALL_FILES))
+        self._absent, self._only_cached = set[str](), False
+        with self._explained(), disable_progress_bars():
+            try:
+                self._remote_size(config)  # A download would not tell us that it fell back on the cache.
+                path = self._fetch(config)
+            except (OSError, errors.HTTPError):
+                path = try_to_load_from_cache(self._name, config, self._cache, self._revision)
+                if not isinstance(path, str):
+                    raise
+                self._only_cached = True
+        super().__init__(Path(path).absolute().parent)
         self._revision = self.folder.name
+        for name in others:
+            self.small_file(name)
 
     def pinned(self) -> dict[str, str]:
         return {"revision": self.folder.name}
 
     def small_file(self, name: str) -> Path:
-        if "/" in name and not (self.folder / name).exists():
-            self._snapshot([name], ignored=None)
+        from huggingface_hub.utils import disable_progress_bars
+
+        if not self._only_cached:
+            with disable_progress_bars():
+                self.download([name])
         return self.folder / name
 
     def sample(self, name: str) -> bytes:
         return b""  # The commit tells.
 
     def to_download(self, names: list[str]) -> dict[str, int]:
-        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-
-        sizes = {}
-        for name in names:
-            if not (self.folder / name).exists():
-                # A file that the hub lacks is reported when it is opened, as it is for a folder.
-                with self._explained(), contextlib.suppress(errors.RemoteEntryNotFoundError):
-                    sizes[name] = get_hf_file_metadata(hf_hub_url(self._name, name, revision=self._revision)).size or 0
-        return sizes
+        return self._for_uncached(names, self._remote_size)
 
     def download(self, names: list[str]) -> None:
-        if names:
-            self._snapshot(names)
+        self._for_uncached(names, self._fetch)
 
-    def _snapshot(self, patterns: list[str], ignored: str | None = "*/*") -> Path:
-        from huggingface_hub import constants, snapshot_download
+    def _for_uncached[T](self, names: list[str], ask: Callable[[str], T]) -> dict[str, T]:
+        """A file that the hub lacks is left out. It is reported when it is opened, as it is for a folder."""
+        from huggingface_hub import try_to_load_from_cache
 
-        with self._explained():
-            folder = snapshot_download(
-                self._name,
-                revision=self._revision,
-                cache_dir=self._cache,
-                allow_patterns=patterns,
-                ignore_patterns=ignored,
-                # For a commit, the client would otherwise ask for a listing, which a cache need not have.
-                local_files_only=constants.HF_HUB_OFFLINE,
-            )
-        return Path(folder).absolute()
+        answers = {}
+        for name in names:
+            # The cache also knows of files that the hub has said are absent.
+            if name in self._absent or try_to_load_from_cache(self._name, name, self._cache, self._revision):
+                continue
+            with self._explained():
+                try:
+                    answers[name] = ask(name)
+                except OSError as error:
+                    if not _is_not_found(error):
+                        raise
+                    self._absent.add(name)
+        return answers
+
+    def _remote_size(self, name: str) -> int:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        return get_hf_file_metadata(hf_hub_url(self._name, name, revision=self._revision)).size or 0
+
+    def _fetch(self, name: str) -> str:
+        from huggingface_hub import hf_hub_download
+
+        return hf_hub_download(self._name, name, revision=self._revision, cache_dir=self._cache)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -130,6 +148,8 @@ class Hub(Folder):
             raise SetupError(f"{name} is gated. Accept its terms on huggingface.co, and set HF_TOKEN.") from None
         except errors.RevisionNotFoundError:
             raise SetupError(f"{name} has no revision {self._revision}.") from None
+        except errors.RemoteEntryNotFoundError as error:
+            raise SetupError(f"{error.response.url} is missing.") from None
         except errors.RepositoryNotFoundError:
             raise SetupError(
                 f"{name} is not a folder, and is not on the hub. Check the spelling; if it is private, set HF_TOKEN."
@@ -197,6 +217,12 @@ class Bucket(Folder):
                 time.sleep(pauses.pop(0))
 
 
+def _is_not_found(error: OSError) -> bool:
+    """A mirror may answer 404 without the hub's error code, and the client then takes it for an outage."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return response is not None and response.status_code == 404
+
+
 def _is_absence(cause: BaseException | None) -> bool:
     import aiohttp
 
@@ -208,10 +234,11 @@ def _cause(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def open_source(settings: Settings) -> Folder:
+def open_source(settings: Settings, config: str, *others: str) -> Folder:
+    """On the hub, `config` settles the commit. The other small files come with it, so that they later open offline."""
     if "://" in settings.model:
         return Bucket(settings.model)
     local = Path(settings.model).expanduser()
     if local.is_file():
         raise SetupError(f"{local} is a file. Give the folder that holds config.json.")
-    return Folder(local.absolute()) if local.is_dir() else Hub(settings)
+    return Folder(local.absolute()) if local.is_dir() else Hub(settings, config, others)

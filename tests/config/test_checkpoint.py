@@ -65,6 +65,31 @@ def test_files_that_were_downloaded_one_by_one_open_offline_at_their_commit(hub,
     assert not result.returncode, result.stderr
 
 
+def test_a_mirror_that_only_serves_files_is_enough(hub, tmp_path, small, checkpoints):
+    hub.mirror = True
+    flags = as_flags(small | {"prompt": "a", "temperature": 0, "max_tokens": 4})
+    models = "owner/model", checkpoints["qwen2"]
+    mirrored, local = (run(hub, tmp_path, *PODSERVE, "generate", model, *flags) for model in models)
+    assert not mirrored.returncode, mirrored.stderr
+    assert mirrored.stdout == local.stdout != ""
+
+
+def test_cached_files_open_while_the_hub_is_down(hub, tmp_path):
+    assert start_stage(hub, "owner/model", tmp_path) == "downloaded"
+    hub.failing = {*hub.files, "modules.json"}
+    assert start_stage(hub, "owner/model", tmp_path) == "downloaded"
+
+
+def test_a_small_file_that_fails_to_download_is_not_taken_for_absent(hub, tmp_path):
+    hub.before_sending = lambda name: 403 if name == "model.safetensors.index.json" else None
+    assert "could not be downloaded" in start_stage(hub, "owner/model", tmp_path)
+
+
+def test_a_repository_without_a_config_says_so(hub, tmp_path):
+    del hub.files["config.json"]
+    assert start_stage(hub, "owner/model", tmp_path).endswith("/config.json is missing.")
+
+
 def test_no_stage_downloads_anything_if_one_lacks_the_space(hub, tmp_path, small):
     index = json.loads(hub.files["model.safetensors.index.json"])["weight_map"]
     hub.sizes[index["lm_head.weight"]] = 2**60

@@ -24,6 +24,7 @@ class Store(http.server.ThreadingHTTPServer):
         self.sent = []  # the name and the length of each file, or part of one
         self.sizes = {}  # to claim, in place of the real ones
         self.ranges = True
+        self.mirror = False  # It lists nothing, and gives no reason for a 404.
         self.failing = set()  # files for which every request gets 503
         self.before_sending = lambda name: None  # It may return a status to fail with.
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -51,6 +52,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return 403, {"X-Error-Code": "GatedRepo"}, b""
         if "/owner/misspelt" in path:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        if self.server.mirror and name not in files:
+            return 404, {}, b""
         if "/tree/" in path:
             entries = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in files.items()]
             return 200, {}, json.dumps(entries).encode()

@@ -27,6 +27,7 @@ from support import (
     SMOLLM2,
     TOLERANCE,
     copy_checkpoint,
+    engine_settings,
     eventually,
     expected,
     free_port,
@@ -39,9 +40,11 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True,
 
 
 @pytest.fixture(scope="module")
-def server(checkpoints, small, tmp_path_factory):
-    log = tmp_path_factory.mktemp("server") / "log"
-    with ProcessServer(checkpoints["llama"], log, drain_seconds=300, **small) as server:
+def server(checkpoints, tmp_path_factory):
+    """Its compile cache is empty, since a warm one can be read before any progress is shown."""
+    folder = tmp_path_factory.mktemp("server")
+    settings = engine_settings(folder / "compiled")
+    with ProcessServer(checkpoints["llama"], folder / "log", drain_seconds=300, **settings) as server:
         server.wait_for("curl")
         yield server
 

@@ -78,10 +78,10 @@ class Hub(Folder):
                 self._remote_size(config)  # A download would not tell us that it fell back on the cache.
                 path = self._fetch(config)
             except (OSError, errors.HTTPError):
-                path = try_to_load_from_cache(self._name, config, self._cache, self._revision)
-                if not isinstance(path, str):
+                cached = try_to_load_from_cache(self._name, config, self._cache, self._revision)
+                if not isinstance(cached, str):
                     raise
-                self._only_cached = True
+                path, self._only_cached = cached, True
         super().__init__(Path(path).absolute().parent)
         self._revision = self.folder.name
         for name in others:

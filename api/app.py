@@ -9,6 +9,7 @@ import pydantic_core
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from ..config.settings import Settings
 from .anthropic import MessageDelivery, count_tokens, open_message
 from .bodies import Json
 from .delivery import Delivery
@@ -21,12 +22,12 @@ from .requests import open_chat, open_completion
 from .tokenizing import detokenize, tokenize
 
 
-def make_app(frontend: Frontend, api_key: str | None = None) -> FastAPI:
-    fleet, started = frontend.dispatcher.fleet, int(time.time())
+def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
+    fleet, started, keys = frontend.dispatcher.fleet, int(time.time()), settings.keys
 
     async def guard(request: Request) -> AsyncIterator[None]:
-        if api_key:
-            check_key(request, api_key)
+        if keys:
+            check_key(request, keys)
         try:
             yield
         except Exception as error:  # Past here, the web server would log its text.

@@ -50,7 +50,8 @@ class Frontend:
         return [self._encode(prompt, "prompt", add_special_tokens) for prompt in prompts]
 
     def encode_rendered(self, conversation: str) -> list[int]:
-        return self._encode(conversation, "messages", add_special_tokens=False)
+        self._check_characters(conversation, "messages")
+        return self._encode(self.tokenizer.encode_rendered(conversation), "messages", add_special_tokens=False)
 
     def prepare(
         self,
@@ -115,10 +116,16 @@ class Frontend:
             return cache, f"This server's cache holds {cache} tokens"
         return capacity.max_model_len, f"This model's maximum context length is {capacity.max_model_len} tokens"
 
+    def _check_characters(self, text: str, field: str) -> None:
+        """Refuse, without tokenizing it, a text that cannot fit."""
+        context, limit = self._context()
+        if len(text) > context * self.tokenizer.longest_token:
+            raise RequestError(f"{limit}, but the prompt has more.", field, code="context_length_exceeded")
+
     def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
         context, limit = self._context()
-        if isinstance(prompt, str) and len(prompt) > context * self.tokenizer.longest_token:
-            raise RequestError(f"{limit}, but the prompt has more.", field, code="context_length_exceeded")
+        if isinstance(prompt, str):
+            self._check_characters(prompt, field)
         tokens = self.tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         if not prompt or not tokens:
             raise RequestError("The prompt is empty.", field)

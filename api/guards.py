@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+from collections.abc import Sequence
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -13,11 +14,12 @@ from .parsing import parse_json
 QUICK_BYTES = 2**14  # Parsing this much takes no longer than handing it to a thread.
 
 
-def check_key(request: Request, key: str) -> None:
+def check_key(request: Request, keys: Sequence[str]) -> None:
     """OpenAI's clients send it in one header, and Anthropic's in another."""
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     offers = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-    if not any(hmac.compare_digest(offer.strip(" \t").encode("latin-1"), key.encode()) for offer in offers):
+    offered = [offer.strip(" \t").encode("latin-1") for offer in offers]
+    if not any(hmac.compare_digest(offer, key.encode()) for offer in offered for key in keys):
         message = "The API key is missing or wrong. Send `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise RequestError(message, status=401, code="invalid_api_key")
 

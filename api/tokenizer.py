@@ -122,6 +122,9 @@ class Tokenizer(Vocabulary):
         except TEMPLATE_ERRORS as error:
             raise RequestError(f"The chat template refused these: {error}", "messages") from None
 
+    def encode_rendered(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self.encode(text, add_special_tokens)
+
     def _messages(self, conversation: Conversation, placeholder: str) -> list[dict[str, Any]]:
         messages = [
             message.model_dump(exclude_none=True) | ({"content": message.text(placeholder)} if placeholder else {})

@@ -37,13 +37,14 @@ class DetokenizeRequest(Body):
 
 async def encode(frontend: Frontend, source: str | Conversation, add_special_tokens: bool = False) -> list[int]:
     if isinstance(source, str):
-        text, field = source, "prompt"
+        text, field, to_ids = source, "prompt", frontend.tokenizer.encode
     else:
         pictures = await frontend.images.open(source)
         text, field = await asyncio.to_thread(frontend.images.render, source, pictures), "messages"
+        to_ids = frontend.tokenizer.encode_rendered
     if len(text) > MAX_TOKENIZED_CHARACTERS:
         raise RequestError(f"There may be {MAX_TOKENIZED_CHARACTERS} characters at most.", field)
-    return await asyncio.to_thread(frontend.tokenizer.encode, text, add_special_tokens)
+    return await asyncio.to_thread(to_ids, text, add_special_tokens)
 
 
 async def tokenize(frontend: Frontend, body: Any) -> Json:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from ..config.errors import SetupError, suggest
 from ..config.settings import INERT, Settings, flag, parse_settings, read_settings_file
 
-LISTED = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST"}
+LISTED = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST", "allowed_origins": "ORIGIN"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,14 +49,15 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             group.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=describe(name))
         elif typing.get_origin(field.annotation) is typing.Literal:
             group.add_argument(flag(name), choices=typing.get_args(field.annotation), help=describe(name))
+        elif name == "api_key":  # One at a time, so that MODEL may follow it.
+            group.add_argument(flag(name), action="append", metavar="KEY", help=describe(name))
         elif field.default == ():
             group.add_argument(flag(name), nargs="+", action="extend", metavar=LISTED[name], help=describe(name))
         elif name != "model":
             group.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=describe(name))
     for name, (takes_value, _) in INERT.items():
-        group.add_argument(
-            flag(name), action="store" if takes_value else "store_true", default=None, help=argparse.SUPPRESS
-        )
+        action: Any = "store" if takes_value else argparse.BooleanOptionalAction
+        group.add_argument(flag(name), action=action, help=argparse.SUPPRESS)
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:

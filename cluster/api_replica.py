@@ -22,7 +22,7 @@ class ApiReplica(Replica):
         os.environ.update(environment)
         from ..api.frontend import Frontend
 
-        self._frontend, self._key = Frontend(settings), settings.key
+        self._frontend, self._settings = Frontend(settings), settings
         fleet = self._frontend.dispatcher.fleet
         self._connections = asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint")))
         self._tidying = asyncio.create_task(self._tidy_in_lulls())
@@ -34,7 +34,7 @@ class ApiReplica(Replica):
     def __serve_build_asgi_app__(self) -> Any:
         from ..api.app import make_app
 
-        return make_app(self._frontend, self._key)
+        return make_app(self._frontend, self._settings)
 
     async def engine_statuses(self) -> list[bytes]:
         return [status.SerializeToString() for status in await self._frontend.dispatcher.fleet.statuses()]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
+from pydantic import SecretStr
 from ray import serve
 
 from ..config.errors import SetupError
@@ -65,15 +66,15 @@ def application(settings: Settings, embedded: bool = False) -> serve.Application
     options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
     api, build = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS), uuid.uuid4().hex
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
-    key = {API_KEY_VARIABLE: settings.key} if settings.key else {}
-    settings = settings.model_copy(update={"api_key": None})
+    with_keys = settings.model_copy(update={"api_key": tuple(map(SecretStr, settings.keys))})
+    settings = settings.model_copy(update={"api_key": ()})
     engines = (
         serve.deployment(EngineReplica, **options, **_engine_options(settings, role)).bind(
             build, own, role, environment, embedded
         )
         for role, own in engine_roles(settings).items()
     )
-    return api.bind(build, settings, environment | key, *engines)
+    return api.bind(build, with_keys, environment, *engines)
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:

@@ -11,6 +11,7 @@ from ray.serve.config import AutoscalingContext
 
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
+from ..config.fingerprint import fingerprint
 from ..config.settings import Settings
 from ..config.stages import split_layers
 from ..protos.channels import Endpoint
@@ -76,7 +77,7 @@ class EngineReplica(Replica):
             try:
                 checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
                 engine.settings = checkpoint.pinned  # so that it comes back with the same weights
-                engine.sample = await asyncio.to_thread(checkpoint.sample)
+                engine.files = await asyncio.to_thread(fingerprint, checkpoint)
                 # Refuse before waiting for hosts.
                 split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
                 async with placement.workers(engine.settings, engine.wait_for_capacity) as workers:

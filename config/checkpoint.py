@@ -1,9 +1,7 @@
 """A checkpoint's small files, and which files hold which weights."""
 
-import contextlib
 import dataclasses
 import functools
-import json
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -104,13 +102,6 @@ class Checkpoint:
             return [WEIGHTS]
         wanted = set(tensors or ())
         return sorted({file for name, file in self.index.items() if not wanted or owner(name) in wanted})
-
-    def sample(self) -> bytes:
-        """The config, and some of the weights."""
-        files, sample = self.weight_files(), json.dumps(self.config, sort_keys=True).encode()
-        with contextlib.suppress(FileNotFoundError):  # The workers will say so, if they need it.
-            sample += self.source.sample(files[len(files) // 2])
-        return sample + b"".join(adapter.digest() for adapter in self.adapters)
 
     def _describe(self, settings: Settings) -> ModelSpec:
         spec = describe({**self.config, "vision_config": None} if settings.language_model_only else self.config)

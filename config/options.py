@@ -1,16 +1,31 @@
 """The settings that have a structure of their own. A flag gives it as JSON, and a file or `LLM` as a mapping."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 from .errors import suggest
 
 
 def listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
+    if given is None:
+        return []
+    return [given] if isinstance(given, str | int | float | SecretStr) else given
+
+
+def origins(given: Any) -> Any:
+    """Each as a browser sends it. vLLM takes them as one JSON list."""
+    found = []
+    for entry in listed(given):
+        found += json.loads(entry) if str(entry).startswith("[") else [entry]
+    for origin in found:
+        if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", str(origin)):
+            raise ValueError(f"{origin} is no origin. Give a scheme and a host, such as https://chat.example.com")
+    return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.lower().rstrip("/")) for origin in found]
 
 
 def named_paths(given: Any) -> Any:
@@ -25,6 +40,13 @@ def named_paths(given: Any) -> Any:
     return entries
 
 
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"It has the key {key} twice")
+    return dict(pairs)
+
+
 class Option(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -32,8 +54,8 @@ class Option(BaseModel):
     @classmethod
     def _read(cls, given: Any) -> Any:
         try:
-            given = json.loads(given) if isinstance(given, str) else given
-        except ValueError as error:
+            given = json.loads(given, object_pairs_hook=_unique) if isinstance(given, str) else given
+        except json.JSONDecodeError as error:
             raise ValueError(f"This is not JSON ({error})") from None
         for key in given if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:

@@ -32,7 +32,7 @@ class Rule(BaseModel):
     module_path: str = ".*"
     weight_qtype: Annotated[Literal["int8", "float8_e4m3fn", "int4", "float4_e2m1fn"] | None, _long_name] = None
     act_qtype: Annotated[Literal["int8", "float8_e4m3fn"] | None, _long_name] = None
-    tile_size: int | None = Field(None, ge=2, strict=True)
+    tile_size: int | None = Field(None, ge=2)
     scale_dtype: Literal["float32", "bfloat16"] = "float32"
 
     @property

@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, TypeAdapter, ValidationError
 
 from .errors import SetupError, suggest
 from .files import read_yaml
-from .options import PoolerConfig, Speculation, listed, named_paths
+from .options import PoolerConfig, Speculation, listed, named_paths, origins
 from .rules import PRESETS, Rule, read_choice
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ INERT = {
     "enable_lora": (False, "--lora-modules is enough"),
     "max_loras": (True, "any of the adapters can share a step"),
     "max_lora_rank": (True, "each adapter takes the room of its own rank"),
+    "scheduling_policy": (True, "a request's priority is always honoured"),
     "swap_space": (True, "preempted requests are recomputed"),
 }
 
@@ -40,7 +41,7 @@ Width = Annotated[int, Field(ge=1, le=4096)]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: str = Field(
         min_length=1, description="A Hugging Face hub name, a folder, or a URL such as gs://bucket/model."
@@ -48,10 +49,22 @@ class Settings(BaseModel):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(8000, ge=1, le=65535, description="The port to listen on.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: MODEL.")
-    api_key: SecretStr | None = Field(
-        None,
+    api_key: Annotated[tuple[SecretStr, ...], BeforeValidator(listed)] = Field(
+        (),
         exclude=True,
-        description=f"The key that all routes but /health and / demand. Default: ${API_KEY_VARIABLE}.",
+        description="The key that all routes but /health and / demand. Repeat the flag to accept several. "
+        f"Default: ${API_KEY_VARIABLE}.",
+    )
+    allowed_origins: Annotated[tuple[str, ...], BeforeValidator(origins)] = Field(
+        (),
+        description="The sites whose pages may call the server, such as https://chat.example.com, or * for all. "
+        "Default: none.",
+    )
+    api_memory_gb: float = Field(
+        2,
+        ge=0.25,
+        le=2**20,
+        description="GiB that an API server may spend on the bodies, images, tokens and replies of all requests.",
     )
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     download_dir: str | None = Field(None, description="Where hub files are kept. Default: the hub's cache.")
@@ -136,6 +149,9 @@ class Settings(BaseModel):
         description="Where compiled programs are kept. The hosts of a stage should share it. Default: "
         "~/.cache/podserve/compiled.",
     )
+    compile_cache_gb: float = Field(
+        10, gt=0, le=2**20, description="The compile cache's size limit in GiB. The least recently used programs go."
+    )
     tensor_parallel_size: Width = Field(1, description="Devices that share each layer's weights.")
     data_parallel_size: Width = Field(1, description="Ranks, each with its own copy of the weights and its own cache.")
     enable_expert_parallel: bool = Field(
@@ -182,31 +198,60 @@ class Settings(BaseModel):
         return dict(entry.partition("=")[::2] for entry in self.lora_modules)
 
     @property
-    def key(self) -> str | None:
-        """The API key. One read from a file often ends in a newline, which no header could carry."""
-        key = self.api_key.get_secret_value() if self.api_key else os.environ.get(API_KEY_VARIABLE, "")
-        if not key.strip().isprintable() or (key and key.isspace()):
+    def keys(self) -> list[str]:
+        """The API keys. One read from a file often ends in a newline, which no header could carry."""
+        given = [key.get_secret_value() for key in self.api_key if key] or [os.environ.get(API_KEY_VARIABLE, "")]
+        if any(key.isspace() or not key.strip().isprintable() for key in given):
             raise SetupError("The API key must be one line of printable characters.")
-        return key.strip() or None
+        return [key.strip() for key in given if key]
+
+    @property
+    def key(self) -> str | None:
+        """The one that our own clients send."""
+        return next(iter(self.keys), None)
+
+
+def _by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keys may have dashes or underscores, and `no-` turns a switch around, as it does in a flag."""
+    named = {}
+    for written, value in values.items():
+        key = str(written).replace("-", "_")
+        if key.startswith("no_") and _is_switch(key.removeprefix("no_")):
+            key = key.removeprefix("no_")
+            try:
+                value = not TypeAdapter(bool).validate_python(value)
+            except ValidationError:
+                raise SetupError(f"{written}: Give true or false.") from None
+        if key not in Settings.model_fields and key not in INERT:
+            raise SetupError(f"Unknown setting {written}.{suggest(key, Settings.model_fields)}")
+        if key in named:
+            raise SetupError(f"{key.replace('_', '-')} is given twice, in different spellings. Keep one.")
+        named[key] = value
+    return named
+
+
+def _is_switch(key: str) -> bool:
+    if key in INERT:
+        takes_value, _ = INERT[key]
+        return not takes_value
+    return key in Settings.model_fields and Settings.model_fields[key].annotation is bool
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
-    """Validate settings from any source. Keys may have dashes or underscores."""
-    known = {}
-    for written, value in values.items():
-        key = str(written).replace("-", "_")
-        if key in INERT:
-            log.warning("%s has no effect: %s.", flag(key), INERT[key][1])
-        elif key in Settings.model_fields:
-            known[key] = value
-        else:
-            raise SetupError(f"Unknown setting {written}.{suggest(key, Settings.model_fields)}")
+    """Validate settings from any source."""
+    named = _by_name(values)
+    for key in [key for key in named if key in INERT]:
+        log.warning("%s has no effect: %s.", flag(key), INERT[key][1])
+        del named[key]
     try:
-        return Settings(**known)
+        return Settings(**named)
     except ValidationError as error:
         problem = error.errors()[0]
         key = str(problem["loc"][0])
         said = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+            # Ray reads a Serve file, and what was typed there cannot be had back.
+            said = "This is text, so put it in quotes. Without them, YAML reads 3.10 as 3.1, and 010 as 8"
         inner = f" {problem['loc'][1]}" if key.endswith("_config") and problem["loc"][1:] else ""
         raise SetupError(f"{'MODEL' if key == 'model' else flag(key)}{inner}: {said.rstrip('.')}.") from None
 
@@ -214,7 +259,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
 def read_settings_file(path: str) -> dict[str, Any]:
     if not isinstance(values := read_yaml(path), dict | None):
         raise SetupError(f"{path} must hold lines such as `max-model-len: 4096`.")
-    return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}
+    return _by_name(values or {})
 
 
 def flag(key: str) -> str:

@@ -39,7 +39,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "tiles", "pool_from")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "tiles", "pool_from", "priority")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Request(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     TILES_FIELD_NUMBER: _ClassVar[int]
     POOL_FROM_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -70,7 +71,8 @@ class Request(_message.Message):
     adapter: str
     tiles: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Tile]
     pool_from: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., tiles: _Optional[_Iterable[_Union[_worker_pb2.Tile, _Mapping]]] = ..., pool_from: _Optional[int] = ...) -> None: ...
+    priority: int
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., tiles: _Optional[_Iterable[_Union[_worker_pb2.Tile, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("masks",)

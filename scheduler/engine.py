@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from ..config.errors import SetupError
+from ..config.fingerprint import Fingerprint
 from ..config.settings import Settings
 from ..protos.engine_pb2 import EngineStatus, FromEngine, Output, Outputs, Receipt, Submission, ToEngine
 from ..protos.worker_pb2 import Ready
@@ -35,12 +36,12 @@ class Connection:
         self.leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}  # by request, with their expiry
 
 
-def _fingerprint(settings: Settings, sample: bytes, ready: Ready) -> str:
+def _fingerprint(settings: Settings, files: Fingerprint, ready: Ready) -> str:
     """Of all that decides what a cache holds."""
     facts = settings.model_dump_json(include={"model", "revision", "quantization"})
     facts += repr([settings.load_format == "dummy" and (settings.seed or 0), settings.kv_cache_dtype == "auto"])
     facts += repr([ready.capacity.block_size, {worker.dtype for worker in ready.workers}])
-    return hashlib.sha256(facts.encode() + sample).hexdigest()[:16]
+    return hashlib.sha256((facts + repr(files)).encode()).hexdigest()[:16]
 
 
 class Engine:
@@ -55,7 +56,7 @@ class Engine:
         self._work = asyncio.Event()
         self.failure: Exception | None = None
         self.pipeline: Pipeline | None = None  # set with the scheduler
-        self.sample = b""  # of the checkpoint's files, which may change under their name
+        self.files = Fingerprint()  # of the checkpoint's files, which may change under their name
         self.starts = 0  # that have ended with a ready engine
         self._announce("starting")
 
@@ -70,7 +71,7 @@ class Engine:
             caching = self.settings.enable_prefix_caching or self._identity.role != "both"
             self._scheduler = Scheduler(ready.capacity, caching, self.settings.speculative_config)
             self.pipeline, self.starts = pipeline, self.starts + 1
-            weights = _fingerprint(self.settings, self.sample, ready)
+            weights = _fingerprint(self.settings, self.files, ready)
             self._announce("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send_steps(self._scheduler, pipeline))

@@ -58,13 +58,9 @@ class Images:
 
     def render(self, conversation: Conversation, pictures: Sequence[Picture]) -> str:
         """Slow for long texts, and safe to call from any thread."""
-        without = self._tokenizer.render(conversation)
         if not pictures:
-            return without
+            return self._tokenizer.render(conversation)
         tiling = self._usable(pictures[0].field)
-        for marker in (tiling.placeholder, tiling.token):
-            if marker in without:
-                raise RequestError(f"Beside images, text may not hold {marker}, which marks their places.", "messages")
         first, *others = self._tokenizer.render(conversation, tiling.placeholder).split(tiling.placeholder)
         if len(others) != len(pictures):
             raise RequestError(f"The chat template shows {len(others)} of {len(pictures)} images.", "messages")

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from podserve.config.checkpoint import Checkpoint
+from podserve.config.fingerprint import fingerprint
 from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
 from podserve.scheduler import engine as engine_module
@@ -299,14 +300,14 @@ def test_a_step_that_never_ends_is_a_fault(fleet, monkeypatch):
 
 def test_weights_that_changed_under_their_name_are_told_apart(tmp_path):
     settings = Settings(model=str(copy_checkpoint("llama", tmp_path)))
-    before, tensors = Checkpoint(settings).sample(), load_tensors(tmp_path / "model.safetensors")
-    assert Checkpoint(settings).sample() == before
+    before, tensors = fingerprint(Checkpoint(settings)), load_tensors(tmp_path / "model.safetensors")
+    assert fingerprint(Checkpoint(settings)) == before
     trained = {name: -tensor if "mlp" in name else tensor for name, tensor in tensors.items()}
     data = (tmp_path / "model.safetensors").read_bytes()
     for name, tensor in tensors.items():
         data = data.replace(tensor.tobytes(), trained[name].tobytes())
     (tmp_path / "model.safetensors").write_bytes(data)
-    assert Checkpoint(settings).sample() != before
+    assert fingerprint(Checkpoint(settings)) != before
 
 
 def test_lost_hosts_are_no_strikes(fleet):

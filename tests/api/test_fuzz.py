@@ -79,7 +79,7 @@ def check(response):
 
 
 def fuzz(server, seed, count, weights):
-    rng, paths = random.Random(seed), make_app(server.frontend).openapi()["paths"]
+    rng, paths = random.Random(seed), make_app(server.frontend, server.settings).openapi()["paths"]
     assert {path for path, methods in paths.items() if "post" in methods} == ROUTES.keys()
     statuses, failures = collections.Counter(), []
     for _ in range(count):

@@ -27,7 +27,7 @@ BODIES = {
 
 
 def routes(server):
-    paths = make_app(server.frontend).openapi()["paths"]  # FastAPI's own list of them
+    paths = make_app(server.frontend, server.settings).openapi()["paths"]  # FastAPI's own list of them
     return [(method.upper(), path.format(name="model")) for path, methods in paths.items() for method in methods]
 
 

@@ -153,7 +153,7 @@ class ThreadServer(Server):
     def __init__(self, folder, pipeline=None, retries=False, **settings):
         """`pipeline` is one, or makes one from an engine's settings and role."""
         super().__init__()
-        self.settings = parse_settings({"model": str(folder), "served_model_name": "model", **settings})
+        self.settings = parse_settings({"model": str(folder), "served_model_name": "model", "api_key": KEY, **settings})
         make = local_workers if pipeline is None else pipeline if callable(pipeline) else lambda *_: pipeline
         self.members = [
             ThreadEngine(own, role, functools.partial(make, own, role), retries)
@@ -162,7 +162,8 @@ class ThreadServer(Server):
         ]
         self.frontend = Frontend(self.settings)
         self.dispatcher, self.pipeline = self.frontend.dispatcher, self.members[0].pipeline
-        config = uvicorn.Config(make_app(self.frontend, KEY), port=self.port, lifespan="off", log_level="warning")
+        app = make_app(self.frontend, self.settings)
+        config = uvicorn.Config(app, port=self.port, lifespan="off", log_level="warning")
         self._web = uvicorn.Server(config)
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve()], daemon=True)
 

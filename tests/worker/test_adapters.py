@@ -12,6 +12,7 @@ from podserve.cluster import LLM
 from podserve.config.adapters import WEIGHTS
 from podserve.config.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
+from podserve.config.fingerprint import fingerprint
 from podserve.config.settings import Settings
 from podserve.config.stages import whole_model
 from podserve.worker.adapters import read_changes
@@ -75,7 +76,7 @@ def test_an_adapter_replaced_under_its_name_makes_other_weights(checkpoints, tmp
     folder = shutil.copytree(BOTH["all"], tmp_path / "adapter")
 
     def sample():
-        return Checkpoint(Settings(model=str(checkpoints["deep"]), lora_modules=f"mine={folder}")).sample()
+        return fingerprint(Checkpoint(Settings(model=str(checkpoints["deep"]), lora_modules=f"mine={folder}")))
 
     samples = [sample(), sample()]
     (weights := folder / "adapter_model.safetensors").write_bytes(weights.read_bytes()[:-1] + b"x")

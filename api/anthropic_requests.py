@@ -1,6 +1,7 @@
 """Anthropic's Messages request, and the chat request that means the same."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -47,9 +48,88 @@ class Image(Part):
     field: str = ""  # Set by `_locate`.
 
 
+class SearchResult(Part):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Blocks[Text]
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, *(block.text for block in self.content)])
+
+
+class PlainSource(Part):
+    type: Literal["text"]
+    data: str
+
+
+class BlocksSource(Part):
+    type: Literal["content"]
+    content: Blocks[Text]
+
+    @property
+    def data(self) -> str:
+        return "\n".join(block.text for block in self.content)
+
+
+class Document(Part):
+    type: Literal["document"]
+    source: PlainSource | BlocksSource = Field(discriminator="type")
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+
+
+class ToolReference(Part):
+    """A tool that a search has found. The prompt has every tool's definition already."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return self.tool_name
+
+
+class HostedTool(Part):
+    """A call or a result of a tool that Anthropic ran, in a history that began there."""
+
+    type: Literal[
+        "server_tool_use",
+        "web_search_tool_result",
+        "web_fetch_tool_result",
+        "code_execution_tool_result",
+        "bash_code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "mcp_tool_use",
+        "mcp_tool_result",
+    ]
+    name: str | None = None
+    input: Any = None
+    content: Any = None
+
+    @property
+    def text(self) -> str:
+        return json.dumps(_readable(self.model_dump(exclude_none=True)), ensure_ascii=False)
+
+
+class RedactedThought(Part):
+    """Only Anthropic's servers can read it."""
+
+    type: Literal["redacted_thinking"]
+
+
 class Thought(Part):
     type: Literal["thinking"]
     thinking: str
+
+
+TEXTUAL = Text, SearchResult, Document, ToolReference, HostedTool  # The model sees their `text`.
 
 
 class ToolUse(Part):
@@ -65,7 +145,7 @@ class ToolUse(Part):
 class ToolResult(Part):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Blocks[Text | Image] = Field([])
+    content: Blocks[Text | Image | SearchResult | Document | ToolReference] = Field([])
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -81,12 +161,12 @@ class SystemTurn(Part):
 
 class UserTurn(Part):
     role: Literal["user"]
-    content: Blocks[Text | Image | ToolResult]
+    content: Blocks[Text | Image | SearchResult | Document | ToolResult]
 
 
 class AssistantTurn(Part):
     role: Literal["assistant"]
-    content: Blocks[Text | Thought | ToolUse]
+    content: Blocks[Text | Thought | RedactedThought | ToolUse | HostedTool]
 
 
 class Tool(Setting):
@@ -95,13 +175,22 @@ class Tool(Setting):
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool = False
-    defer_loading: Literal[False] = False
+    defer_loading: bool = False  # Every tool is shown in full.
     cache_control: Any = None
     eager_input_streaming: bool = False
 
     def function(self) -> Json:
         function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
         return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
+
+
+def _without_tool_search(tools: Any) -> Any:
+    """Anthropic's search finds deferred tools, and here none is deferred."""
+
+    def searches(tool: Any) -> bool:
+        return isinstance(tool, dict) and str(tool.get("type")).startswith("tool_search_tool_")
+
+    return [tool for tool in tools if not searches(tool)] if isinstance(tools, list) else tools
 
 
 class ToolChoice(Setting):
@@ -152,7 +241,7 @@ class CountRequest(Body):
     messages: list[Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="role")]] = Field(
         min_length=1, max_length=MAX_MESSAGES, fail_fast=True
     )
-    tools: list[Tool] = Field([], fail_fast=True)
+    tools: Annotated[list[Tool], BeforeValidator(_without_tool_search)] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking = Thinking()
     output_config: OutputConfig = OutputConfig()
@@ -200,7 +289,18 @@ class MessagesRequest(CountRequest):
 
 
 def _joined(blocks: Sequence[Part]) -> str:
-    return "\n".join(block.text for block in blocks if isinstance(block, Text))
+    return "\n".join(block.text for block in blocks if isinstance(block, TEXTUAL))
+
+
+def _readable(value: Any) -> Any:
+    """Without what is encrypted for Anthropic's servers, or is a file in base64."""
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "base64":
+        return None
+    return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
 
 
 def _locate(blocks: Sequence[Part], holder: str) -> None:
@@ -216,7 +316,7 @@ def _content(blocks: Sequence[Part], prefix: str = "") -> str | list[Json | Imag
         return prefix + _joined(blocks)
     parts: list[Json | ImageSource] = [{"type": "text", "text": prefix}] if prefix else []
     for block in blocks:
-        if isinstance(block, Text):
+        if isinstance(block, TEXTUAL):
             parts.append({"type": "text", "text": block.text})
         elif isinstance(block, Image):
             parts.append(ImageSource(block.source.url, block.field))

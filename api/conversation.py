@@ -1,13 +1,15 @@
 """The messages of a chat, with their images and tools, as a request gives them."""
 
 import itertools
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator
 
 from ..config.limits import MAX_MESSAGES, MAX_TOOLS
-from .bodies import Part, Setting
+from .bodies import Json, Part, Setting
 from .errors import RequestError
 from .parsing import parse_json
 
@@ -48,11 +50,16 @@ def _mixed(content: Any) -> list[str | ImageSource]:
 
 
 def _arguments(arguments: Any) -> Any:
-    """Templates expect an object where the API has a string of JSON."""
+    """Templates expect an object where the API has a string of JSON. Whatever else a model wrote stays text."""
+    if not isinstance(arguments, str):
+        return arguments if isinstance(arguments, dict) else json.dumps(arguments, ensure_ascii=False)
     try:
-        return parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        value = parse_json(arguments.strip() or "null")
     except RequestError:
         return arguments
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else arguments
 
 
 class Function(Part):
@@ -73,6 +80,7 @@ class Message(Part):
     parts: Annotated[list[str | ImageSource], PlainValidator(_mixed)] = Field(
         default_factory=list, validation_alias=AliasChoices("content"), exclude=True
     )
+    refusal: str | None = Field(None, exclude=True)
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: Annotated[
@@ -81,10 +89,16 @@ class Message(Part):
     tool_call_id: str | None = None
     function_call: None = None  # The older form of tool_calls would not reach the prompt.
 
-    def text(self, placeholder: str) -> str:
-        """Its content, with this in the place of each image."""
-        runs = itertools.groupby(self.parts or [self.content], lambda part: isinstance(part, str))
-        return "".join("\n".join(map(str, run)) if is_text else placeholder * len(list(run)) for is_text, run in runs)
+    def text(self, placeholder: str, escape: Callable[[str], str]) -> str:
+        """All that it says, with `placeholder` in the place of each image."""
+        parts = self.parts if self.parts and placeholder else [self.content] * bool(self.content)
+        if self.refusal:
+            parts = [*parts, self.refusal]
+        text = ""
+        for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
+            run = list(group)
+            text += escape("\n".join(map(str, run))) if is_text else placeholder * len(run)
+        return text
 
 
 class Definition(Setting):
@@ -92,6 +106,7 @@ class Definition(Setting):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool = False  # Every tool is shown in full.
 
 
 class Tool(Setting):
@@ -99,6 +114,13 @@ class Tool(Setting):
 
     type: Literal["function"] = "function"
     function: Definition
+    defer_loading: bool = False
+
+    def for_the_model(self) -> Json:
+        """Without the options that are meant for the server."""
+        function = self.function.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
+        function.get("parameters", {}).pop("x-guidance", None)
+        return {"type": self.type, "function": function}
 
 
 class Conversation(BaseModel):

@@ -1,66 +1,77 @@
 """Tokens to text as they arrive. Text is released only once nothing later can change it."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+
+from tokenizers.decoders import DecodeStream
 
 from .vocabulary import Vocabulary
 
+MOST_HELD = 48  # tokens that give no whole character. The library decodes them all again at each step.
 
-class Detokenizer:
-    """Holds back the bytes of an unfinished character."""
 
-    def __init__(
-        self, vocabulary: Vocabulary, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
-    ) -> None:
-        self._kept = kept
+class ByteStream:
+    """For a byte-level vocabulary, whose text is its tokens' bytes.
+
+    The library's stream would hold back all of a run of tokens that each end inside a character.
+    """
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
         self._bytes = vocabulary.token_bytes
-        self._skipped = vocabulary.special_tokens if skip_special_tokens else frozenset()
-        self._drop_space = begins_text and vocabulary.pads_first_word
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
-        text = "" if token in self._skipped and token not in self._kept else self._utf8.decode(self._bytes[token])
-        if text and self._drop_space:
-            self._drop_space = False
-            return text.removeprefix(" ")
-        return text
+        return self._utf8.decode(self._bytes[token])
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
 
 
-class StopScanner:
-    """Holds back text that may turn out to begin a stop string."""
+class LibraryStream:
+    """For any other vocabulary, by the decoder in its `tokenizer.json`."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self.matched: str | None = None
-        self._stops, self._keep_stop = stops, keep_stop
-        self._held = ""
+    def __init__(self, vocabulary: Vocabulary, begins_text: bool) -> None:
+        self._vocabulary = vocabulary
+        self._restart(begins_text)
 
-    @property
-    def stopped(self) -> bool:
-        return self.matched is not None
-
-    def push(self, new: str, may_stop: bool = True) -> str:
-        if not self._stops:
-            return new
-        text = self._held + new
-        found = [(text.find(stop, max(len(self._held) - len(stop) + 1, 0)), len(stop)) for stop in self._stops]
-        if may_stop and (matches := [match for match in found if match[0] >= 0]):
-            start, length = min(matches)
-            self.matched, self._held = text[start : start + length], ""
-            return text[: start + length * self._keep_stop]
-        cut = min(_first_possible_start(text, stop) for stop in self._stops)
-        self._held = text[cut:]
-        return text[:cut]
+    def push(self, token: int) -> str:
+        self._held.append(token)
+        try:
+            text = self._stream.step(self._vocabulary.backend, token)
+        except Exception:  # It has no class: a stray byte has spoilt a character that was already released.
+            return self.flush()
+        if text is None:
+            return self.flush() if len(self._held) >= MOST_HELD else ""
+        self._held, self._before = [], self._vocabulary.any_word
+        return text
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        decode = self._vocabulary.decode
+        text = decode(self._before + self._held).removeprefix(decode(self._before))
+        self._restart(begins_text=False)
+        return text
+
+    def _restart(self, begins_text: bool) -> None:
+        # Decoders treat the start of a text apart: SentencePiece's drops the space before the first word.
+        self._before = [] if begins_text else self._vocabulary.any_word
+        self._stream = DecodeStream(ids=self._before, skip_special_tokens=False)
+        self._held: list[int] = []
 
 
-def _first_possible_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. Special tokens that are `kept` are never skipped."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, skip_special_tokens: bool, begins_text: bool, kept: Collection[int] = ()
+    ) -> None:
+        self._kept = kept
+        self._skipped = vocabulary.special_tokens if skip_special_tokens else frozenset()
+        self._stream = ByteStream(vocabulary) if vocabulary.is_byte_level else LibraryStream(vocabulary, begins_text)
+
+    def push(self, token: int) -> str:
+        if token in self._skipped and token not in self._kept:
+            return ""
+        return self._stream.push(token)
+
+    def flush(self) -> str:
+        return self._stream.flush()

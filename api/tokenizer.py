@@ -1,8 +1,6 @@
 """Conversations to text, by the model's chat template."""
 
-import functools
 import inspect
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -11,10 +9,13 @@ import jinja2
 
 from ..config.errors import SetupError
 from ..config.files import read_json
+from .bodies import Json
 from .conversation import Conversation
 from .errors import RequestError
+from .markers import Markers, is_marker, unescape
+from .template_traits import find_traits
 from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
-from .tools.history import adapt
+from .tools.history import History, adapt_tool
 from .vocabulary import Vocabulary
 
 TEMPLATE_ERRORS = jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError
@@ -60,28 +61,19 @@ class Tokenizer(Vocabulary):
         self.calls = find_calls(self._template, self.added_tokens, tool_format)
         self.thinking = CHANNELS if self.calls is HARMONY else find_thinking(self._template, self.added_tokens)
 
-    @functools.cached_property
-    def shows_tools(self) -> bool:
-        tool = {"function": {"name": "a", "description": "b", "parameters": {"type": "object", "properties": {}}}}
-        without, given = ({"messages": [{"role": "user", "content": "c"}], "tools": tools} for tools in ([], [tool]))
-        try:
-            return self.render(Conversation.model_validate(without)) != self.render(Conversation.model_validate(given))
-        except RequestError:
-            return "tools" in self._template
+        written = [self._template, *self._full.all_special_tokens, "<image>"]
+        written += [marker for part in (self.calls, self.thinking) if part for marker in part.markers]
+        added, all_written = self.backend.get_added_tokens_decoder().values(), "\n".join(written)
+        markers = [token.content for token in added if is_marker(token, all_written)]
+        self._markers = Markers(self.backend, markers, self._template)
 
-    @functools.cached_property
-    def _needs_parts(self) -> bool:
-        """Such a template drops a content that is a string, without a word."""
-        return PROBE not in self._shown(PROBE) and PROBE in self._shown(_as_parts(PROBE, ""))
-
-    def _shown(self, content: Any) -> str:
-        try:
-            return self._full.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
-        except TEMPLATE_ERRORS:
-            return ""
+        # Such a template drops a content that is a string, without a word.
+        self._needs_parts = PROBE not in self._shown(PROBE) and PROBE in self._shown(_as_parts(PROBE, ""))
+        self._traits = find_traits(self._try, self._template)
+        self.shows_tools = self._traits.shows_tools
 
     def render(self, conversation: Conversation, placeholder: str = "") -> str:
-        """A conversation as the model expects it. The template writes all special tokens, BOS included.
+        """A conversation as the model expects it, for `encode_rendered`. The template writes BOS too.
 
         Images are left out, unless there is a `placeholder` for them.
         """
@@ -89,48 +81,64 @@ class Tokenizer(Vocabulary):
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.", "messages"
             )
+        options, continues = self._options(conversation), conversation.continue_final_message
+        history = History(self._messages(conversation, placeholder), self._traits, self._template, self.calls)
+        tools = self._markers.escape([tool.for_the_model() for tool in conversation.tools])
+        opens_reply = conversation.add_generation_prompt
+        try:
+            prompt = self._full.apply_chat_template(
+                self._with_parts(history.messages, placeholder),
+                tools=[adapt_tool(tool, self._traits, self.calls) for tool in tools] or None,
+                add_generation_prompt=not continues if opens_reply is None else opens_reply,
+                continue_final_message=continues,
+                tokenize=False,
+                **options,
+            )
+        except TEMPLATE_ERRORS as error:
+            raise RequestError(f"The chat template refused these: {unescape(str(error))}", "messages") from None
+        return history.fill_in(prompt)
+
+    def encode_rendered(self, prompt: str, add_special_tokens: bool = False) -> list[int]:
+        """Only the markers that the template wrote become control tokens."""
+        tokens = self._markers.encode(prompt, add_special_tokens)
+        return self._begun_once(tokens) if add_special_tokens else tokens
+
+    def _options(self, conversation: Conversation) -> Json:
         reserved = {"messages", "self", *inspect.signature(self._full.apply_chat_template).parameters}
         if clash := reserved.intersection(conversation.chat_template_kwargs):
             raise RequestError(f"{min(clash)} cannot be set here.", "chat_template_kwargs")
-        options = dict(conversation.chat_template_kwargs)
-        if conversation.reasoning_effort:
-            if "reasoning_effort" not in self._template:
-                raise RequestError("This model's chat template has no such setting. Leave it out.", "reasoning_effort")
-            options["reasoning_effort"] = conversation.reasoning_effort
-        messages = self._messages(conversation, placeholder)
-        tools = [tool.model_dump(exclude_none=True) for tool in conversation.tools]
-        for tool in tools if self.calls is HARMONY else ():
-            tool["function"].setdefault("description", "")  # Its template fails without one.
-        opens_reply = conversation.add_generation_prompt
-        apply = functools.partial(
-            self._full.apply_chat_template,
-            messages,
-            tools=tools or None,
-            add_generation_prompt=not conversation.continue_final_message if opens_reply is None else opens_reply,
-            continue_final_message=conversation.continue_final_message,
-            tokenize=False,
-            **options,
-        )
-        try:
-            try:
-                return apply()
-            except TypeError:  # Some templates, such as DeepSeek's, take arguments only as text.
-                for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
-                    if not isinstance(function["arguments"], str):
-                        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-                return apply()
-        except TEMPLATE_ERRORS as error:
-            raise RequestError(f"The chat template refused these: {error}", "messages") from None
+        options = {name: self._markers.escape(value) for name, value in conversation.chat_template_kwargs.items()}
+        if not (effort := conversation.reasoning_effort):
+            return options
+        # Templates differ in what they call the switch, and ignore the names that they do not know.
+        switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
+        return switches | options | {"reasoning_effort": effort}
 
-    def encode_rendered(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self.encode(text, add_special_tokens)
+    def _messages(self, conversation: Conversation, placeholder: str) -> list[Json]:
+        messages = []
+        for message in conversation.messages:
+            fields = self._markers.escape(message.model_dump(exclude={"role", "content"}, exclude_none=True))
+            content = message.text(placeholder, self._markers.escape)
+            if message.role == "assistant" and message.reasoning_content is None:
+                is_begun = conversation.continue_final_message and message is conversation.messages[-1]
+                content = self._with_own_reasoning(content, is_begun)
+            messages.append({"role": message.role, "content": content, **fields})
+        return messages
 
-    def _messages(self, conversation: Conversation, placeholder: str) -> list[dict[str, Any]]:
-        messages = [
-            message.model_dump(exclude_none=True) | ({"content": message.text(placeholder)} if placeholder else {})
-            for message in conversation.messages
-        ]
-        messages = adapt(messages, self._template, self.calls)
+    def _with_own_reasoning(self, content: str, is_begun: bool) -> str:
+        """An answer may come back raw, with its reasoning at the start. Templates find that by its two markers."""
+        if not self.thinking or self.thinking is CHANNELS:
+            return content
+        opening, closing = self.thinking.opening, self.thinking.closing
+        escaped_opening, escaped_closing = self._markers.escape([opening, closing])
+        has_opening = content.lstrip().startswith(escaped_opening)
+        if has_opening and (is_begun or escaped_closing in content):
+            content = content.replace(escaped_opening, opening, 1)
+        if has_opening or self._traits.generation_prompt.rstrip().endswith(opening):
+            content = content.replace(escaped_closing, closing, 1)
+        return content
+
+    def _with_parts(self, messages: list[Json], placeholder: str = "") -> list[Json]:
         # A template that knows nothing of images gets their placeholders as text.
         knows_images = placeholder and placeholder in self._shown(_as_parts(placeholder + PROBE, placeholder))
         mark = placeholder if knows_images else ""
@@ -138,3 +146,16 @@ class Tokenizer(Vocabulary):
             if self._needs_parts or (mark and mark in message["content"]):
                 message["content"] = _as_parts(message["content"], mark)
         return messages
+
+    def _shown(self, content: Any) -> str:
+        try:
+            return self._full.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+        except TEMPLATE_ERRORS:
+            return ""
+
+    def _try(self, messages: list[Json], tools: list[Json] | None) -> str:
+        try:
+            messages = self._with_parts(messages)
+            return self._full.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+        except TEMPLATE_ERRORS:
+            return ""

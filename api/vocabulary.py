@@ -6,7 +6,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from ..config.errors import SetupError
+from ..config.files import read_json
 from .errors import RequestError
 
 SPACE_MARK = "▁"
@@ -37,8 +40,9 @@ def _piece_reader(decoder: str) -> Callable[[str], bytes]:
     return byte_level if '"ByteLevel"' in decoder else sentence_piece
 
 
-def _load(folder: Path) -> Any:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would warn that torch is missing.
+def _load_with_transformers(folder: Path) -> Any:
+    # It would warn that torch is missing, and about tokenizer classes that are not used here.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     try:
@@ -50,27 +54,43 @@ def _load(folder: Path) -> Any:
         return PreTrainedTokenizerFast.from_pretrained(folder)
 
 
+def _load_backend(folder: Path, rebuilt: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """transformers rebuilds a tokenizer from the class that its config names, which may be another kind altogether."""
+    if not (folder / "tokenizer.json").exists():
+        return rebuilt
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # Some checkpoints list their last tokens only in tokenizer_config.json.
+    config = folder / "tokenizer_config.json"
+    listed = (read_json(config).get("added_tokens_decoder") or {}) if config.exists() else {}
+    known = backend.get_added_tokens_decoder()
+    for token_id, token in sorted(rebuilt.get_added_tokens_decoder().items()):
+        if str(token_id) in listed and token_id not in known and backend.id_to_token(token_id) in (None, token.content):
+            backend.add_tokens([token])
+    return backend
+
+
 class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
         """`size` is the model's, which is often padded past its tokenizer's. Those ids have no text."""
         try:
-            self._full = _load(folder)
-            self._backend = self._full.backend_tokenizer
+            self._full = _load_with_transformers(folder)  # for the chat template, and the names of special tokens
+            self.backend = _load_backend(folder, self._full.backend_tokenizer)
         except Exception as error:
             raise SetupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self.backend.no_truncation()
+        self.backend.no_padding()
         self.size = size
-        self.end_token: int | None = self._full.eos_token_id
+        self.end_token: int | None = self.backend.token_to_id(self.named("eos_token", ""))
+        self._begin_token = self.backend.token_to_id(self.named("bos_token", ""))
 
-        decoder = self._backend.decoder.__getstate__().decode() if self._backend.decoder else ""
-        read, added = _piece_reader(decoder), self._backend.get_added_tokens_decoder()
-        self.token_bytes = [read(self._backend.id_to_token(token) or "") for token in range(size)]
+        decoder = self.backend.decoder.__getstate__().decode() if self.backend.decoder else ""
+        read, added = _piece_reader(decoder), self.backend.get_added_tokens_decoder()
+        self.token_bytes = [read(self.backend.id_to_token(token) or "") for token in range(size)]
         self.added_tokens = {entry.content: token for token, entry in added.items() if token < size}
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         self.longest_token = max(map(len, self.token_bytes))
-        # SentencePiece marks the first word with a space that is no part of the text.
-        self.pads_first_word = bool(decoder) and self._backend.decoder.decode([SPACE_MARK + "a"]) == "a"
+        self.is_byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
+        self.any_word = self.backend.encode("a", add_special_tokens=False).ids
 
     def check(self, tokens: Collection[int], field: str) -> None:
         """For every id that a request gives, since JAX clamps one that is out of range without a word."""
@@ -84,17 +104,19 @@ class Vocabulary:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the GIL.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens = encoding.ids
-        twice = add_special_tokens and tokens[:2] == [self._full.bos_token_id] * 2
-        return tokens[1:] if twice else tokens
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return self._begun_once(encoding.ids) if add_special_tokens else encoding.ids
 
     def spell(self, token: int) -> str | None:
         """Its entry in the vocabulary."""
-        return self._backend.id_to_token(token)
+        return self.backend.id_to_token(token)
 
     def as_json(self) -> str:
-        return self._backend.to_str()
+        return self.backend.to_str()
 
     def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False)
+        return self.backend.decode(tokens, skip_special_tokens=False)
+
+    def _begun_once(self, tokens: list[int]) -> list[int]:
+        """A text may already begin with the BOS that the tokenizer adds."""
+        return tokens[1:] if tokens[:2] == [self._begin_token] * 2 else tokens

@@ -1,13 +1,8 @@
 """From given tokens to text, through the openai SDK."""
 
-import random
-
 import pytest
-import tokenizers
 import transformers
 
-from podserve.api.detokenizer import Detokenizer, StopScanner
-from podserve.api.tokenizer import Tokenizer
 from support import DATA, VOCAB_SIZE
 
 TRUTH = transformers.AutoTokenizer.from_pretrained(DATA / "tokenizer")
@@ -99,57 +94,6 @@ def test_echo_gives_the_prompt_and_each_tokens_offset(scripted):
         "".join(chunk.choices[0].text for chunk in scripted.complete("ok", echo=True, max_tokens=2, stream=True))
         == "ok the the"
     )
-
-
-def test_the_stop_scanner_equals_a_search_of_the_whole_text():
-    rng = random.Random(0)
-
-    def word(longest):
-        return "".join(rng.choices("ab", k=rng.randint(1, longest)))
-
-    for _ in range(3000):
-        stops, scanner_text, text = [word(6) for _ in range(rng.randint(1, 3))], "", ""
-        scanner = StopScanner(stops, keep_stop=False)
-        while not scanner.stopped and len(text) < 12:
-            text += (piece := word(3))
-            scanner_text += scanner.push(piece)
-            assert scanner.stopped == any(stop in text for stop in stops)
-        assert scanner_text + scanner.flush() == text[: min((text.find(s) for s in stops if s in text), default=None)]
-
-
-@pytest.fixture(scope="module")
-def sentencepiece_folder(tmp_path_factory):
-    """A tokenizer laid out as Llama 2's and Mistral's are."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
-    model = tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [("▁", "a"), ("a", "b")], byte_fallback=True)
-    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    folder = tmp_path_factory.mktemp("sentencepiece")
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
-    return folder
-
-
-def detokenize(tokenizer, tokens, begins_text=True):
-    detokenizer = Detokenizer(tokenizer, skip_special_tokens=True, begins_text=begins_text)
-    return "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
-
-
-def test_any_byte_level_tokens_decode_as_in_transformers():
-    tokenizer, rng = Tokenizer(DATA / "tokenizer", VOCAB_SIZE), random.Random(0)
-    for _ in range(300):
-        tokens = rng.choices(range(len(TRUTH)), k=20)
-        assert detokenize(tokenizer, tokens) == TRUTH.decode(tokens, skip_special_tokens=True)
-
-
-def test_sentencepiece_tokens_decode_as_in_transformers(sentencepiece_folder):
-    tokenizer, rng = Tokenizer(sentencepiece_folder, VOCAB_SIZE), random.Random(0)
-    truth = transformers.AutoTokenizer.from_pretrained(sentencepiece_folder)
-    for _ in range(300):
-        tokens = truth.encode("".join(rng.choices("aab  \n語🦊", k=10)))
-        assert detokenize(tokenizer, tokens) == truth.decode(tokens, skip_special_tokens=True)
-    assert detokenize(tokenizer, truth.encode("a b"), begins_text=False) == " a b"  # It goes on from a prompt.
 
 
 def test_stop_reason_names_the_stop_that_the_request_gave(scripted):

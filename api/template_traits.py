@@ -65,8 +65,12 @@ def find_traits(render: Render, template: str) -> Traits:
     probe = _Prober(render)
     as_object = "Argued" in probe.prompt("u", _calling({"key": "Argued"}), "t", tools=True)
     as_text = "Argued" in probe.prompt("u", _calling('{"key": "Argued"}'), "t", tools=True)
-    shows_calls = as_object or as_text
     first, second = ({"key": word} if as_object else f'{{"key": "{word}"}}' for word in ("First", "Second"))
+    rounds = _calling(first, content="Beside"), "t", _calling(second, content="Again"), "t"
+    beside = probe.prompt("u", *rounds, "a", "u", tools=True)
+    # DeepSeek-V3's template writes only the first round of calls rightly.
+    garbles_calls = "Beside" in beside and "Again" not in beside
+    shows_calls = (as_object or as_text) and not garbles_calls
     call = _calling(first) if shows_calls else "a"
     after_result = probe.prompt("u", call, "t", tools=True)
     sequences = {
@@ -76,7 +80,6 @@ def find_traits(render: Render, template: str) -> Traits:
         ("tool", "user"): ["u", call, "t", "u"],
     }
     with_tools = probe.prompt("u", tools=True)
-    beside = probe.prompt("u", _calling(first, content="Beside"), "t", "a", "u", tools=True)
     return Traits(
         generation_prompt=probe.prompt("u"),
         knows_developer="developer" in template and probe.shows(*"du"),

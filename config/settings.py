@@ -123,7 +123,10 @@ class Settings(BaseModel):
     max_num_batched_tokens: Count | None = Field(
         None, description="The most tokens in a rank's step. Default: 256 on CPU, else 2048."
     )
-    max_queued_requests: Count = Field(1024, description="While this many sequences wait to run, new requests get 429.")
+    max_queued_requests: Count = Field(
+        1024,
+        description="While this many sequences wait to run, a new request gets 429 unless it fits an equal share.",
+    )
     block_size: Count | None = Field(
         None, description="Tokens in a cache block. Default: 16 on CPU, 64 on GPU, and 128 or more on TPU."
     )
@@ -173,7 +176,10 @@ class Settings(BaseModel):
         None, description="Stages of a prefill engine. Default: --pipeline-parallel-size."
     )
     drain_seconds: float = Field(
-        30, ge=0, le=86400, description="How long open requests may go on in an engine or a server that is to stop."
+        30,
+        ge=0,
+        le=86400,
+        description="How long open requests go on after SIGTERM, or stay in a replaced engine if they could move.",
     )
     recovery_seconds: float = Field(
         600, gt=0, le=86400, description="How long a request waits for an engine after a fault, before it fails."

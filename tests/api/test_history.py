@@ -26,6 +26,8 @@ HABITS = {
     "calls-or-text": f"{EACH}{{% if m.tool_calls %}}{CALLS}{{% else %}}{{{{ m.content }}}}{{% endif %}} {END}",
     "mistral-calls-or-text": f"{EACH}{{% if m.tool_calls %}}[TOOL_CALLS]{{{{ m.tool_calls | tojson }}}}"
     f"{{% else %}}{{{{ m.content }}}}{{% endif %}} {END}",
+    "text-beside-the-first-call-only": f"{EACH}{{{{ m.content if not m.tool_calls or messages[:loop.index0] "
+    f"| selectattr('tool_calls') | list == [] }}}} {CALLS}{END}",
     "arguments-as-items": f"{EACH}{{{{ m.content }}}} {{% for c in m.tool_calls %}}"
     f"{{{{ c.function.arguments.items() | list }}}}{END}{END}",
     "no-empty-answers": f"{EACH}{{{{ m.content or m.tool_calls and ' ' or m.role == 'user' and ' ' "

@@ -8,6 +8,7 @@ import transformers
 from podserve.cli.main import run
 from podserve.cli.options import Parser, add_settings, read_settings
 from podserve.cluster import LLM, SamplingParams
+from podserve.config.settings import parse_settings
 from support import as_flags, expected, read_lines
 
 
@@ -119,3 +120,58 @@ def test_a_key_loses_the_newline_of_its_file(monkeypatch):
 def test_a_broken_chat_template_stops_start_up(checkpoints):
     with pytest.raises(ValueError, match="--chat-template"):
         LLM(checkpoints["llama"], chat_template="{% for %}")
+
+
+def from_file(tmp_path, text, *words):
+    (tmp_path / "s.yaml").write_text(f"model: m\n{text}")
+    return settings_from("--config", tmp_path / "s.yaml", *words)
+
+
+@pytest.mark.parametrize("typed", ["3.10", "0123456", "1e3", "1_000", "12:30", "no", "2026-01-02", "0x1F"])
+def test_text_in_a_settings_file_stays_as_typed(tmp_path, typed):
+    lines = [f"{key}: {typed}" for key in ("served-model-name", "revision", "api-key")]
+    lines += [f"lora-modules: {{{typed}: a}}", f"speculative-config: {{model: b, revision: {typed} }}"]
+    settings = from_file(tmp_path, "\n".join([*lines, "seed: 010", "host-cache-gb: 1e1", "language-model-only: yes"]))
+    texts = settings.model_name, settings.revision, *settings.keys, *settings.adapters
+    assert {*texts, settings.speculative_config.revision} == {typed}
+    assert (settings.seed, settings.host_cache_gb, settings.language_model_only) == (10, 10, True)
+
+
+def test_a_number_that_another_parser_made_of_a_text_is_refused():
+    with pytest.raises(ValueError, match="--served-model-name: This is text, so put it in quotes"):
+        parse_settings({"model": "m", "served-model-name": 3.10})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "port: 1\nport: 2",
+        "max-model-len: 1\nmax_model_len: 2",
+        "enable-prefix-caching: true\nno-enable-prefix-caching: true",
+        "lora-modules: {a: b, a: c}",
+        "quantization: [{weight_qtype: int8, weight_qtype: int4}]",
+        """speculative-config: '{"method": "ngram", "method": "ngram"}'""",
+    ],
+)
+def test_a_key_given_twice_is_refused(tmp_path, text):
+    with pytest.raises(ValueError, match=r"twice|second time"):
+        from_file(tmp_path, text)
+
+
+def test_a_switch_in_a_settings_file_may_begin_with_no(tmp_path):
+    assert not from_file(tmp_path, "no-enable-prefix-caching: true\nno-enforce-eager: true").enable_prefix_caching
+    assert from_file(tmp_path, "no-enable-prefix-caching: false").enable_prefix_caching
+    assert from_file(tmp_path, "no-enable-prefix-caching: true", "--enable-prefix-caching").enable_prefix_caching
+
+
+def test_every_api_key_counts(tmp_path):
+    assert settings_from("--api-key", "a", "--api-key", "b", "m").keys == ["a", "b"]
+    assert from_file(tmp_path, "api-key: [a, b]").keys == ["a", "b"]
+
+
+def test_origins_are_kept_as_a_browser_sends_them():
+    given = "https://Chat.example.com:443/", '["http://localhost:3000"]'
+    origins = settings_from("m", "--allowed-origins", *given).allowed_origins
+    assert origins == ("https://chat.example.com", "http://localhost:3000")
+    with pytest.raises(ValueError, match="is no origin"):
+        settings_from("m", "--allowed-origins", "chat.example.com")

@@ -1,6 +1,5 @@
 """Anthropic's Messages API, served as a chat completion."""
 
-import asyncio
 import contextlib
 import json
 import uuid
@@ -11,6 +10,7 @@ import pydantic_core
 
 from .anthropic_requests import CountRequest, MessagesRequest
 from .bodies import Json
+from .budget import Account
 from .delivery import Delivery, data_event
 from .errors import RequestError
 from .frontend import Frontend
@@ -21,6 +21,7 @@ from .tokenizing import encode
 
 ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -34,10 +35,10 @@ EMPTY_BLOCKS = {
 }
 
 
-async def count_tokens(frontend: Frontend, body: Any) -> Json:
-    request = await asyncio.to_thread(lambda: ChatRequest.parse(CountRequest.parse(body).chat()))
+async def count_tokens(frontend: Frontend, account: Account, body: Any) -> Json:
+    request = await account.run_unless_quick(lambda: ChatRequest.parse(CountRequest.parse(body).chat()))
     frontend.check_model(request.model)
-    return {"input_tokens": len(await encode(frontend, request))}
+    return {"input_tokens": len(await encode(frontend, account, request))}
 
 
 def _read_message(body: Any) -> tuple[MessagesRequest, Json]:
@@ -46,9 +47,9 @@ def _read_message(body: Any) -> tuple[MessagesRequest, Json]:
     return request, request.chat() | {"max_tokens": 1}
 
 
-async def open_message(frontend: Frontend, body: Any) -> "MessageDelivery":
-    request, chat = await asyncio.to_thread(_read_message, body)
-    reply = await open_chat(frontend, chat, request.thinking.budget_tokens)
+async def open_message(frontend: Frontend, account: Account, body: Any) -> "MessageDelivery":
+    request, chat = await account.run_unless_quick(_read_message, body)
+    reply = await open_chat(frontend, account, chat, request.thinking.budget_tokens)
     asked = reply.generation.choices[0].request
     room = frontend.room_after(asked.prompt)
     asked.max_tokens = min(request.max_tokens, room)

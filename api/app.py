@@ -1,18 +1,21 @@
 """The routes."""
 
-import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-import pydantic_core
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..config.settings import Settings
+from . import origins
 from .anthropic import MessageDelivery, count_tokens, open_message
 from .bodies import Json
-from .delivery import Delivery
+from .budget import Account, Budget
+from .delivery import Delivery, PiecewiseJson
 from .embeddings import open_embeddings
 from .errors import RequestError, from_exception
 from .frontend import Frontend
@@ -21,21 +24,42 @@ from .operations import add_operations
 from .requests import open_chat, open_completion
 from .tokenizing import detokenize, tokenize
 
+# While a thread works, the event loop waits this long for the GIL after each system call. Python's default is 5 ms.
+GIL_SWITCH_SECONDS = 0.0005
+
+
+class Accounts:
+    """Gives each request an account in the memory budget, and closes it however the request ends."""
+
+    def __init__(self, app: ASGIApp, budget: Budget) -> None:
+        self._app, self._budget = app, budget
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        with self._budget.account() as account:
+            scope["state"] = {**scope.get("state", {}), "account": account}
+            await self._app(scope, receive, send)
+
 
 def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
     fleet, started, keys = frontend.dispatcher.fleet, int(time.time()), settings.keys
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
     async def guard(request: Request) -> AsyncIterator[None]:
         if keys:
             check_key(request, keys)
+        else:
+            origins.check_origin(request, settings.allowed_origins)
         try:
             yield
         except Exception as error:  # Past here, the web server would log its text.
             raise from_exception(error) from None
 
-    async def answer(work: Callable[[Frontend, Any], Awaitable[Json]], http: Request) -> Response:
-        reply = await work(frontend, await read_json(http))
-        return Response(await asyncio.to_thread(pydantic_core.to_json, reply), media_type="application/json")
+    async def answer(work: Callable[[Frontend, Account, Any], Awaitable[Json]], http: Request) -> Response:
+        account = http.state.account
+        return PiecewiseJson(await work(frontend, account, await read_json(http)), account)
 
     def model_card(adapter: str) -> Json:
         card = {"id": adapter or frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
@@ -43,22 +67,31 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
         return card | {"max_model_len": fleet.capacity and fleet.capacity.max_model_len}
 
     app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(guard)])
+    app.add_middleware(Accounts, budget=frontend.budget)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After"],
+        )
 
     @guarded.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return Delivery(await open_completion(frontend, await read_json(http)))
+        return Delivery(await open_completion(frontend, http.state.account, await read_json(http)))
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return Delivery(await open_chat(frontend, await read_json(http)))
+        return Delivery(await open_chat(frontend, http.state.account, await read_json(http)))
 
     @guarded.post("/v1/embeddings")
     async def embeddings(http: Request) -> Response:
-        return await asyncio.to_thread(open_embeddings, frontend, await read_json(http))
+        return await open_embeddings(frontend, http.state.account, await read_json(http))
 
     @guarded.post("/v1/messages")
     async def messages(http: Request) -> Response:
-        return await open_message(frontend, await read_json(http))
+        return await open_message(frontend, http.state.account, await read_json(http))
 
     @guarded.post("/v1/messages/count_tokens")
     async def count(http: Request) -> Response:
@@ -85,7 +118,9 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
     @app.exception_handler(Exception)
     async def fail(http: Request, error: Exception) -> Response:
         path = http.scope["path"]
-        if isinstance(error, HTTPException):
+        if http.method == "OPTIONS" and "origin" in http.headers:  # a preflight that no middleware answered
+            error = origins.refusal(http.headers["origin"])
+        elif isinstance(error, HTTPException):
             error = RequestError(f"{error.detail}: {http.method} {path}", status=error.status_code)
         return (MessageDelivery if "/v1/messages" in path else Delivery).refusal(from_exception(error))
 

@@ -1,20 +1,23 @@
 """`/v1/embeddings`. The engine pools the hidden states, and the rest is done here."""
 
-import asyncio
 import base64
-import json
+import functools
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field
-from starlette.responses import Response
 
+from ..config.limits import MAX_PROMPT_TOKENS
 from .bodies import Body, Json
+from .budget import Account
 from .delivery import WholeDelivery
 from .errors import RequestError
-from .frontend import Frontend
+from .frontend import CHOICE_BYTES, REQUEST_TOKEN_BYTES, Frontend, encoding_bytes
 from .generation import Generation
+from .params import Priority
 from .schemas import listed_prompts
+
+NUMBER_BYTES = 20  # of a vector: as received, as kept, normalised, and in base64
 
 
 class EmbeddingRequest(Body):
@@ -26,6 +29,7 @@ class EmbeddingRequest(Body):
     dimensions: int | None = Field(None, ge=1)
     add_special_tokens: bool = True
     cache_salt: str = Field("", max_length=1024)
+    priority: Priority = 0
 
 
 def vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
@@ -37,8 +41,8 @@ def vectors(frontend: Frontend, generation: Generation, dimensions: int | None =
 
 
 class EmbeddingDelivery(WholeDelivery):
-    def __init__(self, frontend: Frontend, request: EmbeddingRequest, generation: Generation) -> None:
-        super().__init__(generation)
+    def __init__(self, frontend: Frontend, request: EmbeddingRequest, generation: Generation, account: Account) -> None:
+        super().__init__(generation, account)
         self._frontend, self._request = frontend, request
 
     def whole(self) -> Json:
@@ -48,21 +52,24 @@ class EmbeddingDelivery(WholeDelivery):
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": self._request.model or self._frontend.name, "data": data, "usage": usage}
 
-    async def _response(self) -> Response:
-        """It may hold millions of numbers, and `json.dumps` would keep the GIL throughout."""
-        text = await asyncio.to_thread(lambda: "".join(json.JSONEncoder().iterencode(self.whole())))
-        return Response(text, media_type="application/json")
+    def unsent_values(self) -> int:
+        return len(self._generation.choices) * (self._request.dimensions or self._frontend.spec.embed)
 
     def _written(self, vector: np.ndarray) -> Any:
         as_text = self._request.encoding_format == "base64"
-        return base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
+        return base64.b64encode(vector.tobytes()).decode() if as_text else map(float, vector)
 
 
-def open_embeddings(frontend: Frontend, body: Any) -> EmbeddingDelivery:
-    """Slow for long texts, and safe to call from any thread."""
-    request = EmbeddingRequest.parse(body)
+async def open_embeddings(frontend: Frontend, account: Account, body: Any) -> EmbeddingDelivery:
+    request = await account.run_unless_quick(EmbeddingRequest.parse, body)
     adapter = frontend.check_model(request.model)
     if (request.dimensions or 0) > frontend.spec.embed:
         raise RequestError(f"This model's embeddings have {frontend.spec.embed}.", "dimensions")
-    generation = frontend.prepare_embeddings(request.input, adapter, request.add_special_tokens, request.cache_salt)
-    return EmbeddingDelivery(frontend, request, generation)
+    encode = functools.partial(frontend.tokenizer.encode, add_special_tokens=request.add_special_tokens)
+    inputs = await account.run_unless_quick(frontend.embedding_inputs, request.input)
+    inputs = [await frontend.encode_long(account, given, "input", encode) for given in inputs]
+    tokens = min(sum(map(len, inputs)), MAX_PROMPT_TOKENS)  # or characters, which are about as many at most
+    await account.take(tokens * REQUEST_TOKEN_BYTES + len(inputs) * (CHOICE_BYTES + frontend.spec.embed * NUMBER_BYTES))
+    options = adapter, request.add_special_tokens, request.cache_salt, request.priority
+    generation = await account.run(encoding_bytes(inputs), frontend.prepare_embeddings, inputs, *options)
+    return EmbeddingDelivery(frontend, request, generation, account)

@@ -1,23 +1,52 @@
 """Turns prompts and settings into the engine's requests. HTTP and `LLM` both come through here."""
 
 import functools
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Collection, Iterable, Sequence, Sized
 
 from ..config.checkpoint import Checkpoint
 from ..config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS
+from ..config.pooling import Pooling
 from ..config.settings import Settings
 from ..protos.capacity import longest_sequence
 from ..protos.engine_pb2 import Request
+from .budget import Account, Budget
 from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher
 from .errors import RequestError
 from .generation import Choice, Generation
 from .grammars import Grammars
 from .images.prompts import Images
+from .long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
 from .params import SamplingParams
 from .sampling import SamplingDefaults
 from .schemas import Prompt
+from .stops import Stops
 from .tokenizer import Tokenizer
+
+LISTED_TOKEN_BYTES = 48  # in a Python list
+REQUEST_TOKEN_BYTES = 24  # in a choice's request, and in its copies on the way to an engine
+CHOICE_BYTES = 2**13
+LOGPROB_BYTES, ALTERNATIVE_BYTES = 320, 24
+
+
+def generation_bytes(prompts: Sequence[Sized], params: SamplingParams) -> int:
+    """What the choices hold before they have any output, and their prompts' log-probabilities."""
+    each_token = REQUEST_TOKEN_BYTES
+    if params.prompt_logprobs is not None:
+        each_token += LOGPROB_BYTES + ALTERNATIVE_BYTES * params.prompt_logprobs
+    each_choice = CHOICE_BYTES + 128 * len(params.logit_bias)
+    return params.n * (each_token * sum(map(len, prompts)) + each_choice * len(prompts))
+
+
+def too_many_tokens(n: int) -> RequestError:
+    return RequestError(f"Prompt tokens times n may be {MAX_PROMPT_TOKENS} at most.", "n" if n > 1 else "prompt")
+
+
+def encoding_bytes(prompts: Iterable[Prompt]) -> int:
+    """The peak while these are tokenized one after another, which stops soon after MAX_PROMPT_TOKENS."""
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    tokens = min(sum(map(len, texts)), MAX_PROMPT_TOKENS)
+    return max(map(tokenizing_bytes, texts), default=0) + LISTED_TOKEN_BYTES * tokens
 
 
 class Frontend:
@@ -28,6 +57,8 @@ class Frontend:
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_folder(), self.spec.vocab_size, settings.chat_template, settings.tool_call_parser
         )
+        capacity, refused = int(settings.api_memory_gb * 2**30), self.dispatcher.metrics.rejected
+        self.budget = Budget(capacity, settings.max_queued_requests, refused.inc)
         self.images = Images(checkpoint, self.tokenizer, self.dispatcher)
         self._defaults = SamplingDefaults(settings, checkpoint, self.tokenizer)
         self.grammars = Grammars(self.tokenizer.as_json(), self._defaults.end_tokens)
@@ -41,63 +72,91 @@ class Frontend:
             raise RequestError(f"This server has only {served}.", "model", 404, "model_not_found")
         return name
 
-    def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[list[int]]:
-        """Slow for long texts, and safe to call from any thread."""
-        if len(prompts) * n > MAX_CHOICES:
+    def check_choices(self, prompts: int, n: int) -> None:
+        if prompts * n > MAX_CHOICES:
             raise RequestError(
                 f"The number of prompts times n may be {MAX_CHOICES} at most.", "n" if n > 1 else "prompt"
             )
-        return [self._encode(prompt, "prompt", add_special_tokens) for prompt in prompts]
 
-    def encode_rendered(self, conversation: str) -> list[int]:
-        self._check_characters(conversation, "messages")
-        return self._encode(self.tokenizer.encode_rendered(conversation), "messages", add_special_tokens=False)
+    def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[Sequence[int]]:
+        """Slow for long texts, and safe to call from any thread."""
+        encoded, tokens = [], 0
+        for prompt in prompts:
+            encoded.append(self._encode(prompt, "prompt", add_special_tokens))
+            tokens += len(encoded[-1])
+            if tokens * n > MAX_PROMPT_TOKENS:
+                raise too_many_tokens(n)
+        return encoded
+
+    async def encode_long(self, account: Account, prompt: Prompt, field: str, encode: Encoder) -> Prompt:
+        """The ids of a text that is too long to tokenize in one piece. Any other prompt is left as it is."""
+        if not isinstance(prompt, str) or len(prompt) <= WINDOW:
+            return prompt
+        self._check_characters(prompt, field)
+        tokens = await encode_text(account, encode, prompt)
+        self._check_length(tokens, field)
+        return tokens
+
+    def encode_rendered(self, conversation: Prompt) -> Sequence[int]:
+        if isinstance(conversation, str):
+            self._check_characters(conversation, "messages")
+            conversation = self.tokenizer.encode_rendered(conversation)
+        return self._encode(conversation, "messages", add_special_tokens=False)
 
     def prepare(
         self,
-        prompts: list[list[int]],
+        prompts: Sequence[Sequence[int]],
         params: SamplingParams,
         chat: bool = False,
         limit_field: str = "max_tokens",
         markers: Collection[str] = (),
         continues: bool = False,
         adapter: str = "",
+        priority: int = 0,
     ) -> Generation:
         """Check a request, and build its generation, not yet started. `markers` stay in the text even if special."""
         if self.pooling:
             raise RequestError("This server makes embeddings only. Use /v1/embeddings, or --runner generate.", "model")
         kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
         sampling, choices = self._defaults.complete(params), []
+        stops = Stops(params, self.tokenizer, markers)
         if params.max_tokens is None:  # Then only the prompt can be at fault.
             limit_field = "messages" if chat else "prompt"
         for prompt in prompts:
             max_tokens = max(self._max_tokens(len(prompt), params, limit_field), 1)
             for index in range(params.n):
                 request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
-                request.sampling.choice, request.adapter = index, adapter
+                request.sampling.choice, request.adapter, request.priority = index, adapter, priority
                 detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat and not continues, kept)
-                choices.append(Choice(request, params, detokenizer))
+                choices.append(Choice(request, params, detokenizer, stops))
             if params.seed is None:
                 sampling.seed = self._defaults.next_seed()
         structure = params.structured_outputs
         guides = functools.partial(self.grammars.guides, structure, len(choices)) if structure else None
         return Generation(self.dispatcher, choices, params.n, guides)
 
-    def prepare_embeddings(
-        self, inputs: Sequence[Prompt], adapter: str = "", add_special_tokens: bool = True, cache_salt: str = ""
-    ) -> Generation:
-        """Slow for long texts, and safe to call from any thread."""
-        if not (pooling := self.pooling):
-            raise RequestError("This server makes no embeddings. Serve the model with --runner pooling.", "model")
+    def embedding_inputs(self, inputs: Sequence[Prompt]) -> list[Prompt]:
+        """Each text with the model's prefix."""
+        pooling = self._pooling()
         if len(inputs) > MAX_EMBEDDINGS:
             raise RequestError(f"There may be {MAX_EMBEDDINGS} at most.", "input")
-        params, choices, tokens = SamplingParams(max_tokens=0), [], 0
+        return [pooling.prefix + given if given and isinstance(given, str) else given for given in inputs]
+
+    def prepare_embeddings(
+        self,
+        inputs: Sequence[Prompt],
+        adapter: str = "",
+        add_special_tokens: bool = True,
+        cache_salt: str = "",
+        priority: int = 0,
+    ) -> Generation:
+        """From what `embedding_inputs` gave. Slow for long texts, and safe to call from any thread."""
+        pooling, params, choices, tokens = self._pooling(), SamplingParams(max_tokens=0), [], 0
         for given in inputs:
-            given = pooling.prefix + given if given and isinstance(given, str) else given
             prompt = self._encode(given, "input", add_special_tokens)
             if (tokens := tokens + len(prompt)) > MAX_PROMPT_TOKENS:
                 raise RequestError(f"There may be {MAX_PROMPT_TOKENS} tokens at most.", "input")
-            request = Request(prompt=prompt, max_tokens=1, cache_salt=cache_salt, adapter=adapter)
+            request = Request(prompt=prompt, max_tokens=1, cache_salt=cache_salt, adapter=adapter, priority=priority)
             request.pool_from, request.sampling.repetition_penalty = 0 if pooling.mean else len(prompt) - 1, 1
             choices.append(Choice(request, params, Detokenizer(self.tokenizer, True, False)))
         return Generation(self.dispatcher, choices, 1, None)
@@ -105,6 +164,11 @@ class Frontend:
     def room_after(self, prompt: Sized) -> int:
         """The most tokens that an answer to it may have. Like any request, it needs an engine."""
         return self._context()[0] - len(prompt)
+
+    def _pooling(self) -> Pooling:
+        if not self.pooling:
+            raise RequestError("This server makes no embeddings. Serve the model with --runner pooling.", "model")
+        return self.pooling
 
     def _context(self) -> tuple[int, str]:
         """The most tokens that a prompt and its answer may have, and what sets that limit."""
@@ -122,15 +186,18 @@ class Frontend:
         if len(text) > context * self.tokenizer.longest_token:
             raise RequestError(f"{limit}, but the prompt has more.", field, code="context_length_exceeded")
 
-    def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> list[int]:
+    def _check_length(self, tokens: Sized, field: str) -> None:
         context, limit = self._context()
+        if len(tokens) > context:
+            raise RequestError(f"{limit}, but the prompt has {len(tokens)}.", field, code="context_length_exceeded")
+
+    def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> Sequence[int]:
         if isinstance(prompt, str):
             self._check_characters(prompt, field)
         tokens = self.tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        self._check_length(tokens, field)
         if not prompt or not tokens:
             raise RequestError("The prompt is empty.", field)
-        if len(tokens) > context:
-            raise RequestError(f"{limit}, but the prompt has {len(tokens)}.", field, code="context_length_exceeded")
         self.tokenizer.check(tokens, field)
         return tokens
 

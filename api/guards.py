@@ -8,10 +8,13 @@ from typing import Any
 from starlette.requests import ClientDisconnect, Request
 
 from ..config.limits import MAX_BODY_BYTES
+from .budget import Account
 from .errors import RequestError
-from .parsing import parse_json
+from .parsing import parse_json, parsed_bytes
 
 QUICK_BYTES = 2**14  # Parsing this much takes no longer than handing it to a thread.
+PARSING_COPIES = 4  # of the body, while its values are counted and read
+BODY_SECONDS = 300  # A client that stops sending would hold its memory for ever.
 
 
 def check_key(request: Request, keys: Sequence[str]) -> None:
@@ -25,20 +28,36 @@ def check_key(request: Request, keys: Sequence[str]) -> None:
 
 
 async def read_json(request: Request) -> Any:
-    body = await read_body(request)
-    return parse_json(body) if len(body) < QUICK_BYTES else await asyncio.to_thread(parse_json, body)
+    """The request's account goes on holding the value."""
+    account: Account = request.state.account
+    body = await read_body(request, account)
+    if len(body) < QUICK_BYTES:
+        await account.take(parsed_bytes(body))
+        return parse_json(body)
+    copies = PARSING_COPIES * len(body)
+    await account.take(await account.run(0, parsed_bytes, body) + copies)
+    value = await account.run(0, parse_json, body)
+    account.give_back(copies + len(body))
+    return value
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request, account: Account) -> bytearray:
     body, declared = bytearray(), request.headers.get("content-length", "")
-    too_large = RequestError(f"The body may have {MAX_BODY_BYTES} bytes at most.", status=413)
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-        raise too_large
+    if declared.isdecimal():
+        _check_length(int(declared))
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                _check_length(len(body) + len(chunk))
+                account.take_now(len(chunk))
+                body += chunk
     except ClientDisconnect:
         raise RequestError("The body was cut short.") from None
+    except TimeoutError:
+        raise RequestError(f"The body did not arrive within {BODY_SECONDS} s.", status=408) from None
     return body
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_BODY_BYTES:
+        raise RequestError(f"The body may have {MAX_BODY_BYTES} bytes at most.", status=413)

@@ -16,6 +16,7 @@ from .grammars import StructuredOutputs
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # The lowest goes first.
 
 
 def _stop_list(stop: Any) -> Any:

@@ -21,6 +21,14 @@ def _count_values(text: bytes) -> None:
     raise RequestError(f"The JSON may hold {most}.", status=413)
 
 
+def parsed_bytes(text: bytes | bytearray) -> int:
+    """At most what its value and the models made of it take. Marks within strings are counted too."""
+    # One emoji makes every character of its string four bytes wide.
+    characters = len(text) * (2 if text.isascii() and b"\\u" not in text else 4)
+    parts = text.count(b'"') // 2 + text.count(b"[") + text.count(b"{")
+    return characters + 400 * min(parts, MAX_JSON_PARTS) + 48 * min(text.count(b","), MAX_JSON_VALUES)
+
+
 def parse_json(text: str | bytes | bytearray) -> Any:
     text = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     if len(text) > MAX_JSON_PARTS:

@@ -1,11 +1,17 @@
-"""A generation in OpenAI's shapes. A whole reply is one chunk that covers everything, so the two agree."""
+"""A generation in OpenAI's shapes. A whole reply is one chunk that covers everything, so the two agree.
 
+Long arrays are iterators over copies, so a thread can write them while the choices go on growing.
+"""
+
+import itertools
 import time
 import uuid
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..protos.worker_pb2 import Logprobs
 from .bodies import Json
+from .budget import Account
 from .detokenizer import Detokenizer
 from .generation import Choice, Generation
 from .schemas import ChatRequest, CompletionRequest
@@ -29,9 +35,13 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, request: R, generation: Generation, tokenizer: Tokenizer, model: str) -> None:
+    def __init__(self, request: R, generation: Generation, account: Account, tokenizer: Tokenizer, model: str) -> None:
         self.request: R = request
-        self.generation, self._tokenizer = generation, tokenizer
+        self.generation, self.account, self._tokenizer = generation, account, tokenizer
+        sampling = generation.choices[0].request.sampling
+        self._scores = sampling.logprobs + 1 if sampling.HasField("logprobs") else 0  # for each token
+        self._echoes = isinstance(request, CompletionRequest) and request.echo
+        self.is_detailed = bool(self._scores or self._echoes or request.return_token_ids)
         self._sent = [Sent() for _ in generation.choices]
         self._header = {
             "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
@@ -46,6 +56,16 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
     def chunks(self) -> list[Json]:
         """What has happened since the last call."""
         return self._as_chunks(self._news())
+
+    def unsent_values(self) -> int:
+        """About how many tokens and numbers `whole` or `chunks` would give."""
+        tokens = 0
+        for choice, sent in zip(self.generation.choices, self._sent, strict=True):
+            tokens += len(choice.tokens) - sent.tokens
+            shows_prompt = self._echoes or self.request.return_token_ids
+            if shows_prompt and not sent.begun and (choice.tokens or choice.finish_reason):
+                tokens += len(choice.request.prompt)
+        return tokens * (1 + 4 * self._scores)
 
     def _as_chunks(self, choices: list[Json]) -> list[Json]:
         options = self.request.stream_options
@@ -70,7 +90,7 @@ class Reply[R: (CompletionRequest, ChatRequest)]:
             if shows_tokens:
                 news[-1]["token_ids"] = choice.tokens[sent.tokens :]
                 if not sent.begun:
-                    news[-1]["prompt_token_ids"] = list(choice.request.prompt)
+                    news[-1]["prompt_token_ids"] = iter(choice.request.prompt)
             self._sent[index] = Sent(True, bool(choice.finish_reason), len(choice.tokens), len(choice.text))
         return news
 
@@ -102,25 +122,24 @@ class CompletionReply(Reply[CompletionRequest]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def _content(self, index: int, choice: Choice, sent: Sent) -> Json:
-        prompt = self.request.prompt[index // self.generation.n]
-        if not isinstance(prompt, str) and self.request.echo:
-            prompt = self.request.prompt[index // self.generation.n] = self._tokenizer.decode(prompt)
-        echoed = prompt if self.request.echo else ""
+        echoed = self.request.prompt[index // self.generation.n] if self.request.echo else ""
         text = ("" if sent.begun else echoed) + choice.text[sent.characters :]
         if self.request.logprobs is None:
             return {"text": text, "logprobs": None}
 
-        tokens, offsets = (choice.tokens[sent.tokens :], [len(echoed) + at for at in choice.offsets[sent.tokens :]])
-        scores: list[Logprobs | None] = [*choice.logprobs[sent.tokens :]]
-        if self.request.echo and not sent.begun:
-            prompt_tokens = list(choice.request.prompt)
-            tokens, offsets = prompt_tokens + tokens, self._offsets(prompt_tokens, echoed) + offsets
-            scores = [None, *choice.prompt_logprobs, *scores]
+        prompt = choice.request.prompt if self.request.echo and not sent.begun else ()
+        tokens, offsets = choice.tokens[sent.tokens :], choice.offsets[sent.tokens :]
+        own_scores = choice.logprobs[sent.tokens :]
+
+        def scores() -> Iterable[Logprobs | None]:
+            return itertools.chain([None], choice.prompt_logprobs, own_scores) if prompt else own_scores
+
+        scored = zip(itertools.chain(prompt, tokens), scores(), strict=True)
         logprobs = {
-            "tokens": [self._label(token) for token in tokens],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
-            "text_offset": offsets,
+            "tokens": map(self._label, itertools.chain(prompt, tokens)),
+            "token_logprobs": (score and score.logprob for score in scores()),
+            "top_logprobs": (score and self._top(token, score) for token, score in scored),
+            "text_offset": itertools.chain(self._offsets(prompt, echoed), (len(echoed) + at for at in offsets)),
         }
         return {"text": text, "logprobs": logprobs}
 
@@ -130,24 +149,29 @@ class CompletionReply(Reply[CompletionRequest]):
             top.setdefault(self._label(other), logprob)
         return top
 
-    def _offsets(self, tokens: list[int], text: str) -> list[int]:
+    def _offsets(self, tokens: Iterable[int], text: str) -> Iterator[int]:
         """Where each token begins in the prompt. One that the tokenizer added, such as BOS, has no width."""
-        pieces, offsets, at = (Detokenizer(self._tokenizer, skip_special_tokens=False, begins_text=False), [], 0)
+        pieces, at = Detokenizer(self._tokenizer, skip_special_tokens=False, begins_text=False), 0
         for token in tokens:
-            offsets.append(at)
+            yield at
             piece = pieces.push(token)
             at += next(len(form) for form in (piece, piece.removeprefix(" "), "") if text.startswith(form, at))
-        return offsets
 
 
 class ChatReply(Reply[ChatRequest]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(
-        self, request: ChatRequest, generation: Generation, tokenizer: Tokenizer, model: str, expected: Expected
+        self,
+        request: ChatRequest,
+        generation: Generation,
+        account: Account,
+        tokenizer: Tokenizer,
+        model: str,
+        expected: Expected,
     ) -> None:
-        super().__init__(request, generation, tokenizer, model)
-        self._expected, self._readers = expected, [Reader(expected) for _ in generation.choices]
+        super().__init__(request, generation, account, tokenizer, model)
+        self._expected, self._readers = expected, [choice.read_as(expected) for choice in generation.choices]
         self._announced = False
 
     def chunks(self) -> list[Json]:
@@ -170,11 +194,11 @@ class ChatReply(Reply[ChatRequest]):
         if self.request.logprobs:
             scored = zip(choice.tokens[sent.tokens :], choice.logprobs[sent.tokens :], strict=True)
             content["logprobs"] = {
-                "content": [
+                "content": (
                     self._entry(token, score.logprob)
                     | {"top_logprobs": list(map(self._entry, score.top_tokens, score.top_logprobs))}
                     for token, score in scored
-                ]
+                )
             }
         return content
 

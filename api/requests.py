@@ -1,11 +1,14 @@
 """From the body of a request to its reply, checked and ready to start."""
 
-import asyncio
+import functools
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 from ..config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
+from .budget import Account
 from .errors import RequestError
-from .frontend import Frontend
+from .frontend import Frontend, encoding_bytes, generation_bytes, too_many_tokens
 from .images.pictures import Picture
 from .params import SamplingParams
 from .replies import ChatReply, CompletionReply
@@ -14,54 +17,79 @@ from .thinking_budget import ThinkingBudget
 from .tools.plan import check_tools, constrain, expect
 from .tools.reader import Expected
 
+RENDERING_COPIES = 4  # of the parsed messages
+DECODING_TOKEN_BYTES = 200
 
-def _check_size(prompts: list[list[int]], params: SamplingParams) -> None:
-    """Copies of prompts and their log-probabilities are built on the event loop, so their size is bounded."""
+
+def _check_size(prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
     tokens = sum(map(len, prompts)) * params.n
     if tokens > MAX_PROMPT_TOKENS:
-        raise RequestError(
-            f"Prompt tokens times n may be {MAX_PROMPT_TOKENS} at most.", "n" if params.n > 1 else "prompt"
-        )
+        raise too_many_tokens(params.n)
     if params.prompt_logprobs is not None and tokens * (params.prompt_logprobs + 1) > MAX_ECHOED_LOGPROBS:
         raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
 
 
-def _read_completion(frontend: Frontend, body: Any) -> tuple[CompletionRequest, str, SamplingParams, list[list[int]]]:
-    """Slow for long texts."""
-    request = CompletionRequest.parse(body)
-    adapter, params = frontend.check_model(request.model), request.params()
-    return request, adapter, params, frontend.encode(request.prompt, request.n, request.add_special_tokens)
-
-
-async def open_completion(frontend: Frontend, body: Any) -> CompletionReply:
-    request, adapter, params, prompts = await asyncio.to_thread(_read_completion, frontend, body)
+async def open_completion(frontend: Frontend, account: Account, body: Any) -> CompletionReply:
+    request = await account.run_unless_quick(CompletionRequest.parse, body)
+    adapter, params, tokenizer = frontend.check_model(request.model), request.params(), frontend.tokenizer
+    frontend.check_choices(len(request.prompt), request.n)
+    encode = functools.partial(tokenizer.encode, add_special_tokens=request.add_special_tokens)
+    given = [await frontend.encode_long(account, prompt, "prompt", encode) for prompt in request.prompt]
+    prompts = await account.run(encoding_bytes(given), frontend.encode, given, request.n, request.add_special_tokens)
     _check_size(prompts, params)
-    generation = frontend.prepare(prompts, params, adapter=adapter)
-    return CompletionReply(request, generation, frontend.tokenizer, request.model or frontend.name)
+    await account.take(generation_bytes(prompts, params))
+    for index, prompt in enumerate(request.prompt):
+        if request.echo and not isinstance(prompt, str):
+            request.prompt[index] = await account.run(len(prompt) * DECODING_TOKEN_BYTES, tokenizer.decode, prompt)
+    prepare = functools.partial(
+        frontend.prepare,
+        prompts,
+        params,
+        limit_field="max_tokens" if request.max_completion_tokens is None else "max_completion_tokens",
+        adapter=adapter,
+        priority=request.priority,
+    )
+    generation = await account.run_unless_quick(prepare)
+    return CompletionReply(request, generation, account, tokenizer, request.model or frontend.name)
 
 
 def _plan_chat(
     frontend: Frontend, request: ChatRequest, pictures: list[Picture], structured: bool
-) -> tuple[list[int], Expected]:
+) -> tuple[str, Expected]:
     """Slow for long texts."""
     if not request.functions():
         request.tools = []  # A model that saw them would call them, whatever tool_choice says.
     check_tools(frontend.tokenizer, request, structured)
     prompt = frontend.images.render(request, pictures)
-    return frontend.encode_rendered(prompt), expect(frontend.tokenizer, request, prompt, structured)
+    return prompt, expect(frontend.tokenizer, request, prompt, structured)
 
 
-async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None = None) -> ChatReply:
-    request = await asyncio.to_thread(ChatRequest.parse, body)
+async def _encode_chat(
+    frontend: Frontend, account: Account, request: ChatRequest, structured: bool
+) -> tuple[Sequence[int], list[Picture], Expected]:
+    rendering = RENDERING_COPIES * account.held
+    pictures = await frontend.images.open(account, request)
+    text, expected = await account.run(rendering, _plan_chat, frontend, request, pictures, structured)
+    text_bytes = sys.getsizeof(text)
+    await account.take(text_bytes)
+    given = await frontend.encode_long(account, text, "messages", frontend.tokenizer.encode_rendered)
+    prompt = await account.run(encoding_bytes([given]), frontend.encode_rendered, given)
+    account.give_back(text_bytes)
+    return prompt, pictures, expected
+
+
+async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_budget: int | None = None) -> ChatReply:
+    request = await account.run_unless_quick(ChatRequest.parse, body)
     adapter, params = frontend.check_model(request.model), request.params()
     tokenizer, structure = frontend.tokenizer, params.structured_outputs
-    pictures = await frontend.images.open(request)
-    prompt, expected = await asyncio.to_thread(_plan_chat, frontend, request, pictures, bool(structure))
+    prompt, pictures, expected = await _encode_chat(frontend, account, request, bool(structure))
     if structure or expected.calls:
-        in_thread = frontend.grammars.aside if structure else asyncio.to_thread
+        in_thread = frontend.grammars.aside if structure else functools.partial(account.run, 0)
         params.structured_outputs = await in_thread(constrain, tokenizer, request, expected, structure)
     _check_size([prompt], params)
-    generation = frontend.prepare(
+    await account.take(generation_bytes([prompt], params))
+    prepare = functools.partial(
+        frontend.prepare,
         [prompt],
         params,
         chat=True,
@@ -69,9 +97,11 @@ async def open_chat(frontend: Frontend, body: Any, thinking_budget: int | None =
         markers=expected.markers,
         continues=request.continue_final_message,
         adapter=adapter,
+        priority=request.priority,
     )
-    await frontend.images.attach(generation, pictures)
+    generation = await account.run_unless_quick(prepare)
+    await frontend.images.attach(account, generation, pictures)
     if thinking_budget is not None and expected.thinking:
         for choice in generation.choices:
             choice.interject = ThinkingBudget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
-    return ChatReply(request, generation, tokenizer, request.model or frontend.name, expected)
+    return ChatReply(request, generation, account, tokenizer, request.model or frontend.name, expected)

@@ -1,6 +1,6 @@
 """The bodies of requests. A parameter that is not here is refused, so none is silently ignored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
@@ -10,9 +10,9 @@ from .bodies import Body, Part, Setting
 from .conversation import Conversation, Definition, Tool
 from .errors import RequestError
 from .grammars import StructuredOutputs
-from .params import Alternatives, SamplingParams, SharedParams, TokenCount
+from .params import Alternatives, Priority, SamplingParams, SharedParams, TokenCount
 
-Prompt = str | list[int]
+Prompt = str | Sequence[int]
 
 
 def listed_prompts(prompt: Any) -> list[Prompt]:
@@ -65,6 +65,7 @@ class GenerationRequest(Body, SharedParams):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
+    priority: Priority = 0
 
     def _params(self, **own: Any) -> SamplingParams:
         shared = {name: getattr(self, name) for name in SharedParams.model_fields}
@@ -78,6 +79,7 @@ class GenerationRequest(Body, SharedParams):
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[Any], BeforeValidator(listed_prompts)]
     max_tokens: TokenCount = 16
+    max_completion_tokens: TokenCount | None = None
     logprobs: Annotated[Alternatives | None, BeforeValidator(lambda count: None if count is False else count)] = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -88,7 +90,8 @@ class CompletionRequest(GenerationRequest):
         if self.best_of not in (None, self.n):
             raise RequestError("Only a value equal to n is supported.", "best_of")
         prompt_logprobs = self.logprobs if self.echo else None
-        return self._params(max_tokens=self.max_tokens, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return self._params(max_tokens=max_tokens, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
 
 
 class ChatRequest(GenerationRequest, Conversation):

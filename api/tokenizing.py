@@ -3,17 +3,23 @@
 These are slow for long texts, so they work in threads.
 """
 
-import asyncio
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic import Field, StrictInt
 
 from ..config.limits import MAX_PROMPT_TOKENS, MAX_TOKENIZED_CHARACTERS
 from .bodies import Body, Json
+from .budget import Account
 from .conversation import Conversation
 from .detokenizer import Detokenizer
 from .errors import RequestError
 from .frontend import Frontend
+from .json_pieces import ITEMS, LazyText
+from .long_texts import encode_text
+from .requests import RENDERING_COPIES
 
 
 class TokenizeRequest(Body):
@@ -35,43 +41,47 @@ class DetokenizeRequest(Body):
     tokens: list[StrictInt] = Field(max_length=MAX_PROMPT_TOKENS, fail_fast=True)
 
 
-async def encode(frontend: Frontend, source: str | Conversation, add_special_tokens: bool = False) -> list[int]:
+async def encode(
+    frontend: Frontend, account: Account, source: str | Conversation, add_special_tokens: bool = False
+) -> Sequence[int]:
     if isinstance(source, str):
         text, field, to_ids = source, "prompt", frontend.tokenizer.encode
     else:
-        pictures = await frontend.images.open(source)
-        text, field = await asyncio.to_thread(frontend.images.render, source, pictures), "messages"
+        rendering = RENDERING_COPIES * account.held
+        pictures = await frontend.images.open(account, source)
+        text, field = await account.run(rendering, frontend.images.render, source, pictures), "messages"
         to_ids = frontend.tokenizer.encode_rendered
+        await account.take(sys.getsizeof(text))
     if len(text) > MAX_TOKENIZED_CHARACTERS:
         raise RequestError(f"There may be {MAX_TOKENIZED_CHARACTERS} characters at most.", field)
-    return await asyncio.to_thread(to_ids, text, add_special_tokens)
+    return await encode_text(account, lambda piece: to_ids(piece, add_special_tokens), text)
 
 
-async def tokenize(frontend: Frontend, body: Any) -> Json:
+async def tokenize(frontend: Frontend, account: Account, body: Any) -> Json:
     chat = isinstance(body, dict) and body.get("messages") is not None
-    request = await asyncio.to_thread(lambda: TokenizeChat.parse(body) if chat else TokenizeText.parse(body))
+    request = await account.run_unless_quick(lambda: TokenizeChat.parse(body) if chat else TokenizeText.parse(body))
     frontend.check_model(request.model)
-    tokens = await encode(
-        frontend, request.prompt if isinstance(request, TokenizeText) else request, request.add_special_tokens
-    )
-    capacity, spell = frontend.dispatcher.fleet.capacity, frontend.tokenizer.spell
-    spelt = await asyncio.to_thread(lambda: [spell(it) for it in tokens]) if request.return_token_strs else None
+    source = request.prompt if isinstance(request, TokenizeText) else request
+    tokens = await encode(frontend, account, source, request.add_special_tokens)
+    capacity = frontend.dispatcher.fleet.capacity
     return {
         "count": len(tokens),
         "max_model_len": capacity and capacity.max_model_len,
-        "tokens": tokens,
-        "token_strs": spelt,
+        "tokens": iter(tokens),
+        "token_strs": map(frontend.tokenizer.spell, tokens) if request.return_token_strs else None,
     }
 
 
-async def detokenize(frontend: Frontend, body: Any) -> Json:
-    return await asyncio.to_thread(_detokenize, frontend, body)
-
-
-def _detokenize(frontend: Frontend, body: Any) -> Json:
-    request = DetokenizeRequest.parse(body)
+async def detokenize(frontend: Frontend, account: Account, body: Any) -> Json:
+    request = await account.run_unless_quick(DetokenizeRequest.parse, body)
     frontend.check_model(request.model)
-    frontend.tokenizer.check(request.tokens, "tokens")
-    # The tokenizer's own decoder would hold the GIL throughout.
+    await account.run_unless_quick(frontend.tokenizer.check, request.tokens, "tokens")
+    return {"prompt": LazyText(_text_pieces(frontend, request.tokens))}
+
+
+def _text_pieces(frontend: Frontend, tokens: list[int]) -> Iterator[str]:
+    """The tokenizer's own decoder would hold the GIL throughout."""
     pieces = Detokenizer(frontend.tokenizer, skip_special_tokens=False, begins_text=True)
-    return {"prompt": "".join([pieces.push(token) for token in request.tokens]) + pieces.flush()}
+    for batch in itertools.batched(tokens, ITEMS):
+        yield "".join([pieces.push(token) for token in batch])
+    yield pieces.flush()

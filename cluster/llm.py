@@ -1,18 +1,18 @@
 """Offline generation from Python."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from ..api.conversation import Conversation
 from ..api.embeddings import vectors
 from ..api.errors import from_validation
 from ..api.generation import Generation
 from ..api.images.pictures import Picture
-from ..api.params import SamplingParams
+from ..api.params import Priority, SamplingParams
 from ..api.schemas import Prompt, listed_prompts
 from ..config.settings import parse_settings
 from ..protos.worker_pb2 import Logprobs
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 AdapterChoice = str | Sequence[str | None] | None  # for all prompts, or for each
+PRIORITIES = TypeAdapter(list[Priority])
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,17 @@ def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     return listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
 
 
-def _scores(scores: list[Logprobs]) -> list[TokenLogprobs]:
+def _priorities(priority: int | Sequence[int] | None, count: int) -> list[int]:
+    given = list(priority) if isinstance(priority, Iterable) else [priority or 0] * count
+    if len(given) != count:
+        raise ValueError(f"There are {count} prompts but {len(given)} priorities.")
+    try:
+        return PRIORITIES.validate_python(given)
+    except ValidationError as error:
+        raise ValueError(f"priority: {from_validation(error).reason}") from None
+
+
+def _scores(scores: Iterable[Logprobs]) -> list[TokenLogprobs]:
     return [TokenLogprobs(s.logprob, dict(zip(s.top_tokens, s.top_logprobs, strict=True))) for s in scores]
 
 
@@ -89,10 +100,11 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         adapter: AdapterChoice = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt, which is a text or a list of token ids. Results are in the same order."""
         encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in _listed(prompts)]
-        return self._run(encoded, sampling_params, adapter, chat=False)
+        return self._run(encoded, sampling_params, adapter, priority, chat=False)
 
     def chat(
         self,
@@ -101,6 +113,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         *,
         adapter: AdapterChoice = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of several."""
         listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
@@ -110,15 +123,17 @@ class LLM:
         except ValidationError as error:
             raise from_validation(error) from None
         frontend = self._local.frontend
-        pictures = [self._local.call(frontend.images.open(item)).result() for item in conversations]
+        pictures = [self._local.within_budget(frontend.images.open, item) for item in conversations]
         prompts = list(map(frontend.encode_rendered, map(frontend.images.render, conversations, pictures)))
-        return self._run(prompts, sampling_params, adapter, chat=True, pictures=pictures)
+        return self._run(prompts, sampling_params, adapter, priority, chat=True, pictures=pictures)
 
     def embed(self, inputs: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> list[list[float]]:
         """The embedding of each text or list of token ids."""
         frontend = self._local.frontend
         adapter = frontend.check_model(adapter)
-        generations = [frontend.prepare_embeddings([given], adapter) for given in _listed(inputs)]
+        generations = [
+            frontend.prepare_embeddings(frontend.embedding_inputs([given]), adapter) for given in _listed(inputs)
+        ]
         self._finish(generations)
         return [vectors(frontend, generation)[0].tolist() for generation in generations]
 
@@ -134,9 +149,10 @@ class LLM:
 
     def _run(
         self,
-        prompts: list[list[int]],
+        prompts: Sequence[Sequence[int]],
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapter: AdapterChoice,
+        priority: int | Sequence[int] | None,
         chat: bool,
         pictures: Sequence[list[Picture]] = (),
     ) -> list[RequestOutput]:
@@ -146,18 +162,20 @@ class LLM:
         adapters = [adapter] * len(prompts) if adapter is None or isinstance(adapter, str) else adapter
         if len(adapters) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts but {len(adapters)} adapters.")
-        frontend = self._local.frontend
+        priorities, frontend = _priorities(priority, len(prompts)), self._local.frontend
         generations = [
-            frontend.prepare([prompt], own, chat, adapter=frontend.check_model(name))
-            for prompt, own, name in zip(prompts, each, adapters, strict=True)
+            frontend.prepare([prompt], own, chat, adapter=frontend.check_model(name), priority=own_priority)
+            for prompt, own, name, own_priority in zip(prompts, each, adapters, priorities, strict=True)
         ]
         for generation, own in zip(generations, pictures, strict=False):
-            self._local.call(frontend.images.attach(generation, own)).result()
+            self._local.within_budget(frontend.images.attach, generation, own)
         self._finish(generations)
         return list(map(_result, generations, each))
 
     def _finish(self, generations: list[Generation]) -> None:
-        futures = list(map(self._local.submit, generations))
+        # Only --max-queued-requests of them reach the engine at a time, so its own order is not enough.
+        by_priority = sorted(generations, key=lambda generation: generation.choices[0].request.priority)
+        futures = list(map(self._local.submit, by_priority))
         try:
             for future in futures:
                 future.result()

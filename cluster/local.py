@@ -3,13 +3,17 @@
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from ..api.bodies import Json, without_nulls
+from ..api.budget import MEMORY_FULL
+from ..api.delivery import RETRY_SECONDS, run_to_end
+from ..api.errors import RequestError
 from ..api.frontend import Frontend
 from ..api.generation import Generation
+from ..api.json_pieces import expanded
 from ..api.requests import open_chat, open_completion
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
@@ -53,6 +57,15 @@ class LocalEngine:
             raise RuntimeError("This engine has been closed.")
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
+    def within_budget[T](self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        """`work` gets an account of its own, before the arguments. What it returns is the caller's memory."""
+
+        async def run() -> T:
+            with self.frontend.budget.account() as account:
+                return await work(account, *arguments)
+
+        return self.call(run()).result()
+
     def submit(self, generation: Generation) -> Future[None]:
         """Cancelling the future cancels the work."""
 
@@ -65,12 +78,22 @@ class LocalEngine:
     def answer(self, body: Json, chat: bool, defaults: Mapping[str, Any]) -> Future[Json]:
         """What the server would reply to this body of a chat or a completion request."""
 
+        async def attempt() -> Json:
+            opener = open_chat if chat else open_completion
+            with self.frontend.budget.account() as account:
+                reply = await opener(self.frontend, account, {**defaults, **without_nulls(body), "stream": False})
+                await run_to_end(reply.generation, account)
+                return expanded(reply.whole())
+
         async def run() -> Json:
             async with self._turns:
-                opener = open_chat if chat else open_completion
-                reply = await opener(self.frontend, {**defaults, **without_nulls(body), "stream": False})
-                await reply.generation.run()
-            return reply.whole()
+                while True:
+                    try:
+                        return await attempt()
+                    except RequestError as error:
+                        if error.code != MEMORY_FULL:  # That is the fault of the other lines, not of this one.
+                            raise
+                    await asyncio.sleep(RETRY_SECONDS)
 
         return self.call(run())
 

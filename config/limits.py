@@ -23,7 +23,6 @@ MAX_IMAGE_SIDE = 2**15  # Resizing takes memory by the side, too.
 MAX_JPEG_SCANS = 500
 MAX_REQUEST_PIXELS = 2**28  # of all images together
 MAX_TILE_BYTES = 2**28  # of all choices together, which travel in one gRPC message
-MAX_OPEN_TILE_BYTES = 2**31  # of all the open requests of an Api replica
 MAX_FETCHED_BYTES = 2**26  # of all images together
 MAX_FETCH_SECONDS = 20  # likewise
 MAX_REDIRECTS = 5

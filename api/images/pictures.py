@@ -12,6 +12,9 @@ from ..errors import RequestError
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"  # Pillow has dozens more, and one of them runs Ghostscript.
 TOO_LARGE = f"An image may have {MAX_IMAGE_PIXELS} pixels at most, and {MAX_IMAGE_SIDE} along a side."
+NOT_AN_IMAGE = "This is not a whole PNG, JPEG, WebP, GIF or BMP image."
+# Peak bytes a pixel in `decode`. Each copy takes 4; libwebp keeps two canvases, and libjpeg a progressive file's scans.
+PIXEL_BYTES, WEBP_PIXEL_BYTES = 13, 21
 Turn = Image.Transpose
 # By EXIF orientation.
 MIRRORS = {2: Turn.FLIP_LEFT_RIGHT, 3: Turn.ROTATE_180, 4: Turn.FLIP_TOP_BOTTOM}
@@ -24,6 +27,26 @@ def _png_exif(data: bytes) -> bytes | None:
     while at < len(data) and data[at + 4 : at + 8] != b"eXIf":
         at += 12 + int.from_bytes(data[at : at + 4])
     return data[at + 8 : at + 8 + int.from_bytes(data[at : at + 4])] or None
+
+
+def _webp_header(data: bytes) -> tuple[tuple[int, int], bytes]:
+    """Its size and its EXIF tags. Pillow allocates the whole canvas just to open one."""
+    at = 12
+    while at < len(data) and data[at : at + 4] != b"EXIF":
+        length = int.from_bytes(data[at + 4 : at + 8], "little")
+        at += 8 + length + length % 2
+    exif = data[at + 8 : at + 8 + int.from_bytes(data[at + 4 : at + 8], "little")]
+    kind, head = data[12:16], data[20:30]
+    if kind == b"VP8X" and len(head) == 10:  # The canvas, less one, in 24 bits a side.
+        size = int.from_bytes(head[4:7], "little") + 1, int.from_bytes(head[7:10], "little") + 1
+    elif kind == b"VP8L" and head[:1] == b"\x2f":  # Lossless: likewise in 14 bits.
+        bits = int.from_bytes(head[1:5], "little")
+        size = bits % 2**14 + 1, (bits >> 14) % 2**14 + 1
+    elif kind == b"VP8 " and head[3:6] == b"\x9d\x01\x2a":  # Lossy: 14 bits of size, and 2 of scale.
+        size = int.from_bytes(head[6:8], "little") % 2**14, int.from_bytes(head[8:10], "little") % 2**14
+    else:
+        size = 0, 0
+    return size, exif
 
 
 def _turn(image: Image.Image, data: bytes) -> Turn | None:
@@ -45,7 +68,8 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 def _on_white(image: Image.Image) -> Image.Image:
-    page, image = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page
 
@@ -53,14 +77,23 @@ def _on_white(image: Image.Image) -> Image.Image:
 class Picture:
     def __init__(self, data: bytes, field: str) -> None:
         self._data, self.field = data, field
-        with self._opened() as image:
-            width, height = image.size
-            if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
-                raise RequestError(f"{TOO_LARGE} This is {width} by {height}.", field)
-            # A scan may take a few bytes, and costs a pass over all the pixels.
-            if image.info.get("progressive") and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
-                raise RequestError(f"A progressive JPEG may have {MAX_JPEG_SCANS} scans at most.", field)
-            self._turn = _turn(image, data)
+        if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
+            (width, height), exif = _webp_header(data)
+            tags = Image.Image()
+            tags.info["exif"] = exif
+            self._turn, pixel_bytes = _turn(tags, data), WEBP_PIXEL_BYTES
+        else:
+            with self._opened() as image:
+                # A scan may take a few bytes, and costs a pass over all the pixels.
+                if image.info.get("progressive") and data.count(b"\xff\xda") > MAX_JPEG_SCANS:
+                    raise RequestError(f"A progressive JPEG may have {MAX_JPEG_SCANS} scans at most.", field)
+                (width, height), self._turn = image.size, _turn(image, data)
+                pixel_bytes = PIXEL_BYTES
+        if not width * height:
+            raise RequestError(NOT_AN_IMAGE, field)
+        if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
+            raise RequestError(f"{TOO_LARGE} This is {width} by {height}.", field)
+        self.decoding_bytes = width * height * pixel_bytes + 3 * len(data)
         self.size = (height, width) if self._turn in SIDEWAYS.values() else (width, height)
 
     def decode(self) -> Image.Image:
@@ -80,4 +113,4 @@ class Picture:
         except Image.DecompressionBombError:
             raise RequestError(TOO_LARGE, self.field) from None
         except Exception:  # Pillow's readers raise many kinds.
-            raise RequestError("This is not a whole PNG, JPEG, WebP, GIF or BMP image.", self.field) from None
+            raise RequestError(NOT_AN_IMAGE, self.field) from None

@@ -4,11 +4,8 @@
 its pixels.
 """
 
-import asyncio
-import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -17,17 +14,20 @@ from ...config.checkpoint import Checkpoint
 from ...config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
 from ...protos.engine_pb2 import Request
 from ...protos.worker_pb2 import Tile
+from ..budget import Account
 from ..conversation import Conversation, ImageSource
 from ..dispatcher import Dispatcher
 from ..errors import RequestError
 from ..generation import Generation
 from ..tokenizer import Tokenizer
-from .budget import Budget
+from .decoding import decoding_bytes, tile_pixels
 from .pictures import Picture
 from .sources import Fetcher, is_inline, read_inline
 from .tilings import TILINGS, Tiling
 
-THREADS = 4
+OPENING_COPIES = 4  # of a file, from base64 to Pillow
+MOST_INFLATION, MOST_INFLATED_BYTES = 2**10, 2**26  # of the compressed text in a PNG's header, by Pillow's own limit
+SENDING_COPIES = 5  # of the tiles, in gRPC's messages and buffers
 DTYPES = {"float32": np.dtype("float32"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 
@@ -35,23 +35,28 @@ def _picture(source: ImageSource, fetched: bytes | None) -> Picture:
     return Picture(read_inline(source) if fetched is None else fetched, source.field)
 
 
+async def _open(account: Account, source: ImageSource, fetched: bytes | None) -> Picture:
+    length = len(source.url if fetched is None else fetched)
+    if fetched is None:
+        await account.take(length)
+    opening = OPENING_COPIES * length + min(MOST_INFLATION * length, MOST_INFLATED_BYTES)
+    return await account.run(opening, _picture, source, fetched)
+
+
 class Images:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, dispatcher: Dispatcher) -> None:
         self._tokenizer, self._fleet, self._hosts = tokenizer, dispatcher.fleet, checkpoint.pinned.allowed_media_domains
-        self._budget = Budget(dispatcher, checkpoint.pinned.max_queued_requests)
         vision = checkpoint.spec.vision
         self._tiling = TILINGS[vision.family](vision, checkpoint.processor_config(), tokenizer) if vision else None
-        # In the default executor, a few large images would hold up every request's tokenizing.
-        self._pool = ThreadPoolExecutor(THREADS, "images")
 
-    async def open(self, conversation: Conversation) -> list[Picture]:
+    async def open(self, account: Account, conversation: Conversation) -> list[Picture]:
         if not (sources := conversation.images()):
             return []
         self._usable(sources[0].field)
         if len(sources) > MAX_IMAGES:
             raise RequestError(f"There may be {MAX_IMAGES} images at most.", sources[MAX_IMAGES].field)
-        fetched = await Fetcher(self._hosts).fetch([source for source in sources if not is_inline(source)])
-        pictures = [await self._aside(functools.partial(_picture, it, fetched.get(it))) for it in sources]
+        fetched = await Fetcher(self._hosts, account).fetch([source for source in sources if not is_inline(source)])
+        pictures = [await _open(account, source, fetched.get(source)) for source in sources]
         if sum(width * height for width, height in (it.size for it in pictures)) > MAX_REQUEST_PIXELS:
             raise RequestError(f"The images together may have {MAX_REQUEST_PIXELS} pixels at most.", "messages")
         return pictures
@@ -66,7 +71,7 @@ class Images:
             raise RequestError(f"The chat template shows {len(others)} of {len(pictures)} images.", "messages")
         return first + "".join(tiling.text(it.size) + text for it, text in zip(pictures, others, strict=True))
 
-    async def attach(self, generation: Generation, pictures: Sequence[Picture]) -> None:
+    async def attach(self, account: Account, generation: Generation, pictures: Sequence[Picture]) -> None:
         """Give each choice the tiles of its prompt."""
         if not pictures:
             return
@@ -80,10 +85,15 @@ class Images:
         if count * len(requests) * each > most:
             said = f"The images make {count} tiles, and tiles times n may be {most // each} at most."
             raise RequestError(said, "n" if count * each <= most else "messages")
-        starts = iter(await self._aside(functools.partial(self._starts, tiling, requests[0], count)))
-        async with self._budget.room(count * len(requests), each):
-            for picture in pictures:  # One at a time, so that requests take turns.
-                await self._aside(functools.partial(_add_tiles, tiling, picture, dtype, starts, requests))
+        starts = iter(await account.run(0, self._starts, tiling, requests[0], count))
+        # All is taken at once. Requests that held their tiles and then waited to decode would block each other.
+        kept = count * len(requests) * each
+        account.held_for_sending = SENDING_COPIES * kept
+        scratch = max(account.held_for_sending, *(decoding_bytes(tiling, picture) for picture in pictures))
+        await account.take(kept + scratch)
+        for picture in pictures:  # One at a time, so that requests take turns.
+            await account.run(0, _add_tiles, tiling, picture, dtype, starts, requests)
+        account.give_back(scratch - account.held_for_sending)
 
     def _usable(self, field: str) -> Tiling:
         if not self._tiling:
@@ -98,15 +108,11 @@ class Images:
             raise RequestError(f"Beside images, text may not hold {tiling.token}, in any spelling.", "messages")
         return places[:: tiling.tokens].tolist()
 
-    async def _aside[T](self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._pool, work)
-
 
 def _add_tiles(
     tiling: Tiling, picture: Picture, dtype: np.dtype, starts: Iterator[int], requests: list[Request]
 ) -> None:
-    for square in tiling.cut(picture.decode()):
-        pixels = tiling.pixels(square, dtype)
+    for pixels in tile_pixels(tiling, picture, dtype):
         tile = Tile(start=next(starts), pixels=pixels, digest=hashlib.sha256(pixels).digest())
         for request in requests:
             request.tiles.append(tile)

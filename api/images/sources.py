@@ -8,6 +8,7 @@ import aiohttp
 from yarl import URL
 
 from ...config.limits import MAX_FETCH_SECONDS, MAX_FETCHED_BYTES, MAX_REDIRECTS
+from ..budget import Account
 from ..conversation import ImageSource
 from ..errors import RequestError
 
@@ -34,7 +35,8 @@ def read_inline(source: ImageSource) -> bytes:
 class Fetcher:
     """For the images of one request, which share its bytes and its time."""
 
-    def __init__(self, hosts: Collection[str]) -> None:
+    def __init__(self, hosts: Collection[str], account: Account) -> None:
+        self._account = account
         self._hosts, self._bytes = {host.lower().strip("[]") for host in hosts}, 0
 
     async def fetch(self, sources: Sequence[ImageSource]) -> dict[ImageSource, bytes]:
@@ -100,5 +102,7 @@ class Fetcher:
             self._bytes += len(chunk)
             if max(self._bytes, response.content_length or 0) > MAX_FETCHED_BYTES:
                 raise RequestError(f"A request's fetched images may have {MAX_FETCHED_BYTES} bytes at most.", field)
+            self._account.take_now(2 * len(chunk))  # It is copied once it is whole.
             body += chunk
+        self._account.give_back(len(body))
         return bytes(body)

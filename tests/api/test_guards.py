@@ -26,6 +26,10 @@ BODIES = {
 }
 
 
+def encoder_of(route):
+    return "encode" if route == "/v1/completions" else "encode_rendered"
+
+
 def routes(server):
     paths = make_app(server.frontend, server.settings).openapi()["paths"]  # FastAPI's own list of them
     return [(method.upper(), path.format(name="model")) for path, methods in paths.items() for method in methods]
@@ -88,6 +92,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path, monkeypatch):
 )
 def test_a_stream_runs_from_start_to_end_while_a_request_is_read(scripted, monkeypatch, route, work):
     owner = guards if work == "parse_json" else scripted.frontend.tokenizer
+    work = encoder_of(route) if work == "encode" else work
     begun, may_end, original = threading.Event(), threading.Event(), getattr(owner, work)
 
     def slow(*arguments):
@@ -122,7 +127,7 @@ def test_prompts_and_keys_stay_out_of_the_log_even_when_an_exception_quotes_them
     assert scripted.http.post(route, json=BODIES[route]).status_code == 200
     assert scripted.http.post(route, json=BODIES[route] | {"model": [SECRET]}).status_code == 400
     assert scripted.http.post(route, json=BODIES[route], headers={"Authorization": KEY}).status_code == 401
-    monkeypatch.setattr(scripted.frontend.tokenizer, "encode", lambda text, *_: {}[text])
+    monkeypatch.setattr(scripted.frontend.tokenizer, encoder_of(route), lambda text, *_: {}[text])
     assert scripted.http.post(route, json=BODIES[route]).status_code == 500
     scripted.healthy()  # By now the web server is done with that request.
     assert "KeyError" in (text := log()) and "encode" in text

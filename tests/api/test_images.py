@@ -25,7 +25,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from podserve.api.frontend import Frontend
 from podserve.api.generation import Choice
-from podserve.api.images import budget, prompts, sources
+from podserve.api.images import decoding, prompts, sources
 from podserve.api.images.pictures import Picture
 from podserve.cluster import LLM, SamplingParams, local
 from podserve.config.errors import SetupError
@@ -334,21 +334,54 @@ def test_what_is_too_much_is_refused_before_any_decoding(server, monkeypatch):
     assert refusal(server, user(hollow, hollow)).param == "messages"
 
 
-def test_requests_take_turns_while_pixels_are_at_their_limit(monkeypatch):
-    monkeypatch.setattr(budget, "MAX_OPEN_TILE_BYTES", 1)
-    messages = user(part(inline(saved(noise()))))
-    pipeline = SeeingPipeline(GEMMA)
+def test_requests_take_turns_while_their_tiles_fill_the_memory_budget(monkeypatch):
+    monkeypatch.setattr(prompts, "SENDING_COPIES", 0)
+    messages, pipeline = user(IMAGE), SeeingPipeline(GEMMA)
     with ThreadServer(FEATURES / GEMMA, pipeline, max_queued_requests=1) as server, ThreadPoolExecutor(2) as threads:
-        pipeline.allowed = 0
+        budget, pipeline.allowed = server.frontend.budget, 0
         first = threads.submit(server.chat, messages, max_tokens=1)
         eventually(lambda: server.dispatcher.tickets)
+        # From here on, a picture fits only if no other request holds as much as the first does.
+        room = budget.capacity * 7 // 8 - budget.used
+        monkeypatch.setattr(prompts, "decoding_bytes", lambda *_: room)
         second = threads.submit(server.chat, messages, max_tokens=1)
-        eventually(lambda: server.frontend.images._budget._waiting)
+        eventually(lambda: budget.waiting)
         with pytest.raises(openai.RateLimitError):
             server.chat(messages, max_tokens=1)
         assert len(server.dispatcher.tickets) == 1
         pipeline.allowed = None
         assert first.result().usage.total_tokens == second.result().usage.total_tokens
+        eventually(lambda: not budget.used)
+
+
+def test_a_picture_that_could_never_fit_the_budget_is_refused_undecoded_and_names_the_flag():
+    with ThreadServer(FEATURES / GEMMA, SeeingPipeline(GEMMA), api_memory_gb=0.25) as server:
+        body = {"messages": user(part(inline(claiming(8000, 8000)))), "max_tokens": 1}
+        response = server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 413 and "--api-memory-gb" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("options", [{}, {"lossless": True}, {"save_all": True, "append_images": [noise(21, 13)]}])
+@pytest.mark.parametrize("orientation", [None, 3, 6])
+def test_a_webp_is_measured_without_allocating_its_canvas(monkeypatch, options, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(21, 13).rotate(180), "WEBP", **options, exif=exif.tobytes() if orientation else b"")
+    truth = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    with monkeypatch.context() as patch:
+        patch.delattr(Image, "open")
+        picture = Picture(data, FIELD)
+    assert picture.size == truth.size
+    assert picture.decode().tobytes() == truth.convert("RGB").tobytes()
+
+
+def test_a_child_process_decodes_a_large_picture_to_the_same_tiles_or_the_same_error(servers, monkeypatch):
+    server = servers[IDEFICS]
+    _, in_process = ask(server, user(IMAGE))
+    monkeypatch.setattr(decoding, "IN_PROCESS_BYTES", 0)
+    monkeypatch.delattr(Picture, "decode")
+    assert in_process and ask(server, user(IMAGE))[1] == in_process
+    assert refusal(server, user(part(inline(PNG[:200])))).param == FIELD
 
 
 @pytest.mark.parametrize("stream", [False, True])

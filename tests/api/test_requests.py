@@ -151,3 +151,8 @@ def test_sampling_defaults_come_from_the_checkpoint(tmp_path, source, given, top
     with ThreadServer(tmp_path, ScriptedPipeline(), generation_config=source) as server:
         server.complete(extra_body={"top_k": given})
         assert server.pipeline.resets[0].sampling.top_k == top_k
+
+
+@pytest.mark.parametrize("limits", [{"max_completion_tokens": 3}, {"max_tokens": 5, "max_completion_tokens": 3}])
+def test_completions_take_max_completion_tokens_as_chat_does(scripted, limits):
+    assert scripted.complete(extra_body=limits).usage.completion_tokens == 3

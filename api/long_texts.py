@@ -1,0 +1,66 @@
+"""Tokenizes a long text in overlapping windows, since a tokenizer needs hundreds of bytes for each byte that it reads.
+
+A cut changes only the tokens near it. So two windows are joined in the middle of their overlap, and only after both are
+seen to give the same tokens there.
+"""
+
+from array import array
+from collections.abc import Callable
+
+from .budget import Account
+
+WINDOW, OVERLAP = 2**16, 2**11  # characters
+SHIFTS = 256  # The tokens of a run such as 0000... depend on where it begins, so the overlap may have to move.
+WORK_PER_BYTE = 400  # A text of digits, the worst that was measured, takes 350.
+PACKED_TOKEN_BYTES = 6  # An array grows ahead of its length.
+
+Encoder = Callable[[str], list[int]]
+
+
+def tokenizing_bytes(text: str) -> int:
+    """The peak while it is tokenized in one piece."""
+    return len(text) * WORK_PER_BYTE * (1 if text.isascii() else 3)
+
+
+async def encode_text(account: Account, encode: Encoder, text: str) -> "array[int]":
+    """What `encode(text)` gives. The account goes on holding the result."""
+    tokens, start = array("i"), 0
+    window = await _encode(account, encode, text[:WINDOW])
+    used = 0  # of the window's tokens
+    while start + WINDOW < len(text):
+        end = start + WINDOW
+        overlap = await account.run(0, _find_overlap, encode, text[end - OVERLAP - SHIFTS : end], window)
+        if overlap:
+            characters, shared = overlap
+            start = end - characters
+            following = await _encode(account, encode, text[start : start + WINDOW])
+            agreed, half = len(shared) * 2 // 3, len(shared) // 2
+            if following[:agreed] == shared[:agreed]:
+                await _extend(account, tokens, window[used : len(window) - len(shared) + half])
+                window, used = following, half
+                continue
+        # This tokenizer looks further than the overlap, as one that groups digits from the right may.
+        whole = await account.run(tokenizing_bytes(text), lambda: array("i", encode(text)))
+        await account.take(len(whole) * PACKED_TOKEN_BYTES)
+        return whole
+    await _extend(account, tokens, window[used:])
+    return tokens
+
+
+async def _encode(account: Account, encode: Encoder, text: str) -> list[int]:
+    return await account.run(tokenizing_bytes(text), encode, text)
+
+
+async def _extend(account: Account, tokens: "array[int]", more: list[int]) -> None:
+    await account.take(len(more) * PACKED_TOKEN_BYTES)
+    tokens.extend(more)
+
+
+def _find_overlap(encode: Encoder, tail: str, window: list[int]) -> tuple[int, list[int]] | None:
+    """An end of the window's text whose own tokens mostly are the window's: its length, and those tokens."""
+    for shift in range(SHIFTS):
+        shared = encode(tail[shift:])
+        agreed = len(shared) * 2 // 3
+        if agreed > 3 and shared[-agreed:] == window[-agreed:]:
+            return len(tail) - shift, shared
+    return None

@@ -10,14 +10,20 @@ from typing import Any
 
 from .errors import SetupError
 from .files import read_json
+from .hub_cache import CachedCommit
 from .settings import Settings
 
-SAMPLES, SAMPLE_BYTES = 16, 2**12
 RETRY_SECONDS = (0.2, 1, 3)
+
+
+class NotCachedError(SetupError):
+    """Without the hub, it cannot be told whether a checkpoint has a file."""
 
 
 class Folder:
     """Files on this machine."""
+
+    commit: str | None = None  # on the hub, where it settles every file
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -48,11 +54,16 @@ class Folder:
     def download(self, names: list[str]) -> None:
         pass
 
-    def sample(self, name: str) -> bytes:
-        """Enough of a file of weights to tell it from one that was trained further."""
-        size = self.size(name)
-        starts = (size * part // SAMPLES for part in range(SAMPLES))
-        return b"".join(self.read(name, start, min(start + SAMPLE_BYTES, size)) for start in starts)
+    def checksum(self, name: str) -> str | None:
+        """Of a file's whole content, if it can be had without reading that."""
+        return None
+
+    def version(self, name: str) -> object:
+        """It changes when the file is written, even with the same content."""
+        with contextlib.suppress(OSError):
+            status = (self.folder / name).stat()
+            return status.st_size, status.st_mtime_ns
+        return None
 
     def size(self, name: str) -> int:
         return (self.folder / name).stat().st_size
@@ -72,20 +83,23 @@ class Hub(Folder):
         from huggingface_hub.utils import disable_progress_bars
 
         self._name, self._revision, self._cache = settings.model, settings.revision, settings.download_dir
-        self._absent, self._only_cached = set[str](), False
+        self._absent = set[str]()
+        self._outage: str | None = None  # why only the cache can be used
         with self._explained(), disable_progress_bars():
             try:
                 self._remote_size(config)  # A download would not tell us that it fell back on the cache.
                 path = self._fetch(config)
-            except (OSError, errors.HTTPError):
+            except (OSError, errors.HTTPError) as error:
                 cached = try_to_load_from_cache(self._name, config, self._cache, self._revision)
                 if not isinstance(cached, str):
                     raise
-                path, self._only_cached = cached, True
+                path, self._outage = cached, _hub_cause(error)
         super().__init__(Path(path).absolute().parent)
-        self._revision = self.folder.name
-        for name in others:
-            self.small_file(name)
+        self._revision = self.commit = self.folder.name
+        self._cached = CachedCommit(settings, self.folder)
+        if not self._outage:
+            for name in others:
+                self.small_file(name)
 
     def pinned(self) -> dict[str, str]:
         return {"revision": self.folder.name}
@@ -93,13 +107,18 @@ class Hub(Folder):
     def small_file(self, name: str) -> Path:
         from huggingface_hub.utils import disable_progress_bars
 
-        if not self._only_cached:
+        if not self._outage:
             with disable_progress_bars():
                 self.download([name])
+        elif self._cached.lacks(name):
+            raise NotCachedError(
+                f"{name} of {self._name} is not in the cache, and could not be downloaded: {self._outage} "
+                f"Answers may depend on it. If the model has no such file, give the folder {self.folder} instead."
+            )
         return self.folder / name
 
-    def sample(self, name: str) -> bytes:
-        return b""  # The commit tells.
+    def version(self, name: str) -> object:
+        return self.commit
 
     def to_download(self, names: list[str]) -> dict[str, int]:
         return self._for_uncached(names, self._remote_size)
@@ -123,6 +142,7 @@ class Hub(Folder):
                     if not _is_not_found(error):
                         raise
                     self._absent.add(name)
+                    self._cached.record_absent(name)
         return answers
 
     def _remote_size(self, name: str) -> int:
@@ -137,7 +157,7 @@ class Hub(Folder):
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        from huggingface_hub import constants, errors
+        from huggingface_hub import errors
 
         name = self._name
         try:
@@ -155,8 +175,7 @@ class Hub(Folder):
                 f"{name} is not a folder, and is not on the hub. Check the spelling; if it is private, set HF_TOKEN."
             ) from None
         except (OSError, errors.HTTPError) as error:  # It is httpx's or httpx2's, by the client's version.
-            cause = "HF_HUB_OFFLINE is set. Unset it for one start." if constants.HF_HUB_OFFLINE else _cause(error)
-            raise SetupError(f"{name} is not a folder, and could not be downloaded: {cause}") from None
+            raise SetupError(f"{name} is not a folder, and could not be downloaded: {_hub_cause(error)}") from None
 
 
 class Bucket(Folder):
@@ -169,7 +188,8 @@ class Bucket(Folder):
         try:
             self._files, self._root = fsspec.url_to_fs(self._url)
         except (ValueError, ImportError) as error:
-            raise SetupError(f"Cannot open {url}: {_cause(error)}") from None
+            raise SetupError(f"Cannot open {url}: {describe_error(error)}") from None
+        self._files.invalidate_cache()  # fsspec shares it within a process, and files may have been replaced.
         self._temporary = tempfile.TemporaryDirectory(prefix="podserve-")
         super().__init__(Path(self._temporary.name))
 
@@ -191,6 +211,17 @@ class Bucket(Folder):
             self.read("config.json", 0, 1)
         return {}
 
+    def checksum(self, name: str) -> str | None:
+        """Cloud Storage has one for every object. An ETag would not do, since it may change with a mere copy."""
+        try:
+            info = self._ask(self._files.info, name)
+        except FileNotFoundError:
+            return None
+        return f"{info['size']} {info['crc32c']}" if info.get("crc32c") else None
+
+    def version(self, name: str) -> object:
+        return self.checksum(name)
+
     def size(self, name: str) -> int:
         if (size := self._ask(self._files.size, name)) is None:
             raise SetupError(f"The server does not give the size of {self.locate(name)}.")
@@ -209,11 +240,10 @@ class Bucket(Folder):
             try:
                 return method(f"{self._root}/{name}", **options)
             except Exception as error:  # Each file system has errors of its own.
-                # The one for HTTP says that a file is missing whenever it fails to learn its size.
-                if isinstance(error, FileNotFoundError) and _is_absence(error.__cause__):
+                if is_missing_file(error):
                     raise
                 if not pauses:
-                    raise SetupError(f"Cannot read {self.locate(name)}: {_cause(error)}") from None
+                    raise SetupError(f"Cannot read {self.locate(name)}: {describe_error(error)}") from None
                 time.sleep(pauses.pop(0))
 
 
@@ -223,13 +253,25 @@ def _is_not_found(error: OSError) -> bool:
     return response is not None and response.status_code == 404
 
 
-def _is_absence(cause: BaseException | None) -> bool:
+def is_missing_file(error: BaseException) -> bool:
+    """fsspec's file system for HTTP says that a file is missing whenever it fails to learn its size."""
     import aiohttp
 
+    if not isinstance(error, FileNotFoundError):
+        return False
+    cause = error.__cause__
     return getattr(cause, "status", None) == 404 or not isinstance(cause, aiohttp.ClientError | TimeoutError)
 
 
-def _cause(error: BaseException) -> str:
+def _hub_cause(error: BaseException) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set. Unset it for one start."
+    return describe_error(error).rstrip(".") + "."
+
+
+def describe_error(error: BaseException) -> str:
     error = error.__cause__ or error
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 

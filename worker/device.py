@@ -13,6 +13,7 @@ import psutil
 from ..config.errors import SetupError
 from ..config.settings import Settings
 from ..config.sizing import DEFAULT_MEMORY_SHARE
+from . import compile_cache
 
 if TYPE_CHECKING:
     import jax
@@ -50,7 +51,7 @@ def start_jax(settings: Settings, devices: int = 1, peers: Peers | None = None) 
     import jax
 
     with _starting:
-        _keep_programs_in(settings.compile_cache_dir)
+        compile_cache.install(compile_cache.open_compile_cache(settings))
         if peers or devices > max(jax.config.values["jax_num_cpu_devices"], 1):
             with contextlib.suppress(RuntimeError):
                 jax.config.update("jax_num_cpu_devices", devices)
@@ -63,23 +64,6 @@ def start_jax(settings: Settings, devices: int = 1, peers: Peers | None = None) 
                 raise
             cause = " ".join(str(error).split()) or "it has none of those in JAX_PLATFORMS."
             raise SetupError(f"JAX finds no device: {cause}") from None
-
-
-def _keep_programs_in(folder: str | None) -> None:
-    import jax
-    from jax.experimental.compilation_cache import compilation_cache
-
-    folder = folder or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/podserve/compiled"
-    if "://" not in folder:
-        try:
-            folder = str(Path(folder).expanduser())
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SetupError(f"Cannot make {folder}: {error.strerror}. Choose another --compile-cache-dir.") from None
-    if folder != jax.config.values["jax_compilation_cache_dir"]:
-        compilation_cache.reset_cache()  # JAX would keep to the folder that it used first.
-        compilation_cache.set_cache_dir(folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _join(peers: Peers) -> None:

@@ -18,13 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from etils import epath  # type: ignore[import-untyped]
 from jax._src.config import persistent_cache_min_compile_time_secs  # It has no public form for one thread.
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
-from . import compiles
+from . import compile_cache, compiles
 from .sharding import Grid
 
 log = logging.getLogger(__name__)
@@ -55,14 +54,14 @@ class Executables:
     def __init__(self, grid: Grid, *given: object) -> None:
         """The `repr` of what is `given` must tell all that the programs depend on, beside code, devices and flags."""
         self._devices = list(grid.mesh.devices.flat)
-        client, flags = self._devices[0].client, dict(jax.config.values)
-        self._folder = epath.Path(flags.pop("jax_compilation_cache_dir"))
+        self._cache = compile_cache.installed()
+        client = self._devices[0].client
         self._setting = _digest(
             _topology(self._devices),
             [(device.id, device.process_index, device.device_kind) for device in self._devices],
             client.process_index(),
             client.platform_version,
-            sorted(flags.items()),
+            sorted(jax.config.values.items()),
             *map(os.environ.get, VARIABLES),
             *map(importlib.metadata.version, LIBRARIES),
         )
@@ -92,16 +91,19 @@ class Executables:
         return deserialize_and_load(program, inputs, outputs, self._devices[0].client, self._devices)
 
     def _read[T](self, file: str, decode: Callable[[bytes], T]) -> T | None:
-        try:
-            return decode(zlib.decompress((self._folder / file).read_bytes()))
-        except FileNotFoundError:
+        data = self._cache.read(file)
+        if data is None:
             return None
-        except Exception as error:  # It is damaged, half written or of another release, or its bucket does not answer.
-            log.warning("Cannot read %s, so it is made again: %r", self._folder / file, error)
+        try:
+            return decode(zlib.decompress(data))  # zlib's checksum shows any damage.
+        except Exception as error:  # It is damaged, or of another release.
+            log.warning("Cannot load %s from %s, so it is made again: %r", file, self._cache.place, error)
             return None
 
     def _write(self, file: str, encode: Callable[[], bytes]) -> None:
         try:
-            (self._folder / file).write_bytes(zlib.compress(encode(), 1))
+            data = encode()
         except Exception as error:  # The engine can serve all the same.
-            log.warning("Cannot write %s: %r", self._folder / file, error)
+            log.warning("Cannot save %s: %r", file, error)
+            return
+        self._cache.write(file, zlib.compress(data, 1))

@@ -10,11 +10,12 @@ import gc
 import os
 import socket
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from ..config.adapters import WEIGHTS as ADAPTER_WEIGHTS
 from ..config.allocator import trim_host_memory
 from ..config.checkpoint import Checkpoint, check_space
 from ..config.errors import SetupError
@@ -25,13 +26,14 @@ from ..config.stages import split_layers
 from ..protos.channels import bind, join_address
 from ..protos.mailboxes import Inbox
 from ..protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
-from . import compiles
+from . import compile_cache, compiles
 from .assembly import Assembly
 from .blocks import Blocks
 from .device import Peers, host_memory, memory_in_use, start_jax, usable_memory
 from .host_cache import HostCache
 from .lending import Lending
 from .pulling import Pulling
+from .reading import READERS
 from .relay import Relay, SocketRelay
 from .runner import Finish, Runner
 from .seat import Seat
@@ -72,6 +74,7 @@ class Startup:
     def run(self, inbox: Inbox | None, dispatcher: Executor) -> Started:
         settings, layout, seat, assembly = self._settings, self._layout, self._seat, self._assembly
         misses, neighbours = compiles.cache_misses(), self._download()
+        versions = self._file_versions()
         grid, model = self._join_stage(), assembly.model
         device = next(iter(grid.places))
         dtype = jnp.dtype(choose_dtype(settings, device.platform))
@@ -86,6 +89,9 @@ class Startup:
         self._check_host_cache(neighbours)
         seed = (settings.seed or 0) if settings.load_format == "dummy" else None
         assembly.load(grid, dtype, seed, functools.partial(self._report, "loading"))
+        for file, version in self._file_versions().items():
+            if version != versions[file]:  # The stage may hold some old tensors and some new.
+                raise SetupError(f"{file} was written while the model loaded. Start again once the files are whole.")
         fit = functools.partial(fit, weight_bytes=assembly.weight_bytes)
 
         places = [place.rank * grid.shards + place.shard for place in grid.places.values()]
@@ -110,9 +116,18 @@ class Startup:
         lending = Lending(blocks, dispatcher, seat.address) if lends else None
         pulling = Pulling(blocks, dispatcher) if pulls else None
         host_cache = HostCache(blocks, capacity.host_blocks) if spills else None
+        compile_cache.installed().trim()  # Others may have filled it meanwhile, or the limit may be new.
         info = self._describe(grid, dtype, compiles.cache_misses() - misses)
         ready = Ready(capacity=capacity, workers=[info], lenders=[lending.lender] if lending else [])
         return Started(runner, (drafting or runner).dispatch, relay, lending, pulling, host_cache, ready)
+
+    def _file_versions(self) -> dict[str, object]:
+        own = [] if self._settings.load_format == "dummy" else self._assembly.files_needed()
+        files = [(self._checkpoint.source, name) for name in own]
+        files += [(adapter.source, ADAPTER_WEIGHTS) for adapter in self._checkpoint.adapters]
+        with ThreadPoolExecutor(READERS) as threads:
+            versions = {source.locate(name): threads.submit(source.version, name) for source, name in files}
+        return {file: version.result() for file, version in versions.items()}
 
     def _check_host_cache(self, neighbours: int) -> None:
         if self._settings.host_cache_gb and not self._settings.enable_prefix_caching:

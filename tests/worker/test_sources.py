@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from podserve.cluster import LLM
 from podserve.config import sources
-from support import ROOT, expected
+from support import ROOT, copy_checkpoint, expected
 from support.checks import check, status
 from support.stores import Store
 
@@ -109,3 +109,15 @@ def test_loading_takes_less_than_the_share_and_two_of_the_largest_tensors(shards
     assert report["largest_tensor"] == 2 * width * embed
     assert 0.99 * report["share"] < report["bytes_read"] < 0.55 * (tmp_path / "model.safetensors").stat().st_size
     assert report["share"] < report["peak_growth"] < report["share"] + 2 * report["largest_tensor"]
+
+
+def test_weights_that_are_overwritten_while_they_load_are_refused(small, tmp_path, monkeypatch):
+    def read(source, name, start, end):
+        if name == SHARD and start > 8:  # past its header
+            os.utime(tmp_path / SHARD, ns=(0, start))
+        return really_read(source, name, start, end)
+
+    really_read = sources.Folder.read
+    monkeypatch.setattr(sources.Folder, "read", read)
+    with pytest.raises(ValueError, match=f"{SHARD} was written while the model loaded"):
+        LLM(copy_checkpoint("qwen2", tmp_path), **small)

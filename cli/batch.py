@@ -3,18 +3,19 @@
 import contextlib
 import itertools
 import logging
+import os
 import queue
 import random
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..api.errors import RequestError
 from ..config.errors import SetupError
 from ..config.settings import Settings
 from .batch_input import Line, parse_line, read_lines
-from .batch_output import Results
+from .batch_origin import Origins
+from .batch_output import Results, output_path
 from .progress import Phases, console
 
 if TYPE_CHECKING:
@@ -24,24 +25,29 @@ log = logging.getLogger(__name__)
 
 
 def answer_file(
-    source: Path,
-    target: Path,
+    source: str,
+    output: str,
     settings: Settings,
     defaults: Mapping[str, Any],
     start: Callable[[Settings], "LocalEngine"],
 ) -> int:
     """Returns the exit code."""
-    lines = read_lines(source)
+    target = output_path(output)
     with contextlib.suppress(OSError):
-        if target.is_file() and target.samefile(source):
+        if target.is_file() and target.samefile(os.path.expanduser(source.removeprefix("file://"))):  # noqa: PTH111
             raise SetupError("--output is the same file as --input. Choose another.")
-    results = Results(target, lines, settings, defaults)
+    lines, origins = read_lines(source), Origins(settings)
+    results = Results(target, lines, settings, defaults, origins)
     with results.opened():
         if results.done:
             console.print(f"{target} already has results for {len(results.done):,} of {len(lines):,} lines.")
+        if results.unchecked and len(results.done) < len(lines):
+            console.print(
+                f"{results.unchecked:,} of them do not record the model's files, so only its name is compared."
+            )
         _reject_malformed(lines, results)
         if len(results.done) < len(lines):
-            with contextlib.closing(start(settings)) as engine:
+            with contextlib.closing(start(origins.pinned)) as engine:
                 _answer_the_rest(engine, lines, results, settings, defaults)
     console.print(f"{len(lines) - results.failures:,} answered and {results.failures:,} failed, in {target}")
     return 1 if results.failures else 0

@@ -1,7 +1,10 @@
 """The file of `--output`, which is also all that a run needs to resume.
 
-A result's id is a digest of what it came from. An answer stands while its line and the model do, and is never removed.
-An error stands only while the whole input and every setting do, since any change may be its cure.
+A result's id says what it came from. An answer stands while its line and the model do, and is never removed.
+An error stands only while the whole input, every setting and every file do, since any change may be its cure.
+
+In version 1 of the format, an id is `podserve-` and a digest of the line and the settings. In version 2 it is
+`podserve-2-` and such a digest, which for an answer is followed by the parts of its `Origin`. A file may hold both.
 """
 
 import contextlib
@@ -18,14 +21,15 @@ from typing import IO, Any
 from ..api.errors import RequestError
 from ..config.errors import SetupError
 from ..config.settings import Settings
-from .batch_input import Line
+from .batch_input import Line, compression_of, parse_line
+from .batch_origin import Origin, Origins
 
 # The other settings, such as the layout, may change between runs.
-SHAPE_ANSWERS = {
-    *("model", "revision", "load_format", "dtype", "quantization", "kv_cache_dtype"),
-    *("lora_modules", "chat_template", "generation_config", "seed"),
-}
-ID_PREFIX = "podserve-"
+SHAPE_ANSWERS = {"load_format", "dtype", "quantization", "kv_cache_dtype", "seed"}
+# Version 1 has these as they were typed. Version 2 has the content of the files that they name.
+NAME_FILES = {"model", "revision", "lora_modules", "chat_template", "generation_config"}
+ID_PREFIX, VERSION_2 = "podserve-", "podserve-2-"
+TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet"}
 OPENING = b'{"id": "' + ID_PREFIX.encode()
 # JSON allows these in a string, but some readers end a line at them.
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -38,15 +42,33 @@ def _digest(parts: Iterable[object]) -> str:
     return digest.hexdigest()[:24]
 
 
+def output_path(given: str) -> Path:
+    if "://" in given and not given.startswith("file://"):
+        raise SetupError(f"Results are appended one by one, which {given} does not allow. Give a local --output.")
+    path = Path(os.path.expanduser(given.removeprefix("file://")))  # noqa: PTH111 (It never raises.)
+    misleading = compression_of(path.name) or path.suffix.lower() in TABLE_SUFFIXES
+    if misleading and not os.path.exists(path):  # noqa: PTH110 (One that an earlier run began is resumed.)
+        raise SetupError(f"Results are written as plain JSON Lines, not as {path.suffix}. End --output with .jsonl.")
+    return path
+
+
 class Results:
-    def __init__(self, path: Path, lines: Mapping[int, str], settings: Settings, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, lines: Mapping[int, str], settings: Settings, defaults: Mapping[str, Any], origins: Origins
+    ) -> None:
         self.done: set[int] = set()
         self.failures = 0
+        self.unchecked = 0  # answers of version 1, whose files are unknown
         self.owners: dict[str, int] = {}  # the line of each custom_id
         self._path, self._lines, self._files = path, lines, contextlib.ExitStack()
         chosen = settings.model_dump(mode="json", exclude_defaults=True)
+        self._origins = origins
         self._recipe = _digest([{name: chosen[name] for name in SHAPE_ANSWERS & chosen.keys()}, defaults])
-        self._everything = _digest([chosen, defaults, *lines.items()])
+        self._recipe_1 = _digest(
+            [{name: chosen[name] for name in (SHAPE_ANSWERS | NAME_FILES) & chosen.keys()}, defaults]
+        )
+        self._everything_1 = _digest([chosen, defaults, *lines.items()])
+        self._everything = _digest([self._everything_1, origins.everything])
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -66,7 +88,8 @@ class Results:
         status, body = (outcome.status, outcome.body()) if isinstance(outcome, RequestError) else (200, outcome)
         # A failure of ours may not happen again, so it gets an id that no run takes for its own.
         basis = self._recipe if status == 200 else self._everything if status < 500 else ""
-        result: dict[str, Any] = {"id": self._id(number, basis), "line": number}
+        origin = self._origins.of(line) if status == 200 else ()
+        result: dict[str, Any] = {"id": "-".join([VERSION_2 + self._of_line(number, basis), *origin]), "line": number}
         if not line.wrapped:
             result |= {"response": body} if status == 200 else body
         elif line.error:
@@ -81,8 +104,8 @@ class Results:
         self.done.add(number)
         self.failures += status != 200
 
-    def _id(self, number: int, basis: str) -> str:
-        return ID_PREFIX + _digest([basis, number, self._lines.get(number)])
+    def _of_line(self, number: int, basis: str) -> str:
+        return _digest([basis, number, self._lines.get(number)])
 
     def _resume(self) -> None:
         """Nothing is changed until every row has been checked."""
@@ -113,18 +136,36 @@ class Results:
                     f"Line {index} of {self._path} is not a result of podserve generate. Choose another --output."
                 )
         failed = not isinstance(response, dict) or response.get("status_code", 200) != 200
-        if given != self._id(number, self._everything if failed else self._recipe):
-            if failed:
-                return False
-            raise SetupError(
-                f"{self._path} has an answer to line {number} from another input, model or sampling flags. "
-                "Run the command as it was, or choose another --output."
-            )
+        if not failed:
+            self._check_answer(number, given)
+        elif not self._error_stands(number, given, malformed="custom_id" in result and response is None):
+            return False
         self.done.add(number)
         self.failures += failed
         if response and "custom_id" in result:
             self.owners[result["custom_id"]] = number
         return True
+
+    def _check_answer(self, number: int, given: str) -> None:
+        if given == ID_PREFIX + self._of_line(number, self._recipe_1):
+            self.unchecked += 1
+            return
+        found = f"{self._path} has an answer to line {number} from"
+        of_line, *parts = given.removeprefix(VERSION_2).split("-")
+        if of_line != self._of_line(number, self._recipe) or len(parts) != len(Origin._fields):
+            raise SetupError(
+                f"{found} another input, model or sampling flags. "
+                "Run the command as it was, or choose another --output."
+            )
+        then, now = Origin(*parts), self._origins.of(parse_line(self._lines[number]))
+        if then != now:
+            raise SetupError(f"{found} {then.describe_change(now)}, or choose another --output.")
+
+    def _error_stands(self, number: int, given: str, malformed: bool) -> bool:
+        if given == ID_PREFIX + self._of_line(number, self._everything_1):
+            # Version 1 took some lines for malformed that can be read.
+            return not malformed or parse_line(self._lines[number]).error is not None
+        return given == VERSION_2 + self._of_line(number, self._everything)
 
     def _remove(self, stale: set[int]) -> None:
         """By way of a copy, so that a kill leaves one whole file or the other. The old one stays locked."""

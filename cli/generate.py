@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
@@ -26,7 +25,11 @@ def register(commands: Any) -> None:
     parser = commands.add_parser("generate", help=summary, description=summary)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", metavar="TEXT", help="Print the continuation of this text.")
-    source.add_argument("--input", metavar="IN.jsonl", help="A request's body, or an OpenAI batch line, on each line.")
+    source.add_argument(
+        "--input",
+        metavar="IN.jsonl",
+        help="A file or URL with a request's body, or an OpenAI batch line, on each line.",
+    )
     parser.add_argument("--output", metavar="OUT.jsonl", help="For the results. The same command resumes it.")
     parser.add_argument("--chat", action="store_true", help="Send --prompt as a user's message.")
     for name, kind in SAMPLING_FLAGS.items():
@@ -44,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.input is not None:
         if arguments.chat:
             raise SetupError("--chat goes with --prompt. In a file, give each line messages instead of a prompt.")
-        return answer_file(Path(arguments.input), Path(arguments.output), settings, defaults, start_local_engine)
+        return answer_file(arguments.input, arguments.output, settings, defaults, start_local_engine)
     chat = {"messages": [{"role": "user", "content": arguments.prompt}]}
     body = parse_json(json.dumps(chat if arguments.chat else {"prompt": arguments.prompt}))  # It may be bad Unicode.
     (choice,) = start_local_engine(settings).answer(body, arguments.chat, defaults).result()["choices"]

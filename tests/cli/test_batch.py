@@ -13,79 +13,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from podserve.cli.main import run
 from podserve.cluster import local
-from podserve.protos.engine_pb2 import Request
-from support import PODSERVE, as_flags, eventually, expected, read_lines, simulated_fleet
-from support.simulated_worker import POISON, alone
-
-HELLO = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
-
-
-def body(number):
-    prompt = [5 + number % 60, 5 + number // 60]
-    return {"prompt": prompt, "seed": number, "max_tokens": 6, "ignore_eos": True, "return_token_ids": True}
-
-
-def wrapped(custom_id, content, **changes):
-    url = "/v1/chat/completions" if "messages" in content else "/v1/completions"
-    return {"custom_id": custom_id, "method": "POST", "url": url, "body": content} | changes
-
-
-class Job:
-    def __init__(self, model, folder):
-        self.model, self.source, self.target = model, folder / "in.jsonl", folder / "out.jsonl"
-        self.world, self.before_step = simulated_fleet.World(), lambda pipeline: None
-
-    def workers(self, settings):
-        def send(step):
-            self.before_step(pipeline)
-            really_send(step)
-
-        pipeline = self.world(settings, "both")
-        really_send, pipeline.send = pipeline.send, send
-        return pipeline
-
-    def write(self, lines):
-        self.source.write_text("".join(f"{it if isinstance(it, str) else json.dumps(it)}\n" for it in lines))
-
-    def run(self, **flags):
-        return run(["generate", str(self.model), *as_flags({"input": self.source, "output": self.target} | flags)])
-
-    def once_there_are(self, results, action):
-        def before_step(pipeline):
-            if self.target.read_bytes().count(b"\n") >= results:
-                self.before_step = lambda pipeline: None
-                action(pipeline)
-
-        self.before_step = before_step
-
-    def results(self):
-        listed = read_lines(self.target)
-        results = {result["line"]: result for result in listed}
-        assert len(results) == len(listed), "a line has two results"
-        return results
-
-    def check(self, count):
-        """Each line has the tokens that it would get alone."""
-        tokens = {number: it["response"]["choices"][0]["token_ids"] for number, it in self.results().items()}
-        assert tokens == {
-            number: alone(Request(prompt=body(number)["prompt"], max_tokens=6, sampling={"seed": number}))
-            for number in range(1, count + 1)
-        }
-
-
-@pytest.fixture
-def job(checkpoints, tmp_path, monkeypatch):
-    job = Job(checkpoints["llama"], tmp_path)
-    monkeypatch.setattr(local, "local_workers", job.workers)
-    monkeypatch.setattr(simulated_fleet, "CRASHER", None)  # Chats have that token.
-    yield job
-    assert not job.world.errors
-
-
-def bodies(count):
-    return [body(number) for number in range(1, count + 1)]
+from support import PODSERVE, as_flags, eventually, expected
+from support.batch_jobs import HELLO, Job, bodies, body, job_fixture, wrapped  # noqa: F401
+from support.simulated_worker import POISON
 
 
 def test_batch_lines_get_openais_shape(job):
@@ -268,7 +199,7 @@ def test_answers_from_another_input_or_model_are_never_mixed_in(job, checkpoints
     job.write([*bodies(3), "{oops"])
     job.run()
     job.target.write_bytes(before := job.target.read_bytes() + b'{"id": "pod')
-    for flags in ({"temperature": 0}, {"revision": "v2"}, {"quantization": "int8"}):
+    for flags in ({"temperature": 0}, {"seed": 2}, {"quantization": "int8"}):
         assert job.run(**flags) == 1
     for lines in (bodies(2), [body(1), body(9), body(3)], ["", *bodies(3)]):
         job.write(lines)
@@ -276,7 +207,8 @@ def test_answers_from_another_input_or_model_are_never_mixed_in(job, checkpoints
     job.write(bodies(3))
     job.model = checkpoints["qwen2"]
     assert job.run() == 1
-    assert capsys.readouterr().err.count("from another input, model or sampling flags") == 7
+    said = capsys.readouterr().err
+    assert said.count("from another input, model or sampling flags") == 6 and "from other weights" in said
     assert job.target.read_bytes() == before
 
 

@@ -7,6 +7,11 @@ import json
 import re
 import threading
 import urllib.parse
+import zlib
+from typing import ClassVar
+
+import fsspec
+from fsspec.implementations.memory import MemoryFileSystem
 
 COMMIT = "a" * 40
 HUB_TOKEN = "hf_only_for_this_test"
@@ -21,6 +26,7 @@ class Store(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commit = COMMIT  # of every branch
         self.sent = []  # the name and the length of each file, or part of one
         self.sizes = {}  # to claim, in place of the real ones
         self.ranges = True
@@ -58,17 +64,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in files.items()]
             return 200, {}, json.dumps(entries).encode()
         if path.startswith("/api/"):
-            return (
-                200,
-                {},
-                json.dumps({"id": "x", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}).encode(),
-            )
+            model = {"id": "x", "sha": self.server.commit, "siblings": [{"rfilename": n} for n in files]}
+            return 200, {}, json.dumps(model).encode()
         if path.endswith("/o"):  # a listing
             return 200, {}, b'{"kind": "storage#objects"}'
         if name in self.server.failing:
             return 503, {}, b""
         if name not in files:
-            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.server.commit}, b""
         if path.startswith("/storage/v1/") and "alt=media" not in query:
             entry = {"kind": "storage#object", "bucket": "bucket", "name": f"model/{name}", "size": len(files[name])}
             return 200, {}, json.dumps(entry).encode()
@@ -77,7 +80,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def send_file(self, name):
         store = self.server
         status, body = 200, store.files[name]
-        headers = {"X-Repo-Commit": COMMIT, "ETag": digest(body[:1000] + name.encode())}
+        asked = re.search(r"/resolve/([0-9a-f]{40})/", self.path)
+        headers = {"X-Repo-Commit": asked[1] if asked else store.commit, "ETag": digest(body + name.encode())}
         if self.command == "HEAD":
             return status, headers | {"Content-Length": store.sizes.get(name, len(body))}, b""
         if failure := store.before_sending(name):
@@ -90,6 +94,47 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@contextlib.contextmanager
+def as_the_hub(folder, monkeypatch):
+    """For the hub's client in this process, which has already read its variables."""
+    from huggingface_hub import constants
+
+    with Store(folder) as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "*")
+        yield hub
+
+
+class Objects(MemoryFileSystem):
+    """A bucket at objects://, with a checksum for each object, as Cloud Storage has."""
+
+    protocol = "objects"
+    store: ClassVar = {}
+    pseudo_dirs: ClassVar = [""]
+    reads: ClassVar = []
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("objects://"))
+
+    def info(self, path, **options):
+        info = super().info(path, **options)
+        if info["type"] == "file":
+            info["crc32c"] = str(zlib.crc32(self.store[info["name"]].getvalue()))
+        return info
+
+    def cat_file(self, path, start=None, end=None, **options):
+        self.reads.append(path)
+        return super().cat_file(path, start, end, **options)
+
+
+fsspec.register_implementation("objects", Objects, clobber=True)
 
 
 def digest(data):

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from ..api.errors import RequestError
 from ..config.errors import SetupError
 from .options import Parser
-from .progress import console
+from .progress import ReportedError, print_error
 
 COMMANDS = "serve", "generate", "chat", "status", "plan", "bench", "profile"  # Each has the module of its name.
 
@@ -31,7 +31,9 @@ def run(words: list[str]) -> int:
         arguments = make_parser(asked or COMMANDS).parse_args(words)
         return arguments.run(arguments)
     except (SetupError, RequestError) as error:
-        console.print(f"podserve: {error}", style="red")
+        print_error(error)
+        return 1
+    except ReportedError:
         return 1
     except KeyboardInterrupt:
         return 130

@@ -19,6 +19,14 @@ LABELS = {
 }
 
 
+class ReportedError(Exception):
+    """The command has failed, and has already said why."""
+
+
+def print_error(error: Exception) -> None:
+    console.print(f"podserve: {error}", style="red")
+
+
 class Phases:
     def __init__(self) -> None:
         columns: tuple[ProgressColumn, ...]

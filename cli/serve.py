@@ -8,19 +8,22 @@ import shlex
 import signal
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..api.errors import RequestError
 from ..cluster.attached import AttachedServer
 from ..cluster.embedded import EmbeddedServer
 from ..cluster.report import describe_engine, describe_state
 from ..cluster.server import Server
+from ..config.errors import SetupError
 from ..config.settings import API_KEY_VARIABLE, Settings
 from ..protos.capacity import longest_sequence
 from ..protos.engine_pb2 import EngineStatus
 from .options import add_settings, read_settings
-from .progress import Phases, console
+from .progress import Phases, ReportedError, console, print_error
 
 WATCH_SECONDS = 2
 
@@ -34,7 +37,7 @@ def register(commands: Any) -> None:
 @contextlib.contextmanager
 def serving(settings: Settings) -> Iterator[Server]:
     """Start a server, showing its progress."""
-    with (AttachedServer if settings.address else EmbeddedServer)(settings) as server:
+    with (AttachedServer if settings.address else EmbeddedServer)(settings) as server, _reporting_failure():
         console.print(f"Fetching {settings.model}")
         server.fetch()
         with Phases() as phases:
@@ -46,6 +49,21 @@ def serving(settings: Settings) -> Iterator[Server]:
             if engine.state == "ready":
                 _print_engine(settings, engine)
         yield server
+
+
+@contextlib.contextmanager
+def _reporting_failure() -> Iterator[None]:
+    """Before the server is released: once the raylet is gone, Ray may end this process at any moment."""
+    try:
+        yield
+    except (SetupError, RequestError) as error:
+        print_error(error)
+        raise ReportedError from error
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        raise ReportedError from error
 
 
 def run(arguments: argparse.Namespace) -> int:

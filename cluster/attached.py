@@ -3,17 +3,27 @@
 import contextlib
 import os
 import socket
+import time
 from pathlib import Path
 
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
-from ..config.settings import flag
+from ..config.settings import Settings, flag
 from .ports import check_port
 from .server import ANSWER_SECONDS, Server
+
+KNOCK_SECONDS = 2
+LOST_SECONDS = 30  # A fault-tolerant GCS may come back. After 60 s, Ray ends this process without a word.
 
 
 class AttachedServer(Server):
     embedded = False
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._gcs = ""
+        self._silent_since: float | None = None
+        self._knocked = 0.0
 
     def fetch(self) -> Checkpoint:
         """The cluster's processes have another working folder."""
@@ -30,34 +40,55 @@ class AttachedServer(Server):
         os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")  # Under `uv run`, Ray would upload this folder.
         try:
             if address != "auto":  # Ray itself would try for many minutes.
-                host, _, port = address.rpartition(":")
-                socket.create_connection((host.strip("[]"), int(port)), ANSWER_SECONDS).close()
+                _knock(address, ANSWER_SECONDS)
             self.init_ray(address=address)
         except (OSError, ValueError, OverflowError, RuntimeError) as error:
             raise SetupError(
                 f"Cannot join the Ray cluster at {address}: {str(error).splitlines()[0].rstrip('.')}. Give its head's "
                 "HOST:PORT, or auto, and run this on one of its nodes."
             ) from None
+        import ray
+
+        self._gcs = ray.get_runtime_context().gcs_address
         self._check_room_in_serve()
+
+    def check_ray(self) -> None:
+        if not self._gcs or time.monotonic() < self._knocked + KNOCK_SECONDS:
+            return
+        self._knocked = time.monotonic()
+        try:
+            _knock(self._gcs, KNOCK_SECONDS)
+            self._silent_since = None
+        except OSError:
+            self._silent_since = self._silent_since or self._knocked
+            if self._knocked - self._silent_since >= LOST_SECONDS:
+                self.deploying = False  # Nothing is left to delete.
+                raise SetupError(
+                    f"The Ray cluster's head at {self._gcs} has not answered for {LOST_SECONDS} s. Start it again."
+                ) from None
 
     def release(self) -> None:
         if self.deploying:
             import ray
             from ray import serve
 
+            from .ray_compat import kill_replicas
+
             with contextlib.suppress(ray.exceptions.RayError):  # The cluster itself may be gone.
+                serve.delete(self.settings.name, _blocking=False)
+                kill_replicas(self.settings.name)  # Any drain is over, and Serve would begin another.
                 serve.delete(self.settings.name)
 
     def _check_room_in_serve(self) -> None:
         import ray
         from ray import serve
-        from ray.serve.context import _get_global_client  # No public call gives the HTTP options in force.
 
         from .deployments import RAY_HEAD
+        from .ray_compat import serve_client
 
         settings = self.settings
         self.address = next(n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"] and RAY_HEAD in n["Resources"])
-        if not (client := _get_global_client(raise_if_no_controller_running=False)):
+        if not (client := serve_client()):
             if self.address == ray.util.get_node_ip_address():
                 check_port(settings.host, settings.port)
             return
@@ -76,3 +107,8 @@ class AttachedServer(Server):
                 raise SetupError(
                     f"The application {name} serves {settings.route_prefix}. Choose another --route-prefix."
                 )
+
+
+def _knock(address: str, seconds: float) -> None:
+    host, _, port = address.rpartition(":")
+    socket.create_connection((host.strip("[]"), int(port)), seconds).close()

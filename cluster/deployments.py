@@ -2,7 +2,6 @@
 
 import logging
 import os
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,11 +13,13 @@ from ..config.errors import SetupError
 from ..config.layout import engine_roles
 from ..config.settings import API_KEY_VARIABLE, SERVE_DECIDES, Settings, flag, parse_settings
 from .api_replica import ApiReplica
+from .commits import pin_commits
 from .engine_replica import EngineReplica, engines_for_load
+from .replicas import Build
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
-STOP_SECONDS = 10  # beyond the drain
+STOP_SECONDS = 10  # Beyond the drain. A replica that still has streams asks for more.
 REPLICA_OPTIONS: dict[str, Any] = {
     "health_check_period_s": 2,
     "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
@@ -61,13 +62,14 @@ def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
     return {"name": "Engine", "autoscaling_config": AUTOSCALING | bounds}
 
 
-def application(settings: Settings, embedded: bool = False) -> serve.Application:
+def application(settings: Settings, embedded: bool = False, given: Settings | None = None) -> serve.Application:
     options: dict[str, Any] = REPLICA_OPTIONS | {"ray_actor_options": _on_a_head_node()}
     options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
-    api, build = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS), uuid.uuid4().hex
+    api = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS)
     environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
     with_keys = settings.model_copy(update={"api_key": tuple(map(SecretStr, settings.keys))})
     settings = settings.model_copy(update={"api_key": ()})
+    build = Build(settings, given)
     engines = (
         serve.deployment(EngineReplica, **options, **_engine_options(settings, role)).bind(
             build, own, role, environment, embedded
@@ -86,4 +88,4 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
         log.warning("Without $%s, anyone who can reach Serve's port can use this server.", API_KEY_VARIABLE)
     for name in sorted(settings.model_fields_set.intersection(SERVE_DECIDES)):
         log.warning("%s has no effect here: Serve's own configuration decides it.", flag(name))
-    return application(settings)
+    return application(pin_commits(settings), given=settings)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import signal
 
 import psutil
@@ -50,6 +51,7 @@ class EmbeddedServer(Server):
         super().__init__(settings)
         self.address = "::1" if settings.host == "::" else "127.0.0.1"
         self._others = set(psutil.Process().children(recursive=True))
+        self._session: loopback.Session | None = None
 
     def fetch(self) -> Checkpoint:
         """Download the weights here too, where progress can be shown. The other processes then need no hub."""
@@ -66,6 +68,7 @@ class EmbeddedServer(Server):
             os.environ.setdefault(name, value)
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would otherwise keep one in the home folder.
         loopback.confine_ray()
+        self._session = loopback.Session()
         # Each of our processes is asked for by the one before it. Ray starts one ahead for each CPU that it is told
         # of, up to the machine's cores, so they load side by side and none is left idle.
         self.init_ray(
@@ -73,12 +76,17 @@ class EmbeddedServer(Server):
             include_dashboard=False,
             num_cpus=self._count_processes(),
             object_store_memory=OBJECT_STORE_BYTES,
+            _temp_dir=str(self._session.folder),
         )
         check_port(self.settings.host, self.settings.port)  # Again: the download may have taken long.
         import ray
 
         if "TPU" in ray.cluster_resources() and self.settings.most_engines + self.settings.prefill_engines > 1:
             raise SetupError("A TPU host runs one engine. Use --data-parallel-size here, or --address for a cluster.")
+
+    def check_ray(self) -> None:
+        if self._session and (failure := self._session.failure()):
+            raise SetupError(failure)
 
     def release(self) -> None:
         # Nothing in these processes needs saving, and Ray's orderly shutdown takes many seconds. They are
@@ -87,6 +95,9 @@ class EmbeddedServer(Server):
         while fresh := set(psutil.Process().children(recursive=True)) - self._others - ours:
             ours |= fresh
             _signal_all(fresh, signal.SIGSTOP)
+        # Before the kill, since Ray may end this process as soon as it misses the raylet. The logs stay.
+        for folder in self._session.spill_folders() if self._session else ():
+            shutil.rmtree(folder, ignore_errors=True)
         _signal_all(ours, signal.SIGKILL)
         psutil.wait_procs(list(ours), timeout=5)
         self._claim.close()

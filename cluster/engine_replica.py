@@ -19,19 +19,20 @@ from ..protos.engine_pb2 import FromEngine
 from ..scheduler.engine import Engine
 from ..scheduler.service import EngineService
 from .placement import Placement
-from .replicas import Replica
+from .replicas import RENEW_SECONDS, Build, Replica, stay_alive
 from .report import describe_engine, describe_state
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
 RETRY_SECONDS = 5, 120  # after a failed start: at first, and at most
 SUCCESSOR_SECONDS = 3  # In a redeploy, the Api has found the new engine by then.
+FROZEN_SECONDS = 30  # A draining replica that is silent for so long is killed.
 TARGET_LOAD = 0.8
 
 
 class EngineReplica(Replica):
     async def __init__(  # type: ignore[misc]
-        self, build: str, settings: Settings, role: str, environment: dict[str, str], embedded: bool
+        self, build: Build, settings: Settings, role: str, environment: dict[str, str], embedded: bool
     ) -> None:
         super().__init__(build)
         os.environ.update(environment)
@@ -60,10 +61,16 @@ class EngineReplica(Replica):
     async def __del__(self) -> None:
         """Serve awaits this before it ends a replica."""
         if hasattr(self, "_running"):
-            await asyncio.sleep(SUCCESSOR_SECONDS)
-            await self._engine.drain(self._engine.settings.drain_seconds)
-            self._running.cancel()
-            await asyncio.wait([self._running])
+            draining = asyncio.create_task(self._drain())
+            while not draining.done() and await stay_alive(FROZEN_SECONDS):
+                await asyncio.wait([draining], timeout=RENEW_SECONDS)
+            await draining
+
+    async def _drain(self) -> None:
+        await asyncio.sleep(SUCCESSOR_SECONDS)
+        await self._engine.drain(self._engine.settings.drain_seconds)
+        self._running.cancel()
+        await asyncio.wait([self._running])
 
     def _will_retry(self, error: Exception) -> bool:
         """What only the user can put right is final at the first start. Later it may pass, as an outage of the hub."""

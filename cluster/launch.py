@@ -24,6 +24,17 @@ LAYOUT = {"tpu", "tensor_parallel_size", "data_parallel_size", "pipeline_paralle
 NOT_ARGUMENTS = {"api_key", *SERVE_DECIDES}
 
 
+class _QuotingDumper(yaml.SafeDumper):
+    """KubeRay's YAML reader takes more for numbers and switches than PyYAML does: 1234e56, 0189 and y, for example."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        is_ambiguous = re.fullmatch(r"[-+.\d][\w.+-]*|[yYnN]", text) and text.count(".") < 2
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style="'" if is_ambiguous else None)
+
+
+_QuotingDumper.add_representer(str, _QuotingDumper.represent_text)
+
+
 def write_launch_files(folder: Path, settings: Settings, spot: bool) -> list[Path]:
     """Nothing is written if a file would be lost: people fill these in and edit them."""
     _check_portable(settings)
@@ -82,7 +93,7 @@ def _serve(settings: Settings, host: str) -> str:
         "args": arguments,
     }
     config: dict[str, Any] = {"proxy_location": "HeadOnly", "http_options": {"host": host, "port": settings.port}}
-    return yaml.safe_dump(config | {"applications": [application]}, sort_keys=False)
+    return yaml.dump(config | {"applications": [application]}, Dumper=_QuotingDumper, sort_keys=False)
 
 
 def _with_legend(text: str) -> str:

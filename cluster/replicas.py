@@ -1,41 +1,86 @@
-"""What the replicas of a Serve application ask each other."""
+"""What the replicas of a Serve application ask each other, and Serve."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+import logging
+import math
+import time
+import uuid
+from collections.abc import Awaitable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from ..config.settings import Settings
+from . import ray_compat
+
+log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
+
 ANSWER_SECONDS = 5
+REPEAT_SECONDS = 60  # before the same failure is logged again
+RENEW_SECONDS = 2
+
+_logged_at: dict[tuple[str, type], float] = {}
+
+
+@contextlib.contextmanager
+def failure_logged(work: str) -> Iterator[None]:
+    """For work that is tried again every few seconds."""
+    try:
+        yield
+    except Exception as error:
+        kind, now = (work, type(error)), time.monotonic()
+        if now - _logged_at.get(kind, -math.inf) >= REPEAT_SECONDS:
+            _logged_at[kind] = now
+            log.warning("Could not %s. %s: %s", work, type(error).__name__, str(error) or "No answer came in time.")
 
 
 async def ask_all(deployments: Iterable[DeploymentHandle], method: str) -> list[Any]:
     """The answers of those replicas that give one in time."""
-    found = []
+    found, deadline = [], asyncio.get_running_loop().time() + ANSWER_SECONDS
 
-    async def note(answer: Any) -> None:
-        found.append(await answer.get_async())
+    async def note(answer: Awaitable[Any], work: str) -> None:
+        with failure_logged(work):
+            async with asyncio.timeout_at(deadline):
+                found.append(await answer)
 
     async def ask(handle: DeploymentHandle) -> None:
-        # The public call gives all the answers or none, so one frozen replica would hide the others.
-        answers = await handle.broadcast(method)._fetch_replica_results_async()
-        await asyncio.gather(*map(note, answers), return_exceptions=True)
+        work = f"ask a replica of {handle.deployment_name} for its {method}"
+        with failure_logged(work):
+            async with asyncio.timeout_at(deadline):
+                answers = await ray_compat.call_each(handle, method)
+            # A call that Ray has cancelled raises CancelledError, which must not end our caller.
+            await asyncio.gather(*(note(answer, work) for answer in answers), return_exceptions=True)
 
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(ANSWER_SECONDS):
-            await asyncio.gather(*map(ask, deployments), return_exceptions=True)
+    await asyncio.gather(*map(ask, deployments))
     return found
+
+
+async def stay_alive(seconds: float) -> bool:
+    """Call every RENEW_SECONDS while streams need this replica. False if the application is being deleted."""
+    with failure_logged("ask Serve for time to finish the open requests"):
+        return await asyncio.wait_for(ray_compat.postpone_kill(seconds), ANSWER_SECONDS)
+    return True
+
+
+@dataclass(frozen=True)
+class Build:
+    """One deploy of the application."""
+
+    pinned: Settings  # with commits in place of branches, and with no API key
+    given: Settings | None = None  # by a Serve file
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class Replica:
     """A constructor usually returns at once, so that `/status` shows the progress of a start."""
 
-    def __init__(self, build: str) -> None:
-        self._build = build  # differs from one deploy of the application to the next
+    def __init__(self, build: Build) -> None:
+        self._build = build
 
-    async def build(self) -> str:
+    async def build(self) -> Build:
         return self._build
 
     async def replaces_another(self) -> bool:
@@ -45,4 +90,4 @@ class Replica:
         if status.status != "UPDATING" or not status.replica_states.get("RUNNING"):  # type: ignore[call-overload]
             return False
         peers = await asyncio.to_thread(serve.get_deployment_handle, context.deployment, context.app_name)
-        return any(build != self._build for build in await ask_all([peers], "build"))
+        return any(build.id != self._build.id for build in await ask_all([peers], "build"))

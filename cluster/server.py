@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Self
 
@@ -50,6 +50,10 @@ class Server(abc.ABC):
         """Call `init_ray`, and check that Serve can take the application."""
 
     @abc.abstractmethod
+    def check_ray(self) -> None:
+        """Raise a SetupError if Ray itself is gone."""
+
+    @abc.abstractmethod
     def release(self) -> None: ...
 
     def __enter__(self) -> Self:
@@ -83,6 +87,7 @@ class Server(abc.ABC):
             with _signals_kept():
                 context: Any = ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
         except Exception as error:
+            self.check_ray()
             if "timed out during startup" not in str(error):  # Ray has no class for it.
                 raise
             raise SetupError("Ray did not start in time. Try again when the machine is less busy.") from None
@@ -99,8 +104,9 @@ class Server(abc.ABC):
             threading.Thread(target=work, daemon=True).start()
         heard = time.monotonic()
         while True:
+            self.check_ray()
             if self._deployed.done() and (error := self._deployed.exception()):
-                raise self._explain(error)
+                raise error
             if engines := self.engine_statuses():
                 if failed := next((it for it in engines if it.state in ("failed", "incompatible")), None):
                     raise SetupError(failed.error)
@@ -135,10 +141,18 @@ class Server(abc.ABC):
         async def ask(api: Any) -> Any:
             return await asyncio.wait_for(getattr(api, method).remote(), seconds)
 
+        self.check_ray()
+        deadline = time.monotonic() + seconds + ANSWER_SECONDS
         with contextlib.suppress(TimeoutError, RayServeException, ray.exceptions.RayError):
             answer = asyncio.run_coroutine_threadsafe(ask(self._deployed.result(0)), self._loop)
-            return answer.result(seconds + ANSWER_SECONDS)
+            return self._await(answer, deadline)
         return None
+
+    def _await[T](self, future: Future[T], deadline: float) -> T:
+        """Ray's calls do not fail when Ray dies. They wait, until it ends this process without a word."""
+        while not wait([future], POLL_SECONDS).done and time.monotonic() < deadline:
+            self.check_ray()
+        return future.result(0)
 
     def _deploy(self) -> None:
         from ray import serve
@@ -151,13 +165,15 @@ class Server(abc.ABC):
             app, self.deploying = application(settings, self.embedded), True
             self._deployed.set_result(serve.run(app, name=settings.name, route_prefix=settings.route_prefix))
         except Exception as error:
-            self._deployed.set_exception(error)
+            self._deployed.set_exception(self._explain(error))
 
     def _explain(self, error: BaseException) -> SetupError:
         from ray import serve
 
         # Serve keeps a replica's failure as the text of a traceback.
-        app = serve.status().applications.get(self.settings.name) if self.deploying else None
+        app = None
+        with contextlib.suppress(Exception):  # Serve itself may be what failed.
+            app = serve.status().applications.get(self.settings.name) if self.deploying else None
         reports = "\n".join(deployment.message for deployment in app.deployments.values()) if app else ""
         cause = re.search(r"SetupError: (.*)", reports)
         return SetupError(cause[1] if cause else f"Ray Serve did not start. See the logs in {self.logs}. {error}")

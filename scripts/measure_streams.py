@@ -1,6 +1,7 @@
 """Start `podserve serve`, open waves of streams at once, and print each process's resident memory after each wave.
 
-Other flags go to the server. It fails if a stream neither completes nor gets 429.
+With --hang-ups, so many of each wave's clients leave early: half after the first chunk, and half before any answer.
+Other flags go to the server. It fails if any other stream neither completes nor gets 429.
 """
 
 import argparse
@@ -20,11 +21,23 @@ import psutil
 SETTLE_SECONDS = 10  # Ray frees what a finished request held a little later.
 
 
-async def stream(session: aiohttp.ClientSession, seed: int, tokens: int) -> str:
+def request(seed: int, tokens: int) -> dict[str, object]:
     prompt = random.Random(seed).choices(range(5, 200), k=16)
-    body = {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True, "return_token_ids": True}
+    return {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True, "return_token_ids": True}
+
+
+async def hang_up(session: aiohttp.ClientSession, seed: int, tokens: int) -> str:
+    patience = None if seed % 2 else random.Random(seed).uniform(0, 1)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(patience), session.post("/v1/completions", json=request(seed, tokens)) as response:
+            await response.content.readany()
+            response.close()
+    return "hung up"
+
+
+async def stream(session: aiohttp.ClientSession, seed: int, tokens: int) -> str:
     try:
-        async with session.post("/v1/completions", json=body) as response:
+        async with session.post("/v1/completions", json=request(seed, tokens)) as response:
             text = await response.text()
     except (aiohttp.ClientError, TimeoutError) as error:
         return type(error).__name__
@@ -63,7 +76,9 @@ async def measure(server: psutil.Popen, arguments: argparse.Namespace) -> bool:
         levels = [resident_mib(server)]
         for wave in range(1, arguments.waves + 1):
             began, seeds = time.monotonic(), range(wave * count, (wave + 1) * count)
-            ends = Counter(await asyncio.gather(*(stream(session, seed, arguments.tokens) for seed in seeds)))
+            leaving = set(random.Random(wave).sample(seeds, arguments.hang_ups))
+            clients = [(hang_up if seed in leaving else stream)(session, seed, arguments.tokens) for seed in seeds]
+            ends = Counter(await asyncio.gather(*clients))
             print(f"Wave {wave}: {dict(ends)} in {time.monotonic() - began:.0f} s", flush=True)
             await asyncio.sleep(SETTLE_SECONDS)
             outcomes += ends
@@ -72,13 +87,14 @@ async def measure(server: psutil.Popen, arguments: argparse.Namespace) -> bool:
     for name in dict.fromkeys(name for level in levels for name in level):
         print(f"{name:<56}", *(f"{level.get(name, 0):7.1f}" for level in levels))
     print(f"{'All':<56}", *(f"{sum(level.values()):7.1f}" for level in levels))
-    return set(outcomes) <= {"complete", "429"}
+    return set(outcomes) <= {"complete", "429", "hung up"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
-    for name, default in (("--streams", 1000), ("--waves", 6), ("--tokens", 32), ("--port", 8000)):
+    defaults = {"--streams": 1000, "--hang-ups": 0, "--waves": 6, "--tokens": 32, "--port": 8000}
+    for name, default in defaults.items():
         parser.add_argument(name, type=int, default=default)
     arguments, flags = parser.parse_known_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -265,6 +265,21 @@ def test_arguments_are_what_was_given_and_the_layout_and_no_secret(tmp_path, mon
     check_gke(tmp_path, spot=False)
 
 
+@pytest.mark.parametrize("text", ["3.10", "0123456", "0189", "1234e56", "0o17", "y", "no"])
+def test_text_that_any_yaml_reader_would_take_for_something_else_is_quoted(text, tmp_path):
+    given = {"allowed_origins": ["https://chat.example.com", "*"], "api_memory_gb": 0.5, "compile_cache_gb": 3}
+    for path in write(tmp_path, revision=text, served_model_name=text, **given)[1:]:
+        assert f"revision: '{text}'" in path.read_text() and f"served-model-name: '{text}'" in path.read_text()
+    settings = parse_settings(read(tmp_path / "serve.yaml")["applications"][0]["args"])
+    assert settings.model_dump(mode="json", include={"revision", *given}) == given | {"revision": text}
+
+
+def test_what_ray_writes_on_a_host_is_private(tmp_path):
+    (tmp_path / ".podserve-secrets").write_text("PODSERVE_API_KEY=a")
+    bash(f"umask 022; source {DEPLOY}/activate.sh && touch ~/log", HOME=str(tmp_path))
+    assert (tmp_path / "log").stat().st_mode & 0o077 == 0
+
+
 def test_an_edited_file_is_kept_and_nothing_is_written_beside_it(tmp_path):
     cluster, serve, _ = paths = write(tmp_path / "new/folder")
     assert write(tmp_path / "new/folder") == paths

@@ -30,7 +30,7 @@ assert 'add_port_to_grpc_server(self._server, "[::]:0")' in inspect.getsource(re
 assert replica.add_port_to_grpc_server(Server(), "[::]:0") == "127.0.0.1:0"
 
 from podserve.cluster import build_app
-assert isinstance(build_app({"model": "owner/model", "max-model-len": 100}), ray.serve.Application)
+assert isinstance(build_app({"model": "/models/llama", "max-model-len": 100}), ray.serve.Application)
 try:
     build_app({"model": "owner/model", "api_key": "secret"})
 except ValueError as error:

@@ -17,6 +17,7 @@ import pytest
 
 from podserve.cli.main import run
 from podserve.cli.serve import exposure
+from podserve.cluster.embedded import EmbeddedServer
 from podserve.cluster.ports import claim_port
 from podserve.config.errors import SetupError
 from podserve.protos.worker_pb2 import Offers
@@ -34,6 +35,7 @@ from support import (
     load_tensors,
     read_lines,
 )
+from support.clusters import titled
 from support.servers import KEY, ProcessServer
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
@@ -127,6 +129,20 @@ def test_a_hang_up_reaches_the_engine_through_the_proxy(server, stream):
     assert server.engine()["ranks"][0]["requests_served"] - before < 100
 
 
+def test_the_proxy_refuses_a_long_header_and_passes_a_long_body(server):
+    assert server.refuses_a_long_header()
+    body = '{"prompt": "a", "max_tokens": 2, "ignore_eos": true' + " " * 2**23 + "}"
+    assert server.http.post("/v1/completions", content=body).json()["usage"]["completion_tokens"] == 2
+
+
+def test_no_other_user_can_enter_rays_folder(server):
+    (raylet,) = titled(server.processes(), "raylet")
+    sockets = [Path(connection.laddr) for connection in raylet.net_connections("unix") if connection.laddr]
+    assert {path.name for path in sockets} == {"raylet", "plasma_store"}
+    for path in (server.logs(), *sockets):
+        assert any(folder.stat().st_mode & 0o077 == 0 for folder in path.parents)
+
+
 def test_every_socket_is_on_loopback(server):
     ends = [
         end for process in server.processes() for c in process.net_connections() for end in (c.laddr, c.raddr) if end
@@ -201,7 +217,9 @@ def test_an_answer_outlives_the_only_worker(server):
     eventually(server.idle)
 
 
-def test_sigterm_lets_open_answers_end_and_leaves_no_process_behind(server):
+def test_sigterm_lets_open_answers_end_and_leaves_only_logs_behind(server):
+    (spills,) = server.logs().parent.glob("ray_spilled_objects*")
+    (spills / "reply").write_text("A real one takes a quarter of a gigabyte of unread replies.")
     assert len(server.processes()) > 5
     with server.expecting_a_whole_answer(choices=100):
         server.process.terminate()
@@ -210,6 +228,7 @@ def test_sigterm_lets_open_answers_end_and_leaves_no_process_behind(server):
             server.complete()
     assert server.process.wait(60) == 0
     assert server.processes() == []
+    assert not spills.exists() and (server.logs() / "raylet.out").exists()
     claim_port("127.0.0.1", server.port).close()  # A restart need not wait for the closed connections to time out.
 
 
@@ -237,6 +256,41 @@ def test_a_failed_start_gives_one_line_and_leaves_no_process_behind(small, tmp_p
         last = server.log.read_text().splitlines()[-1]
         assert last.startswith("podserve: ") and file.partition(".")[0] in last
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("title", "moment", "said"),
+    [
+        ("DashboardAgent", "Starting Ray Serve", "dashboard agent died"),
+        pytest.param("DashboardAgent", "curl", "dashboard agent died", marks=pytest.mark.full),
+        pytest.param("raylet", "Starting Ray Serve", "raylet got signal 9", marks=pytest.mark.full),
+        pytest.param("gcs_server", "curl", "GCS got signal 9", marks=pytest.mark.full),
+    ],
+)
+def test_the_death_of_ray_ends_the_command_with_its_cause(checkpoints, small, tmp_path, title, moment, said):
+    with ProcessServer(checkpoints["llama"], tmp_path / "log", **small) as server:
+        server.wait_for(moment)
+        eventually(lambda: titled(server.processes(), "ServeController"), seconds=200)
+        (victim,) = eventually(lambda: titled(server.processes(), title))
+        victim.kill()
+        assert server.process.wait(300) == 1
+        assert server.processes() == []
+    cause, _, logs = server.log.read_text().splitlines()[-1].partition(" See the logs in ")
+    assert cause.startswith(f"podserve: Ray's {said}")
+    assert Path(logs.removesuffix("."), "raylet.out").exists()
+
+
+def test_the_cause_of_a_failure_is_printed_before_ray_is_stopped(monkeypatch, capsys):
+    """Ray may end the command itself, as soon as its raylet is gone."""
+    printed, release = [], EmbeddedServer.release
+
+    def note_and_release(server):
+        printed.append(capsys.readouterr().err)
+        release(server)
+
+    monkeypatch.setattr(EmbeddedServer, "release", note_and_release)
+    assert run(["serve", "./no/such/model", "--port", str(free_port())]) == 1
+    assert "podserve: ./no/such/model" in printed[0] and not capsys.readouterr().err
 
 
 @pytest.mark.full

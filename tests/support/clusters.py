@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -17,6 +18,16 @@ import yaml
 from podserve.cluster import loopback
 from podserve.cluster.embedded import QUIET_AND_LEAN
 from support import ROOT
+
+
+def titled(processes, title):
+    """Those whose program's name, or the title that Ray gave them, ends so. Ray adds the running method to a title."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            if re.search(rf"{title}(\.\w+)?$", process.cmdline()[0].strip()):
+                found.append(process)
+    return found
 
 
 class Cluster:
@@ -57,6 +68,14 @@ class Cluster:
         (self.folder / "serve.yaml").write_text(yaml.safe_dump({"applications": [application], **options}))
         command = [Path(sys.executable).with_name("serve"), "run", "serve.yaml", "--non-blocking", "-a", self.address]
         subprocess.run(command, env=self.environment, cwd=self.folder, check=True)
+
+    def delete(self, name):
+        script = f"import ray; from ray import serve; ray.init({self.address!r}); serve.delete({name!r})"
+        subprocess.run([sys.executable, "-P", "-c", script], env=self.environment, check=True)
+
+    def process(self, title):
+        (found,) = titled(psutil.Process(self.nodes[0].pid).children(recursive=True), title)
+        return found
 
     def add(self, environment=None, **parameters):
         """The first node is the head. Only that one is waited for."""

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import http.client
 import json
 import operator
 import os
+import re
 import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import openai
@@ -121,6 +124,16 @@ class Server:
         ):
             assert choice.logprobs.token_logprobs[1:] == pytest.approx(case["logprobs"], abs=TOLERANCE)
 
+    def refuses_a_long_header(self):
+        """With no key, and before the header has ended."""
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port), 10) as connection:
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(b"GET /health HTTP/1.1\r\nX-Long: " + b"a" * 10**6)
+            reply = http.client.HTTPResponse(connection)
+            reply.begin()
+            return reply.status == 431
+        return False
+
     def send_and_hold(self, **body):
         """A completion request on a bare socket. Closing the socket hangs up."""
         connection, data = socket.create_connection(("127.0.0.1", self.port)), json.dumps(body)
@@ -225,6 +238,9 @@ class ProcessServer(Server):
     def wait_for(self, text):
         eventually(lambda: text in self.log.read_text() or self.process.poll() is not None, seconds=400)
         assert text in self.log.read_text()
+
+    def logs(self):
+        return Path(re.search(r"Logs: (.*)", self.log.read_text())[1])
 
     def processes(self):
         """Everything that the command started and that still runs, orphans included."""

@@ -34,9 +34,10 @@ class LeastQueuedPrefill(RoundRobin):
             [sum(max(other.prompt_length - other.planned, 0) for other in rank.running), len(rank.running)]
             for rank in self.ranks
         ]
-        for other in self.waiting[:-1]:
-            loads[other.rank][0] += len(other.tokens)
-            loads[other.rank][1] += 1
+        for other in self.waiting:
+            if other is not sequence:
+                loads[other.rank][0] += len(other.tokens)
+                loads[other.rank][1] += 1
         return loads.index(min(loads))
 
 

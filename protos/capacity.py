@@ -18,6 +18,15 @@ def longest_sequence(capacity: Capacity) -> int:
     return pools.longest_sequence(capacity.blocks, capacity.block_size, capacity.window, capacity.max_model_len)
 
 
+def fits_queue(size: int, sequences: int, requests: int, limit: int) -> bool:
+    """Whether a request of `size` sequences may join a queue that has so many sequences, of so many requests.
+
+    A full queue still takes one that fits an equal share of it, so that a few large requests cannot shut out the rest.
+    Those shares fall as it grows, which bounds it at about `limit` times the logarithm of `limit`.
+    """
+    return sequences < limit or size * (requests + 1) <= limit
+
+
 def most_tiles(capacity: Capacity) -> int:
     """In a rank's step. One message carries the pixels of all ranks."""
     fitting = MAX_TILE_BYTES // (capacity.ranks * capacity.tile_bytes or 1) or 1

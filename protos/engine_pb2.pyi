@@ -21,14 +21,16 @@ class ToEngine(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
 
 class FromEngine(_message.Message):
-    __slots__ = ("receipt", "outputs", "status")
+    __slots__ = ("receipt", "outputs", "status", "interrupted")
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    INTERRUPTED_FIELD_NUMBER: _ClassVar[int]
     receipt: Receipt
     outputs: Outputs
     status: EngineStatus
-    def __init__(self, receipt: _Optional[_Union[Receipt, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., status: _Optional[_Union[EngineStatus, _Mapping]] = ...) -> None: ...
+    interrupted: Interrupted
+    def __init__(self, receipt: _Optional[_Union[Receipt, _Mapping]] = ..., outputs: _Optional[_Union[Outputs, _Mapping]] = ..., status: _Optional[_Union[EngineStatus, _Mapping]] = ..., interrupted: _Optional[_Union[Interrupted, _Mapping]] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("requests", "accepted")
@@ -39,7 +41,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "tiles", "pool_from", "priority")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "tiles", "pool_from", "priority", "group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +58,7 @@ class Request(_message.Message):
     TILES_FIELD_NUMBER: _ClassVar[int]
     POOL_FROM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     id: int
     attempt: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -72,7 +75,8 @@ class Request(_message.Message):
     tiles: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Tile]
     pool_from: int
     priority: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., tiles: _Optional[_Iterable[_Union[_worker_pb2.Tile, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
+    group: int
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., tiles: _Optional[_Iterable[_Union[_worker_pb2.Tile, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("masks",)
@@ -138,6 +142,12 @@ class StatusQuery(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Interrupted(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class Outputs(_message.Message):
     __slots__ = ("outputs",)
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -185,7 +195,14 @@ class Output(_message.Message):
     def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., embedding: _Optional[bytes] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
-    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens", "draft_tokens", "accepted_draft_tokens", "host_cache_hits")
+    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens", "draft_tokens", "accepted_draft_tokens", "host_cache_hits", "model_digest", "adapter_digests", "overdue")
+    class AdapterDigestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +228,9 @@ class EngineStatus(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    OVERDUE_FIELD_NUMBER: _ClassVar[int]
     role: str
     state: str
     pid: int
@@ -236,7 +256,10 @@ class EngineStatus(_message.Message):
     draft_tokens: int
     accepted_draft_tokens: int
     host_cache_hits: int
-    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ..., steps: _Optional[int] = ..., step_tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., host_cache_hits: _Optional[int] = ...) -> None: ...
+    model_digest: str
+    adapter_digests: _containers.ScalarMap[str, str]
+    overdue: bool
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ..., steps: _Optional[int] = ..., step_tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., host_cache_hits: _Optional[int] = ..., model_digest: _Optional[str] = ..., adapter_digests: _Optional[_Mapping[str, str]] = ..., overdue: _Optional[bool] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("running", "blocks_in_use", "blocks_total", "requests_served")

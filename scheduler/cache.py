@@ -80,6 +80,8 @@ class Cache(ABC):
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks.pop(self.name))
+        if self._grants:  # It was preempted while a step was being planned.
+            self._grants = [grant for grant in self._grants if grant[0] != sequence.slot]
 
     def seal(self, message: RankStep) -> None:
         """End the planning of a step. A block that is freed here is written by the next step at the earliest."""

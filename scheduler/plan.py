@@ -24,7 +24,7 @@ class RankPlan:
         self.prefilling: deque[Sequence] = deque()  # those with more of a prompt to compute
         self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
         self.newcomers: list[Sequence] = []  # those that were admitted for the first time
-        self.closed = False  # to newcomers, because an older sequence needs the room
+        self.closed = False  # to newcomers, because an earlier sequence needs the room
         self._message = step.ranks.add()
         self._deferred = 0  # tokens of prompts that a cache cut short
         self.sampled_slots: list[int] = []
@@ -49,7 +49,7 @@ class RankPlan:
         return Load(cached, queued, self.rank.context + promised, self.rank.room(len(self.awaited_by) + 1) - promised)
 
     def admit(self, sequence: Sequence) -> bool:
-        """Start a sequence if there is room. If not, no younger one may take what room there is."""
+        """Start a sequence if there is room. If not, no later one may take what room there is."""
         if sequence.mask == b"":
             return False
         hit = self.rank.find(sequence)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import abc
+from operator import attrgetter
 
 from ..config.pools import most_moved
 from ..protos.capacity import most_tiles
@@ -23,7 +24,7 @@ class Rank:
         self.index = index
         self.block_size = capacity.block_size
         self.caches = [KINDS[name](capacity) for name in sorted(capacity.blocks, key=list(KINDS).index)]
-        self.running: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # by priority, then oldest first
         self.leaving: list[Sequence] = []  # those that no longer run, but whose steps are still in flight
         self.context = 0  # the sum of its sequences' extents
         self.requests_served = self.prompt_tokens_computed = 0
@@ -89,7 +90,7 @@ class Rank:
             sequence.kept = (*fork, (sequence.prompt_length - 1) // self.block_size)
         sequence.extent = -(-len(sequence.tokens) // self.block_size) * self.block_size
         self.context += sequence.extent
-        bisect.insort(self.running, sequence)
+        bisect.insort(self.running, sequence, key=attrgetter("order"))
         return {cache.name: cache.admit(sequence, hit) for cache in self.caches}
 
     def advance(self, sequence: Sequence) -> bool:
@@ -102,6 +103,7 @@ class Rank:
         if sequence.planned == sequence.extent:
             sequence.extent += self.block_size
             self.context += self.block_size
+            sequence.group.context += self.block_size
         return True
 
     def fits_tile(self, sequence: Sequence) -> bool:

@@ -1,23 +1,24 @@
 """Decides what each step computes. Plain state in, messages out: there is no I/O here.
 
-Decodes come first, then prompts that are under way and then the queue, both oldest first. When blocks run out
-the youngest sequence gives way, so the oldest always advances and nothing starves.
+Decodes come first, then prompts that are under way, and then the queue. `request_queue.py` says who starts next, and
+`preemption.py` who gives way. The oldest running sequence of the best priority always advances.
 """
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 
 from ..config.options import Speculation
 from ..protos.capacity import PROOF_TOKENS
 from ..protos.engine_pb2 import Output, Request
+from ..protos.objections import objection
 from ..protos.routing import choose
 from ..protos.worker_pb2 import Capacity, Pulled, Step, StepResult
 from .news import News
-from .objections import objection
 from .plan import RankPlan
+from .preemption import Victims, room_is_coming
 from .rank import Rank
 from .reading import Reader
+from .request_queue import Claim, RequestQueue
 from .roster import Roster
 from .sequence import Sequence, State
 from .shaping import Shape, most
@@ -26,6 +27,10 @@ from .steady import Steady
 from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
+MOST_CLAIMS = 32  # waiting sequences for which a step preempts others
+# A request that gave way does not grow for so many steps. Or else each of a stream of short requests would preempt the
+# same sequence, which would be computed again between any two of them.
+HOLD_STEPS = 100
 
 
 def _is_cleared(suspect: Sequence) -> bool:
@@ -42,14 +47,14 @@ class Scheduler:
         self.in_flight: deque[tuple[int, list[RankPlan]]] = deque()
         self.depth = self.shape.depth(prompts=False)  # how many steps should now be in flight
         self.preemptions = 0
-        self.lessor, self.puller = Lessor(), Puller()
+        self.waiting = RequestQueue(capacity)
+        self.lessor, self.puller = Lessor(self.waiting), Puller()
         self.speculator = Speculator(speculation, capacity) if speculation else None
         self._steady = Steady(capacity)
-        self._roster = Roster(self.ranks, self._steady)
+        self._roster = Roster(self.ranks, self._steady, self.waiting)
+        self._victims = Victims(self.ranks, self._roster)
         self._reader = Reader(self._roster, self._steady, self.speculator)
-        self.waiting = self._roster.waiting
         self._suspects: deque[Sequence] = deque()  # Each is to make its next tokens alone.
-        self._arrivals = itertools.count()
         self._steps = 0
 
     @property
@@ -63,13 +68,13 @@ class Scheduler:
         return suspect if suspect and self._roster.is_in_flight(suspect) and suspect.state is State.RUNNING else None
 
     def objection(self, request: Request) -> str | None:
-        return objection(request, self.capacity)
+        return objection(request, self.capacity, request.hand_over)
 
     def add(self, request: Request, owner: object = None) -> Sequence:
-        self.waiting.append(Sequence(request, next(self._arrivals), owner))
+        sequence = self._roster.add(request, owner)
         if request.alone:
-            self._suspects.append(self.waiting[-1])
-        return self.waiting[-1]
+            self._suspects.append(sequence)
+        return sequence
 
     def cancel(self, sequence: Sequence) -> None:
         self._roster.end(sequence)
@@ -91,6 +96,7 @@ class Scheduler:
             return None
         step, largest = Step(id=self._steps), self.capacity.max_num_batched_tokens
         plans = [RankPlan(rank, step, largest) for rank in self.ranks]
+        self._make_way(plans)
         if not (self._suspects and self._plan_alone(self._suspects[0], plans)):
             self._plan_together(plans)
         if not any(plan.sequences for plan in plans):
@@ -169,15 +175,16 @@ class Scheduler:
             self.route(sequence, plans)
             if not (plan := plans[sequence.rank]).admit(sequence):
                 return False
-            self.waiting.remove(sequence)
+            self._roster.start(sequence)
         plan.fill(self.capacity.max_num_batched_tokens)
         return True
 
     def _add_decodes(self, plan: RankPlan) -> None:
         rank, pipelined = plan.rank, self.shape.stages > 1
         turns = self.shape.decodes(len(rank.running))
-        # Preemption shortens the list from its end, which the loop has not yet reached.
         for sequence in self._steady.others(plan):
+            if plan.closed and sequence.state is not State.RUNNING:
+                continue  # It has just been preempted.
             if pipelined and sequence.tokens_in_flight:
                 continue  # The first stage cannot see what the last one samples.
             unplanned = sequence.unplanned
@@ -198,36 +205,104 @@ class Scheduler:
         return not sequence.tiles or self._make_room(plan, sequence, rank.fits_tile)
 
     def _make_room(self, plan: RankPlan, sequence: Sequence, attempt: Callable[[Sequence], bool]) -> bool:
-        """At the cost of younger sequences, if need be."""
+        """At the cost of other sequences, if need be."""
         rank = plan.rank
         while not attempt(sequence):
             plan.closed = True
             if rank.leaving:  # Their blocks come free once the steps in flight are back.
                 return False
-            youngest = rank.running[-1]
-            self.preemptions += 1
-            self._roster.preempt(youngest)
-            if youngest is sequence:
+            victim = self._victims.first(rank)
+            self._preempt(victim)
+            if victim in plan.prefilling:
+                plan.prefilling.remove(victim)
+            if victim is sequence:
                 return False
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._roster.preempt(sequence)
+
+    def _make_way(self, plans: list[RankPlan]) -> None:
+        """Free room for the next sequences in the queue, for as long as they lack it and have a right to it."""
+        for claim in self._claims():
+            sequence = claim.sequence
+            if any(rank.index != sequence.rank and rank.room(1) >= len(sequence.tokens) for rank in self.ranks):
+                break
+            self.route(sequence, plans)
+            if self._waits_for_more_than_room(sequence):
+                continue
+            self._revoke_leases(sequence)
+            if self._fits(sequence):
+                break
+            if not (room_is_coming(plans[sequence.rank], sequence) or self._preempt_for(claim, plans)):
+                break
+            plans[sequence.rank].awaited_by.append(sequence)
+        for plan in plans:
+            plan.awaited_by.clear()
+
+    def _claims(self) -> list[Claim]:
+        if self._suspects:  # No other sequence starts before it has.
+            suspect = self._suspects[0]
+            return [Claim(suspect, share=0)] if suspect.state is State.WAITING else []
+        if self.waiting and (self.lessor.leases or self._victims.may_exist(self.waiting.groups[0].priority)):
+            return self.waiting.claims(self._steps, MOST_CLAIMS)
+        return []
+
+    def _waits_for_more_than_room(self, sequence: Sequence) -> bool:
+        """For its mask, or for another's pull. Room that was freed for it would only go back to its victim."""
+        if sequence.mask == b"":
+            return True
+        return self._lacks_lent(sequence) and self.puller.is_busy_with(self.ranks[sequence.rank], sequence)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        rank = self.ranks[sequence.rank]
+        if self._lacks_lent(sequence) and not self._suspects:
+            return self.puller.can_begin(rank, sequence)
+        return rank.can_admit(sequence, rank.find(sequence))
+
+    def _revoke_leases(self, sequence: Sequence) -> None:
+        while self.ranks[sequence.rank].free_slots:
+            lease = self.lessor.revocable(sequence)
+            if lease is None or self._fits(sequence):
+                return
+            self.lessor.end(lease)
+
+    def _preempt_for(self, claim: Claim, plans: list[RankPlan]) -> bool:
+        victims = self._victims.for_claim(claim, plans)
+        if not victims:
+            return False
+        claim.sequence.rank, claim.sequence.routed_at = victims[0].rank, self._steps
+        for victim in victims:
+            if not victim.is_ending:
+                self._preempt(victim)
+                victim.group.hold_back(until=self._steps + HOLD_STEPS)
         return True
 
     def _admit_waiting(self, plans: list[RankPlan], budget: int) -> None:
         """A sequence that must wait for its rank is passed only by those that choose another."""
         for plan in plans:
             plan.awaited_by.clear()
-        open_plans, place = {plan for plan in plans if len(plan.tokens) < budget and not plan.closed}, 0
-        while open_plans and place < len(self.waiting):
-            sequence = self.waiting[place]
+        open_plans = {plan for plan in plans if len(plan.tokens) < budget and not plan.closed}
+        for sequence in self.waiting.in_order(self._steps):
+            if not open_plans:
+                break
             self.route(sequence, plans)
             plan = plans[sequence.rank]
-            if plan in open_plans and (self._pull if self._lacks_lent(sequence) else RankPlan.admit)(plan, sequence):
-                del self.waiting[place]
+            if plan in open_plans and self._start(plan, sequence):
                 plan.fill(budget)
             else:
                 plan.awaited_by.append(sequence)
-                place += 1
             if plan.closed or len(plan.tokens) >= budget:
                 open_plans.discard(plan)
+
+    def _start(self, plan: RankPlan, sequence: Sequence) -> bool:
+        if self._lacks_lent(sequence):
+            return self._pull(plan, sequence)
+        if not plan.admit(sequence):
+            return False
+        self._roster.start(sequence)
+        return True
 
     def _lacks_lent(self, sequence: Sequence) -> bool:
         return bool(sequence.lent) and self.ranks[sequence.rank].find(sequence).boundary < sequence.lent
@@ -235,7 +310,9 @@ class Scheduler:
     def _pull(self, plan: RankPlan, sequence: Sequence) -> bool:
         if self.puller.is_busy_with(plan.rank, sequence):
             return False
-        plan.closed = not self.puller.begin(plan.rank, sequence)
+        plan.closed = not self.puller.can_begin(plan.rank, sequence)
         if not plan.closed:
+            self.puller.begin(plan.rank, sequence)
+            self.waiting.remove(sequence)
             sequence.state, sequence.lent = State.PULLING, 0
         return not plan.closed

@@ -1,4 +1,4 @@
-"""A request as the scheduler tracks it."""
+"""A request and its sequences, as the scheduler tracks them."""
 
 import enum
 import hashlib
@@ -20,20 +20,48 @@ class State(enum.Enum):
     ENDED = enum.auto()
 
 
+class Group:
+    """The sequences of one request: its choices, its prompts or its inputs. They share what a request may hold."""
+
+    __slots__ = (
+        "ceiling", "context", "held_until", "key", "leases", "live", "position", "priority", "running", "turn",
+        "waiting",
+    )  # fmt: skip
+
+    def __init__(self, priority: int, turn: int, key: tuple[object, int] | None = None) -> None:
+        self.priority, self.turn, self.key = priority, turn, key
+        self.position: tuple[int, float, int] = priority, 0, turn  # in the queue
+        self.waiting: list[Sequence] = []  # oldest first
+        self.running: list[Sequence] = []  # likewise
+        self.leases: dict[int, int] = {}  # the rank of each that holds blocks for it, oldest first
+        self.live = 0  # how many of its sequences have not ended
+        self.context = 0  # the sum of the extents of those that run
+        self.held_until = self.ceiling = 0
+
+    def hold_back(self, until: int) -> None:
+        """Keep it from growing before that step."""
+        self.held_until, self.ceiling = until, max(len(self.running), 1)
+
+    def is_held_back(self, step: int) -> bool:
+        return step < self.held_until and len(self.running) >= self.ceiling
+
+
 class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
         "_bare", "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "drafts_from",
-        "expected_hit", "extent", "id", "ignored", "kept", "last_step", "lent", "mask", "max_length", "misses", "owner",
-        "planned", "prompt_length", "proposal", "published", "queued_at", "rank", "request", "retried", "routed_at",
-        "scores", "scores_planned", "scores_wanted", "shared", "slot", "started", "state", "stop_tokens", "sums",
-        "tiles", "tokens", "tokens_in_flight",
+        "expected_hit", "extent", "group", "id", "ignored", "kept", "last_step", "lent", "mask", "max_length", "misses",
+        "order", "owner", "planned", "prompt_length", "proposal", "published", "queued_at", "rank", "request",
+        "retried", "routed_at", "scores", "scores_planned", "scores_wanted", "shared", "slot", "started", "state",
+        "stop_tokens", "sums", "tiles", "tokens", "tokens_in_flight",
     )  # fmt: skip
 
-    def __init__(self, request: Request, arrival: int, owner: object = None) -> None:
+    def __init__(self, request: Request, arrival: int, owner: object = None, group: Group | None = None) -> None:
         self.request = request
         self.arrival = arrival
         self.owner = owner
+        self.group = group or Group(request.priority, arrival)
+        self.order = self.group.priority, arrival
         self.state = State.WAITING
         self.id, self.attempt = request.id, request.attempt
         # The garbage collector would walk a list's every token, again and again.
@@ -77,7 +105,7 @@ class Sequence:
         self._keys = [hashlib.sha256(repr((request.cache_salt, request.adapter)).encode()).digest()]
 
     def __lt__(self, other: "Sequence") -> bool:
-        return self.arrival < other.arrival
+        return self.order < other.order
 
     def begin_scores(self) -> None:
         """Log-probabilities of the prompt, or an embedding, need the hidden states of a run of positions."""
@@ -102,6 +130,11 @@ class Sequence:
             return 0
         length = len(self.tokens) + self.tokens_in_flight
         return length - self.planned if length < self.max_length else 0
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether its last token is in flight."""
+        return len(self.tokens) + self.tokens_in_flight >= self.max_length
 
     @property
     def skippable(self) -> int:

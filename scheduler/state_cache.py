@@ -98,6 +98,7 @@ class StateCache(Cache):
         latest = self._progress.pop(sequence).latest
         self._claims.pop(latest, None)
         self.pool.keep([latest])
+        self._moved = [other for other in self._moved if other is not sequence]
         super().release(sequence)
 
     def seal(self, message: RankStep) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from ..protos.worker_pb2 import Capacity, RankResult
 from .news import News
 from .plan import RankPlan
-from .sequence import LAST_SAMPLED, Sequence
+from .sequence import LAST_SAMPLED, Sequence, State
 
 CROWD = 112  # Fewer sequences are quicker one by one.
 VACANT = -1
@@ -33,9 +33,9 @@ class Steady:
         self._tokens = np.zeros((places, self._size), np.intc)  # the new ones, by their position in the block
         self._owners = np.full(places, None)
 
-    def others(self, plan: RankPlan) -> abc.Iterator[Sequence]:
-        """The rank's running sequences that are not here, oldest first."""
-        return itertools.filterfalse(self._ranks[plan.rank.index].__contains__, plan.rank.running)
+    def others(self, plan: RankPlan) -> list[Sequence]:
+        """The rank's running sequences that are not here, in its order."""
+        return list(itertools.filterfalse(self._ranks[plan.rank.index].__contains__, plan.rank.running))
 
     def remove(self, sequence: Sequence) -> None:
         """Bring a sequence up to date and let it go, if it is here."""
@@ -60,7 +60,7 @@ class Steady:
 
     def decode(self, plans: list[RankPlan]) -> None:
         """Add a decode for each to plans that have only the others' decodes. Those others then join if they can."""
-        others = [sequence for plan in plans for sequence in plan.sequences]
+        others = [sequence for plan in plans for sequence in plan.sequences if sequence.state is State.RUNNING]
         if self._by_place:
             places = self._places([members.values() for members in self._ranks])
             starts = self._planned[places]

@@ -7,7 +7,8 @@ from ..protos.engine_pb2 import Lease
 from ..protos.worker_pb2 import Leases, Pull, Pulled, Step
 from .cache import Cache
 from .rank import Rank
-from .sequence import Sequence
+from .request_queue import RequestQueue
+from .sequence import Group, Sequence
 
 Held = dict[Cache, list[int]]
 
@@ -20,8 +21,10 @@ def _release(held: Held) -> None:
 class Lessor:
     """Holds blocks for other engines. Blocks that can be found are never written, so they can be read at any time."""
 
-    def __init__(self) -> None:
+    def __init__(self, waiting: RequestQueue) -> None:
         self.leases: dict[int, Held] = {}
+        self._groups: dict[int, Group] = {}  # by lease
+        self._waiting = waiting
         self._next, self._has_news = 0, False
 
     def grant(self, rank: Rank, sequence: Sequence) -> Lease | None:
@@ -33,11 +36,33 @@ class Lessor:
             held[cache] = cache.pool.match(hit.keys[index] for index in cache.needed(hit.boundary))
             cache.pool.hold(held[cache])
             lease.blocks[cache.name].ids.extend(held[cache])
+        self._groups[lease.id] = sequence.group
+        sequence.group.leases[lease.id] = rank.index
+        self._waiting.reorder(sequence.group)
         return lease
 
     def end(self, lease: int) -> None:
+        """Unless it has been revoked."""
+        if lease not in self.leases:
+            return
         _release(self.leases.pop(lease))
+        group = self._groups.pop(lease)
+        del group.leases[lease]
+        self._waiting.reorder(group)
         self._has_news = True
+
+    def revocable(self, sequence: Sequence) -> int | None:
+        """A lease on a waiting sequence's rank that must give way to it, as a running sequence would.
+
+        The leases of a request that waits for a decode engine could otherwise hold all the blocks until they expire.
+        """
+        own = sequence.group
+        bar = own.priority, len(own.leases) + len(own.running) + 1
+        best = None
+        for lease, group in reversed(self._groups.items()):
+            if group.leases[lease] == sequence.rank and (group.priority, len(group.leases)) > bar:
+                best, bar = lease, (group.priority, len(group.leases))
+        return best
 
     def seal(self, step: Step) -> None:
         """Workers must know that a lease has ended before any step reuses its blocks."""
@@ -69,17 +94,17 @@ class Puller:
         others = (pull.coming.items() for pull in self.pulls.values() if pull.rank is rank)
         return any(not blocks.keys().isdisjoint(lacking[cache]) for each in others for cache, blocks in each)
 
-    def begin(self, rank: Rank, sequence: Sequence) -> bool:
+    def can_begin(self, rank: Rank, sequence: Sequence) -> bool:
         """Only if the sequence could start now, since blocks that wait for it could be evicted."""
-        lease, lacking = sequence.request.lease, self._lacking(rank, sequence)
-        keys = sequence.keys(0, lease.boundary, rank.block_size)
-        present = {it: it.pool.present(keys[at] for at in it.needed(lease.boundary)) for it in rank.caches}
-        if not (
+        present, lacking = self._present(rank, sequence), self._lacking(rank, sequence)
+        return (
             rank.free_slots > sum(pull.rank is rank for pull in self.pulls.values())
             and rank.can_admit(sequence, rank.find(sequence))
-            and all(it.pool.free_beside(present[it]) > len(lacking[it]) for it in rank.caches)
-        ):
-            return False
+            and all(cache.pool.free_beside(present[cache]) > len(lacking[cache]) for cache in rank.caches)
+        )
+
+    def begin(self, rank: Rank, sequence: Sequence) -> None:
+        lease, present, lacking = sequence.request.lease, self._present(rank, sequence), self._lacking(rank, sequence)
         pull = Pull(id=next(self._ids), rank=rank.index, lease=lease.id, source_rank=lease.rank, lenders=lease.lenders)
         coming = {}
         for cache in rank.caches:
@@ -89,7 +114,6 @@ class Puller:
             pull.sources[cache.name].ids.extend(lacking[cache].values())
         self.pulls[pull.id] = Pulling(sequence, rank, present, coming)
         self.unsent.append(pull)
-        return True
 
     def end(self, pulled: Pulled) -> Sequence:
         pull = self.pulls.pop(pulled.id)
@@ -100,6 +124,12 @@ class Puller:
                 cache.pool.publish(block, key)
             cache.pool.release(pull.present[cache] + list(blocks.values()))
         return pull.sequence
+
+    @staticmethod
+    def _present(rank: Rank, sequence: Sequence) -> Held:
+        boundary = sequence.request.lease.boundary
+        keys = sequence.keys(0, boundary, rank.block_size)
+        return {cache: cache.pool.present(keys[at] for at in cache.needed(boundary)) for cache in rank.caches}
 
     @staticmethod
     def _lacking(rank: Rank, sequence: Sequence) -> dict[Cache, dict[bytes, int]]:

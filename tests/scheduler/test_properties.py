@@ -12,6 +12,7 @@ from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler import steady
 from podserve.scheduler.scheduler import Scheduler
+from podserve.scheduler.sequence import State
 from support.simulated_worker import MIXES, POISON, VOCAB, Device, alone, score, seen_prompt
 
 
@@ -79,7 +80,19 @@ def check_pools(scheduler, in_flight):
         assert all(used[rank.index] <= blocks for _, used in in_flight)
 
 
-def simulate(seed, mix, features):
+def check_groups(scheduler, live):
+    running = [sequence for rank in scheduler.ranks for sequence in rank.running]
+    waiting = [sequence for sequence in live.values() if sequence.state is State.WAITING]
+    assert sorted(scheduler.waiting) == sorted(waiting) and len(scheduler.waiting) == len(waiting)
+    priorities = [sequence.request.priority for sequence in scheduler.waiting]
+    assert priorities == sorted(priorities)
+    for group in {sequence.group for sequence in live.values()}:
+        assert group.running == sorted(sequence for sequence in running if sequence.group is group)
+        assert group.context == sum(sequence.extent for sequence in group.running)
+
+
+def simulate(seed, mix, features, shared=False):
+    """With `shared`, sequences belong to a few requests of different priorities."""
     rng = random.Random(seed)
     block_size, sequences = rng.choice([1, 2, 4, 7]), rng.randint(1, 6)
     window = rng.choice([2, 5, 10, 16, 25, 50])
@@ -110,6 +123,10 @@ def simulate(seed, mix, features):
     requests = deque(random_request(rng, number, stems, longest) for number in range(30))
     for request in requests if features else ():
         add_features(rng, request, capacity)
+    priorities = [rng.choice([0, 0, 0, -1, 5]) for _ in range(8)] if shared else []
+    for request in requests if shared else ():
+        request.group = int(len(priorities) * rng.random() ** 2)
+        request.priority = priorities[request.group]
     live, produced, in_flight, events, stalled = {}, {}, deque(), Counter(), 0
 
     while requests or live or in_flight:
@@ -133,7 +150,8 @@ def simulate(seed, mix, features):
         stalled += bool(live)
         for _, output in scheduler.complete(in_flight.popleft()[0]) if in_flight else []:
             request, tokens = live[output.id].request, produced[output.id]
-            stalled *= output.id != oldest
+            if shared or output.id == oldest:  # When requests share, the oldest may have to wait for its turn.
+                stalled = 0
             assert output.position == len(tokens)
             if not tokens and output.finish != Output.ERROR:
                 check_first_output(request, output, capacity.tile_tokens)
@@ -146,6 +164,8 @@ def simulate(seed, mix, features):
         # At worst the oldest waits for one younger sequence to end, and is then computed a token at a time.
         assert stalled < 2 * longest * depth + 10, "the oldest request starves"
         check_pools(scheduler, in_flight)
+        if shared:
+            check_groups(scheduler, live)
 
     assert not scheduler.waiting
     assert all(rank.status().blocks_in_use == rank.status().running == 0 for rank in scheduler.ranks)
@@ -181,3 +201,18 @@ def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, 
     if features:
         kinds |= {"host hits"} | (set() if "state" in mix else {"right drafts", "wrong drafts"})
     assert all(events[kind] > len(seeds) // 3 for kind in kinds), events
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 400), marks=pytest.mark.full)], ids=str)
+@pytest.mark.parametrize("mix", MIXES)
+def test_priorities_and_shares_change_no_answer_and_lose_no_block(mix, seeds, monkeypatch):
+    events, crowds = Counter(), (steady.CROWD, 2)
+    for number in seeds:
+        seed = 1000 * MIXES.index(mix) + number
+        monkeypatch.setattr(steady, "CROWD", crowds[seed % 2])
+        try:
+            events += simulate(seed, mix, features=seed % 3 == 0, shared=True)
+        except (AssertionError, LookupError, ValueError) as error:
+            error.add_note(f"seed {seed}")
+            raise
+    assert events["preemptions"] > len(seeds) // 3, events

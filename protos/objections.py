@@ -3,12 +3,13 @@
 The Api checks a request against one engine, and during an upgrade another may have other settings.
 """
 
-from ..protos.capacity import longest_sequence, window_blocks
-from ..protos.engine_pb2 import Request
-from ..protos.worker_pb2 import Capacity
+from .capacity import longest_sequence, window_blocks
+from .engine_pb2 import Request
+from .worker_pb2 import Capacity
 
 
-def objection(request: Request, capacity: Capacity) -> str | None:
+def objection(request: Request, capacity: Capacity, hand_over: bool = False) -> str | None:
+    """With `hand_over`, the engine has to make only one token."""
     longest = min(capacity.max_model_len, longest_sequence(capacity)) + 1
     if not request.prompt or request.max_tokens <= len(request.output):
         return "A request needs a prompt, and at least one token to produce."
@@ -16,7 +17,7 @@ def objection(request: Request, capacity: Capacity) -> str | None:
         return f"This engine has no adapter {request.adapter}."
     if request.HasField("pool_from") != capacity.embeds:
         return f"This engine makes {'only' if capacity.embeds else 'no'} embeddings."
-    tokens = len(request.output) + 1 if request.hand_over else request.max_tokens
+    tokens = len(request.output) + 1 if hand_over else request.max_tokens
     if len(request.prompt) + tokens > longest:  # The last token is never fed back.
         return f"The prompt and the answer may have {longest} tokens at most."
     return _to_tiles(request, capacity) if request.tiles else None

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 
 from ..config.settings import Settings
+from ..protos.capacity import fits_queue
 from ..protos.engine_pb2 import Masks, Output, Receipt, Submission
 from .errors import RequestError
 from .fleet import Fleet
@@ -18,12 +19,17 @@ from .link import EngineLink
 from .metrics import Metrics
 from .router import Router
 from .tickets import Ticket
+from .weights import can_share_cache
 
 MOST_MOVES = 20  # with no token between them
 
 
 def queue_full() -> RequestError:
     return RequestError("Too many requests are waiting. Try again shortly.", status=429, code="queue_full")
+
+
+def _cannot_go_on(reason: str) -> RequestError:
+    return RequestError(f"The answer cannot go on. {reason}", status=503)
 
 
 def _fulfil(future: asyncio.Future[Receipt], receipt: Receipt) -> None:
@@ -39,6 +45,7 @@ class Dispatcher:
         self.is_draining = False
         self._settings, self._router = settings, Router(settings.enable_prefix_caching)
         self._stranded: dict[Ticket, asyncio.TimerHandle] = {}  # those that wait for an engine, with their deadlines
+        self._draining: set[EngineLink] = set()
 
     def check_open(self) -> None:
         """While engines recover, new requests wait with the others."""
@@ -48,14 +55,13 @@ class Dispatcher:
             raise self.fleet.unavailable()
 
     async def submit(self, tickets: list[Ticket]) -> None:
-        """Give each request its id, and return once they are all accepted."""
+        """Give each choice of one request its id, and return once they are all accepted."""
         self.check_open()
-        # No engine's queue bounds those that are stranded, or that have been handed over.
         if self._stranded or self._settings.prefill_engines:
-            between = sum(bool(ticket.moves) for ticket in self.tickets.values())
-            if between >= self._settings.max_queued_requests * (len(self.fleet.ready()) or 1):
-                raise queue_full()
+            self._check_room(len(tickets))
+        group = self.submitted
         for ticket in tickets:
+            ticket.request.group = group
             ticket.request.id, self.submitted = self.submitted, self.submitted + 1
             self.tickets[ticket.request.id] = ticket
             if self._settings.prefill_engines and not self._settings.enable_prefix_caching:
@@ -83,11 +89,18 @@ class Dispatcher:
         for ticket in list(self.tickets.values()):
             self._fail(ticket, RequestError("The server stopped before the answer was complete.", status=503))
 
+    def _check_room(self, size: int) -> None:
+        """No engine's queue bounds those that are stranded, or that have been handed over."""
+        groups = [ticket.request.group for ticket in self.tickets.values() if ticket.is_moving]
+        limit = self._settings.max_queued_requests * (len(self.fleet.ready()) or 1)
+        if not fits_queue(size, len(groups), len(set(groups)), limit):
+            raise queue_full()
+
     async def _offer(self, tickets: list[Ticket]) -> None:
         """To one engine after another, while their queues are full."""
         refusals: dict[EngineLink, Receipt] = {}
         longest = max(tickets, key=lambda ticket: len(ticket.request.prompt))
-        while link := self._choose(longest, refusals):
+        while link := self._choose(longest, self.fleet.ready(), refusals):
             receipt: asyncio.Future[Receipt] = asyncio.get_running_loop().create_future()
             self._send(link, tickets, functools.partial(_fulfil, receipt))
             if (await receipt).verdict in (Receipt.QUEUED, Receipt.NOT_READY):
@@ -98,15 +111,21 @@ class Dispatcher:
         for ticket in tickets:
             self._place(ticket)
 
-    def _choose(self, ticket: Ticket, excluded: Collection[EngineLink] = ()) -> EngineLink | None:
-        def best(prefill: bool, weights: str) -> EngineLink | None:
-            links = [link for link in self.fleet.ready(prefill, weights) if link not in excluded]
-            return self._router.choose(links, ticket, self.tickets.values()) if links else None
-
-        link = best(False, ticket.weights)
+    def _choose(self, ticket: Ticket, links: list[EngineLink], excluded: Collection[EngineLink]) -> EngineLink | None:
+        """One of `links`, or a prefill engine on the way to it."""
+        link = self._best(ticket, links, excluded)
         if link and link.status.role == "decode" and not ticket.tokens and self._router.is_worth_a_detour(link, ticket):
-            return best(True, link.status.weights) or link
+            prefills, adapter = self.fleet.ready(prefill=True), ticket.request.adapter
+            prefills = [prefill for prefill in prefills if can_share_cache(prefill.status, link.status, adapter)]
+            return self._best(ticket, prefills, excluded) or link
         return link
+
+    def _best(self, ticket: Ticket, links: list[EngineLink], excluded: Collection[EngineLink]) -> EngineLink | None:
+        links = [link for link in links if link not in excluded]
+        return self._router.choose(links, ticket, self.tickets.values()) if links else None
+
+    def _suitable(self, ticket: Ticket, links: list[EngineLink]) -> list[EngineLink]:
+        return [link for link in links if not self.fleet.objection(link.status, ticket)]
 
     def _send(self, link: EngineLink, tickets: list[Ticket], tell: Callable[[Receipt], object] | None = None) -> None:
         """`tell` hears the receipt for requests that are new, and may still be refused."""
@@ -124,7 +143,7 @@ class Dispatcher:
                 elif not tell and link.status.role == "prefill":
                     self._place(ticket, self.fleet.ready(prefill=True))
                 elif not tell:
-                    self._fail(ticket, RequestError(f"The answer cannot go on. {receipt.reason}", status=503))
+                    self._fail(ticket, _cannot_go_on(receipt.reason))
             if tell:
                 tell(receipt)
 
@@ -133,38 +152,96 @@ class Dispatcher:
     def _place(self, ticket: Ticket, excluded: Collection[EngineLink] = ()) -> None:
         if ticket.request.id not in self.tickets:
             return
-        ticket.link, ticket.moves = None, ticket.moves or 1
-        if ticket.moves > MOST_MOVES:
+        ticket.link, ticket.is_moving = None, True
+        if ticket.moves >= MOST_MOVES:
             self._fail(ticket, RequestError(f"{MOST_MOVES} engines in a row failed with this request.", status=503))
-        elif link := self._choose(ticket, excluded):
-            if timer := self._stranded.pop(ticket, None):
-                timer.cancel()
+        elif link := self._next_engine(ticket, excluded):
+            self._stop_waiting(ticket)
             self._send(link, [ticket])
         elif not self.fleet.may_recover:
             self._fail(ticket, self.fleet.unavailable())
+        elif reason := self.fleet.final_objection(ticket):
+            self._fail(ticket, _cannot_go_on(reason))
         elif ticket not in self._stranded:
-            wait = asyncio.get_running_loop().call_later
-            self._stranded[ticket] = wait(self._settings.recovery_seconds, self._give_up, ticket)
+            self._start_waiting(ticket)
+
+    def _next_engine(self, ticket: Ticket, excluded: Collection[EngineLink]) -> EngineLink | None:
+        """A draining engine is the last resort. New requests never go there, or it might never end."""
+        link = self._choose(ticket, self._suitable(ticket, self.fleet.ready()), excluded)
+        if link or not ticket.request.attempt:
+            return link
+        return self._best(ticket, self._suitable(ticket, self.fleet.draining()), excluded)
+
+    def _start_waiting(self, ticket: Ticket) -> None:
+        self._stop_waiting(ticket)
+        loop = asyncio.get_running_loop()
+        self._stranded[ticket] = loop.call_later(self._settings.recovery_seconds, self._give_up, ticket)
+
+    def _stop_waiting(self, ticket: Ticket) -> None:
+        if timer := self._stranded.pop(ticket, None):
+            timer.cancel()
 
     def _give_up(self, ticket: Ticket) -> None:
+        if self.fleet.draining():  # Its successor may be waiting for its hosts. The clock starts again when it ends.
+            return
         cause = "" if self.fleet.ready() else f" {self.fleet.unavailable()}"
         said = f"No engine went on with this request within {self._settings.recovery_seconds:g} s.{cause}"
         self._fail(ticket, RequestError(said, status=503))
 
     def _take_status(self, link: EngineLink) -> None:
-        if link.status.state not in ("ready", "draining"):
-            self._router.forget(link)
-            for ticket in list(self.tickets.values()):
-                if ticket.lender is link:
-                    ticket.end_lease()
-                if ticket.link is link:
-                    ticket.strikes, ticket.moves = ticket.strikes + link.status.crashed, ticket.moves + 1
-                    self.resumed += 1
-                    link.cancel([ticket.request.id])  # Its submission may still arrive, after a restart.
-                    self._place(ticket)
-        if link.status.state in ("ready", "failed"):
+        state = link.status.state
+        if state == "draining" and link not in self._draining:
+            self._draining.add(link)
+            if link.status.role == "decode":
+                self._recall_from_prefill()
+        elif state != "draining" and link in self._draining:
+            self._draining.remove(link)
+            for ticket in list(self._stranded):
+                self._start_waiting(ticket)
+        if state not in ("ready", "draining"):
+            self._evacuate(link)
+        if not link.status.HasField("progress"):  # Those come often, and change nothing.
             for ticket in list(self._stranded):
                 self._place(ticket)
+        for draining in list(self._draining):
+            if draining.status.overdue:
+                self._move_overdue(draining)
+
+    def _evacuate(self, link: EngineLink) -> None:
+        """The engine has forgotten its requests."""
+        self._router.forget(link)
+        is_silent = link.status.state == "unreachable"  # Then nobody knows which of them were running.
+        for ticket in self.tickets.values():
+            if ticket.lender is link:
+                ticket.end_lease()
+            if ticket.link is link and (is_silent or ticket.request.id in link.interrupted):
+                ticket.strikes += link.status.crashed
+                ticket.moves += 1
+        self._move(link, self._tickets_on(link))
+
+    def _move_overdue(self, link: EngineLink) -> None:
+        ready = self.fleet.ready()
+        self._move(link, [ticket for ticket in self._tickets_on(link) if self._suitable(ticket, ready)])
+
+    def _recall_from_prefill(self) -> None:
+        """The last engine that could take a prompt over would be gone by the time that it is handed over."""
+        ready = self.fleet.ready()
+        for link in [link for link in self.fleet.links if link.status.role == "prefill"]:
+            orphans = []
+            for ticket in self._tickets_on(link):
+                if not any(can_share_cache(link.status, other.status, ticket.request.adapter) for other in ready):
+                    orphans.append(ticket)
+            self._move(link, orphans)
+
+    def _tickets_on(self, link: EngineLink) -> list[Ticket]:
+        return [ticket for ticket in self.tickets.values() if ticket.link is link]
+
+    def _move(self, link: EngineLink, tickets: list[Ticket]) -> None:
+        if tickets:  # Even a failed engine may still get their submissions, after a restart.
+            link.cancel([ticket.request.id for ticket in tickets])
+        self.resumed += len(tickets)
+        for ticket in tickets:
+            self._place(ticket)
 
     def _take_outputs(self, link: EngineLink, outputs: Iterable[Output]) -> None:
         for output in outputs:
@@ -174,7 +251,7 @@ class Dispatcher:
             if output.finish == Output.ERROR:
                 self._fail(ticket, RequestError(output.error, status=500))
                 continue
-            ticket.add(output.token, link.status.weights)
+            ticket.add(output.token, link)
             interject = None if output.finish else ticket.interject
             added = interject(ticket.tokens, ticket.request.max_tokens) if interject else []
             if ticket.guide and output.finish in (Output.RUNNING, Output.HANDED_OVER):
@@ -226,5 +303,4 @@ class Dispatcher:
     def _close(self, ticket: Ticket) -> None:
         del self.tickets[ticket.request.id]
         ticket.end_lease()
-        if timer := self._stranded.pop(ticket, None):
-            timer.cancel()
+        self._stop_waiting(ticket)

@@ -1,14 +1,20 @@
 """The engines that an Api knows, and whether they can serve."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from ..protos.capacity import longest_sequence
 from ..protos.channels import Endpoint
 from ..protos.engine_pb2 import EngineStatus, Output
+from ..protos.objections import objection
 from ..protos.worker_pb2 import Capacity
 from .errors import RequestError
 from .link import EngineLink
+from .tickets import Ticket
+from .weights import can_share_cache
+
+log = logging.getLogger(__name__)
 
 FIND_SECONDS = 1
 
@@ -28,15 +34,35 @@ class Fleet:
         self.links.append(EngineLink(self._on_outputs, self._note))
         return self.links[-1]
 
-    def ready(self, prefill: bool = False, weights: str = "") -> list[EngineLink]:
-        """During a redeploy, some may have another model than this Api's tokenizer."""
-        return [
-            link
-            for link in self.links
-            if (status := link.status).state == "ready"
-            and (status.role == "prefill", status.model, status.weights)
-            == (prefill, self._model, weights or status.weights)
-        ]
+    def ready(self, prefill: bool = False) -> list[EngineLink]:
+        return self._in_state("ready", prefill)
+
+    def draining(self) -> list[EngineLink]:
+        return self._in_state("draining", prefill=False)
+
+    def objection(self, status: EngineStatus, ticket: Ticket) -> str | None:
+        """Why an engine could not finish a request, as far as that is known yet."""
+        if status.model != self._model:
+            return f"The engines now serve {status.model}."
+        if ticket.weights and status.model_digest:
+            difference = ticket.weights.difference(status, ticket.request.adapter)
+            if difference:
+                return difference
+        return objection(ticket.request, status.capacity) if status.HasField("capacity") else None
+
+    def final_objection(self, ticket: Ticket) -> str | None:
+        """Why it is no use for a request to wait. None if an engine that is on its way may suit it."""
+        if not all(link.status.state for link in self.links):
+            return None
+        reason = None
+        for status in self._answering():
+            if status.will_retry:  # It will read its files again.
+                return None
+            if status.state in ("waiting_for_capacity", "starting", "ready"):
+                reason = self.objection(status, ticket)
+                if reason is None:
+                    return None
+        return reason
 
     @property
     def may_recover(self) -> bool:
@@ -56,11 +82,23 @@ class Fleet:
 
     async def stay_connected(self, find: Callable[[], Awaitable[Iterable[Endpoint]]]) -> None:
         """Keep a stream to each engine that `find` has named, for as long as it answers."""
+        last_error = ""
         async with asyncio.TaskGroup() as streams:
             while True:
-                for endpoint in set(await find()) - {link.endpoint for link in self.links}:
+                try:
+                    found, last_error = set(await find()), ""
+                except Exception as error:
+                    if repr(error) != last_error:  # Or else a lasting one would be logged every second.
+                        log.exception("The search for engines failed, and goes on.")
+                    found, last_error = set(), repr(error)
+                for endpoint in found - {link.endpoint for link in self.links}:
                     streams.create_task(self.add().converse(endpoint))
                 await asyncio.sleep(FIND_SECONDS)
+
+    def _in_state(self, state: str, prefill: bool) -> list[EngineLink]:
+        """During a redeploy, some may have another model than this Api's tokenizer."""
+        links = [link for link in self.links if link.status.state == state and link.status.model == self._model]
+        return [link for link in links if (link.status.role == "prefill") == prefill]
 
     def _answering(self) -> list[EngineStatus]:
         """Of the engines that are to produce answers, or else one that stands for them."""
@@ -68,7 +106,8 @@ class Fleet:
         return known or [EngineStatus(state="unreachable" if self.capacity else "starting")]
 
     def _checked(self, prefill: EngineStatus) -> EngineStatus:
-        if prefill.state != "ready" or not self.ready() or self.ready(weights=prefill.weights):
+        ready = self.ready()
+        if prefill.state != "ready" or not ready or any(can_share_cache(prefill, link.status) for link in ready):
             return prefill
         error = "No decode engine has its weights, types and block size, so it gets no requests."
         return EngineStatus(role=prefill.role, pid=prefill.pid, state="incompatible", error=error)

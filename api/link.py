@@ -33,6 +33,7 @@ class EngineLink:
         self, on_outputs: Callable[["EngineLink", Iterable[Output]], None], on_status: Callable[["EngineLink"], None]
     ) -> None:
         self.status = EngineStatus()  # as last heard
+        self.interrupted: set[int] = set()  # the requests that were running, while a failure is being handled
         self.send: Callable[[ToEngine], None] = lambda message: None
         self.endpoint: Endpoint | None = None
         self._on_outputs, self._on_status = on_outputs, on_status
@@ -47,10 +48,13 @@ class EngineLink:
                 self._on_outputs(self, message.outputs.outputs)
             case "receipt":
                 self._receipts.popleft()(message.receipt)
+            case "interrupted":
+                self.interrupted = set(message.interrupted.ids)
             case "status":
                 self.status = message.status
                 self._news.set()
                 self._on_status(self)
+                self.interrupted = set()
 
     def submit(self, submission: Submission, on_receipt: Callable[[Receipt], None]) -> None:
         self._receipts.append(on_receipt)

@@ -8,6 +8,7 @@ from ..protos.engine_pb2 import Output, Request
 from .errors import RequestError
 from .grammars import Guide
 from .link import EngineLink
+from .weights import Weights, can_share_cache
 
 Listener = Callable[[Output | RequestError], None]
 Interjection = Callable[[list[int], int], list[int]]  # From an answer and its limit, tokens that the Api adds to it.
@@ -23,12 +24,15 @@ class Ticket:
     tokens: list[int] = field(default_factory=list)
     link: EngineLink | None = None  # None while it waits for an engine
     lender: EngineLink | None = None  # which holds its prompt's cache
-    weights: str = ""  # of the engine that made its tokens
+    weights: Weights | None = None  # of the engine that made its tokens
     strikes: int = 0
-    moves: int = 0  # to another engine, since its last token
+    moves: int = 0  # away from an engine that failed with it, since its last token
+    is_moving: bool = False  # It was placed without regard to any queue's limit, and has made no token since.
 
     def next_attempt(self, link: EngineLink) -> Request:
         request, self.link = self.request, link
+        if self.lender and not can_share_cache(self.lender.status, link.status, request.adapter):
+            self.end_lease()
         request.attempt += 1
         request.output[:] = self.tokens
         request.alone, request.hand_over = self.strikes >= STRIKES, link.status.role == "prefill"
@@ -36,9 +40,10 @@ class Ticket:
             request.sampling.ClearField("prompt_logprobs")  # They came with the first token.
         return request
 
-    def add(self, token: int, weights: str) -> None:
+    def add(self, token: int, link: EngineLink) -> None:
         self.tokens.append(token)
-        self.weights, self.moves = weights, 0
+        self.weights = self.weights or Weights.of(link.status, self.request.adapter)
+        self.moves, self.is_moving = 0, False
         self.end_lease()
         if self.strikes and len(self.tokens) >= len(self.request.output) + PROOF_TOKENS:
             self.strikes = 0

@@ -11,19 +11,21 @@ from typing import Any, cast
 from ..config.errors import SetupError
 from ..config.fingerprint import Fingerprint
 from ..config.settings import Settings
-from ..protos.engine_pb2 import EngineStatus, FromEngine, Output, Outputs, Receipt, Submission, ToEngine
+from ..protos.capacity import fits_queue
+from ..protos.engine_pb2 import EngineStatus, FromEngine, Interrupted, Output, Outputs, Receipt, Submission, ToEngine
 from ..protos.worker_pb2 import Ready
 from .news import News
 from .pipeline import HostLostError, Pipeline
 from .plan import RankPlan
 from .scheduler import Scheduler
-from .sequence import Sequence
+from .sequence import Sequence, State
 
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 120
 STEP_SECONDS = 600  # A worker that answers pings may be slow, but a step that takes this long is stuck.
 STEP_LOOKS = 60
+DRAIN_POLL_SECONDS = 0.1
 CRASHES_ALONE = "This request crashed its workers three times, the last time while it ran alone."
 
 
@@ -36,12 +38,20 @@ class Connection:
         self.leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}  # by request, with their expiry
 
 
-def _fingerprint(settings: Settings, files: Fingerprint, ready: Ready) -> str:
-    """Of all that decides what a cache holds."""
+def _digest(facts: str) -> str:
+    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+
+def _model_digest(settings: Settings, files: Fingerprint) -> str:
     facts = settings.model_dump_json(include={"model", "revision", "quantization"})
     facts += repr([settings.load_format == "dummy" and (settings.seed or 0), settings.kv_cache_dtype == "auto"])
-    facts += repr([ready.capacity.block_size, {worker.dtype for worker in ready.workers}])
-    return hashlib.sha256((facts + repr(files)).encode()).hexdigest()[:16]
+    return _digest(facts + files.model)
+
+
+def _weights_digest(identity: EngineStatus, ready: Ready) -> str:
+    """Of all that decides what a cache holds."""
+    adapters, dtypes = sorted(identity.adapter_digests.items()), sorted({worker.dtype for worker in ready.workers})
+    return _digest(repr([identity.model_digest, adapters, dtypes, ready.capacity.block_size]))
 
 
 class Engine:
@@ -64,14 +74,14 @@ class Engine:
         """Start the pipeline, and drive it until it fails or this task is cancelled."""
         try:
             self.failure = None
-            if self._status.state != "starting":
-                self._announce("starting")
+            self._identify_files()
+            self._announce("starting")
             ready = await pipeline.start(lambda progress: self._announce("starting", progress=progress))
             # What moves between engines is a prefix hit. The Api keeps requests from sharing one, if it is told to.
             caching = self.settings.enable_prefix_caching or self._identity.role != "both"
             self._scheduler = Scheduler(ready.capacity, caching, self.settings.speculative_config)
             self.pipeline, self.starts = pipeline, self.starts + 1
-            weights = _fingerprint(self.settings, self.files, ready)
+            weights = _weights_digest(self._identity, ready)
             self._announce("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send_steps(self._scheduler, pipeline))
@@ -84,6 +94,7 @@ class Engine:
 
     def wait_for_capacity(self, missing: str) -> None:
         """Say what the cluster lacks, until `run` is called."""
+        self._identify_files()
         self._announce("waiting_for_capacity", error=missing)
 
     def fail(self, error: Exception) -> None:
@@ -94,18 +105,29 @@ class Engine:
         if crashed and self._scheduler and (culprit := self._scheduler.running_alone):
             verdict = Output(id=culprit.id, attempt=culprit.attempt, finish=Output.ERROR, error=CRASHES_ALONE)
             cast(Connection, culprit.owner).send(FromEngine(outputs=Outputs(outputs=[verdict])))
+        self._tell_interrupted()
         self._identity.failures += 1
         will_retry = bool(self._retries and self._retries(error))
         self._stop("failed", error=str(error) if expected else repr(error), crashed=crashed, will_retry=will_retry)
 
     async def drain(self, seconds: float) -> None:
-        """Take no more requests, and wait so long at most for those that it has. The Api then moves the rest."""
-        if self._scheduler:
-            self._status.state = "draining"
+        """Take no new requests, and return when none is left, however long that takes.
+
+        After `seconds`, each Api moves those with which a ready engine can go on. To let go of the others, in the hope
+        that a successor will have their weights, could lose them.
+        """
+        scheduler, deadline = self._scheduler, time.monotonic() + seconds
+        if scheduler:
+            self._status.state, self._status.overdue = "draining", seconds <= 0
             self._tell_status()
-        deadline = time.monotonic() + seconds
-        while any(it.sequences or it.leases for it in self._connections) and time.monotonic() < deadline:
-            await asyncio.sleep(0.1)
+        while scheduler and scheduler is self._scheduler:
+            was_busy = self._is_busy()
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
+            if not (was_busy or self._is_busy()):  # Twice, since a request may be on its way back here.
+                break
+            if scheduler is self._scheduler and not self._status.overdue and time.monotonic() >= deadline:
+                self._status.overdue = True
+                self._tell_status()
         self._stop("stopped")
 
     def connect(self, send: Callable[[FromEngine], None]) -> Connection:
@@ -148,6 +170,30 @@ class Engine:
             status.ranks.extend(rank.status() for rank in scheduler.ranks)
         return status
 
+    def _identify_files(self) -> None:
+        self._identity.model_digest = _model_digest(self.settings, self.files)
+        self._identity.adapter_digests.clear()
+        self._identity.adapter_digests.update({name: _digest(files) for name, files in self.files.adapters.items()})
+
+    def _is_busy(self) -> bool:
+        """A lease only spares another engine some work, so it does not hold up one that is overdue."""
+        if any(connection.sequences for connection in self._connections):
+            return True
+        return not self._status.overdue and any(connection.leases for connection in self._connections)
+
+    def _tell_interrupted(self) -> None:
+        running = {
+            connection: [
+                sequence.id for sequence in connection.sequences.values() if sequence.state is not State.WAITING
+            ]
+            for connection in self._connections
+        }
+        if not any(running.values()):  # Then one that waits may be the cause, and must not come back for ever.
+            running = {connection: list(connection.sequences) for connection in self._connections}
+        for connection, ids in running.items():
+            if ids:
+                connection.send(FromEngine(interrupted=Interrupted(ids=ids)))
+
     def _announce(self, state: str, **fields: Any) -> None:
         self._status = EngineStatus(state=state, **fields)
         self._tell_status()
@@ -164,12 +210,14 @@ class Engine:
         self._announce(state, **fields)
 
     def _submit(self, connection: Connection, submission: Submission) -> Receipt:
-        if not (scheduler := self._scheduler) or self._status.state != "ready":
+        scheduler = self._scheduler
+        if not scheduler or (self._status.state == "draining" and not submission.accepted):
             return Receipt(verdict=Receipt.NOT_READY)
         for request in submission.requests:
             if reason := scheduler.objection(request):
                 return Receipt(verdict=Receipt.INVALID, reason=reason)
-        if len(scheduler.waiting) >= self.settings.max_queued_requests and not submission.accepted:
+        waiting, limit = scheduler.waiting, self.settings.max_queued_requests
+        if not (submission.accepted or fits_queue(len(submission.requests), len(waiting), len(waiting.groups), limit)):
             return Receipt(verdict=Receipt.QUEUE_FULL)
         self._cancel(connection, [request.id for request in submission.requests])  # An earlier attempt may come late.
         for request in submission.requests:

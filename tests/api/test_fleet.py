@@ -189,11 +189,11 @@ def test_when_no_engine_comes_back_a_stream_ends_with_an_error(fleet):
 
 
 def test_a_stream_never_goes_on_with_other_weights(fleet):
-    server = fleet(recovery_seconds=0.5)
+    server = fleet()
     rest, (member,) = begun(server, prompt(0, 9), 150), server.members
     member.engine.settings = member.engine.settings.model_copy(update={"quantization": "int8"})
     member.pipeline.fault = ConnectionError("The worker failed.")
-    with pytest.raises(openai.APIError, match="No engine went on"):
+    with pytest.raises(openai.APIError, match="quantization or type have changed"):
         rest()
 
 

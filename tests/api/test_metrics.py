@@ -116,7 +116,7 @@ def test_a_gateway_reads_one_series_for_the_whole_deployment(fleet):
             held.enter_context(server.send_and_hold(prompt=[5], n=6))
             eventually(lambda sent=sent: total(server, "waiting") == sent // 3)
         with pytest.raises(openai.RateLimitError):
-            answer(server)
+            server.complete([5], n=2)
         scrape = Scrape(server)
     assert (scrape("vllm:num_requests_running"), scrape("vllm:num_requests_waiting")) == (8, 4)
     assert scrape.all("podserve:engine_running") == [4, 4]

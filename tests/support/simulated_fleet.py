@@ -48,7 +48,7 @@ class World:
 
 class SimulatedPipeline:
     def __init__(self, world, capacity, role, address):
-        self._world, self._capacity, self._role, self._address = world, capacity, role, address
+        self._world, self.capacity, self._role, self._address = world, capacity, role, address
         self.devices = [Device(capacity) for _ in range(capacity.ranks)]
         self.fault, self.leases = None, Leases()
         self._steps, self._pulls = deque(), []
@@ -56,7 +56,7 @@ class SimulatedPipeline:
     async def start(self, report):
         while not self._world.can_start:
             await asyncio.sleep(0.01)
-        return Ready(capacity=self._capacity, lenders=[Lender(address=self._address)] * (self._role == "prefill"))
+        return Ready(capacity=self.capacity, lenders=[Lender(address=self._address)] * (self._role == "prefill"))
 
     def send(self, step):
         self._steps.append(step)

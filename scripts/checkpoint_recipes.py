@@ -71,7 +71,8 @@ class Recipe:
     settings: Settings  # the text model's, written to config.json as they stand here
     ablations: list[Settings]  # changes to them that must show
     constants: Settings = field(default_factory=dict)  # likewise, for modules' attributes that no setting reaches
-    disputed: Settings = field(default_factory=dict)  # changes that must not show, as implementations differ on them
+    idle: Settings = field(default_factory=dict)  # changes that must not show
+    variant: Settings = field(default_factory=dict)  # a change whose results for a prompt are kept in variant.json
     wrapper: Settings | None = None  # a multimodal config.json, less its text_config
     gains: dict[str, float] = field(default_factory=dict)  # factors on random tensors, by how their names end
     renames: dict[str, str] = field(default_factory=dict)  # from patterns in saved names to the published ones
@@ -241,9 +242,10 @@ RECIPES = {
             {"rope_scaling": GPT_OSS_YARN | {"truncate": True}},
             {"rope_scaling": GPT_OSS_YARN | {"attention_factor": 1.0}},
             {"num_experts_per_tok": 2},
+            {"swiglu_limit": 1e9},
+            {"swiglu_alpha": 1.0},
         ],
-        constants={"limit": 1e9, "alpha": 1.0},
-        # transformers clamps at 7 whatever swiglu_limit says, so the activations must reach that.
+        # The activations must reach swiglu_limit.
         gains={"gate_up_proj": 3.0, "gate_up_proj_bias": 3.0, "down_proj": 0.1, "sinks": 10.0},
     ),
     "deepseek-v3": Recipe(
@@ -276,14 +278,15 @@ RECIPES = {
         | {"attention_bias": False, "mlp_bias": False, "use_bias": False, "mlp_hidden_act": "relu2"}
         | {"mamba_num_heads": 6, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 16, "expand": 2}
         | {"conv_kernel": 4, "use_conv_bias": True, "mamba_proj_bias": False, "mamba_hidden_act": "silu"}
-        | {"chunk_size": 16, "time_step_min": 0.001, "time_step_max": 0.1, "time_step_floor": 0.0001}
+        | {"chunk_size": 16, "time_step_min": 0.5, "time_step_max": 1.0, "time_step_floor": 0.0001}
         | {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
         | {"moe_intermediate_size": 24, "n_shared_experts": 1, "moe_shared_expert_intermediate_size": 40}
         | {"routed_scaling_factor": 2.5},
-        [*SIGMOID_ABLATIONS, {"mlp_hidden_act": "relu"}],
+        # The last is what a server would compute that took time_step_min for a floor.
+        [*SIGMOID_ABLATIONS, {"mlp_hidden_act": "relu"}, {"time_step_limit": [0.5, 1e9]}],
         constants={"group_size": 48},
-        # transformers keeps the time step above this in prefill, but not in decode.
-        disputed={"time_step_min": 1e-30},
+        idle={"time_step_min": 1e-30},  # It only says how training begins.
+        variant={"time_step_limit": [0.4, 1.2]},
         gains={"down_proj": 0.3, "down_proj.weight": 0.3},  # Squared activations would drown the other layers.
     ),
     "qwen3-next": Recipe(

@@ -23,8 +23,8 @@ def continuation(model: Any, prompt: list[int]) -> list[int]:
     output: list[int] = []
     cache = None
     for _ in range(NEW_TOKENS):
-        step = model(input_ids=torch.tensor([output[-1:] or prompt]), past_key_values=cache, use_cache=True)
-        cache = step.past_key_values
+        step = model(input_ids=torch.tensor([output[-1:] or prompt]), cache=cache, use_cache=True)
+        cache = step.cache
         output.append(int(step.logits[0, -1].argmax()))
     return output
 

@@ -181,13 +181,24 @@ def check_written(recipe: Recipe, folder: Path, cases: list[dict[str, Any]], ext
     unused = set(report["unexpected_keys"]) - extra - fused
     if unused or report["missing_keys"] or report["mismatched_keys"]:
         raise SystemExit(f"{folder.name} does not load back: {report}")
-    undisputed = build(recipe, recipe.disputed)
-    undisputed.load_state_dict(loaded.state_dict())
-    for model, problem in ((loaded, "once loaded back"), (undisputed, f"with {recipe.disputed}")):
+    same = build(recipe, recipe.idle)
+    same.load_state_dict(loaded.state_dict())
+    for model, problem in ((loaded, "once loaded back"), (same, f"with {recipe.idle}")):
         for case in cases:
             again = expect(model, case["prompt"], case["output"])
             if max(abs(a - b) for a, b in zip(again["logprobs"], case["logprobs"], strict=True)) > 2e-5:
                 raise SystemExit(f"{folder.name} gives other results {problem}.")
+
+
+def write_variant(model: Any, recipe: Recipe, folder: Path, prompt: list[int]) -> None:
+    """Only a prompt is scored, since transformers leaves `time_step_limit` out when it decodes."""
+    variant = build(recipe, recipe.variant)
+    variant.load_state_dict(model.state_dict())
+    table = log_probabilities(variant, prompt)
+    require_difference(table, model, prompt, f"{folder.name}: {recipe.variant}")
+    logprobs = [round(float(table[position, token]), 6) for position, token in enumerate(prompt[1:])]
+    results = {"change": recipe.variant, "prompt": prompt, "logprobs": logprobs}
+    (folder / "variant.json").write_text(json.dumps(results) + "\n")
 
 
 def make_checkpoint(recipe: Recipe, folder: Path) -> list[dict[str, Any]]:
@@ -196,4 +207,6 @@ def make_checkpoint(recipe: Recipe, folder: Path) -> list[dict[str, Any]]:
     cases = draw_cases(model, recipe, folder.name)
     check_features(model, recipe, folder.name, cases[3]["prompt"])
     check_written(recipe, folder, cases, write(model, recipe, folder))
+    if recipe.variant:
+        write_variant(model, recipe, folder, cases[2]["prompt"])
     return cases

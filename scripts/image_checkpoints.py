@@ -147,11 +147,11 @@ def encode(processor: Any, chat: Chat, pictures: Path) -> tuple[list[int], Setti
 def seeing(model: Any, inputs: Settings) -> Callable[..., Any]:
     """The model as one of text alone, which is shown the images whenever it starts from the first token."""
 
-    def call(input_ids: torch.Tensor, past_key_values: Any = None, **options: Any) -> Any:
-        shown = dict(inputs) if past_key_values is None else {}
+    def call(input_ids: torch.Tensor, cache: Any = None, **options: Any) -> Any:
+        shown = dict(inputs) if cache is None else {}
         if (types := shown.get("token_type_ids")) is not None:
             shown["token_type_ids"] = torch.nn.functional.pad(types, (0, input_ids.shape[1] - types.shape[1]))
-        return model(input_ids=input_ids, past_key_values=past_key_values, **shown, **options)
+        return model(input_ids=input_ids, cache=cache, **shown, **options)
 
     return call
 

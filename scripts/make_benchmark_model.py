@@ -18,7 +18,7 @@ from podserve.config.families import describe
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
-    "transformers_version": "5.17.0",
+    "transformers_version": "5.27.1",
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,

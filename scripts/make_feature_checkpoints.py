@@ -1,6 +1,6 @@
 """Make the adapters, embedding models and image models in `tests/checkpoints/features`, and their expected results.
 
-Needs torch, torchvision, peft, sentence-transformers and pillow. Name the groups to make, or none to make them all.
+Needs torch, peft, sentence-transformers and pillow. Name the groups to make, or none to make them all.
 """
 
 import argparse

@@ -67,7 +67,7 @@ def block_fp8(
         whole = torch.nn.functional.pad(roughen(weights[key], rows, columns), (0, -width % columns, 0, -height % rows))
         values, scales = finegrained_fp8.Fp8Quantize(owner).convert({key: whole}).values()
         scales = scales.to(scale_type).float()
-        restored = finegrained_fp8.Fp8Dequantize(owner).convert({"weight$": values, "weight_scale_inv": scales})
+        restored = finegrained_fp8.Fp8Dequantize(owner).convert({"weight": values, "weight_scale_inv": scales})
         stored |= {key: values[:height, :width], f"{key}_scale_inv": scales.to(scale_type)}
         dequantized[key] = restored["weight"][:height, :width]
     settings: Settings = config | {"weight_block_size": [rows, columns]}
@@ -130,7 +130,7 @@ def calibrate(model: Any) -> Tensors:
         for name, module in model.model.named_modules(prefix="model")
         if isinstance(module, torch.nn.Linear)
     ]
-    cache = model(input_ids=torch.randint(300, (32, 128)), use_cache=True).past_key_values
+    cache = model(input_ids=torch.randint(300, (32, 128)), use_cache=True).cache
     for hook in hooks:
         hook.remove()
     for index, layer in enumerate(cache.layers):

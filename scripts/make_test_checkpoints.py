@@ -112,7 +112,7 @@ def make_dense(names: set[str], folder: Path) -> None:
 
 
 def expect_pretrained(repository: str) -> list[dict[str, Any]]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(repository)  # Other classes rebuild the pipeline.
     model = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
     story = "A lighthouse keeper counted the ships that passed each night, and wrote their names in a book. " * 4
     texts = ["The capital of France is", "def fibonacci(n):", story + "One night", story + "In winter, the"]

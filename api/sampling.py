@@ -1,15 +1,14 @@
 """From a request's sampling settings to the engine's, in which nothing is left open."""
 
 import random
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from ..config.checkpoint import Checkpoint
 from ..config.errors import SetupError
-from ..config.files import read_json
-from ..config.limits import MAX_STOP_TOKENS
+from ..config.generation import banned_tokens, read_generation_config
+from ..config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from ..config.settings import Settings
 from ..protos.worker_pb2 import Sampling
 from .errors import RequestError, from_validation
@@ -19,16 +18,10 @@ from .tools.formats import HARMONY
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 GREEDY_BELOW = 1e-5
+BAN = -100.0  # the logit bias with which OpenAI's API bans a token
 
 
-def _read_defaults(settings: Settings, checkpoint: Checkpoint) -> SamplingParams:
-    match settings.generation_config:
-        case "auto":
-            config = checkpoint.generation_config()
-        case "vllm":
-            config = {}
-        case folder:
-            config = read_json(Path(folder).expanduser() / "generation_config.json")
+def _read_defaults(config: dict[str, Any]) -> SamplingParams:
     values = {name: neutral if config.get(name) is None else config[name] for name, neutral in NEUTRAL.items()}
     try:
         return SamplingParams(**values, max_tokens=config.get("max_new_tokens"))
@@ -49,7 +42,9 @@ def _end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
 
 class SamplingDefaults:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-        self._params, self._tokenizer = _read_defaults(settings, checkpoint), tokenizer
+        config = {} if checkpoint.pooling else read_generation_config(checkpoint.source, settings)
+        self._params, self._tokenizer = _read_defaults(config), tokenizer
+        self._bans = {token: BAN for token in banned_tokens(config) if 0 <= token < tokenizer.size}
         self._seeds = random.Random(settings.seed)
         self.max_tokens, self.end_tokens = self._params.max_tokens, _end_tokens(checkpoint, tokenizer)
 
@@ -69,6 +64,9 @@ class SamplingDefaults:
         stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.end_tokens)}
         if len(stop_tokens) > MAX_STOP_TOKENS:
             raise RequestError(f"With the model's end tokens there may be {MAX_STOP_TOKENS} at most.", "stop_token_ids")
+        logit_bias = self._bans | params.logit_bias
+        if len(logit_bias) > MAX_LOGIT_BIASES:
+            raise RequestError(f"With the model's banned tokens there may be {MAX_LOGIT_BIASES} at most.", "logit_bias")
         given = {name: getattr(params, name) for name in NEUTRAL}
         values: dict[str, Any] = {
             name: getattr(self._params, name) if value is None else value for name, value in given.items()
@@ -81,7 +79,7 @@ class SamplingDefaults:
             **values,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            logit_bias=params.logit_bias,
+            logit_bias=logit_bias,
             min_tokens=min(params.min_tokens, 2**30),
             stop_tokens=sorted(stop_tokens),
             seed=self.next_seed() if params.seed is None else params.seed % 2**64,

@@ -9,14 +9,16 @@ from typing import Any
 
 from .adapters import Adapter
 from .errors import SetupError
-from .families import describe, text_config
+from .families import check_family, describe, text_config
+from .generation import read_generation_config
 from .mixers import CacheKind
 from .model import ModelSpec
 from .names import owner, plain_name
 from .pooling import read_pooling
-from .published import read_published
+from .published import Published, read_published
 from .quantization import quantize
 from .settings import Settings
+from .side_files import SIDE_FILES, check_for_adapter, check_quantizer_files
 from .sizing import GIB
 from .sources import open_source
 
@@ -48,17 +50,16 @@ def check_space(downloads: Mapping[str, int], free: int, machine: str) -> None:
 
 class Checkpoint:
     def __init__(self, settings: Settings) -> None:
-        self.source = open_source(settings, "config.json", *OTHER_CONFIGS, *TOKENIZER_FILES, WEIGHTS_INDEX)
+        self.source = open_source(settings, "config.json", *OTHER_CONFIGS, *SIDE_FILES, *TOKENIZER_FILES, WEIGHTS_INDEX)
+        check_for_adapter(self.source, settings)
         self.config = text_config(self.source.json("config.json", required=True))
-        try:
-            self.published = read_published(self.config)
-        except SetupError as error:
-            if settings.load_format != "dummy":  # Random weights need only the shapes.
-                raise
-            log.warning("The dummy weights ignore the quantization_config. %s", error)
-            self.published = None
+        check_family(self.config)  # No cure for a later refusal would help, if this is one.
         self.pooling = read_pooling(self.source, settings)
-        self.spec: ModelSpec = quantize(self._describe(settings), settings, self.published)
+        unquantized = self._describe(settings)
+        self.published = self._read_published(settings)
+        self.spec: ModelSpec = quantize(unquantized, settings, self.published)
+        if not self.pooling and settings.generation_config == "auto":
+            read_generation_config(self.source, settings)  # The API server would refuse only after the download.
         self.adapters = [Adapter(settings, name) for name in settings.adapters]
         self.draft = self._open_draft(settings)
         self.spec = dataclasses.replace(self.spec, draft=self.draft.spec if self.draft else None)
@@ -104,15 +105,29 @@ class Checkpoint:
         return sorted({file for name, file in self.index.items() if not wanted or owner(name) in wanted})
 
     def _describe(self, settings: Settings) -> ModelSpec:
-        spec = describe({**self.config, "vision_config": None} if settings.language_model_only else self.config)
+        text_only = settings.language_model_only or self.pooling
+        spec = describe({**self.config, "vision_config": None} if text_only else self.config, bool(self.pooling))
         if spec.vision and CacheKind.STATE in spec.caches:  # A snapshot could fall inside a tile.
             raise SetupError("Images do not work with recurrent layers. Use --language-model-only.")
-        if not self.pooling:
-            return spec
-        if self.config.get("is_causal") is False:
-            raise SetupError("config.json has is_causal False, and only causal attention is supported.")
-        # Such a checkpoint may lack a head, which no embedding needs.
-        return dataclasses.replace(spec, tied_embeddings=True, vision=None, pools=True)
+        if spec.vision and self.processor_config().get("do_pan_and_scan"):
+            raise SetupError("The image processor's do_pan_and_scan is not supported. Use --language-model-only.")
+        if self.pooling:  # Such a checkpoint may lack a head, which no embedding needs.
+            return dataclasses.replace(spec, tied_embeddings=True, pools=True)
+        headless = [name for name in self.config.get("architectures") or () if name.endswith("Model")]
+        if headless and not (spec.tied_embeddings or "lm_head.weight" in self.index or settings.load_format == "dummy"):
+            raise SetupError(f"A {headless[0]} has no head to write text with. For embeddings, use --runner pooling.")
+        return spec
+
+    def _read_published(self, settings: Settings) -> Published | None:
+        try:
+            published = read_published(self.config)
+            check_quantizer_files(self.source, published)
+        except SetupError as error:
+            if settings.load_format != "dummy":  # Random weights need only the shapes.
+                raise
+            log.warning("The dummy weights ignore the checkpoint's quantization. %s", error)
+            return None
+        return published
 
     def _open_draft(self, settings: Settings) -> "Checkpoint | None":
         if not (speculation := settings.speculative_config):
@@ -124,6 +139,7 @@ class Checkpoint:
             return None
         shared = settings.model_dump(include={"download_dir", "load_format", "kv_cache_dtype"})
         own = {"revision": speculation.revision, "runner": "generate", "language_model_only": True}
+        own["generation_config"] = "vllm"  # It only guesses, so its own sampling defaults play no part.
         draft = Checkpoint(Settings(model=speculation.model, **shared | own))
         if abs(draft.spec.vocab_size - self.spec.vocab_size) > VOCABULARY_PADDING:
             sizes = f"{draft.spec.vocab_size} tokens, and the model {self.spec.vocab_size}"

@@ -6,6 +6,7 @@ sequence's whole state.
 """
 
 import enum
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -172,7 +173,7 @@ class RecurrentSpec:
 @dataclass(frozen=True)
 class MambaSpec(RecurrentSpec):
     conv_bias: bool = True
-    least_step: float = 0.0
+    time_step_limit: tuple[float, float] = (0.0, math.inf)
 
     def per_head(self, width: int) -> Queries:
         return Queries(self.per_group(width), self.heads // self.groups)

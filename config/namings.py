@@ -12,7 +12,7 @@ ATTENTION: Names = {
     "value_scale": "v_scale",
 }
 # An image encoder is a model of its own.
-VISION = ("vision_model.*", "multi_modal_projector.*", "model.connector.*")
+VISION = ("vision_model.*", "multi_modal_projector.*", "model.connector.*", "mm_projector.*")
 UNUSED = ("*.rotary_emb.inv_freq", "*.[qkv]_scale", "*.prob_*scale", *VISION)
 
 # Also Mistral, Qwen2, Qwen3 and Qwen3-MoE.

@@ -10,6 +10,8 @@ from .settings import Settings
 from .sources import Folder
 
 MODES = {"lasttoken": "LAST", "mean": "MEAN", "mean_tokens": "MEAN"}
+TRANSFORMER = "sentence_bert_config.json"
+TRANSFORMER_OPTIONS = ("do_lower_case", "config_args", "config_kwargs", "processing_kwargs", "query_expansion")
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,42 @@ def read_pooling(source: Folder, settings: Settings) -> Pooling | None:
     prompts = source.json("config_sentence_transformers.json")
     prefix = (prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), "")
     mean = (chosen.pooling_type or _mode(own)) == "MEAN"
-    lowered = source.json("sentence_bert_config.json").get("do_lower_case")
-    if lowered or (mean and prefix and own.get("include_prompt") is False):
-        raise SetupError("The model's do_lower_case, or its pooling without its default prompt, is not supported.")
+    if mean and prefix and own.get("include_prompt") is False:
+        raise SetupError("The model's mean leaves out its default prompt (include_prompt), which is not supported.")
+    if prompts.get("truncate_dim"):
+        raise _refusal(source, "config_sentence_transformers.json", "truncate_dim")
+    _check_transformer(source)
     return Pooling(mean, "Normalize" in folders if chosen.normalize is None else chosen.normalize, prefix)
+
+
+def _refusal(source: Folder, file: str, what: str) -> SetupError:
+    return SetupError(
+        f"{source.locate(file)} has {what}, which is not supported. To do without, serve a copy that lacks it."
+    )
+
+
+def _check_transformer(source: Folder) -> None:
+    """The module that makes hidden states of a text."""
+    config = source.json(TRANSFORMER)
+    for key in TRANSFORMER_OPTIONS:
+        if config.get(key):
+            raise _refusal(source, TRANSFORMER, key)
+    if (task := config.get("transformer_task", "feature-extraction")) != "feature-extraction":
+        raise _refusal(source, TRANSFORMER, f"the transformer_task {task}")
+    if "message" in (config.get("modality_config") or {}):
+        raise _refusal(source, TRANSFORMER, "a message modality (it puts each text in the chat template)")
+
+
+def _kind(module_class: str) -> str:
+    """A class of the checkpoint's own keeps its whole name, whichever of the library's it is named after."""
+    return module_class.rpartition(".")[2] if module_class.startswith("sentence_transformers.") else module_class
 
 
 def _modules(source: Folder) -> dict[str, str]:
     """The folder of each kind."""
     try:
         listed = json.loads(source.small_file("modules.json").read_bytes())
-        return {module["type"].rpartition(".")[2]: module["path"] for module in listed}
+        return {_kind(module["type"]): module["path"] for module in listed}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise SetupError(f"{source.locate('modules.json')} must list modules, each with a type and a path.") from None
 

@@ -46,7 +46,7 @@ def _matches(entries: tuple[str, ...], module: str) -> bool:
     return any(_pattern(entries).match(module.replace("model.", prefix, 1)) for prefix in prefixes)
 
 
-def _refusal(method: str) -> SetupError:
+def refusal(method: str) -> SetupError:
     return SetupError(
         f"This checkpoint is quantized with {method}, which is not supported. Supported: {SUPPORTED}. Use such a "
         "copy, or a bfloat16 one with --quantization."
@@ -61,8 +61,8 @@ def _block(sizes: Sequence[int]) -> tuple[int, int]:
 
 
 def _fp8(config: Mapping[str, Any]) -> Storage:
-    if (kind := config.get("fmt", "e4m3")) != "e4m3":
-        raise _refusal(f"fp8 in the format {kind}")
+    if (kind := config.get("fmt", "e4m3")) not in ("e4m3", "e4m3fn", "float8_e4m3fn", None):
+        raise refusal(f"fp8 in the format {kind}")
     height, width = _block(sizes) if (sizes := config.get("weight_block_size")) else (1, None)
     return Storage(Scheme(FP8, FP8, width), height)
 
@@ -70,7 +70,7 @@ def _fp8(config: Mapping[str, Any]) -> Storage:
 def _compressed_type(numbers: Mapping[str, Any], what: str) -> str:
     kind, bits = numbers.get("type", "int"), numbers.get("num_bits", 8)
     if bits != 8 or kind not in ("int", "float"):
-        raise _refusal(f"compressed-tensors {kind}{bits} {what}")
+        raise refusal(f"compressed-tensors {kind}{bits} {what}")
     return FP8 if kind == "float" else "int8"
 
 
@@ -78,7 +78,7 @@ def _compressed(group: Mapping[str, Any]) -> Storage:
     weights, inputs = group["weights"], group.get("input_activations")
     types = _compressed_type(weights, "weights"), inputs and _compressed_type(inputs, "activations")
     if not weights.get("symmetric", True) or weights.get("actorder") in (True, "group", "dynamic"):
-        raise _refusal("compressed-tensors weights with zero points or reordered groups")
+        raise refusal("compressed-tensors weights with zero points or reordered groups")
     height, width = 1, None
     if weights.get("strategy") == "block":
         height, width = _block(weights["block_structure"])
@@ -97,18 +97,20 @@ def _storages(method: str, config: Mapping[str, Any]) -> list[Storage]:
             return [Storage(Scheme(FP4, tile=32, scales="bfloat16"), targets=("experts",))]
         case "compressed-tensors":
             if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-                raise _refusal("compressed-tensors sparsity")
+                raise refusal("compressed-tensors sparsity")
             if config.get("transform_config"):
-                raise _refusal("compressed-tensors transforms")
+                raise refusal("compressed-tensors transforms")
             if (config.get("kv_cache_scheme") or {}).get("type", "float") != "float":
-                raise _refusal("a compressed-tensors cache of integers")
+                raise refusal("a compressed-tensors cache of integers")
             groups = [_compressed(group) for group in (config.get("config_groups") or {}).values() if group["weights"]]
             return sorted(groups, key=lambda storage: "*" in storage.targets)  # A name wins over a class.
-    raise _refusal(method)
+    raise refusal(method)
 
 
 def read_published(model_config: Mapping[str, Any]) -> Published | None:
     if not (config := model_config.get("quantization_config")):
+        if model_config.get("quantization"):  # as MLX writes it
+            raise refusal("a method (see quantization in config.json)")
         return None
     try:
         method = config.get("quant_method", "an unnamed method")

@@ -11,6 +11,16 @@ from .errors import SetupError
 
 Parameters = Mapping[str, Any]
 
+FOR_ANY_TYPE = {"rope_theta", "partial_rotary_factor"}
+READ = FOR_ANY_TYPE | {
+    "rope_type", "type", "factor", "max_position_embeddings", "original_max_position_embeddings", "low_freq_factor",
+    "high_freq_factor", "attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
+    "truncate",
+}  # fmt: skip
+# The first matters only to dynamic YaRN. The others share channels among an image's axes, which are all one for text.
+HARMLESS = {"finetuned", "mrope_section", "mrope_interleaved"}
+NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -58,6 +68,7 @@ def _yarn(frequencies: np.ndarray, rope: Parameters) -> Rope:
     share = (np.arange(pairs) - first) / (last - first or 0.001)
     weighted = rope.get("mscale") and rope.get("mscale_all_dim")
     default = amplitude(rope["mscale"]) / amplitude(rope["mscale_all_dim"]) if weighted else amplitude(1)
+    default *= rope.get("attn_factor", 1)  # YaRN's own name, as in DeepSeek-R1-0528-Qwen3-8B. transformers skips it.
     slowed, everywhere = _slowed(frequencies, factor, share), amplitude(rope.get("mscale_all_dim", 0))
     return Rope(slowed, rope.get("attention_factor", default), int(trained * factor), everywhere)
 
@@ -70,20 +81,42 @@ SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Rope]] = {
 }
 
 
+def _with_type(block: Parameters | None) -> dict[str, Any]:
+    """Without nulls, and with one name for the type."""
+    given = {key: value for key, value in (block or {}).items() if value is not None}
+    if "type" in given:
+        given.setdefault("rope_type", given.pop("type"))
+    return given
+
+
+def merge_rope(parameters: Parameters | None, scaling: Parameters | None) -> dict[str, Any]:
+    """Model cards say to add a `rope_scaling` block, also to a config whose theta is in `rope_parameters`."""
+    base, added = _with_type(parameters), _with_type(scaling)
+    if "rope_type" in added and added["rope_type"] != base.get("rope_type"):
+        base = {key: value for key, value in base.items() if key in FOR_ANY_TYPE or key not in READ}
+    merged = base | added
+    if (kind := merged.get("rope_type", "default")) not in SCALINGS:
+        raise SetupError(f"RoPE type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}.")
+    for key, value in merged.items():
+        if key not in READ | HARMLESS and value != NEUTRAL.get(key):
+            raise SetupError(f"config.json has {key} in its rope_parameters or rope_scaling, which is not supported.")
+    untyped = [block for block in (base, added) if "rope_type" not in block]
+    if kind == "default" and any(block.get("factor", 1) != 1 for block in untyped):
+        raise SetupError(f"config.json has a RoPE factor with no rope_type. Give one of {', '.join(SCALINGS)}.")
+    return merged
+
+
 def read_rope(config: Mapping[str, Any], head_dim: int, partial: bool = False) -> Rope:
     """A family that is `partial` rotates only the first channels of a head."""
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     longest = config["max_position_embeddings"]
     rope = {
         "rope_theta": config.get("rope_theta", 10000.0),
         "max_position_embeddings": longest,
         "original_max_position_embeddings": config.get("original_max_position_embeddings", longest),
         "partial_rotary_factor": config.get("partial_rotary_factor", 1),
-        **{key: value for key, value in given.items() if value is not None},
+        **merge_rope(config.get("rope_parameters"), config.get("rope_scaling")),
     }
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in SCALINGS:
-        raise SetupError(f"RoPE type {kind!r} is not supported. Supported: {', '.join(SCALINGS)}.")
+    kind = rope.get("rope_type", "default")
     if rope["partial_rotary_factor"] != 1 and not partial:
         raise SetupError("A partial_rotary_factor other than 1 is not supported for this family.")
     rotated = int(head_dim * rope["partial_rotary_factor"])

@@ -12,6 +12,7 @@ from .names import Names, Naming, Stored, under
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "patch_size": 16}
 IDEFICS3 = {"hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16, "patch_size": 32}
 COMMON = {"num_hidden_layers": 12, "image_size": 224, "layer_norm_eps": 1e-6, "hidden_act": "gelu_pytorch_tanh"}
+MODEL_TYPES = ("siglip_vision_model", "idefics3", "idefics3_vision", "smolvlm", "smolvlm_vision")
 KEYS = {
     "embed": "hidden_size",
     "heads": "num_attention_heads",
@@ -95,6 +96,8 @@ def read_vision(config: Mapping[str, Any], outputs: int) -> VisionSpec | None:
     if not family or not config.get("vision_config"):
         return None
     tower = COMMON | (SIGLIP if family == "gemma3" else IDEFICS3) | config["vision_config"]
+    if (kind := tower.get("model_type")) and kind not in MODEL_TYPES:
+        raise SetupError(f"The image encoder {kind!r} is not supported. Use --language-model-only.")
     side = tower["image_size"] // tower["patch_size"]
     if family == "gemma3":
         merged, projector = side // math.isqrt(config.get("mm_tokens_per_image", 256)), GEMMA_PROJECTOR

@@ -39,7 +39,6 @@ class Processing(Part):
     do_normalize: bool = True
     image_mean: ByChannel[float] = (0.5, 0.5, 0.5)
     image_std: ByChannel[PositiveFloat] = (0.5, 0.5, 0.5)
-    do_pan_and_scan: bool = False
     do_image_splitting: bool = True
     max_image_size: Edges = Edges()
 
@@ -94,8 +93,6 @@ class Gemma3(Tiling):
 
     def __init__(self, vision: VisionSpec, config: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         super().__init__(vision, config, tokenizer)
-        if self._config.do_pan_and_scan:
-            raise _refusal("do_pan_and_scan: This is not supported.")
         self._check_side("size", self._config.size.width, self._config.size.height)
         self.placeholder = tokenizer.named("boi_token", "<start_of_image>")
         self.token = tokenizer.named("image_token", "<image_soft_token>")

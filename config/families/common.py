@@ -9,6 +9,7 @@ from ..mlps import Activation, ExpertsSpec, MlpSpec, Routing
 from ..model import LayerSpec, ModelSpec, Norm
 from ..namings import BY_METHOD, NAMINGS
 from ..rope import read_rope
+from .keys import refusal
 
 Config = Mapping[str, Any]
 
@@ -18,13 +19,18 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "geglu",
     "relu2": "relu2",
 }
+WINDOW_KEYS = "layer_types sliding_window use_sliding_window"
+GROUPED_ROUTING_KEYS = "n_routed_experts num_experts_per_tok norm_topk_prob routed_scaling_factor n_group topk_group"
+GROUPED_ROUTING_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 
 
-def refuse_unless(config: Config, **supported: Any) -> None:
-    """For keys that no published model of the family sets otherwise."""
-    for key, value in supported.items():
-        if (config.get(key) or value) != value:
-            raise SetupError(f"config.json has {key} {config[key]!r}, which is not supported.")
+def refuse_windows(config: Config) -> None:
+    """For a family that has none. A conversion from another may leave one behind that is off, or too wide to matter."""
+    if set(config.get("layer_types") or ()) - {"full_attention"}:
+        raise refusal("config.json", "layer_types", config["layer_types"])
+    window = config.get("sliding_window")
+    if window and config.get("use_sliding_window", True) and window < config["max_position_embeddings"]:
+        raise refusal("config.json", "sliding_window", window)
 
 
 def check_divides(parts: int, parts_name: str, whole: int, whole_name: str) -> None:
@@ -58,7 +64,6 @@ def experts(count: int, expert: MlpSpec, routing: Routing, **shared: Any) -> Exp
 
 
 def grouped_routing(config: Config) -> Routing:
-    refuse_unless(config, scoring_func="sigmoid", topk_method="noaux_tc")
     return Routing(
         config["num_experts_per_tok"],
         "sigmoid",
@@ -91,7 +96,8 @@ def model(
     if not (layers := tuple(layers)):
         raise SetupError("config.json describes a model with no layers.")
     reaches = [rope.reach for layer in layers if (rope := getattr(layer.mixer, "rope", None))]
-    method = (config.get("quantization_config") or {}).get("quant_method", "")
+    quantization = config.get("quantization_config")  # config/published.py checks it.
+    method = str(quantization.get("quant_method")) if isinstance(quantization, Mapping) else ""
     return ModelSpec(
         model_type=config["model_type"],
         architecture=architecture,

@@ -5,7 +5,19 @@ from dataclasses import replace
 from ..mixers import LatentSpec
 from ..model import LayerSpec, ModelSpec
 from ..rope import read_rope
-from .common import Config, experts, grouped_routing, mlp, model, refuse_unless
+from .common import GROUPED_ROUTING_FIXED, GROUPED_ROUTING_KEYS, Config, experts, grouped_routing, mlp, model
+from .keys import DECODER
+
+KEYS = DECODER.plus(
+    read=f"""
+        hidden_act q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim rope_interleave
+        moe_intermediate_size n_shared_experts first_k_dense_replace num_nextn_predict_layers num_mtp_layers
+        {GROUPED_ROUTING_KEYS}
+    """,
+    harmless="ep_size qk_head_dim num_key_value_heads",
+    fixed={"moe_layer_freq": 1, **GROUPED_ROUTING_FIXED},
+    copies={"num_local_experts": "n_routed_experts", "num_experts": "n_routed_experts"},
+)
 
 DEFAULTS = {
     "max_position_embeddings": 4096,
@@ -15,7 +27,6 @@ DEFAULTS = {
     "routed_scaling_factor": 2.5,
     "n_shared_experts": 1,
     "first_k_dense_replace": 3,
-    "num_nextn_predict_layers": 1,
 }
 
 
@@ -35,8 +46,7 @@ def _attention(config: Config) -> LatentSpec:
 
 
 def deepseek_v3(config: Config) -> ModelSpec:
-    config = {**DEFAULTS, **config}
-    refuse_unless(config, attention_bias=False, moe_layer_freq=1)
+    config = {**DEFAULTS, "num_nextn_predict_layers": config.get("num_mtp_layers", 1), **config}
     mixer, expert = _attention(config), mlp(config, "moe_intermediate_size")
     shared = replace(expert, width=expert.width * count) if (count := config["n_shared_experts"]) else None
     mixture = experts(config["n_routed_experts"], expert, grouped_routing(config), shared=shared)

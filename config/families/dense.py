@@ -3,7 +3,19 @@
 from typing import Any
 
 from ..model import LayerSpec, ModelSpec
-from .common import Config, attention, mlp, model, windows
+from .common import WINDOW_KEYS, Config, attention, mlp, model, refuse_windows, windows
+from .keys import DECODER
+
+LLAMA_KEYS = DECODER.plus(read=f"hidden_act attention_bias mlp_bias {WINDOW_KEYS}")
+MISTRAL_KEYS = DECODER.plus(read="hidden_act layer_types sliding_window", harmless="use_sliding_window")
+QWEN2_KEYS = DECODER.plus(
+    read=f"hidden_act max_window_layers {WINDOW_KEYS}",
+    harmless="attention_bias",  # Its queries, keys and values have a bias in any case.
+    fixed={"qkv_bias": True},
+)
+QWEN3_KEYS = DECODER.plus(
+    read=f"hidden_act attention_bias max_window_layers {WINDOW_KEYS}", fixed={"use_qk_norm": True}
+)
 
 # A text_config leaves out what equals these.
 NESTED_LLAMA = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -23,6 +35,7 @@ def _qwen_windows(config: Config) -> list[int | None]:
 
 def llama(config: Config) -> ModelSpec:
     config = {"max_position_embeddings": 2048, **(NESTED_LLAMA if "outer_type" in config else {}), **config}
+    refuse_windows(config)
     return _dense(config, [None] * config["num_hidden_layers"], config.get("mlp_bias", False))
 
 

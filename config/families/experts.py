@@ -6,7 +6,34 @@ from typing import Any
 from ..mixers import AttentionSpec
 from ..mlps import ExpertsSpec, MlpSpec, Routing
 from ..model import LayerSpec, ModelSpec
-from .common import Config, attention, experts, layer_types, mlp, model, refuse_unless, windows
+from .common import WINDOW_KEYS, Config, attention, experts, layer_types, mlp, model, refuse_windows, windows
+from .keys import DECODER
+
+EXPERTS_KEYS = DECODER.plus(read="num_local_experts num_experts_per_tok", copies={"num_experts": "num_local_experts"})
+MIXTRAL_KEYS = EXPERTS_KEYS.plus(read="hidden_act sliding_window layer_types", fixed={"norm_topk_prob": True})
+GRANITE_KEYS = EXPERTS_KEYS.plus(
+    read=f"""
+        hidden_act attention_bias attention_multiplier embedding_multiplier residual_multiplier logits_scaling
+        {WINDOW_KEYS}
+    """
+)
+QWEN_EXPERTS_KEYS = EXPERTS_KEYS.plus(
+    read="attention_bias num_experts moe_intermediate_size norm_topk_prob decoder_sparse_step mlp_only_layers",
+    fixed={"use_qk_norm": True},
+)
+QWEN3_MOE_KEYS = QWEN_EXPERTS_KEYS.plus(read=f"hidden_act {WINDOW_KEYS}")
+LLAMA4_KEYS = EXPERTS_KEYS.plus(
+    read="""
+        hidden_act attention_bias attention_chunk_size layer_types no_rope_layers no_rope_layer_interval use_qk_norm
+        attn_temperature_tuning attn_scale floor_scale intermediate_size_mlp interleave_moe_layer_step moe_layers
+    """,
+    fixed={"nope_layer_interval": 4},
+)
+GPT_OSS_KEYS = EXPERTS_KEYS.plus(
+    read="attention_bias layer_types sliding_window",
+    harmless="hidden_act experts_per_token initial_context_length",  # for its makers' code, beside transformers' keys
+    fixed={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
+)
 
 LONG = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}
 
@@ -16,13 +43,14 @@ def _softmax_experts(config: Config) -> ExpertsSpec:
 
 
 def mixtral(config: Config) -> ModelSpec:
-    config = {**LONG, "rope_theta": 1e6, **config, "attention_bias": False}
-    layer = LayerSpec(attention(config, config.get("sliding_window")), _softmax_experts(config))
-    return model(config, "mixtral", [layer] * config["num_hidden_layers"])
+    config = {**LONG, "rope_theta": 1e6, "sliding_window": None, **config, "attention_bias": False}
+    layers = (LayerSpec(attention(config, window), _softmax_experts(config)) for window in windows(config))
+    return model(config, "mixtral", layers)
 
 
 def granitemoe(config: Config) -> ModelSpec:
     config = {"max_position_embeddings": 2048, **config}
+    refuse_windows(config)
     layer = LayerSpec(attention(config, scale=config.get("attention_multiplier", 1.0)), _softmax_experts(config))
     return model(
         config,
@@ -49,8 +77,8 @@ def qwen_mlp(config: Config, index: int, **shared: Any) -> MlpSpec | ExpertsSpec
 def qwen3_moe(config: Config) -> ModelSpec:
     config = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "norm_topk_prob": False, **config}
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
-    mixer, count = attention(config, window, qk_norm=True), config["num_hidden_layers"]
-    return model(config, "llama", (LayerSpec(mixer, qwen_mlp(config, index)) for index in range(count)))
+    mixers = [attention(config, size, qk_norm=True) for size in windows({**config, "sliding_window": window})]
+    return model(config, "llama", (LayerSpec(mixer, qwen_mlp(config, index)) for index, mixer in enumerate(mixers)))
 
 
 def _llama4_attention(config: Config, rotated: bool, chunked: bool) -> AttentionSpec:
@@ -88,7 +116,6 @@ def llama4(config: Config) -> ModelSpec:
 
 def gpt_oss(config: Config) -> ModelSpec:
     config = {**LONG, "head_dim": 64, "rope_theta": 1.5e5, "sliding_window": 128, "attention_bias": True, **config}
-    refuse_unless(config, swiglu_limit=7.0)
     if not (config.get("rope_scaling") or config.get("rope_parameters")):
         yarn = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
         config = {**config, "rope_scaling": yarn}

@@ -2,9 +2,19 @@
 
 from typing import Any
 
+from ..errors import SetupError
 from ..mixers import AttentionSpec
 from ..model import LayerSpec, ModelSpec
-from .common import Config, attention, mlp, model, refuse_unless, windows
+from ..rope import merge_rope
+from .common import Config, attention, mlp, model, windows
+from .keys import DECODER
+
+GEMMA_KEYS = DECODER.plus(
+    read="hidden_activation attention_bias query_pre_attn_scalar layer_types sliding_window final_logit_softcapping",
+    harmless="hidden_act sliding_window_size",  # earlier names, which were published beside the ones that count
+)
+GEMMA2_KEYS = GEMMA_KEYS.plus(read="attn_logit_softcapping", fixed={"sliding_window_pattern": 2})
+GEMMA3_KEYS = GEMMA_KEYS.plus(read="rope_local_base_freq sliding_window_pattern")
 
 # The multimodal checkpoints leave out of their text_config whatever equals these.
 DEFAULTS = {
@@ -23,7 +33,6 @@ def _attention(config: Config, window: int | None, **features: Any) -> Attention
 
 
 def _model(config: Config, mixers: list[AttentionSpec]) -> ModelSpec:
-    refuse_unless(config, use_bidirectional_attention=False)
     config = {**config, "hidden_activation": config["hidden_activation"] or DEFAULTS["hidden_activation"]}
     layers = (LayerSpec(mixer, mlp(config, key="hidden_activation"), norms=4) for mixer in mixers)
     scale, cap = config["hidden_size"] ** 0.5, config.get("final_logit_softcapping")
@@ -40,7 +49,9 @@ def gemma2(config: Config) -> ModelSpec:
 def gemma3(config: Config) -> ModelSpec:
     config = {**DEFAULTS, "vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6, **config}
     ropes = config.get("rope_parameters") or {}
-    far = {**config, "rope_scaling": {**(ropes.get("full_attention") or {}), **(config.get("rope_scaling") or {})}}
+    if ropes.keys() - {"full_attention", "sliding_attention"}:
+        raise SetupError("In config.json, Gemma 3's rope_parameters must go under full_attention or sliding_attention.")
+    far = {**config, "rope_scaling": merge_rope(ropes.get("full_attention"), config.get("rope_scaling"))}
     near = {**config, "rope_scaling": ropes.get("sliding_attention")}
     near["rope_theta"] = config.get("rope_local_base_freq", 1e4)
     far["rope_parameters"] = near["rope_parameters"] = None

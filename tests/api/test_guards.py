@@ -76,7 +76,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path, monkeypatch):
     folder, mark = copy_checkpoint("llama", tmp_path), tmp_path / "mark"
     (folder / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\nclass Own: pass\n")
     edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own"] * 2})
-    edit_json(folder / "config.json", auto_map=dict.fromkeys(["AutoConfig", "AutoModelForCausalLM"], "own.Own"))
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Own", "AutoModel": "own.LlamaModel"})
     monkeypatch.setattr("builtins.input", lambda *_: "y")  # transformers would ask.
     frontend = Frontend(parse_settings({"model": str(folder), "trust_remote_code": True}))
     assert frontend.tokenizer.decode(frontend.tokenizer.encode("ok")) == "<s>ok"

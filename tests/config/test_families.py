@@ -35,7 +35,7 @@ SPELLINGS = {
     "no dtype": lambda config: without(config, "dtype"),
     "no layer_types": lambda config: without(config, "layer_types"),
     "explicit head_dim": lambda config: {"head_dim": 8} | config,
-    "text_config": lambda config: {"model_type": "wrapper", "hidden_size": 1, "text_config": config},
+    "text_config": lambda config: {"model_type": "llava", "hidden_size": 1, "text_config": config},
 }
 
 

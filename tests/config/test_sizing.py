@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from podserve.config.errors import SetupError
-from podserve.config.families import describe
+from podserve.config.families import FAMILIES, describe
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import GIB, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
@@ -106,7 +106,8 @@ def test_a_block_table_beyond_scalar_memory_is_refused(settings, said):
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_weight_bytes_are_those_of_the_parameters_that_a_worker_builds(name):
     config = json.loads((DATA / name / "config.json").read_text())
-    biased = {"attention_bias": "kv_lora_rank" not in config, "mlp_bias": True}
+    read = FAMILIES[describe(config).model_type].keys.read
+    biased = {key: True for key in ("attention_bias", "mlp_bias") if key in read}
     grids = [
         Grid(jax.devices()[: shards * ranks], ranks, spread)
         for shards, ranks, spread in [

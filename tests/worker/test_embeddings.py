@@ -102,6 +102,15 @@ def test_an_embedding_model_writes_no_text(server):
         server.complete()
 
 
+def transformer_with(**changes):
+    return lambda folder: edit_json(folder / "sentence_bert_config.json", **changes)
+
+
+def replace_transformer(folder):
+    first, *others = json.loads((folder / "modules.json").read_text())
+    (folder / "modules.json").write_text(json.dumps([first | {"type": "own.Transformer"}, *others]))
+
+
 def add_dense(folder):
     modules = json.loads((folder / "modules.json").read_text())
     (folder / "modules.json").write_text(json.dumps([*modules, {"type": "models.Dense", "path": "3_Dense"}]))
@@ -114,6 +123,13 @@ def add_dense(folder):
         (lambda folder: edit_json(folder / "1_Pooling/config.json", pooling_mode="cls"), "--pooler-config"),
         (lambda folder: edit_json(folder / "config.json", is_causal=False), "causal"),
         (lambda folder: (folder / "modules.json").write_text("{"), "modules.json"),
+        (replace_transformer, "own.Transformer"),
+        (lambda folder: edit_json(folder / "config.json", auto_map={"AutoModel": "own.Qwen3Model"}), "auto_map"),
+        (lambda folder: edit_json(folder / "config_sentence_transformers.json", truncate_dim=8), "truncate_dim"),
+        (transformer_with(do_lower_case=True), "do_lower_case"),
+        (transformer_with(config_kwargs={"is_causal": False}), "config_kwargs"),
+        (transformer_with(modality_config={"text": {}, "message": {}}), "chat template"),
+        (transformer_with(transformer_task="fill-mask"), "fill-mask"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )

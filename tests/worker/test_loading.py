@@ -37,7 +37,7 @@ FAULTS = {
     "an unused tensor": (lambda folder: edit_tensors(folder, extra=np.ones(2, np.float32)), "tensor extra, which"),
     "an integer tensor": (quantize_one, "is stored as I8"),
     "a missing tensor": (
-        lambda folder: edit_json(folder / "config.json", model_type="qwen3", head_dim=8),
+        lambda folder: edit_json(folder / "config.json", model_type="qwen3", architectures=..., head_dim=8),
         "lacks the tensor model.layers.0.self_attn.k_norm.weight",
     ),
     "a wrong shape": (lambda folder: edit_json(folder / "config.json", intermediate_size=40), "has shape (32, 48)"),

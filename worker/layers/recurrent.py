@@ -47,7 +47,7 @@ class Mamba(nnx.Module):
         (values, keys, queries), recent = self.convolution(mixed, recent, batch)
         values = values.reshape(len(x), -1, spec.value_dim)
         keys, queries = (part.reshape(len(x), -1, spec.key_dim) for part in (keys, queries))
-        step = jax.nn.softplus(step + self.step_bias[...]).clip(min=spec.least_step)
+        step = jax.nn.softplus(step + self.step_bias[...]).clip(*spec.time_step_limit)
         rate = -jnp.exp(self.log_rate[...])
         y, matrices = mamba2(values, step, rate, keys, queries, matrices, batch.plans[CacheKind.STATE])
         y = (y + self.skip[...][:, None] * values).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))

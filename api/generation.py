@@ -5,17 +5,21 @@ from collections.abc import Awaitable, Callable
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
-from .detokenizer import Detokenizer, StopScanner
+from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher
 from .errors import RequestError
 from .grammars import Guide
 from .metrics import Meter
 from .params import SamplingParams
+from .stops import NO_STOPS, Stops, StopScanner
 from .tickets import Interjection, Ticket
+from .tools.reader import Expected, Reader
 
 
 class Choice:
-    def __init__(self, request: Request, params: SamplingParams, detokenizer: Detokenizer) -> None:
+    def __init__(
+        self, request: Request, params: SamplingParams, detokenizer: Detokenizer, stops: Stops | None = None
+    ) -> None:
         self.request = request
         self.text = ""
         self.tokens: list[int] = []
@@ -27,13 +31,21 @@ class Choice:
         self.finish_reason: str | None = None
         self.interject: Interjection | None = None
         self._params, self._detokenizer = params, detokenizer
-        self._scanner = StopScanner(params.stop, params.include_stop_str_in_output)
+        self._special_stops = stops.special_tokens if stops else {}
+        self._raw_scanner = StopScanner(stops.anywhere if stops else NO_STOPS, params.include_stop_str_in_output)
+        self._content_scanner = StopScanner(stops.in_content if stops else NO_STOPS, params.include_stop_str_in_output)
+        self._reader: Reader | None = None
         self._decoded = 0
 
     @property
     def stop_string(self) -> str | None:
         """The one that ended the answer, if any did."""
-        return self._scanner.matched
+        return self._content_scanner.matched or self._raw_scanner.matched
+
+    def read_as(self, expected: Expected) -> Reader:
+        """Make this a chat's choice, whose content is only a part of `text`. The reader cuts that at a stop string."""
+        self._reader = Reader(expected, self._content_scanner)
+        return self._reader
 
     def add(self, output: Output) -> None:
         if not output.position:
@@ -51,10 +63,28 @@ class Choice:
         if output.finish:
             text += self._detokenizer.flush()
         self._decoded += len(text)
-        self.text += self._scanner.push(text, may_stop=len(self.tokens) > self._params.min_tokens)
-        if self._scanner.stopped or output.finish:
-            self.text += self._scanner.flush()
-            self.finish_reason = "stop" if self._scanner.stopped or output.finish == Output.STOP else "length"
+        self._extend(text, None if silent else output.token, bool(output.finish))
+        if self.stop_string or output.finish:
+            self.finish_reason = "stop" if self.stop_string or output.finish == Output.STOP else "length"
+
+    def _extend(self, text: str, token: int | None, ended: bool) -> None:
+        raw, content = self._raw_scanner, self._content_scanner
+        raw.may_stop = content.may_stop = len(self.tokens) > self._params.min_tokens
+        released = raw.push(text)
+        if token in self._special_stops and self._special_stops[token] not in text:  # The detokenizer skipped it.
+            released += raw.push(self._special_stops[token], hidden=True)
+        ended = ended or bool(raw.matched)
+        if ended:
+            released += raw.flush()
+
+        if self._reader:
+            self.text += released
+            if content.automaton.stops:  # Otherwise the reading can wait until the reply is built.
+                self._reader.follow(self.text, ended)
+        else:
+            self.text += content.push(released)
+            if ended:
+                self.text += content.flush()
 
 
 class Generation:
@@ -73,25 +103,28 @@ class Generation:
         self._dispatcher, self._guides = dispatcher, guides
         self._unfinished = len(choices)
         self._meters: list[Meter] = []
+        self._open_guides: list[Guide] = []
 
     async def start(self) -> None:
         metrics = self._dispatcher.metrics
         self._meters = [Meter(metrics, len(choice.request.prompt)) for choice in self.choices]
         tickets = list(map(self._ticket, self.choices, self._meters))
         if self._guides:
-            guides, mask = await self._guides()
-            for ticket, guide in zip(tickets, guides, strict=True):
+            self._open_guides, mask = await self._guides()
+            for ticket, guide in zip(tickets, self._open_guides, strict=True):
                 ticket.guide, ticket.request.guided, ticket.request.mask = guide, True, mask
         try:
             await self._dispatcher.submit(tickets)
-        except RequestError as error:
-            metrics.rejected.inc(error.status == 429)
+        except BaseException as error:
+            metrics.rejected.inc(isinstance(error, RequestError) and error.status == 429)
+            self._close_guides()
             raise
 
     def close(self) -> None:
         self._dispatcher.cancel([choice.request.id for choice in self.choices])
         for meter in self._meters:
             meter.end("error" if self.error else "abort")
+        self._close_guides()
 
     async def run(self) -> None:
         """Start, and wait for the end."""
@@ -102,6 +135,10 @@ class Generation:
             self.close()
         if self.error:
             raise self.error
+
+    def _close_guides(self) -> None:
+        for guide in self._open_guides:
+            guide.close()
 
     def _ticket(self, choice: Choice, meter: Meter) -> Ticket:
         def listen(output: Output | RequestError) -> None:
@@ -118,6 +155,7 @@ class Generation:
                 self._dispatcher.cancel([output.id])  # The engine knows nothing of stop strings.
                 self._unfinished -= 1
                 if not self._unfinished:
+                    self._close_guides()
                     self.ended.set()
 
         return Ticket(choice.request, listen, choice.interject)

@@ -1,31 +1,27 @@
-"""Compiles a grammar in a process of its own, since a long chain of rules overflows llguidance's stack.
+"""Turns GBNF into Lark in a process of its own, since the converter's time and memory have no bound.
 
-Lark or GBNF comes on standard input. JSON with `lark` or `error` goes to standard output.
+The grammar comes on standard input. JSON with `lark` or `error` goes to standard output.
 """
 
 import json
+import os
 import resource
 import sys
-import threading
 
-from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
 
-CPU_SECONDS = 2
-STACK_BYTES = 2**20  # An eighth of the usual, so that what passes here has room to spare in the Api.
+LIMITS = {resource.RLIMIT_CPU: 2, resource.RLIMIT_DATA: 2**27, resource.RLIMIT_CORE: 0}
 
 
-def judge(text: str) -> dict[str, str]:
+def convert(text: str) -> dict[str, str]:
     try:
-        lark = any_to_lark(text)
+        return {"lark": any_to_lark(text)}
     except Exception as error:
         return {"error": f"It is neither Lark nor GBNF: {error}"}
-    failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
-    return {"error": messages[0]} if failed else {"lark": lark}
 
 
 if __name__ == "__main__":
-    for limit, most in ((resource.RLIMIT_CPU, CPU_SECONDS), (resource.RLIMIT_CORE, 0)):
+    os.nice(10)
+    for limit, most in LIMITS.items():
         resource.setrlimit(limit, (most, most))
-    threading.stack_size(STACK_BYTES)
-    threading.Thread(target=lambda: print(json.dumps(judge(json.load(sys.stdin))))).start()
+    print(json.dumps(convert(json.load(sys.stdin))))

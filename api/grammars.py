@@ -1,4 +1,4 @@
-"""Structured output. The Api works out which tokens may come next, and the engine only passes that on to the sampler.
+"""Structured output. The API server has the next token's mask made, and the engine only passes that on to the sampler.
 
 So a slow grammar delays no step, and its state outlives any engine.
 """
@@ -7,38 +7,48 @@ import asyncio
 import functools
 import itertools
 import json
+import re
 import subprocess
 import sys
-import zlib
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from ..config.limits import MAX_GRAMMAR_CHARACTERS
 from .errors import RequestError
+from .grammar_processes import GrammarError, GrammarProcess, GrammarProcesses, ProcessEndedError
+from .json_schemas import json_rule
 from .parsing import parse_json
 
-# With no bound, a model that is unsure may write white space until its tokens run out.
-JSON_OPTIONS = {"whitespace_pattern": r"[\x20\n\t]{1,24}"}
-LIMITS = LLParserLimits(verbose_errors=False)
 TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
+LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
 
 ONE_OF = "The branches of a oneOf may overlap. Write anyOf."
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """The right side of a Lark rule for JSON that follows the schema."""
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})
+TOO_COMPLEX = "It is too complex: use fewer, less deeply nested or less ambiguous rules, or fewer choices."
 
 
 @functools.lru_cache(maxsize=256)
-def _try(grammar: str) -> dict[str, str]:
-    trial = subprocess.run(TRIAL, input=json.dumps(grammar), capture_output=True, text=True)
-    return json.loads(trial.stdout or '{"error": "It is too complex: use fewer or less deeply nested rules."}')
+def _convert(gbnf: str) -> dict[str, str]:
+    """If the process dies, this raises, and so nothing is remembered."""
+    return json.loads(subprocess.run(TRIAL, input=json.dumps(gbnf), capture_output=True, text=True, check=True).stdout)
+
+
+def _as_lark(grammar: str) -> str:
+    if LARK_START.search(grammar):
+        return grammar
+    for _ in range(2):  # The first death may have had another cause.
+        try:
+            verdict = _convert(grammar)
+        except subprocess.CalledProcessError:
+            continue
+        if "error" in verdict:
+            raise GrammarError(verdict["error"])
+        return verdict["lark"]
+    raise GrammarError(TOO_COMPLEX)
 
 
 def _schema(schema: Any) -> Any:
@@ -56,6 +66,8 @@ class StructuredOutputs(BaseModel):
     choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None  # Lark or GBNF
     _field: str = "structured_outputs"
+    _fallback: "StructuredOutputs | None" = None
+    _part: "StructuredOutputs | None" = None
 
     @model_validator(mode="before")
     @classmethod
@@ -80,74 +92,139 @@ class StructuredOutputs(BaseModel):
     def blamed(self) -> str:
         return self._field
 
+    def falling_back_on(self, other: "StructuredOutputs") -> Self:
+        """The other is used if this one cannot be compiled."""
+        self._fallback = other
+        return self
+
+    @property
+    def fallback(self) -> "StructuredOutputs | None":
+        return self._fallback
+
+    def containing(self, part: "StructuredOutputs") -> Self:
+        """If this one cannot be compiled, the part is tried alone, so that its errors name its own parameter."""
+        self._part = part
+        return self
+
+    @property
+    def part(self) -> "StructuredOutputs | None":
+        return self._part
+
     def error(self, problem: str) -> RequestError:
         return RequestError(" ".join(problem.split())[:500], self._field)
 
+    def refusal(self, error: GrammarError) -> RequestError:
+        problem = ONE_OF if "'coerce_one_of'" in str(error) else error
+        return self.error(f"This cannot be enforced. {problem}")
+
     def lark(self) -> str:
-        """It takes a tenth of a second or more for a new structure, so call it through `Grammars.aside`."""
+        """It is slow for a large schema or new GBNF, so call it through `Grammars.aside`."""
         if len(self.model_dump_json(exclude_none=True)) > MAX_GRAMMAR_CHARACTERS:
             raise self.error(f"A schema or a grammar may have {MAX_GRAMMAR_CHARACTERS} characters at most.")
-        if "error" in (verdict := _try(self._source())):
-            problem = ONE_OF if "coerce_one_of" in verdict["error"] else verdict["error"]
-            raise self.error(f"This cannot be enforced. {problem}")
-        return verdict["lark"]
-
-    def _source(self) -> str:
-        if self.choice:
-            return "start: " + " | ".join(map(json.dumps, self.choice))
+        if self.choice:  # As one terminal, since a rule may have only 2,000 branches.
+            return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, self.choice))
         if self.regex is not None:
             return json.loads(LLMatcher.grammar_from_regex(self.regex))["grammars"][0]["lark_grammar"]
-        if self.grammar is not None:
-            return self.grammar
-        return "start: " + json_rule({"type": "object"} if self.json_schema is None else self.json_schema)
+        if self.grammar is None:
+            return "start: " + json_rule({"type": "object"} if self.json_schema is None else self.json_schema)
+        try:
+            return _as_lark(self.grammar)
+        except GrammarError as error:
+            raise self.refusal(error) from None
+
+
+class Placement:
+    """The process in which the choices of one request follow their grammar."""
+
+    def __init__(self, processes: GrammarProcesses, grammar: str, choices: int) -> None:
+        self.process = processes.share(grammar, choices)
+        self._processes, self._grammar = processes, grammar
+        self._has_moved = False
+
+    def recover(self) -> GrammarProcess:
+        """A process may have ended for another request's fault, or for none. So each gets one more, to itself."""
+        if self.process.has_ended:
+            if self._has_moved:
+                raise GrammarError(TOO_COMPLEX)
+            self.process, self._has_moved = self._processes.start(self._grammar), True
+        return self.process
 
 
 class Guide:
-    """Follows one choice through its grammar."""
+    """Follows one choice through its grammar. Whoever gets one must close it."""
 
-    def __init__(self, matcher: LLMatcher, structure: StructuredOutputs, threads: ThreadPoolExecutor) -> None:
-        self._matcher, self._structure, self._threads = matcher, structure, threads
+    def __init__(self, structure: StructuredOutputs, placement: Placement) -> None:
+        self._structure, self._placement = structure, placement
+        self._process = placement.process
+        self._choice = self._process.add_choice()
+        self._tokens: list[int] = []
+        self._task: asyncio.Task[None] | None = None
+        self._is_closed = False
 
-    def mask(self) -> bytes:
-        """Of the tokens that may come next, in the form that `worker.proto` gives."""
-        bits = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise self._structure.error(f"This cannot be enforced. {self._matcher.get_error()}")
-        return zlib.compress(bits, 1)
+    async def mask(self, new_tokens: list[int]) -> bytes:
+        """Of the tokens that may come after these, in the form that `worker.proto` gives."""
+        self._tokens += new_tokens
+        try:
+            while True:
+                try:
+                    return await self._process.mask(self._choice, new_tokens)
+                except ProcessEndedError:
+                    self._process, new_tokens = self._placement.recover(), self._tokens
+                    self._choice = self._process.add_choice()
+        except GrammarError as error:
+            raise self._structure.refusal(error) from None
 
     def advance(self, tokens: list[int], then: Callable[[bytes | RequestError], None]) -> None:
-        def work() -> bytes | RequestError:
-            self._matcher.consume_tokens(tokens)
+        async def work() -> None:
             try:
-                return self.mask()
+                mask = await self.mask(tokens)
             except RequestError as error:
-                return error
+                then(error)
+            else:
+                then(mask)
 
-        asyncio.get_running_loop().run_in_executor(self._threads, work).add_done_callback(lambda it: then(it.result()))
+        if not self._is_closed:
+            self._task = asyncio.create_task(work())
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self._task:
+            self._task.cancel()
+        self._process.drop_choice(self._choice)
 
 
 class Grammars:
     def __init__(self, tokenizer_json: str, end_tokens: Collection[int]) -> None:
-        # Apart, so that new grammars do not hold up the answers under way.
-        self._compiling = ThreadPoolExecutor(2, "podserve-grammar")
-        self._following = ThreadPoolExecutor(4, "podserve-mask")
+        self.processes = GrammarProcesses(tokenizer_json, end_tokens)
+        self._threads = ThreadPoolExecutor(16, "podserve-grammar")  # Most of their time is a wait for GBNF's converter.
         self._can_end = bool(end_tokens)
-        # It holds the GIL for as long as it takes, so it is done before there are streams.
-        self._tokenizer = self._compiling.submit(LLTokenizer, tokenizer_json, eos_token=sorted(end_tokens))
 
     async def guides(self, structure: StructuredOutputs, count: int) -> tuple[list[Guide], bytes]:
         """With the mask of their first token."""
-        return await self.aside(self._compile, structure, count)
+        if not self._can_end:
+            raise structure.error("This model's tokenizer allows no structured output. It has no end token.")
+        try:
+            return await self._compile(structure, count)
+        except RequestError:
+            if structure.part:
+                (guide,), _ = await self._compile(structure.part, 1)
+                guide.close()
+            if not structure.fallback:
+                raise
+        return await self.guides(structure.fallback, count)
 
     async def aside[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Not in the loop's own threads, which every request needs."""
-        return await asyncio.get_running_loop().run_in_executor(self._compiling, work, *arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
-    def _compile(self, structure: StructuredOutputs, count: int) -> tuple[list[Guide], bytes]:
-        if error := "It has no end token." if not self._can_end else self._tokenizer.exception():
-            raise structure.error(f"This model's tokenizer allows no structured output. {error}")
-        grammar = LLMatcher.grammar_from_lark(structure.lark())
-        matcher = LLMatcher(self._tokenizer.result(), grammar, log_level=0, limits=LIMITS)
-        guides = [Guide(matcher, structure, self._following)]
-        mask = guides[0].mask()
-        return guides + [Guide(matcher.deep_copy(), structure, self._following) for _ in range(count - 1)], mask
+    async def _compile(self, structure: StructuredOutputs, count: int) -> tuple[list[Guide], bytes]:
+        placement = Placement(self.processes, await self.aside(structure.lark), count)
+        guides = [Guide(structure, placement) for _ in range(count)]
+        try:
+            return guides, await guides[0].mask([])
+        except BaseException:
+            for guide in guides:
+                guide.close()
+            raise

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # What a vocabulary may hold as one token, such as <tool_call> or [ARGS].
 MARKER = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
@@ -25,14 +25,26 @@ class Calls:
     tail: str = ""
     last: str = ""
     bare: bool = False  # At the start of an answer, the model may leave the opener out.
+    variants: tuple["Calls", ...] = ()  # other ways in which these models write calls
+    pythonic: bool = False  # Calls may come anywhere with no opener, as JSON or as [name(key=value)].
+    ignored: tuple[str, ...] = ()  # markers that the model may put around calls, or around the text before them
 
     @property
     def opener(self) -> str:
-        return MARKER.findall(self.first)[0]
+        return next(iter(MARKER.findall(self.first)), self.first)
+
+    @property
+    def forms(self) -> tuple["Calls", ...]:
+        return self, *self.variants
+
+    @property
+    def openers(self) -> list[str]:
+        return list(dict.fromkeys(form.opener for form in self.forms))
 
     @property
     def markers(self) -> list[str]:
-        return MARKER.findall(self.first + self.middle + self.tail + self.last)
+        own = MARKER.findall(self.first + self.middle + self.tail + self.last)
+        return own + [marker for variant in self.variants for marker in variant.markers]
 
     def around(self, name: str) -> tuple[str, str]:
         """What comes before and after the arguments of a call."""
@@ -62,13 +74,30 @@ def _deepseek(text: str) -> str:
 
 
 HARMONY = Calls("openai", "<|channel|>", "<|channel|>commentary to=functions.", middle=" <|constrain|>json<|message|>")
-LLAMA = Calls("llama3_json", '"parameters": dictionary', "<|python_tag|>", "; ", key="parameters", bare=True)
+LLAMA = Calls(
+    "llama3_json",
+    '"parameters": dictionary',
+    "<|python_tag|>",
+    "; ",
+    key="parameters",
+    bare=True,
+    variants=(Calls("", "", "<function=", "<function=", middle=">", tail="</function>"),),
+    pythonic=True,
+    ignored=("<|python_start|>", "<|python_end|>"),
+)
+TAGGED_OBJECT = Calls("hermes", "<tool_call>", "<tool_call>\n", "\n<tool_call>\n", tail="\n</tool_call>")
+TAGGED_LIST = Calls("", "", "<tool_call>[", ", ", last="]</tool_call>")
 # The first whose sign a template has is taken.
 CALLS = [
     HARMONY,
-    Calls("granite", "<|tool_call|>", "<|tool_call|>[", ", ", last="]", bare=True),
-    Calls("hermes", "<tool_call>", "<tool_call>\n", "\n<tool_call>\n", tail="\n</tool_call>"),
+    # Granite 3.1 spells <tool_call>, though its template asks for the token.
+    Calls(
+        "granite", "<|tool_call|>", "<|tool_call|>[", ", ", last="]", bare=True, variants=(TAGGED_LIST, TAGGED_OBJECT)
+    ),
+    replace(TAGGED_OBJECT, variants=(TAGGED_LIST,)),
+    replace(LLAMA, name="llama4_json", sign="<|python_start|>", first="<|python_start|>"),
     LLAMA,
+    replace(LLAMA, name="pythonic", sign="[func_name1("),
     Calls("mistral", "[ARGS]", "[TOOL_CALLS]", "[TOOL_CALLS]", middle="[ARGS]"),
     Calls("mistral", "[TOOL_CALLS] [", "[TOOL_CALLS] [", ", ", last="]"),
     Calls("mistral", "[TOOL_CALLS]", "[TOOL_CALLS][", ", ", last="]"),
@@ -107,6 +136,7 @@ THINKING = {
 
 def find_calls(template: str, vocabulary: Container[str], name: str) -> Calls | None:
     """Unless a format is named, only the template counts: vocabularies hold markers that a model never learned."""
+    name = "llama4_json" if name == "llama4_pythonic" else name  # It reads both.
     named = [calls for calls in CALLS if name in ("auto", calls.name)]
     shown = [calls for calls in named if calls.sign in template]
     if name != "auto":

@@ -1,5 +1,6 @@
 """From a chat request to its prompt, what its answers may hold, and the grammar that keeps them to that."""
 
+from ..conversation import Definition
 from ..errors import RequestError
 from ..grammars import StructuredOutputs
 from ..schemas import ChatRequest
@@ -51,12 +52,26 @@ def constrain(
     guarded = calls and (structure or forced or strict or (calls.later and not parallel))
     if not guarded and not (structure and expected.thinking):
         return structure
-    lark, answers = Lark(tokenizer.added_tokens), []
-    if calls:
-        answers.append(lark.calls(expected, functions, forced, parallel))
-    if structure and not forced:
-        answers.append(lark.structured(expected.thinking, structure.lark()))
-    elif calls and not forced:
-        answers.append(lark.free(expected, calls))
+    content = structure.lark() if structure and not forced else None
     field = structure.blamed if structure and not (forced or strict) else "tools"
-    return StructuredOutputs(grammar=lark.whole(expected, answers)).blaming(field)
+
+    def whole(functions: list[Definition]) -> StructuredOutputs:
+        lark, answers = Lark(tokenizer.added_tokens), []
+        if calls:
+            answers.append(lark.calls(expected, functions, forced, parallel))
+        if content:
+            answers.append(lark.structured(expected.thinking, content))
+        elif calls and not forced:
+            answers.append(lark.free(expected, calls))
+        return StructuredOutputs(grammar=lark.whole(expected, answers)).blaming(field)
+
+    if structure and content and strict:  # Either may be at fault.
+        return whole(functions).containing(structure)
+    if not forced or all(function.strict for function in functions):
+        return whole(functions)
+    return whole(functions).falling_back_on(whole([_unless_strict(function) for function in functions]))
+
+
+def _unless_strict(function: Definition) -> Definition:
+    """With any object for arguments, since a schema that is not strict may even be invalid."""
+    return function if function.strict else function.model_copy(update={"parameters": {"type": "object"}})

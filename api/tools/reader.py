@@ -3,6 +3,7 @@
 The steps are generators, which yield when they need more text. No pattern matches both a text and a longer one.
 """
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable, Collection, Generator
@@ -12,7 +13,9 @@ from typing import Any
 import pydantic_core
 import regex  # Unlike re, it can tell that a text may yet match.
 
+from ..stops import NO_STOPS, StopScanner
 from .formats import CHANNELS, MARKER, Calls, Thinking
+from .pythonic import arguments_as_json
 
 type Step[T] = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -21,6 +24,12 @@ GAP = r"\s{0,32}"  # It is bounded, since text that may yet match is searched ag
 NAME = r"[\w.:/-]{1,128}"
 STRING_FIELDS = rf'(?:{GAP},{GAP}"(?:id|type)"{GAP}:{GAP}"[\w-]{{0,64}}")*'
 HEADER = r"(?:<\|start\|>\w{0,16})?((?: to=|<\|channel\|>).{0,256}?)<\|message\|>"
+TYPE_FIELD = rf'(?:"type"{GAP}:{GAP}"function"{GAP},{GAP})?'
+JSON_HEAD = rf'\{{{GAP}{TYPE_FIELD}"name"{GAP}:{GAP}"({NAME})"{GAP},{GAP}"(?:arguments|parameters)"{GAP}:'
+PYTHON_HEAD = rf"{GAP}({NAME})\("
+# Where a call with no opener may begin. A bracket right after a word is an index.
+UNMARKED = rf"{GAP}(?:\[{GAP})?{JSON_HEAD}|{GAP}(?<!\w)\[{PYTHON_HEAD}"
+JSON_LIST = Calls("", "", "[", ", ", last="]")
 
 _compiled = functools.cache(functools.partial(regex.compile, flags=regex.DOTALL))
 
@@ -29,6 +38,10 @@ _compiled = functools.cache(functools.partial(regex.compile, flags=regex.DOTALL)
 def _loosely(text: str) -> str:
     """A pattern for the text with any spacing."""
     return "".join(GAP + regex.escape(word) for part in MARKER.split(text) for word in part.split())
+
+
+def _drop(text: str) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -64,47 +77,89 @@ class News:
     calls: list[Call] = field(default_factory=list)
 
 
+class _StoppedError(Exception):
+    """The content has reached a stop string."""
+
+
 class Reader:
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: Expected, scanner: StopScanner | None = None) -> None:
+        self._scanner = scanner or StopScanner(NO_STOPS, keep_stop=False)
         self.count = 0  # of calls
         self.called = False  # There are calls, and the last is not cut off.
         self._expected, self._news = expected, News()
         self._text, self._at, self._ended = "", 0, False
+        self._no_call_until = 0
+        self._looking_ahead = False  # Calls are passed over, not reported.
         self._steps = self._channels() if expected.thinking is CHANNELS else self._answer()
 
     def read(self, text: str, ended: bool) -> News:
         """What is new, given all of the text so far."""
-        self._text, self._ended, self._news = text, ended, News()
-        next(self._steps, None)
-        return self._news
+        self.follow(text, ended)
+        news, self._news = self._news, News()
+        return news
+
+    def follow(self, text: str, ended: bool) -> None:
+        """Read on, and keep what is new for the next `read`."""
+        self._text, self._ended = text, ended
+        with contextlib.suppress(_StoppedError):
+            next(self._steps, None)
+        if ended:
+            self._news.content += self._scanner.flush()
 
     def _answer(self) -> Step[None]:
         expected, thinking, calls = self._expected, self._expected.thinking, self._expected.calls
         if thinking and ((yield from self._take(_loosely(thinking.opening))) or expected.thinks_already):
             yield from self._skip_space()
-            yield from self._copy(self._reason, _loosely(thinking.closing))
+            yield from self._reasoning(thinking)
             yield from self._skip_space()
             if thinking.answer and (yield from self._take(_loosely(thinking.answer))):
                 yield from self._copy(self._say, _loosely(thinking.answer_end))
         if calls and expected.structured:
-            yield from self._calls(calls, calls.first)
+            yield from self._marked_calls(calls)
         elif calls:
-            if calls.bare:
-                yield from self._calls(calls, calls.first.removeprefix(calls.opener))
-            while opener := (yield from self._copy(self._say, _loosely(calls.opener))):
-                self._at = opener.start()
-                if not (yield from self._calls(calls, calls.first)):
-                    self._say(opener[0])
-                    self._at = opener.end()
+            yield from self._content_and_calls(calls)
         yield from self._copy(self._say)
+
+    def _reasoning(self, thinking: Thinking) -> Step[None]:
+        """Up to its closing marker, or to calls that end the answer. Any other call in it is only a draft."""
+        calls, tried_until = self._expected.calls, 0
+        ends = [thinking.closing, *(calls.openers if calls else ())]
+        while found := (yield from self._copy(self._reason, "|".join(map(_loosely, ends)))):
+            if not calls or found[0].endswith(thinking.closing):
+                return
+            if found.start() >= tried_until:
+                self._at, self._looking_ahead = found.start(), True
+                is_last = (yield from self._marked_calls(calls)) and self.called and (yield from self._take_last(GAP))
+                tried_until, self._looking_ahead, self.called = self._at, False, False
+                if is_last:
+                    self._at, self._no_call_until = found.start(), 0
+                    return
+            self._reason(found[0])
+            self._at = found.end()
+
+    def _content_and_calls(self, calls: Calls) -> Step[None]:
+        if calls.bare:
+            yield from self._calls(calls, calls.first.removeprefix(calls.opener), self._expected.names)
+        signs = list(map(_loosely, [*calls.openers, *calls.ignored]))
+        if calls.pythonic:
+            signs.append(UNMARKED)
+        while sign := (yield from self._copy(self._say, "|".join(signs))):
+            self._at = sign.start()
+            if (yield from self._marked_calls(calls)):
+                continue
+            if calls.pythonic and (yield from self._unmarked_calls(calls)):
+                continue
+            if not sign[0].endswith(calls.ignored):
+                self._say(sign[0])
+            self._at = sign.end()
 
     def _channels(self) -> Step[None]:
         """GPT-OSS writes messages, each under a header that names a channel and perhaps a function."""
         while header := (yield from self._take(HEADER)):
-            function = _compiled(rf"to=functions\.({NAME})").search(header[1])
+            function = self._recipient(header[1])
             sink = self._reason if "<|channel|>analysis" in header[1] else self._say
             if function and self._expected.calls:
-                self._begin(function[1])
+                self._begin(function)
                 self.called = yield from self._object(sink := self._argue, ["<|end|>"])
             elif "to=" in header[1]:  # The request offered no such tool.
                 sink(header[0])
@@ -113,24 +168,82 @@ class Reader:
         if not (yield from self._take_last(r"(?:<\|start\|>\w{0,16})?(?:<\|channel\|>\w{0,16})?")):
             yield from self._copy(self._say)
 
-    def _calls(self, calls: Calls, lead: str) -> Step[bool]:
-        """Read a run of calls, if one begins here."""
-        # With no marker, only the name tells a call from an answer in JSON.
-        names = None if calls.opener in lead else self._expected.names
+    def _recipient(self, header: str) -> str | None:
+        """The model may leave `functions.` out. Then only the name tells a function from a tool of its own."""
+        for name in _compiled(rf"to=({NAME})").findall(header):
+            if name.startswith("functions.") and name != "functions.":
+                return name.removeprefix("functions.")
+            if name in self._expected.names:
+                return name
+        return None
+
+    def _marked_calls(self, calls: Calls) -> Step[bool]:
+        for form in calls.forms:
+            if (yield from self._calls(form, form.first)):
+                return True
+        return False
+
+    def _unmarked_calls(self, calls: Calls) -> Step[bool]:
+        """Whether anything was read. An opener may still come before them."""
+        start = self._at
+        yield from self._take(_loosely(calls.opener))
+        if (yield from self._python_calls()):
+            return True
+        if (yield from self._calls(calls, "", self._expected.names)):
+            return True
+        if (yield from self._calls(JSON_LIST, JSON_LIST.first, self._expected.names)):
+            return True
+        self._at = start
+        return False
+
+    def _python_calls(self) -> Step[bool]:
+        """A call cannot be sent until it is whole, and is content if its arguments are not literals."""
+        start = self._at
+        lead = r"\["
+        while head := (yield from self._take(GAP + lead + PYTHON_HEAD)):
+            if head[1] not in self._expected.names:
+                self._at = head.start()
+                break
+            is_closed = yield from self._parentheses()
+            arguments = arguments_as_json(self._text[head.end() : self._at - 1]) if is_closed else None
+            if arguments is None:
+                self._say(self._text[head.start() : self._at])
+                return True
+            self._begin(head[1])
+            self._argue(arguments)
+            self.called, lead = True, ","
+        if self._at == start:
+            return False
+        yield from self._take(rf"{GAP}(?:,{GAP})?\]")
+        yield from self._take_last(GAP)
+        return True
+
+    def _parentheses(self) -> Step[bool]:
+        """Pass over Python up to the parenthesis that closes an open one, and say whether it came."""
+        depth = 1
+        while depth and (found := (yield from self._copy(_drop, "[()'\"]"))):
+            if found[0] in "()":
+                depth += 1 if found[0] == "(" else -1
+                continue
+            quote = found[0] * 3 if (yield from self._take(found[0] * 2)) else found[0]
+            while (end := (yield from self._copy(_drop, rf"\\.|{quote}"))) and end[0] != quote:
+                pass
+        return not depth
+
+    def _calls(self, calls: Calls, lead: str, names: Collection[str] | None = None) -> Step[bool]:
+        """Read a run of calls, if one begins here. With no marker, only their `names` tell them from other JSON."""
         if not (yield from self._call(calls, lead, names)):
             return False
         while (yield from self._call(calls, calls.later, names)):
             pass
-        yield from self._take(_loosely(calls.last))
+        for part in filter(None, MARKER.split(calls.last)):  # The model may leave a closing tag out.
+            yield from self._take(_loosely(part))
         yield from self._take_last(GAP)
         return True
 
     def _call(self, calls: Calls, lead: str, names: Collection[str] | None) -> Step[bool]:
         start = self._at
-        if calls.middle:
-            head = rf"({NAME})(?:\[CALL_ID\]\w{{0,64}})?{_loosely(calls.middle)}"
-        else:
-            head = rf'\{{{GAP}"name"{GAP}:{GAP}"({NAME})"{GAP},{GAP}"(?:arguments|parameters)"{GAP}:'
+        head = rf"({NAME})(?:\[CALL_ID\]\w{{0,64}})?{_loosely(calls.middle)}" if calls.middle else JSON_HEAD
         found = yield from self._take(_loosely(lead) + GAP + head + GAP + r"\{")
         if found and (names is None or found[1] in names):
             self._begin(found[1])
@@ -146,11 +259,12 @@ class Reader:
 
     def _unusual_call(self, calls: Calls, lead: str, names: Collection[str] | None) -> Step[bool]:
         """One whose name comes last, say. It cannot be sent until it is whole."""
-        if not (yield from self._take(_loosely(lead + " {"))):
+        if self._at < self._no_call_until or not (yield from self._take(_loosely(lead + " {"))):
             return False
         self._at -= 1
         pieces: list[str] = []
         yield from self._object(pieces.append, calls.markers)
+        self._no_call_until = self._at  # Or nested objects would be read again and again.
         try:
             call = pydantic_core.from_json("".join(pieces), allow_inf_nan=False)
         except ValueError:
@@ -206,20 +320,25 @@ class Reader:
             yield
 
     def _skip_space(self) -> Step[None]:
-        if (yield from self._copy(lambda _: None, r"\S")):
+        if (yield from self._copy(_drop, r"\S")):
             self._at -= 1
 
     def _reason(self, text: str) -> None:
         self._news.reasoning += text
 
     def _say(self, text: str) -> None:
-        self._news.content += text
+        self._news.content += self._scanner.push(text)
+        if self._scanner.matched:
+            raise _StoppedError
 
     def _begin(self, name: str) -> None:
+        if self._looking_ahead:
+            return
+        self._news.content += self._scanner.flush()
         self._news.calls.append(Call(self.count, name))
         self.count += 1
 
     def _argue(self, text: str) -> None:
-        if text:
+        if text and not self._looking_ahead:
             self._news.calls = self._news.calls or [Call(self.count - 1)]
             self._news.calls[-1].arguments += text

@@ -1,16 +1,20 @@
 """Structured output, judged by jsonschema and by Python's regular expressions."""
 
 import json
+import os
 import re
-import threading
+import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
+import psutil
 import pydantic
 import pytest
 
-from podserve.api.grammars import Guide
+from podserve.api import grammar_processes, grammars
+from podserve.api.errors import RequestError
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated_fleet import World
@@ -64,10 +68,13 @@ def test_the_sdk_parses_its_own_model_and_any_object(real):
     [
         ({"regex": REGEX}, REGEX),
         ({"choice": ['say "no"', "ñ🦊", "yes"]}, 'say "no"|ñ🦊|yes'),
+        ({"choice": [f"{n}x" for n in range(2001)]}, r"\d+x"),
+        ({"choice": ["", "a"]}, "a?"),
         ({"grammar": 'root ::= "x" pair pair\npair ::= [0-3] ","'}, "x([0-3],){2}"),
         ({"grammar": 'start: "x" PAIR PAIR\nPAIR: /[0-3],/'}, "x([0-3],){2}"),
         ({"json": '{"enum": [1, "b"]}'}, '1|"b"'),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_kind_of_structure_holds(real, structure, pattern):
     assert all(re.fullmatch(pattern, text) for text in ask(real, structure, n=3, top_p=0.5))
@@ -102,7 +109,7 @@ def test_every_layout_gives_the_same_answers(real, checkpoints, small, layout):
     ("body", "param", "said"),
     [
         ({"structured_outputs": {"json": {"type": "thing"}}}, "structured_outputs", "cannot be enforced"),
-        ({"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}}, "structured_outputs", "uniqueItems"),
+        ({"structured_outputs": {"json": {"type": "array", "contains": {}}}}, "structured_outputs", "contains"),
         ({"structured_outputs": {"json": CHAIN}}, "structured_outputs", "too complex"),
         ({"structured_outputs": {"choice": ["a" * 2**18]}}, "structured_outputs", "at most"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "regex"),
@@ -120,22 +127,89 @@ def test_a_bad_structure_gets_400(scripted, body, param, said, stream):
     assert refusal.value.param == param
 
 
-def test_a_slow_grammar_holds_up_no_other_request(checkpoints, monkeypatch):
-    stuck, go_on, mask = threading.Event(), threading.Event(), Guide.mask
+def workers():
+    """The processes that compute masks. Each is a copy of its parent."""
+    parents = [child for child in psutil.Process().children() if "grammar_worker.py" in str(child.cmdline())]
+    return {worker for parent in parents for worker in parent.children()}
 
-    def slow(guide):
-        if threading.current_thread().name.startswith("podserve-mask"):
-            stuck.set()
-            go_on.wait(60)
-        return mask(guide)
 
-    monkeypatch.setattr(Guide, "mask", slow)
-    with ThreadServer(checkpoints["llama"], World(), True) as server, ThreadPoolExecutor(1) as thread:
-        guided = thread.submit(ask, server, {"regex": REGEX})
-        assert stuck.wait(60)
-        assert len(list(server.stream([5], max_tokens=30))) == 30 and not guided.done()
-        go_on.set()
-        assert re.fullmatch(REGEX, guided.result()[0])
+@pytest.fixture(scope="module")
+def simulated(checkpoints):
+    with ThreadServer(checkpoints["llama"], World(), True) as server:
+        yield server
+
+
+@pytest.fixture
+def guides(simulated):
+    """Opens the guides of a request, with no engine. Afterwards no worker may be left."""
+    opened = []
+
+    def start(count=1, **structure):
+        work = simulated.frontend.grammars.guides(grammars.StructuredOutputs(**structure), count)
+        opened.extend(simulated.call(work).result(60)[0])
+        return opened[-count:]
+
+    async def close():
+        for guide in opened:
+            guide.close()
+
+    eventually(lambda: not workers())
+    yield start
+    simulated.call(close()).result(60)
+    eventually(lambda: not workers())
+
+
+def test_a_slow_grammar_gives_way_and_holds_up_no_other_request(simulated, guides):
+    """Taking these tokens would last minutes, and llguidance holds the GIL meanwhile."""
+    letter = simulated.frontend.tokenizer.encode("a", add_special_tokens=False)
+    slow = guides(8, grammar="start: s\ns: s s | s s s | /./")
+    (worker,) = workers()
+    masks = [simulated.call(guide.mask(letter * count)) for guide, count in zip(slow, [50] + [900] * 7, strict=True)]
+    eventually(lambda: any(os.getpriority(os.PRIO_PROCESS, thread.id) > os.nice(0) for thread in worker.threads()))
+    assert len(list(simulated.stream([5], max_tokens=30))) == 30
+    assert re.fullmatch(REGEX, ask(simulated, {"regex": REGEX})[0])
+    assert not masks[-1].done()
+    for mask in masks:
+        mask.cancel()
+    worker.kill()
+
+
+@pytest.mark.parametrize("with_parent", [False, True])
+def test_a_choice_outlives_its_process_once(simulated, guides, with_parent):
+    def kill():
+        (worker,) = workers()
+        for process in [worker.parent(), worker] if with_parent else [worker]:
+            process.kill()
+
+    (guide,) = guides(regex="abcd")
+    a, b, c = (simulated.frontend.tokenizer.encode(letter, add_special_tokens=False) for letter in "abc")
+    simulated.call(guide.mask(a)).result(60)
+    kill()
+    assert int.from_bytes(zlib.decompress(simulated.call(guide.mask(b)).result(60)), "little") == 1 << c[0]
+    kill()
+    with pytest.raises(RequestError, match="too complex"):
+        simulated.call(guide.mask(c)).result(60)
+    assert ask(simulated, {"regex": "abcd"}) == ["abcd"]
+
+
+def test_the_grammar_that_takes_the_most_memory_ends_when_all_take_too_much(simulated, guides, monkeypatch):
+    monkeypatch.setattr(grammar_processes, "MAX_BYTES", 20 * 2**20)
+    letter = simulated.frontend.tokenizer.encode("a", add_special_tokens=False)
+    (modest,) = guides(regex="a+")
+    large = guides(256, choice=[f"a{n**3}" for n in range(9000)])
+    with pytest.raises(RequestError, match="too complex"):
+        for guide in large:
+            simulated.call(guide.mask(letter)).result(60)
+    assert simulated.call(modest.mask(letter)).result(60)
+
+
+def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, monkeypatch):
+    structure = {"grammar": 'root ::= "baba"'}
+    with monkeypatch.context() as patch:
+        patch.setattr(grammars, "TRIAL", [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"])
+        with pytest.raises(openai.BadRequestError):
+            ask(simulated, structure)
+    assert ask(simulated, structure) == ["baba"]
 
 
 @pytest.mark.parametrize(("pools", "stages"), [("full", 1), ("full window state", 2)])

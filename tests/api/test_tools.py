@@ -12,6 +12,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from support.servers import ThreadServer
 from support.tools import (
     CALLS,
+    CITY,
     END,
     FAMILIES,
     ONE_CALL,
@@ -95,11 +96,28 @@ def test_reasoning_text_and_a_call(serve):
     called = ("Hm.", "Wait.", [("get", '{"city": "Oslo"}')], "tool_calls")
     assert ask(server) == ask(server, parallel_tool_calls=False) == called
     assert ask(server, max_tokens=3) == ("H", "", [], "length")
-    assert ask(server, stop="slo") == ("Hm.", "Wait.", [("get", '{"city": "O')], "stop")
     assert ask(server, stop="</tool_call>") == called
     assert ask(server, max_tokens=len(server.pipeline.script) - 7)[2:] == ([("get", '{"city": "Osl')], "length")
     raw = server.complete(max_tokens=200, extra_body={"skip_special_tokens": False}).choices[0].text
     assert raw == f"{THOUGHT}Wait.\n{GET}"
+
+
+def test_granite_calls_with_a_spelled_marker(serve):
+    server = say(serve("granite-3.3"), '<tool_call>[{"name": "get", "arguments": {"city": "Oslo"}}]')
+    called = (None, None, [("get", '{"city": "Oslo"}')], "tool_calls")
+    assert ask(server) == ask(server, tool_choice="required") == ask(server, parallel_tool_calls=False) == called
+
+
+@pytest.mark.full
+def test_the_real_granite_calls_a_tool():
+    weather = function("get_weather", description="Get the current weather in a city.", parameters=CITY)
+    shapes = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 64, "num_blocks": 64}
+    with ThreadServer("ibm-granite/granite-3.1-1b-a400m-instruct", **shapes) as server:
+        for city, choice in [("Oslo", "auto"), ("Lima", "auto"), ("Paris", "required")]:
+            messages = [{"role": "user", "content": f"What is the weather in {city}?"}]
+            reply = server.chat(messages, tools=[weather], tool_choice=choice, temperature=0, max_tokens=60)
+            _, content, ((name, arguments),), reason = summary(reply.choices[0])
+            assert (content, name, json.loads(arguments), reason) == (None, "get_weather", {"city": city}, "tool_calls")
 
 
 def test_with_tool_choice_none_the_model_sees_no_tools(serve):
@@ -165,6 +183,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": "required", "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"structured_outputs": {"regex": "("}, "tools": [function(strict=True)]}, "structured_outputs"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"tools": [function(input_schema=UNIQUE)]}, "tools[0].function"),
         ({"tools": [function() | {"strict": True}]}, "tools[0]"),
@@ -179,9 +198,20 @@ def test_what_cannot_be_honoured_is_refused(serve, body, param):
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
 
 
-def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(serve):
-    server = say(serve("qwen3"), GET)
-    assert ask(server, [function("get", parameters=UNIQUE)], tool_choice="required")[3] == "tool_calls"
+@pytest.mark.parametrize(
+    "city", [{"uniqueItems": True}, {"pattern": r"^(?!\.)[A-Za-z.]+$"}, {"type": "text"}, {"$ref": "#/$defs/missing"}]
+)
+def test_a_schema_that_is_not_strict_is_never_refused(serve, city):
+    server, tools = say(serve("qwen3"), GET), [function("get", parameters={"properties": {"city": city}})]
+    assert ask(server, tools, tool_choice="required")[3] == "tool_calls"
+
+
+def test_the_rest_of_a_pattern_with_a_look_around_is_enforced(serve):
+    parameters = {"properties": {"city": {"pattern": r"^(?!\.)[a-z.]+@[a-z]+\.org$"}}}
+    server, tools = serve("qwen3"), [function("get", parameters=parameters)]
+    assert ask(say(server, GET.replace("Oslo", "a@b.org")), tools, tool_choice="required")[3] == "tool_calls"
+    with pytest.raises(openai.APIStatusError, match="cannot be enforced"):  # The script writes what the mask bars.
+        say(server, GET).chat(tools=tools, tool_choice="required")
 
 
 def test_tools_are_refused_for_a_model_that_would_not_use_them(serve, scripted):

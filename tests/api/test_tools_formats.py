@@ -1,5 +1,6 @@
 """Each family's format, against its chat template: what is read, what is enforced, and what is remembered."""
 
+import ast
 import functools
 import json
 import random
@@ -13,6 +14,7 @@ from podserve.api.schemas import ChatRequest
 from podserve.api.tokenizer import Tokenizer
 from podserve.api.tools.formats import find_calls
 from podserve.api.tools.plan import constrain, expect
+from podserve.api.tools.pythonic import arguments_as_json
 from podserve.api.tools.reader import Reader
 from support.tools import (
     CALLS,
@@ -172,6 +174,99 @@ COMMENTARY = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
 def test_unusual_and_broken_answers(models, family, text, result):
     """With no result, all of the text is content."""
     assert models(family).read(text) == (result or ("", text, []))
+
+
+OBJECT = '{"name": "get", "arguments": {"a": 1}}'
+BARE = '{"name": "get", "parameters": {"a": 1}}'
+TIME = [("get_time", "{}")]
+HABITS = [
+    ("granite-3.3", f"<tool_call>[{OBJECT}]", ("", "", GET)),
+    ("granite-3.3", f"Wait.\n<tool_call>[{OBJECT}, {OBJECT}]</tool_call>", ("", "Wait.", GET * 2)),
+    ("granite-3.3", HERMES, ("", "", GET)),
+    ("granite-3.3", "Use <tool_call>[1].", None),
+    ("qwen3", f"<tool_call>[{OBJECT}, {OBJECT}]\n</tool_call>", ("", "", GET * 2)),
+    ("qwen3", f"<think>Hm.\n{HERMES}\n{HERMES}\n", ("Hm.", "", GET * 2)),
+    ("qwen3", '<think>Hm.<tool_call>{"arguments": {"a": 1}, "name": "get"}', ("Hm.", "", GET)),
+    ("qwen3", f"<think>Try {HERMES} or\n{HERMES}", (f"Try {HERMES} or", "", GET)),
+    ("qwen3", f"<think>Try {HERMES} or", (f"Try {HERMES} or", "", [])),
+    ("qwen3", f"<think>Try {HERMES[:48]}", (f"Try {HERMES[:48]}", "", [])),
+    ("qwen3", f"<think>Try {HERMES[:48]}</think>No.", (f"Try {HERMES[:48]}", "No.", [])),
+    ("qwen3-thinking", f"Hm.\n{HERMES}", ("Hm.", "", GET)),
+    ("ministral-3", '[THINK]Hm.[TOOL_CALLS]get[ARGS]{"a": 1}', ("Hm.", "", GET)),
+    ("gpt-oss", '<|channel|>commentary to=get <|constrain|>json<|message|>{"a": 1}', ("", "", GET)),
+    ("gpt-oss", ANALYSIS + ' to=get<|channel|>commentary json<|message|>{"a": 1}', ("Hm.", "", GET)),
+    ("llama-4-like", f"<|python_start|>Wait.<|python_end|>{BARE}{BARE}", ("", "Wait.", GET * 2)),
+    ("llama-4-like", f"<|python_start|>{BARE}<|python_end|>", ("", "", GET)),
+    ("llama-4-like", "<|python_start|>[get(a=1), get_time()]<|python_end|>", ("", "", GET + TIME)),
+    ("llama-like", f"Wait.\n\n{BARE}\n{BARE}", ("", "Wait.", GET * 2)),
+    ("llama-like", 'Wait. {"type": "function", "name": "get", "parameters": {"a": 1}} Done.', ("", "Wait. Done.", GET)),
+    ("llama-like", f"[{BARE}, {BARE}]", ("", "", GET * 2)),
+    ("llama-like", "[get(city='Oslo')]", ("", "", [("get", '{"city": "Oslo"}')])),
+    ("llama-like", "Wait.\n[\n  get(a=1),\n  get_time(),\n]\n", ("", "Wait.", GET + TIME)),
+    ("llama-like", "<|python_tag|>[get(a=1)]", ("", "", GET)),
+    (
+        "llama-like",
+        "[get(a='''it's)\n''', b='', c=true)]",
+        ("", "", [("get", '{"a": "it\'s)\\n", "b": "", "c": true}')]),
+    ),
+    ("llama-like", "[get(a=1), put(a=1)]", ("", ", put(a=1)]", GET)),
+    ("llama-like", 'Wait.<function=get>{"a": 1}</function><function=get_time>{}</function>', ("", "Wait.", GET + TIME)),
+    ("llama-like", "[put(a=1)] [get(x) for x in y] table[get(a=1)] [get(a=b)] [get(a='Os", None),
+    ("llama-like", 'Like {"name": "Bob", "parameters": {}} or <function=get>.', None),
+]
+
+
+@pytest.mark.parametrize(("family", "text", "result"), HABITS)
+def test_calls_are_read_in_the_forms_that_models_write(models, family, text, result):
+    """With no result, all of the text is content."""
+    assert models(family).read(text) == (result or ("", text, []))
+
+
+def test_mixed_and_damaged_forms_read_the_same_however_they_are_cut(models):
+    rng, expected = random.Random(0), {family: models(family).plan()[0] for family, _, _ in HABITS}
+    for _ in range(500):
+        family, text, _ = rng.choice(HABITS)
+        pieces = re.findall(r"<[^<>]+>|\w+|\W", text + rng.choice(HABITS)[1])
+        for _ in range(rng.randrange(4)):
+            at = rng.randint(0, len(pieces))
+            pieces[at : at + rng.randrange(2)] = rng.choice([[], ["§"], [" " * 40], [rng.choice(pieces)]])
+        text = "".join(pieces)
+        whole = read(expected[family], text, [])
+        assert read(expected[family], text, range(len(text) + 1)) == whole, text
+        assert family == "gpt-oss" or str(whole).count("§") == text.count("§"), text
+
+
+def test_pythonic_arguments_are_what_python_reads():
+    rng = random.Random(0)
+
+    def value(depth):
+        text = "".join(rng.choices("a ='\"\\\n\0(],語🦊\u200b", k=rng.randrange(6)))
+        items = [value(depth - 1) for _ in range(rng.randrange(3) if depth else 0)]
+        return rng.choice([text, text, None, True, -3, 2.5e-9, items, tuple(items), dict.fromkeys([text], items)])
+
+    for _ in range(300):
+        source = ", ".join(f"key{index}={value(2)!r}" for index in range(rng.randrange(3)))
+        keywords = ast.parse(f"f({source})", mode="eval").body.keywords
+        truth = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+        assert arguments_as_json(source) == json.dumps(truth, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "allowed"),
+    [
+        ("granite-3.3", '<tool_call>[{"name": "get", "arguments": {"city": VALUE}}]', True),
+        ("granite-3.3", 'Wait. <tool_call>[{"name": "get", "arguments": {"city": VALUE}}]', True),
+        ("llama-like", 'Wait.\n{"name": "get", "parameters": {"city": VALUE}}', True),
+        ("llama-4-like", '<|python_start|>{"name": "get", "parameters": {"city": VALUE}}', True),
+        ("llama-like", "Wait. [get(city=VALUE)]", False),
+        ("llama-like", 'Wait. <function=get>{"city": VALUE}</function>', False),
+    ],
+)
+def test_no_form_of_call_gets_round_a_strict_schema(models, family, form, allowed):
+    accepts = models(family).grammar(tools=STRICT)
+    assert models(family).read(form.replace("VALUE", "1"))[2] == [("get", '{"city": 1}')]
+    assert not accepts(form.replace("VALUE", "1"))
+    assert accepts(form.replace("VALUE", '"Oslo"')) == allowed
 
 
 def test_the_prompt_decides_whether_reasoning_is_open(models):

@@ -20,6 +20,7 @@ END = "</s>"
 DEEPSEEK = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
 MARKERS = [
     *["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"],
+    *["<|python_start|>", "<|python_end|>"],
     *["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
     *["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"],
     *(f"<\uff5ctool▁{name}\uff5c>" for name in DEEPSEEK),

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
-from .budget import Account
+from .budget import QUICK_BYTES, Account
 from .errors import RequestError
 from .frontend import Frontend, encoding_bytes, generation_bytes, too_many_tokens
 from .images.pictures import Picture
 from .params import SamplingParams
+from .parsing import parsed_bytes
 from .replies import ChatReply, CompletionReply
-from .schemas import ChatRequest, CompletionRequest
+from .schemas import ChatRequest, CompletionRequest, GenerationRequest
 from .thinking_budget import ThinkingBudget
 from .tools.plan import check_tools, constrain, expect
 from .tools.reader import Expected
@@ -29,6 +30,14 @@ def _check_size(prompts: Sequence[Sequence[int]], params: SamplingParams) -> Non
         raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
 
 
+async def _drop_input(account: Account, request: GenerationRequest, field: str, input_bytes: int) -> None:
+    """Once it is tokens and tiles, so that a long stream does not keep a large body's share of the budget."""
+    if input_bytes > QUICK_BYTES:
+        setattr(request, field, [])
+        kept = await account.run(0, lambda: parsed_bytes(request.model_dump_json(warnings=False).encode()))
+        account.give_back(max(input_bytes - kept, 0))
+
+
 async def open_completion(frontend: Frontend, account: Account, body: Any) -> CompletionReply:
     request = await account.run_unless_quick(CompletionRequest.parse, body)
     adapter, params, tokenizer = frontend.check_model(request.model), request.params(), frontend.tokenizer
@@ -37,6 +46,7 @@ async def open_completion(frontend: Frontend, account: Account, body: Any) -> Co
     given = [await frontend.encode_long(account, prompt, "prompt", encode) for prompt in request.prompt]
     prompts = await account.run(encoding_bytes(given), frontend.encode, given, request.n, request.add_special_tokens)
     _check_size(prompts, params)
+    input_bytes = account.held
     await account.take(generation_bytes(prompts, params))
     for index, prompt in enumerate(request.prompt):
         if request.echo and not isinstance(prompt, str):
@@ -50,6 +60,8 @@ async def open_completion(frontend: Frontend, account: Account, body: Any) -> Co
         priority=request.priority,
     )
     generation = await account.run_unless_quick(prepare)
+    if not request.echo:
+        await _drop_input(account, request, "prompt", input_bytes)
     return CompletionReply(request, generation, account, tokenizer, request.model or frontend.name)
 
 
@@ -87,6 +99,7 @@ async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_bu
         in_thread = frontend.grammars.aside if structure else functools.partial(account.run, 0)
         params.structured_outputs = await in_thread(constrain, tokenizer, request, expected, structure)
     _check_size([prompt], params)
+    input_bytes = account.held
     await account.take(generation_bytes([prompt], params))
     prepare = functools.partial(
         frontend.prepare,
@@ -101,6 +114,7 @@ async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_bu
     )
     generation = await account.run_unless_quick(prepare)
     await frontend.images.attach(account, generation, pictures)
+    await _drop_input(account, request, "messages", input_bytes)
     if thinking_budget is not None and expected.thinking:
         for choice in generation.choices:
             choice.interject = ThinkingBudget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)

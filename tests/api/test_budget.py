@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import json
 import random
 import socket
 import threading
@@ -170,6 +171,14 @@ def test_a_body_is_charged_as_it_arrives_and_given_back_when_its_client_stalls(s
         eventually(lambda: budget.used == 1000)
         assert connection.recv(12) == b"HTTP/1.1 408"
     eventually(lambda: not budget.used)
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/completions"])
+def test_a_running_request_no_longer_holds_its_large_body(scripted, route):
+    prompt = {"prompt": "a"} if route == "/v1/completions" else {"messages": [{"role": "user", "content": "a"}]}
+    body, scripted.pipeline.allowed = json.dumps(prompt | {"max_tokens": 1, "stream": True}) + " " * MIB, 0
+    with scripted.http.stream("POST", route, content=body) as response:
+        assert response.status_code == 200 and 0 < scripted.frontend.budget.used < MIB // 8
 
 
 def test_a_client_that_hangs_up_gives_its_memory_back(scripted):

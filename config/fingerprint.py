@@ -28,6 +28,9 @@ EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "lm_head.weight")
 # Saving a model again changes these, and nothing reads them.
 INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "_from_model_config"}
 
+# By the versions of their files, so that an engine which recovers does not read the samples again.
+_large_digests: dict[object, str] = {}
+
 
 @dataclass(frozen=True)
 class Fingerprint:
@@ -76,10 +79,16 @@ def digest_weights(source: Folder, files: list[str]) -> str:
         checksums = list(threads.map(source.checksum, files))
         if all(checksums):
             return digest(checksums)
+        versions = tuple(zip(map(source.locate, files), threads.map(source.version, files), strict=True))
+        if versions in _large_digests:
+            return _large_digests[versions]
         listed = threads.map(functools.partial(_list_tensors, source), files)
         tensors = sorted(tensor for of_file in listed for tensor in of_file)  # by name, however they are sharded
         whole = sum(tensor.end - tensor.start for tensor in tensors) <= READ_WHOLE_UP_TO
-        return digest(list(threads.map(functools.partial(_digest_tensor, source, whole), tensors)))
+        result = digest(list(threads.map(functools.partial(_digest_tensor, source, whole), tensors)))
+    if not whole and any(version for _, version in versions):  # A web server gives none.
+        _large_digests[versions] = result
+    return result
 
 
 def _list_tensors(source: Folder, file: str) -> list[Tensor]:

@@ -62,7 +62,7 @@ class Folder:
         """It changes when the file is written, even with the same content."""
         with contextlib.suppress(OSError):
             status = (self.folder / name).stat()
-            return status.st_size, status.st_mtime_ns
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return None
 
     def size(self, name: str) -> int:

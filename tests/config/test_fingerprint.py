@@ -46,6 +46,8 @@ def test_a_large_checkpoint_is_sampled_in_every_tensor_and_expert(tmp_path, monk
     monkeypatch.setattr(Folder, "read", lambda *where: lengths.append(where[3] - where[2]) or read(*where))
     seen = [fingerprint(tmp_path)]
     assert sum(lengths) < file.stat().st_size / 50
+    lengths.clear()
+    assert fingerprint(tmp_path) == seen[0] and not lengths, "files that were not written are not read again"
     trained = [("up_proj.weight", ...), ("norm.weight", 5), ("model.embed_tokens.weight", 511)]
     for name, where in trained + [("experts", expert) for expert in range(16)]:
         change(file, name, where)

@@ -38,7 +38,7 @@ class Job:
             really_send(step)
 
         pipeline = self.world(settings, "both")
-        pipeline._capacity.adapters.extend(settings.adapters)
+        pipeline.capacity.adapters.extend(settings.adapters)
         really_send, pipeline.send = pipeline.send, send
         return pipeline
 

@@ -1,7 +1,7 @@
 """The answers to one request, as they grow."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
@@ -25,7 +25,7 @@ class Choice:
         self.tokens: list[int] = []
         self.offsets: list[int] = []  # where each token's text begins
         self.logprobs: list[Logprobs] = []
-        self.prompt_logprobs: list[Logprobs] = []
+        self.prompt_logprobs: Sequence[Logprobs] = []  # A list would take the event loop long to make and to free.
         self.cached_tokens = 0
         self.embedding = b""
         self.finish_reason: str | None = None
@@ -49,7 +49,7 @@ class Choice:
 
     def add(self, output: Output) -> None:
         if not output.position:
-            self.cached_tokens, self.prompt_logprobs = output.cached_tokens, list(output.prompt_logprobs)
+            self.cached_tokens, self.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
             self.embedding = output.embedding
         if self._params.max_tokens == 0:  # The engine ran the prompt, for its log-probabilities or its embedding.
             self.finish_reason = "length"

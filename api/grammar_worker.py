@@ -28,7 +28,7 @@ MASK, ERROR, BUSY = range(3)
 STEP_SECONDS = 5  # of CPU time, to compile a grammar or to make one mask
 WORKER_BYTES = 2**30
 # Work that needs more CPU time than this gives way to other processes.
-USUAL_COMPILE_SECONDS = 0.05
+USUAL_COMPILE_SECONDS = 0.1
 USUAL_MASK_SECONDS = 0.004
 WATCH_SECONDS = 0.01
 
@@ -38,8 +38,8 @@ def _peak_bytes() -> int:
 
 
 def _niceness(slowness: float) -> int:
-    """Three levels halve a thread's share of a busy CPU, so work that is twice as slow gets half the share."""
-    return int(3 * math.log2(max(slowness, 1)))
+    """Six levels cut a thread's share of a busy CPU to a quarter, and work that is twice as slow loses that much."""
+    return min(int(6 * math.log2(max(slowness, 1))), 19)
 
 
 def _reply(matcher: LLMatcher) -> tuple[int, bytes]:

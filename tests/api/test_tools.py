@@ -111,7 +111,7 @@ def test_granite_calls_with_a_spelled_marker(serve):
 @pytest.mark.full
 def test_the_real_granite_calls_a_tool():
     weather = function("get_weather", description="Get the current weather in a city.", parameters=CITY)
-    shapes = {"max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 64, "num_blocks": 64}
+    shapes = {"max_model_len": 512, "max_num_seqs": 4, "max_num_batched_tokens": 64, "num_blocks": 64}
     with ThreadServer("ibm-granite/granite-3.1-1b-a400m-instruct", **shapes) as server:
         for city, choice in [("Oslo", "auto"), ("Lima", "auto"), ("Paris", "required")]:
             messages = [{"role": "user", "content": f"What is the weather in {city}?"}]

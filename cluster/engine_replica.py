@@ -88,6 +88,9 @@ class EngineReplica(Replica):
                 # Refuse before waiting for hosts.
                 split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
                 async with placement.workers(engine.settings, engine.wait_for_capacity) as workers:
+                    # Hosts may take hours to come, and the files may be replaced meanwhile.
+                    checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
+                    engine.files = await asyncio.to_thread(fingerprint, checkpoint)
                     await engine.run(workers)
             except Exception as error:
                 engine.fail(error)

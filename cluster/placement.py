@@ -114,4 +114,6 @@ class Placement:
                 endpoints = await asyncio.wait_for(asyncio.gather(*listening), LISTEN_SECONDS)
             except (TimeoutError, ray.exceptions.RayActorError):
                 raise HostLostError("A worker's process did not start.") from None
-            yield PlacedWorkers(endpoints, layout, set(reservation.nodes), self._lost)
+            workers = PlacedWorkers(endpoints, layout, set(reservation.nodes), self._lost)
+            release.push_async_callback(workers.close)  # in case no engine comes to run them
+            yield workers

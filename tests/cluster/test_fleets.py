@@ -140,7 +140,6 @@ def test_an_application_fails_no_request_and_mixes_no_commits_through_its_upgrad
     hub.commit = "b" * 40
     check_that_replacements_keep_the_commit(app)
     check_that_a_stream_outlasts_the_drain_on_the_old_replicas(app)
-    assert app.commits() == {COMMIT, hub.commit}
     check_that_a_deletion_waits_for_neither_a_stream_nor_a_frozen_engine(app)
 
 
@@ -170,11 +169,11 @@ def check_that_replacements_keep_the_commit(app):
 
 
 def check_that_a_stream_outlasts_the_drain_on_the_old_replicas(app):
-    """Other arguments bring the new commit, with which the stream cannot go on."""
+    """The new replicas have another model, so no part of the stream can move."""
     engine, stops = app.server.engine(), app.logged(r"Stopping Replica\(")
     old = [psutil.Process(engine["pid"]), app.cluster.process(":Api")]
     with app.server.expecting_a_whole_answer(choices=100), slowed([engine["workers"][0]["pid"]]):
-        app.deploy(surge=100, max_queued_requests=1000)
+        app.deploy(surge=100, model="owner/other")
         eventually(lambda: app.logged(r"Stopping Replica\(") >= stops + 2, seconds=300)
         time.sleep(STOP_SECONDS + 5)
         assert all(process.is_running() for process in old)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from ..config.settings import Settings
 from ..protos.capacity import fits_queue
-from ..protos.engine_pb2 import Masks, Output, Receipt, Submission
+from ..protos.engine_pb2 import Masks, Output, Receipt
 from .errors import RequestError
 from .fleet import Fleet
 from .link import EngineLink
@@ -129,14 +129,17 @@ class Dispatcher:
 
     def _send(self, link: EngineLink, tickets: list[Ticket], tell: Callable[[Receipt], object] | None = None) -> None:
         """`tell` hears the receipt for requests that are new, and may still be refused."""
-        submission = Submission(requests=[ticket.next_attempt(link) for ticket in tickets], accepted=not tell)
+        requests = [ticket.next_attempt(link) for ticket in tickets]
+        attempts = [request.attempt for request in requests]
         for ticket in tickets:
             self._remember(link, ticket)
             self._router.count(ticket)
 
         def take(receipt: Receipt) -> None:
-            sent = zip(tickets, submission.requests, strict=True) if receipt.verdict != Receipt.QUEUED else ()
-            for ticket in [it for it, request in sent if it.link is link and it.request.attempt == request.attempt]:
+            refused = zip(tickets, attempts, strict=True) if receipt.verdict != Receipt.QUEUED else ()
+            for ticket, attempt in refused:
+                if ticket.link is not link or ticket.request.attempt != attempt:
+                    continue
                 ticket.link = None
                 if receipt.verdict == Receipt.NOT_READY:
                     self._place(ticket, [link])
@@ -147,7 +150,7 @@ class Dispatcher:
             if tell:
                 tell(receipt)
 
-        link.submit(submission, take)
+        link.submit(requests, accepted=not tell, on_receipt=take)
 
     def _place(self, ticket: Ticket, excluded: Collection[EngineLink] = ()) -> None:
         if ticket.request.id not in self.tickets:

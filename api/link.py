@@ -15,8 +15,8 @@ from ..protos.engine_pb2 import (
     Masks,
     Output,
     Receipt,
+    Request,
     StatusQuery,
-    Submission,
     ToEngine,
 )
 from ..protos.engine_pb2_grpc import EngineStub
@@ -26,6 +26,15 @@ from .errors import RequestError
 log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 2
+
+
+def _without_pixels(request: Request) -> Request:
+    if not request.tiles:
+        return request
+    bare = Request(**{field.name: value for field, value in request.ListFields() if field.name != "tiles"})
+    for tile in request.tiles:
+        bare.tiles.add(start=tile.start, digest=tile.digest)
+    return bare
 
 
 class EngineLink:
@@ -56,9 +65,19 @@ class EngineLink:
                 self._on_status(self)
                 self.interrupted = set()
 
-    def submit(self, submission: Submission, on_receipt: Callable[[Receipt], None]) -> None:
+    def submit(self, requests: list[Request], accepted: bool, on_receipt: Callable[[Receipt], None]) -> None:
+        """Each tile goes once, in a message of its own: to serialise them all together would stall every stream."""
+        tiles = {tile.digest: tile for request in requests for tile in request.tiles}
+        for tile in tiles.values():
+            message = ToEngine()
+            message.tile.CopyFrom(tile)  # A constructor would serialise it and parse it again.
+            self.send(message)
+        message = ToEngine()
+        message.submit.accepted = accepted
+        for request in requests:
+            message.submit.requests.add().CopyFrom(_without_pixels(request))
         self._receipts.append(on_receipt)
-        self.send(ToEngine(submit=submission))
+        self.send(message)
 
     def cancel(self, ids: list[int]) -> None:
         self.send(ToEngine(cancel=Cancellation(ids=ids)))

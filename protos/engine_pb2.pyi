@@ -9,16 +9,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToEngine(_message.Message):
-    __slots__ = ("submit", "cancel", "status", "masks")
+    __slots__ = ("submit", "cancel", "status", "masks", "tile")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
+    TILE_FIELD_NUMBER: _ClassVar[int]
     submit: Submission
     cancel: Cancellation
     status: StatusQuery
     masks: Masks
-    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ...) -> None: ...
+    tile: _worker_pb2.Tile
+    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., tile: _Optional[_Union[_worker_pb2.Tile, _Mapping]] = ...) -> None: ...
 
 class FromEngine(_message.Message):
     __slots__ = ("receipt", "outputs", "status", "interrupted")

@@ -36,6 +36,14 @@ class Connection:
         self.send = send
         self.sequences: dict[int, Sequence] = {}
         self.leases: dict[int, tuple[int, asyncio.TimerHandle]] = {}  # by request, with their expiry
+        self.pixels: dict[bytes, bytes] = {}  # by digest, for its next submission
+
+
+def _restore_pixels(connection: Connection, submission: Submission) -> None:
+    for request in submission.requests:
+        for tile in request.tiles:
+            tile.pixels = connection.pixels[tile.digest]
+    connection.pixels.clear()
 
 
 def _digest(facts: str) -> str:
@@ -142,7 +150,10 @@ class Engine:
 
     def handle(self, connection: Connection, message: ToEngine) -> None:
         match message.WhichOneof("message"):
+            case "tile":
+                connection.pixels[message.tile.digest] = message.tile.pixels
             case "submit":
+                _restore_pixels(connection, message.submit)
                 connection.send(FromEngine(receipt=self._submit(connection, message.submit)))
             case "cancel":
                 self._cancel(connection, list(message.cancel.ids))

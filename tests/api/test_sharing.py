@@ -9,9 +9,13 @@ import openai
 import pytest
 
 from podserve.api import fleet as fleet_module
+from podserve.api.link import EngineLink
 from podserve.api.tickets import Ticket
 from podserve.config.fingerprint import Fingerprint
+from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
+from podserve.protos.worker_pb2 import Tile
+from podserve.scheduler.engine import Engine
 from podserve.scheduler.pipeline import HostLostError
 from support import eventually
 from support.servers import ThreadServer
@@ -299,3 +303,17 @@ def test_an_error_while_finding_engines_is_logged_once_and_the_search_goes_on(mo
     with caplog.at_level(logging.ERROR):
         asyncio.run(search())
     assert caplog.text.count("RuntimeError: The controller is away.") == 1
+
+
+def test_a_tile_travels_once_and_alone_however_many_choices_have_it():
+    link, sent = EngineLink(print, print), []
+    link.send = sent.append
+    tiles = [Tile(start=start, pixels=bytes([start]) * 10_000, digest=bytes([start])) for start in (1, 5)]
+    requests = [Request(id=number, prompt=[5] * 9, tiles=tiles, sampling={"logprobs": 0}) for number in range(3)]
+    link.submit(requests, accepted=False, on_receipt=print)
+    assert [message.ByteSize() // 10_000 for message in sent] == [1, 1, 0]
+    engine = Engine(Settings(model="any"))
+    connection = engine.connect(lambda message: None)
+    for message in sent:
+        engine.handle(connection, message)
+    assert list(sent[-1].submit.requests) == requests and not connection.pixels

@@ -60,7 +60,8 @@ class BlockPool:
             self.before_eviction((block, self._key_by_block[block]) for block in self._free_kept)
         block, _ = (self._free_spare or self._free_kept).popitem(last=False)
         self._holders[block] = 1
-        self.forget(block)
+        if block in self._key_by_block:
+            self.forget(block)
         return block
 
     def release(self, blocks: list[int]) -> None:

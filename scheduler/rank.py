@@ -2,16 +2,15 @@
 
 import bisect
 from collections import abc
-from operator import attrgetter
 
 from ..config.pools import most_moved
 from ..protos.capacity import most_tiles
 from ..protos.engine_pb2 import RankStatus
 from ..protos.worker_pb2 import Capacity, Move, RankStep
-from .cache import Cache, Hit
+from .cache import Cache, Hit, Keys
 from .full_cache import FullCache
 from .host_cache import HostCache
-from .sequence import Sequence
+from .sequence import ORDER, Sequence
 from .state_cache import StateCache
 from .window_cache import WindowCache
 
@@ -38,6 +37,9 @@ class Rank:
             for cache in self.caches
             if (blocks := capacity.host_blocks.get(cache.name))
         }
+        self._full_keys: Keys | None = None  # of the full pool, in host memory too
+        if "full" in capacity.blocks:
+            self._full_keys = self._hosts.get(self.caches[0]) or self.caches[0].pool
 
     @property
     def free_slots(self) -> int:
@@ -55,6 +57,11 @@ class Rank:
         return Hit(keys, boundaries[-1], shared)
 
     def cached_tokens(self, sequence: Sequence) -> int:
+        # Every rank is asked, and most have nothing of a prompt, which the first block is enough to tell.
+        if self._full_keys is not None and len(sequence.tokens) >= self.block_size:
+            first = sequence.keys(0, 1, self.block_size)[0]
+            if first not in self._full_keys:
+                return 0
         return self.find(sequence, on_hosts_too=True).boundary * self.block_size
 
     def recall(self, sequence: Sequence, hit: Hit) -> Hit:
@@ -90,7 +97,7 @@ class Rank:
             sequence.kept = (*fork, (sequence.prompt_length - 1) // self.block_size)
         sequence.extent = -(-len(sequence.tokens) // self.block_size) * self.block_size
         self.context += sequence.extent
-        bisect.insort(self.running, sequence, key=attrgetter("order"))
+        bisect.insort(self.running, sequence, key=ORDER)
         return {cache.name: cache.admit(sequence, hit) for cache in self.caches}
 
     def advance(self, sequence: Sequence) -> bool:

@@ -4,7 +4,6 @@ import bisect
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
@@ -71,16 +70,18 @@ class RequestQueue:
 
     def in_order(self, step: int) -> Iterator[Sequence]:
         """The caller may start each sequence that it gets, which moves that one's request further back."""
-        place, passed = 0, Counter[Group]()
+        place = 0
+        passed: dict[Group, int] = {}  # how many of a request's sequences could not start
         while place < len(self.groups):
             group = self.groups[place]
-            if passed[group] == len(group.waiting) or group.is_held_back(step):
+            index = passed.get(group, 0)
+            if index == len(group.waiting) or group.is_held_back(step):
                 place += 1
                 continue
-            sequence = group.waiting[passed[group]]
+            sequence = group.waiting[index]
             yield sequence
             if sequence.state is State.WAITING:
-                passed[group] += 1
+                passed[group] = index + 1
 
     def claims(self, step: int, count: int) -> list[Claim]:
         """Those of the sequences that would start next, if there were room for so many."""

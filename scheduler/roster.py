@@ -7,7 +7,7 @@ from ..protos.engine_pb2 import Request
 from .plan import RankPlan
 from .rank import Rank
 from .request_queue import RequestQueue
-from .sequence import Group, Sequence, State
+from .sequence import ORDER, Group, Sequence, State
 from .steady import Steady
 
 
@@ -62,7 +62,10 @@ class Roster:
 
     def release_stopped(self, plan: RankPlan) -> None:
         """Those that waited only for the step whose result has just been read."""
-        for sequence in sorted((it for it in plan.rank.leaving if it.last_step == plan.step), key=plan.sequences.index):
+        stopped = [sequence for sequence in plan.rank.leaving if sequence.last_step == plan.step]
+        if len(stopped) > 1:  # Each search of the step is slow.
+            stopped.sort(key=plan.sequences.index)
+        for sequence in stopped:
             plan.rank.leaving.remove(sequence)
             self._release(sequence)
 
@@ -73,7 +76,7 @@ class Roster:
         elif previous is State.RUNNING:
             rank = self._ranks[sequence.rank]
             self._steady.remove(sequence)
-            rank.running.remove(sequence)
+            del rank.running[bisect.bisect_left(rank.running, sequence.order, key=ORDER)]
             self._leave_group(sequence)
             if self.is_in_flight(sequence):  # That step may still write to its blocks and its slot.
                 rank.leaving.append(sequence)
@@ -82,7 +85,7 @@ class Roster:
 
     def _leave_group(self, sequence: Sequence) -> None:
         group = sequence.group
-        group.running.remove(sequence)
+        del group.running[bisect.bisect_left(group.running, sequence.order, key=ORDER)]
         group.context -= sequence.extent
         if len(group.running) == 1:
             self.running_several.remove(group)

@@ -225,7 +225,10 @@ class Scheduler:
 
     def _make_way(self, plans: list[RankPlan]) -> None:
         """Free room for the next sequences in the queue, for as long as they lack it and have a right to it."""
-        for claim in self._claims():
+        claims = self._claims()
+        if not claims:
+            return
+        for claim in claims:
             sequence = claim.sequence
             if any(rank.index != sequence.rank and rank.room(1) >= len(sequence.tokens) for rank in self.ranks):
                 break

@@ -35,7 +35,10 @@ INERT = {
     "swap_space": (True, "preempted requests are recomputed"),
 }
 
-ToolFormat = Literal["auto", "hermes", "llama3_json", "mistral", "granite", "deepseek_v3", "deepseek_v31", "openai"]
+ToolFormat = Literal[
+    "auto", "hermes", "llama3_json", "llama4_json", "llama4_pythonic", "pythonic", "mistral", "granite", "deepseek_v3",
+    "deepseek_v31", "openai",
+]  # fmt: skip
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from typing import NamedTuple
@@ -21,13 +21,18 @@ from ..config.namings import VISION
 from ..kernels.matmul import Adapted
 from .layers.basic import Linear
 from .models import Decoder
-from .parameters import Parameter, list_parameters
+from .models.siglip import Siglip
+from .parameters import Parameter, check_all_are_used, list_parameters
 from .quantizing import Weight
 from .sharding import Grid, Place, Share
 from .tensors import FLOAT_TYPES, TensorFiles
 
 TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# PEFT also saves the model's own embedding and head if it suspects a change, and some trainers save more.
+BASE_TENSOR = re.compile(r"base_model\.model\.(?!.*lora_)(.+?)(?:\.base_layer)?(\.weight|\.bias)")
 RANK_MULTIPLE = 8  # Matmuls are slower on other sizes.
+COMPARED_AT_ONCE = 2**22  # numbers
+HEAD = "lm_head.weight"
 
 
 class Change(NamedTuple):
@@ -55,10 +60,14 @@ class Tensors:
             raise adapter.missing() from None
         with ThreadPoolExecutor(1) as threads:
             self._files = TensorFiles(adapter.source, [WEIGHTS], threads)
+        self.copies: dict[str, str] = {}  # of the model's own tensors
         for name in self._files.tensors:
-            if not (found := TENSOR.fullmatch(name)):
+            if found := TENSOR.fullmatch(name):
+                self.pairs.setdefault(plain_name(f"{found[1]}.weight"), {})[found[2]] = name
+            elif found := BASE_TENSOR.fullmatch(name):
+                self.copies[plain_name(found[1] + found[2])] = name
+            else:
                 raise self.refusal(name)
-            self.pairs.setdefault(plain_name(f"{found[1]}.weight"), {})[found[2]] = name
         if not self.pairs:
             raise adapter.error("It has no tensors.")
 
@@ -72,6 +81,20 @@ class Tensors:
         if is_served and name and self._files.read_rows(name, *_rows(self._files.tensors[name].shape)).any():
             cure = "Merge it into the model, or use --language-model-only"
             raise self._adapter.error(f"It changes the image encoder ({weight}), which cannot be adapted. {cure}.")
+
+    def is_unchanged(self, weight: str, base: TensorFiles, original: str) -> bool:
+        """Whether its copy of a weight equals the original, but for rounding to the copy's type."""
+        name = self.copies[weight]
+        own, theirs = self._files.tensors[name], base.tensors[original]
+        if own.shape != theirs.shape or not {own.dtype, theirs.dtype} <= FLOAT_TYPES.keys():
+            return False
+        size = math.prod(own.shape)
+        for start in range(0, size, COMPARED_AT_ONCE):
+            part = range(start, min(start + COMPARED_AT_ONCE, size))
+            copy = self._files.read_rows(name, part, 1)
+            if not np.array_equal(copy, base.read_rows(original, part, 1).astype(copy.dtype)):
+                return False
+        return True
 
     def take(self, weight: str, outputs: int, inputs: int) -> tuple[np.ndarray, np.ndarray]:
         if len(names := self.pairs.pop(weight)) < 2:
@@ -107,6 +130,25 @@ def read_changes(model: Decoder, adapters: Sequence[Adapter]) -> dict[int, list[
             elif not (layer and int(layer[1]) in others):
                 raise tensors.refusal(name)
     return found
+
+
+def check_copies(
+    adapter: Adapter, model: Decoder | Siglip, base: TensorFiles, wanted: Collection[str], present: Collection[str]
+) -> None:
+    """Each stage compares the tensors that it loads, which are `wanted`, with the adapter's copies of them."""
+    tensors = Tensors(adapter)
+    for weight in tensors.copies:
+        original = weight
+        if isinstance(model, Decoder) and model.spec.tied_embeddings and weight == HEAD and HEAD not in present:
+            original = model.spec.naming.find("embedding.weight").names[0]
+        if original in wanted:
+            if not tensors.is_unchanged(weight, base, original):
+                raise tensors.refusal(weight)
+        elif isinstance(model, Decoder):
+            try:
+                check_all_are_used(model, wanted, [original])
+            except SetupError:
+                raise tensors.refusal(weight) from None
 
 
 def adapt(

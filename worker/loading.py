@@ -14,6 +14,7 @@ from ..config.allocator import trim_host_memory
 from ..config.checkpoint import Checkpoint
 from ..config.cuts import Even
 from ..config.schemes import Tiling
+from .adapters import check_copies
 from .models import Decoder
 from .models.siglip import Siglip
 from .parameters import Parameter, check_all_are_used, list_parameters
@@ -74,8 +75,11 @@ class Loader:
             stored = StoredWeights(files, checkpoint.published)
             parameters = [it and _checked(it, stored, narrow) for it in list_parameters(self._model, files.tensors)]
             wanted = {name for parameter in parameters if parameter for name in parameter.tensors()}
+            present = {*files.tensors, *checkpoint.index}
             if isinstance(self._model, Decoder):
-                check_all_are_used(self._model, wanted, {*files.tensors, *checkpoint.index})
+                check_all_are_used(self._model, wanted, present)
+            for adapter in checkpoint.adapters:
+                check_copies(adapter, self._model, files, wanted, present)
             weights = self._fill(parameters, functools.partial(self._read_each, stored, threads))
         finally:
             threads.shutdown(cancel_futures=True)

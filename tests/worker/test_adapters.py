@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 
+import jax
 import numpy as np
 import openai
 import pytest
@@ -14,10 +15,12 @@ from podserve.config.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.fingerprint import fingerprint
 from podserve.config.settings import Settings
-from podserve.config.stages import whole_model
+from podserve.config.stages import split_layers, whole_model
 from podserve.worker.adapters import read_changes
+from podserve.worker.loading import Loader
 from podserve.worker.models import build_model
-from support import FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
+from podserve.worker.sharding import Grid
+from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import check
 from support.layouts import LAYOUTS, layout
 from support.servers import ThreadServer
@@ -76,7 +79,8 @@ def test_an_adapter_replaced_under_its_name_makes_other_weights(checkpoints, tmp
     folder = shutil.copytree(BOTH["all"], tmp_path / "adapter")
 
     def sample():
-        return fingerprint(Checkpoint(Settings(model=str(checkpoints["deep"]), lora_modules=f"mine={folder}")))
+        checkpoint = Checkpoint(Settings(model=str(checkpoints["deep"]), lora_modules=f"mine={folder}"))
+        return fingerprint(checkpoint).adapters["mine"]
 
     samples = [sample(), sample()]
     (weights := folder / "adapter_model.safetensors").write_bytes(weights.read_bytes()[:-1] + b"x")
@@ -115,6 +119,9 @@ def pair(module):
         (with_tensors(pair("lm_head")), "It changes lm_head"),
         (with_tensors(pair("model.layers.99.self_attn.q_proj")), "It changes model.layers.99"),
         (with_tensors({"base_model.model.model.embed_tokens.lora_embedding_A": np.ones(2)}), "lora_embedding_A"),
+        (with_tensors({"base_model.model.lm_head.weight": np.ones((300, 18))}), "It changes lm_head.weight"),
+        (with_tensors({"base_model.model.model.embed_tokens.weight": np.ones((301, 18))}), "changes model.embed_"),
+        (with_tensors({"base_model.model.score.weight": np.ones((2, 18))}), "It changes score.weight"),
         (with_tensors({f"{QUERY}B.weight": None}), "only one of the two"),
         (with_tensors({f"{QUERY}A.weight": np.ones((4, 7))}), "another model"),
         (with_tensors({f"{QUERY}A.weight": np.full((4, 18), np.nan)}), "not finite"),
@@ -125,6 +132,46 @@ def test_an_adapter_that_cannot_be_applied_in_full_is_refused(checkpoints, small
     edit(folder := shutil.copytree(BOTH["all"], tmp_path / "adapter"))
     with pytest.raises(SetupError, match=f"The adapter mine: .*{said}"):
         LLM(checkpoints["deep"], lora_modules=[f"mine={folder}"], **small)
+
+
+def with_base_tensors(folder, nudged=None):
+    """As PEFT names them, in float32. The model's head is tied, so that its file has none."""
+    base = {name: it.astype("f4") for name, it in load_tensors(DATA / "deep" / "model.safetensors").items()}
+    copies = {
+        "model.embed_tokens.weight": base["model.embed_tokens.weight"],
+        "lm_head.weight": base["model.embed_tokens.weight"].copy(),
+        "model.layers.0.self_attn.q_proj.base_layer.bias": base["model.layers.0.self_attn.q_proj.bias"],
+        "model.layers.10.mlp.up_proj.base_layer.weight": base["model.layers.10.mlp.up_proj.weight"],
+    }
+    if nudged:
+        copies[nudged].flat[-1] += 1e-4
+    shutil.copytree(BOTH["all"], folder)
+    with_tensors({f"base_model.model.{name}": tensor for name, tensor in copies.items()})(folder)
+    return {"all": str(folder), "some": BOTH["some"]}
+
+
+def load_stages(folder, modules, stages):
+    """The changes that each stage would apply."""
+    checkpoint, changes = Checkpoint(Settings(model=str(folder), lora_modules=modules)), []
+    for stage in split_layers(checkpoint.spec, stages):
+        model = build_model(checkpoint.spec, stage)
+        changes.append(read_changes(model, checkpoint.adapters))
+        Loader(model, Grid(jax.devices()[:1], 1, False), np.dtype("f4"), lambda done, total: None).read(checkpoint)
+    return changes
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_an_adapter_may_hold_unchanged_tensors_of_the_model(checkpoints, tmp_path, stages):
+    loaded = load_stages(checkpoints["deep"], with_base_tensors(tmp_path / "adapter"), stages)
+    assert all(loaded)
+    np.testing.assert_equal(loaded, load_stages(checkpoints["deep"], BOTH, stages))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("nudged", ["lm_head.weight", "model.layers.10.mlp.up_proj.base_layer.weight"])
+def test_one_changed_number_in_a_tensor_of_the_model_is_refused(checkpoints, tmp_path, nudged, stages):
+    with pytest.raises(SetupError, match=f"It changes {nudged.replace('.base_layer', '')}"):
+        load_stages(checkpoints["deep"], with_base_tensors(tmp_path / "adapter", nudged), stages)
 
 
 @pytest.mark.parametrize(("value", "text_only"), [(0, False), (1, True), (1, False)])

@@ -1,5 +1,6 @@
 """A checkpoint's small files, and which files hold which weights."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -20,7 +21,7 @@ from .quantization import quantize
 from .settings import Settings
 from .side_files import SIDE_FILES, check_for_adapter, check_quantizer_files
 from .sizing import GIB
-from .sources import open_source
+from .sources import NotCachedError, open_source
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +59,8 @@ class Checkpoint:
         unquantized = self._describe(settings)
         self.published = self._read_published(settings)
         self.spec: ModelSpec = quantize(unquantized, settings, self.published)
-        if not self.pooling and settings.generation_config == "auto":
-            read_generation_config(self.source, settings)  # The API server would refuse only after the download.
+        with contextlib.suppress(NotCachedError):  # A plan needs neither file, and a server asks for them again.
+            self._check_for_api_server(settings)
         self.adapters = [Adapter(settings, name) for name in settings.adapters]
         self.draft = self._open_draft(settings)
         self.spec = dataclasses.replace(self.spec, draft=self.draft.spec if self.draft else None)
@@ -109,14 +110,19 @@ class Checkpoint:
         spec = describe({**self.config, "vision_config": None} if text_only else self.config, bool(self.pooling))
         if spec.vision and CacheKind.STATE in spec.caches:  # A snapshot could fall inside a tile.
             raise SetupError("Images do not work with recurrent layers. Use --language-model-only.")
-        if spec.vision and self.processor_config().get("do_pan_and_scan"):
-            raise SetupError("The image processor's do_pan_and_scan is not supported. Use --language-model-only.")
         if self.pooling:  # Such a checkpoint may lack a head, which no embedding needs.
             return dataclasses.replace(spec, tied_embeddings=True, pools=True)
         headless = [name for name in self.config.get("architectures") or () if name.endswith("Model")]
         if headless and not (spec.tied_embeddings or "lm_head.weight" in self.index or settings.load_format == "dummy"):
             raise SetupError(f"A {headless[0]} has no head to write text with. For embeddings, use --runner pooling.")
         return spec
+
+    def _check_for_api_server(self, settings: Settings) -> None:
+        """It starts only after the weights are downloaded, which is late for a refusal."""
+        if self.spec.vision and self.processor_config().get("do_pan_and_scan"):
+            raise SetupError("The image processor's do_pan_and_scan is not supported. Use --language-model-only.")
+        if not self.pooling and settings.generation_config == "auto":
+            read_generation_config(self.source, settings)
 
     def _read_published(self, settings: Settings) -> Published | None:
         try:

@@ -93,7 +93,7 @@ class Frontend:
         if not isinstance(prompt, str) or len(prompt) <= WINDOW:
             return prompt
         self._check_characters(prompt, field)
-        tokens = await encode_text(account, encode, prompt)
+        tokens = await encode_text(account, self.tokenizer.backend, encode, prompt)
         self._check_length(tokens, field)
         return tokens
 

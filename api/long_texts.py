@@ -1,11 +1,13 @@
 """Tokenizes a long text in overlapping windows, since a tokenizer needs hundreds of bytes for each byte that it reads.
 
-A cut changes only the tokens near it. So two windows are joined in the middle of their overlap, and only after both are
-seen to give the same tokens there.
+In BPE, a cut changes only the tokens near it. So two windows are joined in the middle of their overlap, and only after
+both are seen to give the same tokens there. Unigram breaks ties by a sum over a whole word, so it gets the whole text.
 """
 
 from array import array
 from collections.abc import Callable
+
+import tokenizers
 
 from .budget import Account
 
@@ -22,8 +24,10 @@ def tokenizing_bytes(text: str) -> int:
     return len(text) * WORK_PER_BYTE * (1 if text.isascii() else 3)
 
 
-async def encode_text(account: Account, encode: Encoder, text: str) -> "array[int]":
-    """What `encode(text)` gives. The account goes on holding the result."""
+async def encode_text(account: Account, backend: tokenizers.Tokenizer, encode: Encoder, text: str) -> "array[int]":
+    """What `encode(text)` gives, which uses `backend`. The account goes on holding the result."""
+    if not isinstance(backend.model, tokenizers.models.BPE):
+        return await _encode_whole(account, encode, text)
     tokens, start = array("i"), 0
     window = await _encode(account, encode, text[:WINDOW])
     used = 0  # of the window's tokens
@@ -40,10 +44,14 @@ async def encode_text(account: Account, encode: Encoder, text: str) -> "array[in
                 window, used = following, half
                 continue
         # This tokenizer looks further than the overlap, as one that groups digits from the right may.
-        whole = await account.run(tokenizing_bytes(text), lambda: array("i", encode(text)))
-        await account.take(len(whole) * PACKED_TOKEN_BYTES)
-        return whole
+        return await _encode_whole(account, encode, text)
     await _extend(account, tokens, window[used:])
+    return tokens
+
+
+async def _encode_whole(account: Account, encode: Encoder, text: str) -> "array[int]":
+    tokens = await account.run(tokenizing_bytes(text), lambda: array("i", encode(text)))
+    await account.take(len(tokens) * PACKED_TOKEN_BYTES)
     return tokens
 
 

@@ -54,7 +54,7 @@ async def encode(
         await account.take(sys.getsizeof(text))
     if len(text) > MAX_TOKENIZED_CHARACTERS:
         raise RequestError(f"There may be {MAX_TOKENIZED_CHARACTERS} characters at most.", field)
-    return await encode_text(account, lambda piece: to_ids(piece, add_special_tokens), text)
+    return await encode_text(account, frontend.tokenizer.backend, lambda piece: to_ids(piece, add_special_tokens), text)
 
 
 async def tokenize(frontend: Frontend, account: Account, body: Any) -> Json:

@@ -27,7 +27,7 @@ from .tilings import TILINGS, Tiling
 
 OPENING_COPIES = 4  # of a file, from base64 to Pillow
 MOST_INFLATION, MOST_INFLATED_BYTES = 2**10, 2**26  # of the compressed text in a PNG's header, by Pillow's own limit
-SENDING_COPIES = 5  # of the tiles, in gRPC's messages and buffers
+SENDING_COPIES = 2  # of one choice's tiles, in gRPC's messages and buffers
 DTYPES = {"float32": np.dtype("float32"), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 
@@ -88,7 +88,7 @@ class Images:
         starts = iter(await account.run(0, self._starts, tiling, requests[0], count))
         # All is taken at once. Requests that held their tiles and then waited to decode would block each other.
         kept = count * len(requests) * each
-        account.held_for_sending = SENDING_COPIES * kept
+        account.held_for_sending = SENDING_COPIES * count * each
         scratch = max(account.held_for_sending, *(decoding_bytes(tiling, picture) for picture in pictures))
         await account.take(kept + scratch)
         for picture in pictures:  # One at a time, so that requests take turns.

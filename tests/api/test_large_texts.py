@@ -52,14 +52,15 @@ def test_windows_give_the_ids_of_the_whole_text(monkeypatch, kind):
 
     async def in_windows(text):
         with Budget(2**30, 1).account() as account:
-            return list(await long_texts.encode_text(account, encode, text))
+            return list(await long_texts.encode_text(account, tokenizer, encode, text))
 
     texts = [draw_text(rng, 1500) for _ in range(12)] + ["12345" * 1001, "a" * 5001, " " * 5000 + "\n", "a" * 1501]
     for text in texts:
         assert asyncio.run(in_windows(text)) == tokenizer.encode(text).ids
     # Where a long run's tokens depend on its far end, windows disagree, and the text must be read whole.
     read_whole = sum(length > 1500 for length in lengths)
-    assert read_whole < len(texts) and bool(read_whole) == (kind in ("unigram", "digits from the right"))
+    assert (read_whole == len(texts)) == (kind == "unigram")
+    assert bool(read_whole) == (kind in ("unigram", "digits from the right"))
 
 
 def test_the_tokenizer_never_gets_a_long_text_whole(scripted, monkeypatch):

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,7 +70,7 @@ def digest_file(path: Path | None) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest() if path and path.exists() else ""
 
 
-def without_incidentals(config: dict[str, Any]) -> dict[str, Any]:
+def without_incidentals(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
 
 

@@ -21,7 +21,7 @@ def convert(text: str) -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    os.nice(10)
+    os.nice(5)
     for limit, most in LIMITS.items():
         resource.setrlimit(limit, (most, most))
     print(json.dumps(convert(json.load(sys.stdin))))

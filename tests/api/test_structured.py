@@ -1,5 +1,6 @@
 """Structured output, judged by jsonschema and by Python's regular expressions."""
 
+import contextlib
 import json
 import os
 import re
@@ -68,8 +69,6 @@ def test_the_sdk_parses_its_own_model_and_any_object(real):
     [
         ({"regex": REGEX}, REGEX),
         ({"choice": ['say "no"', "ñ🦊", "yes"]}, 'say "no"|ñ🦊|yes'),
-        ({"choice": [f"{n}x" for n in range(2001)]}, r"\d+x"),
-        ({"choice": ["", "a"]}, "a?"),
         ({"grammar": 'root ::= "x" pair pair\npair ::= [0-3] ","'}, "x([0-3],){2}"),
         ({"grammar": 'start: "x" PAIR PAIR\nPAIR: /[0-3],/'}, "x([0-3],){2}"),
         ({"json": '{"enum": [1, "b"]}'}, '1|"b"'),
@@ -129,8 +128,11 @@ def test_a_bad_structure_gets_400(scripted, body, param, said, stream):
 
 def workers():
     """The processes that compute masks. Each is a copy of its parent."""
-    parents = [child for child in psutil.Process().children() if "grammar_worker.py" in str(child.cmdline())]
-    return {worker for parent in parents for worker in parent.children()}
+    found = set()
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.update(child.children() if "grammar_worker.py" in str(child.cmdline()) else ())
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +161,11 @@ def guides(simulated):
     eventually(lambda: not workers())
 
 
+@pytest.mark.parametrize("choices", [[f"{n}x" for n in range(2001)], ["", "a"]], ids=["many", "empty"])
+def test_a_choice_may_have_any_strings(simulated, choices):
+    assert set(ask(simulated, {"choice": choices}, n=4)) <= set(choices)
+
+
 def test_a_slow_grammar_gives_way_and_holds_up_no_other_request(simulated, guides):
     """Taking these tokens would last minutes, and llguidance holds the GIL meanwhile."""
     letter = simulated.frontend.tokenizer.encode("a", add_special_tokens=False)
@@ -177,6 +184,7 @@ def test_a_slow_grammar_gives_way_and_holds_up_no_other_request(simulated, guide
 @pytest.mark.parametrize("with_parent", [False, True])
 def test_a_choice_outlives_its_process_once(simulated, guides, with_parent):
     def kill():
+        eventually(lambda: len(workers()) == 1)
         (worker,) = workers()
         for process in [worker.parent(), worker] if with_parent else [worker]:
             process.kill()

@@ -126,14 +126,13 @@ class Checkpoint:
 
     def _read_published(self, settings: Settings) -> Published | None:
         try:
-            published = read_published(self.config)
-            check_quantizer_files(self.source, published)
+            check_quantizer_files(self.source, self.config)
+            return read_published(self.config)
         except SetupError as error:
             if settings.load_format != "dummy":  # Random weights need only the shapes.
                 raise
             log.warning("The dummy weights ignore the checkpoint's quantization. %s", error)
             return None
-        return published
 
     def _open_draft(self, settings: Settings) -> "Checkpoint | None":
         if not (speculation := settings.speculative_config):

@@ -1,10 +1,12 @@
 """Files beside `config.json` that make a checkpoint another model than that file describes."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from .adapters import CONFIG, WEIGHTS
 from .errors import SetupError
-from .published import Published, refusal
+from .published import refusal
 from .settings import Settings
 from .sources import Folder
 
@@ -14,14 +16,16 @@ QUANTIZERS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quant
 SIDE_FILES = [MODELOPT, *QUANTIZERS, CONFIG]
 
 
-def check_quantizer_files(source: Folder, published: Published | None) -> None:
+def check_quantizer_files(source: Folder, config: Mapping[str, Any]) -> None:
+    quantization = config.get("quantization_config")
+    is_named = isinstance(quantization, Mapping) and "quant_method" in quantization
     modelopt = source.json(MODELOPT)
     described = modelopt.get("quantization", modelopt)
     algorithm = described.get("quant_algo") if isinstance(described, dict) else described
     # Plain FP8 may be described in config.json too, in a form that is read.
-    if algorithm and not (published and algorithm == "FP8"):
+    if algorithm and not (is_named and algorithm == "FP8"):
         raise refusal(f"modelopt {algorithm} (see {MODELOPT})")
-    if published:
+    if is_named:
         return
     for name, usual in QUANTIZERS.items():
         if described := source.json(name):

@@ -243,6 +243,12 @@ def test_modelopts_file_may_repeat_the_config_but_not_contradict_it(opened):
         opened(config, {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}})
 
 
+def test_modelopts_file_names_a_method_that_the_config_does_not(opened):
+    config = config_of("llama") | {"quantization_config": {"config_groups": {}}}
+    with pytest.raises(SetupError, match="modelopt FP8"):
+        opened(config, {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}})
+
+
 def test_an_unknown_family_is_reported_before_an_unknown_quantization(opened):
     config = config_of("llama") | {"model_type": "novel", "quantization_config": {"quant_method": "awq"}}
     with pytest.raises(SetupError, match="Model type 'novel'"):

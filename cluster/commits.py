@@ -12,6 +12,7 @@ from ray import serve
 
 from ..config.checkpoint import Checkpoint
 from ..config.settings import Settings
+from .ray_compat import running_deployments
 from .replicas import Build, ask_all
 
 
@@ -20,7 +21,7 @@ def pin_commits(settings: Settings) -> Settings:
         return settings
     # When a failed upgrade is rolled back, Serve builds the old arguments again, and keeps the old replicas.
     for build in _running_builds():
-        if build.given == settings:
+        if isinstance(build, Build) and build.given == settings:  # Another application may use these names too.
             return build.pinned
     return Checkpoint(settings).pinned
 
@@ -40,12 +41,7 @@ def _is_hub_name(source: str) -> bool:
 def _running_builds() -> list[Build]:
     if not ray.is_initialized():
         return []
-    handles = [
-        serve.get_deployment_handle(name, app_name)
-        for app_name, application in serve.status().applications.items()
-        if {"Api", "Engine"} <= application.deployments.keys()
-        for name, deployment in application.deployments.items()
-        if deployment.replica_states.get("RUNNING")  # type: ignore[call-overload]
-    ]
+    running = running_deployments()
+    handles = [serve.get_deployment_handle(name, app) for name, app in running if name in ("Api", "Engine", "Prefill")]
     with ThreadPoolExecutor(1) as thread:  # Our caller may have an event loop of its own.
         return thread.submit(asyncio.run, ask_all(handles, "build")).result()

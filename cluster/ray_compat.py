@@ -36,9 +36,16 @@ async def call_each(deployment: DeploymentHandle, method: str) -> list[Awaitable
     return [result.get_async() for result in results]
 
 
+def running_deployments() -> list[tuple[str, str]]:
+    """Each as its name and its application's. `serve.status` leaves out those of an application that is being built."""
+    client = serve_client()
+    running = ray.get(client._controller._all_running_replicas.remote()) if client else {}
+    return [(deployment.name, deployment.app_name) for deployment, replicas in running.items() if replicas]
+
+
 def kill_replicas(application: str) -> None:
     details = serve_client().get_serve_details()["applications"].get(application, {})
-    actors = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}  # type: ignore[index]
+    actors = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
     for deployment in details.get("deployments", {}).values():
         for name in actors.intersection(member.get("actor_name") for member in deployment["replicas"]):
             try:
@@ -148,7 +155,8 @@ class PacedReceive(ASGIReceiveProxy):
 def keep_spills_private() -> None:
     """Ray writes the replies that clients are slow to read to this node's disk, in a folder that anyone may read."""
     name = f"{ray_constants.DEFAULT_OBJECT_PREFIX}_{ray.get_runtime_context().get_node_id()}"
-    folder = Path(worker._global_node.get_session_dir_path(), name)
+    node: Any = worker._global_node
+    folder = Path(node.get_session_dir_path(), name)
     folder.mkdir(mode=0o700, exist_ok=True)
     folder.chmod(0o700)
 

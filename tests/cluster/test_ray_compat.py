@@ -25,6 +25,7 @@ with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # S
         (proxy, "self._running_http_server_task, _ = await self._start_http_server_task"),
         (replica, "receive = ASGIReceiveProxy("),
         (controller, "def get_proxies(self)"),
+        (controller, "def _all_running_replicas(self)"),
         (controller, "self.deployment_state_manager = "),
         (controller, "self.application_state_manager = "),
         (deployment_state, "timeout_passed = time.time() >= self._shutdown_deadline"),

@@ -18,7 +18,7 @@ from .fleet import Fleet
 from .link import EngineLink
 from .metrics import Metrics
 from .router import Router
-from .tickets import Ticket
+from .tickets import Origin, Ticket
 from .weights import can_share_cache
 
 MOST_MOVES = 20  # with no token between them
@@ -59,9 +59,9 @@ class Dispatcher:
         self.check_open()
         if self._stranded or self._settings.prefill_engines:
             self._check_room(len(tickets))
-        group = self.submitted
+        group, origin = self.submitted, Origin()
         for ticket in tickets:
-            ticket.request.group = group
+            ticket.request.group, ticket.origin = group, origin
             ticket.request.id, self.submitted = self.submitted, self.submitted + 1
             self.tickets[ticket.request.id] = ticket
             if self._settings.prefill_engines and not self._settings.enable_prefix_caching:
@@ -253,6 +253,9 @@ class Dispatcher:
                 continue
             if output.finish == Output.ERROR:
                 self._fail(ticket, RequestError(output.error, status=500))
+                continue
+            if not ticket.tokens and ticket.difference(link.status):  # Another choice has begun elsewhere meanwhile.
+                self._move(link, [ticket])
                 continue
             ticket.add(output.token, link)
             interject = None if output.finish else ticket.interject

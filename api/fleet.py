@@ -44,10 +44,8 @@ class Fleet:
         """Why an engine could not finish a request, as far as that is known yet."""
         if status.model != self._model:
             return f"The engines now serve {status.model}."
-        if ticket.weights and status.model_digest:
-            difference = ticket.weights.difference(status, ticket.request.adapter)
-            if difference:
-                return difference
+        if difference := ticket.difference(status):
+            return difference
         return objection(ticket.request, status.capacity) if status.HasField("capacity") else None
 
     def final_objection(self, ticket: Ticket) -> str | None:

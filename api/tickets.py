@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..protos.capacity import PROOF_TOKENS
-from ..protos.engine_pb2 import Output, Request
+from ..protos.engine_pb2 import EngineStatus, Output, Request
 from .errors import RequestError
 from .grammars import Guide
 from .link import EngineLink
@@ -13,6 +13,13 @@ from .weights import Weights, can_share_cache
 Listener = Callable[[Output | RequestError], None]
 Interjection = Callable[[list[int], int], list[int]]  # From an answer and its limit, tokens that the Api adds to it.
 STRIKES = 2  # crashes with no progress between them, after which it runs alone
+
+
+@dataclass
+class Origin:
+    """Shared by the choices of a request, so that one reply never mixes two sets of weights."""
+
+    weights: Weights | None = None  # of the engine that made the first token of any
 
 
 @dataclass(eq=False)
@@ -24,7 +31,7 @@ class Ticket:
     tokens: list[int] = field(default_factory=list)
     link: EngineLink | None = None  # None while it waits for an engine
     lender: EngineLink | None = None  # which holds its prompt's cache
-    weights: Weights | None = None  # of the engine that made its tokens
+    origin: Origin = field(default_factory=Origin)
     strikes: int = 0
     moves: int = 0  # away from an engine that failed with it, since its last token
     is_moving: bool = False  # It was placed without regard to any queue's limit, and has made no token since.
@@ -40,9 +47,15 @@ class Ticket:
             request.sampling.ClearField("prompt_logprobs")  # They came with the first token.
         return request
 
+    def difference(self, status: EngineStatus) -> str | None:
+        """Why that engine's tokens would not belong with those that the request has, if they would not."""
+        weights = self.origin.weights
+        return weights.difference(status, self.request.adapter) if weights and status.model_digest else None
+
     def add(self, token: int, link: EngineLink) -> None:
         self.tokens.append(token)
-        self.weights = self.weights or Weights.of(link.status, self.request.adapter)
+        if not self.origin.weights:
+            self.origin.weights = Weights.of(link.status, self.request.adapter)
         self.moves, self.is_moving = 0, False
         self.end_lease()
         if self.strikes and len(self.tokens) >= len(self.request.output) + PROOF_TOKENS:

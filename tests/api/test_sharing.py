@@ -236,6 +236,25 @@ def test_a_draining_engine_keeps_a_stream_with_which_no_other_can_go_on(fleet, d
     assert server.dispatcher.resumed == 0
 
 
+def test_the_choices_of_a_request_that_have_not_begun_stay_with_the_weights_of_those_that_have(fleet):
+    server = fleet(engines=2)
+    leaving, other = server.members
+    server.world.can_start = False
+    restart(server, other, CHANGED_MODEL)
+    eventually(lambda: "starting" in server.states())
+    chunks = server.complete([5], n=6, max_tokens=150, stream=True, extra_body={"ignore_eos": True})
+    next(chunks)
+    server.world.paused, server.world.can_start = {"both"}, True
+    eventually(server.all_ready)
+    assert leaving.engine.status().waiting
+    drained = server.call(leaving.engine.drain(0))
+    eventually(lambda: "draining" in server.states())
+    server.world.paused.clear()
+    assert sum(bool(chunk.choices[0].finish_reason) for chunk in chunks) == 6
+    drained.result(10)
+    assert other.engine.status().steps == 0
+
+
 def test_a_stream_leaves_a_draining_engine_as_soon_as_another_can_go_on(fleet):
     server = fleet(engines=2)
     answer = begun(server)

@@ -68,16 +68,14 @@ class AttachedServer(Server):
                 ) from None
 
     def release(self) -> None:
+        """Any drain is over by now."""
         if self.deploying:
             import ray
-            from ray import serve
 
-            from .ray_compat import kill_replicas
+            from .ray_compat import delete_at_once
 
             with contextlib.suppress(ray.exceptions.RayError):  # The cluster itself may be gone.
-                serve.delete(self.settings.name, _blocking=False)
-                kill_replicas(self.settings.name)  # Any drain is over, and Serve would begin another.
-                serve.delete(self.settings.name)
+                delete_at_once(self.settings.name)
 
     def _check_room_in_serve(self) -> None:
         import ray

@@ -15,6 +15,8 @@ from ..config.settings import Settings
 from .ray_compat import running_deployments
 from .replicas import Build, ask_all
 
+PATIENCE_SECONDS = 60  # A busy replica that went unheard would let a newer commit in.
+
 
 def pin_commits(settings: Settings) -> Settings:
     if not _names_the_hub(settings):
@@ -44,4 +46,4 @@ def _running_builds() -> list[Build]:
     running = running_deployments()
     handles = [serve.get_deployment_handle(name, app) for name, app in running if name in ("Api", "Engine", "Prefill")]
     with ThreadPoolExecutor(1) as thread:  # Our caller may have an event loop of its own.
-        return thread.submit(asyncio.run, ask_all(handles, "build")).result()
+        return thread.submit(asyncio.run, ask_all(handles, "build", PATIENCE_SECONDS)).result()

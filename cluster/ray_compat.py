@@ -1,6 +1,7 @@
 """What we need of Ray Serve that has no public call. tests/cluster/test_ray_compat.py fails if Ray moves any of it."""
 
 import asyncio
+import contextlib
 import ctypes
 import platform
 import time
@@ -43,15 +44,15 @@ def running_deployments() -> list[tuple[str, str]]:
     return [(deployment.name, deployment.app_name) for deployment, replicas in running.items() if replicas]
 
 
-def kill_replicas(application: str) -> None:
+def delete_at_once(application: str) -> None:
+    """Without the drain that Serve would begin. It lists no replicas of an application that is being deleted."""
     details = serve_client().get_serve_details()["applications"].get(application, {})
-    actors = {actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)}
-    for deployment in details.get("deployments", {}).values():
-        for name in actors.intersection(member.get("actor_name") for member in deployment["replicas"]):
-            try:
-                ray.kill(ray.get_actor(name, SERVE_NAMESPACE))
-            except ValueError:  # It has just ended.
-                continue
+    members = [member for deployment in details.get("deployments", {}).values() for member in deployment["replicas"]]
+    serve.delete(application, _blocking=False)
+    for member in members:
+        with contextlib.suppress(ValueError):  # It has just ended, or has not begun.
+            ray.kill(ray.get_actor(member.get("actor_name") or "", SERVE_NAMESPACE))
+    serve.delete(application)
 
 
 async def postpone_kill(seconds: float) -> bool:

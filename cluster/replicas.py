@@ -37,9 +37,9 @@ def failure_logged(work: str) -> Iterator[None]:
             log.warning("Could not %s. %s: %s", work, type(error).__name__, str(error) or "No answer came in time.")
 
 
-async def ask_all(deployments: Iterable[DeploymentHandle], method: str) -> list[Any]:
+async def ask_all(deployments: Iterable[DeploymentHandle], method: str, seconds: float = ANSWER_SECONDS) -> list[Any]:
     """The answers of those replicas that give one in time."""
-    found, deadline = [], asyncio.get_running_loop().time() + ANSWER_SECONDS
+    found, deadline = [], asyncio.get_running_loop().time() + seconds
 
     async def note(answer: Awaitable[Any], work: str) -> None:
         with failure_logged(work):

@@ -90,11 +90,10 @@ def test_each_failure_to_find_an_engine_is_logged_once_and_hides_no_other_engine
         return [fail(), asyncio.Event().wait(), answer()]
 
     monkeypatch.setattr(ray_compat, "call_each", call_each)
-    monkeypatch.setattr(replicas, "ANSWER_SECONDS", 0.01)
     monkeypatch.setattr(replicas, "log", logging.getLogger(__name__))
     handles = [types.SimpleNamespace(deployment_name=name) for name in ("Engine", "Prefill")]
     for _ in range(3):
-        assert asyncio.run(replicas.ask_all(handles, "endpoint")) == ["here"]
+        assert asyncio.run(replicas.ask_all(handles, "endpoint", 0.01)) == ["here"]
     assert sorted(caplog.messages) == [
         "Could not ask a replica of Engine for its endpoint. ConnectionError: Its node is gone.",
         "Could not ask a replica of Engine for its endpoint. TimeoutError: No answer came in time.",

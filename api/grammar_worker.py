@@ -29,7 +29,7 @@ STEP_SECONDS = 5  # of CPU time, to compile a grammar or to make one mask
 WORKER_BYTES = 2**30
 # Work that needs more CPU time than this gives way to other processes.
 USUAL_COMPILE_SECONDS = 0.1
-USUAL_MASK_SECONDS = 0.004
+USUAL_MASK_SECONDS = 0.001
 WATCH_SECONDS = 0.01
 
 

@@ -30,8 +30,11 @@ class ByteStream:
 class LibraryStream:
     """For any other vocabulary, by the decoder in its `tokenizer.json`."""
 
+    _stream: DecodeStream
+
     def __init__(self, vocabulary: Vocabulary, begins_text: bool) -> None:
         self._vocabulary = vocabulary
+        self._held: list[int] = []
         self._restart(begins_text)
 
     def push(self, token: int) -> str:
@@ -55,7 +58,7 @@ class LibraryStream:
         # Decoders treat the start of a text apart: SentencePiece's drops the space before the first word.
         self._before = [] if begins_text else self._vocabulary.any_word
         self._stream = DecodeStream(ids=self._before, skip_special_tokens=False)
-        self._held: list[int] = []
+        self._held = []
 
 
 class Detokenizer:

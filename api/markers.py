@@ -108,8 +108,8 @@ class Markers:
             if found.partial and found[0] and not found[0][0].isalnum():
                 cuts.add(end)
         for opening in self._tag_openings:
-            if found := self._pattern.match(opening + text[start : min(start + self._longest, end)] + ">"):
-                cuts.add(start + max(found.end() - len(opening) - 1, 0))
+            if tag := self._pattern.match(opening + text[start : min(start + self._longest, end)] + ">"):
+                cuts.add(start + max(tag.end() - len(opening) - 1, 0))
         return SEPARATOR.join([text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), len(text)])])
 
     def _renamed(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
@@ -120,7 +120,7 @@ class Markers:
 
     def _spelled_out(self, token: int) -> list[int]:
         """SentencePiece vocabularies have their markers among the ordinary pieces too, where text can reach them."""
-        characters = self._backend.id_to_token(token)
+        characters = self._backend.id_to_token(token) or ""
         return [piece.id for character in characters for piece in self._backend.model.tokenize(character)]
 
     def _framed(self, ids: list[int]) -> list[int]:

@@ -71,9 +71,9 @@ def find_traits(render: Render, template: str) -> Traits:
     # DeepSeek-V3's template writes only the first round of calls rightly.
     garbles_calls = "Beside" in beside and "Again" not in beside
     shows_calls = (as_object or as_text) and not garbles_calls
-    call = _calling(first) if shows_calls else "a"
+    call: str | Json = _calling(first) if shows_calls else "a"
     after_result = probe.prompt("u", call, "t", tools=True)
-    sequences = {
+    sequences: dict[tuple[str, str], list[str | Json]] = {
         ("system", "assistant"): ["a", "u"],
         ("user", "user"): ["u", "u"],
         ("assistant", "assistant"): ["u", "a", "a", "u"],

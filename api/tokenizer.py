@@ -98,9 +98,9 @@ class Tokenizer(Vocabulary):
             raise RequestError(f"The chat template refused these: {unescape(str(error))}", "messages") from None
         return history.fill_in(prompt)
 
-    def encode_rendered(self, prompt: str, add_special_tokens: bool = False) -> list[int]:
+    def encode_rendered(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Only the markers that the template wrote become control tokens."""
-        tokens = self._markers.encode(prompt, add_special_tokens)
+        tokens = self._markers.encode(text, add_special_tokens)
         return self._begun_once(tokens) if add_special_tokens else tokens
 
     def _options(self, conversation: Conversation) -> Json:

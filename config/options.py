@@ -19,7 +19,7 @@ def listed(given: Any) -> Any:
 
 def origins(given: Any) -> Any:
     """Each as a browser sends it. vLLM takes them as one JSON list."""
-    found = []
+    found: list[str] = []
     for entry in listed(given):
         found += json.loads(entry) if str(entry).startswith("[") else [entry]
     for origin in found:

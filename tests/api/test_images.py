@@ -253,7 +253,8 @@ def test_anthropic_images_mean_the_same(server):
     call = {"type": "tool_use", "id": "1", "name": "look", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "1", "content": [text("b"), block(PNG)]}
     theirs = [*user(block(PNG), text("a")), {"role": "assistant", "content": [call]}, *user(result)]
-    ours = [*user(IMAGE, text("a")), {"role": "assistant"}, {"role": "tool", "content": [text("b"), IMAGE]}]
+    asked = {"role": "assistant", "tool_calls": [{"function": {"name": "look"}}]}
+    ours = [*user(IMAGE, text("a")), asked, {"role": "tool", "content": [text("b"), IMAGE]}]
     prompt, tiles = ask(server, ours)
     assert claude(server).count_tokens(model="model", messages=theirs).input_tokens == len(prompt)
     assert claude(server).create(model="model", messages=theirs, max_tokens=1).usage.input_tokens == len(prompt)
@@ -290,15 +291,20 @@ def test_a_template_gets_content_in_the_form_that_it_reads(copied, template):
 
 def test_text_cannot_take_the_place_of_an_image_that_the_template_drops():
     last = "{{ messages[-1].content }}|"
+    earlier = [*user(IMAGE), {"role": "assistant", "content": "a"}]
     with ThreadServer(FEATURES / IDEFICS, SeeingPipeline(IDEFICS), chat_template=last) as server:
-        assert "shows 0 of 1" in refusal(server, user(IMAGE) + user(text("a"))).message
-        assert "may not hold <image>" in refusal(server, user(IMAGE) + user(text("<image>"))).message
+        for typed in ("a", "<image>"):
+            assert "shows 0 of 1" in refusal(server, earlier + user(text(typed))).message
 
 
 @pytest.mark.parametrize("marker", ["<start_of_image>", "<image_soft_token>"])
-def test_a_marker_in_text_is_refused_beside_images_and_harmless_without(servers, marker):
-    assert marker in refusal(servers[GEMMA], user(text(marker), IMAGE)).message
-    assert not ask(servers[GEMMA], user(text(marker)))[1]
+def test_a_typed_image_marker_stays_text(servers, marker):
+    server = servers[GEMMA]
+    token = server.frontend.tokenizer.added_tokens[marker]
+    plain, tiles = ask(server, user(text("a"), IMAGE))
+    prompt, same_tiles = ask(server, user(text(marker), IMAGE))
+    assert (prompt.count(token), len(same_tiles)) == (plain.count(token), len(tiles))
+    assert token not in ask(server, user(text(marker)))[0]
 
 
 @pytest.mark.parametrize(

@@ -184,7 +184,7 @@ UNIQUE = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
         ({"tools": TOOLS, "tool_choice": "required", "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
         ({"structured_outputs": {"regex": "("}, "tools": [function(strict=True)]}, "structured_outputs"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"reasoning_effort": "huge"}, "reasoning_effort"),
         ({"tools": [function(input_schema=UNIQUE)]}, "tools[0].function"),
         ({"tools": [function() | {"strict": True}]}, "tools[0]"),
         ({"response_format": {"type": "json_object", "schema": UNIQUE}}, "response_format"),

@@ -9,7 +9,6 @@ import re
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from podserve.api.errors import RequestError
 from podserve.api.schemas import ChatRequest
 from podserve.api.tokenizer import Tokenizer
 from podserve.api.tools.formats import find_calls
@@ -371,8 +370,8 @@ def test_the_reasoning_behind_a_call_reaches_the_prompt(models, family, key):
 def test_reasoning_effort_reaches_a_template_that_has_it(models):
     request = ChatRequest.parse({"messages": USER, "reasoning_effort": "low"})
     assert "Reasoning: low" in models("gpt-oss").tokenizer.render(request)
-    with pytest.raises(RequestError, match="reasoning_effort"):
-        models("qwen3").tokenizer.render(request)
+    off = ChatRequest.parse({"messages": USER, "reasoning_effort": "none"})
+    assert ["</think>" in models("qwen3").tokenizer.render(given) for given in (request, off)] == [False, True]
 
 
 def test_a_format_is_not_guessed_and_can_be_named():

@@ -125,9 +125,8 @@ class Account:
             await self._budget.wait_for(self, size)
 
     def take_now(self, size: int) -> None:
-        """For bytes from the network, which would pile up unseen during a wait."""
-        assert not self._closed
-        if not self._budget.try_grant(self, size):
+        """For bytes from the network or from an engine, which would pile up unseen during a wait."""
+        if not self._closed and not self._budget.try_grant(self, size):
             raise self._budget.refusal()
 
     def give_back(self, size: int) -> None:

@@ -71,7 +71,7 @@ class PiecewiseJson(Response):
 
 
 async def run_to_end(generation: Generation, account: Account) -> None:
-    await generation.start()
+    await generation.start(account)
     with contextlib.closing(generation):
         account.mark_sent()
         await generation.ended.wait()
@@ -161,7 +161,7 @@ class Delivery(WholeDelivery):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self.reply.request.stream:
             return await super()._respond(scope, receive, send)
-        await self._generation.start()
+        await self._generation.start(self._account)
         with contextlib.closing(self._generation):
             self._account.mark_sent()
             return await self._stream(send)

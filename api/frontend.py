@@ -13,7 +13,7 @@ from .budget import Account, Budget
 from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher
 from .errors import RequestError
-from .generation import Choice, Generation
+from .generation import ALTERNATIVE_BYTES, LOGPROB_BYTES, Choice, Generation
 from .grammars import Grammars
 from .images.prompts import Images
 from .long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
@@ -26,7 +26,6 @@ from .tokenizer import Tokenizer
 LISTED_TOKEN_BYTES = 48  # in a Python list
 REQUEST_TOKEN_BYTES = 24  # in a choice's request, and in its copies on the way to an engine
 CHOICE_BYTES = 2**13
-LOGPROB_BYTES, ALTERNATIVE_BYTES = 320, 24
 
 
 def generation_bytes(prompts: Sequence[Sized], params: SamplingParams) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from ..protos.engine_pb2 import Output, Request
 from ..protos.worker_pb2 import Logprobs
+from .budget import Account
 from .detokenizer import Detokenizer
 from .dispatcher import Dispatcher
 from .errors import RequestError
@@ -15,6 +16,8 @@ from .stops import NO_STOPS, Stops, StopScanner
 from .tickets import Interjection, Ticket
 from .tools.reader import Expected, Reader
 
+LOGPROB_BYTES, ALTERNATIVE_BYTES = 320, 24  # for one token, as protobuf holds them
+
 
 class Choice:
     def __init__(
@@ -24,7 +27,8 @@ class Choice:
         self.text = ""
         self.tokens: list[int] = []
         self.offsets: list[int] = []  # where each token's text begins
-        self.logprobs: list[Logprobs] = []
+        self.logprobs: list[Logprobs] = []  # those that no reply has taken yet
+        self._most_logprobs = 0
         self.prompt_logprobs: Sequence[Logprobs] = []  # A list would take the event loop long to make and to free.
         self.cached_tokens = 0
         self.embedding = b""
@@ -46,6 +50,23 @@ class Choice:
         """Make this a chat's choice, whose content is only a part of `text`. The reader cuts that at a stop string."""
         self._reader = Reader(expected, self._content_scanner)
         return self._reader
+
+    def text_until_stop(self) -> str:
+        """For `LLM`, whose text holds the reasoning too."""
+        if not self._reader or self._reader.stop_end is None:
+            return self.text
+        text = self.text[: self._reader.stop_end]
+        return text if self._params.include_stop_str_in_output else text.removesuffix(self.stop_string or "")
+
+    def take_logprobs(self) -> list[Logprobs]:
+        taken, self.logprobs = self.logprobs, []
+        return taken
+
+    def charge(self, account: Account) -> None:
+        """For the most log-probabilities that it has held at once. A stream's are few, and a whole reply's are all."""
+        if len(self.logprobs) > self._most_logprobs:
+            self._most_logprobs += 1
+            account.take_now(LOGPROB_BYTES + ALTERNATIVE_BYTES * (self._params.logprobs or 0))
 
     def add(self, output: Output) -> None:
         if not output.position:
@@ -104,8 +125,11 @@ class Generation:
         self._unfinished = len(choices)
         self._meters: list[Meter] = []
         self._open_guides: list[Guide] = []
+        self._account: Account | None = None
 
-    async def start(self) -> None:
+    async def start(self, account: Account | None = None) -> None:
+        """Without an account, the outputs are the caller's memory."""
+        self._account = account
         metrics = self._dispatcher.metrics
         self._meters = [Meter(metrics, len(choice.request.prompt)) for choice in self.choices]
         tickets = list(map(self._ticket, self.choices, self._meters))
@@ -140,16 +164,25 @@ class Generation:
         for guide in self._open_guides:
             guide.close()
 
+    def _fail(self, error: RequestError) -> None:
+        self.error = error
+        self.close()
+        self.ended.set()
+
     def _ticket(self, choice: Choice, meter: Meter) -> Ticket:
         def listen(output: Output | RequestError) -> None:
             self.changed.set()
             if isinstance(output, RequestError):
-                self.error = output
-                self.close()
-                self.ended.set()
+                self._fail(output)
                 return
             choice.add(output)
             meter.add(output)
+            if choice.logprobs and self._account:
+                try:
+                    choice.charge(self._account)
+                except RequestError as error:
+                    self._fail(error)
+                    return
             if choice.finish_reason:
                 meter.end(choice.finish_reason)
                 self._dispatcher.cancel([output.id])  # The engine knows nothing of stop strings.

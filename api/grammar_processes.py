@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from . import grammar_worker
 from .grammar_worker import BUSY, HEADER, MASK
 
-MAX_PROCESSES = 512  # Further grammars wait for one to end.
-MAX_BYTES = 2**31  # of all processes together
+MAX_PROCESSES = 256  # Further grammars wait for one to end.
+MAX_BYTES = 2**31  # that all processes together have added to what they inherited
 CHOICES_PER_PROCESS = 16  # Requests with one grammar share a process, until it has had this many.
 
 
@@ -39,6 +39,12 @@ class ForkServer:
     async def fork(self) -> socket.socket:
         """A connection to a new worker."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._fork)
+
+    def close(self) -> None:
+        """The process ends when its socket does."""
+        self._thread.shutdown()
+        if self._control:
+            self._control.close()
 
     def _fork(self) -> socket.socket:
         ours, theirs = socket.socketpair()

@@ -19,6 +19,7 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -33,8 +34,10 @@ USUAL_MASK_SECONDS = 0.001
 WATCH_SECONDS = 0.01
 
 
-def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def _heap_bytes() -> int:
+    """Without the pages of files, such as llguidance's code, which all workers share."""
+    _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
+    return (int(resident) - int(shared)) * resource.getpagesize()
 
 
 def _niceness(slowness: float) -> int:
@@ -52,7 +55,7 @@ class Worker:
         """`tokenizer` may be the reason why there is none."""
         self._connection = connection
         self._sending = threading.Lock()
-        self._inherited_bytes, self._inherited_niceness = _peak_bytes(), os.nice(0)
+        self._inherited_bytes, self._inherited_niceness = _heap_bytes(), os.nice(0)
         self._steps = self._answer(tokenizer)
         self._thread_id, self._thread_niceness = 0, 0
         self._step_began, self._usual_seconds = 0.0, USUAL_COMPILE_SECONDS
@@ -126,7 +129,7 @@ class Worker:
             self._send(BUSY, b"")
 
     def _send(self, kind: int, data: bytes) -> None:
-        header = HEADER.pack(kind, _peak_bytes() - self._inherited_bytes, len(data))
+        header = HEADER.pack(kind, max(_heap_bytes() - self._inherited_bytes, 0), len(data))
         try:
             with self._sending:
                 self._connection.sendall(header + data)

@@ -129,7 +129,7 @@ class CompletionReply(Reply[CompletionRequest]):
 
         prompt = choice.request.prompt if self.request.echo and not sent.begun else ()
         tokens, offsets = choice.tokens[sent.tokens :], choice.offsets[sent.tokens :]
-        own_scores = choice.logprobs[sent.tokens :]
+        own_scores = choice.take_logprobs()
 
         def scores() -> Iterable[Logprobs | None]:
             return itertools.chain([None], choice.prompt_logprobs, own_scores) if prompt else own_scores
@@ -192,7 +192,7 @@ class ChatReply(Reply[ChatRequest]):
         if choice.finish_reason == "stop" and reader.called:
             content["finish_reason"] = "tool_calls"
         if self.request.logprobs:
-            scored = zip(choice.tokens[sent.tokens :], choice.logprobs[sent.tokens :], strict=True)
+            scored = zip(choice.tokens[sent.tokens :], choice.take_logprobs(), strict=True)
             content["logprobs"] = {
                 "content": (
                     self._entry(token, score.logprob)

@@ -53,6 +53,7 @@ class StopScanner:
         self.matched: str | None = None
         self.may_stop = True
         self.automaton, self._keep_stop = automaton, keep_stop
+        self.overrun = 0  # the characters that were pushed after the match
         self._state = 0
         self._held: list[str] = []  # one entry for each character, empty if that is hidden
 
@@ -62,11 +63,11 @@ class StopScanner:
             return ""
         if not self.automaton.stops:
             return "" if hidden else text
-        for character in text:
+        for scanned, character in enumerate(text, 1):
             self._held.append("" if hidden else character)
             self._state = self.automaton.step(self._state, character)
             if self.may_stop and (stop := self.automaton.match(self._state)):
-                self.matched = stop
+                self.matched, self.overrun = stop, len(text) - scanned
                 del self._held[-len(stop) :]
                 return self.flush() + (stop if self._keep_stop else "")
         settled = len(self._held) - self.automaton.pending(self._state)

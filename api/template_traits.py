@@ -31,6 +31,7 @@ class Traits:
     shows_calls: bool
     takes_object_arguments: bool
     takes_text_arguments: bool
+    takes_unanswered_calls: bool
     one_call_a_turn: bool
     shows_text_beside_calls: bool
     shows_call_ids: bool
@@ -93,6 +94,7 @@ def find_traits(render: Render, template: str) -> Traits:
         shows_calls=shows_calls,
         takes_object_arguments=as_object,
         takes_text_arguments=as_text,
+        takes_unanswered_calls=probe.shows("u", call, "u"),
         one_call_a_turn=shows_calls and "Second" not in probe.prompt("u", _calling(first, second), *"tt", tools=True),
         shows_text_beside_calls="Beside" in beside,
         shows_call_ids=CALL_ID in after_result,

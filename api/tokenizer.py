@@ -82,7 +82,8 @@ class Tokenizer(Vocabulary):
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.", "messages"
             )
         options, continues = self._options(conversation), conversation.continue_final_message
-        history = History(self._messages(conversation, placeholder), self._traits, self._template, self.calls)
+        messages = self._messages(conversation, placeholder)
+        history = History(messages, self._traits, self._template, self.calls, placeholder)
         tools = self._markers.escape([tool.for_the_model() for tool in conversation.tools])
         opens_reply = conversation.add_generation_prompt
         try:

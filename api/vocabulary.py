@@ -92,6 +92,9 @@ class Vocabulary:
         self.is_byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
         self.any_word = self.backend.encode("a", add_special_tokens=False).ids
 
+    def is_special(self, text: str) -> bool:
+        return self.added_tokens.get(text) in self.special_tokens
+
     def check(self, tokens: Collection[int], field: str) -> None:
         """For every id that a request gives, since JAX clamps one that is out of range without a word."""
         for token in (min(tokens, default=0), max(tokens, default=0)):

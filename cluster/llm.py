@@ -14,6 +14,8 @@ from ..api.generation import Generation
 from ..api.images.pictures import Picture
 from ..api.params import Priority, SamplingParams
 from ..api.schemas import Prompt, listed_prompts
+from ..api.tools.plan import find_reasoning
+from ..api.tools.reader import Expected
 from ..config.settings import parse_settings
 from ..protos.worker_pb2 import Logprobs
 from .local import LocalEngine
@@ -66,7 +68,13 @@ def _scores(scores: Iterable[Logprobs]) -> list[TokenLogprobs]:
     return [TokenLogprobs(s.logprob, dict(zip(s.top_tokens, s.top_logprobs, strict=True))) for s in scores]
 
 
-def _result(generation: Generation, params: SamplingParams) -> RequestOutput:
+def _without(markers: Iterable[str], text: str) -> str:
+    for marker in markers:
+        text = text.replace(marker, "")
+    return text
+
+
+def _result(generation: Generation, params: SamplingParams, skipped_markers: Sequence[str]) -> RequestOutput:
     first = generation.choices[0]
     return RequestOutput(
         prompt_token_ids=list(first.request.prompt),
@@ -74,7 +82,7 @@ def _result(generation: Generation, params: SamplingParams) -> RequestOutput:
         num_cached_tokens=first.cached_tokens,
         outputs=[
             CompletionOutput(
-                choice.text,
+                _without(skipped_markers, choice.text_until_stop()),
                 choice.tokens,
                 str(choice.finish_reason),
                 None if params.logprobs is None else _scores(choice.logprobs),
@@ -104,7 +112,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt, which is a text or a list of token ids. Results are in the same order."""
         encoded = [self._local.frontend.encode([prompt], n=1)[0] for prompt in _listed(prompts)]
-        return self._run(encoded, sampling_params, adapter, priority, chat=False)
+        return self._run(encoded, sampling_params, adapter, priority)
 
     def chat(
         self,
@@ -124,8 +132,13 @@ class LLM:
             raise from_validation(error) from None
         frontend = self._local.frontend
         pictures = [self._local.within_budget(frontend.images.open, item) for item in conversations]
-        prompts = list(map(frontend.encode_rendered, map(frontend.images.render, conversations, pictures)))
-        return self._run(prompts, sampling_params, adapter, priority, chat=True, pictures=pictures)
+        texts = list(map(frontend.images.render, conversations, pictures))
+        expected = [
+            Expected(*find_reasoning(frontend.tokenizer.thinking, conversation, text))
+            for conversation, text in zip(conversations, texts, strict=True)
+        ]
+        prompts = list(map(frontend.encode_rendered, texts))
+        return self._run(prompts, sampling_params, adapter, priority, expected, pictures)
 
     def embed(self, inputs: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> list[list[float]]:
         """The embedding of each text or list of token ids."""
@@ -153,7 +166,7 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapter: AdapterChoice,
         priority: int | Sequence[int] | None,
-        chat: bool,
+        expected: Sequence[Expected] = (),  # for each prompt of a chat
         pictures: Sequence[list[Picture]] = (),
     ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
@@ -163,14 +176,27 @@ class LLM:
         if len(adapters) != len(prompts):
             raise ValueError(f"There are {len(prompts)} prompts but {len(adapters)} adapters.")
         priorities, frontend = _priorities(priority, len(prompts)), self._local.frontend
-        generations = [
-            frontend.prepare([prompt], own, chat, adapter=frontend.check_model(name), priority=own_priority)
-            for prompt, own, name, own_priority in zip(prompts, each, adapters, priorities, strict=True)
-        ]
-        for generation, own in zip(generations, pictures, strict=False):
-            self._local.within_budget(frontend.images.attach, generation, own)
+        generations, skipped = [], []
+        for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            # Stop strings pass over the reasoning, which is found by its markers.
+            reading = expected[number] if expected and own.stop else None
+            markers = reading.markers if reading else []
+            generation = frontend.prepare(
+                [prompt],
+                own,
+                chat=bool(expected),
+                markers=markers,
+                adapter=frontend.check_model(adapters[number]),
+                priority=priorities[number],
+            )
+            for choice in generation.choices if reading else ():
+                choice.read_as(expected[number])
+            generations.append(generation)
+            skipped.append(list(filter(frontend.tokenizer.is_special, markers)) if own.skip_special_tokens else [])
+        for generation, own_pictures in zip(generations, pictures, strict=False):
+            self._local.within_budget(frontend.images.attach, generation, own_pictures)
         self._finish(generations)
-        return list(map(_result, generations, each))
+        return list(map(_result, generations, each, skipped))
 
     def _finish(self, generations: list[Generation]) -> None:
         # Only --max-queued-requests of them reach the engine at a time, so its own order is not enough.

@@ -101,6 +101,7 @@ class LocalEngine:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._stop.set)
             self._thread.join()
+        self.frontend.grammars.processes.fork_server.close()
 
     async def _run(self, watch: Callable[[EngineStatus], None], started: Future[EngineStatus]) -> None:
         def deliver(message: FromEngine) -> None:

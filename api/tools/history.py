@@ -37,12 +37,14 @@ def adapt_tool(tool: Json, traits: Traits, calls: Calls | None) -> Json:
 class History:
     """Render its `messages`, and then pass the prompt through `fill_in`."""
 
-    def __init__(self, messages: list[Json], traits: Traits, template: str, calls: Calls | None) -> None:
+    def __init__(
+        self, messages: list[Json], traits: Traits, template: str, calls: Calls | None, image_placeholder: str
+    ) -> None:
         self._traits, self._template, self._calls = traits, template, calls
         self._results: list[str] = []
         self._preambles: dict[int, str] = {}  # by the number of the message
         if not (traits.shows_call_ids or traits.one_call_a_turn):
-            _sort_results(messages)
+            _sort_results(messages, image_placeholder)
         for message in messages:
             self._adapt_message(message)
         if traits.one_call_a_turn:
@@ -128,6 +130,9 @@ class History:
             is_empty = not (message["content"] or "tool_calls" in message)
             if role == "assistant" and is_empty and not self._traits.takes_empty_answers:
                 continue
+            if previous == "assistant" and "tool_calls" in turns[-1] and role == "user":
+                turns += self._missing_results(turns[-1])
+                previous = turns[-1]["role"]
             if (previous, role) not in self._traits.refused_sequences:
                 turns.append(message)
             elif previous == "system":
@@ -135,6 +140,12 @@ class History:
             else:
                 _merge(turns[-1], message)
         return turns or messages
+
+    def _missing_results(self, message: Json) -> list[Json]:
+        """Empty ones, for calls that a user interrupted."""
+        if self._traits.takes_unanswered_calls:
+            return []
+        return [{"role": "tool", "content": "", "tool_call_id": call.get("id")} for call in message["tool_calls"]]
 
     def _keep_text_beside_calls(self, messages: list[Json]) -> list[Json]:
         if self._traits.shows_text_beside_calls:
@@ -180,13 +191,21 @@ def _merge(turn: Json, later: Json) -> None:
         turn["tool_calls"] = turn.get("tool_calls", []) + later["tool_calls"]
 
 
-def _sort_results(messages: list[Json]) -> None:
+def _sort_results(messages: list[Json], image_placeholder: str) -> None:
     """Where the prompt has no ids, only their order tells the model which result is which call's."""
     for number, message in enumerate(messages):
-        places = {call.get("id"): place for place, call in enumerate(message.get("tool_calls", ()))}
-        run = slice(number + 1, number + 1 + len(places))
-        if all(result.get("tool_call_id", "") in places for result in messages[run]):
-            messages[run] = sorted(messages[run], key=lambda result: places[result["tool_call_id"]])
+        calls = {call.get("id"): call for call in message.get("tool_calls", ())}
+        run = slice(number + 1, number + 1 + len(calls))
+        results = {result.get("tool_call_id"): result for result in messages[run] if result["role"] == "tool"}
+        if len(calls) < 2 or len(calls) < len(message["tool_calls"]) or not results.keys() <= calls.keys():
+            continue
+        if len(results) < len(messages[run]):
+            continue
+        if image_placeholder and any(image_placeholder in result["content"] for result in results.values()):
+            # Images fill their placeholders in the request's order, so here the calls move instead.
+            message["tool_calls"] = [calls[call_id] for call_id in results | calls]
+        else:
+            messages[run] = [results[call_id] for call_id in calls if call_id in results]
 
 
 def _short_id(given: str) -> str:

@@ -1,6 +1,6 @@
 """From a chat request to its prompt, what its answers may hold, and the grammar that keeps them to that."""
 
-from ..conversation import Definition
+from ..conversation import Conversation, Definition
 from ..errors import RequestError
 from ..grammars import StructuredOutputs
 from ..schemas import ChatRequest
@@ -24,12 +24,12 @@ def check_tools(tokenizer: Tokenizer, request: ChatRequest, structured: bool) ->
 
 
 def expect(tokenizer: Tokenizer, request: ChatRequest, prompt: str, structured: bool) -> Expected:
-    thinking, already = _thinking(tokenizer.thinking, request, prompt)
+    thinking, already = find_reasoning(tokenizer.thinking, request, prompt)
     names = {function.name for function in request.functions()}
     return Expected(thinking, already, tokenizer.calls if names else None, names, structured)
 
 
-def _thinking(thinking: Thinking | None, request: ChatRequest, prompt: str) -> tuple[Thinking | None, bool]:
+def find_reasoning(thinking: Thinking | None, request: Conversation, prompt: str) -> tuple[Thinking | None, bool]:
     """The reasoning that an answer may begin with, and whether the prompt has opened it."""
     if not thinking:
         return None, False

@@ -86,6 +86,7 @@ class Reader:
         self._scanner = scanner or StopScanner(NO_STOPS, keep_stop=False)
         self.count = 0  # of calls
         self.called = False  # There are calls, and the last is not cut off.
+        self.stop_end: int | None = None  # where in the text a stop string of the content ends
         self._expected, self._news = expected, News()
         self._text, self._at, self._ended = "", 0, False
         self._no_call_until = 0
@@ -329,6 +330,7 @@ class Reader:
     def _say(self, text: str) -> None:
         self._news.content += self._scanner.push(text)
         if self._scanner.matched:
+            self.stop_end = self._at - self._scanner.overrun
             raise _StoppedError
 
     def _begin(self, name: str) -> None:

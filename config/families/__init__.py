@@ -58,7 +58,10 @@ SIGLIP_KEYS = ANY_MODEL.plus(
         layer_norm_eps hidden_act
     """,
     # The head's output is not used, and the processor has sizes of its own.
-    harmless="vision_use_head use_base_siglip max_image_size size num_image_tokens num_positions projection_dim",
+    harmless="""
+        vision_use_head use_base_siglip max_image_size size num_image_tokens num_positions projection_dim
+        tie_word_embeddings
+    """,
 )
 
 

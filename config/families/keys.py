@@ -86,6 +86,7 @@ DECODER = ANY_MODEL.plus(
         "num_heads": "num_attention_heads",
         "num_kv_heads": "num_key_value_heads",
         "hidden_activation": "hidden_act",
+        "activation_function": "hidden_act",
     },
 )
 

@@ -187,3 +187,22 @@ def test_a_client_that_hangs_up_gives_its_memory_back(scripted):
         eventually(lambda: scripted.dispatcher.tickets)
         assert budget.used
     eventually(lambda: not budget.used)
+
+
+def test_log_probabilities_are_charged_until_they_are_sent(scripted):
+    budget, body = scripted.frontend.budget, {"prompt": "a", "max_tokens": 190, "logprobs": 20, "ignore_eos": True}
+    eventually(lambda: not budget.used)
+    room = 100_000
+    others = [scripted.call(hold(budget, size)).result() for size in [SMALL_BYTES] * 63 + [SMALL_BYTES - room]]
+    try:
+        refused = scripted.http.post("/v1/completions", json=body)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "memory_full")
+        eventually(scripted.idle)
+        scripted.pipeline.allowed, scored = 20, 0
+        for chunk in scripted.complete(stream=True, extra_body=body):
+            scored += len(chunk.choices[0].logprobs.tokens)
+            scripted.pipeline.allowed = 20
+        assert scored == 190
+    finally:
+        for other in others:
+            scripted.call(close(other)).result()

@@ -32,6 +32,10 @@ HABITS = {
     f"{{{{ c.function.arguments.items() | list }}}}{END}{END}",
     "no-empty-answers": f"{EACH}{{{{ m.content or m.tool_calls and ' ' or m.role == 'user' and ' ' "
     f"or raise_exception('Empty.') }}}} {CALLS}{END}",
+    "turns-apart-from-calls": "{% for m in messages[(messages[0].role == 'system') | int :] "
+    "if m.role != 'tool' and not m.tool_calls %}"
+    f"{{{{ raise_exception('No.') if m.role != loop.cycle('user', 'assistant') }}}}{END}"
+    f"{EACH}{{{{ m.content }}}} {CALLS}{END}",
     "channels": f"{EACH}<|start|><|channel|>{{% if m.tool_calls %}}{{{{ m.tool_calls[0].function | tojson }}}}"
     "{{ m.content if messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') "
     f"| list == [] }}}}{{% else %}}{{{{ m.content }}}}{{% endif %}} {END}",
@@ -72,7 +76,7 @@ def conversation(rng):
             calls = [call(next(numbers), rng.choice(forms) % word()) for _ in range(rng.randint(1, 3))]
             messages.append({"role": "assistant", "content": rng.choice([None, word()]), "tool_calls": calls})
             results = [{"role": "tool", "tool_call_id": c["id"], "content": f'{{"{word()}": true}}'} for c in calls]
-            messages += rng.sample(results, len(results))
+            messages += rng.sample(results, len(results) if rng.random() < 0.8 else 0)
         for _ in range(rng.randint(0, 2)):
             messages.append({"role": "assistant", **rng.choice([{"content": word()}, {"refusal": word()}, {}])})
     return [*messages, {"role": "user", "content": word()}]
@@ -103,6 +107,27 @@ def test_results_follow_the_order_of_their_calls_where_the_prompt_has_no_ids():
     results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": text} for n, text in [(2, "Sun"), (1, "Rain")]]
     prompt = renderer(HABITS["calls-or-text"])([USER, asked, *results])
     assert re.findall("Oslo|Lima|Rain|Sun", prompt) == ["Oslo", "Lima", "Rain", "Sun"]
+
+
+def test_results_with_images_keep_their_order_and_the_calls_follow_it():
+    asked = {"role": "assistant", "tool_calls": [call(1, '{"city": "Oslo"}'), call(2, '{"city": "Lima"}')]}
+    image = {"type": "image_url", "image_url": "data:,"}
+    results = [
+        {"role": "tool", "tool_call_id": f"call_{number}", "content": [{"type": "text", "text": text}, image]}
+        for number, text in [(2, "Sun"), (1, "Rain")]
+    ]
+    tokenizer = Tokenizer(DATA / "tokenizer", VOCAB_SIZE, HABITS["calls-or-text"])
+    prompt = tokenizer.render(ChatRequest.parse({"messages": [USER, asked, *results]}), "<image>")
+    assert re.findall("Oslo|Lima|Rain|Sun", prompt) == ["Lima", "Oslo", "Sun", "Rain"]
+
+
+@pytest.mark.parametrize("given", ["", None, "same"])
+def test_calls_need_no_ids_of_their_own(given):
+    calls = [call(1, f'{{"city": "{city}"}}') | {"id": given} for city in ("Oslo", "Lima")]
+    result = {"role": "tool", "tool_call_id": given, "content": "Rain"}
+    for after in ([USER], [result, USER], [result, result]):
+        prompt = renderer(HABITS["calls-or-text"])([USER, {"role": "assistant", "tool_calls": calls}, *after])
+        assert re.findall("Oslo|Lima|Rain", prompt) == ["Oslo", "Lima", *["Rain"] * after.count(result)]
 
 
 @pytest.mark.parametrize("arguments", ["null", "", " ", None])

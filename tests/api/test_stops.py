@@ -5,6 +5,7 @@ import random
 import pytest
 
 from podserve.api.stops import Automaton, StopScanner
+from podserve.cluster import LLM, SamplingParams, local
 from support.servers import ThreadServer
 from support.tools import END, TOOLS, USER, RoomyPipeline, make_checkpoint
 
@@ -110,3 +111,18 @@ def test_a_special_token_in_a_stop_string_fires(say, skip, stop, before):
 def test_a_skipped_token_is_no_text_for_other_stop_strings(say):
     assert chat(say("a b<|user|>c d"), ["user", "<|user|>x"]) == ("", "a bc d", "", None)
     assert chat(say("<think>Hm.</think>Yes."), "</think>") == ("Hm.", "", "", "</think>")
+
+
+def test_llm_chat_passes_over_the_reasoning_and_keeps_it_in_its_text(tmp_path, monkeypatch):
+    truth, pipeline = make_checkpoint(tmp_path, "qwen3"), RoomyPipeline()
+    pipeline.script = truth.encode("<think>One. Two.</think>Yes. No." + END, add_special_tokens=False)
+    monkeypatch.setattr(local, "local_workers", lambda settings: pipeline)
+    with LLM(tmp_path) as llm:
+
+        def text(**options):
+            return llm.chat(USER, SamplingParams(max_tokens=99, **options))[0].outputs[0].text
+
+        assert text(stop=".") == text().removesuffix(". No.")
+        assert text(stop=".", skip_special_tokens=False) == "<think>One. Two.</think>Yes"
+        assert text(stop=".", include_stop_str_in_output=True) == text().removesuffix(" No.")
+        assert text(stop="Two") == text()

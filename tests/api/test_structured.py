@@ -211,6 +211,15 @@ def test_the_grammar_that_takes_the_most_memory_ends_when_all_take_too_much(simu
     assert simulated.call(modest.mask(letter)).result(60)
 
 
+def test_as_many_plain_grammars_as_there_may_be_processes_fit_their_memory(simulated, guides, monkeypatch):
+    count = 16
+    share = grammar_processes.MAX_BYTES // grammar_processes.MAX_PROCESSES
+    monkeypatch.setattr(grammar_processes, "MAX_BYTES", count * share // 2)
+    for number in range(count):
+        guides(json={"type": "object", "properties": {f"key{number}": {"type": "string"}}})
+    assert len(simulated.frontend.grammars.processes.running) == count
+
+
 def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, monkeypatch):
     structure = {"grammar": 'root ::= "baba"'}
     with monkeypatch.context() as patch:

@@ -131,6 +131,7 @@ def test_what_trainers_leave_in_a_config_changes_nothing(name, caplog):
         {"sliding_window": 256},
         {"sliding_window": 16, "use_sliding_window": False, "max_window_layers": 1},
         {"layer_types": ["full_attention"] * 2, "logit_scale": 1.0, "layer_norm_eps": 1e-6},
+        {"activation_function": "silu"},
         {"architectures": ["LLaMAForCausalLM"]},
     ],
     ids=str,

@@ -24,6 +24,7 @@ SMALL_BYTES = 32 * MIB
 SMALL_SHARE = 1 / 8
 SIZE_CLASSES = SMALL_BYTES, 128 * MIB, 512 * MIB  # and all that is larger
 SMALL_THREADS, LARGE_THREADS = 4, 2  # for each class; few, since they compete with the event loop for the GIL
+GIL_TURN_BYTES, CATCH_UP_SECONDS = 2 * MIB, 0.005
 MEMORY_FULL = "memory_full"
 
 
@@ -41,6 +42,7 @@ class Budget:
         self.waiting: dict[Account, _Wait] = {}
         self._most_waiting, self._on_refusal = most_waiting, on_refusal
         self._large_capacity = int(capacity * (1 - SMALL_SHARE))
+        self.gil_turn = asyncio.Lock()
         self._numbers = itertools.count()
         self._pools = [ThreadPoolExecutor(SMALL_THREADS, "podserve-small")]
         self._pools += [ThreadPoolExecutor(LARGE_THREADS, "podserve-large") for _ in SIZE_CLASSES]
@@ -155,6 +157,16 @@ class Account:
             if self._job and self._job.done():
                 self._job = None
                 self.give_back(size)
+
+    async def run_holding_gil[T](self, work: Callable[..., T], *arguments: Any) -> T:
+        """For native code that keeps the GIL. Large requests take turns, and streams catch up between any two."""
+        if self.held <= GIL_TURN_BYTES:
+            return await self.run(0, work, *arguments)
+        async with self._budget.gil_turn:
+            try:
+                return await self.run(0, work, *arguments)
+            finally:
+                await asyncio.sleep(CATCH_UP_SECONDS)
 
     async def run_unless_quick[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """For work whose time is in proportion to what the request holds."""

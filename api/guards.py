@@ -35,8 +35,8 @@ async def read_json(request: Request) -> Any:
         await account.take(parsed_bytes(body))
         return parse_json(body)
     copies = PARSING_COPIES * len(body)
-    await account.take(await account.run(0, parsed_bytes, body) + copies)
-    value = await account.run(0, parse_json, body)
+    await account.take(await account.run_holding_gil(parsed_bytes, body) + copies)
+    value = await account.run_holding_gil(parse_json, body)
     account.give_back(copies + len(body))
     return value
 

@@ -61,7 +61,7 @@ async def _encode(account: Account, encode: Encoder, text: str) -> list[int]:
 
 async def _extend(account: Account, tokens: "array[int]", more: list[int]) -> None:
     await account.take(len(more) * PACKED_TOKEN_BYTES)
-    tokens.extend(more)
+    tokens.fromlist(more)
 
 
 def _find_overlap(encode: Encoder, tail: str, window: list[int]) -> tuple[int, list[int]] | None:

@@ -8,9 +8,11 @@ from ..config.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
 from .errors import RequestError
 
 
-def _count_values(text: bytes) -> None:
+def _count_values(text: bytes | bytearray) -> None:
     """The parser holds the GIL, and 16 MiB of `[],` would cost it a second and 400 MB. So count without it."""
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if sum(map(text.count, b'"[{,')) <= MAX_JSON_PARTS:
+        return
+    unescaped = bytes(text).replace(b"\\\\", b"").replace(b'\\"', b"")
     parts = unescaped.count(b'"') // 2
     if parts <= MAX_JSON_PARTS:
         outside_strings = b"".join(unescaped.split(b'"')[::2])
@@ -32,7 +34,7 @@ def parsed_bytes(text: bytes | bytearray) -> int:
 def parse_json(text: str | bytes | bytearray) -> Any:
     text = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     if len(text) > MAX_JSON_PARTS:
-        _count_values(bytes(text))
+        _count_values(text)
     try:
         # NaN is let through, so that the schema can name its field.
         value = pydantic_core.from_json(text, allow_inf_nan=True)

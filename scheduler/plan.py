@@ -38,6 +38,10 @@ class RankPlan:
         """Whether some sequence's next span depends on more of the result than a token."""
         return bool(self.drafts or self._message.drafts)
 
+    @property
+    def admissions(self) -> int:
+        return len(self._message.resets)
+
     def load(self, cached: int) -> Load:
         """The rank as it will be once those that wait for it are in."""
         queued, promised = len(self.tokens) + self._deferred, 0

@@ -27,6 +27,8 @@ from .steady import Steady
 from .transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
+# For a rank's step, if other sequences run there. A worker sets up each slot in a launch of its own, while they wait.
+MOST_ADMISSIONS = 16
 MOST_CLAIMS = 32  # waiting sequences for which a step preempts others
 # A request that gave way does not grow for so many steps. Or else each of a stream of short requests would preempt the
 # same sequence, which would be computed again between any two of them.
@@ -36,6 +38,11 @@ HOLD_STEPS = 100
 def _is_cleared(suspect: Sequence) -> bool:
     made = len(suspect.tokens) - suspect.prompt_length - len(suspect.request.output)
     return made >= PROOF_TOKENS or suspect.state is State.ENDED
+
+
+def _takes_more(plan: RankPlan, budget: int) -> bool:
+    keeps_others_waiting = MOST_ADMISSIONS <= plan.admissions < len(plan.rank.running)
+    return len(plan.tokens) < budget and not plan.closed and not keeps_others_waiting
 
 
 class Scheduler:
@@ -286,7 +293,7 @@ class Scheduler:
         """A sequence that must wait for its rank is passed only by those that choose another."""
         for plan in plans:
             plan.awaited_by.clear()
-        open_plans = {plan for plan in plans if len(plan.tokens) < budget and not plan.closed}
+        open_plans = {plan for plan in plans if _takes_more(plan, budget)}
         for sequence in self.waiting.in_order(self._steps):
             if not open_plans:
                 break
@@ -296,7 +303,7 @@ class Scheduler:
                 plan.fill(budget)
             else:
                 plan.awaited_by.append(sequence)
-            if plan.closed or len(plan.tokens) >= budget:
+            if not _takes_more(plan, budget):
                 open_plans.discard(plan)
 
     def _start(self, plan: RankPlan, sequence: Sequence) -> bool:

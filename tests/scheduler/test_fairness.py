@@ -10,7 +10,7 @@ from podserve.bench.simulated_workers import answer
 from podserve.protos.capacity import fits_queue
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import Capacity, Sampling
-from podserve.scheduler.scheduler import HOLD_STEPS, PATIENCE, Scheduler
+from podserve.scheduler.scheduler import HOLD_STEPS, MOST_ADMISSIONS, PATIENCE, Scheduler
 from podserve.scheduler.sequence import State
 
 ENDLESS = 8000
@@ -217,3 +217,13 @@ def test_the_queue_is_bounded_even_if_every_request_is_as_large_as_it_may_be():
         while fits_queue(size, sum(sizes), len(sizes), limit=1024):
             sizes.append(size)
     assert len(sizes) == 1024 and sum(sizes) < 9 * 1024
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_burst_starts_a_few_sequences_a_step_only_if_others_would_wait(others):
+    driver = Driver(slots=256, budget=2048)
+    driver.add(others)
+    driver.run(3)
+    burst = driver.add(200)
+    (rank,) = driver.scheduler.plan().ranks
+    assert len(rank.resets) == running(burst) == (MOST_ADMISSIONS if others else 200)

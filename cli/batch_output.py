@@ -49,6 +49,8 @@ def output_path(given: str) -> Path:
     misleading = compression_of(path.name) or path.suffix.lower() in TABLE_SUFFIXES
     if misleading and not os.path.exists(path):  # noqa: PTH110 (One that an earlier run began is resumed.)
         raise SetupError(f"Results are written as plain JSON Lines, not as {path.suffix}. End --output with .jsonl.")
+    if not os.path.isdir(path.parent):  # noqa: PTH112
+        raise SetupError(f"Cannot write {path}: there is no folder {path.parent}. Make it, or choose another --output.")
     return path
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import pydantic_core
 
-from .anthropic_requests import CountRequest, MessagesRequest
-from .bodies import Json
-from .budget import Account
-from .delivery import Delivery, data_event
-from .errors import RequestError
-from .frontend import Frontend
-from .replies import ChatReply
-from .requests import open_chat
-from .schemas import ChatRequest
-from .tokenizing import encode
+from podserve.api.anthropic_requests import CountRequest, MessagesRequest
+from podserve.api.bodies import Json
+from podserve.api.budget import Account
+from podserve.api.delivery import Delivery, data_event
+from podserve.api.errors import RequestError
+from podserve.api.frontend import Frontend
+from podserve.api.replies import ChatReply
+from podserve.api.requests import open_chat
+from podserve.api.schemas import ChatRequest
+from podserve.api.tokenizing import encode
 
 ERROR_TYPES = {
     401: "authentication_error",

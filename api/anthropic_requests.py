@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..config.limits import MAX_MESSAGES
-from .bodies import Body, Json, Part, Setting
-from .conversation import ImageSource
-from .errors import RequestError
+from podserve.api.bodies import Body, Json, Part, Setting
+from podserve.api.conversation import ImageSource
+from podserve.api.errors import RequestError
+from podserve.config.limits import MAX_MESSAGES
 
 # Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
 # defeat the prefix cache.

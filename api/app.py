@@ -10,19 +10,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..config.settings import Settings
-from . import origins
-from .anthropic import MessageDelivery, count_tokens, open_message
-from .bodies import Json
-from .budget import Account, Budget
-from .delivery import Delivery, PiecewiseJson
-from .embeddings import open_embeddings
-from .errors import RequestError, from_exception
-from .frontend import Frontend
-from .guards import check_key, read_json
-from .operations import add_operations
-from .requests import open_chat, open_completion
-from .tokenizing import detokenize, tokenize
+from podserve.api import origins
+from podserve.api.anthropic import MessageDelivery, count_tokens, open_message
+from podserve.api.bodies import Json
+from podserve.api.budget import Account, Budget
+from podserve.api.delivery import Delivery, PiecewiseJson
+from podserve.api.embeddings import open_embeddings
+from podserve.api.errors import RequestError, from_exception
+from podserve.api.frontend import Frontend
+from podserve.api.guards import check_key, read_json
+from podserve.api.operations import add_operations
+from podserve.api.requests import open_chat, open_completion
+from podserve.api.tokenizing import detokenize, tokenize
+from podserve.config.settings import Settings
 
 # While a thread works, the event loop waits this long for the GIL after each system call. Python's default is 5 ms.
 GIL_SWITCH_SECONDS = 0.0005

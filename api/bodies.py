@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ..config.errors import suggest
-from .errors import RequestError, from_validation
+from podserve.api.errors import RequestError, from_validation
+from podserve.config.errors import suggest
 
 Json = dict[str, Any]
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator
 
-from ..config.limits import MAX_MESSAGES, MAX_TOOLS
-from .bodies import Json, Part, Setting
-from .errors import RequestError
-from .parsing import parse_json
+from podserve.api.bodies import Json, Part, Setting
+from podserve.api.errors import RequestError
+from podserve.api.parsing import parse_json
+from podserve.config.limits import MAX_MESSAGES, MAX_TOOLS
 
 DETAILS = None, "auto", "low", "high", "original"  # A model sees each image in its one way.
 

@@ -10,12 +10,12 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .bodies import Json
-from .budget import Account
-from .errors import RequestError, from_exception
-from .generation import Generation
-from .json_pieces import BODY, EVENT, fragments, next_piece
-from .replies import Reply
+from podserve.api.bodies import Json
+from podserve.api.budget import Account
+from podserve.api.errors import RequestError, from_exception
+from podserve.api.generation import Generation
+from podserve.api.json_pieces import BODY, EVENT, fragments, next_piece
+from podserve.api.replies import Reply
 
 # Serve's proxy spends about half a millisecond on a chunk, and gives no back-pressure.
 CHUNKS_PER_SECOND = 2000

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from tokenizers.decoders import DecodeStream
 
-from .vocabulary import Vocabulary
+from podserve.api.vocabulary import Vocabulary
 
 MOST_HELD = 48  # tokens that give no whole character. The library decodes them all again at each step.
 

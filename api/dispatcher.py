@@ -10,16 +10,16 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterable
 
-from ..config.settings import Settings
-from ..protos.capacity import fits_queue
-from ..protos.engine_pb2 import Masks, Output, Receipt
-from .errors import RequestError
-from .fleet import Fleet
-from .link import EngineLink
-from .metrics import Metrics
-from .router import Router
-from .tickets import Origin, Ticket
-from .weights import can_share_cache
+from podserve.api.errors import RequestError
+from podserve.api.fleet import Fleet
+from podserve.api.link import EngineLink
+from podserve.api.metrics import Metrics
+from podserve.api.router import Router
+from podserve.api.tickets import Origin, Ticket
+from podserve.api.weights import can_share_cache
+from podserve.config.settings import Settings
+from podserve.protos.capacity import fits_queue
+from podserve.protos.engine_pb2 import Masks, Output, Receipt
 
 MOST_MOVES = 20  # with no token between them
 

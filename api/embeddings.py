@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from ..config.limits import MAX_PROMPT_TOKENS
-from .bodies import Body, Json
-from .budget import Account
-from .delivery import WholeDelivery
-from .errors import RequestError
-from .frontend import CHOICE_BYTES, REQUEST_TOKEN_BYTES, Frontend, encoding_bytes
-from .generation import Generation
-from .params import Priority
-from .schemas import listed_prompts
+from podserve.api.bodies import Body, Json
+from podserve.api.budget import Account
+from podserve.api.delivery import WholeDelivery
+from podserve.api.errors import RequestError
+from podserve.api.frontend import CHOICE_BYTES, REQUEST_TOKEN_BYTES, Frontend, encoding_bytes
+from podserve.api.generation import Generation
+from podserve.api.params import Priority
+from podserve.api.schemas import listed_prompts
+from podserve.config.limits import MAX_PROMPT_TOKENS
 
 NUMBER_BYTES = 20  # of a vector: as received, as kept, normalised, and in base64
 

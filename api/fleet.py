@@ -4,15 +4,15 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
-from ..protos.capacity import longest_sequence
-from ..protos.channels import Endpoint
-from ..protos.engine_pb2 import EngineStatus, Output
-from ..protos.objections import objection
-from ..protos.worker_pb2 import Capacity
-from .errors import RequestError
-from .link import EngineLink
-from .tickets import Ticket
-from .weights import can_share_cache
+from podserve.api.errors import RequestError
+from podserve.api.link import EngineLink
+from podserve.api.tickets import Ticket
+from podserve.api.weights import can_share_cache
+from podserve.protos.capacity import longest_sequence
+from podserve.protos.channels import Endpoint
+from podserve.protos.engine_pb2 import EngineStatus, Output
+from podserve.protos.objections import objection
+from podserve.protos.worker_pb2 import Capacity
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric, generate_latest
 
-from ..protos.channels import Endpoint
-from ..protos.engine_pb2 import EngineStatus
-from .dispatcher import Dispatcher
-from .link import EngineLink
+from podserve.api.dispatcher import Dispatcher
+from podserve.api.link import EngineLink
+from podserve.protos.channels import Endpoint
+from podserve.protos.engine_pb2 import EngineStatus
 
 Labels = dict[str, str]
 STATES = ("waiting_for_capacity", "starting", "ready", "draining", "stopped", "failed", "incompatible", "unreachable")

@@ -3,25 +3,25 @@
 import functools
 from collections.abc import Collection, Iterable, Sequence, Sized
 
-from ..config.checkpoint import Checkpoint
-from ..config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS
-from ..config.pooling import Pooling
-from ..config.settings import Settings
-from ..protos.capacity import longest_sequence
-from ..protos.engine_pb2 import Request
-from .budget import Account, Budget
-from .detokenizer import Detokenizer
-from .dispatcher import Dispatcher
-from .errors import RequestError
-from .generation import ALTERNATIVE_BYTES, LOGPROB_BYTES, Choice, Generation
-from .grammars import Grammars
-from .images.prompts import Images
-from .long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
-from .params import SamplingParams
-from .sampling import SamplingDefaults
-from .schemas import Prompt
-from .stops import Stops
-from .tokenizer import Tokenizer
+from podserve.api.budget import Account, Budget
+from podserve.api.detokenizer import Detokenizer
+from podserve.api.dispatcher import Dispatcher
+from podserve.api.errors import RequestError
+from podserve.api.generation import ALTERNATIVE_BYTES, LOGPROB_BYTES, Choice, Generation
+from podserve.api.grammars import Grammars
+from podserve.api.images.prompts import Images
+from podserve.api.long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
+from podserve.api.params import SamplingParams
+from podserve.api.sampling import SamplingDefaults
+from podserve.api.schemas import Prompt
+from podserve.api.stops import Stops
+from podserve.api.tokenizer import Tokenizer
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS
+from podserve.config.pooling import Pooling
+from podserve.config.settings import Settings
+from podserve.protos.capacity import longest_sequence
+from podserve.protos.engine_pb2 import Request
 
 LISTED_TOKEN_BYTES = 48  # in a Python list
 REQUEST_TOKEN_BYTES = 24  # in a choice's request, and in its copies on the way to an engine

@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from ..protos.engine_pb2 import Output, Request
-from ..protos.worker_pb2 import Logprobs
-from .budget import Account
-from .detokenizer import Detokenizer
-from .dispatcher import Dispatcher
-from .errors import RequestError
-from .grammars import Guide
-from .metrics import Meter
-from .params import SamplingParams
-from .stops import NO_STOPS, Stops, StopScanner
-from .tickets import Interjection, Ticket
-from .tools.reader import Expected, Reader
+from podserve.api.budget import Account
+from podserve.api.detokenizer import Detokenizer
+from podserve.api.dispatcher import Dispatcher
+from podserve.api.errors import RequestError
+from podserve.api.grammars import Guide
+from podserve.api.metrics import Meter
+from podserve.api.params import SamplingParams
+from podserve.api.stops import NO_STOPS, Stops, StopScanner
+from podserve.api.tickets import Interjection, Ticket
+from podserve.api.tools.reader import Expected, Reader
+from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.worker_pb2 import Logprobs
 
 LOGPROB_BYTES, ALTERNATIVE_BYTES = 320, 24  # for one token, as protobuf holds them
 

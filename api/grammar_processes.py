@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
-from . import grammar_worker
-from .grammar_worker import BUSY, HEADER, MASK
+from podserve.api import grammar_worker
+from podserve.api.grammar_worker import BUSY, HEADER, MASK
 
 MAX_PROCESSES = 256  # Further grammars wait for one to end.
 MAX_BYTES = 2**31  # that all processes together have added to what they inherited

@@ -18,11 +18,11 @@ from typing import Annotated, Any, Self
 from llguidance import LLMatcher
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from ..config.limits import MAX_GRAMMAR_CHARACTERS
-from .errors import RequestError
-from .grammar_processes import GrammarError, GrammarProcess, GrammarProcesses, ProcessEndedError
-from .json_schemas import json_rule
-from .parsing import parse_json
+from podserve.api.errors import RequestError
+from podserve.api.grammar_processes import GrammarError, GrammarProcess, GrammarProcesses, ProcessEndedError
+from podserve.api.json_schemas import json_rule
+from podserve.api.parsing import parse_json
+from podserve.config.limits import MAX_GRAMMAR_CHARACTERS
 
 TRIAL = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
 LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)

@@ -7,10 +7,10 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from ..config.limits import MAX_BODY_BYTES
-from .budget import Account
-from .errors import RequestError
-from .parsing import parse_json, parsed_bytes
+from podserve.api.budget import Account
+from podserve.api.errors import RequestError
+from podserve.api.parsing import parse_json, parsed_bytes
+from podserve.config.limits import MAX_BODY_BYTES
 
 QUICK_BYTES = 2**14  # Parsing this much takes no longer than handing it to a thread.
 PARSING_COPIES = 4  # of the body, while its values are counted and read

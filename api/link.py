@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 
 import grpc
 
-from ..protos.channels import Endpoint, drain
-from ..protos.engine_pb2 import (
+from podserve.api.errors import RequestError
+from podserve.protos.channels import Endpoint, drain
+from podserve.protos.engine_pb2 import (
     Cancellation,
     EngineStatus,
     FromEngine,
@@ -19,9 +20,8 @@ from ..protos.engine_pb2 import (
     StatusQuery,
     ToEngine,
 )
-from ..protos.engine_pb2_grpc import EngineStub
-from ..protos.worker_pb2 import TraceRequest
-from .errors import RequestError
+from podserve.protos.engine_pb2_grpc import EngineStub
+from podserve.protos.worker_pb2 import TraceRequest
 
 log = logging.getLogger(__name__)
 

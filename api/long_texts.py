@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tokenizers
 
-from .budget import Account
+from podserve.api.budget import Account
 
 WINDOW, OVERLAP = 2**16, 2**11  # characters
 SHIFTS = 256  # The tokens of a run such as 0000... depend on where it begins, so the overlap may have to move.

@@ -14,12 +14,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 from google.protobuf.message import Message
 
-from ..config.limits import MAX_TRACE_SECONDS
-from .bodies import Json
-from .errors import RequestError
-from .fleet_metrics import FleetMetrics
-from .frontend import Frontend
-from .guards import read_json
+from podserve.api.bodies import Json
+from podserve.api.errors import RequestError
+from podserve.api.fleet_metrics import FleetMetrics
+from podserve.api.frontend import Frontend
+from podserve.api.guards import read_json
+from podserve.config.limits import MAX_TRACE_SECONDS
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 

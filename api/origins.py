@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from starlette.requests import Request
 
-from .errors import RequestError
+from podserve.api.errors import RequestError
 
 # The status page sends it. A page of another site could only do so after a preflight, which is refused.
 OWN_PAGE_HEADER = "x-podserve-page"

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
-from ..config.limits import (
+from podserve.api.grammars import StructuredOutputs
+from podserve.config.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
     MAX_LOGPROBS,
@@ -12,7 +13,6 @@ from ..config.limits import (
     MAX_STOP_STRINGS,
     MAX_STOP_TOKENS,
 )
-from .grammars import StructuredOutputs
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0)]

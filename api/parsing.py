@@ -4,8 +4,8 @@ from typing import Any
 
 import pydantic_core
 
-from ..config.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
-from .errors import RequestError
+from podserve.api.errors import RequestError
+from podserve.config.limits import MAX_JSON_DEPTH, MAX_JSON_PARTS, MAX_JSON_VALUES
 
 
 def _count_values(text: bytes | bytearray) -> None:

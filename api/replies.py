@@ -9,15 +9,15 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from ..protos.worker_pb2 import Logprobs
-from .bodies import Json
-from .budget import Account
-from .detokenizer import Detokenizer
-from .generation import Choice, Generation
-from .schemas import ChatRequest, CompletionRequest
-from .tokenizer import Tokenizer
-from .tools.history import new_id
-from .tools.reader import Call, Expected, Reader
+from podserve.api.bodies import Json
+from podserve.api.budget import Account
+from podserve.api.detokenizer import Detokenizer
+from podserve.api.generation import Choice, Generation
+from podserve.api.schemas import ChatRequest, CompletionRequest
+from podserve.api.tokenizer import Tokenizer
+from podserve.api.tools.history import new_id
+from podserve.api.tools.reader import Call, Expected, Reader
+from podserve.protos.worker_pb2 import Logprobs
 
 
 @dataclass

@@ -5,18 +5,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
-from .budget import QUICK_BYTES, Account
-from .errors import RequestError
-from .frontend import Frontend, encoding_bytes, generation_bytes, too_many_tokens
-from .images.pictures import Picture
-from .params import SamplingParams
-from .parsing import parsed_bytes
-from .replies import ChatReply, CompletionReply
-from .schemas import ChatRequest, CompletionRequest, GenerationRequest
-from .thinking_budget import ThinkingBudget
-from .tools.plan import check_tools, constrain, expect
-from .tools.reader import Expected
+from podserve.api.budget import QUICK_BYTES, Account
+from podserve.api.errors import RequestError
+from podserve.api.frontend import Frontend, encoding_bytes, generation_bytes, too_many_tokens
+from podserve.api.images.pictures import Picture
+from podserve.api.params import SamplingParams
+from podserve.api.parsing import parsed_bytes
+from podserve.api.replies import ChatReply, CompletionReply
+from podserve.api.schemas import ChatRequest, CompletionRequest, GenerationRequest
+from podserve.api.thinking_budget import ThinkingBudget
+from podserve.api.tools.plan import check_tools, constrain, expect
+from podserve.api.tools.reader import Expected
+from podserve.config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
 
 RENDERING_COPIES = 4  # of the parsed messages
 DECODING_TOKEN_BYTES = 200

@@ -7,11 +7,11 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..protos.capacity import longest_sequence
-from ..protos.routing import Load, choose
-from ..protos.worker_pb2 import Capacity
-from .link import EngineLink
-from .tickets import Ticket
+from podserve.api.link import EngineLink
+from podserve.api.tickets import Ticket
+from podserve.protos.capacity import longest_sequence
+from podserve.protos.routing import Load, choose
+from podserve.protos.worker_pb2 import Capacity
 
 SHORT_PROMPT = 1 / 8  # of a step's tokens. So few delay the decodes beside them less than a transfer would.
 

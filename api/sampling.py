@@ -5,16 +5,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.generation import banned_tokens, read_generation_config
-from ..config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
-from ..config.settings import Settings
-from ..protos.worker_pb2 import Sampling
-from .errors import RequestError, from_validation
-from .params import SamplingParams
-from .tokenizer import Tokenizer
-from .tools.formats import HARMONY
+from podserve.api.errors import RequestError, from_validation
+from podserve.api.params import SamplingParams
+from podserve.api.tokenizer import Tokenizer
+from podserve.api.tools.formats import HARMONY
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.generation import banned_tokens, read_generation_config
+from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from podserve.config.settings import Settings
+from podserve.protos.worker_pb2 import Sampling
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 GREEDY_BELOW = 1e-5

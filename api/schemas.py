@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
-from ..config.errors import suggest
-from .bodies import Body, Part, Setting
-from .conversation import Conversation, Definition, Tool
-from .errors import RequestError
-from .grammars import StructuredOutputs
-from .params import Alternatives, Priority, SamplingParams, SharedParams, TokenCount
+from podserve.api.bodies import Body, Part, Setting
+from podserve.api.conversation import Conversation, Definition, Tool
+from podserve.api.errors import RequestError
+from podserve.api.grammars import StructuredOutputs
+from podserve.api.params import Alternatives, Priority, SamplingParams, SharedParams, TokenCount
+from podserve.config.errors import suggest
 
 Prompt = str | Sequence[int]
 

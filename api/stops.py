@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .params import SharedParams
-from .tools.formats import MARKER
-from .vocabulary import Vocabulary
+from podserve.api.params import SharedParams
+from podserve.api.tools.formats import MARKER
+from podserve.api.vocabulary import Vocabulary
 
 
 class Automaton:

@@ -2,8 +2,8 @@
 
 import math
 
-from .tools.formats import Thinking
-from .vocabulary import Vocabulary
+from podserve.api.tools.formats import Thinking
+from podserve.api.vocabulary import Vocabulary
 
 
 class ThinkingBudget:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..protos.capacity import PROOF_TOKENS
-from ..protos.engine_pb2 import EngineStatus, Output, Request
-from .errors import RequestError
-from .grammars import Guide
-from .link import EngineLink
-from .weights import Weights, can_share_cache
+from podserve.api.errors import RequestError
+from podserve.api.grammars import Guide
+from podserve.api.link import EngineLink
+from podserve.api.weights import Weights, can_share_cache
+from podserve.protos.capacity import PROOF_TOKENS
+from podserve.protos.engine_pb2 import EngineStatus, Output, Request
 
 Listener = Callable[[Output | RequestError], None]
 Interjection = Callable[[list[int], int], list[int]]  # From an answer and its limit, tokens that the Api adds to it.

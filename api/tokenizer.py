@@ -7,16 +7,16 @@ from typing import Any
 
 import jinja2
 
-from ..config.errors import SetupError
-from ..config.files import read_json
-from .bodies import Json
-from .conversation import Conversation
-from .errors import RequestError
-from .markers import Markers, is_marker, unescape
-from .template_traits import find_traits
-from .tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
-from .tools.history import History, adapt_tool
-from .vocabulary import Vocabulary
+from podserve.api.bodies import Json
+from podserve.api.conversation import Conversation
+from podserve.api.errors import RequestError
+from podserve.api.markers import Markers, is_marker, unescape
+from podserve.api.template_traits import find_traits
+from podserve.api.tools.formats import CHANNELS, HARMONY, find_calls, find_thinking
+from podserve.api.tools.history import History, adapt_tool
+from podserve.api.vocabulary import Vocabulary
+from podserve.config.errors import SetupError
+from podserve.config.files import read_json
 
 TEMPLATE_ERRORS = jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError
 PROBE = "one\ntwo"  # A template that prints a list as it is escapes the newline.

@@ -10,16 +10,16 @@ from typing import Any
 
 from pydantic import Field, StrictInt
 
-from ..config.limits import MAX_PROMPT_TOKENS, MAX_TOKENIZED_CHARACTERS
-from .bodies import Body, Json
-from .budget import Account
-from .conversation import Conversation
-from .detokenizer import Detokenizer
-from .errors import RequestError
-from .frontend import Frontend
-from .json_pieces import ITEMS, LazyText
-from .long_texts import encode_text
-from .requests import RENDERING_COPIES
+from podserve.api.bodies import Body, Json
+from podserve.api.budget import Account
+from podserve.api.conversation import Conversation
+from podserve.api.detokenizer import Detokenizer
+from podserve.api.errors import RequestError
+from podserve.api.frontend import Frontend
+from podserve.api.json_pieces import ITEMS, LazyText
+from podserve.api.long_texts import encode_text
+from podserve.api.requests import RENDERING_COPIES
+from podserve.config.limits import MAX_PROMPT_TOKENS, MAX_TOKENIZED_CHARACTERS
 
 
 class TokenizeRequest(Body):

@@ -8,9 +8,9 @@ from typing import Any
 
 import tokenizers
 
-from ..config.errors import SetupError
-from ..config.files import read_json
-from .errors import RequestError
+from podserve.api.errors import RequestError
+from podserve.config.errors import SetupError
+from podserve.config.files import read_json
 
 SPACE_MARK = "▁"
 

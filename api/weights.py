@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Self
 
-from ..protos.engine_pb2 import EngineStatus
+from podserve.protos.engine_pb2 import EngineStatus
 
 
 class Weights(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 
 import aiohttp
 
-from ..api.frontend import Frontend
-from ..api.params import SamplingParams
-from ..config.errors import SetupError
-from .load import Answer, Ask
+from podserve.api.frontend import Frontend
+from podserve.api.params import SamplingParams
+from podserve.bench.load import Answer, Ask
+from podserve.config.errors import SetupError
 
 SILENT_SECONDS = 600
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..config.cuts import WHOLE
-from ..config.errors import SetupError
-from ..config.families import describe
-from ..config.mixers import CacheKind, MixerSpec
-from ..config.model import ModelSpec
-from ..config.settings import Settings
-from ..config.sizing import DTYPE_BYTES, GIB, Sizes, choose_sizes, weight_bytes
-from ..config.stages import Stage, split_layers
-from ..protos.worker_pb2 import Capacity, Pull, Step
+from podserve.config.cuts import WHOLE
+from podserve.config.errors import SetupError
+from podserve.config.families import describe
+from podserve.config.mixers import CacheKind, MixerSpec
+from podserve.config.model import ModelSpec
+from podserve.config.settings import Settings
+from podserve.config.sizing import DTYPE_BYTES, GIB, Sizes, choose_sizes, weight_bytes
+from podserve.config.stages import Stage, split_layers
+from podserve.protos.worker_pb2 import Capacity, Pull, Step
 
 LLAMA_8B = describe(
     {

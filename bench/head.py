@@ -13,17 +13,17 @@ from multiprocessing.connection import Connection
 
 import grpc
 
-from ..config.settings import Settings
-from ..protos.channels import Endpoint, listen, new_token
-from ..protos.engine_pb2 import FromEngine, Request, Submission, ToEngine
-from ..protos.worker_pb2 import Capacity, Offers, Ready, Sampling, StartEvent, Step, StepResult
-from ..protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
-from ..scheduler.engine import Engine
-from ..scheduler.news import News
-from ..scheduler.pipeline import WorkerGroup
-from ..scheduler.remote import RemoteWorker
-from ..scheduler.scheduler import Scheduler
-from .simulated_workers import answer
+from podserve.bench.simulated_workers import answer
+from podserve.config.settings import Settings
+from podserve.protos.channels import Endpoint, listen, new_token
+from podserve.protos.engine_pb2 import FromEngine, Request, Submission, ToEngine
+from podserve.protos.worker_pb2 import Capacity, Offers, Ready, Sampling, StartEvent, Step, StepResult
+from podserve.protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from podserve.scheduler.engine import Engine
+from podserve.scheduler.news import News
+from podserve.scheduler.pipeline import WorkerGroup
+from podserve.scheduler.remote import RemoteWorker
+from podserve.scheduler.scheduler import Scheduler
 
 STREAMS = 16
 PROMPT_TOKENS = 512

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.errors import SetupError
-from ..config.model import ModelSpec
-from .roofline import Workload
+from podserve.bench.roofline import Workload
+from podserve.config.errors import SetupError
+from podserve.config.model import ModelSpec
 
 WARM_UP_TOKENS = 4
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from ..config.settings import Settings
-from ..config.sizing import choose_dtype
-from ..worker.device import start_jax
-from .roofline import Rates
+from podserve.bench.roofline import Rates
+from podserve.config.settings import Settings
+from podserve.config.sizing import choose_dtype
+from podserve.worker.device import start_jax
 
 # A GPU lowers its clock within a second or so of full load, and a long prefill runs at that rate.
 MATMUL_SECONDS = 3

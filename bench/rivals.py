@@ -5,10 +5,10 @@ All else is the real scheduler's: the prefix cache, preemption, and the way in w
 
 from collections.abc import Iterator
 
-from ..protos.engine_pb2 import Request
-from ..scheduler.plan import RankPlan
-from ..scheduler.scheduler import Scheduler
-from ..scheduler.sequence import Sequence
+from podserve.protos.engine_pb2 import Request
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.scheduler import Scheduler
+from podserve.scheduler.sequence import Sequence
 
 
 class RoundRobin(Scheduler):

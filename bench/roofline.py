@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..config.cuts import WHOLE
-from ..config.mixers import MixerSpec
-from ..config.model import ModelSpec
-from ..config.sizing import DTYPE_BYTES
+from podserve.config.cuts import WHOLE
+from podserve.config.mixers import MixerSpec
+from podserve.config.model import ModelSpec
+from podserve.config.sizing import DTYPE_BYTES
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from ..protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResult
-from .costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
-from .traffic import ANSWER_TOKEN
+from podserve.bench.costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
+from podserve.bench.traffic import ANSWER_TOKEN
+from podserve.protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResult
 
 
 def answer(step: Step) -> StepResult:

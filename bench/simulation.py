@@ -7,14 +7,14 @@ from statistics import fmean
 
 import numpy as np
 
-from ..api.router import is_long
-from ..protos.engine_pb2 import Output, Request
-from ..protos.worker_pb2 import Sampling
-from ..scheduler.scheduler import Scheduler
-from ..scheduler.sequence import Sequence
-from .costs import CostModel
-from .simulated_workers import SimulatedPipeline
-from .traffic import PAUSE_SECONDS, Turn, User
+from podserve.api.router import is_long
+from podserve.bench.costs import CostModel
+from podserve.bench.simulated_workers import SimulatedPipeline
+from podserve.bench.traffic import PAUSE_SECONDS, Turn, User
+from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.worker_pb2 import Sampling
+from podserve.scheduler.scheduler import Scheduler
+from podserve.scheduler.sequence import Sequence
 
 
 @dataclass(frozen=True)

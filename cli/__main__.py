@@ -1,3 +1,3 @@
-from .main import main
+from podserve.cli.main import main
 
 main()

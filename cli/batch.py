@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from ..api.errors import RequestError
-from ..config.errors import SetupError
-from ..config.settings import Settings
-from .batch_input import Line, parse_line, read_lines
-from .batch_origin import Origins
-from .batch_output import Results, output_path
-from .progress import Phases, console
+from podserve.api.errors import RequestError
+from podserve.cli.batch_input import Line, parse_line, read_lines
+from podserve.cli.batch_origin import Origins
+from podserve.cli.batch_output import Results, output_path
+from podserve.cli.progress import Phases, console
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
 
 if TYPE_CHECKING:
-    from ..cluster.local import LocalEngine
+    from podserve.cluster.local import LocalEngine
 
 log = logging.getLogger(__name__)
 

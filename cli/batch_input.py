@@ -14,10 +14,10 @@ from typing import Any, Literal
 import fsspec
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..api.errors import RequestError, from_validation
-from ..api.parsing import parse_json
-from ..config.errors import SetupError
-from ..config.sources import describe_error, is_missing_file
+from podserve.api.errors import RequestError, from_validation
+from podserve.api.parsing import parse_json
+from podserve.config.errors import SetupError
+from podserve.config.sources import describe_error, is_missing_file
 
 UNDECODABLE = "\udcff"  # No valid text has it, so bad bytes spoil only their own line.
 codecs.register_error("podserve.mark", lambda error: (UNDECODABLE, error.end))

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.checkpoint import Checkpoint
-from ..config.files import read_json
-from ..config.fingerprint import digest, digest_file, fingerprint, without_incidentals
-from ..config.settings import Settings
-from .batch_input import Line
+from podserve.cli.batch_input import Line
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.files import read_json
+from podserve.config.fingerprint import digest, digest_file, fingerprint, without_incidentals
+from podserve.config.settings import Settings
 
 DIGITS = 10
 

@@ -18,11 +18,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from ..api.errors import RequestError
-from ..config.errors import SetupError
-from ..config.settings import Settings
-from .batch_input import Line, compression_of, parse_line
-from .batch_origin import Origin, Origins
+from podserve.api.errors import RequestError
+from podserve.cli.batch_input import Line, compression_of, parse_line
+from podserve.cli.batch_origin import Origin, Origins
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
 
 # The other settings, such as the layout, may change between runs.
 SHAPE_ANSWERS = {"load_format", "dtype", "quantization", "kv_cache_dtype", "seed"}

@@ -10,20 +10,20 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from ..api.errors import RequestError
-from ..bench.load import Ask, run_workload
-from ..bench.rates import measure_rates
-from ..bench.roofline import Rates, Workload, roofline_seconds
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.layout import choose_layout, engine_roles
-from ..config.settings import Settings
-from . import bench_kernels, bench_scheduler
-from .generate import start_local_engine
-from .options import add_settings, positive, read_settings
-from .progress import console
-from .serve import serving
-from .tables import print_table
+from podserve.api.errors import RequestError
+from podserve.bench.load import Ask, run_workload
+from podserve.bench.rates import measure_rates
+from podserve.bench.roofline import Rates, Workload, roofline_seconds
+from podserve.cli import bench_kernels, bench_scheduler
+from podserve.cli.generate import start_local_engine
+from podserve.cli.options import add_settings, positive, read_settings
+from podserve.cli.progress import console
+from podserve.cli.serve import serving
+from podserve.cli.tables import print_table
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.layout import choose_layout, engine_roles
+from podserve.config.settings import Settings
 
 Results = list[dict[str, Any]]
 Load = Callable[[Ask], Coroutine[Any, Any, Results]]
@@ -58,7 +58,7 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..api.schemas import CompletionRequest
+    from podserve.api.schemas import CompletionRequest
 
     settings, workloads = read_settings(arguments), _workloads(arguments)
     try:
@@ -118,14 +118,14 @@ def _weights_dtype(checkpoint: Checkpoint, settings: Settings, rates: Rates) -> 
 
 
 def _measure_in_process(arguments: argparse.Namespace, settings: Settings, load: Load) -> Results:
-    from ..bench.clients import local_client
+    from podserve.bench.clients import local_client
 
     with contextlib.closing(start_local_engine(settings)) as engine:
         return engine.call(load(local_client(engine.frontend, arguments.sampling))).result()
 
 
 def _measure_over_http(arguments: argparse.Namespace, settings: Settings, load: Load) -> Results:
-    from ..bench.clients import http_client
+    from podserve.bench.clients import http_client
 
     async def measure(url: str) -> Results:
         async with http_client(url, settings.model_name, settings.key, arguments.sampling) as ask:

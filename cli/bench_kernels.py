@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from ..config.settings import Settings
-from ..worker.device import start_jax
-from .progress import console
+from podserve.cli.progress import console
+from podserve.config.settings import Settings
+from podserve.worker.device import start_jax
 
 
 def register(kinds: Any) -> None:
@@ -18,7 +18,7 @@ def register(kinds: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = start_jax(Settings(model="none"))[0]
-    from ..bench.kernels import check_kernels  # It imports JAX, whose environment is now set.
+    from podserve.bench.kernels import check_kernels  # It imports JAX, whose environment is now set.
 
     console.print(f"Attention kernels on {device.device_kind}")
     results = []

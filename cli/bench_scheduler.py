@@ -6,18 +6,18 @@ import functools
 import json
 from typing import Any
 
-from ..bench.costs import CHIPS, LLAMA_8B, CostModel
-from ..bench.head import CAPACITY, STREAMS, measure_head
-from ..bench.rivals import SCHEDULERS
-from ..bench.simulation import simulate
-from ..bench.traffic import TRAFFIC, make_users
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.settings import parse_settings
-from ..scheduler.scheduler import Scheduler
-from .options import positive
-from .progress import console
-from .tables import print_table
+from podserve.bench.costs import CHIPS, LLAMA_8B, CostModel
+from podserve.bench.head import CAPACITY, STREAMS, measure_head
+from podserve.bench.rivals import SCHEDULERS
+from podserve.bench.simulation import simulate
+from podserve.bench.traffic import TRAFFIC, make_users
+from podserve.cli.options import positive
+from podserve.cli.progress import console
+from podserve.cli.tables import print_table
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.settings import parse_settings
+from podserve.scheduler.scheduler import Scheduler
 
 MAX_RANKS = 64
 RUNNING = (64, 256, 1024)

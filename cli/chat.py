@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..config.errors import SetupError
-from .client import add_url, ask, harmless, one_line
-from .progress import console
+from podserve.cli.client import add_url, ask, harmless, one_line
+from podserve.cli.progress import console
+from podserve.config.errors import SetupError
 
 Message = dict[str, str]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
-from ..config.errors import SetupError
-from ..config.settings import API_KEY_VARIABLE
+from podserve.config.errors import SetupError
+from podserve.config.settings import API_KEY_VARIABLE
 
 CONNECT_SECONDS = 10
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from ..api.parsing import parse_json
-from ..config.errors import SetupError
-from ..config.settings import Settings, flag
-from .batch import answer_file
-from .options import add_settings, read_settings
-from .progress import Phases
+from podserve.api.parsing import parse_json
+from podserve.cli.batch import answer_file
+from podserve.cli.options import add_settings, read_settings
+from podserve.cli.progress import Phases
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings, flag
 
 if TYPE_CHECKING:
-    from ..cluster.local import LocalEngine
+    from podserve.cluster.local import LocalEngine
 
 SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
 
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def start_local_engine(settings: Settings) -> "LocalEngine":
-    from ..cluster.local import LocalEngine
+    from podserve.cluster.local import LocalEngine
 
     with Phases() as phases:
         return LocalEngine(settings, phases.follow)
@@ -69,7 +69,7 @@ def start_local_engine(settings: Settings) -> "LocalEngine":
 
 def _check(defaults: dict[str, Any]) -> None:
     """Now, and not for every line once the model has loaded."""
-    from ..api.params import SamplingParams
+    from podserve.api.params import SamplingParams
 
     try:
         SamplingParams(**defaults)

@@ -9,10 +9,10 @@ import sys
 import traceback
 from collections.abc import Iterable
 
-from ..api.errors import RequestError
-from ..config.errors import SetupError
-from .options import Parser
-from .progress import ReportedError, print_error
+from podserve.api.errors import RequestError
+from podserve.cli.options import Parser
+from podserve.cli.progress import ReportedError, print_error
+from podserve.config.errors import SetupError
 
 COMMANDS = "serve", "generate", "chat", "status", "plan", "bench", "profile"  # Each has the module of its name.
 

@@ -5,8 +5,8 @@ import typing
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from ..config.errors import SetupError, suggest
-from ..config.settings import INERT, Settings, flag, parse_settings, read_settings_file
+from podserve.config.errors import SetupError, suggest
+from podserve.config.settings import INERT, Settings, flag, parse_settings, read_settings_file
 
 LISTED = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST", "allowed_origins": "ORIGIN"}
 

@@ -6,19 +6,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..cluster.compiling import compile_plan
-from ..cluster.launch import write_launch_files
-from ..cluster.planner import PARALLEL, Plan, Planner
-from ..cluster.report import table
-from ..config.checkpoint import Checkpoint
-from ..config.cuts import WHOLE
-from ..config.errors import SetupError
-from ..config.settings import flag
-from ..config.sizing import GIB, weight_bytes
-from ..config.tpu import read_slice_type
-from .options import add_settings, read_settings
-from .plan_schemes import describe_schemes, scheme_lines
-from .progress import console
+from podserve.cli.options import add_settings, read_settings
+from podserve.cli.plan_schemes import describe_schemes, scheme_lines
+from podserve.cli.progress import console
+from podserve.cluster.compiling import compile_plan
+from podserve.cluster.launch import write_launch_files
+from podserve.cluster.planner import PARALLEL, Plan, Planner
+from podserve.cluster.report import table
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.cuts import WHOLE
+from podserve.config.errors import SetupError
+from podserve.config.settings import flag
+from podserve.config.sizing import GIB, weight_bytes
+from podserve.config.tpu import read_slice_type
 
 BOOT_DISK = 100 * GIB
 Report = dict[str, Any]

@@ -7,10 +7,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ..config.errors import SetupError
-from ..config.limits import MAX_TRACE_SECONDS
-from .client import add_url, ask
-from .progress import console
+from podserve.cli.client import add_url, ask
+from podserve.cli.progress import console
+from podserve.config.errors import SetupError
+from podserve.config.limits import MAX_TRACE_SECONDS
 
 COLLECT_SECONDS = 600
 

@@ -5,8 +5,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from ..cluster.report import describe_state
-from ..protos.engine_pb2 import EngineStatus
+from podserve.cluster.report import describe_state
+from podserve.protos.engine_pb2 import EngineStatus
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 

@@ -13,17 +13,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..api.errors import RequestError
-from ..cluster.attached import AttachedServer
-from ..cluster.embedded import EmbeddedServer
-from ..cluster.report import describe_engine, describe_state
-from ..cluster.server import Server
-from ..config.errors import SetupError
-from ..config.settings import API_KEY_VARIABLE, Settings
-from ..protos.capacity import longest_sequence
-from ..protos.engine_pb2 import EngineStatus
-from .options import add_settings, read_settings
-from .progress import Phases, ReportedError, console, print_error
+from podserve.api.errors import RequestError
+from podserve.cli.options import add_settings, read_settings
+from podserve.cli.progress import Phases, ReportedError, console, print_error
+from podserve.cluster.attached import AttachedServer
+from podserve.cluster.embedded import EmbeddedServer
+from podserve.cluster.report import describe_engine, describe_state
+from podserve.cluster.server import Server
+from podserve.config.errors import SetupError
+from podserve.config.settings import API_KEY_VARIABLE, Settings
+from podserve.protos.capacity import longest_sequence
+from podserve.protos.engine_pb2 import EngineStatus
 
 WATCH_SECONDS = 2
 

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from ..cluster.report import table
-from .client import add_url, ask, one_line
+from podserve.cli.client import add_url, ask, one_line
+from podserve.cluster.report import table
 
 HEADINGS = "Engine", "Role", "State", "Stages", "Hosts", "Ranks", "Running", "Waiting", "Cache", "Served", "Failures"
 

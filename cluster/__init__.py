@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..api.params import SamplingParams
-    from .deployments import build_app
-    from .llm import LLM
+    from podserve.api.params import SamplingParams
+    from podserve.cluster.deployments import build_app
+    from podserve.cluster.llm import LLM
 
 __all__ = ["LLM", "SamplingParams", "build_app"]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from ..config.allocator import trim_host_memory
-from ..config.settings import Settings
-from . import ray_compat
-from .replicas import ANSWER_SECONDS, RENEW_SECONDS, Build, Replica, ask_all, failure_logged, stay_alive
+from podserve.cluster import ray_compat
+from podserve.cluster.replicas import ANSWER_SECONDS, RENEW_SECONDS, Build, Replica, ask_all, failure_logged, stay_alive
+from podserve.config.allocator import trim_host_memory
+from podserve.config.settings import Settings
 
 LULL_SECONDS, BURST = 3, 256  # An Api tidies its memory in a lull that follows so many requests.
 FROZEN_SECONDS = 120  # A stopping replica that is silent for so long is killed. A burst can hold up a healthy one.
@@ -28,7 +28,7 @@ class ApiReplica(Replica):
             ray_compat.keep_spills_private()
         self._guarded: set[Any] = set()
         await self._guard_new_proxies()
-        from ..api.frontend import Frontend
+        from podserve.api.frontend import Frontend
 
         self._frontend, self._settings = Frontend(settings), settings
         fleet = self._frontend.dispatcher.fleet
@@ -42,7 +42,7 @@ class ApiReplica(Replica):
                 await asyncio.sleep(0.5)
 
     def __serve_build_asgi_app__(self) -> Any:
-        from ..api.app import make_app
+        from podserve.api.app import make_app
 
         return make_app(self._frontend, self._settings)
 

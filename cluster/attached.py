@@ -6,11 +6,11 @@ import socket
 import time
 from pathlib import Path
 
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.settings import Settings, flag
-from .ports import check_port
-from .server import ANSWER_SECONDS, Server
+from podserve.cluster.ports import check_port
+from podserve.cluster.server import ANSWER_SECONDS, Server
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings, flag
 
 KNOCK_SECONDS = 2
 LOST_SECONDS = 30  # A fault-tolerant GCS may come back. After 60 s, Ray ends this process without a word.
@@ -72,7 +72,7 @@ class AttachedServer(Server):
         if self.deploying:
             import ray
 
-            from .ray_compat import delete_at_once
+            from podserve.cluster.ray_compat import delete_at_once
 
             with contextlib.suppress(ray.exceptions.RayError):  # The cluster itself may be gone.
                 delete_at_once(self.settings.name)
@@ -81,8 +81,8 @@ class AttachedServer(Server):
         import ray
         from ray import serve
 
-        from .deployments import RAY_HEAD
-        from .ray_compat import serve_client
+        from podserve.cluster.deployments import RAY_HEAD
+        from podserve.cluster.ray_compat import serve_client
 
         settings = self.settings
         self.address = next(n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"] and RAY_HEAD in n["Resources"])

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from ..config.layout import Layout
-from ..config.mlps import ExpertsSpec
-from ..config.model import ModelSpec
-from ..config.sizing import DTYPE_BYTES, Sizes
-from ..config.stages import Stage
-from ..config.tpu import Generation
+from podserve.config.layout import Layout
+from podserve.config.mlps import ExpertsSpec
+from podserve.config.model import ModelSpec
+from podserve.config.sizing import DTYPE_BYTES, Sizes
+from podserve.config.stages import Stage
+from podserve.config.tpu import Generation
 
 
 @dataclass(frozen=True)

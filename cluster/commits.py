@@ -10,10 +10,10 @@ from pathlib import Path
 import ray
 from ray import serve
 
-from ..config.checkpoint import Checkpoint
-from ..config.settings import Settings
-from .ray_compat import running_deployments
-from .replicas import Build, ask_all
+from podserve.cluster.ray_compat import running_deployments
+from podserve.cluster.replicas import Build, ask_all
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.settings import Settings
 
 PATIENCE_SECONDS = 60  # A busy replica that went unheard would let a newer commit in.
 

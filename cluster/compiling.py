@@ -9,10 +9,10 @@ import sys
 from collections import Counter
 from typing import Any
 
-from ..config.errors import SetupError
-from ..config.model import ModelSpec
-from ..config.sizing import choose_dtype
-from .planner import Plan
+from podserve.cluster.planner import Plan
+from podserve.config.errors import SetupError
+from podserve.config.model import ModelSpec
+from podserve.config.sizing import choose_dtype
 
 # libtpu asks a cloud metadata address about whatever these leave unsaid. They need not match the planned slice.
 NO_TPU = {

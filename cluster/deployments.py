@@ -9,13 +9,13 @@ import ray
 from pydantic import SecretStr
 from ray import serve
 
-from ..config.errors import SetupError
-from ..config.layout import engine_roles
-from ..config.settings import API_KEY_VARIABLE, SERVE_DECIDES, Settings, flag, parse_settings
-from .api_replica import ApiReplica
-from .commits import pin_commits
-from .engine_replica import EngineReplica, engines_for_load
-from .replicas import Build
+from podserve.cluster.api_replica import ApiReplica
+from podserve.cluster.commits import pin_commits
+from podserve.cluster.engine_replica import EngineReplica, engines_for_load
+from podserve.cluster.replicas import Build
+from podserve.config.errors import SetupError
+from podserve.config.layout import engine_roles
+from podserve.config.settings import API_KEY_VARIABLE, SERVE_DECIDES, Settings, flag, parse_settings
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 

@@ -8,13 +8,13 @@ import signal
 
 import psutil
 
-from ..config.checkpoint import Checkpoint, check_space
-from ..config.errors import SetupError
-from ..config.layout import choose_layout
-from ..config.settings import Settings
-from . import loopback
-from .ports import check_port, claim_port
-from .server import Server
+from podserve.cluster import loopback
+from podserve.cluster.ports import check_port, claim_port
+from podserve.cluster.server import Server
+from podserve.config.checkpoint import Checkpoint, check_space
+from podserve.config.errors import SetupError
+from podserve.config.layout import choose_layout
+from podserve.config.settings import Settings
 
 QUIET_AND_LEAN = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.

@@ -9,18 +9,18 @@ from typing import Any
 import ray
 from ray.serve.config import AutoscalingContext
 
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.fingerprint import fingerprint
-from ..config.settings import Settings
-from ..config.stages import split_layers
-from ..protos.channels import Endpoint
-from ..protos.engine_pb2 import FromEngine
-from ..scheduler.engine import Engine
-from ..scheduler.service import EngineService
-from .placement import Placement
-from .replicas import RENEW_SECONDS, Build, Replica, stay_alive
-from .report import describe_engine, describe_state
+from podserve.cluster.placement import Placement
+from podserve.cluster.replicas import RENEW_SECONDS, Build, Replica, stay_alive
+from podserve.cluster.report import describe_engine, describe_state
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.fingerprint import fingerprint
+from podserve.config.settings import Settings
+from podserve.config.stages import split_layers
+from podserve.protos.channels import Endpoint
+from podserve.protos.engine_pb2 import FromEngine
+from podserve.scheduler.engine import Engine
+from podserve.scheduler.service import EngineService
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 

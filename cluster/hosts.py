@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..config.errors import SetupError
-from ..config.layout import Layout
-from ..config.tpu import SliceType
+from podserve.config.errors import SetupError
+from podserve.config.layout import Layout
+from podserve.config.tpu import SliceType
 
 ACCELERATOR = "ray.io/accelerator-type"
 NODE_ID = "ray.io/node-id"

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from ..config.errors import SetupError
-from ..config.settings import SERVE_DECIDES, Settings, flag
-from .launch_gke import ray_service
-from .launch_hardware import Hardware, hardware_for
-from .launch_vms import cluster_file, is_offered_as_vms
+from podserve.cluster.launch_gke import ray_service
+from podserve.cluster.launch_hardware import Hardware, hardware_for
+from podserve.cluster.launch_vms import cluster_file, is_offered_as_vms
+from podserve.config.errors import SetupError
+from podserve.config.settings import SERVE_DECIDES, Settings, flag
 
 PLACEHOLDERS = {
     "YOUR_PROJECT": "the ID of the Google Cloud project",

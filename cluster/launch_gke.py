@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import yaml
 
-from .launch_hardware import Hardware
+from podserve.cluster.launch_hardware import Hardware
 
 # For each generation, the label of its nodes, and their machine type up to the number of chips.
 NODES = {

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..config.errors import SetupError
-from ..config.layout import choose_layout, engine_roles
-from ..config.settings import Settings
-from ..config.tpu import SliceType
+from podserve.config.errors import SetupError
+from podserve.config.layout import choose_layout, engine_roles
+from podserve.config.settings import Settings
+from podserve.config.tpu import SliceType
 
 
 @dataclass(frozen=True)

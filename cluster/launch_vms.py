@@ -1,6 +1,6 @@
 """The cluster file with which `ray up` makes a head and TPU VMs."""
 
-from .launch_hardware import Hardware
+from podserve.cluster.launch_hardware import Hardware
 
 # The Cloud TPU API's image for each generation. It has no v7x.
 RUNTIMES = {

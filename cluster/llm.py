@@ -7,19 +7,19 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..api.conversation import Conversation
-from ..api.embeddings import vectors
-from ..api.errors import from_validation
-from ..api.generation import Generation
-from ..api.images.pictures import Picture
-from ..api.params import Priority, SamplingParams
-from ..api.schemas import Prompt, listed_prompts
-from ..api.tools.plan import find_reasoning
-from ..api.tools.reader import Expected
-from ..config.settings import parse_settings
-from ..protos.worker_pb2 import Logprobs
-from .local import LocalEngine
-from .report import describe_engine
+from podserve.api.conversation import Conversation
+from podserve.api.embeddings import vectors
+from podserve.api.errors import from_validation
+from podserve.api.generation import Generation
+from podserve.api.images.pictures import Picture
+from podserve.api.params import Priority, SamplingParams
+from podserve.api.schemas import Prompt, listed_prompts
+from podserve.api.tools.plan import find_reasoning
+from podserve.api.tools.reader import Expected
+from podserve.cluster.local import LocalEngine
+from podserve.cluster.report import describe_engine
+from podserve.config.settings import parse_settings
+from podserve.protos.worker_pb2 import Logprobs
 
 log = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from ..api.bodies import Json, without_nulls
-from ..api.budget import MEMORY_FULL
-from ..api.delivery import RETRY_SECONDS, run_to_end
-from ..api.errors import RequestError
-from ..api.frontend import Frontend
-from ..api.generation import Generation
-from ..api.json_pieces import expanded
-from ..api.requests import open_chat, open_completion
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.settings import Settings
-from ..config.stages import split_layers
-from ..protos.engine_pb2 import EngineStatus, FromEngine
-from ..scheduler.engine import Engine
-from .processes import local_workers
+from podserve.api.bodies import Json, without_nulls
+from podserve.api.budget import MEMORY_FULL
+from podserve.api.delivery import RETRY_SECONDS, run_to_end
+from podserve.api.errors import RequestError
+from podserve.api.frontend import Frontend
+from podserve.api.generation import Generation
+from podserve.api.json_pieces import expanded
+from podserve.api.requests import open_chat, open_completion
+from podserve.cluster.processes import local_workers
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.config.stages import split_layers
+from podserve.protos.engine_pb2 import EngineStatus, FromEngine
+from podserve.scheduler.engine import Engine
 
 
 class LocalEngine:

@@ -12,14 +12,14 @@ import ray
 from ray._private.state import state  # Its public counterpart needs the dashboard.
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ..config.layout import Layout, choose_layout
-from ..config.settings import Settings
-from ..protos.channels import Endpoint, new_token
-from ..protos.worker_pb2 import StepResult
-from ..scheduler.pipeline import HostLostError, WorkerGroup
-from ..scheduler.remote import RemoteWorker
-from ..worker.seat import Seat
-from .reservation import Reservation
+from podserve.cluster.reservation import Reservation
+from podserve.config.layout import Layout, choose_layout
+from podserve.config.settings import Settings
+from podserve.protos.channels import Endpoint, new_token
+from podserve.protos.worker_pb2 import StepResult
+from podserve.scheduler.pipeline import HostLostError, WorkerGroup
+from podserve.scheduler.remote import RemoteWorker
+from podserve.worker.seat import Seat
 
 LISTEN_SECONDS = 120
 NOTICE_SECONDS = 0.5
@@ -32,7 +32,7 @@ class WorkerActor:
 
     async def listen(self, settings: Settings, seat: Seat, environment: Mapping[str, str]) -> Endpoint:
         os.environ.update(environment)
-        from ..worker.service import WorkerService
+        from podserve.worker.service import WorkerService
 
         self._service = WorkerService(settings, dataclasses.replace(seat, address=ray.util.get_node_ip_address()))
         await self._service.server.start()

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..config.errors import SetupError
-from ..config.layout import Layout, choose_layout
-from ..config.model import ModelSpec
-from ..config.quantization import quantize
-from ..config.settings import Settings, flag
-from ..config.sizing import GIB, NoRoomError, Sizes, cache_bytes, choose_dtype, choose_sizes, weight_bytes
-from ..config.stages import Stage, split_layers
-from ..config.tpu import SliceType
-from .bound import Bound, decode_bound
+from podserve.cluster.bound import Bound, decode_bound
+from podserve.config.errors import SetupError
+from podserve.config.layout import Layout, choose_layout
+from podserve.config.model import ModelSpec
+from podserve.config.quantization import quantize
+from podserve.config.settings import Settings, flag
+from podserve.config.sizing import GIB, NoRoomError, Sizes, cache_bytes, choose_dtype, choose_sizes, weight_bytes
+from podserve.config.stages import Stage, split_layers
+from podserve.config.tpu import SliceType
 
 PARALLEL = (
     "tensor_parallel_size",

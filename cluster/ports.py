@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Iterator
 
-from ..config.errors import SetupError
+from podserve.config.errors import SetupError
 
 
 def check_port(host: str, port: int) -> None:

@@ -9,15 +9,15 @@ import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-from ..config.layout import choose_layout
-from ..config.settings import Settings
-from ..protos.channels import Endpoint, new_token
-from ..protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
-from ..scheduler.pipeline import Member, WorkerGroup
-from ..scheduler.remote import RemoteWorker
-from ..worker.device import start_jax
-from ..worker.seat import Seat
-from ..worker.worker import Worker
+from podserve.config.layout import choose_layout
+from podserve.config.settings import Settings
+from podserve.protos.channels import Endpoint, new_token
+from podserve.protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
+from podserve.scheduler.pipeline import Member, WorkerGroup
+from podserve.scheduler.remote import RemoteWorker
+from podserve.worker.device import start_jax
+from podserve.worker.seat import Seat
+from podserve.worker.worker import Worker
 
 COMMAND = [sys.executable, "-P", "-m", "podserve.worker"]
 

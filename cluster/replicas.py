@@ -13,8 +13,8 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from ..config.settings import Settings
-from . import ray_compat
+from podserve.cluster import ray_compat
+from podserve.config.settings import Settings
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 

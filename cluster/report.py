@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from rich.filesize import decimal
 
-from ..protos.engine_pb2 import EngineStatus
+from podserve.protos.engine_pb2 import EngineStatus
 
 
 def table(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> list[str]:

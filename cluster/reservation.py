@@ -9,8 +9,8 @@ import ray
 from ray._private.state import available_resources_per_node, state  # Their public counterparts need the dashboard.
 from ray.util.placement_group import PlacementGroup
 
-from ..config.layout import Layout
-from .hosts import Claim, Host, claim_on_cluster, claim_on_this_machine
+from podserve.cluster.hosts import Claim, Host, claim_on_cluster, claim_on_this_machine
+from podserve.config.layout import Layout
 
 LOOK_SECONDS = 1
 # If hosts that looked free are not ours by then, another engine has taken them.

@@ -16,13 +16,13 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Self
 
-from ..config.checkpoint import Checkpoint
-from ..config.errors import SetupError
-from ..config.layout import engine_roles
-from ..config.settings import Settings
-from ..config.stages import split_layers
-from ..protos.channels import join_address
-from ..protos.engine_pb2 import EngineStatus
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.layout import engine_roles
+from podserve.config.settings import Settings
+from podserve.config.stages import split_layers
+from podserve.protos.channels import join_address
+from podserve.protos.engine_pb2 import EngineStatus
 
 POLL_SECONDS = 0.25
 ANSWER_SECONDS = 10
@@ -157,7 +157,7 @@ class Server(abc.ABC):
     def _deploy(self) -> None:
         from ray import serve
 
-        from .deployments import application
+        from podserve.cluster.deployments import application
 
         settings = self.settings
         try:

@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .errors import SetupError
-from .settings import Settings
-from .sources import open_source
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.config.sources import open_source
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PIECE = 2**25  # bytes

@@ -8,20 +8,20 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .adapters import Adapter
-from .errors import SetupError
-from .families import check_family, describe, text_config
-from .generation import read_generation_config
-from .mixers import CacheKind
-from .model import ModelSpec
-from .names import owner, plain_name
-from .pooling import read_pooling
-from .published import Published, read_published
-from .quantization import quantize
-from .settings import Settings
-from .side_files import SIDE_FILES, check_for_adapter, check_quantizer_files
-from .sizing import GIB
-from .sources import NotCachedError, open_source
+from podserve.config.adapters import Adapter
+from podserve.config.errors import SetupError
+from podserve.config.families import check_family, describe, text_config
+from podserve.config.generation import read_generation_config
+from podserve.config.mixers import CacheKind
+from podserve.config.model import ModelSpec
+from podserve.config.names import owner, plain_name
+from podserve.config.pooling import read_pooling
+from podserve.config.published import Published, read_published
+from podserve.config.quantization import quantize
+from podserve.config.settings import Settings
+from podserve.config.side_files import SIDE_FILES, check_for_adapter, check_quantizer_files
+from podserve.config.sizing import GIB
+from podserve.config.sources import NotCachedError, open_source
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from .errors import SetupError
+from podserve.config.errors import SetupError
 
 
 def read_json(path: Path, shown: str | None = None) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .checkpoint import VOCABULARY_FILES, Checkpoint
-from .errors import SetupError
-from .sources import Folder
+from podserve.config.checkpoint import VOCABULARY_FILES, Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.sources import Folder
 
 READ_WHOLE_UP_TO = 2**31  # bytes of a checkpoint
 SAMPLE_BYTES, SAMPLE_EVERY = 2**12, 2**24

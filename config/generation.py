@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import SetupError
-from .files import read_json
-from .limits import MAX_LOGIT_BIASES
-from .settings import Settings
-from .sources import Folder
+from podserve.config.errors import SetupError
+from podserve.config.files import read_json
+from podserve.config.limits import MAX_LOGIT_BIASES
+from podserve.config.settings import Settings
+from podserve.config.sources import Folder
 
 NAME = "generation_config.json"
 # These would change which tokens can follow, and the sampler lacks them. Each has the value at which it does nothing.

@@ -9,8 +9,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from .files import read_json
-from .settings import Settings
+from podserve.config.files import read_json
+from podserve.config.settings import Settings
 
 # Not a quantizer's or an adapter's side files, which few clients ask for. They can only be a reason to refuse a model,
 # and a quantization also shows in the tensors, which are checked.

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from .cuts import Split
-from .errors import SetupError
-from .settings import Settings
-from .tpu import SliceType, read_slice_type
+from podserve.config.cuts import Split
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.config.tpu import SliceType, read_slice_type
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .cuts import Even, Keys, Queries
-from .rope import Rope
-from .schemes import Matrix
+from podserve.config.cuts import Even, Keys, Queries
+from podserve.config.rope import Rope
+from podserve.config.schemes import Matrix
 
 FLOAT32 = 4  # bytes, of the few numbers that keep this precision in any model
 TPU_LANES = 128

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from .cuts import Even, Split
-from .mixers import FLOAT32, TPU_LANES
-from .schemes import Matrix
+from podserve.config.cuts import Even, Split
+from podserve.config.mixers import FLOAT32, TPU_LANES
+from podserve.config.schemes import Matrix
 
 Activation = Literal["swiglu", "geglu", "clamped_swiglu", "relu2"]
 

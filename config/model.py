@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from .cuts import VOCABULARY_GROUP, WHOLE, Even, Split
-from .mixers import AttentionSpec, CacheKind, MixerSpec
-from .mlps import ExpertsSpec, MlpSpec
-from .names import Naming
-from .schemes import Matrix, Scheme
-from .vision import VisionSpec
+from podserve.config.cuts import VOCABULARY_GROUP, WHOLE, Even, Split
+from podserve.config.mixers import AttentionSpec, CacheKind, MixerSpec
+from podserve.config.mlps import ExpertsSpec, MlpSpec
+from podserve.config.names import Naming
+from podserve.config.schemes import Matrix, Scheme
+from podserve.config.vision import VisionSpec
 
 
 @dataclass(frozen=True)

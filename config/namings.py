@@ -1,6 +1,6 @@
 """Each architecture's tensor names. The loader reads by them, and quantization rules match them."""
 
-from .names import Names, Naming, Stored, in_layers, under
+from podserve.config.names import Names, Naming, Stored, in_layers, under
 
 GATED_MLP: Names = {"up": ["gate_proj", "up_proj"], "down": "down_proj"}
 ATTENTION: Names = {

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 
-from .errors import suggest
+from podserve.config.errors import suggest
 
 
 def listed(given: Any) -> Any:

@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import SetupError
-from .options import PoolerConfig
-from .settings import Settings
-from .sources import Folder
+from podserve.config.errors import SetupError
+from podserve.config.options import PoolerConfig
+from podserve.config.settings import Settings
+from podserve.config.sources import Folder
 
 MODES = {"lasttoken": "LAST", "mean": "MEAN", "mean_tokens": "MEAN"}
 TRANSFORMER = "sentence_bert_config.json"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .mixers import CacheKind
+from podserve.config.mixers import CacheKind
 
 FEWEST_SEQUENCES = 4  # Even a cache too small for so many typical sequences can run so many short ones.
 STATES_PER_SEQUENCE = 3  # its own, and the snapshots of its prompt and of its answer

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import SetupError
-from .names import plain_name
-from .schemes import FP4, FP8, Scheme
+from podserve.config.errors import SetupError
+from podserve.config.names import plain_name
+from podserve.config.schemes import FP4, FP8, Scheme
 
 SUPPORTED = "fp8, compressed-tensors (FP8 and int8) and mxfp4"
 

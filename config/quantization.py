@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from .cuts import WHOLE
-from .errors import SetupError
-from .mixers import AttentionSpec, LatentSpec
-from .model import LayerSpec, ModelSpec
-from .names import stored
-from .published import Published
-from .rules import METHODS, MIXED_EXPERTS, PRESETS, Rule
-from .schemes import Scheme
-from .settings import Settings
+from podserve.config.cuts import WHOLE
+from podserve.config.errors import SetupError
+from podserve.config.mixers import AttentionSpec, LatentSpec
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.config.names import stored
+from podserve.config.published import Published
+from podserve.config.rules import METHODS, MIXED_EXPERTS, PRESETS, Rule
+from podserve.config.schemes import Scheme
+from podserve.config.settings import Settings
 
 log = logging.getLogger(__name__)
 

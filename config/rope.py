@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import SetupError
+from podserve.config.errors import SetupError
 
 Parameters = Mapping[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from .errors import SetupError, suggest
-from .files import read_yaml
-from .schemes import FP4, FP8, SHORT_NAMES, Scheme
+from podserve.config.errors import SetupError, suggest
+from podserve.config.files import read_yaml
+from podserve.config.schemes import FP4, FP8, SHORT_NAMES, Scheme
 
 PRESETS = {
     "fp8": Scheme(FP8, FP8),

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .cuts import Cut
+from podserve.config.cuts import Cut
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
 BITS = {"int8": 8, FP8: 8, "int4": 4, FP4: 4, "bfloat16": 16, "float32": 32}

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, TypeAdapter, ValidationError
 
-from .errors import SetupError, suggest
-from .files import read_yaml
-from .options import PoolerConfig, Speculation, listed, named_paths, origins
-from .rules import PRESETS, Rule, read_choice
+from podserve.config.errors import SetupError, suggest
+from podserve.config.files import read_yaml
+from podserve.config.options import PoolerConfig, Speculation, listed, named_paths, origins
+from podserve.config.rules import PRESETS, Rule, read_choice
 
 log = logging.getLogger(__name__)
 

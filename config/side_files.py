@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .adapters import CONFIG, WEIGHTS
-from .errors import SetupError
-from .published import refusal
-from .settings import Settings
-from .sources import Folder
+from podserve.config.adapters import CONFIG, WEIGHTS
+from podserve.config.errors import SetupError
+from podserve.config.published import refusal
+from podserve.config.settings import Settings
+from podserve.config.sources import Folder
 
 MODELOPT = "hf_quant_config.json"
 # Older quantizers describe their work only here. Each has the method that it means if it names none.

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .cuts import Split
-from .errors import SetupError
-from .layout import choose_layout
-from .mixers import CacheKind
-from .model import ModelSpec
-from .pools import Division, longest_sequence
-from .settings import Settings
-from .stages import Stage, whole_model
+from podserve.config.cuts import Split
+from podserve.config.errors import SetupError
+from podserve.config.layout import choose_layout
+from podserve.config.mixers import CacheKind
+from podserve.config.model import ModelSpec
+from podserve.config.pools import Division, longest_sequence
+from podserve.config.settings import Settings
+from podserve.config.stages import Stage, whole_model
 
 GIB = 2**30
 CPU_CACHE_BYTES = GIB // 2

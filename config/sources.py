@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import SetupError
-from .files import read_json
-from .hub_cache import CachedCommit
-from .settings import Settings
+from podserve.config.errors import SetupError
+from podserve.config.files import read_json
+from podserve.config.hub_cache import CachedCommit
+from podserve.config.settings import Settings
 
 RETRY_SECONDS = (0.2, 1, 3)
 

@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
-from .cuts import WHOLE
-from .errors import SetupError
-from .model import ModelSpec
+from podserve.config.cuts import WHOLE
+from podserve.config.errors import SetupError
+from podserve.config.model import ModelSpec
 
 
 @dataclass(frozen=True)

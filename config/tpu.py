@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from .errors import SetupError
-from .schemes import FP4, FP8, Scheme
+from podserve.config.errors import SetupError
+from podserve.config.schemes import FP4, FP8, Scheme
 
 KERNEL_GROUPS = (16, 32, 64, 128, 256, 512)  # of inputs that share a scale. Others get the XLA reference.
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .cuts import Even
-from .errors import SetupError
-from .names import Names, Naming, Stored, under
+from podserve.config.cuts import Even
+from podserve.config.errors import SetupError
+from podserve.config.names import Names, Naming, Stored, under
 
 SIGLIP = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "patch_size": 16}
 IDEFICS3 = {"hidden_size": 1152, "intermediate_size": 3072, "num_attention_heads": 16, "patch_size": 32}

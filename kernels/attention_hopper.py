@@ -13,9 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from .attention_hopper_plan import Plan
-from .attention_hopper_plan import plan as plan
-from .attention_hopper_tiles import (
+from podserve.kernels.attention_hopper_plan import Plan, plan
+from podserve.kernels.attention_hopper_tiles import (
     FP8,
     KEYS,
     Tile,
@@ -26,13 +25,10 @@ from .attention_hopper_tiles import (
     shared,
     widen,
 )
-from .attention_xla import cache_shape as cache_shape
-from .attention_xla import from_canonical as from_canonical
-from .attention_xla import to_canonical as to_canonical
-from .attention_xla import write as write
-from .hopper import Ref
-from .ragged import Geometry, Scoring, stored
-from .write_hopper import write_rows
+from podserve.kernels.attention_xla import cache_shape, from_canonical, to_canonical, write
+from podserve.kernels.hopper import Ref
+from podserve.kernels.ragged import Geometry, Scoring, stored
+from podserve.kernels.write_hopper import write_rows
 
 RING = 4
 BLOCKS_TO_FILL_CHIP = 512

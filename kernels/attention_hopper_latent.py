@@ -17,9 +17,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from .attention_hopper_plan import Plan
-from .attention_hopper_plan import plan as plan
-from .attention_hopper_tiles import (
+from podserve.kernels.attention_hopper_plan import Plan, plan
+from podserve.kernels.attention_hopper_tiles import (
     FP8,
     KEYS,
     Tile,
@@ -29,12 +28,9 @@ from .attention_hopper_tiles import (
     shared,
     widen,
 )
-from .attention_xla import cache_shape as cache_shape
-from .attention_xla import from_canonical as from_canonical
-from .attention_xla import to_canonical as to_canonical
-from .attention_xla import write as write
-from .hopper import ROWS, Ref
-from .ragged import Geometry, Scoring
+from podserve.kernels.attention_xla import cache_shape, from_canonical, to_canonical, write
+from podserve.kernels.hopper import ROWS, Ref
+from podserve.kernels.ragged import Geometry, Scoring
 
 LATENT, ROTARY = 512, 64
 HALF = LATENT // 2

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .hopper import Ref, launch
+from podserve.kernels.hopper import Ref, launch
 
 THREADS = 128  # Each takes some channels of a row, so a narrower part is stored this wide.
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from .hopper import ROWS
-from .ragged import Geometry, Spans, Tokens, addresses, starts, unpack
+from podserve.kernels.hopper import ROWS
+from podserve.kernels.ragged import Geometry, Spans, Tokens, addresses, starts, unpack
 
 TALL_FROM = 2**14  # rows of all heads. Fewer would make too few tall tiles to fill the chip.
 

@@ -19,10 +19,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from .attention_hopper_merge import THREADS, merge
-from .attention_hopper_plan import Plan
-from .hopper import ROWS, SWIZZLED, WGMMA, Ref, launch
-from .ragged import Geometry, Scoring, saturated
+from podserve.kernels.attention_hopper_merge import THREADS, merge
+from podserve.kernels.attention_hopper_plan import Plan
+from podserve.kernels.hopper import ROWS, SWIZZLED, WGMMA, Ref, launch
+from podserve.kernels.ragged import Geometry, Scoring, saturated
 
 KEYS = 64
 DECODE_ROWS = 8  # a tile with no more rows than this writes only these

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .attention_xla import attend_tile
-from .ragged import Scoring, Spans
+from podserve.kernels.attention_xla import attend_tile
+from podserve.kernels.ragged import Scoring, Spans
 
 
 class Images(NamedTuple):

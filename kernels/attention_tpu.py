@@ -20,8 +20,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored, unpack
-from .write_tpu import write_strips
+from podserve.kernels.ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored, unpack
+from podserve.kernels.write_tpu import write_strips
 
 LANES = 128
 SUBLANES = 16  # Rows are sliced in such runs, since two of bfloat16 share each of a register's 8.

@@ -10,7 +10,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as sto
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.tuned_block_sizes import TUNED_BLOCK_SIZES, simplify_key
 from jaxtyping import Array, Float, Int
 
-from .ragged import Geometry, Scoring, Spans, Tokens, addresses, stored
+from podserve.kernels.ragged import Geometry, Scoring, Spans, Tokens, addresses, stored
 
 UNTUNED = 512, 32  # keys and queries at a time
 LARGEST_BLOCK = 512

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored, unpack
+from podserve.kernels.ragged import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored, unpack
 
 KEYS_PER_PASS = 64
 TOKENS_PER_TILE = 64

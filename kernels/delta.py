@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .recurrent import Plan, advance, decays
+from podserve.kernels.recurrent import Plan, advance, decays
 
 
 def _token(state: Array, v: Array, q: Array, k: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:

@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from .grouped import cut
-from .hopper import ROWS, SWIZZLED, Ref
-from .table import not_hopper
+from podserve.kernels.grouped import cut
+from podserve.kernels.hopper import ROWS, SWIZZLED, Ref
+from podserve.kernels.table import not_hopper
 
 ALIGNMENT, COLUMNS = 8, 64  # of a swizzled piece of shared memory, which the copy engine moves whole
 

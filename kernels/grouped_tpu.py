@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from .grouped import Tiles, cut
+from podserve.kernels.grouped import Tiles, cut
 
 LANES, SUBLANES = 128, 8
 STRIP_BYTES = 8 * 2**20

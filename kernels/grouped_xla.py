@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .matmul import project
-from .ragged import starts, unpack
+from podserve.kernels.matmul import project
+from podserve.kernels.ragged import starts, unpack
 
 FEWEST_ROWS, MOST_ROWS = 4, 64  # of a tile
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .recurrent import Plan, advance, decays
+from podserve.kernels.recurrent import Plan, advance, decays
 
 
 def _token(a: Array, state: Array, x: Array, dt: Array, b: Array, c: Array) -> tuple[Array, Array]:

@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from . import matmul_cpu
-from .quantized import Quantized
+from podserve.kernels import matmul_cpu
+from podserve.kernels.quantized import Quantized
 
 
 @jax.tree_util.register_dataclass

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from . import quantized_xla
-from .quantized import Format
+from podserve.kernels import quantized_xla
+from podserve.kernels.quantized import Format
 
 obstacle, project, grouped = quantized_xla.obstacle, quantized_xla.in_bands, quantized_xla.grouped
 

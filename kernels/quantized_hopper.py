@@ -19,11 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from . import grouped_hopper
-from .grouped import cut
-from .hopper import WGMMA, Ref
-from .quantized import Format, Quantized
-from .quantized_hopper_operands import (
+from podserve.kernels import grouped_hopper
+from podserve.kernels.grouped import cut
+from podserve.kernels.hopper import WGMMA, Ref
+from podserve.kernels.quantized import Format, Quantized
+from podserve.kernels.quantized_hopper_operands import (
     ALIGNMENT,
     COMPILER,
     LINE,

@@ -21,8 +21,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, UInt32
 
-from .hopper import Ref
-from .quantized import Format, quantize_activations
+from podserve.kernels.hopper import Ref
+from podserve.kernels.quantized import Format, quantize_activations
 
 PIECE = 64
 LINE = 256  # words: the copy engine takes no longer axis

@@ -14,10 +14,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from . import quantized_xla
-from .grouped import Tiles, cut
-from .grouped_tpu import LANES, MOST_COLUMNS, SUBLANES, VMEM_BYTES, Ref, grid_of, store, strip_to_read
-from .quantized import Format, Quantized, quantize_activations, rounded_activations
+from podserve.kernels import quantized_xla
+from podserve.kernels.grouped import Tiles, cut
+from podserve.kernels.grouped_tpu import LANES, MOST_COLUMNS, SUBLANES, VMEM_BYTES, Ref, grid_of, store, strip_to_read
+from podserve.kernels.quantized import Format, Quantized, quantize_activations, rounded_activations
 
 CHUNK = 512
 GROUPS = (16, 32, 64, 128, 256, 512)

@@ -14,8 +14,8 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from . import grouped_xla, matmul
-from .quantized import Format, Quantized, quantize_activations, rounded_activations
+from podserve.kernels import grouped_xla, matmul
+from podserve.kernels.quantized import Format, Quantized, quantize_activations, rounded_activations
 
 BAND = 2**18  # weights, which stay in a CPU's cache once they are widened
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .ragged import Spans, Tokens, unpack
+from podserve.kernels.ragged import Spans, Tokens, unpack
 
 TOKENS_PER_CHUNK = 64
 DECODES_PER_TILE = 8

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .ragged import Geometry, Scoring, Spans, Tokens
+from podserve.kernels.ragged import Geometry, Scoring, Spans, Tokens
 
 
 class AttentionKernel(Protocol):

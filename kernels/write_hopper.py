@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from .hopper import Ref, launch
+from podserve.kernels.hopper import Ref, launch
 
 
 def write_rows(

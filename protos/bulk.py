@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from google.protobuf.message import Message
 
-from .bulk_pb2 import ArrayHeader, Greeting
-from .channels import Endpoint, bind, join_address
+from podserve.protos.bulk_pb2 import ArrayHeader, Greeting
+from podserve.protos.channels import Endpoint, bind, join_address
 
 Key = tuple[int, ...]
 

@@ -1,8 +1,8 @@
 """What follows from a `Capacity`, for all who read one."""
 
-from ..config import pools
-from ..config.limits import MAX_TILE_BYTES
-from .worker_pb2 import Capacity
+from podserve.config import pools
+from podserve.config.limits import MAX_TILE_BYTES
+from podserve.protos.worker_pb2 import Capacity
 
 # An attempt's first token comes from a prefill. Only its second shows that a request does not crash its workers.
 PROOF_TOKENS = 2

@@ -5,9 +5,9 @@ import threading
 
 import numpy as np
 
-from .bulk import GREETING_SECONDS, Connection, Key, Port, check_array
-from .bulk_pb2 import ArrayHeader
-from .channels import Endpoint
+from podserve.protos.bulk import GREETING_SECONDS, Connection, Key, Port, check_array
+from podserve.protos.bulk_pb2 import ArrayHeader
+from podserve.protos.channels import Endpoint
 
 
 class Outbox:

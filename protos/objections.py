@@ -3,9 +3,9 @@
 The Api checks a request against one engine, and during an upgrade another may have other settings.
 """
 
-from .capacity import longest_sequence, window_blocks
-from .engine_pb2 import Request
-from .worker_pb2 import Capacity
+from podserve.protos.capacity import longest_sequence, window_blocks
+from podserve.protos.engine_pb2 import Request
+from podserve.protos.worker_pb2 import Capacity
 
 
 def objection(request: Request, capacity: Capacity, hand_over: bool = False) -> str | None:

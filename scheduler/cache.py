@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from collections import abc
 from typing import ClassVar, NamedTuple
 
-from ..protos.worker_pb2 import Capacity, RankStep
-from .pool import BlockPool
-from .sequence import Sequence
+from podserve.protos.worker_pb2 import Capacity, RankStep
+from podserve.scheduler.pool import BlockPool
+from podserve.scheduler.sequence import Sequence
 
 UNLIMITED = sys.maxsize
 

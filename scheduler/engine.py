@@ -8,17 +8,26 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
-from ..config.errors import SetupError
-from ..config.fingerprint import Fingerprint
-from ..config.settings import Settings
-from ..protos.capacity import fits_queue
-from ..protos.engine_pb2 import EngineStatus, FromEngine, Interrupted, Output, Outputs, Receipt, Submission, ToEngine
-from ..protos.worker_pb2 import Ready
-from .news import News
-from .pipeline import HostLostError, Pipeline
-from .plan import RankPlan
-from .scheduler import Scheduler
-from .sequence import Sequence, State
+from podserve.config.errors import SetupError
+from podserve.config.fingerprint import Fingerprint
+from podserve.config.settings import Settings
+from podserve.protos.capacity import fits_queue
+from podserve.protos.engine_pb2 import (
+    EngineStatus,
+    FromEngine,
+    Interrupted,
+    Output,
+    Outputs,
+    Receipt,
+    Submission,
+    ToEngine,
+)
+from podserve.protos.worker_pb2 import Ready
+from podserve.scheduler.news import News
+from podserve.scheduler.pipeline import HostLostError, Pipeline
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.scheduler import Scheduler
+from podserve.scheduler.sequence import Sequence, State
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from collections import abc
 
-from .cache import Cache, Hit, Keys
-from .sequence import Sequence
+from podserve.scheduler.cache import Cache, Hit, Keys
+from podserve.scheduler.sequence import Sequence
 
 
 class FullCache(Cache):

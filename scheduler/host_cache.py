@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Iterable
 
-from ..protos.worker_pb2 import Move
-from .cache import Cache
-from .pool import BlockPool
+from podserve.protos.worker_pb2 import Move
+from podserve.scheduler.cache import Cache
+from podserve.scheduler.pool import BlockPool
 
 
 class HostCache:

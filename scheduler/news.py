@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..protos.engine_pb2 import FromEngine, Output, Outputs
-from .sequence import Sequence
+from podserve.protos.engine_pb2 import FromEngine, Output, Outputs
+from podserve.scheduler.sequence import Sequence
 
 _OUTPUT_TAG = Outputs.DESCRIPTOR.fields_by_name["outputs"].number << 3 | 2
 _FIELD_TAGS = [[Output.DESCRIPTOR.fields_by_name[name].number << 3] for name in ("id", "attempt", "position", "token")]

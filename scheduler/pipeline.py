@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
-from ..config.errors import SetupError
-from ..protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
+from podserve.config.errors import SetupError
+from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
 
 PHASES = ("downloading", "loading", "compiling")
 

@@ -5,10 +5,10 @@ from collections import abc, deque
 
 import numpy as np
 
-from ..protos.routing import Load
-from ..protos.worker_pb2 import RankResult, Step
-from .rank import Rank
-from .sequence import LAST_SAMPLED, Sequence, State
+from podserve.protos.routing import Load
+from podserve.protos.worker_pb2 import RankResult, Step
+from podserve.scheduler.rank import Rank
+from podserve.scheduler.sequence import LAST_SAMPLED, Sequence, State
 
 
 class RankPlan:

@@ -9,11 +9,11 @@ import heapq
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .plan import RankPlan
-from .rank import Rank
-from .request_queue import Claim
-from .roster import Roster
-from .sequence import Group, Sequence
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.rank import Rank
+from podserve.scheduler.request_queue import Claim
+from podserve.scheduler.roster import Roster
+from podserve.scheduler.sequence import Group, Sequence
 
 
 class Candidate(NamedTuple):

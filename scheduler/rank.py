@@ -3,16 +3,16 @@
 import bisect
 from collections import abc
 
-from ..config.pools import most_moved
-from ..protos.capacity import most_tiles
-from ..protos.engine_pb2 import RankStatus
-from ..protos.worker_pb2 import Capacity, Move, RankStep
-from .cache import Cache, Hit, Keys
-from .full_cache import FullCache
-from .host_cache import HostCache
-from .sequence import ORDER, Sequence
-from .state_cache import StateCache
-from .window_cache import WindowCache
+from podserve.config.pools import most_moved
+from podserve.protos.capacity import most_tiles
+from podserve.protos.engine_pb2 import RankStatus
+from podserve.protos.worker_pb2 import Capacity, Move, RankStep
+from podserve.scheduler.cache import Cache, Hit, Keys
+from podserve.scheduler.full_cache import FullCache
+from podserve.scheduler.host_cache import HostCache
+from podserve.scheduler.sequence import ORDER, Sequence
+from podserve.scheduler.state_cache import StateCache
+from podserve.scheduler.window_cache import WindowCache
 
 # Those that remember more of a prompt come first.
 KINDS: dict[str, abc.Callable[[Capacity], Cache]] = {kind.name: kind for kind in (FullCache, WindowCache, StateCache)}

@@ -1,14 +1,14 @@
 """What a step's result does to its sequences."""
 
-from ..protos.engine_pb2 import Output
-from ..protos.worker_pb2 import Logprobs, StepResult
-from .news import News
-from .plan import RankPlan
-from .rank import Rank
-from .roster import Roster
-from .sequence import Sequence
-from .speculation import Speculator
-from .steady import Steady
+from podserve.protos.engine_pb2 import Output
+from podserve.protos.worker_pb2 import Logprobs, StepResult
+from podserve.scheduler.news import News
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.rank import Rank
+from podserve.scheduler.roster import Roster
+from podserve.scheduler.sequence import Sequence
+from podserve.scheduler.speculation import Speculator
+from podserve.scheduler.steady import Steady
 
 NOT_FINITE = "The model's logits for this request were not finite."
 

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import grpc
 
-from ..config.errors import SetupError
-from ..protos.channels import Endpoint, drain
-from ..protos.worker_pb2 import Offer, Offers, Progress, Ready, StepResult, Trace, TraceRequest
-from ..protos.worker_pb2_grpc import WorkerStub
-from .pipeline import HostLostError
+from podserve.config.errors import SetupError
+from podserve.protos.channels import Endpoint, drain
+from podserve.protos.worker_pb2 import Offer, Offers, Progress, Ready, StepResult, Trace, TraceRequest
+from podserve.protos.worker_pb2_grpc import WorkerStub
+from podserve.scheduler.pipeline import HostLostError
 
 
 class RemoteWorker:

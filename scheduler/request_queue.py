@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..protos.worker_pb2 import Capacity
-from .sequence import Group, Sequence, State
+from podserve.protos.worker_pb2 import Capacity
+from podserve.scheduler.sequence import Group, Sequence, State
 
 _position = attrgetter("position")
 

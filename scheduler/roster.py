@@ -3,12 +3,12 @@
 import bisect
 import itertools
 
-from ..protos.engine_pb2 import Request
-from .plan import RankPlan
-from .rank import Rank
-from .request_queue import RequestQueue
-from .sequence import ORDER, Group, Sequence, State
-from .steady import Steady
+from podserve.protos.engine_pb2 import Request
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.rank import Rank
+from podserve.scheduler.request_queue import RequestQueue
+from podserve.scheduler.sequence import ORDER, Group, Sequence, State
+from podserve.scheduler.steady import Steady
 
 
 class Roster:

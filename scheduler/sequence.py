@@ -7,8 +7,8 @@ from array import array
 from operator import attrgetter
 from typing import Any
 
-from ..protos.engine_pb2 import Output, Request
-from ..protos.worker_pb2 import Logprobs
+from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.worker_pb2 import Logprobs
 
 LAST_SAMPLED = -1  # stands in a step for a token that is still in flight
 ORDER = attrgetter("order")  # As a key for `bisect`, it spares a call of `Sequence.__lt__` for each comparison.

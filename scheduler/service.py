@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from ..protos.channels import Endpoint, listen, new_token
-from ..protos.engine_pb2 import FromEngine, ToEngine
-from ..protos.engine_pb2_grpc import EngineServicer, add_EngineServicer_to_server
-from ..protos.worker_pb2 import Trace, TraceRequest
-from .engine import Engine
+from podserve.protos.channels import Endpoint, listen, new_token
+from podserve.protos.engine_pb2 import FromEngine, ToEngine
+from podserve.protos.engine_pb2_grpc import EngineServicer, add_EngineServicer_to_server
+from podserve.protos.worker_pb2 import Trace, TraceRequest
+from podserve.scheduler.engine import Engine
 
 
 class EngineService(EngineServicer):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..protos.worker_pb2 import Capacity
+from podserve.protos.worker_pb2 import Capacity
 
 # Up to about this share of the largest step, reading the weights takes longer than computing, so tokens are free.
 FREE_SHARE = 1 / 8

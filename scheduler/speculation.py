@@ -8,10 +8,10 @@ nothing of any cache.
 from collections import abc
 from typing import Protocol
 
-from ..config.options import Speculation
-from ..protos.worker_pb2 import Capacity, RankResult, StepResult
-from .plan import RankPlan
-from .sequence import Sequence
+from podserve.config.options import Speculation
+from podserve.protos.worker_pb2 import Capacity, RankResult, StepResult
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.sequence import Sequence
 
 WORTHWHILE = 1 / 4  # of a step's drafts. If fewer are right, the sequence pauses.
 GAIN = 1 / 8  # right drafts for each sequence of a step. With fewer, the step was not worth waiting for, and all pause.

@@ -8,9 +8,9 @@ which is published only then, or when its sequence stops. So nothing that can be
 from collections import abc
 from dataclasses import dataclass
 
-from ..protos.worker_pb2 import Capacity, RankStep
-from .cache import UNLIMITED, Cache, Hit, Keys
-from .sequence import Sequence
+from podserve.protos.worker_pb2 import Capacity, RankStep
+from podserve.scheduler.cache import UNLIMITED, Cache, Hit, Keys
+from podserve.scheduler.sequence import Sequence
 
 
 @dataclass

@@ -11,10 +11,10 @@ from collections import Counter, abc
 
 import numpy as np
 
-from ..protos.worker_pb2 import Capacity, RankResult
-from .news import News
-from .plan import RankPlan
-from .sequence import LAST_SAMPLED, Sequence, State
+from podserve.protos.worker_pb2 import Capacity, RankResult
+from podserve.scheduler.news import News
+from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.sequence import LAST_SAMPLED, Sequence, State
 
 CROWD = 112  # Fewer sequences are quicker one by one.
 VACANT = -1

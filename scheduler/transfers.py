@@ -3,12 +3,12 @@
 import itertools
 from dataclasses import dataclass
 
-from ..protos.engine_pb2 import Lease
-from ..protos.worker_pb2 import Leases, Pull, Pulled, Step
-from .cache import Cache
-from .rank import Rank
-from .request_queue import RequestQueue
-from .sequence import Group, Sequence
+from podserve.protos.engine_pb2 import Lease
+from podserve.protos.worker_pb2 import Leases, Pull, Pulled, Step
+from podserve.scheduler.cache import Cache
+from podserve.scheduler.rank import Rank
+from podserve.scheduler.request_queue import RequestQueue
+from podserve.scheduler.sequence import Group, Sequence
 
 Held = dict[Cache, list[int]]
 

@@ -6,10 +6,10 @@ all that a hit at that boundary needs. A chunk holds more, for its one step.
 
 from collections import abc
 
-from ..protos.capacity import window_blocks
-from ..protos.worker_pb2 import Capacity, RankStep
-from .cache import UNLIMITED, Cache, Hit, Keys
-from .sequence import Sequence
+from podserve.protos.capacity import window_blocks
+from podserve.protos.worker_pb2 import Capacity, RankStep
+from podserve.scheduler.cache import UNLIMITED, Cache, Hit, Keys
+from podserve.scheduler.sequence import Sequence
 
 
 class WindowCache(Cache):

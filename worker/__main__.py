@@ -8,9 +8,9 @@ import json
 import os
 import sys
 
-from ..config.settings import Settings
-from .seat import Seat
-from .service import WorkerService
+from podserve.config.settings import Settings
+from podserve.worker.seat import Seat
+from podserve.worker.service import WorkerService
 
 
 async def serve() -> None:

@@ -13,19 +13,19 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from ..config.adapters import WEIGHTS, Adapter
-from ..config.cuts import Cut
-from ..config.errors import SetupError
-from ..config.names import plain_name
-from ..config.namings import VISION
-from ..kernels.matmul import Adapted
-from .layers.basic import Linear
-from .models import Decoder
-from .models.siglip import Siglip
-from .parameters import Parameter, check_all_are_used, list_parameters
-from .quantizing import Weight
-from .sharding import Grid, Place, Share
-from .tensors import FLOAT_TYPES, TensorFiles
+from podserve.config.adapters import WEIGHTS, Adapter
+from podserve.config.cuts import Cut
+from podserve.config.errors import SetupError
+from podserve.config.names import plain_name
+from podserve.config.namings import VISION
+from podserve.kernels.matmul import Adapted
+from podserve.worker.layers.basic import Linear
+from podserve.worker.models import Decoder
+from podserve.worker.models.siglip import Siglip
+from podserve.worker.parameters import Parameter, check_all_are_used, list_parameters
+from podserve.worker.quantizing import Weight
+from podserve.worker.sharding import Grid, Place, Share
+from podserve.worker.tensors import FLOAT_TYPES, TensorFiles
 
 TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # PEFT also saves the model's own embedding and head if it suspects a change, and some trainers save more.

@@ -17,17 +17,17 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.topologies import get_topology_desc
 
-from ..config.layout import Layout
-from ..config.model import ModelSpec
-from ..config.sizing import Sizes
-from ..config.stages import Stage
-from ..config.tpu import SliceType
-from .models import build_model
-from .parameters import list_parameters
-from .programs import Programs
-from .quantizing import Quantizer
-from .sampling import Cuts
-from .sharding import Grid
+from podserve.config.layout import Layout
+from podserve.config.model import ModelSpec
+from podserve.config.sizing import Sizes
+from podserve.config.stages import Stage
+from podserve.config.tpu import SliceType
+from podserve.worker.models import build_model
+from podserve.worker.parameters import list_parameters
+from podserve.worker.programs import Programs
+from podserve.worker.quantizing import Quantizer
+from podserve.worker.sampling import Cuts
+from podserve.worker.sharding import Grid
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 

@@ -7,21 +7,21 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..config.checkpoint import Checkpoint
-from ..config.sizing import Sizes
-from ..config.stages import Stage, whole_model
-from .adapters import adapt, read_changes
-from .blocks import Caches
-from .drafting import Drafting
-from .images import Encoder
-from .loading import Loaded, Loader, files_needed
-from .models import Decoder, build_model
-from .models.siglip import Siglip
-from .programs import Programs
-from .quantizing import type_of
-from .runner import Runner
-from .sharding import Grid, piece_bytes
-from .warm_up import warm_up
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.sizing import Sizes
+from podserve.config.stages import Stage, whole_model
+from podserve.worker.adapters import adapt, read_changes
+from podserve.worker.blocks import Caches
+from podserve.worker.drafting import Drafting
+from podserve.worker.images import Encoder
+from podserve.worker.loading import Loaded, Loader, files_needed
+from podserve.worker.models import Decoder, build_model
+from podserve.worker.models.siglip import Siglip
+from podserve.worker.programs import Programs
+from podserve.worker.quantizing import type_of
+from podserve.worker.runner import Runner
+from podserve.worker.sharding import Grid, piece_bytes
+from podserve.worker.warm_up import warm_up
 
 Report = Callable[[int, int], None]
 

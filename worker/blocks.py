@@ -15,9 +15,9 @@ from jax import lax
 from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
-from ..config.model import ModelSpec
-from .pools import Pool
-from .sharding import Grid, piece_shape
+from podserve.config.model import ModelSpec
+from podserve.worker.pools import Pool
+from podserve.worker.sharding import Grid, piece_shape
 
 CHUNK_BYTES = 4 * 2**20  # of one layer, over all shards
 BATCH_BYTES = 32 * 2**20  # Each visit to a device waits behind its steps, so a visit takes several layers.

@@ -17,10 +17,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..config.errors import SetupError
-from ..config.settings import Settings
-from ..config.sizing import GIB
-from ..config.sources import describe_error
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.config.sizing import GIB
+from podserve.config.sources import describe_error
 
 log = logging.getLogger(__name__)
 

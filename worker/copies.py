@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..config.cuts import Even
-from .parameters import Parameter
-from .sharding import Share
+from podserve.config.cuts import Even
+from podserve.worker.parameters import Parameter
+from podserve.worker.sharding import Share
 
 
 class Rows(NamedTuple):

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from ..config.errors import SetupError
-from ..config.settings import Settings
-from ..config.sizing import DEFAULT_MEMORY_SHARE
-from . import compile_cache
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.config.sizing import DEFAULT_MEMORY_SHARE
+from podserve.worker import compile_cache
 
 if TYPE_CHECKING:
     import jax

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..protos.worker_pb2 import RankResult, RankStep, Step
-from .relay import Relay
-from .runner import Finish, Runner
+from podserve.protos.worker_pb2 import RankResult, RankStep, Step
+from podserve.worker.relay import Relay
+from podserve.worker.runner import Finish, Runner
 
 LAST_SAMPLED = -1
 

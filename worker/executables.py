@@ -23,8 +23,8 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
-from . import compile_cache, compiles
-from .sharding import Grid
+from podserve.worker import compile_cache, compiles
+from podserve.worker.sharding import Grid
 
 log = logging.getLogger(__name__)
 

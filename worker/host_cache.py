@@ -9,8 +9,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ..protos.worker_pb2 import Move
-from .blocks import CHUNK_BYTES, Blocks, Mover
+from podserve.protos.worker_pb2 import Move
+from podserve.worker.blocks import CHUNK_BYTES, Blocks, Mover
 
 UNDER_WAY = 256 * 2**20 // CHUNK_BYTES  # Copies, each of which takes a chunk of a device's memory until it is done.
 

@@ -9,11 +9,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from ..protos.worker_pb2 import RankStep, SpanTile
-from .models.siglip import Siglip
-from .programs import Programs, precision_for
-from .quantizing import Weight, type_of
-from .sharding import Place, piece_shape
+from podserve.protos.worker_pb2 import RankStep, SpanTile
+from podserve.worker.models.siglip import Siglip
+from podserve.worker.programs import Programs, precision_for
+from podserve.worker.quantizing import Weight, type_of
+from podserve.worker.sharding import Place, piece_shape
 
 
 class Encoder:

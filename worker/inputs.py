@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..config.pools import most_tiles
-from ..config.sizing import Sizes
-from ..protos.worker_pb2 import RankStep
+from podserve.config.pools import most_tiles
+from podserve.config.sizing import Sizes
+from podserve.protos.worker_pb2 import RankStep
 
 
 class Inputs(NamedTuple):

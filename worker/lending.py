@@ -7,11 +7,11 @@ from concurrent.futures import Executor
 import numpy as np
 from jaxtyping import Array
 
-from ..protos.bulk import Connection, Port
-from ..protos.bulk_pb2 import ArrayHeader, Read
-from ..protos.channels import new_token
-from ..protos.worker_pb2 import Leases, Lender
-from .blocks import Blocks
+from podserve.protos.bulk import Connection, Port
+from podserve.protos.bulk_pb2 import ArrayHeader, Read
+from podserve.protos.channels import new_token
+from podserve.protos.worker_pb2 import Leases, Lender
+from podserve.worker.blocks import Blocks
 
 READS_AT_ONCE = 8
 PATIENCE_SECONDS = 5  # Less than a puller's, so that those who wait behind a frozen one do not give up.

@@ -10,19 +10,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..config.allocator import trim_host_memory
-from ..config.checkpoint import Checkpoint
-from ..config.cuts import Even
-from ..config.schemes import Tiling
-from .adapters import check_copies
-from .models import Decoder
-from .models.siglip import Siglip
-from .parameters import Parameter, check_all_are_used, list_parameters
-from .quantizing import Quantizer, Weight
-from .reading import READERS, Order, Reader, is_turned
-from .sharding import Grid
-from .stored import StoredWeights
-from .tensors import TensorFiles
+from podserve.config.allocator import trim_host_memory
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.cuts import Even
+from podserve.config.schemes import Tiling
+from podserve.worker.adapters import check_copies
+from podserve.worker.models import Decoder
+from podserve.worker.models.siglip import Siglip
+from podserve.worker.parameters import Parameter, check_all_are_used, list_parameters
+from podserve.worker.quantizing import Quantizer, Weight
+from podserve.worker.reading import READERS, Order, Reader, is_turned
+from podserve.worker.sharding import Grid
+from podserve.worker.stored import StoredWeights
+from podserve.worker.tensors import TensorFiles
 
 
 class Loaded(NamedTuple):

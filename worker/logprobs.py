@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..config.cuts import VOCABULARY_GROUP as GROUP
-from ..config.limits import MAX_LOGPROBS
-from ..protos.worker_pb2 import Logprobs, RankStep
-from . import shards
-from .sampling import grouped
+from podserve.config.cuts import VOCABULARY_GROUP as GROUP
+from podserve.config.limits import MAX_LOGPROBS
+from podserve.protos.worker_pb2 import Logprobs, RankStep
+from podserve.worker import shards
+from podserve.worker.sampling import grouped
 
 
 @jax.vmap

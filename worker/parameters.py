@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..config.cuts import Cut, Even
-from ..config.errors import SetupError
-from ..config.names import Stored, owner
-from ..config.schemes import Scheme
-from .models import Decoder
-from .models.siglip import Siglip
-from .sharding import Axes, Grid, Share
+from podserve.config.cuts import Cut, Even
+from podserve.config.errors import SetupError
+from podserve.config.names import Stored, owner
+from podserve.config.schemes import Scheme
+from podserve.worker.models import Decoder
+from podserve.worker.models.siglip import Siglip
+from podserve.worker.sharding import Axes, Grid, Share
 
 
 class Parameter(NamedTuple):

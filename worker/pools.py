@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..config.cuts import Cut, Keys
-from ..config.mixers import AttentionSpec, LatentSpec, MambaSpec, MixerSpec, RecurrentSpec
-from ..config.pools import most_moved
-from ..config.sizing import Sizes
-from ..kernels import recurrent
-from ..kernels.attention_images import Images, attend_both_ways
-from ..kernels.ragged import Geometry, Scoring, Spans, Tokens
-from ..kernels.table import choose_attention
-from .sharding import Grid
+from podserve.config.cuts import Cut, Keys
+from podserve.config.mixers import AttentionSpec, LatentSpec, MambaSpec, MixerSpec, RecurrentSpec
+from podserve.config.pools import most_moved
+from podserve.config.sizing import Sizes
+from podserve.kernels import recurrent
+from podserve.kernels.attention_images import Images, attend_both_ways
+from podserve.kernels.ragged import Geometry, Scoring, Spans, Tokens
+from podserve.kernels.table import choose_attention
+from podserve.worker.sharding import Grid
 
 AXES = ("blocks", "heads")
 

@@ -19,25 +19,25 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from ..config.cuts import Even
-from ..config.mlps import ExpertsSpec
-from ..config.pools import most_tiles
-from ..config.sizing import Sizes
-from ..kernels import matmul_cpu
-from ..kernels.attention_images import locate_images
-from ..kernels.grouped import choose_grouped
-from ..kernels.matmul import Adapted
-from ..kernels.ragged import Spans, locate
-from ..protos.worker_pb2 import SlotReset
-from . import sampling, shards
-from .executables import Executables
-from .inputs import Packer
-from .layers.batch import Batch
-from .logprobs import log_probabilities
-from .models import Decoder
-from .pools import PagedPool, make_pools
-from .sharding import Grid, piece_shape
-from .shards import RANKS
+from podserve.config.cuts import Even
+from podserve.config.mlps import ExpertsSpec
+from podserve.config.pools import most_tiles
+from podserve.config.sizing import Sizes
+from podserve.kernels import matmul_cpu
+from podserve.kernels.attention_images import locate_images
+from podserve.kernels.grouped import choose_grouped
+from podserve.kernels.matmul import Adapted
+from podserve.kernels.ragged import Spans, locate
+from podserve.protos.worker_pb2 import SlotReset
+from podserve.worker import sampling, shards
+from podserve.worker.executables import Executables
+from podserve.worker.inputs import Packer
+from podserve.worker.layers.batch import Batch
+from podserve.worker.logprobs import log_probabilities
+from podserve.worker.models import Decoder
+from podserve.worker.pools import PagedPool, make_pools
+from podserve.worker.sharding import Grid, piece_shape
+from podserve.worker.shards import RANKS
 
 Type = jax.ShapeDtypeStruct
 

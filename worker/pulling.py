@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ..protos.bulk import Caller
-from ..protos.bulk_pb2 import Read, Share
-from ..protos.channels import Endpoint
-from ..protos.worker_pb2 import Lender, Pull, Pulled
-from .blocks import Blocks, Mover
+from podserve.protos.bulk import Caller
+from podserve.protos.bulk_pb2 import Read, Share
+from podserve.protos.channels import Endpoint
+from podserve.protos.worker_pb2 import Lender, Pull, Pulled
+from podserve.worker.blocks import Blocks, Mover
 
 STREAMS = 8
 PATIENCE_SECONDS = 10

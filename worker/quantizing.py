@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..config.schemes import Tiling
-from ..kernels import quantized
-from ..kernels.matmul import Adapted
-from ..kernels.quantized import Format, Quantized, choose_quantized
-from . import shards
-from .parameters import Parameter
-from .sharding import Grid
+from podserve.config.schemes import Tiling
+from podserve.kernels import quantized
+from podserve.kernels.matmul import Adapted
+from podserve.kernels.quantized import Format, Quantized, choose_quantized
+from podserve.worker import shards
+from podserve.worker.parameters import Parameter
+from podserve.worker.sharding import Grid
 
 Weight = Array | Quantized | Adapted | None
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..config.allocator import trim_host_memory
-from . import shards
-from .copies import ReadRows, jobs, plan_copies
-from .parameters import Parameter
-from .sharding import Grid, Share
+from podserve.config.allocator import trim_host_memory
+from podserve.worker import shards
+from podserve.worker.copies import ReadRows, jobs, plan_copies
+from podserve.worker.parameters import Parameter
+from podserve.worker.sharding import Grid, Share
 
 READERS = 16
 READ_AHEAD = 4  # in largest tensors

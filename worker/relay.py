@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from ..protos.channels import Endpoint
-from ..protos.mailboxes import Inbox, Outbox
-from ..protos.worker_pb2 import Offer
-from .sharding import Grid, Place, piece_shape
+from podserve.protos.channels import Endpoint
+from podserve.protos.mailboxes import Inbox, Outbox
+from podserve.protos.worker_pb2 import Offer
+from podserve.worker.sharding import Grid, Place, piece_shape
 
 
 class Relay(Protocol):

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..protos.worker_pb2 import RankResult, RankStep, SlotReset, Step
-from .images import Encoder
-from .logprobs import PendingLogprobs, ScoredRow, scored_rows
-from .programs import Programs, State, Type
-from .quantizing import Weight
-from .relay import Relay
-from .sampling import Cuts, mask_rows, slot_row
-from .sharding import Place, piece_shape
+from podserve.protos.worker_pb2 import RankResult, RankStep, SlotReset, Step
+from podserve.worker.images import Encoder
+from podserve.worker.logprobs import PendingLogprobs, ScoredRow, scored_rows
+from podserve.worker.programs import Programs, State, Type
+from podserve.worker.quantizing import Weight
+from podserve.worker.relay import Relay
+from podserve.worker.sampling import Cuts, mask_rows, slot_row
+from podserve.worker.sharding import Place, piece_shape
 
 Finish = Callable[[], list[RankResult]]
 

@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
-from ..config.cuts import VOCABULARY_GROUP as GROUP
-from ..config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
-from ..protos.worker_pb2 import Sampling, SlotReset
-from . import shards
+from podserve.config.cuts import VOCABULARY_GROUP as GROUP
+from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from podserve.protos.worker_pb2 import Sampling, SlotReset
+from podserve.worker import shards
 
 FAILED = -1
 BARRED = -1e30  # Infinity would look like a fault of the model.

@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Sequence
 
 import grpc
 
-from ..config.errors import SetupError
-from ..config.settings import Settings
-from ..protos.channels import Endpoint, listen
-from ..protos.worker_pb2 import Offer, Offers, StartEvent, StepResult, Trace, TraceRequest
-from .seat import Seat
-from .worker import Worker
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.protos.channels import Endpoint, listen
+from podserve.protos.worker_pb2 import Offer, Offers, StartEvent, StepResult, Trace, TraceRequest
+from podserve.worker.seat import Seat
+from podserve.worker.worker import Worker
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from ..config.cuts import Split
-from . import shards
-from .shards import RANKS
+from podserve.config.cuts import Split
+from podserve.worker import shards
+from podserve.worker.shards import RANKS
 
 Axes = tuple[str | None, ...]
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..config.errors import SetupError
-from ..config.published import Published
-from ..config.schemes import FP4, FP8, Scheme
-from .tensors import FLOAT_TYPES, TensorFiles
+from podserve.config.errors import SetupError
+from podserve.config.published import Published
+from podserve.config.schemes import FP4, FP8, Scheme
+from podserve.worker.tensors import FLOAT_TYPES, TensorFiles
 
 BYTES = np.arange(256, dtype=np.uint8)
 VALUES = {  # of each code

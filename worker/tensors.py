@@ -9,10 +9,10 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..config.checkpoint import WEIGHTS, WEIGHTS_INDEX
-from ..config.errors import SetupError
-from ..config.names import plain_name
-from ..config.sources import Folder
+from podserve.config.checkpoint import WEIGHTS, WEIGHTS_INDEX
+from podserve.config.errors import SetupError
+from podserve.config.names import plain_name
+from podserve.config.sources import Folder
 
 FLOAT_TYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 CODE_TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}

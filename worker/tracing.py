@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from ..protos.worker_pb2 import Trace
+from podserve.protos.worker_pb2 import Trace
 
 KINDS = ("xplane.pb", "trace.json.gz")
 

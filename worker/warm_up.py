@@ -2,11 +2,11 @@
 
 import zlib
 
-from ..protos.worker_pb2 import RankStep, Sampling, Step
-from .programs import Programs
-from .relay import Rehearsal
-from .runner import Runner
-from .sampling import Cuts
+from podserve.protos.worker_pb2 import RankStep, Sampling, Step
+from podserve.worker.programs import Programs
+from podserve.worker.relay import Rehearsal
+from podserve.worker.runner import Runner
+from podserve.worker.sampling import Cuts
 
 
 def _rank_step(programs: Programs, tokens: int, rows: int, cuts: Cuts) -> RankStep:

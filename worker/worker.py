@@ -6,14 +6,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from ..config.settings import Settings
-from ..protos.mailboxes import Inbox
-from ..protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
-from .device import prepare_environment
-from .seat import Seat
+from podserve.config.settings import Settings
+from podserve.protos.mailboxes import Inbox
+from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
+from podserve.worker.device import prepare_environment
+from podserve.worker.seat import Seat
 
 if TYPE_CHECKING:
-    from .startup import Started
+    from podserve.worker.startup import Started
 
 
 class Worker:
@@ -51,7 +51,7 @@ class Worker:
 
         def start() -> Ready:
             prepare_environment(self._settings)
-            from . import compiles, startup  # These import JAX.
+            from podserve.worker import compiles, startup  # These import JAX.
 
             self.started = startup.Startup(self._settings, self._seat, report_from_thread, exchange_from_thread).run(
                 self._inbox, self._dispatcher
@@ -77,7 +77,7 @@ class Worker:
                 return result
 
     async def trace(self, seconds: float) -> Trace:
-        from .tracing import take_trace
+        from podserve.worker.tracing import take_trace
 
         def between_steps(function: Callable[[], None]) -> None:
             self._dispatcher.submit(function).result()

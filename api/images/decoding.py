@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 
-from ...config.allocator import trim_host_memory
-from ..budget import MIB, SMALL_BYTES
-from ..errors import RequestError
-from .pictures import Picture
-from .tilings import Tiling
+from podserve.api.budget import MIB, SMALL_BYTES
+from podserve.api.errors import RequestError
+from podserve.api.images.pictures import Picture
+from podserve.api.images.tilings import Tiling
+from podserve.config.allocator import trim_host_memory
 
 # Pillow holds the GIL while it clears and copies a canvas. For a larger one, that would stall the streams.
 IN_PROCESS_BYTES = 200 * MIB

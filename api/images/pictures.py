@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import ExifTags, Image
 
-from ...config.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, MAX_JPEG_SCANS
-from ..errors import RequestError
+from podserve.api.errors import RequestError
+from podserve.config.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, MAX_JPEG_SCANS
 
 FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"  # Pillow has dozens more, and one of them runs Ghostscript.
 TOO_LARGE = f"An image may have {MAX_IMAGE_PIXELS} pixels at most, and {MAX_IMAGE_SIDE} along a side."

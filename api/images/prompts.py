@@ -10,20 +10,20 @@ from collections.abc import Iterator, Sequence
 import ml_dtypes
 import numpy as np
 
-from ...config.checkpoint import Checkpoint
-from ...config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
-from ...protos.engine_pb2 import Request
-from ...protos.worker_pb2 import Tile
-from ..budget import Account
-from ..conversation import Conversation, ImageSource
-from ..dispatcher import Dispatcher
-from ..errors import RequestError
-from ..generation import Generation
-from ..tokenizer import Tokenizer
-from .decoding import decoding_bytes, tile_pixels
-from .pictures import Picture
-from .sources import Fetcher, is_inline, read_inline
-from .tilings import TILINGS, Tiling
+from podserve.api.budget import Account
+from podserve.api.conversation import Conversation, ImageSource
+from podserve.api.dispatcher import Dispatcher
+from podserve.api.errors import RequestError
+from podserve.api.generation import Generation
+from podserve.api.images.decoding import decoding_bytes, tile_pixels
+from podserve.api.images.pictures import Picture
+from podserve.api.images.sources import Fetcher, is_inline, read_inline
+from podserve.api.images.tilings import TILINGS, Tiling
+from podserve.api.tokenizer import Tokenizer
+from podserve.config.checkpoint import Checkpoint
+from podserve.config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
+from podserve.protos.engine_pb2 import Request
+from podserve.protos.worker_pb2 import Tile
 
 OPENING_COPIES = 4  # of a file, from base64 to Pillow
 MOST_INFLATION, MOST_INFLATED_BYTES = 2**10, 2**26  # of the compressed text in a PNG's header, by Pillow's own limit

@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 import aiohttp
 from yarl import URL
 
-from ...config.limits import MAX_FETCH_SECONDS, MAX_FETCHED_BYTES, MAX_REDIRECTS
-from ..budget import Account
-from ..conversation import ImageSource
-from ..errors import RequestError
+from podserve.api.budget import Account
+from podserve.api.conversation import ImageSource
+from podserve.api.errors import RequestError
+from podserve.config.limits import MAX_FETCH_SECONDS, MAX_FETCHED_BYTES, MAX_REDIRECTS
 
 CONNECTIONS = 8  # for one request
 REDIRECTS = 301, 302, 303, 307, 308

@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, ValidationError
 
-from ...config.errors import SetupError
-from ...config.vision import VisionSpec
-from ..bodies import Part
-from ..errors import from_validation
-from ..tokenizer import Tokenizer
+from podserve.api.bodies import Part
+from podserve.api.errors import from_validation
+from podserve.api.tokenizer import Tokenizer
+from podserve.config.errors import SetupError
+from podserve.config.vision import VisionSpec
 
 Size = tuple[int, int]  # width and height
 type ByChannel[T] = Annotated[tuple[T, T, T], BeforeValidator(lambda it: it if isinstance(it, list) else [it] * 3)]

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from ..conversation import Definition
-from ..json_schemas import json_rule
-from .formats import CHANNELS, MARKER, Calls, Thinking
-from .reader import Expected
+from podserve.api.conversation import Definition
+from podserve.api.json_schemas import json_rule
+from podserve.api.tools.formats import CHANNELS, MARKER, Calls, Thinking
+from podserve.api.tools.reader import Expected
 
 ANYTHING = "/(?s:.*)/"
 NO_ARGUMENTS = {"additionalProperties": False}

@@ -6,10 +6,10 @@ import re
 import secrets
 import uuid
 
-from ..bodies import Json
-from ..markers import unescape
-from ..template_traits import Traits
-from .formats import HARMONY, MISTRAL_THINKING, Calls
+from podserve.api.bodies import Json
+from podserve.api.markers import unescape
+from podserve.api.template_traits import Traits
+from podserve.api.tools.formats import HARMONY, MISTRAL_THINKING, Calls
 
 INSTRUCTING = "system", "developer"
 MISTRAL_CALLS = "[TOOL_CALLS]"

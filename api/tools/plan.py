@@ -1,13 +1,13 @@
 """From a chat request to its prompt, what its answers may hold, and the grammar that keeps them to that."""
 
-from ..conversation import Conversation, Definition
-from ..errors import RequestError
-from ..grammars import StructuredOutputs
-from ..schemas import ChatRequest
-from ..tokenizer import Tokenizer
-from .formats import CHANNELS, Thinking
-from .grammar import Lark
-from .reader import Expected
+from podserve.api.conversation import Conversation, Definition
+from podserve.api.errors import RequestError
+from podserve.api.grammars import StructuredOutputs
+from podserve.api.schemas import ChatRequest
+from podserve.api.tokenizer import Tokenizer
+from podserve.api.tools.formats import CHANNELS, Thinking
+from podserve.api.tools.grammar import Lark
+from podserve.api.tools.reader import Expected
 
 
 def check_tools(tokenizer: Tokenizer, request: ChatRequest, structured: bool) -> None:

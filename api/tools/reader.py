@@ -13,9 +13,9 @@ from typing import Any
 import pydantic_core
 import regex  # Unlike re, it can tell that a text may yet match.
 
-from ..stops import NO_STOPS, StopScanner
-from .formats import CHANNELS, MARKER, Calls, Thinking
-from .pythonic import arguments_as_json
+from podserve.api.stops import NO_STOPS, StopScanner
+from podserve.api.tools.formats import CHANNELS, MARKER, Calls, Thinking
+from podserve.api.tools.pythonic import arguments_as_json
 
 type Step[T] = Generator[None, None, T]
 Sink = Callable[[str], object]

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..errors import SetupError
-from ..model import ModelSpec
-from ..vision import read_vision
-from . import deepseek, dense, experts, gemma, hybrids
-from .common import Config
-from .keys import ANY_MODEL, Keys, check_keys, refusal
-from .wrappers import WRAPPERS, text_config
+from podserve.config.errors import SetupError
+from podserve.config.families import deepseek, dense, experts, gemma, hybrids
+from podserve.config.families.common import Config
+from podserve.config.families.keys import ANY_MODEL, Keys, check_keys, refusal
+from podserve.config.families.wrappers import WRAPPERS, text_config
+from podserve.config.model import ModelSpec
+from podserve.config.vision import read_vision
 
 log = logging.getLogger(__name__)
 

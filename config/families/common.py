@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..errors import SetupError
-from ..mixers import AttentionSpec
-from ..mlps import Activation, ExpertsSpec, MlpSpec, Routing
-from ..model import LayerSpec, ModelSpec, Norm
-from ..namings import BY_METHOD, NAMINGS
-from ..rope import read_rope
-from .keys import refusal
+from podserve.config.errors import SetupError
+from podserve.config.families.keys import refusal
+from podserve.config.mixers import AttentionSpec
+from podserve.config.mlps import Activation, ExpertsSpec, MlpSpec, Routing
+from podserve.config.model import LayerSpec, ModelSpec, Norm
+from podserve.config.namings import BY_METHOD, NAMINGS
+from podserve.config.rope import read_rope
 
 Config = Mapping[str, Any]
 

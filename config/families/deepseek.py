@@ -2,11 +2,19 @@
 
 from dataclasses import replace
 
-from ..mixers import LatentSpec
-from ..model import LayerSpec, ModelSpec
-from ..rope import read_rope
-from .common import GROUPED_ROUTING_FIXED, GROUPED_ROUTING_KEYS, Config, experts, grouped_routing, mlp, model
-from .keys import DECODER
+from podserve.config.families.common import (
+    GROUPED_ROUTING_FIXED,
+    GROUPED_ROUTING_KEYS,
+    Config,
+    experts,
+    grouped_routing,
+    mlp,
+    model,
+)
+from podserve.config.families.keys import DECODER
+from podserve.config.mixers import LatentSpec
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.config.rope import read_rope
 
 KEYS = DECODER.plus(
     read=f"""

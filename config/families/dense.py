@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..model import LayerSpec, ModelSpec
-from .common import WINDOW_KEYS, Config, attention, mlp, model, refuse_windows, windows
-from .keys import DECODER
+from podserve.config.families.common import WINDOW_KEYS, Config, attention, mlp, model, refuse_windows, windows
+from podserve.config.families.keys import DECODER
+from podserve.config.model import LayerSpec, ModelSpec
 
 LLAMA_KEYS = DECODER.plus(read=f"hidden_act attention_bias mlp_bias {WINDOW_KEYS}")
 MISTRAL_KEYS = DECODER.plus(read="hidden_act layer_types sliding_window", harmless="use_sliding_window")

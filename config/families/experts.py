@@ -3,11 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
-from ..mixers import AttentionSpec
-from ..mlps import ExpertsSpec, MlpSpec, Routing
-from ..model import LayerSpec, ModelSpec
-from .common import WINDOW_KEYS, Config, attention, experts, layer_types, mlp, model, refuse_windows, windows
-from .keys import DECODER
+from podserve.config.families.common import (
+    WINDOW_KEYS,
+    Config,
+    attention,
+    experts,
+    layer_types,
+    mlp,
+    model,
+    refuse_windows,
+    windows,
+)
+from podserve.config.families.keys import DECODER
+from podserve.config.mixers import AttentionSpec
+from podserve.config.mlps import ExpertsSpec, MlpSpec, Routing
+from podserve.config.model import LayerSpec, ModelSpec
 
 EXPERTS_KEYS = DECODER.plus(read="num_local_experts num_experts_per_tok", copies={"num_experts": "num_local_experts"})
 MIXTRAL_KEYS = EXPERTS_KEYS.plus(read="hidden_act sliding_window layer_types", fixed={"norm_topk_prob": True})

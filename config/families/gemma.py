@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from ..errors import SetupError
-from ..mixers import AttentionSpec
-from ..model import LayerSpec, ModelSpec
-from ..rope import merge_rope
-from .common import Config, attention, mlp, model, windows
-from .keys import DECODER
+from podserve.config.errors import SetupError
+from podserve.config.families.common import Config, attention, mlp, model, windows
+from podserve.config.families.keys import DECODER
+from podserve.config.mixers import AttentionSpec
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.config.rope import merge_rope
 
 GEMMA_KEYS = DECODER.plus(
     read="hidden_activation attention_bias query_pre_attn_scalar layer_types sliding_window final_logit_softcapping",

@@ -2,12 +2,8 @@
 
 import math
 
-from ..errors import SetupError
-from ..mixers import DeltaSpec, MambaSpec
-from ..mlps import MlpSpec
-from ..model import LayerSpec, ModelSpec
-from ..rope import read_rope
-from .common import (
+from podserve.config.errors import SetupError
+from podserve.config.families.common import (
     GROUPED_ROUTING_FIXED,
     GROUPED_ROUTING_KEYS,
     Config,
@@ -19,8 +15,12 @@ from .common import (
     mlp,
     model,
 )
-from .experts import QWEN_EXPERTS_KEYS, qwen_mlp
-from .keys import DECODER
+from podserve.config.families.experts import QWEN_EXPERTS_KEYS, qwen_mlp
+from podserve.config.families.keys import DECODER
+from podserve.config.mixers import DeltaSpec, MambaSpec
+from podserve.config.mlps import MlpSpec
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.config.rope import read_rope
 
 NEMOTRON_KEYS = DECODER.plus(
     read=f"""

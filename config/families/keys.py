@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import SetupError
+from podserve.config.errors import SetupError
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .common import Config
+from podserve.config.families.common import Config
 
 
 class Wrapper(NamedTuple):

@@ -1,13 +1,13 @@
 """The layers that models share. They declare their weights' shapes and axes; `loading` fills them."""
 
-from ...config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, MixerSpec
-from ...config.mlps import ExpertsSpec, MlpSpec
-from ...config.model import ModelSpec
-from .attention import Attention
-from .basic import Mlp
-from .experts import Experts
-from .latent import LatentAttention
-from .recurrent import GatedDeltaNet, Mamba
+from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, MixerSpec
+from podserve.config.mlps import ExpertsSpec, MlpSpec
+from podserve.config.model import ModelSpec
+from podserve.worker.layers.attention import Attention
+from podserve.worker.layers.basic import Mlp
+from podserve.worker.layers.experts import Experts
+from podserve.worker.layers.latent import LatentAttention
+from podserve.worker.layers.recurrent import GatedDeltaNet, Mamba
 
 
 def make_mixer(model: ModelSpec, spec: MixerSpec | None) -> Attention | LatentAttention | Mamba | GatedDeltaNet:

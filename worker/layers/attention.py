@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ...config.cuts import Keys
-from ...config.mixers import AttentionSpec
-from ...config.model import Norm
-from ...kernels.ragged import Scoring
-from .basic import Linear, RmsNorm, normalized, weight
-from .batch import Batch
-from .scales import cache_scale, scaled
+from podserve.config.cuts import Keys
+from podserve.config.mixers import AttentionSpec
+from podserve.config.model import Norm
+from podserve.kernels.ragged import Scoring
+from podserve.worker.layers.basic import Linear, RmsNorm, normalized, weight
+from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.scales import cache_scale, scaled
 
 
 class Attention(nnx.Module):

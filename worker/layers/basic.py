@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from ...config.cuts import Cut, Even
-from ...config.mlps import Activation, MlpSpec
-from ...config.model import Norm
-from ...kernels import quantized_xla
-from ...kernels.matmul import project
-from ...kernels.quantized import Quantized
-from .. import shards
-from ..sharding import Axes, is_sharded
+from podserve.config.cuts import Cut, Even
+from podserve.config.mlps import Activation, MlpSpec
+from podserve.config.model import Norm
+from podserve.kernels import quantized_xla
+from podserve.kernels.matmul import project
+from podserve.kernels.quantized import Quantized
+from podserve.worker import shards
+from podserve.worker.sharding import Axes, is_sharded
 
 Size = int | Cut  # A plain number is cut evenly, if its axis is sharded.
 

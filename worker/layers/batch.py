@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ...config.cuts import Split
-from ...config.rope import Rope
-from ...kernels.ragged import Scoring
-from ...kernels.table import AttentionKernel
+from podserve.config.cuts import Split
+from podserve.config.rope import Rope
+from podserve.kernels.ragged import Scoring
+from podserve.kernels.table import AttentionKernel
 
 Cache = Any  # of one layer: an array, a tuple of them, or None
 

@@ -6,14 +6,14 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ...config.cuts import Cut, Even
-from ...config.mlps import ExpertsSpec, Routing
-from ...kernels.matmul import project
-from ...kernels.quantized import Quantized
-from .. import shards
-from ..shards import RANKS
-from .basic import ACTIVATIONS, Linear, Mlp, weight
-from .batch import Batch
+from podserve.config.cuts import Cut, Even
+from podserve.config.mlps import ExpertsSpec, Routing
+from podserve.kernels.matmul import project
+from podserve.kernels.quantized import Quantized
+from podserve.worker import shards
+from podserve.worker.layers.basic import ACTIVATIONS, Linear, Mlp, weight
+from podserve.worker.layers.batch import Batch
+from podserve.worker.shards import RANKS
 
 HEADROOM = 2  # A device takes this many times its fair share of rows in one pass, and makes more passes if need be.
 ROW_TILE = 16

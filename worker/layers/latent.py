@@ -5,14 +5,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ...config.mixers import LatentSpec
-from ...config.model import Norm
-from ...kernels import quantized_xla
-from ...kernels.quantized import Quantized
-from ...kernels.ragged import Scoring
-from .basic import Linear, RmsNorm, weight
-from .batch import Batch
-from .scales import cache_scale, scaled
+from podserve.config.mixers import LatentSpec
+from podserve.config.model import Norm
+from podserve.kernels import quantized_xla
+from podserve.kernels.quantized import Quantized
+from podserve.kernels.ragged import Scoring
+from podserve.worker.layers.basic import Linear, RmsNorm, weight
+from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.scales import cache_scale, scaled
 
 INNER_NORM = Norm(1e-6)  # In transformers, these norms do not follow the config.
 

@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ...config.cuts import Cut
-from ...config.mixers import CacheKind, DeltaSpec, MambaSpec
-from ...config.model import Norm
-from ...kernels.delta import gated_delta
-from ...kernels.mamba import mamba2
-from ...kernels.recurrent import convolve
-from .. import shards
-from .basic import Linear, RmsNorm, unstack, weight
-from .batch import Batch
+from podserve.config.cuts import Cut
+from podserve.config.mixers import CacheKind, DeltaSpec, MambaSpec
+from podserve.config.model import Norm
+from podserve.kernels.delta import gated_delta
+from podserve.kernels.mamba import mamba2
+from podserve.kernels.recurrent import convolve
+from podserve.worker import shards
+from podserve.worker.layers.basic import Linear, RmsNorm, unstack, weight
+from podserve.worker.layers.batch import Batch
 
 State = tuple[Array, Array]
 

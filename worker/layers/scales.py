@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from .basic import Size, weight
+from podserve.worker.layers.basic import Size, weight
 
 
 def cache_scale(heads: Size, axis: str) -> nnx.Param:

@@ -6,11 +6,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from ...config.model import LayerSpec, ModelSpec
-from ...config.stages import Stage
-from ..layers import make_mixer, make_mlp
-from ..layers.basic import Embedding, RmsNorm
-from ..layers.batch import Batch, Cache
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.config.stages import Stage
+from podserve.worker.layers import make_mixer, make_mlp
+from podserve.worker.layers.basic import Embedding, RmsNorm
+from podserve.worker.layers.batch import Batch, Cache
 
 
 class Layer(nnx.Module):

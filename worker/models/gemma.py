@@ -2,10 +2,10 @@
 
 from jaxtyping import Array, Float
 
-from ...config.model import LayerSpec, ModelSpec
-from ..layers.basic import RmsNorm
-from ..layers.batch import Batch, Cache
-from .decoder import Layer
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.worker.layers.basic import RmsNorm
+from podserve.worker.layers.batch import Batch, Cache
+from podserve.worker.models.decoder import Layer
 
 
 class GemmaLayer(Layer):

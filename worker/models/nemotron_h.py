@@ -3,10 +3,10 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ...config.model import LayerSpec, ModelSpec
-from ..layers import make_mixer, make_mlp
-from ..layers.basic import RmsNorm
-from ..layers.batch import Batch, Cache
+from podserve.config.model import LayerSpec, ModelSpec
+from podserve.worker.layers import make_mixer, make_mlp
+from podserve.worker.layers.basic import RmsNorm
+from podserve.worker.layers.batch import Batch, Cache
 
 
 class NemotronLayer(nnx.Module):

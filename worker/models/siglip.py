@@ -6,9 +6,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from ...config.model import Norm
-from ...config.vision import VisionSpec
-from ..layers.basic import Linear, RmsNorm, normalized, weight
+from podserve.config.model import Norm
+from podserve.config.vision import VisionSpec
+from podserve.worker.layers.basic import Linear, RmsNorm, normalized, weight
 
 
 class LayerNorm(nnx.Module):

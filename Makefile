@@ -8,7 +8,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 # A file's tests share servers and clusters, so each file stays in one process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
-FOLDERS := api bench cli cluster config kernels protos scheduler worker
+FOLDERS := api bench cli cluster common config kernels protos scheduler worker
 
 .PHONY: serve test test-all lint protos docs constraints
 

@@ -10,18 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from podserve.api import origins
-from podserve.api.anthropic import MessageDelivery, count_tokens, open_message
-from podserve.api.bodies import Json
+from podserve.api.anthropic.delivery import MessageDelivery, count_tokens, open_message
 from podserve.api.budget import Account, Budget
-from podserve.api.delivery import Delivery, PiecewiseJson
-from podserve.api.embeddings import open_embeddings
 from podserve.api.errors import RequestError, from_exception
 from podserve.api.frontend import Frontend
-from podserve.api.guards import check_key, read_json
-from podserve.api.operations import add_operations
-from podserve.api.requests import open_chat, open_completion
-from podserve.api.tokenizing import detokenize, tokenize
+from podserve.api.http import origins
+from podserve.api.http.auth import check_key, read_json
+from podserve.api.http.bodies import Json
+from podserve.api.http.operations import add_operations
+from podserve.api.http.streaming import Delivery, PiecewiseJson
+from podserve.api.openai.embeddings import open_embeddings
+from podserve.api.openai.serving import open_chat, open_completion
+from podserve.api.openai.tokenizing import detokenize, tokenize
 from podserve.config.settings import Settings
 
 # While a thread works, the event loop waits this long for the GIL after each system call. Python's default is 5 ms.

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from podserve.api.errors import RequestError
-from podserve.config.allocator import trim_host_memory
+from podserve.common.allocator import trim_host_memory
 
 MIB = 2**20
 QUICK_BYTES = MIB // 4  # Checking a request that holds this much takes no longer than handing it to a thread.

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from prometheus_client import Metric, generate_latest
 
-from podserve.api.dispatcher import Dispatcher
-from podserve.api.link import EngineLink
+from podserve.api.engine_client.dispatcher import Dispatcher
+from podserve.api.engine_client.link import EngineLink
 from podserve.protos.channels import Endpoint
 from podserve.protos.engine_pb2 import EngineStatus
 

@@ -4,23 +4,23 @@ import functools
 from collections.abc import Collection, Iterable, Sequence, Sized
 
 from podserve.api.budget import Account, Budget
-from podserve.api.detokenizer import Detokenizer
-from podserve.api.dispatcher import Dispatcher
+from podserve.api.engine_client.dispatcher import Dispatcher
 from podserve.api.errors import RequestError
 from podserve.api.generation import ALTERNATIVE_BYTES, LOGPROB_BYTES, Choice, Generation
-from podserve.api.grammars import Grammars
-from podserve.api.images.prompts import Images
-from podserve.api.long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
+from podserve.api.multimodal.prompts import Images
+from podserve.api.openai.protocol import Prompt
 from podserve.api.params import SamplingParams
 from podserve.api.sampling import SamplingDefaults
-from podserve.api.schemas import Prompt
-from podserve.api.stops import Stops
-from podserve.api.tokenizer import Tokenizer
-from podserve.config.checkpoint import Checkpoint
+from podserve.api.structured_output.grammars import Grammars
+from podserve.api.tokenizer.chat_template import Tokenizer
+from podserve.api.tokenizer.detokenizer import Detokenizer
+from podserve.api.tokenizer.long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
+from podserve.api.tokenizer.stops import Stops
+from podserve.common.capacity import longest_sequence
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.checkpoint.pooling import Pooling
 from podserve.config.limits import MAX_CHOICES, MAX_EMBEDDINGS, MAX_PROMPT_TOKENS
-from podserve.config.pooling import Pooling
 from podserve.config.settings import Settings
-from podserve.protos.capacity import longest_sequence
 from podserve.protos.engine_pb2 import Request
 
 LISTED_TOKEN_BYTES = 48  # in a Python list

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
 from podserve.api.budget import Account
-from podserve.api.detokenizer import Detokenizer
-from podserve.api.dispatcher import Dispatcher
+from podserve.api.engine_client.dispatcher import Dispatcher
+from podserve.api.engine_client.request_state import Interjection, Ticket
 from podserve.api.errors import RequestError
-from podserve.api.grammars import Guide
 from podserve.api.metrics import Meter
 from podserve.api.params import SamplingParams
-from podserve.api.stops import NO_STOPS, Stops, StopScanner
-from podserve.api.tickets import Interjection, Ticket
-from podserve.api.tools.reader import Expected, Reader
+from podserve.api.parsers.reader import Expected, Reader
+from podserve.api.structured_output.grammars import Guide
+from podserve.api.tokenizer.detokenizer import Detokenizer
+from podserve.api.tokenizer.stops import NO_STOPS, Stops, StopScanner
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Logprobs
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
-from podserve.api.grammars import StructuredOutputs
+from podserve.api.structured_output.grammars import StructuredOutputs
 from podserve.config.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,

@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from podserve.api.errors import RequestError, from_validation
 from podserve.api.params import SamplingParams
-from podserve.api.tokenizer import Tokenizer
-from podserve.api.tools.formats import HARMONY
-from podserve.config.checkpoint import Checkpoint
+from podserve.api.parsers.formats import HARMONY
+from podserve.api.tokenizer.chat_template import Tokenizer
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.checkpoint.generation_config import banned_tokens, read_generation_config
 from podserve.config.errors import SetupError
-from podserve.config.generation import banned_tokens, read_generation_config
 from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from podserve.config.settings import Settings
 from podserve.protos.worker_pb2 import Sampling

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from podserve.kernels.ragged import Geometry, Scoring, Spans, addresses, locate
-from podserve.kernels.table import AttentionKernel, attention_rows
-from podserve.worker.sharding import Grid
+from podserve.kernels.attention.base import Geometry, Scoring, Spans, addresses, locate
+from podserve.kernels.registry import AttentionKernel, attention_rows
+from podserve.worker.distributed.mesh import Grid
 
 TOLERANCE = 0.02  # of a token's output. Two right kernels differ by about 0.004 in bfloat16.
 BLOCK_SIZE = 128

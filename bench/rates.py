@@ -11,7 +11,7 @@ from typing import Any
 from podserve.bench.roofline import Rates
 from podserve.config.settings import Settings
 from podserve.config.sizing import choose_dtype
-from podserve.worker.device import start_jax
+from podserve.worker.distributed.device import start_jax
 
 # A GPU lowers its clock within a second or so of full load, and a long prefill runs at that rate.
 MATMUL_SECONDS = 3

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from podserve.api.parsing import parse_json
-from podserve.cli.batch import answer_file
+from podserve.api.http.json_body import parse_json
+from podserve.cli.batch.runner import answer_file
 from podserve.cli.options import add_settings, read_settings
 from podserve.cli.progress import Phases
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings, flag
 
 if TYPE_CHECKING:
-    from podserve.cluster.local import LocalEngine
+    from podserve.cluster.offline.engine import LocalEngine
 
 SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int}
 
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def start_local_engine(settings: Settings) -> "LocalEngine":
-    from podserve.cluster.local import LocalEngine
+    from podserve.cluster.offline.engine import LocalEngine
 
     with Phases() as phases:
         return LocalEngine(settings, phases.follow)

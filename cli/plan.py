@@ -9,16 +9,16 @@ from typing import Any
 from podserve.cli.options import add_settings, read_settings
 from podserve.cli.plan_schemes import describe_schemes, scheme_lines
 from podserve.cli.progress import console
-from podserve.cluster.compiling import compile_plan
-from podserve.cluster.launch import write_launch_files
-from podserve.cluster.planner import PARALLEL, Plan, Planner
-from podserve.cluster.report import table
-from podserve.config.checkpoint import Checkpoint
+from podserve.cluster.launcher.files import write_launch_files
+from podserve.cluster.planner.compiling import compile_plan
+from podserve.cluster.planner.planner import PARALLEL, Plan, Planner
+from podserve.cluster.serve.report import table
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.chips import read_slice_type
 from podserve.config.cuts import WHOLE
 from podserve.config.errors import SetupError
 from podserve.config.settings import flag
 from podserve.config.sizing import GIB, weight_bytes
-from podserve.config.tpu import read_slice_type
 
 BOOT_DISK = 100 * GIB
 Report = dict[str, Any]

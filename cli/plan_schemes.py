@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from podserve.config.chips import Generation
 from podserve.config.cuts import Split
 from podserve.config.model import ModelSpec
 from podserve.config.quantization import quantize
 from podserve.config.rules import PRESETS
 from podserve.config.schemes import Scheme, Tiling
 from podserve.config.settings import Settings
-from podserve.config.tpu import Generation
 
 WORST_LAST = ("native", "emulated")
 

@@ -5,7 +5,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from podserve.cluster.report import describe_state
+from podserve.cluster.serve.report import describe_state
 from podserve.protos.engine_pb2 import EngineStatus
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)

@@ -16,13 +16,13 @@ from typing import Any
 from podserve.api.errors import RequestError
 from podserve.cli.options import add_settings, read_settings
 from podserve.cli.progress import Phases, ReportedError, console, print_error
-from podserve.cluster.attached import AttachedServer
-from podserve.cluster.embedded import EmbeddedServer
-from podserve.cluster.report import describe_engine, describe_state
-from podserve.cluster.server import Server
+from podserve.cluster.serve.attached import AttachedServer
+from podserve.cluster.serve.embedded import EmbeddedServer
+from podserve.cluster.serve.report import describe_engine, describe_state
+from podserve.cluster.serve.server import Server
+from podserve.common.capacity import longest_sequence
 from podserve.config.errors import SetupError
 from podserve.config.settings import API_KEY_VARIABLE, Settings
-from podserve.protos.capacity import longest_sequence
 from podserve.protos.engine_pb2 import EngineStatus
 
 WATCH_SECONDS = 2

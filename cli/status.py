@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from podserve.cli.client import add_url, ask, one_line
-from podserve.cluster.report import table
+from podserve.cluster.serve.report import table
 
 HEADINGS = "Engine", "Role", "State", "Stages", "Hosts", "Ranks", "Running", "Waiting", "Cache", "Served", "Failures"
 

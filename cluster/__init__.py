@@ -5,16 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from podserve.api.params import SamplingParams
-    from podserve.cluster.deployments import build_app
-    from podserve.cluster.llm import LLM
+    from podserve.cluster.offline.llm import LLM
+    from podserve.cluster.serve.deployments import build_app
 
 __all__ = ["LLM", "SamplingParams", "build_app"]
 
-_HOMES = {"LLM": ".llm", "SamplingParams": "..api.params", "build_app": ".deployments"}
+_HOMES = {
+    "LLM": "podserve.cluster.offline.llm",
+    "SamplingParams": "podserve.api.params",
+    "build_app": "podserve.cluster.serve.deployments",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on demand, so that `LLM` does not load Ray and the head does not load JAX."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -94,7 +94,7 @@ def prepare_process() -> None:
     confine_replicas()
     # One that was started ahead has no job yet, and so has time for the imports that most roles need.
     if ray.get_runtime_context().get_job_id() == ray.JobID.nil().hex():
-        importlib.import_module(".deployments", __package__)
+        importlib.import_module("podserve.cluster.serve.deployments")
 
 
 def confine_replicas() -> None:

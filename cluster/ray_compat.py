@@ -20,8 +20,8 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Scope
 
-from podserve.cluster.http_limits import LimitedHttpProtocol
 from podserve.cluster.loopback import replace
+from podserve.cluster.serve.http_limits import LimitedHttpProtocol
 
 M_MMAP_THRESHOLD, MMAP_BYTES = -3, 2**17  # glibc's name for the setting, and its initial value
 

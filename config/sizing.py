@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from podserve.config.cuts import Split
 from podserve.config.errors import SetupError
-from podserve.config.layout import choose_layout
 from podserve.config.mixers import CacheKind
 from podserve.config.model import ModelSpec
+from podserve.config.parallel import choose_layout
 from podserve.config.pools import Division, longest_sequence
 from podserve.config.settings import Settings
 from podserve.config.stages import Stage, whole_model

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from podserve.kernels import matmul_cpu
-from podserve.kernels.quantized import Quantized
+from podserve.kernels.quantized_matmul.base import Quantized
 
 
 @jax.tree_util.register_dataclass

@@ -9,10 +9,10 @@ import heapq
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from podserve.scheduler.plan import RankPlan
-from podserve.scheduler.rank import Rank
+from podserve.scheduler.batch import RankPlan
+from podserve.scheduler.dp_rank import Rank
+from podserve.scheduler.queues import Roster
 from podserve.scheduler.request_queue import Claim
-from podserve.scheduler.roster import Roster
 from podserve.scheduler.sequence import Group, Sequence
 
 

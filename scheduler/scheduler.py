@@ -7,24 +7,24 @@ Decodes come first, then prompts that are under way, and then the queue. `reques
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from podserve.common.capacity import PROOF_TOKENS
+from podserve.common.routing import choose
+from podserve.common.validation import objection
 from podserve.config.options import Speculation
-from podserve.protos.capacity import PROOF_TOKENS
 from podserve.protos.engine_pb2 import Output, Request
-from podserve.protos.objections import objection
-from podserve.protos.routing import choose
 from podserve.protos.worker_pb2 import Capacity, Pulled, Step, StepResult
-from podserve.scheduler.news import News
-from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.batch import RankPlan
+from podserve.scheduler.dp_rank import Rank
+from podserve.scheduler.kv_cache.kv_transfer import Lessor, Puller
+from podserve.scheduler.output_processor import Reader
+from podserve.scheduler.outputs import News
 from podserve.scheduler.preemption import Victims, room_is_coming
-from podserve.scheduler.rank import Rank
-from podserve.scheduler.reading import Reader
+from podserve.scheduler.queues import Roster
 from podserve.scheduler.request_queue import Claim, RequestQueue
-from podserve.scheduler.roster import Roster
 from podserve.scheduler.sequence import Sequence, State
 from podserve.scheduler.shaping import Shape, most
-from podserve.scheduler.speculation import Speculator
+from podserve.scheduler.spec_decode import Speculator
 from podserve.scheduler.steady import Steady
-from podserve.scheduler.transfers import Lessor, Puller
 
 PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
 # For a rank's step, if other sequences run there. A worker sets up each slot in a launch of its own, while they wait.

@@ -12,8 +12,8 @@ from collections import Counter, abc
 import numpy as np
 
 from podserve.protos.worker_pb2 import Capacity, RankResult
-from podserve.scheduler.news import News
-from podserve.scheduler.plan import RankPlan
+from podserve.scheduler.batch import RankPlan
+from podserve.scheduler.outputs import News
 from podserve.scheduler.sequence import LAST_SAMPLED, Sequence, State
 
 CROWD = 112  # Fewer sequences are quicker one by one.

@@ -1,4 +1,4 @@
-"""What each of the small checkpoints in `tests/checkpoints` is. `make_test_checkpoints.py` makes them."""
+"""What each of the small checkpoints in `tests/data/checkpoints` is. `make_test_checkpoints.py` makes them."""
 
 from dataclasses import dataclass, field
 from typing import Any

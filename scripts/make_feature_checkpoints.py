@@ -1,4 +1,4 @@
-"""Make the adapters, embedding models and image models in `tests/checkpoints/features`, and their expected results.
+"""Make the adapters, embedding models and image models in `tests/data/checkpoints/features`, with their results.
 
 Needs torch, peft, sentence-transformers and pillow. Name the groups to make, or none to make them all.
 """

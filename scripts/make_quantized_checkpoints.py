@@ -1,4 +1,4 @@
-"""Make the small checkpoints in `tests/checkpoints/quantized`, each in a layout that quantized models are published in.
+"""Make the small checkpoints in `tests/data/checkpoints/quantized`, each in a published layout.
 
 What is expected of them is what transformers computes in float32 with the dequantized weights: neither activations nor
 the cache are quantized. Needs torch and compressed-tensors. Name the checkpoints to make, or none to make them all.

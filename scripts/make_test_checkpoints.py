@@ -1,4 +1,4 @@
-"""Make the small random checkpoints in `tests/checkpoints`, and what transformers computes with them.
+"""Make the small random checkpoints in `tests/data/checkpoints`, and what transformers computes with them.
 
 Needs torch, which podserve and its tests do not. Name the checkpoints to make, or none to make them all.
 """
@@ -17,7 +17,7 @@ from checkpoint_results import continuation, draw_prompts, expect, log_probabili
 from family_checkpoints import make_checkpoint
 from transformers.generation import logits_process
 
-FOLDER = Path(__file__).resolve().parents[1] / "tests" / "checkpoints"
+FOLDER = Path(__file__).resolve().parents[1] / "tests" / "data" / "checkpoints"
 PRETRAINED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}<|user|>{{ message.role }}

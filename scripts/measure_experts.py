@@ -13,7 +13,7 @@ import numpy as np
 
 from podserve.bench.rates import measure_rates
 from podserve.cluster import LLM, SamplingParams
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.mlps import ExpertsSpec
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import DTYPE_BYTES

@@ -7,10 +7,10 @@ import re
 import time
 from pathlib import Path
 
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
 from podserve.config.stages import split_layers
-from podserve.worker.device import start_jax
+from podserve.worker.distributed.device import start_jax
 
 
 def memory(field: str) -> int:
@@ -31,10 +31,10 @@ def main() -> None:
     import jax
     import jax.numpy as jnp
 
-    from podserve.worker.loading import Loader, files_needed
+    from podserve.worker.distributed.mesh import Grid, piece_bytes
+    from podserve.worker.loader.loader import Loader, files_needed
+    from podserve.worker.loader.parameters import list_parameters
     from podserve.worker.models import build_model
-    from podserve.worker.parameters import list_parameters
-    from podserve.worker.sharding import Grid, piece_bytes
 
     checkpoint, grid, dtype = Checkpoint(settings), Grid(devices), jnp.dtype(arguments.dtype)
     stage = split_layers(checkpoint.spec, arguments.stages)[arguments.stage]

@@ -10,10 +10,10 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from podserve.api.tokenizer import Tokenizer
+from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.cluster import LLM, SamplingParams
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config import sizing
-from podserve.config.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
 
 SCHEMES = ["int8", "w8a8-int8", "w8a16-fp8", "fp8", "int4", "fp4", "deepseek-mixed", "fp8-cache"]

@@ -22,12 +22,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from podserve.cluster.processes import WorkerProcess
+from podserve.cluster.offline.workers import WorkerProcess
 from podserve.config.settings import Settings
 from podserve.protos.channels import bind, new_token
 from podserve.protos.worker_pb2 import Blocks, Pull, Step
-from podserve.scheduler.pipeline import WorkerGroup
-from podserve.worker.seat import Seat
+from podserve.scheduler.engine.pipeline import WorkerGroup
+from podserve.worker.distributed.rank import Seat
 
 CONFIG = {
     "model_type": "llama",

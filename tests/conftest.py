@@ -3,7 +3,7 @@ import os
 import pytest
 
 from podserve.config.settings import Settings
-from podserve.worker.device import prepare_environment
+from podserve.worker.distributed.device import prepare_environment
 
 prepare_environment(Settings(model="any"))  # It keeps libtpu from looking for a TPU, here and in every child.
 import jax  # noqa: E402

@@ -1,42 +1,61 @@
-"""Which folder may import which."""
+"""Which folder may import which, and how large a folder may be."""
 
 import ast
+import tomllib
+from collections import Counter
 
 import pytest
 
 from support import ROOT
 
-BELOW_CLUSTER = {"api", "scheduler", "worker", "kernels", "protos", "config"}
+SHARED = {"common", "protos", "config"}
+BELOW_CLUSTER = {"api", "scheduler", "worker", "kernels"} | SHARED
 MAY_IMPORT = {
     "cli": BELOW_CLUSTER | {"bench", "cluster"},
     "bench": BELOW_CLUSTER | {"cluster", "jax"},
     "cluster": BELOW_CLUSTER | {"ray"},
-    "api": {"protos", "config"},
-    "scheduler": {"protos", "config"},
-    "worker": {"kernels", "protos", "config", "jax", "flax"},
-    "kernels": {"jax"},
+    "api": SHARED,
+    "scheduler": SHARED,
+    "worker": SHARED | {"kernels", "jax", "flax"},
+    "kernels": {"config", "jax"},
+    "common": {"protos", "config"},
     "protos": {"config"},
     "config": set(),
 }
-WATCHED = {*MAY_IMPORT, "podserve", "jax", "flax", "ray", "torch"}
+WATCHED = {*MAY_IMPORT, "jax", "flax", "ray", "torch"}
+SOURCES = [path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")]
 
 
 def imports(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+    """The top folder of each of our modules that a file imports, and the name of each other package."""
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
+            modules = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else ()
-            yield (*base, *(node.module or node.names[0].name).split("."))[0]
+            modules = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        for module in modules:
+            yield module.removeprefix("podserve.").partition(".")[0]
 
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_a_folder_imports_only_what_it_may(folder):
-    paths = list((ROOT / folder).rglob("*.py"))
+    paths = [path for path in SOURCES if path.parts[0] == folder]
     assert paths
     for path in paths:
         assert set(imports(path)) & WATCHED <= MAY_IMPORT[folder] | {folder}, path
+
+
+def test_every_folder_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {".".join(("podserve", *path.parts[:-1])) for path in SOURCES}
+
+
+def test_no_folder_has_more_than_15_source_files():
+    written = [path for path in SOURCES if path.stem != "__init__" and "_pb2" not in path.stem]
+    counts = Counter(path.parent for path in written)
+    assert not {folder: count for folder, count in counts.items() if count > 15}
 
 
 def test_kernels_does_not_shadow_the_package_of_that_name():

@@ -9,8 +9,8 @@ import os
 import sys
 
 from podserve.config.settings import Settings
-from podserve.worker.seat import Seat
-from podserve.worker.service import WorkerService
+from podserve.worker.distributed.rank import Seat
+from podserve.worker.server import WorkerService
 
 
 async def serve() -> None:

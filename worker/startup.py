@@ -15,29 +15,29 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from podserve.config.adapters import WEIGHTS as ADAPTER_WEIGHTS
-from podserve.config.allocator import trim_host_memory
-from podserve.config.checkpoint import Checkpoint, check_space
+from podserve.common.allocator import trim_host_memory
+from podserve.common.checkpoint.checkpoint import Checkpoint, check_space
+from podserve.common.checkpoint.lora import WEIGHTS as ADAPTER_WEIGHTS
 from podserve.config.errors import SetupError
-from podserve.config.layout import choose_layout
+from podserve.config.parallel import choose_layout
 from podserve.config.settings import Settings
 from podserve.config.sizing import GIB, Sizes, choose_dtype, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
 from podserve.protos.channels import bind, join_address
 from podserve.protos.mailboxes import Inbox
 from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
-from podserve.worker import compile_cache, compiles
-from podserve.worker.assembly import Assembly
-from podserve.worker.blocks import Blocks
-from podserve.worker.device import Peers, host_memory, memory_in_use, start_jax, usable_memory
-from podserve.worker.host_cache import HostCache
-from podserve.worker.lending import Lending
-from podserve.worker.pulling import Pulling
-from podserve.worker.reading import READERS
-from podserve.worker.relay import Relay, SocketRelay
-from podserve.worker.runner import Finish, Runner
-from podserve.worker.seat import Seat
-from podserve.worker.sharding import Grid
+from podserve.worker.compilation import compile_cache, compiles
+from podserve.worker.distributed.device import Peers, host_memory, memory_in_use, start_jax, usable_memory
+from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.relay import Relay, SocketRelay
+from podserve.worker.kv_transfer.blocks import Blocks
+from podserve.worker.kv_transfer.host_cache import HostCache
+from podserve.worker.kv_transfer.receiver import Pulling
+from podserve.worker.kv_transfer.sender import Lending
+from podserve.worker.loader.reading import READERS
+from podserve.worker.runner.model_runner import Finish, Runner
+from podserve.worker.runner.stage import Assembly
 
 MOST_HOST_BLOCKS = 2**20  # of a pool and rank, which the scheduler must list
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from podserve.config.settings import Settings
 from podserve.protos.mailboxes import Inbox
 from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
-from podserve.worker.device import prepare_environment
-from podserve.worker.seat import Seat
+from podserve.worker.distributed.device import prepare_environment
+from podserve.worker.distributed.rank import Seat
 
 if TYPE_CHECKING:
     from podserve.worker.startup import Started
@@ -51,7 +51,8 @@ class Worker:
 
         def start() -> Ready:
             prepare_environment(self._settings)
-            from podserve.worker import compiles, startup  # These import JAX.
+            from podserve.worker import startup  # These import JAX.
+            from podserve.worker.compilation import compiles  # These import JAX.
 
             self.started = startup.Startup(self._settings, self._seat, report_from_thread, exchange_from_thread).run(
                 self._inbox, self._dispatcher

@@ -8,7 +8,7 @@ import anthropic
 import pydantic
 import pytest
 
-from podserve.api import delivery
+from podserve.api.http import streaming as delivery
 from support import eventually
 from support.servers import KEY, ThreadServer
 from support.talkative import CONTEXT, TEMPLATE, TRUTH, TalkativePipeline

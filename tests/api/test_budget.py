@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from podserve.api import budget as budgets
-from podserve.api import guards
 from podserve.api.budget import MIB, SMALL_BYTES, Budget
 from podserve.api.errors import RequestError
+from podserve.api.http import auth as guards
 from support import eventually
 from support.servers import KEY
 

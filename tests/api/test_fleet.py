@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from podserve.config.checkpoint import Checkpoint
-from podserve.config.fingerprint import fingerprint
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.checkpoint.fingerprint import fingerprint
 from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
-from podserve.scheduler import engine as engine_module
-from podserve.scheduler.pipeline import HostLostError
+from podserve.scheduler.engine import core as engine_module
+from podserve.scheduler.engine.pipeline import HostLostError
 from support import copy_checkpoint, eventually, load_tensors
 from support.servers import ThreadServer
 from support.simulated_fleet import CRASHER, LATE_CRASHER, World

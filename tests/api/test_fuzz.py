@@ -8,11 +8,11 @@ import urllib.parse
 import pydantic
 import pytest
 
-from podserve.api.anthropic_requests import CountRequest, MessagesRequest
+from podserve.api.anthropic.protocol import CountRequest, MessagesRequest
 from podserve.api.app import make_app
-from podserve.api.embeddings import EmbeddingRequest
-from podserve.api.schemas import ChatRequest, CompletionRequest
-from podserve.api.tokenizing import DetokenizeRequest, TokenizeChat, TokenizeText
+from podserve.api.openai.embeddings import EmbeddingRequest
+from podserve.api.openai.protocol import ChatRequest, CompletionRequest
+from podserve.api.openai.tokenizing import DetokenizeRequest, TokenizeChat, TokenizeText
 from support import eventually
 from support.fuzzing import TEXTS, draw, mutate, serialize
 from support.servers import ThreadServer

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from podserve.api import guards, replies
 from podserve.api.app import make_app
 from podserve.api.frontend import Frontend
+from podserve.api.http import auth as guards
+from podserve.api.openai import replies
 from podserve.config.settings import parse_settings
 from support import copy_checkpoint, edit_json
 from support.servers import KEY

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from podserve.api.anthropic_requests import CountRequest
-from podserve.api.schemas import ChatRequest
-from podserve.api.tokenizer import Tokenizer
+from podserve.api.anthropic.protocol import CountRequest
+from podserve.api.openai.protocol import ChatRequest
+from podserve.api.tokenizer.chat_template import Tokenizer
 from support import DATA, ROOT, VOCAB_SIZE
 
 EACH = "{% for m in messages %}"

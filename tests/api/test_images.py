@@ -25,9 +25,10 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from podserve.api.frontend import Frontend
 from podserve.api.generation import Choice
-from podserve.api.images import decoding, prompts, sources
-from podserve.api.images.pictures import Picture
-from podserve.cluster import LLM, SamplingParams, local
+from podserve.api.multimodal import decoding, prompts, sources
+from podserve.api.multimodal.pictures import Picture
+from podserve.cluster import LLM, SamplingParams
+from podserve.cluster.offline import engine as local
 from podserve.config.errors import SetupError
 from podserve.config.settings import parse_settings
 from podserve.scheduler.sequence import Sequence

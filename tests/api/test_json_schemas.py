@@ -12,8 +12,8 @@ import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from podserve.api.grammars import StructuredOutputs
-from podserve.api.json_schemas import json_rule
+from podserve.api.structured_output.grammars import StructuredOutputs
+from podserve.api.structured_output.json_schemas import json_rule
 from support import DATA
 
 TOKENIZER = LLTokenizer((DATA / "tokenizer" / "tokenizer.json").read_text("utf-8"), eos_token=4)

@@ -8,8 +8,11 @@ import threading
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from podserve.api import delivery, json_pieces, long_texts, replies
 from podserve.api.budget import Budget
+from podserve.api.http import json_pieces
+from podserve.api.http import streaming as delivery
+from podserve.api.openai import replies
+from podserve.api.tokenizer import long_texts
 from support.talkative import TRUTH
 
 WORDS = ["the", " ferry", " is", "late", "語", "🦊", "ñ", "12345", "0", " ", "\n", "\n\n", "=", "<s>", "</s>", "a"]

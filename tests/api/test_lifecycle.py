@@ -7,7 +7,7 @@ import grpc
 import openai
 import pytest
 
-from podserve.api import delivery
+from podserve.api.http import streaming as delivery
 from podserve.protos.channels import TOKEN_HEADER
 from podserve.protos.engine_pb2 import Request, Submission, ToEngine
 from podserve.protos.engine_pb2_grpc import EngineStub

@@ -6,9 +6,9 @@ from collections import Counter
 
 import aiohttp
 
-from podserve.api.delivery import Delivery
+from podserve.api.engine_client.request_state import Ticket
 from podserve.api.generation import Generation
-from podserve.api.tickets import Ticket
+from podserve.api.http.streaming import Delivery
 from podserve.protos.engine_pb2 import Request
 from podserve.scheduler.sequence import Sequence
 from support import eventually

@@ -6,9 +6,9 @@ import random
 import pytest
 import transformers
 
-from podserve.api.anthropic_requests import CountRequest
-from podserve.api.schemas import ChatRequest
-from podserve.api.tokenizer import Tokenizer
+from podserve.api.anthropic.protocol import CountRequest
+from podserve.api.openai.protocol import ChatRequest
+from podserve.api.tokenizer.chat_template import Tokenizer
 from support import DATA
 from support.vocabularies import MARKERS, ORDINARY, SIZE, save
 

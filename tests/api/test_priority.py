@@ -2,8 +2,9 @@
 
 import pytest
 
-from podserve.api.dispatcher import Dispatcher
-from podserve.cluster import LLM, local
+from podserve.api.engine_client.dispatcher import Dispatcher
+from podserve.cluster import LLM
+from podserve.cluster.offline import engine as local
 from support.servers import ThreadServer
 from support.simulated import ScriptedPipeline
 

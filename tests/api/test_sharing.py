@@ -8,15 +8,15 @@ import random
 import openai
 import pytest
 
-from podserve.api import fleet as fleet_module
-from podserve.api.link import EngineLink
-from podserve.api.tickets import Ticket
-from podserve.config.fingerprint import Fingerprint
+from podserve.api.engine_client import fleet as fleet_module
+from podserve.api.engine_client.link import EngineLink
+from podserve.api.engine_client.request_state import Ticket
+from podserve.common.checkpoint.fingerprint import Fingerprint
 from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import Tile
-from podserve.scheduler.engine import Engine
-from podserve.scheduler.pipeline import HostLostError
+from podserve.scheduler.engine.core import Engine
+from podserve.scheduler.engine.pipeline import HostLostError
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated_fleet import World

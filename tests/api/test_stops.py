@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from podserve.api.stops import Automaton, StopScanner
-from podserve.cluster import LLM, SamplingParams, local
+from podserve.api.tokenizer.stops import Automaton, StopScanner
+from podserve.cluster import LLM, SamplingParams
+from podserve.cluster.offline import engine as local
 from support.servers import ThreadServer
 from support.tools import END, TOOLS, USER, RoomyPipeline, make_checkpoint
 

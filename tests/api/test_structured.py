@@ -14,8 +14,8 @@ import psutil
 import pydantic
 import pytest
 
-from podserve.api import grammar_processes, grammars
 from podserve.api.errors import RequestError
+from podserve.api.structured_output import grammar_processes, grammars
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated_fleet import World

@@ -9,12 +9,12 @@ import re
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from podserve.api.schemas import ChatRequest
-from podserve.api.tokenizer import Tokenizer
-from podserve.api.tools.formats import find_calls
-from podserve.api.tools.plan import constrain, expect
-from podserve.api.tools.pythonic import arguments_as_json
-from podserve.api.tools.reader import Reader
+from podserve.api.openai.protocol import ChatRequest
+from podserve.api.parsers.formats import find_calls
+from podserve.api.parsers.plan import constrain, expect
+from podserve.api.parsers.pythonic import arguments_as_json
+from podserve.api.parsers.reader import Reader
+from podserve.api.tokenizer.chat_template import Tokenizer
 from support.tools import (
     CALLS,
     CITY,

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from podserve.api.detokenizer import Detokenizer
-from podserve.api.vocabulary import Vocabulary
+from podserve.api.tokenizer.detokenizer import Detokenizer
+from podserve.api.tokenizer.vocabulary import Vocabulary
 from support.vocabularies import KINDS, SIZE, TEXTS, save
 
 

@@ -7,8 +7,9 @@ import jax
 import pytest
 
 from podserve.bench.kernels import CASES, Case, check_kernels
-from podserve.kernels import attention_xla, table
-from podserve.kernels.ragged import Geometry, Scoring
+from podserve.kernels import registry as table
+from podserve.kernels.attention import xla as attention_xla
+from podserve.kernels.attention.base import Geometry, Scoring
 
 CASE = Case("small", Geometry(2, 1, 8, 4, window=6), ((20, 1), (3, 5)))
 LATENT = Case("latent", Geometry(2, 1, 8, 4, window=6, chunked=True, latent=5), CASE.batch)

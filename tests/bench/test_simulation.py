@@ -6,12 +6,12 @@ import statistics
 
 import pytest
 
-from podserve.bench.costs import CHIPS, LLAMA_8B, CostModel
-from podserve.bench.head import measure_head
-from podserve.bench.rivals import SCHEDULERS, LeastQueuedPrefill, RoundRobin
-from podserve.bench.simulated_workers import SimulatedPipeline
-from podserve.bench.simulation import simulate
-from podserve.bench.traffic import TRAFFIC, Turn, User, make_users
+from podserve.bench.simulator.costs import CHIPS, LLAMA_8B, CostModel
+from podserve.bench.simulator.head import measure_head
+from podserve.bench.simulator.rivals import SCHEDULERS, LeastQueuedPrefill, RoundRobin
+from podserve.bench.simulator.simulation import simulate
+from podserve.bench.simulator.traffic import TRAFFIC, Turn, User, make_users
+from podserve.bench.simulator.workers import SimulatedPipeline
 from podserve.cli.main import run
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import RankStep, Step

@@ -13,7 +13,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from podserve.cluster import local
+from podserve.cluster.offline import engine as local
 from support import PODSERVE, as_flags, eventually, expected
 from support.batch_jobs import HELLO, Job, bodies, body, job_fixture, wrapped  # noqa: F401
 from support.simulated_worker import POISON

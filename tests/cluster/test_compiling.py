@@ -12,14 +12,14 @@ import sys
 import pytest
 
 from podserve.cli.main import run
-from podserve.cluster.compiling import compile_plan
-from podserve.cluster.planner import Planner
+from podserve.cluster.planner.compiling import compile_plan
+from podserve.cluster.planner.planner import Planner
+from podserve.config.chips import read_slice_type
 from podserve.config.cuts import Split
 from podserve.config.errors import SetupError
 from podserve.config.families import describe
 from podserve.config.settings import Settings
 from podserve.config.sizing import temporary_bytes
-from podserve.config.tpu import read_slice_type
 from support import PODSERVE, ROOT, as_flags
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -119,7 +119,7 @@ def test_compiling_contacts_nothing_even_with_no_variable_set(tmp_path):
     words = command(tmp_path, CONFIG, tpu="v6e-4", tensor_parallel_size=4)
     output = subprocess.run([*traced, *PODSERVE, *words], env=bare, check=True, capture_output=True, text=True).stdout
     assert re.search(r"backbone: \d+ MiB of temporaries, 2 kernel calls, 5 all-reduces", output)
-    assert "podserve.worker.ahead" in (trace := (tmp_path / "trace").read_text())
+    assert "podserve.worker.compilation.ahead" in (trace := (tmp_path / "trace").read_text())
     assert "AF_INET" not in trace
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from podserve.cli.main import run
 from podserve.config.families import describe
-from podserve.config.layout import choose_layout
+from podserve.config.parallel import choose_layout
 from podserve.config.settings import Settings
 from podserve.config.sizing import temporary_bytes
 from support import ROOT, as_flags

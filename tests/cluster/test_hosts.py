@@ -1,6 +1,6 @@
 import pytest
 
-from podserve.cluster.hosts import (
+from podserve.cluster.placement.hosts import (
     ACCELERATOR,
     NODE_ID,
     SLICE_NAME,
@@ -10,9 +10,9 @@ from podserve.cluster.hosts import (
     claim_on_cluster,
     claim_on_this_machine,
 )
+from podserve.config.chips import read_slice_type
 from podserve.config.errors import SetupError
-from podserve.config.layout import Layout
-from podserve.config.tpu import read_slice_type
+from podserve.config.parallel import Layout
 
 TPU = read_slice_type("v5p-16")
 WHOLE, SINGLE = Layout(shards=8, hosts=2, tpu=TPU), Layout(shards=4, stages=2, tpu=TPU)

@@ -14,10 +14,10 @@ import yaml
 from ray._private.accelerators import tpu as ray_tpu
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from podserve.cluster.hosts import SLICE_NAME, SLICE_TYPE, WORKER_ID, Host, claim_on_cluster
-from podserve.cluster.launch import write_launch_files
+from podserve.cluster.launcher.files import write_launch_files
+from podserve.cluster.placement.hosts import SLICE_NAME, SLICE_TYPE, WORKER_ID, Host, claim_on_cluster
 from podserve.config.errors import SetupError
-from podserve.config.layout import choose_layout
+from podserve.config.parallel import choose_layout
 from podserve.config.settings import parse_settings
 from support import ROOT
 
@@ -320,5 +320,5 @@ def test_a_folder_that_cannot_be_made_is_refused(folder):
 
 
 def test_writing_loads_neither_ray_nor_jax():
-    script = "import sys, podserve.cluster.launch; sys.exit(sorted({'ray', 'jax'} & set(sys.modules)) or 0)"
+    script = "import sys, podserve.cluster.launcher.files; sys.exit(sorted({'ray', 'jax'} & set(sys.modules)) or 0)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -16,14 +16,14 @@ from safetensors.numpy import save_file
 
 from podserve.cli.main import run
 from podserve.cluster import LLM
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.chips import GENERATIONS
 from podserve.config.cuts import Split
-from podserve.config.layout import choose_layout
+from podserve.config.parallel import choose_layout
 from podserve.config.rules import PRESETS
 from podserve.config.settings import Settings
 from podserve.config.sizing import GIB, cache_bytes, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
-from podserve.config.tpu import GENERATIONS
 from support import CHECKPOINTS, ROOT, as_flags, copy_checkpoint, load_tensors
 from support.checks import status
 

@@ -13,7 +13,8 @@ with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # S
     from ray._private import external_storage, node
     from ray.serve._private import application_state, controller, deployment_state, proxy, replica
 
-    from podserve.cluster import ray_compat, replicas
+    from podserve.cluster import ray_compat
+    from podserve.cluster.serve import replicas
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import json
 import pytest
 import transformers
 
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.families import describe, text_config
 from podserve.config.settings import Settings

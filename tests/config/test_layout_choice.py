@@ -2,11 +2,11 @@ import itertools
 
 import pytest
 
+from podserve.config.chips import read_slice_type
 from podserve.config.cuts import Even, Keys, Queries
 from podserve.config.errors import SetupError
-from podserve.config.layout import choose_layout
+from podserve.config.parallel import choose_layout
 from podserve.config.settings import parse_settings
-from podserve.config.tpu import read_slice_type
 
 
 def layout(tpu, tensor, **settings):

@@ -7,15 +7,15 @@ import shutil
 
 import pytest
 
-from podserve.api.tokenizer import Tokenizer
+from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.config.cuts import WHOLE
 from podserve.config.errors import SetupError
 from podserve.config.families import describe
 from podserve.config.names import plain_name
 from podserve.config.sizing import weight_bytes
 from podserve.config.stages import split_layers
+from podserve.worker.loader.parameters import check_all_are_used, list_parameters
 from podserve.worker.models import build_model
-from podserve.worker.parameters import check_all_are_used, list_parameters
 from support import DATA, ROOT, edit_json
 
 SHAPES = ROOT / "tests" / "shapes"

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.names import plain_name
 from podserve.config.schemes import FP4, FP8, Scheme

@@ -11,8 +11,8 @@ import transformers
 
 from podserve.api.params import SamplingParams
 from podserve.api.sampling import SamplingDefaults
-from podserve.api.tokenizer import Tokenizer
-from podserve.config.checkpoint import Checkpoint
+from podserve.api.tokenizer.chat_template import Tokenizer
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.families import FAMILIES, describe, text_config
 from podserve.config.settings import Settings

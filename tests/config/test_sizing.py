@@ -11,10 +11,10 @@ from podserve.config.families import FAMILIES, describe
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import GIB, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
+from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
 from podserve.worker.models.siglip import Siglip
-from podserve.worker.parameters import list_parameters
-from podserve.worker.sharding import Grid, piece_bytes
 from support import CHECKPOINTS, DATA, ROOT
 
 LLAMA_8B = describe(runpy.run_path(ROOT / "scripts" / "make_benchmark_model.py")["CONFIG"])

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from podserve.bench.costs import LLAMA_8B
+from podserve.bench.simulator.costs import LLAMA_8B
 from podserve.config.errors import SetupError
 from podserve.config.stages import split_layers
 

@@ -7,15 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels import (
-    attention_hopper,
-    attention_hopper_latent,
-    attention_hopper_plan,
-    attention_hopper_tiles,
-    attention_xla,
-)
-from podserve.kernels.ragged import Geometry, Spans, locate
-from podserve.kernels.table import choose_attention
+from podserve.kernels.attention import hopper as attention_hopper
+from podserve.kernels.attention import hopper_latent as attention_hopper_latent
+from podserve.kernels.attention import hopper_plan as attention_hopper_plan
+from podserve.kernels.attention import hopper_tiles as attention_hopper_tiles
+from podserve.kernels.attention import xla as attention_xla
+from podserve.kernels.attention.base import Geometry, Spans, locate
+from podserve.kernels.registry import choose_attention
 from support.attention import scoring_of, worst_error
 
 ON_GPU = jax.default_backend() == "gpu"

@@ -14,9 +14,12 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interprete
 from jax.experimental.pallas import tpu as pltpu
 
 from podserve.cluster import LLM
-from podserve.kernels import attention_tpu, attention_tpu_stock, attention_xla, table
-from podserve.kernels.ragged import Geometry, Scoring, Spans, locate
-from podserve.worker.runner import Runner
+from podserve.kernels import registry as table
+from podserve.kernels.attention import tpu as attention_tpu
+from podserve.kernels.attention import tpu_stock as attention_tpu_stock
+from podserve.kernels.attention import xla as attention_xla
+from podserve.kernels.attention.base import Geometry, Scoring, Spans, locate
+from podserve.worker.runner.model_runner import Runner
 from support import ROOT, expected
 from support.attention import scoring_of, worst_error
 from support.checks import check, status

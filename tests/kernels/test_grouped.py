@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from podserve.kernels import grouped_hopper, grouped_tpu, grouped_xla
-from podserve.kernels.grouped import choose_grouped, cut
+from podserve.kernels.moe import hopper as grouped_hopper
+from podserve.kernels.moe import tpu as grouped_tpu
+from podserve.kernels.moe import xla as grouped_xla
+from podserve.kernels.moe.base import choose_grouped, cut
 from support import ROOT
 
 FULL = pytest.mark.full

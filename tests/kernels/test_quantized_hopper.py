@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels import quantized_hopper
-from podserve.kernels.quantized import Format, arrange, choose_quantized
-from podserve.kernels.quantized_hopper_operands import CODINGS, pack, quantize
+from podserve.kernels.quantized_matmul import hopper as quantized_hopper
+from podserve.kernels.quantized_matmul.base import Format, arrange, choose_quantized
+from podserve.kernels.quantized_matmul.hopper_operands import CODINGS, pack, quantize
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
 ON_CHIP = pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a Hopper GPU")
@@ -81,7 +81,7 @@ def check(format, scale_dtype, rows, dtype):
     rng = np.random.default_rng(rows)
     codes = random_codes(format, rng)
     scales = (rng.integers(4, 16, (*codes.shape[:-1], format.groups)) / 8).astype(scale_dtype)
-    matrix = jax.jit(lambda codes, scales: arrange(codes, scales, format, "quantized_hopper"))(codes, scales)
+    matrix = jax.jit(lambda codes, scales: arrange(codes, scales, format, "quantized_matmul.hopper"))(codes, scales)
     weights = values_of(codes, format.weights) * scales.astype(np.float64).repeat(format.group, axis=-1)
     x, left = random_activations(rows, format, rng)
     if format.experts:
@@ -120,7 +120,7 @@ def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
     codes = np.tile((100 * rng.standard_normal((64, 14336)).clip(-4, 4)).astype(FP8), (64, 1))
     x = (100 * rng.standard_normal((2048, 14336)).clip(-4, 4)).astype(FP8).astype(jnp.bfloat16)
     x[:, 0] = 448
-    matrix = arrange(jnp.asarray(codes), jnp.ones((4096, 1)), format, "quantized_hopper")
+    matrix = arrange(jnp.asarray(codes), jnp.ones((4096, 1)), format, "quantized_matmul.hopper")
     found = np.asarray(quantized_hopper.project(x, matrix, jnp.float32))[:, -64:]
     wanted = x.astype(np.float64) @ codes[:64].astype(np.float64).T
     assert np.linalg.norm(found - wanted) < 2**-8 * np.linalg.norm(wanted)
@@ -156,7 +156,9 @@ def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, s
     shape = (*([format.experts] if format.experts else []), format.outputs)
     codes = jax.ShapeDtypeStruct((*shape, format.inputs), format.code_type)
     scales = jax.ShapeDtypeStruct((*shape, format.groups), scale_dtype)
-    matrix = jax.eval_shape(lambda codes, scales: arrange(codes, scales, format, "quantized_hopper"), codes, scales)
+    matrix = jax.eval_shape(
+        lambda codes, scales: arrange(codes, scales, format, "quantized_matmul.hopper"), codes, scales
+    )
     assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * format.bits
     assert (matrix.scales.size, matrix.scales.dtype) == (scales.size, scales.dtype)
     x = jax.ShapeDtypeStruct((rows, format.inputs), jnp.bfloat16)
@@ -213,4 +215,4 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
 def test_the_reference_takes_what_the_kernel_cannot(capability, format, dtype, said):
     device = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a card")
     module, words = choose_quantized(device, format, dtype)
-    assert module == ("quantized_xla" if said else "quantized_hopper") and (said or "Mosaic GPU") in words
+    assert module == ("quantized_matmul.xla" if said else "quantized_matmul.hopper") and (said or "Mosaic GPU") in words

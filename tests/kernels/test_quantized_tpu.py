@@ -14,9 +14,9 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
-from podserve.kernels import quantized_tpu
 from podserve.kernels.matmul import project
-from podserve.kernels.quantized import Format, arrange, choose_quantized
+from podserve.kernels.quantized_matmul import tpu as quantized_tpu
+from podserve.kernels.quantized_matmul.base import Format, arrange, choose_quantized
 from support import ROOT
 
 FULL = pytest.mark.full
@@ -75,7 +75,7 @@ def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, siz
     x[sizes.sum() :] = np.nan
     if format.experts:
         scales[sizes == 0] = np.nan
-    matrix = jax.jit(lambda *arrays: arrange(*arrays, format, "quantized_tpu"))(codes, scales)
+    matrix = jax.jit(lambda *arrays: arrange(*arrays, format, "quantized_matmul.tpu"))(codes, scales)
     with interpreting(chip):
         found = quantized_tpu.grouped(x, matrix, sizes) if format.experts else project(x, matrix, result)
         found.block_until_ready()
@@ -146,7 +146,7 @@ def test_a_dense_product_has_the_type_that_is_asked_for(rows):
 )
 def test_the_reference_serves_what_the_kernel_cannot(format, dtype, said):
     module, line = choose_quantized(SimpleNamespace(platform="tpu"), format, jnp.dtype(dtype))
-    assert (module == "quantized_xla" and said in line) if said else module == "quantized_tpu"
+    assert (module == "quantized_matmul.xla" and said in line) if said else module == "quantized_matmul.tpu"
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels import recurrent
-from podserve.kernels.delta import gated_delta
-from podserve.kernels.mamba import mamba2
-from podserve.kernels.ragged import Spans, locate
-from podserve.worker.sharding import Grid
+from podserve.kernels.attention.base import Spans, locate
+from podserve.kernels.recurrent import base as recurrent
+from podserve.kernels.recurrent.gated_delta import gated_delta
+from podserve.kernels.recurrent.mamba2 import mamba2
+from podserve.worker.distributed.mesh import Grid
 from support import ROOT
 from support.pools import POOLS, assert_pool_stays_in_place
 

@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 
-from podserve.protos.capacity import longest_sequence
+from podserve.common.capacity import longest_sequence
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler.scheduler import Scheduler

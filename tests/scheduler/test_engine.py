@@ -1,7 +1,7 @@
 import asyncio
 
 from podserve.config.settings import Settings
-from podserve.scheduler.engine import Engine
+from podserve.scheduler.engine.core import Engine
 from support.simulated import ScriptedPipeline
 
 

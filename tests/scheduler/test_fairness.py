@@ -6,8 +6,8 @@ from collections import deque
 
 import pytest
 
-from podserve.bench.simulated_workers import answer
-from podserve.protos.capacity import fits_queue
+from podserve.bench.simulator.workers import answer
+from podserve.common.capacity import fits_queue
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import Capacity, Sampling
 from podserve.scheduler.scheduler import HOLD_STEPS, MOST_ADMISSIONS, PATIENCE, Scheduler

@@ -4,8 +4,8 @@ import itertools
 import sys
 from collections import deque
 
-from podserve.bench.simulated_workers import answer
-from podserve.bench.traffic import ANSWER_TOKEN
+from podserve.bench.simulator.traffic import ANSWER_TOKEN
+from podserve.bench.simulator.workers import answer
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import Capacity, Sampling
 from podserve.scheduler.scheduler import PATIENCE, Scheduler

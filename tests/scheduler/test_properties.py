@@ -6,8 +6,8 @@ from collections import Counter, deque
 
 import pytest
 
+from podserve.common.capacity import longest_sequence, window_blocks
 from podserve.config.options import Speculation
-from podserve.protos.capacity import longest_sequence, window_blocks
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler import steady

@@ -9,7 +9,7 @@ import pytest
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler import steady
-from podserve.scheduler.news import News
+from podserve.scheduler.outputs import News
 from podserve.scheduler.scheduler import Scheduler
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 ROOT = Path(__file__).resolve().parents[2]
-DATA = ROOT / "tests" / "checkpoints"
+DATA = ROOT / "tests" / "data" / "checkpoints"
 FEATURES = DATA / "features"
 CHECKPOINTS = sorted(path.parent.name for path in DATA.glob("*/expected.jsonl"))
 QUANTIZED = sorted(path.parent.name for path in DATA.glob("quantized/*/expected.jsonl"))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podserve.kernels.ragged import Scoring, Spans, locate
+from podserve.kernels.attention.base import Scoring, Spans, locate
 
 
 def scoring_of(geometry, soft_cap=None):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from podserve.cli.main import run
-from podserve.cluster import local
+from podserve.cluster.offline import engine as local
 from podserve.protos.engine_pb2 import Request
 from support import as_flags, read_lines, simulated_fleet
 from support.simulated_worker import alone

@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from podserve.cluster import loopback
-from podserve.cluster.embedded import QUIET_AND_LEAN
+from podserve.cluster.serve.embedded import QUIET_AND_LEAN
 from support import ROOT
 
 

@@ -9,9 +9,9 @@ os.environ.update(TPU_ACCELERATOR_TYPE="v6e-4", TPU_WORKER_HOSTNAMES="localhost"
 import jax.numpy as jnp
 from jax.experimental.topologies import get_topology_desc
 
-from podserve.kernels.ragged import Geometry, Scoring, Spans, locate
-from podserve.kernels.table import choose_attention
-from podserve.worker.sharding import Grid
+from podserve.kernels.attention.base import Geometry, Scoring, Spans, locate
+from podserve.kernels.registry import choose_attention
+from podserve.worker.distributed.mesh import Grid
 
 FP8 = jnp.float8_e4m3fn
 CASES = [  # with the types of the queries and of the cache, the tokens, and the kernel

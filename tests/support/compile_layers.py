@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.topologies import get_topology_desc
 
-from podserve.kernels.grouped import choose_grouped
-from podserve.worker.sharding import Grid
+from podserve.kernels.moe.base import choose_grouped
+from podserve.worker.distributed.mesh import Grid
 from support.pools import POOLS, assert_pool_stays_in_place
 
 # The rows, the experts, and the (outputs, inputs) of two matrices. No activation may have the size of either.

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.topologies import get_topology_desc
 
-from podserve.kernels import quantized
 from podserve.kernels.matmul import project
-from podserve.kernels.quantized import Format
-from podserve.worker.sharding import Grid
+from podserve.kernels.quantized_matmul import base as quantized
+from podserve.kernels.quantized_matmul.base import Format
+from podserve.worker.distributed.mesh import Grid
 
 INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
 BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)

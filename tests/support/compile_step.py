@@ -9,23 +9,23 @@ import os
 import re
 import sys
 
-from podserve.cluster.compiling import NO_TPU
+from podserve.cluster.planner.compiling import NO_TPU
 
 os.environ.update(NO_TPU)
 
 import jax
 import jax.numpy as jnp
 
-from podserve.cluster.planner import Planner
-from podserve.config.checkpoint import Checkpoint
+from podserve.cluster.planner.planner import Planner
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.chips import read_slice_type
 from podserve.config.settings import parse_settings
-from podserve.config.tpu import read_slice_type
-from podserve.kernels.quantized import Quantized
-from podserve.worker.ahead import LargestStep, stage_devices
+from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.worker.compilation.ahead import LargestStep, stage_devices
+from podserve.worker.distributed.mesh import Grid, piece_shape
+from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
-from podserve.worker.parameters import list_parameters
-from podserve.worker.quantizing import Quantizer
-from podserve.worker.sharding import Grid, piece_shape
+from podserve.worker.quantization.quantizer import Quantizer
 
 
 class Backbone(LargestStep):

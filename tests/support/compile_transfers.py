@@ -13,8 +13,8 @@ import jax
 from jax.experimental.topologies import get_topology_desc
 
 from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec
-from podserve.worker.blocks import Mover
-from podserve.worker.sharding import Grid, piece_bytes
+from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.kv_transfer.blocks import Mover
 from support.transfers import pools_of
 
 PAGED = [

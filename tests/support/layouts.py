@@ -8,7 +8,8 @@ import jax
 import psutil
 import pytest
 
-from podserve.cluster import LLM, processes
+from podserve.cluster import LLM
+from podserve.cluster.offline import workers as processes
 from support import ROOT
 from support.checks import status
 

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 
-from podserve.kernels import recurrent
-from podserve.kernels.delta import gated_delta
-from podserve.kernels.mamba import mamba2
-from podserve.kernels.ragged import Spans, locate
+from podserve.kernels.attention.base import Spans, locate
+from podserve.kernels.recurrent import base as recurrent
+from podserve.kernels.recurrent.gated_delta import gated_delta
+from podserve.kernels.recurrent.mamba2 import mamba2
 
 TOKENS, SPANS = 2048, 256
 HALF, FULL = jnp.bfloat16, jnp.float32

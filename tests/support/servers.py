@@ -22,11 +22,11 @@ import uvicorn
 
 from podserve.api.app import make_app
 from podserve.api.frontend import Frontend
-from podserve.cluster.processes import local_workers
-from podserve.config.layout import engine_roles
+from podserve.cluster.offline.workers import local_workers
+from podserve.config.parallel import engine_roles
 from podserve.config.settings import parse_settings
-from podserve.scheduler.engine import Engine
-from podserve.scheduler.service import EngineService
+from podserve.scheduler.engine.core import Engine
+from podserve.scheduler.engine.server import EngineService
 from support import PODSERVE, TOLERANCE, as_flags, eventually, expected, free_port
 
 KEY = "open-sesame"

@@ -6,7 +6,7 @@ import random
 from collections import deque
 
 from podserve.protos.worker_pb2 import Capacity, Leases, Lender, Pulled, Ready, StepResult
-from podserve.scheduler.pipeline import HostLostError
+from podserve.scheduler.engine.pipeline import HostLostError
 from support.simulated_worker import Device
 
 CRASHER = 77  # A step with this token crashes its worker.

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from podserve.config.model import LayerSpec
 from podserve.protos.worker_pb2 import Blocks as Ids
 from podserve.protos.worker_pb2 import Pull
-from podserve.worker.blocks import Blocks, Caches
-from podserve.worker.lending import Lending
-from podserve.worker.pools import make_pools
-from podserve.worker.pulling import Pulling
-from podserve.worker.sharding import Grid
+from podserve.worker.distributed.mesh import Grid
+from podserve.worker.kv_transfer.blocks import Blocks, Caches
+from podserve.worker.kv_transfer.receiver import Pulling
+from podserve.worker.kv_transfer.sender import Lending
+from podserve.worker.runner.kv_cache import make_pools
 
 POOLS = "full", "window", "state"
 

@@ -10,16 +10,16 @@ import pytest
 from safetensors.numpy import save_file
 
 from podserve.cluster import LLM
-from podserve.config.adapters import WEIGHTS
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.checkpoint.fingerprint import fingerprint
+from podserve.common.checkpoint.lora import WEIGHTS
 from podserve.config.errors import SetupError
-from podserve.config.fingerprint import fingerprint
 from podserve.config.settings import Settings
 from podserve.config.stages import split_layers, whole_model
-from podserve.worker.adapters import read_changes
-from podserve.worker.loading import Loader
+from podserve.worker.distributed.mesh import Grid
+from podserve.worker.loader.loader import Loader
+from podserve.worker.loader.lora import read_changes
 from podserve.worker.models import build_model
-from podserve.worker.sharding import Grid
 from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import check
 from support.layouts import LAYOUTS, layout

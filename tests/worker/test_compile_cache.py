@@ -17,10 +17,10 @@ import pytest
 
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.worker import compile_cache, compiles
-from podserve.worker.device import start_jax
-from podserve.worker.executables import Executables
-from podserve.worker.sharding import Grid
+from podserve.worker.compilation import compile_cache, compiles
+from podserve.worker.compilation.executables import Executables
+from podserve.worker.distributed.device import start_jax
+from podserve.worker.distributed.mesh import Grid
 
 KIB = 2**-20  # in GiB
 X = np.arange(3, dtype="f4")

@@ -10,9 +10,9 @@ import pytest
 
 from podserve.cluster import LLM, SamplingParams
 from podserve.config.settings import Settings
-from podserve.worker.device import start_jax
-from podserve.worker.executables import Executables
-from podserve.worker.sharding import Grid
+from podserve.worker.compilation.executables import Executables
+from podserve.worker.distributed.device import start_jax
+from podserve.worker.distributed.mesh import Grid
 from support import copy_checkpoint, edit_json, expected
 from support.checks import GREEDY, check
 

@@ -9,10 +9,10 @@ from safetensors.numpy import load_file
 
 from podserve.cluster import SamplingParams
 from podserve.config.mlps import ExpertsSpec, MlpSpec, Routing
-from podserve.kernels.grouped import choose_grouped
+from podserve.kernels.moe.base import choose_grouped
+from podserve.worker.distributed.mesh import Grid
 from podserve.worker.layers.batch import Batch
 from podserve.worker.layers.experts import Experts
-from podserve.worker.sharding import Grid
 from support import DATA, expected, read_lines
 from support.checks import check, status
 from support.layouts import in_processes, layout

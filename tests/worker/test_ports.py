@@ -11,10 +11,10 @@ from podserve.protos import engine_pb2, worker_pb2
 from podserve.protos.bulk import Connection
 from podserve.protos.channels import TOKEN_HEADER, Endpoint
 from podserve.protos.mailboxes import Inbox
-from podserve.scheduler.engine import Engine
-from podserve.scheduler.service import EngineService
-from podserve.worker.seat import Seat
-from podserve.worker.service import WorkerService
+from podserve.scheduler.engine.core import Engine
+from podserve.scheduler.engine.server import EngineService
+from podserve.worker.distributed.rank import Seat
+from podserve.worker.server import WorkerService
 
 SERVICES = {
     engine_pb2: lambda settings: EngineService(Engine(settings, "both", lambda error: False), "127.0.0.1"),

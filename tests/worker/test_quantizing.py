@@ -10,18 +10,18 @@ import pytest
 import qwix
 from safetensors.numpy import load_file, save_file
 
-from podserve.config.checkpoint import Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.names import plain_name
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import weight_bytes
 from podserve.config.stages import split_layers
-from podserve.kernels.quantized import Quantized
-from podserve.kernels.quantized_xla import dequantize
-from podserve.worker.loading import Loader
+from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.quantized_matmul.xla import dequantize
+from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.loader.loader import Loader
+from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
-from podserve.worker.parameters import list_parameters
-from podserve.worker.sharding import Grid, piece_bytes
 from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
 
 

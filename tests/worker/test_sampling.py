@@ -9,9 +9,9 @@ import scipy.stats
 
 from podserve.cluster import LLM, SamplingParams
 from podserve.protos.worker_pb2 import Sampling, SlotReset
-from podserve.worker import sampling
-from podserve.worker.logprobs import log_probabilities
-from podserve.worker.sampling import Cuts
+from podserve.worker.sampling import sampler as sampling
+from podserve.worker.sampling.logprobs import log_probabilities
+from podserve.worker.sampling.sampler import Cuts
 from support import DATA, VOCAB_SIZE, expected, read_lines
 
 GIVEN, *TRANSFORMERS_CASES = read_lines(DATA / "sampling.jsonl")

@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from podserve.cluster import LLM
-from podserve.config import sources
+from podserve.common.checkpoint import sources
 from support import ROOT, copy_checkpoint, expected
 from support.checks import check, status
 from support.stores import Store

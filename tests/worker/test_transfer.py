@@ -13,18 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.cluster.processes import local_workers
+from podserve.cluster.offline.workers import local_workers
 from podserve.config import pools
 from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, RecurrentSpec
 from podserve.config.settings import Settings
-from podserve.kernels.ragged import Geometry
-from podserve.kernels.table import ATTENTION
+from podserve.kernels.attention.base import Geometry
+from podserve.kernels.registry import ATTENTION
 from podserve.protos.bulk import Connection, RefusedError
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint, bind
 from podserve.protos.worker_pb2 import BlockGrants, Leases, RankStep, Sampling, Step
-from podserve.worker import blocks, lending, pulling
-from podserve.worker.sharding import piece_shape
+from podserve.worker.distributed.mesh import piece_shape
+from podserve.worker.kv_transfer import blocks
+from podserve.worker.kv_transfer import receiver as pulling
+from podserve.worker.kv_transfer import sender as lending
 from support import ROOT
 from support.transfers import Stage, make_pull
 
@@ -238,7 +240,7 @@ def test_a_frozen_puller_does_not_keep_a_lenders_room(engine, monkeypatch):
 @pytest.mark.parametrize("row", ATTENTION, ids=lambda row: row.module)
 def test_what_any_kernel_writes_has_one_canonical_form(row, latent):
     kernel, geometry = row.kernel, Geometry(4, 1, 24, 4, latent=16) if latent else Geometry(6, 3, 8, 4)
-    if latent and row.module == "attention_tpu_stock":
+    if latent and row.module == "attention.tpu_stock":
         return
     shape = 2, geometry.kv_heads, 1 if latent else 2, 4, geometry.head_dim
     canonical = np.random.default_rng(0).normal(size=shape).astype(np.float32)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from podserve.config.cuts import Keys
 from podserve.config.mixers import AttentionSpec
 from podserve.config.model import Norm
-from podserve.kernels.ragged import Scoring
+from podserve.kernels.attention.base import Scoring
 from podserve.worker.layers.basic import Linear, RmsNorm, normalized, weight
 from podserve.worker.layers.batch import Batch
 from podserve.worker.layers.scales import cache_scale, scaled

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, Int
 from podserve.config.cuts import Cut, Even
 from podserve.config.mlps import Activation, MlpSpec
 from podserve.config.model import Norm
-from podserve.kernels import quantized_xla
 from podserve.kernels.matmul import project
-from podserve.kernels.quantized import Quantized
-from podserve.worker import shards
-from podserve.worker.sharding import Axes, is_sharded
+from podserve.kernels.quantized_matmul import xla as quantized_xla
+from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.worker.distributed import collectives as shards
+from podserve.worker.distributed.mesh import Axes, is_sharded
 
 Size = int | Cut  # A plain number is cut evenly, if its axis is sharded.
 

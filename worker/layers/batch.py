@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from podserve.config.cuts import Split
 from podserve.config.rope import Rope
-from podserve.kernels.ragged import Scoring
-from podserve.kernels.table import AttentionKernel
+from podserve.kernels.attention.base import Scoring
+from podserve.kernels.registry import AttentionKernel
 
 Cache = Any  # of one layer: an array, a tuple of them, or None
 

@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, Int
 from podserve.config.cuts import Cut, Even
 from podserve.config.mlps import ExpertsSpec, Routing
 from podserve.kernels.matmul import project
-from podserve.kernels.quantized import Quantized
-from podserve.worker import shards
+from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.worker.distributed import collectives as shards
+from podserve.worker.distributed.collectives import RANKS
 from podserve.worker.layers.basic import ACTIVATIONS, Linear, Mlp, weight
 from podserve.worker.layers.batch import Batch
-from podserve.worker.shards import RANKS
 
 HEADROOM = 2  # A device takes this many times its fair share of rows in one pass, and makes more passes if need be.
 ROW_TILE = 16

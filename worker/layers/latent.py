@@ -7,9 +7,9 @@ from jaxtyping import Array, Float
 
 from podserve.config.mixers import LatentSpec
 from podserve.config.model import Norm
-from podserve.kernels import quantized_xla
-from podserve.kernels.quantized import Quantized
-from podserve.kernels.ragged import Scoring
+from podserve.kernels.attention.base import Scoring
+from podserve.kernels.quantized_matmul import xla as quantized_xla
+from podserve.kernels.quantized_matmul.base import Quantized
 from podserve.worker.layers.basic import Linear, RmsNorm, weight
 from podserve.worker.layers.batch import Batch
 from podserve.worker.layers.scales import cache_scale, scaled

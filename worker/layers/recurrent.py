@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 from podserve.config.cuts import Cut
 from podserve.config.mixers import CacheKind, DeltaSpec, MambaSpec
 from podserve.config.model import Norm
-from podserve.kernels.delta import gated_delta
-from podserve.kernels.mamba import mamba2
-from podserve.kernels.recurrent import convolve
-from podserve.worker import shards
+from podserve.kernels.recurrent.base import convolve
+from podserve.kernels.recurrent.gated_delta import gated_delta
+from podserve.kernels.recurrent.mamba2 import mamba2
+from podserve.worker.distributed import collectives as shards
 from podserve.worker.layers.basic import Linear, RmsNorm, unstack, weight
 from podserve.worker.layers.batch import Batch
 

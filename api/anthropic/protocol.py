@@ -1,0 +1,332 @@
+"""Anthropic's Messages request, and the chat request that means the same."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from podserve.api.errors import RequestError
+from podserve.api.http.bodies import Body, Json, Part, Setting
+from podserve.api.openai.conversation import ImageSource
+from podserve.config.limits import MAX_MESSAGES
+
+# Claude Code opens its system prompt with this note for Anthropic's servers. It differs in every request, and so would
+# defeat the prefix cache.
+BILLING_NOTE = "x-anthropic-billing-header:"
+
+type Blocks[B] = Annotated[
+    list[Annotated[B, Field(discriminator="type")]],
+    Field(fail_fast=True),
+    BeforeValidator(lambda content: [{"type": "text", "text": content}] if isinstance(content, str) else content),
+]
+
+
+class Text(Part):
+    type: Literal["text"]
+    text: str
+
+
+class InlineImage(Part):
+    type: Literal["base64"]
+    data: str  # It tells its own format, whatever media_type says.
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class LinkedImage(Part):
+    type: Literal["url"]
+    url: str
+
+
+class Image(Part):
+    type: Literal["image"]
+    source: InlineImage | LinkedImage = Field(discriminator="type")
+    field: str = ""  # Set by `_locate`.
+
+
+class SearchResult(Part):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Blocks[Text]
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, *(block.text for block in self.content)])
+
+
+class PlainSource(Part):
+    type: Literal["text"]
+    data: str
+
+
+class BlocksSource(Part):
+    type: Literal["content"]
+    content: Blocks[Text]
+
+    @property
+    def data(self) -> str:
+        return "\n".join(block.text for block in self.content)
+
+
+class Document(Part):
+    type: Literal["document"]
+    source: PlainSource | BlocksSource = Field(discriminator="type")
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+
+
+class ToolReference(Part):
+    """A tool that a search has found. The prompt has every tool's definition already."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return self.tool_name
+
+
+class HostedTool(Part):
+    """A call or a result of a tool that Anthropic ran, in a history that began there."""
+
+    type: Literal[
+        "server_tool_use",
+        "web_search_tool_result",
+        "web_fetch_tool_result",
+        "code_execution_tool_result",
+        "bash_code_execution_tool_result",
+        "text_editor_code_execution_tool_result",
+        "tool_search_tool_result",
+        "mcp_tool_use",
+        "mcp_tool_result",
+    ]
+    name: str | None = None
+    input: Any = None
+    content: Any = None
+
+    @property
+    def text(self) -> str:
+        return json.dumps(_readable(self.model_dump(exclude_none=True)), ensure_ascii=False)
+
+
+class RedactedThought(Part):
+    """Only Anthropic's servers can read it."""
+
+    type: Literal["redacted_thinking"]
+
+
+class Thought(Part):
+    type: Literal["thinking"]
+    thinking: str
+
+
+TEXTUAL = Text, SearchResult, Document, ToolReference, HostedTool  # The model sees their `text`.
+
+
+class ToolUse(Part):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any]
+
+    def call(self) -> Json:
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.input}}
+
+
+class ToolResult(Part):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Blocks[Text | Image | SearchResult | Document | ToolReference] = Field([])
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    def message(self) -> Json:
+        mark = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no such flag.
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _content(self.content, mark)}
+
+
+class SystemTurn(Part):
+    role: Literal["system"]
+    content: Blocks[Text]
+
+
+class UserTurn(Part):
+    role: Literal["user"]
+    content: Blocks[Text | Image | SearchResult | Document | ToolResult]
+
+
+class AssistantTurn(Part):
+    role: Literal["assistant"]
+    content: Blocks[Text | Thought | RedactedThought | ToolUse | HostedTool]
+
+
+class Tool(Setting):
+    type: Literal["custom"] = "custom"  # The other types are tools that Anthropic defines or runs.
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+    defer_loading: bool = False  # Every tool is shown in full.
+    cache_control: Any = None
+    eager_input_streaming: bool = False
+
+    def function(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
+        return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
+
+
+def _without_tool_search(tools: Any) -> Any:
+    """Anthropic's search finds deferred tools, and here none is deferred."""
+
+    def searches(tool: Any) -> bool:
+        return isinstance(tool, dict) and str(tool.get("type")).startswith("tool_search_tool_")
+
+    return [tool for tool in tools if not searches(tool)] if isinstance(tools, list) else tools
+
+
+class ToolChoice(Setting):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def chat(self) -> str | Json:
+        if (self.type == "tool") != bool(self.name):
+            raise RequestError('A name goes with the type "tool".', "tool_choice")
+        if self.name:
+            return {"type": "function", "function": {"name": self.name}}
+        return "required" if self.type == "any" else self.type
+
+
+class Thinking(Setting):
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(None, ge=0)
+    display: str | None = None
+
+
+class Format(Setting):
+    type: Literal["json_schema"]
+    value: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Setting):
+    format: Format | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class KeepThinking(Setting):
+    """The one edit of the context that changes nothing."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Annotated[Literal["all"], BeforeValidator(lambda keep: "all" if keep == {"type": "all"} else keep)]
+
+
+class ContextManagement(Setting):
+    edits: list[KeepThinking] = Field([], fail_fast=True)
+
+
+class CountRequest(Body):
+    IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo"})
+
+    model: str | None = None
+    system: Blocks[Text] = Field([])
+    messages: list[Annotated[UserTurn | AssistantTurn | SystemTurn, Field(discriminator="role")]] = Field(
+        min_length=1, max_length=MAX_MESSAGES, fail_fast=True
+    )
+    tools: Annotated[list[Tool], BeforeValidator(_without_tool_search)] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking = Thinking()
+    output_config: OutputConfig = OutputConfig()
+    output_format: Format | None = None  # the beta's name for output_config.format
+    context_management: ContextManagement = ContextManagement()
+
+    def chat(self) -> Json:
+        system = _joined([block for block in self.system if not block.text.startswith(BILLING_NOTE)])
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        for number, turn in enumerate(self.messages):  # Errors name an image by its place here, not in the chat.
+            _locate(turn.content, f"messages[{number}]")
+        for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):  # A run of one role is one turn.
+            messages += _messages(role, [block for turn in turns for block in turn.content])
+        prefill = messages.pop() if messages[-1]["role"] == "assistant" else {}
+        continues = bool(prefill.get("content"))
+        if prefill.get("tool_calls") or (prefill.get("reasoning_content") and not continues):
+            raise RequestError("A last message from the assistant is continued, so it must end with text.", "messages")
+        thinks, effort = self.thinking.type != "disabled", self.output_config.effort
+        schema = self.output_config.format or self.output_format
+        return {
+            "model": self.model,
+            "messages": messages + [prefill] * continues,
+            "continue_final_message": continues,
+            "tools": [tool.function() for tool in self.tools if self.tool_choice.type != "none"],
+            "tool_choice": self.tool_choice.chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "response_format": schema and {"type": "json_schema", "json_schema": {"schema": schema.value}},
+            # Templates differ in what they call the switch, and know three levels of effort.
+            "chat_template_kwargs": {"enable_thinking": thinks, "thinking": thinks}
+            | ({"reasoning_effort": effort if effort in ("low", "medium") else "high"} if effort else {}),
+        }
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: int = Field(ge=1)
+    stream: bool = False
+    stop_sequences: list[str] = Field([], fail_fast=True)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+    def chat(self) -> Json:
+        same = self.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k"})
+        return super().chat() | same | {"stop": self.stop_sequences}
+
+
+def _joined(blocks: Sequence[Part]) -> str:
+    return "\n".join(block.text for block in blocks if isinstance(block, TEXTUAL))
+
+
+def _readable(value: Any) -> Any:
+    """Without what is encrypted for Anthropic's servers, or is a file in base64."""
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "base64":
+        return None
+    return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
+
+
+def _locate(blocks: Sequence[Part], holder: str) -> None:
+    for index, block in enumerate(blocks):
+        if isinstance(block, Image):
+            block.field = f"{holder}.content[{index}].source"
+        elif isinstance(block, ToolResult):
+            _locate(block.content, f"{holder}.content[{index}]")
+
+
+def _content(blocks: Sequence[Part], prefix: str = "") -> str | list[Json | ImageSource]:
+    if not any(isinstance(block, Image) for block in blocks):
+        return prefix + _joined(blocks)
+    parts: list[Json | ImageSource] = [{"type": "text", "text": prefix}] if prefix else []
+    for block in blocks:
+        if isinstance(block, TEXTUAL):
+            parts.append({"type": "text", "text": block.text})
+        elif isinstance(block, Image):
+            parts.append(ImageSource(block.source.url, block.field))
+    return parts
+
+
+def _messages(role: str, blocks: Sequence[Part]) -> Iterator[Json]:
+    results = [block.message() for block in blocks if isinstance(block, ToolResult)]
+    yield from results
+    if not results or len(results) < len(blocks):
+        thoughts = "\n".join(block.thinking for block in blocks if isinstance(block, Thought))
+        calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
+        yield {"role": role, "content": _content(blocks), "reasoning_content": thoughts or None, "tool_calls": calls}

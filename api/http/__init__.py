@@ -1,0 +1,1 @@
+"""What all routes share: access checks, reading bodies and streaming replies."""

@@ -1,0 +1,1 @@
+"""OpenAI's routes: their request bodies, and their replies."""

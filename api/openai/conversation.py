@@ -1,0 +1,143 @@
+"""The messages of a chat, with their images and tools, as a request gives them."""
+
+import itertools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator
+
+from podserve.api.errors import RequestError
+from podserve.api.http.bodies import Json, Part, Setting
+from podserve.api.http.json_body import parse_json
+from podserve.config.limits import MAX_MESSAGES, MAX_TOOLS
+
+DETAILS = None, "auto", "low", "high", "original"  # A model sees each image in its one way.
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    url: str
+    field: str = ""  # where the request has it
+
+
+def _part(part: Any) -> str | ImageSource:
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "image_url", "image_url": str(url)}:
+            return ImageSource(url)
+        case {"type": "image_url", "image_url": {"url": str(url), **rest}} if rest.get("detail") in DETAILS:
+            return ImageSource(url)
+        case ImageSource():  # from a request in another shape
+            return part
+    raise ValueError(
+        'Each part must be {"type": "text", "text": "..."} or {"type": "image_url", "image_url": {"url": "..."}}, '
+        "where detail may be auto, low, high or original"
+    )
+
+
+def _text(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    return "\n".join(part for part in map(_part, content) if isinstance(part, str))
+
+
+def _mixed(content: Any) -> list[str | ImageSource]:
+    parts = list(map(_part, content)) if isinstance(content, list) else []
+    return parts if ImageSource in map(type, parts) else []
+
+
+def _arguments(arguments: Any) -> Any:
+    """Templates expect an object where the API has a string of JSON. Whatever else a model wrote stays text."""
+    if not isinstance(arguments, str):
+        return arguments if isinstance(arguments, dict) else json.dumps(arguments, ensure_ascii=False)
+    try:
+        value = parse_json(arguments.strip() or "null")
+    except RequestError:
+        return arguments
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else arguments
+
+
+class Function(Part):
+    name: str
+    arguments: Annotated[Any, BeforeValidator(_arguments)] = Field({})
+
+
+class ToolCall(Part):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(Part):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text)] = ""
+    # All of the content, if it has images.
+    parts: Annotated[list[str | ImageSource], PlainValidator(_mixed)] = Field(
+        default_factory=list, validation_alias=AliasChoices("content"), exclude=True
+    )
+    refusal: str | None = Field(None, exclude=True)
+    name: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: Annotated[
+        Annotated[list[ToolCall], Field(fail_fast=True)] | None, BeforeValidator(lambda calls: calls or None)
+    ] = None
+    tool_call_id: str | None = None
+    function_call: None = None  # The older form of tool_calls would not reach the prompt.
+
+    def text(self, placeholder: str, escape: Callable[[str], str]) -> str:
+        """All that it says, with `placeholder` in the place of each image."""
+        parts = self.parts if self.parts and placeholder else [self.content] * bool(self.content)
+        if self.refusal:
+            parts = [*parts, self.refusal]
+        text = ""
+        for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
+            run = list(group)
+            text += escape("\n".join(map(str, run))) if is_text else placeholder * len(run)
+        return text
+
+
+class Definition(Setting):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool = False  # Every tool is shown in full.
+
+
+class Tool(Setting):
+    """In `tools`, or by its name alone in `tool_choice`."""
+
+    type: Literal["function"] = "function"
+    function: Definition
+    defer_loading: bool = False
+
+    def for_the_model(self) -> Json:
+        """Without the options that are meant for the server."""
+        function = self.function.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
+        function.get("parameters", {}).pop("x-guidance", None)
+        return {"type": self.type, "function": function}
+
+
+class Conversation(BaseModel):
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    def images(self) -> list[ImageSource]:
+        sources = []
+        for number, message in enumerate(self.messages):
+            for index, part in enumerate(message.parts):
+                if isinstance(part, ImageSource):
+                    field = part.field or f"messages[{number}].content[{index}].image_url"
+                    if message.role in ("system", "developer"):  # Templates move these, and keep only their text.
+                        raise RequestError(f"A {message.role} message cannot hold an image.", field)
+                    sources.append(ImageSource(part.url, field))
+        return sources

@@ -1,0 +1,75 @@
+"""`/v1/embeddings`. The engine pools the hidden states, and the rest is done here."""
+
+import base64
+import functools
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from podserve.api.budget import Account
+from podserve.api.errors import RequestError
+from podserve.api.frontend import CHOICE_BYTES, REQUEST_TOKEN_BYTES, Frontend, encoding_bytes
+from podserve.api.generation import Generation
+from podserve.api.http.bodies import Body, Json
+from podserve.api.http.streaming import WholeDelivery
+from podserve.api.openai.protocol import listed_prompts
+from podserve.api.params import Priority
+from podserve.config.limits import MAX_PROMPT_TOKENS
+
+NUMBER_BYTES = 20  # of a vector: as received, as kept, normalised, and in base64
+
+
+class EmbeddingRequest(Body):
+    IGNORED = frozenset({"user"})
+
+    model: str | None = None
+    input: Annotated[list[Any], BeforeValidator(listed_prompts)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    add_special_tokens: bool = True
+    cache_salt: str = Field("", max_length=1024)
+    priority: Priority = 0
+
+
+def vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
+    cut = [np.frombuffer(choice.embedding, "<f4")[:dimensions] for choice in generation.choices]
+    if not all(np.isfinite(vector).all() for vector in cut):
+        raise RequestError("The model's hidden states for this request were not finite.", status=500)
+    normalize = frontend.pooling and frontend.pooling.normalize
+    return [vector / max(np.linalg.norm(vector), 1e-12) if normalize else vector for vector in cut]
+
+
+class EmbeddingDelivery(WholeDelivery):
+    def __init__(self, frontend: Frontend, request: EmbeddingRequest, generation: Generation, account: Account) -> None:
+        super().__init__(generation, account)
+        self._frontend, self._request = frontend, request
+
+    def whole(self) -> Json:
+        found = enumerate(vectors(self._frontend, self._generation, self._request.dimensions))
+        data = [{"object": "embedding", "index": index, "embedding": self._written(it)} for index, it in found]
+        tokens = sum(len(choice.request.prompt) for choice in self._generation.choices)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "model": self._request.model or self._frontend.name, "data": data, "usage": usage}
+
+    def unsent_values(self) -> int:
+        return len(self._generation.choices) * (self._request.dimensions or self._frontend.spec.embed)
+
+    def _written(self, vector: np.ndarray) -> Any:
+        as_text = self._request.encoding_format == "base64"
+        return base64.b64encode(vector.tobytes()).decode() if as_text else map(float, vector)
+
+
+async def open_embeddings(frontend: Frontend, account: Account, body: Any) -> EmbeddingDelivery:
+    request = await account.run_unless_quick(EmbeddingRequest.parse, body)
+    adapter = frontend.check_model(request.model)
+    if (request.dimensions or 0) > frontend.spec.embed:
+        raise RequestError(f"This model's embeddings have {frontend.spec.embed}.", "dimensions")
+    encode = functools.partial(frontend.tokenizer.encode, add_special_tokens=request.add_special_tokens)
+    inputs = await account.run_unless_quick(frontend.embedding_inputs, request.input)
+    inputs = [await frontend.encode_long(account, given, "input", encode) for given in inputs]
+    tokens = min(sum(map(len, inputs)), MAX_PROMPT_TOKENS)  # or characters, which are about as many at most
+    await account.take(tokens * REQUEST_TOKEN_BYTES + len(inputs) * (CHOICE_BYTES + frontend.spec.embed * NUMBER_BYTES))
+    options = adapter, request.add_special_tokens, request.cache_salt, request.priority
+    generation = await account.run(encoding_bytes(inputs), frontend.prepare_embeddings, inputs, *options)
+    return EmbeddingDelivery(frontend, request, generation, account)

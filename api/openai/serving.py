@@ -1,0 +1,121 @@
+"""From the body of a request to its reply, checked and ready to start."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from podserve.api.budget import QUICK_BYTES, Account
+from podserve.api.errors import RequestError
+from podserve.api.frontend import Frontend, encoding_bytes, generation_bytes, too_many_tokens
+from podserve.api.http.json_body import parsed_bytes
+from podserve.api.multimodal.pictures import Picture
+from podserve.api.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from podserve.api.openai.replies import ChatReply, CompletionReply
+from podserve.api.params import SamplingParams
+from podserve.api.parsers.plan import check_tools, constrain, expect
+from podserve.api.parsers.reader import Expected
+from podserve.api.structured_output.thinking_budget import ThinkingBudget
+from podserve.config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
+
+RENDERING_COPIES = 4  # of the parsed messages
+DECODING_TOKEN_BYTES = 200
+
+
+def _check_size(prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
+    tokens = sum(map(len, prompts)) * params.n
+    if tokens > MAX_PROMPT_TOKENS:
+        raise too_many_tokens(params.n)
+    if params.prompt_logprobs is not None and tokens * (params.prompt_logprobs + 1) > MAX_ECHOED_LOGPROBS:
+        raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
+
+
+async def _drop_input(account: Account, request: GenerationRequest, field: str, input_bytes: int) -> None:
+    """Once it is tokens and tiles, so that a long stream does not keep a large body's share of the budget."""
+    if input_bytes > QUICK_BYTES:
+        setattr(request, field, [])
+        kept = await account.run(0, lambda: parsed_bytes(request.model_dump_json(warnings=False).encode()))
+        account.give_back(max(input_bytes - kept, 0))
+
+
+async def open_completion(frontend: Frontend, account: Account, body: Any) -> CompletionReply:
+    request = await account.run_unless_quick(CompletionRequest.parse, body)
+    adapter, params, tokenizer = frontend.check_model(request.model), request.params(), frontend.tokenizer
+    frontend.check_choices(len(request.prompt), request.n)
+    encode = functools.partial(tokenizer.encode, add_special_tokens=request.add_special_tokens)
+    given = [await frontend.encode_long(account, prompt, "prompt", encode) for prompt in request.prompt]
+    prompts = await account.run(encoding_bytes(given), frontend.encode, given, request.n, request.add_special_tokens)
+    _check_size(prompts, params)
+    input_bytes = account.held
+    await account.take(generation_bytes(prompts, params))
+    for index, prompt in enumerate(request.prompt):
+        if request.echo and not isinstance(prompt, str):
+            request.prompt[index] = await account.run(len(prompt) * DECODING_TOKEN_BYTES, tokenizer.decode, prompt)
+    prepare = functools.partial(
+        frontend.prepare,
+        prompts,
+        params,
+        limit_field="max_tokens" if request.max_completion_tokens is None else "max_completion_tokens",
+        adapter=adapter,
+        priority=request.priority,
+    )
+    generation = await account.run_unless_quick(prepare)
+    if not request.echo:
+        await _drop_input(account, request, "prompt", input_bytes)
+    return CompletionReply(request, generation, account, tokenizer, request.model or frontend.name)
+
+
+def _plan_chat(
+    frontend: Frontend, request: ChatRequest, pictures: list[Picture], structured: bool
+) -> tuple[str, Expected]:
+    """Slow for long texts."""
+    if not request.functions():
+        request.tools = []  # A model that saw them would call them, whatever tool_choice says.
+    check_tools(frontend.tokenizer, request, structured)
+    prompt = frontend.images.render(request, pictures)
+    return prompt, expect(frontend.tokenizer, request, prompt, structured)
+
+
+async def _encode_chat(
+    frontend: Frontend, account: Account, request: ChatRequest, structured: bool
+) -> tuple[Sequence[int], list[Picture], Expected]:
+    rendering = RENDERING_COPIES * account.held
+    pictures = await frontend.images.open(account, request)
+    text, expected = await account.run(rendering, _plan_chat, frontend, request, pictures, structured)
+    text_bytes = sys.getsizeof(text)
+    await account.take(text_bytes)
+    given = await frontend.encode_long(account, text, "messages", frontend.tokenizer.encode_rendered)
+    prompt = await account.run(encoding_bytes([given]), frontend.encode_rendered, given)
+    account.give_back(text_bytes)
+    return prompt, pictures, expected
+
+
+async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_budget: int | None = None) -> ChatReply:
+    request = await account.run_unless_quick(ChatRequest.parse, body)
+    adapter, params = frontend.check_model(request.model), request.params()
+    tokenizer, structure = frontend.tokenizer, params.structured_outputs
+    prompt, pictures, expected = await _encode_chat(frontend, account, request, bool(structure))
+    if structure or expected.calls:
+        in_thread = frontend.grammars.aside if structure else functools.partial(account.run, 0)
+        params.structured_outputs = await in_thread(constrain, tokenizer, request, expected, structure)
+    _check_size([prompt], params)
+    input_bytes = account.held
+    await account.take(generation_bytes([prompt], params))
+    prepare = functools.partial(
+        frontend.prepare,
+        [prompt],
+        params,
+        chat=True,
+        limit_field="max_completion_tokens" if request.max_completion_tokens else "max_tokens",
+        markers=expected.markers,
+        continues=request.continue_final_message,
+        adapter=adapter,
+        priority=request.priority,
+    )
+    generation = await account.run_unless_quick(prepare)
+    await frontend.images.attach(account, generation, pictures)
+    await _drop_input(account, request, "messages", input_bytes)
+    if thinking_budget is not None and expected.thinking:
+        for choice in generation.choices:
+            choice.interject = ThinkingBudget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
+    return ChatReply(request, generation, account, tokenizer, request.model or frontend.name, expected)

@@ -1,0 +1,1 @@
+"""The scheduler under simulated users and workers."""

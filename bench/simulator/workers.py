@@ -1,0 +1,54 @@
+"""Workers that compute nothing, and take the time that the cost model gives."""
+
+import bisect
+from collections import defaultdict
+
+import numpy as np
+
+from podserve.bench.simulator.costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
+from podserve.bench.simulator.traffic import ANSWER_TOKEN
+from podserve.protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResult
+
+
+def answer(step: Step) -> StepResult:
+    return StepResult(id=step.id, ranks=[RankResult(tokens=[ANSWER_TOKEN] * len(rank.sampled)) for rank in step.ranks])
+
+
+class SimulatedPipeline:
+    """A step passes through wires, hosts and chips. Each of them takes one step at a time, in order."""
+
+    def __init__(self, costs: CostModel) -> None:
+        self.results: list[tuple[float, StepResult]] = []  # by the time at which each reaches the head
+        self._busy: list[list[tuple[float, float]]] = [[] for _ in costs.stages]
+        self.tokens = self.padded_tokens = 0
+        self._costs = costs
+        self._free_at: dict[tuple[str, int], float] = defaultdict(float)
+
+    def send(self, step: Step, time: float) -> None:
+        costs, result = self._costs, answer(step)
+        wire, activations = costs.sending_seconds(step), costs.activation_seconds(step)
+        for index, (stage, seconds) in enumerate(zip(costs.stages, costs.device_seconds(step), strict=True)):
+            time = self._use(("wire", index), time, activations if index else wire) + MESSAGE_SECONDS
+            time = self._use(("host", index), time, DISPATCH_SECONDS_PER_LAYER * len(stage.layers))
+            time = self._use(("chips", index), time, seconds)
+            self._busy[index].append((time - seconds, time))
+        self._reply(time, result)
+        self.tokens += sum(len(rank.tokens) for rank in step.ranks)
+        self.padded_tokens += costs.bucket(step) * len(step.ranks)
+
+    def pull(self, pull: Pull, time: float) -> None:
+        time = self._use(("pulls", pull.rank), time + 2 * MESSAGE_SECONDS, self._costs.pulling_seconds(pull))
+        self._reply(time, StepResult(pulled=[Pulled(id=pull.id)]))
+
+    def idle(self, start: float, end: float) -> list[float]:
+        """For each stage, the share of that time in which its chips ran no step."""
+        busy = np.diff(np.clip(self._busy, start, end)).sum(axis=(1, 2))
+        return (1 - busy / (end - start)).clip(min=0).tolist()
+
+    def _reply(self, time: float, result: StepResult) -> None:
+        arrival = time + result.ByteSize() / GRPC_BYTES_PER_SECOND + MESSAGE_SECONDS
+        bisect.insort(self.results, (arrival, result), key=lambda it: it[0])
+
+    def _use(self, resource: tuple[str, int], time: float, seconds: float) -> float:
+        self._free_at[resource] = max(time, self._free_at[resource]) + seconds
+        return self._free_at[resource]

@@ -1,0 +1,5 @@
+"""`podserve bench`."""
+
+from podserve.cli.bench.serve import register
+
+__all__ = ["register"]

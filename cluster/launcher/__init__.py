@@ -1,0 +1,1 @@
+"""The files that launch a layout on Google Cloud."""

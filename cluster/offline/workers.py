@@ -1,0 +1,80 @@
+"""Workers on this machine, with no Ray: in this process where that can be, and else in processes of their own."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any
+
+from podserve.config.parallel import choose_layout
+from podserve.config.settings import Settings
+from podserve.protos.channels import Endpoint, new_token
+from podserve.protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
+from podserve.scheduler.engine.pipeline import Member, WorkerGroup
+from podserve.scheduler.engine.remote_worker import RemoteWorker
+from podserve.worker.distributed.device import start_jax
+from podserve.worker.distributed.rank import Seat
+from podserve.worker.worker import Worker
+
+COMMAND = [sys.executable, "-P", "-m", "podserve.worker"]
+
+
+class WorkerProcess:
+    def __init__(self, settings: Settings, seat: Seat, environment: Mapping[str, str]) -> None:
+        self._token = seat.token
+        self._orders = json.dumps({"settings": settings.model_dump(), "seat": dataclasses.asdict(seat)})
+        # In a group of its own, it does not get the terminal's Ctrl-C. It still ends when this process does.
+        self._process: Any = subprocess.Popen(
+            COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **environment},
+            process_group=0,
+        )
+        self._remote: RemoteWorker
+
+    async def start(
+        self, report: Callable[[Progress], None], exchange: Callable[[Offer], Coroutine[Any, Any, Sequence[Offer]]]
+    ) -> Ready:
+        print(self._orders, file=self._process.stdin, flush=True)
+        if not (address := await asyncio.to_thread(self._process.stdout.readline)):
+            raise ConnectionError("The worker's process ended at once.")
+        self._remote = RemoteWorker(Endpoint(address.strip(), self._token))
+        return await self._remote.start(report, exchange)
+
+    def send(self, step: bytes) -> None:
+        self._remote.send(step)
+
+    async def receive(self) -> StepResult:
+        return await self._remote.receive()
+
+    async def trace(self, seconds: float) -> Trace:
+        return await self._remote.trace(seconds)
+
+    async def close(self) -> None:
+        self._process.kill()
+        if hasattr(self, "_remote"):
+            await self._remote.close()
+        await asyncio.to_thread(self._process.communicate)
+
+
+def local_workers(settings: Settings, role: str = "both") -> WorkerGroup:
+    layout, token = choose_layout(settings), new_token()
+    each, members = layout.devices_per_host, list[Member]()
+    # A stage of several hosts needs a JAX for each. And once JAX has started here, a CPU cannot be divided again.
+    devices = start_jax(settings, each * layout.stages) if layout.hosts == 1 else []
+    apart = not devices or (devices[0].platform == "cpu" and len(devices) < each * layout.stages)
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(each * layout.workers)))).split(",")
+    for index in range(layout.workers):
+        seat = Seat(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)
+        if apart:
+            members.append(
+                WorkerProcess(settings, seat, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each :][:each])})
+            )
+        else:
+            members.append(Worker(settings, dataclasses.replace(seat, first_device=index * each)))
+    return WorkerGroup(members, layout.hosts)

@@ -1,0 +1,1 @@
+"""Puts an engine's workers on the hosts of a Ray cluster."""

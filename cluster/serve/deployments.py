@@ -1,0 +1,91 @@
+"""The Serve application: an Api deployment, and a deployment for each kind of engine."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from pydantic import SecretStr
+from ray import serve
+
+from podserve.cluster.serve.api_replica import ApiReplica
+from podserve.cluster.serve.commits import pin_commits
+from podserve.cluster.serve.engine_replica import EngineReplica, engines_for_load
+from podserve.cluster.serve.replicas import Build
+from podserve.config.errors import SetupError
+from podserve.config.parallel import engine_roles
+from podserve.config.settings import API_KEY_VARIABLE, SERVE_DECIDES, Settings, flag, parse_settings
+
+log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
+
+STOP_SECONDS = 10  # Beyond the drain. A replica that still has streams asks for more.
+REPLICA_OPTIONS: dict[str, Any] = {
+    "health_check_period_s": 2,
+    "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"enable_access_log": False},
+}
+API_OPTIONS: dict[str, Any] = {
+    "name": "Api",
+    "max_ongoing_requests": 100_000,  # A stream holds one, and Serve's default is 5. The engines' queues are the bound.
+    "health_check_timeout_s": 120,  # A check queues behind a burst of requests, and its end would cut every stream.
+    "max_surge_percent": 100,  # In a redeploy, the old one serves until the new one can.
+}
+AUTOSCALING: dict[str, Any] = {
+    "policy": {"policy_function": engines_for_load},
+    "metrics_interval_s": 2,
+    "look_back_period_s": 10,
+    "upscale_delay_s": 10,
+    "downscale_delay_s": 300,  # An engine takes minutes to start.
+}
+HEAD_LABEL = {"podserve/role": "head"}
+RAY_HEAD = "node:__internal_head__"
+# They travel as arguments of the replicas' constructors, which Serve shows nowhere, unlike a runtime_env.
+PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "LIBTPU_INIT_ARGS")
+
+
+def _on_a_head_node() -> dict[str, Any]:
+    """Never on a TPU host, which may be preempted. Serve puts its proxies where the replicas are."""
+    nodes = ray.nodes() if ray.is_initialized() else []
+    if any(node["Alive"] and HEAD_LABEL.items() <= node["Labels"].items() for node in nodes):
+        return {"num_cpus": 0, "label_selector": HEAD_LABEL}
+    return {"num_cpus": 0, "resources": {RAY_HEAD: 0.001}}
+
+
+def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
+    if role == "prefill":
+        return {"name": "Prefill", "num_replicas": settings.prefill_engines}
+    if settings.most_engines == settings.engines:
+        return {"name": "Engine", "num_replicas": settings.engines}
+    bounds = {"min_replicas": settings.engines, "max_replicas": settings.max_engines}
+    return {"name": "Engine", "autoscaling_config": AUTOSCALING | bounds}
+
+
+def application(settings: Settings, embedded: bool = False, given: Settings | None = None) -> serve.Application:
+    options: dict[str, Any] = REPLICA_OPTIONS | {"ray_actor_options": _on_a_head_node()}
+    options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
+    api = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS)
+    environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    with_keys = settings.model_copy(update={"api_key": tuple(map(SecretStr, settings.keys))})
+    settings = settings.model_copy(update={"api_key": ()})
+    build = Build(settings, given)
+    engines = (
+        serve.deployment(EngineReplica, **options, **_engine_options(settings, role)).bind(
+            build, own, role, environment, embedded
+        )
+        for role, own in engine_roles(settings).items()
+    )
+    return api.bind(build, with_keys, environment, *engines)
+
+
+def build_app(args: Mapping[str, Any]) -> serve.Application:
+    """The Serve application. `args` holds `model` and any other settings of `podserve serve`."""
+    settings = parse_settings(args)
+    if settings.api_key:
+        raise SetupError(f"Serve shows an application's arguments to anyone. Put the key in ${API_KEY_VARIABLE}.")
+    if not settings.key:
+        log.warning("Without $%s, anyone who can reach Serve's port can use this server.", API_KEY_VARIABLE)
+    for name in sorted(settings.model_fields_set.intersection(SERVE_DECIDES)):
+        log.warning("%s has no effect here: Serve's own configuration decides it.", flag(name))
+    return application(pin_commits(settings), given=settings)

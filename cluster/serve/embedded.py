@@ -1,0 +1,115 @@
+"""A whole server on this machine: a private Ray, with the Serve application on it."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import signal
+
+import psutil
+
+from podserve.cluster import loopback
+from podserve.cluster.serve.ports import check_port, claim_port
+from podserve.cluster.serve.server import Server
+from podserve.common.checkpoint.checkpoint import Checkpoint, check_space
+from podserve.config.errors import SetupError
+from podserve.config.parallel import choose_layout
+from podserve.config.settings import Settings
+
+QUIET_AND_LEAN = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.
+    # Processes start ahead with the node, and not within `ray.init`, which would wait for them.
+    "RAY_enable_worker_prestart": "1",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # Ray's 15 would let any other process of the machine hold up a step.
+    # Bookkeeping that nothing here reads. On two cores it slows the model.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill the worker for the memory that it is meant to hold.
+    # All our code is asynchronous, so a second thread and loop in each replica would only cost time.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # On a busy machine, Serve would give up a proxy that is only slow.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    "GRPC_VERBOSITY": "ERROR",
+}
+OBJECT_STORE_BYTES = 256 * 2**20
+SERVE_PROCESSES = 3  # the controller, the proxy and the Api
+
+
+class EmbeddedServer(Server):
+    embedded = True
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.tpu:
+            raise SetupError("--tpu chooses among a cluster's slices, so it needs --address. On one TPU host, omit it.")
+        self._claim = claim_port(settings.host, settings.port)
+        super().__init__(settings)
+        self.address = "::1" if settings.host == "::" else "127.0.0.1"
+        self._others = set(psutil.Process().children(recursive=True))
+        self._session: loopback.Session | None = None
+
+    def fetch(self) -> Checkpoint:
+        """Download the weights here too, where progress can be shown. The other processes then need no hub."""
+        checkpoint = super().fetch()
+        source = checkpoint.source
+        downloads = source.to_download([] if self.settings.load_format == "dummy" else checkpoint.weight_files())
+        check_space(downloads, source.free_space(), "This machine")
+        source.download(list(downloads))
+        self.settings = self.settings.model_copy(update={"model": source.locate("")})
+        return checkpoint
+
+    def connect(self) -> None:
+        for name, value in QUIET_AND_LEAN.items():
+            os.environ.setdefault(name, value)
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would otherwise keep one in the home folder.
+        loopback.confine_ray()
+        self._session = loopback.Session()
+        # Each of our processes is asked for by the one before it. Ray starts one ahead for each CPU that it is told
+        # of, up to the machine's cores, so they load side by side and none is left idle.
+        self.init_ray(
+            address="local",
+            include_dashboard=False,
+            num_cpus=self._count_processes(),
+            object_store_memory=OBJECT_STORE_BYTES,
+            _temp_dir=str(self._session.folder),
+        )
+        check_port(self.settings.host, self.settings.port)  # Again: the download may have taken long.
+        import ray
+
+        if "TPU" in ray.cluster_resources() and self.settings.most_engines + self.settings.prefill_engines > 1:
+            raise SetupError("A TPU host runs one engine. Use --data-parallel-size here, or --address for a cluster.")
+
+    def check_ray(self) -> None:
+        if self._session and (failure := self._session.failure()):
+            raise SetupError(failure)
+
+    def release(self) -> None:
+        # Nothing in these processes needs saving, and Ray's orderly shutdown takes many seconds. They are
+        # stopped first, so that none starts another, or is orphaned out of sight, while the rest are killed.
+        ours: set[psutil.Process] = set()
+        while fresh := set(psutil.Process().children(recursive=True)) - self._others - ours:
+            ours |= fresh
+            _signal_all(fresh, signal.SIGSTOP)
+        # Before the kill, since Ray may end this process as soon as it misses the raylet. The logs stay.
+        for folder in self._session.spill_folders() if self._session else ():
+            shutil.rmtree(folder, ignore_errors=True)
+        _signal_all(ours, signal.SIGKILL)
+        psutil.wait_procs(list(ours), timeout=5)
+        self._claim.close()
+
+    def _count_processes(self) -> int:
+        return SERVE_PROCESSES + sum(
+            (own.prefill_engines if role == "prefill" else own.engines) * (1 + choose_layout(own).workers)
+            for role, own in self.roles.items()
+        )
+
+
+def _signal_all(processes: set[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)

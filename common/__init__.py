@@ -1,0 +1,1 @@
+"""What two packages share, and is no setting."""

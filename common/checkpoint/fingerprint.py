@@ -1,0 +1,132 @@
+"""Tells a checkpoint's files from others that were put in their place.
+
+Only content counts, so a copy matches whatever its dates. A hub's commit or a bucket's checksums vouch for all of it at
+no cost. Other weights are read: whole if they are small, and otherwise at places in every tensor.
+"""
+
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from podserve.common.checkpoint.checkpoint import VOCABULARY_FILES, Checkpoint
+from podserve.common.checkpoint.sources import Folder
+from podserve.config.errors import SetupError
+
+READ_WHOLE_UP_TO = 2**31  # bytes of a checkpoint
+SAMPLE_BYTES, SAMPLE_EVERY = 2**12, 2**24
+PIECE_BYTES = 2**22
+LONGEST_HEADER = 100_000_000  # the format's own limit
+READERS = 32
+# A fine-tune that adds tokens may change only a few rows of these, which samples would miss.
+EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "lm_head.weight")
+# Saving a model again changes these, and nothing reads them.
+INCIDENTAL_KEYS = {"transformers_version", "_name_or_path", "_from_model_config"}
+
+# By the versions of their files, so that an engine which recovers does not read the samples again.
+_large_digests: dict[object, str] = {}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    model: str = ""
+    adapters: dict[str, str] = field(default_factory=dict)  # by name
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: list[int]
+    file: str
+    start: int
+    end: int
+
+
+def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
+    """Of all that decides which token ids follow which. A template or a sampling default does not."""
+    source = checkpoint.source
+    adapters = {adapter.name: adapter.digest().hex() for adapter in checkpoint.adapters}
+    if source.commit:
+        return Fingerprint(source.commit, adapters)
+    vocabulary = next(filter(Path.exists, map(source.small_file, VOCABULARY_FILES)), None)
+    files = [] if checkpoint.pinned.load_format == "dummy" else checkpoint.weight_files()
+    try:
+        facts = [without_incidentals(checkpoint.config), digest_file(vocabulary), digest_weights(source, files)]
+    except OSError as error:
+        raise SetupError(f"Cannot read {error.filename or source.locate('')}: {error.strerror}.") from None
+    return Fingerprint(digest(facts), adapters)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def digest_file(path: Path | None) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path and path.exists() else ""
+
+
+def without_incidentals(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in INCIDENTAL_KEYS}
+
+
+def digest_weights(source: Folder, files: list[str]) -> str:
+    with ThreadPoolExecutor(READERS, "podserve-fingerprint") as threads:
+        checksums = list(threads.map(source.checksum, files))
+        if all(checksums):
+            return digest(checksums)
+        versions = tuple(zip(map(source.locate, files), threads.map(source.version, files), strict=True))
+        if versions in _large_digests:
+            return _large_digests[versions]
+        listed = threads.map(functools.partial(_list_tensors, source), files)
+        tensors = sorted(tensor for of_file in listed for tensor in of_file)  # by name, however they are sharded
+        whole = sum(tensor.end - tensor.start for tensor in tensors) <= READ_WHOLE_UP_TO
+        result = digest(list(threads.map(functools.partial(_digest_tensor, source, whole), tensors)))
+    if not whole and any(version for _, version in versions):  # A web server gives none.
+        _large_digests[versions] = result
+    return result
+
+
+def _list_tensors(source: Folder, file: str) -> list[Tensor]:
+    """None for a file that is missing or damaged. The workers will say so, if they need it."""
+    try:
+        size = source.size(file)
+        first = 8 + int.from_bytes(source.read(file, 0, 8), "little") if size >= 8 else 8
+        header = source.read(file, 8, first) if 8 < first <= min(size, LONGEST_HEADER) else b""
+    except FileNotFoundError:
+        return []
+    tensors = []
+    try:
+        for name, entry in json.loads(header).items():
+            if name != "__metadata__":
+                start, end = (min(max(first + int(offset), 0), size) for offset in entry["data_offsets"])
+                tensors.append(Tensor(name, str(entry["dtype"]), list(map(int, entry["shape"])), file, start, end))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return []
+    return tensors
+
+
+def _digest_tensor(source: Folder, whole: bool, tensor: Tensor) -> str:
+    hashed = hashlib.sha256(repr((tensor.name, tensor.dtype, tensor.shape)).encode())
+    for start, end in _ranges(tensor, whole):
+        hashed.update(source.read(tensor.file, start, end))
+    return hashed.hexdigest()
+
+
+def _ranges(tensor: Tensor, whole: bool) -> Iterator[tuple[int, int]]:
+    size = tensor.end - tensor.start
+    is_matrix = len(tensor.shape) > 1
+    samples = math.ceil(size / SAMPLE_EVERY)
+    if len(tensor.shape) > 2:  # It may stack experts, of which a fine-tune trains only some.
+        samples = max(samples, tensor.shape[0])
+    if whole or not is_matrix or tensor.name.endswith(EMBEDDINGS) or size <= samples * SAMPLE_BYTES:
+        for start in range(tensor.start, tensor.end, PIECE_BYTES):
+            yield start, min(start + PIECE_BYTES, tensor.end)
+        return
+    for number in range(samples):
+        middle = tensor.start + size * (2 * number + 1) // (2 * samples)
+        yield middle - SAMPLE_BYTES // 2, middle + SAMPLE_BYTES // 2

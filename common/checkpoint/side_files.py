@@ -1,0 +1,63 @@
+"""Files beside `config.json` that make a checkpoint another model than that file describes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from podserve.common.checkpoint.lora import CONFIG, WEIGHTS
+from podserve.common.checkpoint.sources import Folder
+from podserve.config.errors import SetupError
+from podserve.config.published import refusal
+from podserve.config.settings import Settings
+
+MODELOPT = "hf_quant_config.json"
+# Older quantizers describe their work only here. Each has the method that it means if it names none.
+QUANTIZERS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "a method"}
+SIDE_FILES = [MODELOPT, *QUANTIZERS, CONFIG]
+
+
+def check_quantizer_files(source: Folder, config: Mapping[str, Any]) -> None:
+    quantization = config.get("quantization_config")
+    is_named = isinstance(quantization, Mapping) and "quant_method" in quantization
+    modelopt = source.json(MODELOPT)
+    described = modelopt.get("quantization", modelopt)
+    algorithm = described.get("quant_algo") if isinstance(described, dict) else described
+    # Plain FP8 may be described in config.json too, in a form that is read.
+    if algorithm and not (is_named and algorithm == "FP8"):
+        raise refusal(f"modelopt {algorithm} (see {MODELOPT})")
+    if is_named:
+        return
+    for name, usual in QUANTIZERS.items():
+        if described := source.json(name):
+            raise refusal(f"{described.get('quant_method', usual)} (see {name})")
+
+
+def check_for_adapter(source: Folder, settings: Settings) -> None:
+    """transformers would apply it. But it is also often left beside weights that it was merged into."""
+    if not source.small_file(CONFIG).exists():
+        return
+    if any(_is_same_place(path, settings.model) for path in settings.adapters.values()):
+        return
+    if not source.small_file("config.json").exists():
+        base = source.json(CONFIG).get("base_model_name_or_path") or "BASE"
+        raise SetupError(f"{settings.model} is an adapter. Serve {base} with --lora-modules NAME={settings.model}.")
+    if _has(source, WEIGHTS) or _has(source, "adapter_model.bin"):
+        raise SetupError(
+            f"{settings.model} holds an adapter ({CONFIG}) beside the model. To serve both, each under its own name, "
+            f"add --lora-modules NAME={settings.model}. If it is already merged, serve a copy without its files."
+        )
+
+
+def _is_same_place(adapter: str, model: str) -> bool:
+    """A hub name may have a revision, and may have been replaced by its folder in the cache."""
+    name, _, revision = adapter.rpartition("@")
+    if name and (name == model or revision == Path(model).name):
+        return True
+    return Path(adapter).expanduser().resolve() == Path(model).expanduser().resolve()
+
+
+def _has(source: Folder, name: str) -> bool:
+    try:
+        return name in source.to_download([name]) or source.size(name) > 0
+    except FileNotFoundError:
+        return False

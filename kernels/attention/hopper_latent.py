@@ -1,0 +1,144 @@
+"""Latent attention for NVIDIA Hopper, in Pallas Mosaic GPU.
+
+Sums for all 512 channels of the values would take 256 registers a thread, and a thread has 255. So two thread blocks
+share a tile, in the place of two heads: both compute its scores, and each sums half of the channels. A key arrives in
+three parts: the block's own half, which is also its value, the other half, and the rotary channels.
+
+The queries stay in shared memory. With two rounds of keys they take 3 * 72 KiB, of the 227 that a block may have.
+Two rounds in FP8 and one widened take as much.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from podserve.kernels.attention.base import Geometry, Scoring
+from podserve.kernels.attention.hopper_plan import Plan
+from podserve.kernels.attention.hopper_tiles import (
+    FP8,
+    KEYS,
+    Tile,
+    attend_tiles,
+    cache_obstacle,
+    operand,
+    shared,
+    widen,
+)
+from podserve.kernels.attention.xla import write
+from podserve.kernels.hopper import ROWS, Ref
+
+LATENT, ROTARY = 512, 64
+HALF = LATENT // 2
+PARTS = HALF, HALF, ROTARY
+RING = 2
+BLOCKS_TO_FILL_CHIP = 264  # Only one fits on each of the 132 multiprocessors at a time.
+
+
+def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
+    if (geometry.latent, geometry.head_dim) != (LATENT, LATENT + ROTARY):
+        return f"it needs a latent of {LATENT} and {ROTARY} rotary channels"
+    return cache_obstacle(geometry, dtype)
+
+
+class Latents:
+    """A stream of keys in three parts, the first of which is the values."""
+
+    def __init__(
+        self, tile: Tile, _: int, q: list[Ref], pieces: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
+    ) -> None:
+        self._tile, self._pieces, self._rings, self._queries, self._arrived = tile, pieces, rings, queries, arrived
+        self.outlet = queries[0]
+        for index in range(RING):
+            self._fetch(index)
+        halves, rotary = q
+        tile.load_queries(halves, tile.head, queries[0])
+        tile.load_queries(halves, 1 - tile.head, queries[1])
+        tile.load_queries(rotary, 0, queries[2])
+        plgpu.commit_smem()
+
+    def _fetch(self, index: Array | int) -> None:
+        tile, piece = self._tile, self._pieces.shape[1]
+        channels = pl.ds(tile.head * HALF, HALF), pl.ds((1 - tile.head) * HALF, HALF), pl.ds(LATENT, ROTARY)
+
+        @pl.when(index < tile.rounds)
+        def _() -> None:
+            buffer = lax.rem(index, RING)
+            for part in range(0, KEYS, piece):
+                number = tile.piece(tile.first_key + index * KEYS + part, planes=1, plane=0)
+                for ring, columns in zip(self._rings, channels, strict=True):
+                    source = self._pieces.at[number, :, columns]
+                    plgpu.copy_gmem_to_smem(source, ring.at[buffer, pl.ds(part, piece)], self._arrived.at[buffer])
+
+    def _keys(self, index: Array) -> list[Ref]:
+        buffer = lax.rem(index, RING)
+        plgpu.barrier_wait(self._arrived.at[buffer])
+        return [ring.at[buffer] for ring in self._rings]
+
+    def products(self, index: Array) -> Array:
+        parts = self._keys(index)
+
+        def run(sum_: Ref) -> Array:
+            for queries, keys in zip(self._queries, parts, strict=True):
+                plgpu.wgmma(sum_, queries, keys.transpose((1, 0)))
+            return sum_[...]
+
+        return pl.run_scoped(run, plgpu.ACC((ROWS, KEYS), jnp.float32))
+
+    def values(self, index: Array) -> Ref:
+        return self._rings[0].at[lax.rem(index, RING)]
+
+    def release(self, index: Array) -> None:
+        self._fetch(index + RING)
+
+
+class WidenedLatents(Latents):
+    """The same from an FP8 cache. A round leaves the rings as soon as it has been widened."""
+
+    def __init__(self, *arguments: Ref) -> None:
+        *common, self._wide = arguments
+        super().__init__(*common)
+
+    def _keys(self, index: Array) -> list[Ref]:
+        for narrow, wide in zip(super()._keys(index), self._wide, strict=True):
+            widen(narrow, wide)
+        self._fetch(index + RING)
+        return self._wide
+
+    def values(self, index: Array) -> Ref:
+        return self._wide[0]
+
+    def release(self, index: Array) -> None:
+        pass
+
+
+@functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
+def attend(
+    q: Float[Array, "tokens heads head_dim"],
+    k: Float[Array, "tokens 1 head_dim"],
+    v: None,
+    cache: Array,
+    plan: Plan,
+    scoring: Scoring,
+    sinks: Float[Array, " heads"] | None = None,
+    interpret: bool = False,
+) -> tuple[Float[Array, "tokens heads latent"], Array]:
+    cache = write(cache, k, v, plan.block, plan.place)
+    queries = operand(q, cache)
+    rows = [queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), queries[..., LATENT:].reshape(1, -1, ROTARY)]
+    rows = [jnp.pad(part, ((0, 0), (0, ROWS), (0, 0))) for part in rows]
+    scratch = [
+        [shared((RING, KEYS, width), cache.dtype) for width in PARTS],
+        [shared((ROWS, width), queries.dtype) for width in PARTS],
+        plgpu.Barrier(num_arrivals=len(PARTS) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
+    ]
+    if cache.dtype == FP8:
+        scratch.append([shared((KEYS, width), queries.dtype) for width in PARTS])
+    stream = WidenedLatents if cache.dtype == FP8 else Latents
+    sinks = None if sinks is None else sinks[None]
+    halves = attend_tiles(stream, scratch, rows, cache, plan, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
+    return halves.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype), cache

@@ -1,0 +1,1 @@
+"""The grouped matmul of a mixture of experts."""

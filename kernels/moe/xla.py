@@ -1,0 +1,60 @@
+"""The grouped matmul in plain XLA: the reference for the other kernels, and what a CPU runs.
+
+`lax.ragged_dot` would multiply every row by every expert there. These loops visit only the experts that have rows.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from podserve.kernels.attention.base import starts, unpack
+from podserve.kernels.matmul import project
+
+FEWEST_ROWS, MOST_ROWS = 4, 64  # of a tile
+
+
+def obstacle(device: jax.Device, outputs: int, inputs: int, dtype: jnp.dtype) -> None:
+    """The reference serves every shape."""
+
+
+@jax.jit
+def matmul(
+    x: Float[Array, "rows inputs"], weights: Float[Array, "experts outputs inputs"], sizes: Int[Array, " experts"]
+) -> Float[Array, "rows outputs"]:
+    return by_expert(x, lambda expert: weights[expert], weights.shape[1], sizes)
+
+
+def by_expert(
+    x: Float[Array, "rows inputs"], matrix_of: Callable[[Array], Array], outputs: int, sizes: Int[Array, " experts"]
+) -> Float[Array, "rows outputs"]:
+    rows, experts = len(x), len(sizes)
+    height = min(max(FEWEST_ROWS, 2 * rows // experts), MOST_ROWS, rows)
+    firsts = starts(sizes)
+
+    def several(expert: Array, out: Array) -> Array:
+        weight = matrix_of(expert)  # XLA copies it for a product of matrices, so all the tiles share the copy.
+
+        def fill(tile: Array, out: Array) -> Array:
+            wanted = firsts[expert] + tile * height
+            first = jnp.minimum(wanted, rows - height)
+            y = project(lax.dynamic_slice_in_dim(x, first, height), weight, jnp.float32).astype(x.dtype)
+            # Rows after the expert's own are written again later.
+            earlier = (first + jnp.arange(height) < wanted)[:, None]
+            y = jnp.where(earlier, lax.dynamic_slice_in_dim(out, first, height), y)
+            return lax.dynamic_update_slice_in_dim(out, y, first, 0)
+
+        return lax.fori_loop(0, -(-sizes[expert] // height), fill, out)
+
+    def single(expert: Array, out: Array) -> Array:
+        # A product with a vector reads the matrix where it lies.
+        y = jnp.matmul(matrix_of(expert), x[firsts[expert]], preferred_element_type=jnp.float32)
+        return lax.dynamic_update_index_in_dim(out, y.astype(x.dtype), firsts[expert], 0)
+
+    def for_each(chosen: Array, visit: Callable[[Array, Array], Array], out: Array) -> Array:
+        order, _, _ = unpack(chosen.astype(jnp.int32), experts)
+        return lax.fori_loop(0, chosen.sum(), lambda turn, out: visit(order[turn], out), out)
+
+    return for_each(sizes == 1, single, for_each(sizes > 1, several, jnp.zeros((rows, outputs), x.dtype)))

@@ -1,0 +1,1 @@
+"""Mamba-2 and gated DeltaNet on a ragged batch."""

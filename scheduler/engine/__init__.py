@@ -1,0 +1,1 @@
+"""The loop and the I/O around the scheduler."""

@@ -1,0 +1,67 @@
+"""A worker in another process, over gRPC."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence
+
+import grpc
+
+from podserve.config.errors import SetupError
+from podserve.protos.channels import Endpoint, drain
+from podserve.protos.worker_pb2 import Offer, Offers, Progress, Ready, StepResult, Trace, TraceRequest
+from podserve.protos.worker_pb2_grpc import WorkerStub
+from podserve.scheduler.engine.pipeline import HostLostError
+
+
+class RemoteWorker:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._metadata = endpoint.metadata
+        self._channel = endpoint.channel()
+        self._steps: asyncio.Queue[bytes] = asyncio.Queue()
+
+    async def start(
+        self, report: Callable[[Progress], None], exchange: Callable[[Offer], Awaitable[Sequence[Offer]]]
+    ) -> Ready:
+        call = WorkerStub(self._channel).Start(metadata=self._metadata)
+        try:
+            async for event in call:
+                match event.WhichOneof("event"):
+                    case "progress":
+                        report(event.progress)
+                    case "offer":
+                        await call.write(Offers(offers=await exchange(event.offer)))
+                    case "failure":
+                        raise SetupError(event.failure)
+                    case "fault":
+                        raise ConnectionError(event.fault)
+                    case "ready":
+                        # Not through the stub, which would serialise each step again for each worker.
+                        run: grpc.aio.StreamStreamMultiCallable[bytes, StepResult] = self._channel.stream_stream(
+                            "/podserve.Worker/Run", response_deserializer=StepResult.FromString
+                        )
+                        self._results = run(drain(self._steps), metadata=self._metadata)
+                        return event.ready
+        except grpc.aio.AioRpcError as error:
+            raise ConnectionError(f"The worker failed while starting: {error.details()}") from None
+        except asyncio.InvalidStateError:  # The stream ended while it waited for its peers.
+            pass
+        raise ConnectionError("The worker stopped while starting.")
+
+    def send(self, step: bytes) -> None:
+        self._steps.put_nowait(step)
+
+    async def receive(self) -> StepResult:
+        try:
+            result = await self._results.read()
+        except grpc.aio.AioRpcError as error:
+            kind = HostLostError if re.search("(keepalive|ping).*timeout", str(error.details())) else ConnectionError
+            raise kind(f"The worker failed: {error.details()}") from None
+        if not isinstance(result, StepResult):
+            raise ConnectionError("The worker stopped.")
+        return result
+
+    async def trace(self, seconds: float) -> Trace:
+        return await WorkerStub(self._channel).Profile(TraceRequest(seconds=seconds), metadata=self._metadata)
+
+    async def close(self) -> None:
+        await self._channel.close()

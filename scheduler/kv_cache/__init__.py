@@ -1,0 +1,1 @@
+"""Block pools, the prefix cache, and a policy for each kind of cache."""

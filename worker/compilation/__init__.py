@@ -1,0 +1,1 @@
+"""Compiled programs, and the compile cache that keeps them."""

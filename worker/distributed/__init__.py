@@ -1,0 +1,1 @@
+"""Devices, the mesh, collectives and the link between pipeline stages."""

@@ -1,0 +1,1 @@
+"""Moves KV blocks between devices, hosts and engines."""

@@ -1,0 +1,77 @@
+"""A prefill worker's port, from which the workers of decode engines read blocks under a lease."""
+
+import math
+import threading
+from concurrent.futures import Executor
+
+import numpy as np
+from jaxtyping import Array
+
+from podserve.protos.bulk import Connection, Port
+from podserve.protos.bulk_pb2 import ArrayHeader, Read
+from podserve.protos.channels import new_token
+from podserve.protos.worker_pb2 import Leases, Lender
+from podserve.worker.kv_transfer.blocks import Blocks
+
+READS_AT_ONCE = 8
+PATIENCE_SECONDS = 5  # Less than a puller's, so that those who wait behind a frozen one do not give up.
+
+
+class Lending:
+    def __init__(self, blocks: Blocks, dispatcher: Executor, address: str) -> None:
+        self._blocks, self._dispatcher = blocks, dispatcher
+        self.leases = Leases()  # Only the dispatcher's thread uses them.
+        self._room = threading.Semaphore(READS_AT_ONCE)
+        self._port = Port(address, new_token(), self._serve)
+        self.lender = Lender(
+            address=self._port.endpoint.address,
+            token=self._port.endpoint.token,
+            layers=[blocks.layers.start, blocks.layers.stop],
+            shards=blocks.grid.shards,
+            places=list(blocks.devices),
+        )
+
+    def close(self) -> None:
+        self._port.close()
+
+    def _serve(self, connection: Connection) -> None:
+        while True:
+            connection.patience = math.inf
+            read = connection.receive(Read)
+            connection.patience = PATIENCE_SECONDS
+            with self._room:
+                self._reply(connection, read)
+
+    def _reply(self, connection: Connection, read: Read) -> None:
+        try:
+            self._check(read)
+            layers = self._dispatcher.submit(self._gather, read).result()
+        except ValueError as error:
+            connection.send(ArrayHeader(refusal=str(error)))
+            return
+        while layers:
+            parts = layers.pop(0)
+            for share in read.shares:
+                part = np.ascontiguousarray(parts[share.place][share.part])
+                connection.send_array(part[: len(read.blocks), share.first : share.first + share.count])
+
+    def _check(self, read: Read) -> None:
+        mover = self._blocks.movers.get(read.pool)
+        if not mover or not set(read.layers) <= set(mover.layers):
+            raise ValueError("The lender has no such layer in that pool.")
+        if not (0 < len(read.blocks) <= mover.chunk and 0 < len(read.layers) <= mover.batch and read.shares):
+            raise ValueError(f"A read takes some heads of 1 to {mover.chunk} blocks in 1 to {mover.batch} layers.")
+        mover.check(read.blocks)
+        for share in read.shares:
+            if share.place not in self._blocks.devices or not 0 <= share.part < len(mover.pool.parts):
+                raise ValueError("The lender has no such device, or its cache no such part.")
+            if not 0 <= share.first < share.first + share.count <= mover.shape(share.part)[1]:
+                raise ValueError("The lender has no such heads.")
+
+    def _gather(self, read: Read) -> list[dict[int, list[Array]]]:
+        """A step that reuses the blocks comes either after these reads, or before this check."""
+        if read.lease < self.leases.next and read.lease not in self.leases.live:
+            raise ValueError("The lease has ended.")
+        mover, places = self._blocks.movers[read.pool], {share.place for share in read.shares}
+        blocks = mover.padded(read.blocks)
+        return [{place: self._blocks.read(mover, layer, place, blocks) for place in places} for layer in read.layers]

@@ -1,0 +1,1 @@
+"""Brings a checkpoint's tensors to the devices that need them."""

@@ -1,0 +1,1 @@
+"""Quantization schemes, and the formats of quantized checkpoints."""

@@ -1,0 +1,1 @@
+"""Runs a pipeline stage's steps on its devices."""

@@ -1,0 +1,48 @@
+"""Encodes a step's tiles, ahead of its forward pass."""
+
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from podserve.protos.worker_pb2 import RankStep, SpanTile
+from podserve.worker.distributed.mesh import Place, piece_shape
+from podserve.worker.models.siglip import Siglip
+from podserve.worker.quantization.quantizer import Weight, type_of
+from podserve.worker.runner.programs import Programs, precision_for
+
+
+class Encoder:
+    def __init__(self, model: Siglip, weights: list[Weight], programs: Programs) -> None:
+        self._weights, self._grid, images = weights, programs.grid, programs.state_types.images
+        self._pixels = self._grid.type((3, model.spec.size, model.spec.size), images.dtype, ("tokens",))
+        self._index = self._grid.type((1,), jnp.int32)
+        graph, state = nnx.split(model)
+
+        def encode(weights: list[Array], images: Array, pixels: Array, index: Array) -> Array:
+            encoder = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), weights))
+            return images.at[index[0]].set(encoder(pixels))
+
+        arguments = jax.tree.map(type_of, weights), images, self._pixels, self._index
+        with precision_for(images.dtype):
+            self._program = self._grid.program(encode, arguments, images, donate=(1,)).lower(*arguments).compile()
+
+    def encode(self, ranks: Sequence[RankStep], images: Array) -> Array:
+        for index, tiles in enumerate(itertools.zip_longest(*(rank.tiles for rank in ranks))):
+            images = self._encode_one(index, tiles, images)
+        return images
+
+    def _encode_one(self, index: int, tiles: Sequence[SpanTile | None], images: Array) -> Array:
+        """Of each rank."""
+        shape, dtype = piece_shape(self._pixels), self._pixels.dtype
+
+        def pixels(place: Place) -> np.ndarray:
+            given = (tile := tiles[place.rank]) and tile.tile.pixels
+            return np.frombuffer(given, dtype).reshape(shape) if given else np.zeros(shape, dtype)
+
+        at = self._grid.put(self._index, lambda place: np.array([index], np.int32))
+        return self._program(self._weights, images, self._grid.put(self._pixels, pixels), at)

@@ -1,0 +1,34 @@
+"""Runs every program once, the way real steps do, on block 0 before anything is kept there."""
+
+import zlib
+
+from podserve.protos.worker_pb2 import RankStep, Sampling, Step
+from podserve.worker.distributed.relay import Rehearsal
+from podserve.worker.runner.model_runner import Runner
+from podserve.worker.runner.programs import Programs
+from podserve.worker.sampling.sampler import Cuts
+
+
+def _rank_step(programs: Programs, tokens: int, rows: int, cuts: Cuts) -> RankStep:
+    sizes, rank = programs.sizes, RankStep(starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
+    rank.slots.extend(row % sizes.max_num_seqs for row in range(rows))
+    rank.tokens.extend([0] * tokens)  # Those beyond the spans are padding.
+    rank.masks[0] = zlib.compress(b"\x01")
+    top_k, top_p = int(cuts == Cuts.BOTH), 0.5 if cuts else 1
+    rank.resets.add(
+        slot=0, sampling=Sampling(temperature=1, top_k=top_k, top_p=top_p, repetition_penalty=1, logprobs=0)
+    )
+    if sizes.tile_tokens and tokens == sizes.token_buckets[-1]:
+        rank.tiles.add()
+    if programs.spec.pools:
+        rank.pooled.add()
+    return rank
+
+
+def warm_up(runner: Runner, programs: Programs) -> None:
+    shapes = [(tokens, 1, Cuts.NONE) for tokens in programs.sizes.token_buckets]
+    if programs.stage.last:
+        shapes += [(rows, rows, cuts) for rows in programs.sizes.batch_buckets for cuts in Cuts]
+    for shape in shapes:
+        step = Step(ranks=[_rank_step(programs, *shape)] * programs.grid.ranks)
+        runner.dispatch(step, Rehearsal(programs.grid))()

@@ -1,0 +1,216 @@
+"""From logits to tokens, on the device, without sorting the vocabulary.
+
+The order is vLLM's: a grammar's mask, bias and `min_tokens`, penalties, temperature, min-p, top-k, top-p.
+Each shard works on its own part of the vocabulary, and only sums and winners travel between them.
+"""
+
+import enum
+import functools
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt8
+
+from podserve.config.cuts import VOCABULARY_GROUP as GROUP
+from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from podserve.protos.worker_pb2 import Sampling, SlotReset
+from podserve.worker.distributed import collectives as shards
+
+FAILED = -1
+BARRED = -1e30  # Infinity would look like a fault of the model.
+IN_PROMPT, PER_OUTPUT = 1, 2
+GPU_BITS = 2
+
+
+class Cuts(enum.IntEnum):
+    """Each takes many passes over the vocabulary, so a step runs the first of these programs that serves all rows."""
+
+    NONE = 0
+    TOP_P = 1
+    BOTH = 2
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> "Cuts":
+        if sampling.temperature == 0:
+            return cls.NONE
+        return cls.BOTH if sampling.top_k > 0 else cls.TOP_P if sampling.top_p < 1 else cls.NONE
+
+    @property
+    def program(self) -> str:
+        return ("sample", "sample_top_p", "sample_truncated")[self]
+
+
+class Slots(NamedTuple):
+    """The sampler's state. On the device, each field has one row for each slot."""
+
+    last_token: Any
+    key: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+    presence_penalty: Any
+    frequency_penalty: Any
+    repetition_penalty: Any
+    biased_tokens: Any
+    biases: Any
+    stop_tokens: Any
+    first_stop_position: Any
+    seen: Any  # for each token: IN_PROMPT if it is, plus PER_OUTPUT for each time that it was sampled
+
+
+def slot_row(reset: SlotReset, vocab_size: int) -> Slots:
+    """One slot's state, on the host. The vocabulary is that of all shards, with its padding."""
+
+    def padded(values: Any, length: int, fill: int, dtype: type) -> np.ndarray:
+        row: np.ndarray = np.full(length, fill, dtype)
+        row[: len(values)] = list(values)
+        return row
+
+    sampling, history = reset.sampling, np.array(reset.history, np.int32)
+    seen = np.zeros(vocab_size, np.int32)
+    seen[history[: reset.prompt_length]] = IN_PROMPT
+    np.add.at(seen, history[reset.prompt_length :], PER_OUTPUT)
+    biases = dict(sampling.logit_bias)
+    return Slots(
+        last_token=np.int32(0),
+        key=np.random.SeedSequence(sampling.seed, spawn_key=[sampling.choice]).generate_state(2),
+        temperature=np.float32(sampling.temperature),
+        top_k=np.int32(sampling.top_k),
+        top_p=np.float32(sampling.top_p),
+        min_p=np.float32(sampling.min_p),
+        presence_penalty=np.float32(sampling.presence_penalty),
+        frequency_penalty=np.float32(sampling.frequency_penalty),
+        repetition_penalty=np.float32(sampling.repetition_penalty),
+        biased_tokens=padded(biases.keys(), MAX_LOGIT_BIASES, vocab_size, np.int32),
+        biases=padded(biases.values(), MAX_LOGIT_BIASES, 0, np.float32),
+        stop_tokens=padded(sampling.stop_tokens, MAX_STOP_TOKENS, vocab_size, np.int32),
+        first_stop_position=np.int32(reset.prompt_length + sampling.min_tokens),
+        seen=seen,
+    )
+
+
+def mask_rows(masks: Mapping[int, bytes], rows: int, width: int) -> np.ndarray:
+    """A step's masks as `width` bytes a row, on the host."""
+    bits = np.full((rows, width), 255, np.uint8)
+    for row, mask in masks.items():
+        bits[row] = np.frombuffer(zlib.decompress(mask)[:width].ljust(width, b"\0"), np.uint8)
+    return bits
+
+
+def mask(logits: Float[Array, "rows vocab"], bits: UInt8[Array, "rows bytes"]) -> Float[Array, "rows vocab"]:
+    allowed = jnp.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
+    return jnp.minimum(logits, jnp.where(allowed, jnp.inf, BARRED))
+
+
+def grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups group"]:
+    return jnp.pad(x, (0, -len(x) % GROUP), constant_values=fill).reshape(-1, GROUP)
+
+
+def _adjust(logits: Float[Array, " vocab"], row: Slots, position: Array) -> Float[Array, " vocab"]:
+    bar = jnp.full(MAX_STOP_TOKENS, jnp.where(position < row.first_stop_position, -jnp.inf, 0))
+    tokens, changes = (jnp.concatenate([row.biased_tokens, row.stop_tokens]), jnp.concatenate([row.biases, bar]))
+    logits = logits.at[shards.own(tokens, len(logits))].add(changes, mode="drop")
+    damped = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
+    times = row.seen // PER_OUTPUT
+    return jnp.where(row.seen > 0, damped, logits) - row.frequency_penalty * times - row.presence_penalty * (times > 0)
+
+
+def find_cut(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: int) -> Array:
+    """The highest number below 2^30 such that the `bits` that reach it are worth `target`, or else 0."""
+
+    def decide(index: Array, cut: Array) -> Array:
+        shift = 30 - per_pass * (index + 1)
+        worths = [jnp.where(bits >= cut | (digit << shift), worth, 0) for digit in range(1, 2**per_pass)]
+        # As one reduction, they read the vocabulary once.
+        sums = lax.reduce(worths, [0.0] * len(worths), lambda a, b: list(map(jnp.add, a, b)), (0,))
+        return cut | ((shards.total(jnp.stack(sums)) >= target).sum() << shift)
+
+    return lax.fori_loop(0, 30 // per_pass, decide, jnp.int32(0), unroll=per_pass > 1)
+
+
+def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array) -> Float[Array, " vocab"]:
+    """Keep the fewest of the largest weights whose `worth` adds up to `target`; all, if that is out of reach.
+
+    Floats from 0 to 1 order as their 30 low bits do, so the cut is found from its highest bit down. A GPU pays for
+    passes and not for comparisons, so it decides several bits in each.
+    """
+    bits = lax.bitcast_convert_type(weights, jnp.int32)
+    few, many = (functools.partial(find_cut, per_pass=count) for count in (1, GPU_BITS))
+    cut = lax.platform_dependent(bits, jnp.float32(worth), target, cuda=many, default=few)
+    return jnp.where((bits >= cut) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
+
+
+def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
+    """Each token's chance, up to a factor. The likeliest has a weight of 1."""
+    logits = _adjust(logits, row, position)
+    gap, greedy = logits - shards.greatest(logits.max()), row.temperature == 0
+    weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, row.temperature)))
+    weights = jnp.where(weights >= row.min_p, weights, 0)
+    if cuts == Cuts.BOTH:
+        weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
+    if cuts:
+        mass = row.top_p * shards.total(weights.sum())
+        weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf))
+    return weights
+
+
+def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
+    """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
+    differently, as they do in another batch."""
+    groups = grouped(token_weights(logits, row, position, cuts), 0)
+    key = jax.random.fold_in(jax.random.wrap_key_data(row.key, impl="threefry2x32"), position)
+    sums = shards.joined(groups.sum(axis=1))
+    noise = jax.random.gumbel(key, (GROUP + len(sums),))  # Its first values do not depend on its length.
+
+    def pick(weights: Array, noise: Array) -> Array:
+        return jnp.argmax(jnp.where(row.temperature == 0, weights > 0, jnp.log(weights) + noise))
+
+    group = pick(sums, noise[GROUP:])
+    return group * GROUP + pick(shards.look_up(groups, group), noise[:GROUP])
+
+
+class Drafts(NamedTuple):
+    """For each row, the rows up to it whose tokens are drafts of its sequence."""
+
+    rows: Int[Array, "rows most"]
+    tokens: Int[Array, "rows most"]
+    is_real: Array
+
+    @classmethod
+    def find(cls, slots: Int[Array, " rows"], tokens: Int[Array, " rows"], most: int) -> "Drafts":
+        """A sequence's rows are consecutive, and each but the first follows a draft."""
+        rows = jnp.maximum(jnp.arange(len(slots))[:, None] - jnp.arange(most), 0)
+        return cls(rows, tokens[rows], (rows > 0) & (slots[rows - 1] == slots[:, None]))
+
+
+def sample(
+    logits: Float[Array, "rows vocab"],
+    state: Slots,
+    slots: Int[Array, " rows"],
+    positions: Int[Array, " rows"],
+    cuts: Cuts,
+    drafts: Drafts | None = None,
+) -> tuple[Int[Array, " rows"], Slots]:
+    """Draw each row's token, and record it in its slot. A padding row has a slot past the end."""
+    rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
+    if drafts:  # A row has seen those before it.
+        at = jnp.where(drafts.is_real, shards.own(drafts.tokens, logits.shape[1]), logits.shape[1])
+        rows = rows._replace(seen=rows.seen.at[jnp.arange(len(at))[:, None], at].add(PER_OUTPUT, mode="drop"))
+    tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, cuts)
+    last = slots
+    if drafts:
+        nowhere = len(state.last_token)
+        slots = jnp.where((~drafts.is_real | (drafts.tokens == tokens[drafts.rows - 1])).all(axis=1), slots, nowhere)
+        last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
+    state = state._replace(
+        last_token=state.last_token.at[last].set(tokens, mode="drop"),
+        seen=state.seen.at[slots, shards.own(tokens, logits.shape[1])].add(PER_OUTPUT, mode="drop"),
+    )
+    broken = shards.total((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
+    return jnp.where(broken, FAILED, tokens), state

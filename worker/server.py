@@ -1,0 +1,78 @@
+"""A worker's gRPC port."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import AsyncIterator, Sequence
+
+import grpc
+
+from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
+from podserve.protos.channels import Endpoint, listen
+from podserve.protos.worker_pb2 import Offer, Offers, StartEvent, StepResult, Trace, TraceRequest
+from podserve.worker.distributed.rank import Seat
+from podserve.worker.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class WorkerService:
+    endpoint: Endpoint
+
+    def __init__(self, settings: Settings, seat: Seat) -> None:
+        self._worker = Worker(settings, seat)
+        self.server, self.endpoint = listen(seat.address, seat.token)
+        # Not through the generated code, so that a step is parsed by the thread that runs it.
+        stream = grpc.stream_stream_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler] = {
+            "Start": stream(self._start, Offers.FromString, StartEvent.SerializeToString),
+            "Run": stream(self._run, None, StepResult.SerializeToString),
+            "Profile": grpc.unary_unary_rpc_method_handler(
+                self._trace, TraceRequest.FromString, Trace.SerializeToString
+            ),
+        }
+        self.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("podserve.Worker", methods)])
+
+    async def _start(
+        self, answers: AsyncIterator[Offers], context: grpc.aio.ServicerContext
+    ) -> AsyncIterator[StartEvent]:
+        await self.endpoint.authorize(context)
+        events: asyncio.Queue[StartEvent] = asyncio.Queue()
+
+        async def exchange(offer: Offer) -> Sequence[Offer]:
+            events.put_nowait(StartEvent(offer=offer))
+            return list((await anext(answers)).offers)
+
+        async def start() -> None:
+            try:
+                ready = await self._worker.start(lambda news: events.put_nowait(StartEvent(progress=news)), exchange)
+                gc.freeze()  # A full collection of what is now loaded would stall steps.
+                events.put_nowait(StartEvent(ready=ready))
+            except SetupError as error:
+                events.put_nowait(StartEvent(failure=str(error)))
+            except Exception as error:
+                log.exception("The worker could not start.")
+                events.put_nowait(StartEvent(fault=f"The worker could not start: {error!r}"))
+
+        starting = asyncio.create_task(start())
+        while not (starting.done() and events.empty()):
+            yield await events.get()
+
+    async def _trace(self, request: TraceRequest, context: grpc.aio.ServicerContext) -> Trace:
+        await self.endpoint.authorize(context)
+        return await self._worker.trace(request.seconds)
+
+    async def _run(self, steps: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
+        await self.endpoint.authorize(context)
+
+        async def read() -> None:
+            async for step in steps:
+                self._worker.send(step)
+
+        reader = asyncio.create_task(read())
+        try:
+            while True:
+                await context.write(await self._worker.receive())
+        finally:
+            reader.cancel()

@@ -1,0 +1,1 @@
+"""Draft tokens that are proposed on the device."""

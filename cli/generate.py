@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from podserve.api.http.json_body import parse_json
-from podserve.cli.batch.runner import answer_file
+from podserve.cli.batch import answer_file
 from podserve.cli.options import add_settings, read_settings
 from podserve.cli.progress import Phases
 from podserve.config.errors import SetupError

@@ -12,7 +12,7 @@ SHARED = {"common", "protos", "config"}
 BELOW_CLUSTER = {"api", "scheduler", "worker", "kernels"} | SHARED
 MAY_IMPORT = {
     "cli": BELOW_CLUSTER | {"bench", "cluster"},
-    "bench": BELOW_CLUSTER | {"cluster", "jax"},
+    "bench": BELOW_CLUSTER | {"cluster", "jax", "torch"},
     "cluster": BELOW_CLUSTER | {"ray"},
     "api": SHARED,
     "scheduler": SHARED,

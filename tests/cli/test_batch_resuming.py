@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import save_file
 
-from support import FEATURES, copy_checkpoint, edit_json, load_tensors
+from support import FEATURES, ROOT, copy_checkpoint, edit_json, load_tensors
 from support.batch_jobs import HELLO, bodies, body, job_fixture  # noqa: F401
 from support.stores import COMMIT, as_the_hub
 
-VERSION_1 = Path(__file__).parent / "version_1"  # written by commit 065eadd, with these flags
+VERSION_1 = ROOT / "tests" / "data" / "batch_version_1"  # written by commit 065eadd, with these flags
 VERSION_1_FLAGS = {"seed": 7, "max_tokens": 5, "dtype": "float32", "revision": "main", "generation_config": "vllm"}
 VERSION_1_FLAGS |= {"max_queued_requests": 1}
 

@@ -16,7 +16,7 @@ from safetensors.numpy import save_file
 
 from podserve.cluster import LLM
 from podserve.common.checkpoint import sources
-from support import ROOT, copy_checkpoint, expected
+from support import copy_checkpoint, expected
 from support.checks import check, status
 from support.stores import Store
 
@@ -99,7 +99,8 @@ def test_loading_takes_less_than_the_share_and_two_of_the_largest_tensors(shards
     (tmp_path / "config.json").write_text(json.dumps(config))
     command = [
         sys.executable,
-        ROOT / "scripts" / "measure_loading.py",
+        "-m",
+        "podserve.bench.measure.loading",
         tmp_path,
         "--stages=2",
         "--stage=1",

@@ -3,7 +3,7 @@
 The weights are random, and only a few layers are kept. transformers' own bfloat16 is the yardstick: the script fails if
 podserve's mean error is half as large again. It needs torch, and is meant for a GPU.
 
-    python scripts/compare_with_transformers.py FOLDER
+    python -m podserve.bench.measure.transformers_accuracy FOLDER
 """
 
 import os

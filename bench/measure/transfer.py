@@ -3,7 +3,7 @@
 The workers are processes with the cache of Llama-3.1-8B in bfloat16, and next to no weights. For a network's rate:
 
     sudo unshare --net sh -c 'ip link set lo up && tc qdisc add dev lo root tbf rate 10gbit burst 4mb latency 20ms &&
-        python scripts/measure_transfer.py'
+        python -m podserve.bench.measure.transfer'
 """
 
 import argparse

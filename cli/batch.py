@@ -11,10 +11,10 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from podserve.api.errors import RequestError
-from podserve.cli.batch.input import Line, parse_line, read_lines
-from podserve.cli.batch.origin import Origins
-from podserve.cli.batch.output import Results, output_path
 from podserve.cli.progress import Phases, console
+from podserve.cluster.offline.batch.input import Line, parse_line, read_lines
+from podserve.cluster.offline.batch.origin import Origins
+from podserve.cluster.offline.batch.output import Results, output_path
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 

@@ -1,6 +1,6 @@
 """Plot throughput against latency from a report of `podserve bench --json`, a point a workload. It needs matplotlib.
 
-python scripts/plot_throughput.py REPORT.json PICTURE.png
+python -m podserve.bench.plot REPORT.json PICTURE.png
 """
 
 import json

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from podserve.api.errors import RequestError
-from podserve.cli.batch.input import Line, compression_of, parse_line
-from podserve.cli.batch.origin import Origin, Origins
+from podserve.cluster.offline.batch.input import Line, compression_of, parse_line
+from podserve.cluster.offline.batch.origin import Origin, Origins
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 

@@ -3,7 +3,7 @@
 Needs torch, and does not import podserve. Weights are random, as only their shape matters. The time covers
 generation alone: no HTTP, no text, and no compilation.
 
-    python scripts/transformers_baseline.py MODEL --users 1 16 --input-len 128 --output-len 64
+    python -m podserve.bench.measure.transformers_speed MODEL --users 1 16 --input-len 128 --output-len 64
 """
 
 import argparse

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from podserve.cli.batch.input import Line
+from podserve.cluster.offline.batch.input import Line
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.fingerprint import digest, digest_file, fingerprint, without_incidentals
 from podserve.config.files import read_json

@@ -64,11 +64,11 @@ def _describe(plan: Plan, checkpoint: Checkpoint) -> Report:
     on_disk = "://" not in plan.settings.model and plan.settings.load_format != "dummy"
     files = max(weight_bytes(checkpoint.stored_spec, stage, WHOLE, stored) for stage in plan.stages)
     return {
-        "tensor_parallel_size": plan.layout.shards,
-        "data_parallel_size": plan.layout.ranks,
-        "pipeline_parallel_size": plan.layout.stages,
+        "tensor_parallel_size": plan.layout.tp_size,
+        "data_parallel_size": plan.layout.dp_size,
+        "pipeline_parallel_size": plan.layout.pp_size,
         "hosts_per_stage": plan.layout.hosts,
-        "enable_expert_parallel": plan.layout.spread_experts,
+        "enable_expert_parallel": plan.layout.expert_parallel,
         "slices": plan.layout.slices,
         "weight_bytes_per_chip": per_chip * plan.weight_bytes,
         "cache_bytes_per_chip": per_chip * plan.cache_bytes,

@@ -1,5 +1,6 @@
-"""How an engine is spread over devices and hosts."""
+"""How an engine is laid out over devices and hosts."""
 
+import math
 from dataclasses import dataclass
 
 from podserve.config.chips import SliceType, read_slice_type
@@ -10,74 +11,91 @@ from podserve.config.settings import Settings
 
 @dataclass(frozen=True)
 class Layout:
-    """Each stage is a mesh of `ranks` by `shards` devices, on `hosts` hosts."""
+    """Each pipeline stage is a mesh of `dp_size` by `tp_size` devices, on `hosts` hosts."""
 
-    shards: int = 1
-    ranks: int = 1
-    stages: int = 1
+    tp_size: int = 1
+    dp_size: int = 1
+    pp_size: int = 1
     hosts: int = 1
     tpu: SliceType | None = None
-    spread_experts: bool = False
+    expert_parallel: bool = False
 
     @property
     def split(self) -> Split:
-        return Split(self.shards, self.spread_experts * self.shards * self.ranks)
+        return Split(self.tp_size, self.expert_parallel * self.tp_size * self.dp_size)
 
     @property
     def devices_per_host(self) -> int:
-        return self.shards * self.ranks // self.hosts
+        return self.tp_size * self.dp_size // self.hosts
 
     @property
     def workers(self) -> int:
-        return self.stages * self.hosts
+        return self.pp_size * self.hosts
 
     @property
     def slices(self) -> int:
         """A stage has a whole slice, or one host of a slice that it shares with other stages."""
-        return -(-self.stages // self.tpu.hosts) if self.tpu and self.hosts == 1 else self.stages
+        if self.tpu and self.hosts == 1:
+            return math.ceil(self.pp_size / self.tpu.hosts)
+        return self.pp_size
+
+
+def choose_layout(settings: Settings) -> Layout:
+    devices = settings.tensor_parallel_size * settings.data_parallel_size
+    product = f"--tensor-parallel-size times --data-parallel-size is {devices}"
+    tpu = read_slice_type(settings.tpu) if settings.tpu else None
+    hosts = settings.hosts_per_stage or 1
+    if tpu:
+        devices_per_host = tpu.devices // tpu.hosts
+        if not settings.hosts_per_stage and devices > devices_per_host:
+            hosts = tpu.hosts
+        if hosts > 1 and hosts != tpu.chips // 4:
+            raise SetupError(f"A stage on {tpu.name} cannot span {hosts} hosts. Leave --hosts-per-stage out.")
+        fits = devices <= devices_per_host if hosts == 1 else devices == tpu.devices
+        if not fits:
+            raise SetupError(
+                f"On {tpu.name}, a stage is the whole slice of {tpu.devices} devices, or up to {devices_per_host} on "
+                f"one host, but {product}."
+            )
+    if devices % hosts:
+        raise SetupError(f"{product}, and {hosts} hosts cannot share so many devices evenly.")
+    return Layout(
+        tp_size=settings.tensor_parallel_size,
+        dp_size=settings.data_parallel_size,
+        pp_size=settings.pipeline_parallel_size,
+        hosts=hosts,
+        tpu=tpu,
+        expert_parallel=settings.enable_expert_parallel and devices > 1,
+    )
 
 
 def engine_roles(settings: Settings) -> dict[str, Settings]:
     """The settings of each kind of engine that there is to be."""
-    shards, stages = settings.prefill_tensor_parallel_size, settings.prefill_pipeline_parallel_size
     if settings.most_engines < settings.engines:
         raise SetupError(f"--max-engines {settings.max_engines} is less than --engines {settings.engines}.")
     layout = choose_layout(settings)
-    if not settings.prefill_engines:
-        if shards or stages:
-            raise SetupError("The sizes of a prefill engine have no effect without --prefill-engines.")
-        return {"both": settings}
-    shards, ranks = shards or layout.shards, layout.ranks
-    if layout.tpu:  # Ranks take up the chips that fewer shards would leave idle.
-        ranks = max(layout.shards * layout.ranks // shards, 1)
+    if settings.prefill_engines:
+        return {"decode": settings, "prefill": _prefill_settings(settings, layout)}
+    if settings.prefill_tensor_parallel_size or settings.prefill_pipeline_parallel_size:
+        raise SetupError("The sizes of a prefill engine have no effect without --prefill-engines.")
+    return {"both": settings}
+
+
+def _prefill_settings(settings: Settings, decode: Layout) -> Settings:
+    tp_size = settings.prefill_tensor_parallel_size or decode.tp_size
+    dp_size = decode.dp_size
+    if decode.tpu:  # DP ranks take up the chips that a smaller TP size would leave idle.
+        dp_size = max(decode.tp_size * decode.dp_size // tp_size, 1)
     changes = {
-        "tensor_parallel_size": shards,
-        "data_parallel_size": ranks,
-        "pipeline_parallel_size": stages or layout.stages,
-        "hosts_per_stage": settings.hosts_per_stage and -(-shards * ranks // layout.devices_per_host),
+        "tensor_parallel_size": tp_size,
+        "data_parallel_size": dp_size,
+        "pipeline_parallel_size": settings.prefill_pipeline_parallel_size or decode.pp_size,
     }
+    if settings.hosts_per_stage:
+        changes["hosts_per_stage"] = math.ceil(tp_size * dp_size / decode.devices_per_host)
+    prefill = settings.model_copy(update=changes)
     try:
-        choose_layout(prefill := settings.model_copy(update=changes))
+        choose_layout(prefill)
     except SetupError as error:
         raise SetupError(f"For a prefill engine: {error}") from None
-    return {"decode": settings, "prefill": prefill}
-
-
-def choose_layout(settings: Settings) -> Layout:
-    devices, hosts = settings.tensor_parallel_size * settings.data_parallel_size, settings.hosts_per_stage
-    product = f"--tensor-parallel-size times --data-parallel-size is {devices}"
-    tpu = read_slice_type(settings.tpu) if settings.tpu else None
-    if tpu:
-        on_a_host = tpu.devices // tpu.hosts
-        hosts = hosts or (1 if devices <= on_a_host else tpu.hosts)
-        if hosts > 1 and hosts != tpu.chips // 4:
-            raise SetupError(f"A stage on {tpu.name} cannot span {hosts} hosts. Leave --hosts-per-stage out.")
-        if devices > on_a_host if hosts == 1 else devices != tpu.devices:
-            raise SetupError(
-                f"On {tpu.name}, a stage is the whole slice of {tpu.devices} devices, or up to {on_a_host} on one "
-                f"host, but {product}."
-            )
-    if devices % (hosts := hosts or 1):
-        raise SetupError(f"{product}, and {hosts} hosts cannot share so many devices evenly.")
-    sizes = settings.tensor_parallel_size, settings.data_parallel_size, settings.pipeline_parallel_size
-    return Layout(*sizes, hosts, tpu, settings.enable_expert_parallel and devices > 1)
+    return prefill

@@ -69,7 +69,7 @@ class Startup:
         self._report = lambda phase, done, total: report(Progress(phase=phase, done=done, total=total))
         self._layout, self._checkpoint = choose_layout(settings), Checkpoint(settings)
         spec = self._checkpoint.spec
-        self._assembly = Assembly(self._checkpoint, split_layers(spec, self._layout.stages)[seat.stage])
+        self._assembly = Assembly(self._checkpoint, split_layers(spec, self._layout.pp_size)[seat.stage])
 
     def run(self, inbox: Inbox | None, dispatcher: Executor) -> Started:
         settings, layout, seat, assembly = self._settings, self._layout, self._seat, self._assembly
@@ -141,8 +141,8 @@ class Startup:
         on_hosts = {kind: min(max(int(share * it), 1), MOST_HOST_BLOCKS) for kind, it in sizes.pools.items() if share}
         spec = self._checkpoint.spec
         return Capacity(
-            ranks=self._layout.ranks,
-            stages=self._layout.stages,
+            ranks=self._layout.dp_size,
+            stages=self._layout.pp_size,
             max_num_seqs=sizes.max_num_seqs,
             max_num_batched_tokens=sizes.max_num_batched_tokens,
             token_buckets=sizes.token_buckets,
@@ -200,7 +200,7 @@ class Startup:
         # The port is held while the others come, so that nothing else takes it meanwhile.
         with bind(seat.address) if layout.hosts > 1 else contextlib.nullcontext() as port:
             offers = self._exchange(Offer(coordinator=join_address(*port.getsockname()[:2]) if port else ""))
-        coordinator, needed = offers[seat.stage * layout.hosts].coordinator, layout.shards * layout.ranks
+        coordinator, needed = offers[seat.stage * layout.hosts].coordinator, layout.tp_size * layout.dp_size
         peers = Peers(coordinator, layout.hosts, seat.host, seat.address) if coordinator else None
         devices = start_jax(self._settings, layout.devices_per_host, peers)
         if len(devices) != needed if peers else len(devices) < seat.first_device + needed:
@@ -208,7 +208,7 @@ class Startup:
                 f"This layout needs {seat.first_device + needed} devices here, and JAX finds {len(devices)} "
                 f"({devices[0].device_kind}). Change --tensor-parallel-size, --data-parallel-size or --hosts-per-stage."
             )
-        grid = Grid(devices[seat.first_device :][:needed], layout.ranks, layout.spread_experts)
+        grid = Grid(devices[seat.first_device :][:needed], layout.dp_size, layout.expert_parallel)
         if peers:
             grid.connect()
         return grid

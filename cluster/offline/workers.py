@@ -66,8 +66,8 @@ def local_workers(settings: Settings, role: str = "both") -> WorkerGroup:
     layout, token = choose_layout(settings), new_token()
     each, members = layout.devices_per_host, list[Member]()
     # A stage of several hosts needs a JAX for each. And once JAX has started here, a CPU cannot be divided again.
-    devices = start_jax(settings, each * layout.stages) if layout.hosts == 1 else []
-    apart = not devices or (devices[0].platform == "cpu" and len(devices) < each * layout.stages)
+    devices = start_jax(settings, each * layout.pp_size) if layout.hosts == 1 else []
+    apart = not devices or (devices[0].platform == "cpu" and len(devices) < each * layout.pp_size)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(each * layout.workers)))).split(",")
     for index in range(layout.workers):
         seat = Seat(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)

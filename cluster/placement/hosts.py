@@ -97,13 +97,13 @@ def _whole_slices(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Claim:
         else:
             flaws += f" Slice {name} is in use."
             shunned.append(name)
-    if missing := _missing(layout.stages, len(usable), f"{tpu.name} slice", "whole and free"):
+    if missing := _missing(layout.pp_size, len(usable), f"{tpu.name} slice", "whole and free"):
         # Ray would fill the demand with odd hosts of several slices, and the autoscaler would then see none.
         if sum(arriving.values()) + len(usable) * layout.hosts >= layout.workers:
             shunned += arriving
         selector = {SLICE_TYPE: tpu.label} | ({SLICE_NAME: f"!in({','.join(shunned)})"} if shunned else {})
         return Claim([Berth({"TPU": tpu.chips // layout.hosts}, selector)] * layout.workers, missing + flaws)
-    return Claim([_on(host, {}) for members in usable[: layout.stages] for host in members])
+    return Claim([_on(host, {}) for members in usable[: layout.pp_size] for host in members])
 
 
 def _single_hosts(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Claim:
@@ -113,9 +113,9 @@ def _single_hosts(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Claim:
         for members in _by_slice(hosts).values()
     ]
     # Slices that are already broken or in use go first, so that whole ones stay whole.
-    chosen = [host for members in sorted(free, key=len) for host in members][: layout.stages]
-    if missing := _missing(layout.stages, len(chosen), f"{tpu.name} host", f"with {_count(chips, 'free chip')}"):
-        return Claim([Berth({"TPU": tpu.chips // tpu.hosts}, {SLICE_TYPE: tpu.label})] * layout.stages, missing)
+    chosen = [host for members in sorted(free, key=len) for host in members][: layout.pp_size]
+    if missing := _missing(layout.pp_size, len(chosen), f"{tpu.name} host", f"with {_count(chips, 'free chip')}"):
+        return Claim([Berth({"TPU": tpu.chips // tpu.hosts}, {SLICE_TYPE: tpu.label})] * layout.pp_size, missing)
     return Claim([_on(host, _alone(min(int(host.resources["TPU"]), tpu.chips // tpu.hosts))) for host in chosen])
 
 

@@ -28,14 +28,14 @@ def decode_bound(
     slowest, limit = max((seconds, name) for step in steps for name, seconds in step.items())
     # Between two of a sequence's tokens, its batch passes every stage, and the slowest stage runs every batch.
     period = max(sum(max(step.values()) for step in steps), batches * slowest)
-    return Bound(round(layout.ranks * sequences / period), limit, layout.ranks * sequences, context)
+    return Bound(round(layout.dp_size * sequences / period), limit, layout.dp_size * sequences, context)
 
 
 def _step_seconds(
     spec: ModelSpec, generation: Generation, layout: Layout, stage: Stage, dtype: str, batch: float, context: int
 ) -> dict[str, float]:
     """What each resource of a chip would take alone."""
-    chip, devices, shards, split = generation.chip, generation.devices_per_chip, layout.shards, layout.split
+    chip, devices, shards, split = generation.chip, generation.devices_per_chip, layout.tp_size, layout.split
     layers, size = [spec.layers[index] for index in stage.layers], DTYPE_BYTES[dtype]
     head = spec.table(split)  # The embedding is not read whole.
     read = stage.last * head.bytes(spec.head_scheme, size) + sum(

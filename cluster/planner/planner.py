@@ -39,7 +39,7 @@ class Plan:
 
     def sequences(self, context: int) -> int:
         """How many of this length the caches of all ranks hold."""
-        return self.layout.ranks * self.sizes.sequences(context)
+        return self.layout.dp_size * self.sizes.sequences(context)
 
 
 class Planner:
@@ -91,10 +91,10 @@ class Planner:
                     yield plan
 
     def _weights(self, layout: Layout) -> dict[Stage, int]:
-        if layout.stages not in self._splits:  # A split of many layers takes seconds.
-            self._splits[layout.stages] = split_layers(self._spec, layout.stages)
+        if layout.pp_size not in self._splits:  # A split of many layers takes seconds.
+            self._splits[layout.pp_size] = split_layers(self._spec, layout.pp_size)
         return {
-            stage: weight_bytes(self._spec, stage, layout.split, self._dtype) for stage in self._splits[layout.stages]
+            stage: weight_bytes(self._spec, stage, layout.split, self._dtype) for stage in self._splits[layout.pp_size]
         }
 
     def _size(self, tpu: SliceType, layout: Layout, settings: Settings) -> Plan:
@@ -103,7 +103,7 @@ class Planner:
         offers = [choose_sizes(settings, spec, "tpu", memory, taken, stage.layers) for stage, taken in weights.items()]
         sizes, stages = min(offers, key=lambda sizes: sizes.blocks), list(weights)
         caches = {
-            stage: cache_bytes(spec, stage.layers, layout.shards, self._dtype, "tpu", sizes.division)(sizes.blocks)
+            stage: cache_bytes(spec, stage.layers, layout.tp_size, self._dtype, "tpu", sizes.division)(sizes.blocks)
             for stage in stages
         }
         fullest = max(stages, key=lambda stage: weights[stage] + caches[stage])

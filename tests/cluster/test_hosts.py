@@ -15,7 +15,7 @@ from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 
 TPU = read_slice_type("v5p-16")
-WHOLE, SINGLE = Layout(shards=8, hosts=2, tpu=TPU), Layout(shards=4, stages=2, tpu=TPU)
+WHOLE, SINGLE = Layout(tp_size=8, hosts=2, tpu=TPU), Layout(tp_size=4, pp_size=2, tpu=TPU)
 
 
 def tpu_host(name, number, alive=True, free=4, kind="v5p-16"):
@@ -54,7 +54,7 @@ def test_a_slice_whose_dead_host_was_replaced_is_whole():
 
 
 def test_each_stage_gets_a_slice_of_its_own():
-    two_stages = Layout(shards=8, hosts=2, stages=2, tpu=TPU)
+    two_stages = Layout(tp_size=8, hosts=2, pp_size=2, tpu=TPU)
     assert chosen(claim_on_cluster(two_stages, [*whole("f"), *whole("e")])) == ["e0", "e1", "f0", "f1"]
     assert (
         "needs 2 v5p-16 slices (whole and free), and the cluster has 1"
@@ -91,7 +91,7 @@ def test_stages_of_one_host_leave_whole_slices_whole():
 
 def test_without_a_tpu_type_workers_take_gpus_if_there_are_any_and_else_cpus():
     cpus, gpus = (Host(kind, True, {}, {kind: 8}, {kind: 8}) for kind in ("CPU", "GPU"))
-    layout = Layout(shards=4, stages=2)
+    layout = Layout(tp_size=4, pp_size=2)
     assert (
         claim_on_cluster(layout, [cpus, cpus, gpus]).missing
         == "It needs 2 hosts (with 4 free GPUs), and the cluster has 1."
@@ -101,6 +101,6 @@ def test_without_a_tpu_type_workers_take_gpus_if_there_are_any_and_else_cpus():
 
 
 def test_one_machine_with_too_few_gpus_is_refused_since_none_will_arrive():
-    assert claim_on_this_machine(Layout(shards=2, stages=2), {"GPU": 4}).berths[1].resources == {"GPU": 2}
+    assert claim_on_this_machine(Layout(tp_size=2, pp_size=2), {"GPU": 4}).berths[1].resources == {"GPU": 2}
     with pytest.raises(SetupError, match="needs 4 GPUs, and this machine has 3"):
-        claim_on_this_machine(Layout(shards=2, stages=2), {"GPU": 3})
+        claim_on_this_machine(Layout(tp_size=2, pp_size=2), {"GPU": 3})

@@ -46,7 +46,7 @@ def stored_results(text):
 settings = parse_settings(json.loads(sys.argv[1]))
 spec = Checkpoint(settings).spec
 plan = Planner(settings, spec).plans(read_slice_type(settings.tpu))[0]
-grid, dtype = Grid(stage_devices(plan.tpu, plan.layout), plan.layout.ranks, plan.layout.spread_experts), jnp.bfloat16
+grid, dtype = Grid(stage_devices(plan.tpu, plan.layout), plan.layout.dp_size, plan.layout.expert_parallel), jnp.bfloat16
 model, quantizer = build_model(spec, plan.stages[0]), Quantizer(grid, jnp.dtype(dtype))
 weights = list(map(quantizer.type, list_parameters(model)))
 programs = Backbone(model, plan.sizes, grid, jnp.dtype(dtype))

@@ -40,7 +40,7 @@ def stage_devices(tpu: SliceType, layout: Layout) -> list[jax.Device]:
     if generation.compiler_name == "v4":  # Its two cores are one device on a real host, but not here by default.
         options["chip_config_name"] = "megacore"
     devices = get_topology_desc(f"{generation.compiler_name}:{topology}", "tpu", **options).devices
-    return devices[: layout.shards * layout.ranks]
+    return devices[: layout.tp_size * layout.dp_size]
 
 
 class LargestStep(Programs):
@@ -81,7 +81,7 @@ def _inspect(program: jax.stages.Compiled) -> dict[str, Any]:
 def main() -> None:
     spec, tpu, layout, stages, sizes, dtype = pickle.load(sys.stdin.buffer)
     try:
-        grid = Grid(stage_devices(tpu, layout), layout.ranks, layout.spread_experts)
+        grid = Grid(stage_devices(tpu, layout), layout.dp_size, layout.expert_parallel)
         reply: dict[str, Any] = {
             "stages": [compile_stage(spec, stage, sizes, grid, jnp.dtype(dtype)) for stage in stages]
         }

@@ -85,14 +85,16 @@ class FleetMetrics:
     def _whole(self) -> Iterator[Metric]:
         """One series each, since a gateway takes the deployment for one server."""
         engines, dispatcher = self._engines, self._dispatcher
-        waiting = sum(it.waiting for it in engines) + sum(not ticket.link for ticket in dispatcher.tickets.values())
+        waiting = sum(it.waiting for it in engines) + sum(
+            not state.link for state in dispatcher.request_states.values()
+        )
         yield self._gauge("vllm:num_requests_running", "Sequences that hold a slot.", [({}, _running(engines))])
         yield self._gauge("vllm:num_requests_waiting", "Sequences that wait for a slot or an engine.", [({}, waiting)])
         ready = [it for it in engines if it.state == "ready" and it.role != "prefill"]
         for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):  # Older gateways read the second.
             yield self._gauge(name, "The share of blocks that are held, from 0 to 1.", [({}, _cache_usage(ready))])
         if ready:
-            blocks = sum(it.capacity.ranks * max(it.capacity.blocks.values()) for it in ready)
+            blocks = sum(it.capacity.dp_size * max(it.capacity.blocks.values()) for it in ready)
             shape = {"block_size": str(ready[0].capacity.block_size), "num_gpu_blocks": str(blocks)}
             yield self._gauge("vllm:cache_config_info", "The cache's shape.", [(shape, 1)])
         states = [({"state": state}, sum(it.state == state for it in engines)) for state in STATES]

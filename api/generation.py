@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from podserve.api.budget import Account
 from podserve.api.engine_client.dispatcher import Dispatcher
-from podserve.api.engine_client.request_state import Interjection, Ticket
+from podserve.api.engine_client.request_state import Interjection, RequestState
 from podserve.api.errors import RequestError
 from podserve.api.metrics import Meter
 from podserve.api.params import SamplingParams
@@ -132,13 +132,13 @@ class Generation:
         self._account = account
         metrics = self._dispatcher.metrics
         self._meters = [Meter(metrics, len(choice.request.prompt)) for choice in self.choices]
-        tickets = list(map(self._ticket, self.choices, self._meters))
+        request_states = list(map(self._ticket, self.choices, self._meters))
         if self._guides:
             self._open_guides, mask = await self._guides()
-            for ticket, guide in zip(tickets, self._open_guides, strict=True):
-                ticket.guide, ticket.request.guided, ticket.request.mask = guide, True, mask
+            for state, guide in zip(request_states, self._open_guides, strict=True):
+                state.guide, state.request.guided, state.request.mask = guide, True, mask
         try:
-            await self._dispatcher.submit(tickets)
+            await self._dispatcher.submit(request_states)
         except BaseException as error:
             metrics.rejected.inc(isinstance(error, RequestError) and error.status == 429)
             self._close_guides()
@@ -169,7 +169,7 @@ class Generation:
         self.close()
         self.ended.set()
 
-    def _ticket(self, choice: Choice, meter: Meter) -> Ticket:
+    def _ticket(self, choice: Choice, meter: Meter) -> RequestState:
         def listen(output: Output | RequestError) -> None:
             self.changed.set()
             if isinstance(output, RequestError):
@@ -191,4 +191,4 @@ class Generation:
                     self._close_guides()
                     self.ended.set()
 
-        return Ticket(choice.request, listen, choice.interject)
+        return RequestState(choice.request, listen, choice.interject)

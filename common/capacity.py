@@ -27,7 +27,7 @@ def fits_queue(size: int, sequences: int, requests: int, limit: int) -> bool:
     return sequences < limit or size * (requests + 1) <= limit
 
 
-def most_tiles(capacity: Capacity) -> int:
+def most_patches(capacity: Capacity) -> int:
     """In a rank's step. One message carries the pixels of all ranks."""
-    fitting = MAX_TILE_BYTES // (capacity.ranks * capacity.tile_bytes or 1) or 1
-    return min(pools.most_tiles(capacity.max_num_batched_tokens, capacity.tile_tokens), fitting)
+    fitting = MAX_TILE_BYTES // (capacity.dp_size * capacity.patch_bytes or 1) or 1
+    return min(pools.most_tiles(capacity.max_num_batched_tokens, capacity.patch_tokens), fitting)

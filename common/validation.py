@@ -8,7 +8,7 @@ from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import Capacity
 
 
-def objection(request: Request, capacity: Capacity, hand_over: bool = False) -> str | None:
+def validation_error(request: Request, capacity: Capacity, hand_over: bool = False) -> str | None:
     """With `hand_over`, the engine has to make only one token."""
     longest = min(capacity.max_model_len, longest_sequence(capacity)) + 1
     if not request.prompt or request.max_tokens <= len(request.output):
@@ -20,16 +20,16 @@ def objection(request: Request, capacity: Capacity, hand_over: bool = False) -> 
     tokens = len(request.output) + 1 if hand_over else request.max_tokens
     if len(request.prompt) + tokens > longest:  # The last token is never fed back.
         return f"The prompt and the answer may have {longest} tokens at most."
-    return _to_tiles(request, capacity) if request.tiles else None
+    return _to_patches(request, capacity) if request.patches else None
 
 
-def _to_tiles(request: Request, capacity: Capacity) -> str | None:
+def _to_patches(request: Request, capacity: Capacity) -> str | None:
     size = capacity.block_size
-    if not capacity.tile_tokens or len(request.tiles[0].pixels) != capacity.tile_bytes:
+    if not capacity.patch_tokens or len(request.patches[0].pixels) != capacity.patch_bytes:
         return "This engine takes no images, or none of that size and type."
-    if request.tiles[-1].start + capacity.tile_tokens >= len(request.prompt):
+    if request.patches[-1].start + capacity.patch_tokens >= len(request.prompt):
         return "A prompt cannot end with an image."
-    held = window_blocks(capacity) - (-capacity.tile_tokens // size)
+    held = window_blocks(capacity) - (-capacity.patch_tokens // size)
     if capacity.blocks.get("window", held) * size < min(held * size, len(request.prompt) + request.max_tokens - 1):
         return "The cache is too small for an image beside a window. Serve with a larger --num-blocks."
     return None

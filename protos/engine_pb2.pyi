@@ -9,18 +9,18 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ToEngine(_message.Message):
-    __slots__ = ("submit", "cancel", "status", "masks", "tile")
+    __slots__ = ("submit", "cancel", "status", "masks", "patch")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
-    TILE_FIELD_NUMBER: _ClassVar[int]
+    PATCH_FIELD_NUMBER: _ClassVar[int]
     submit: Submission
     cancel: Cancellation
     status: StatusQuery
     masks: Masks
-    tile: _worker_pb2.Tile
-    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., tile: _Optional[_Union[_worker_pb2.Tile, _Mapping]] = ...) -> None: ...
+    patch: _worker_pb2.ImagePatch
+    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., patch: _Optional[_Union[_worker_pb2.ImagePatch, _Mapping]] = ...) -> None: ...
 
 class FromEngine(_message.Message):
     __slots__ = ("receipt", "outputs", "status", "interrupted")
@@ -43,7 +43,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "tiles", "pool_from", "priority", "group")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "patches", "pool_from", "priority", "group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -57,7 +57,7 @@ class Request(_message.Message):
     GUIDED_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    TILES_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
     POOL_FROM_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
@@ -74,11 +74,11 @@ class Request(_message.Message):
     guided: bool
     mask: bytes
     adapter: str
-    tiles: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Tile]
+    patches: _containers.RepeatedCompositeFieldContainer[_worker_pb2.ImagePatch]
     pool_from: int
     priority: int
     group: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., tiles: _Optional[_Iterable[_Union[_worker_pb2.Tile, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., patches: _Optional[_Iterable[_Union[_worker_pb2.ImagePatch, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("masks",)
@@ -96,7 +96,7 @@ class Masks(_message.Message):
     def __init__(self, masks: _Optional[_Iterable[_Union[Masks.Mask, _Mapping]]] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("id", "rank", "boundary", "blocks", "lenders")
+    __slots__ = ("id", "dp_rank", "boundary", "blocks", "senders")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,16 +105,16 @@ class Lease(_message.Message):
         value: _worker_pb2.Blocks
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_worker_pb2.Blocks, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
     BOUNDARY_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    SENDERS_FIELD_NUMBER: _ClassVar[int]
     id: int
-    rank: int
+    dp_rank: int
     boundary: int
     blocks: _containers.MessageMap[str, _worker_pb2.Blocks]
-    lenders: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Lender]
-    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., boundary: _Optional[int] = ..., blocks: _Optional[_Mapping[str, _worker_pb2.Blocks]] = ..., lenders: _Optional[_Iterable[_Union[_worker_pb2.Lender, _Mapping]]] = ...) -> None: ...
+    senders: _containers.RepeatedCompositeFieldContainer[_worker_pb2.SenderInfo]
+    def __init__(self, id: _Optional[int] = ..., dp_rank: _Optional[int] = ..., boundary: _Optional[int] = ..., blocks: _Optional[_Mapping[str, _worker_pb2.Blocks]] = ..., senders: _Optional[_Iterable[_Union[_worker_pb2.SenderInfo, _Mapping]]] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("verdict", "reason")

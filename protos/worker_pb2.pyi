@@ -85,31 +85,31 @@ class Progress(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class Ready(_message.Message):
-    __slots__ = ("capacity", "workers", "lenders")
+    __slots__ = ("capacity", "workers", "senders")
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
-    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    SENDERS_FIELD_NUMBER: _ClassVar[int]
     capacity: Capacity
     workers: _containers.RepeatedCompositeFieldContainer[WorkerInfo]
-    lenders: _containers.RepeatedCompositeFieldContainer[Lender]
-    def __init__(self, capacity: _Optional[_Union[Capacity, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ...) -> None: ...
+    senders: _containers.RepeatedCompositeFieldContainer[SenderInfo]
+    def __init__(self, capacity: _Optional[_Union[Capacity, _Mapping]] = ..., workers: _Optional[_Iterable[_Union[WorkerInfo, _Mapping]]] = ..., senders: _Optional[_Iterable[_Union[SenderInfo, _Mapping]]] = ...) -> None: ...
 
-class Lender(_message.Message):
-    __slots__ = ("address", "token", "layers", "shards", "places")
+class SenderInfo(_message.Message):
+    __slots__ = ("address", "token", "layers", "tp_size", "places")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
-    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    TP_SIZE_FIELD_NUMBER: _ClassVar[int]
     PLACES_FIELD_NUMBER: _ClassVar[int]
     address: str
     token: str
     layers: _containers.RepeatedScalarFieldContainer[int]
-    shards: int
+    tp_size: int
     places: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., shards: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., tp_size: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("ranks", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "stages", "token_buckets", "window", "host_blocks", "adapters", "tile_tokens", "dtype", "most_drafts", "tile_bytes", "embeds")
+    __slots__ = ("dp_size", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "pp_size", "token_buckets", "window", "host_blocks", "adapters", "patch_tokens", "dtype", "max_draft_tokens", "patch_bytes", "embeds")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,39 +124,39 @@ class Capacity(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
-    RANKS_FIELD_NUMBER: _ClassVar[int]
+    DP_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    STAGES_FIELD_NUMBER: _ClassVar[int]
+    PP_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUCKETS_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
-    TILE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
-    MOST_DRAFTS_FIELD_NUMBER: _ClassVar[int]
-    TILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
     EMBEDS_FIELD_NUMBER: _ClassVar[int]
-    ranks: int
+    dp_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
     max_model_len: int
     block_size: int
     blocks: _containers.ScalarMap[str, int]
-    stages: int
+    pp_size: int
     token_buckets: _containers.RepeatedScalarFieldContainer[int]
     window: int
     host_blocks: _containers.ScalarMap[str, int]
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    tile_tokens: int
+    patch_tokens: int
     dtype: str
-    most_drafts: int
-    tile_bytes: int
+    max_draft_tokens: int
+    patch_bytes: int
     embeds: bool
-    def __init__(self, ranks: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., stages: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., tile_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., most_drafts: _Optional[int] = ..., tile_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ...) -> None: ...
+    def __init__(self, dp_size: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., pp_size: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., patch_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ..., patch_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready", "memory_bytes", "memory_limit_bytes")
@@ -232,32 +232,32 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "ranks", "leases", "pulls", "moves")
+    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves")
     ID_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
+    DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     PULLS_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
     id: int
-    ranks: _containers.RepeatedCompositeFieldContainer[RankStep]
+    dp_ranks: _containers.RepeatedCompositeFieldContainer[RankStep]
     leases: Leases
     pulls: _containers.RepeatedCompositeFieldContainer[Pull]
     moves: _containers.RepeatedCompositeFieldContainer[Move]
-    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ...) -> None: ...
 
 class Move(_message.Message):
-    __slots__ = ("rank", "pool", "to_host", "blocks", "host_blocks")
-    RANK_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("dp_rank", "pool", "to_host", "blocks", "host_blocks")
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     TO_HOST_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    rank: int
+    dp_rank: int
     pool: str
     to_host: bool
     blocks: _containers.RepeatedScalarFieldContainer[int]
     host_blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, rank: _Optional[int] = ..., pool: _Optional[str] = ..., to_host: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., host_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, dp_rank: _Optional[int] = ..., pool: _Optional[str] = ..., to_host: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., host_blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Leases(_message.Message):
     __slots__ = ("next", "live")
@@ -268,7 +268,7 @@ class Leases(_message.Message):
     def __init__(self, next: _Optional[int] = ..., live: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pull(_message.Message):
-    __slots__ = ("id", "rank", "targets", "lease", "source_rank", "sources", "lenders")
+    __slots__ = ("id", "dp_rank", "targets", "lease", "source_dp_rank", "sources", "senders")
     class TargetsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -284,20 +284,20 @@ class Pull(_message.Message):
         value: Blocks
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Blocks, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
-    RANK_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
-    SOURCE_RANK_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_DP_RANK_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
-    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    SENDERS_FIELD_NUMBER: _ClassVar[int]
     id: int
-    rank: int
+    dp_rank: int
     targets: _containers.MessageMap[str, Blocks]
     lease: int
-    source_rank: int
+    source_dp_rank: int
     sources: _containers.MessageMap[str, Blocks]
-    lenders: _containers.RepeatedCompositeFieldContainer[Lender]
-    def __init__(self, id: _Optional[int] = ..., rank: _Optional[int] = ..., targets: _Optional[_Mapping[str, Blocks]] = ..., lease: _Optional[int] = ..., source_rank: _Optional[int] = ..., sources: _Optional[_Mapping[str, Blocks]] = ..., lenders: _Optional[_Iterable[_Union[Lender, _Mapping]]] = ...) -> None: ...
+    senders: _containers.RepeatedCompositeFieldContainer[SenderInfo]
+    def __init__(self, id: _Optional[int] = ..., dp_rank: _Optional[int] = ..., targets: _Optional[_Mapping[str, Blocks]] = ..., lease: _Optional[int] = ..., source_dp_rank: _Optional[int] = ..., sources: _Optional[_Mapping[str, Blocks]] = ..., senders: _Optional[_Iterable[_Union[SenderInfo, _Mapping]]] = ...) -> None: ...
 
 class Pulled(_message.Message):
     __slots__ = ("id", "bytes", "error")
@@ -310,7 +310,7 @@ class Pulled(_message.Message):
     def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class RankStep(_message.Message):
-    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks", "pooled", "tiles", "drafts")
+    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks", "pooled", "patches", "drafts")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -342,7 +342,7 @@ class RankStep(_message.Message):
     SCORED_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
-    TILES_FIELD_NUMBER: _ClassVar[int]
+    PATCHES_FIELD_NUMBER: _ClassVar[int]
     DRAFTS_FIELD_NUMBER: _ClassVar[int]
     resets: _containers.RepeatedCompositeFieldContainer[SlotReset]
     grants: _containers.MessageMap[str, BlockGrants]
@@ -354,11 +354,11 @@ class RankStep(_message.Message):
     scored: _containers.RepeatedCompositeFieldContainer[Scoring]
     masks: _containers.ScalarMap[int, bytes]
     pooled: _containers.RepeatedCompositeFieldContainer[Pooling]
-    tiles: _containers.RepeatedCompositeFieldContainer[SpanTile]
+    patches: _containers.RepeatedCompositeFieldContainer[SpanPatch]
     drafts: _containers.ScalarMap[int, int]
-    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., masks: _Optional[_Mapping[int, bytes]] = ..., pooled: _Optional[_Iterable[_Union[Pooling, _Mapping]]] = ..., tiles: _Optional[_Iterable[_Union[SpanTile, _Mapping]]] = ..., drafts: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., masks: _Optional[_Mapping[int, bytes]] = ..., pooled: _Optional[_Iterable[_Union[Pooling, _Mapping]]] = ..., patches: _Optional[_Iterable[_Union[SpanPatch, _Mapping]]] = ..., drafts: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
-class Tile(_message.Message):
+class ImagePatch(_message.Message):
     __slots__ = ("start", "pixels", "digest")
     START_FIELD_NUMBER: _ClassVar[int]
     PIXELS_FIELD_NUMBER: _ClassVar[int]
@@ -368,13 +368,13 @@ class Tile(_message.Message):
     digest: bytes
     def __init__(self, start: _Optional[int] = ..., pixels: _Optional[bytes] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
-class SpanTile(_message.Message):
-    __slots__ = ("span", "tile")
+class SpanPatch(_message.Message):
+    __slots__ = ("span", "patch")
     SPAN_FIELD_NUMBER: _ClassVar[int]
-    TILE_FIELD_NUMBER: _ClassVar[int]
+    PATCH_FIELD_NUMBER: _ClassVar[int]
     span: int
-    tile: Tile
-    def __init__(self, span: _Optional[int] = ..., tile: _Optional[_Union[Tile, _Mapping]] = ...) -> None: ...
+    patch: ImagePatch
+    def __init__(self, span: _Optional[int] = ..., patch: _Optional[_Union[ImagePatch, _Mapping]] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("span", "first")
@@ -434,16 +434,16 @@ class Blocks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("id", "ranks", "compiles_after_ready", "pulled")
+    __slots__ = ("id", "dp_ranks", "compiles_after_ready", "pulled")
     ID_FIELD_NUMBER: _ClassVar[int]
-    RANKS_FIELD_NUMBER: _ClassVar[int]
+    DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     COMPILES_AFTER_READY_FIELD_NUMBER: _ClassVar[int]
     PULLED_FIELD_NUMBER: _ClassVar[int]
     id: int
-    ranks: _containers.RepeatedCompositeFieldContainer[RankResult]
+    dp_ranks: _containers.RepeatedCompositeFieldContainer[RankResult]
     compiles_after_ready: int
     pulled: _containers.RepeatedCompositeFieldContainer[Pulled]
-    def __init__(self, id: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[RankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
 
 class RankResult(_message.Message):
     __slots__ = ("tokens", "logprobs", "scores", "sums", "drafts")

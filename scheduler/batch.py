@@ -25,7 +25,7 @@ class RankPlan:
         self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
         self.newcomers: list[Sequence] = []  # those that were admitted for the first time
         self.closed = False  # to newcomers, because an earlier sequence needs the room
-        self._message = step.ranks.add()
+        self._message = step.dp_ranks.add()
         self._deferred = 0  # tokens of prompts that a cache cut short
         self.sampled_slots: list[int] = []
         self._sampled_spans: list[int] = []
@@ -89,21 +89,23 @@ class RankPlan:
             sequence = self.prefilling[0]
             unplanned = sequence.unplanned
             count = min(unplanned, left)
-            count = self.rank.cover(sequence, self._whole_tiles(sequence, count) if sequence.tiles else count)
+            count = self.rank.cover(sequence, self._whole_patches(sequence, count) if sequence.patches else count)
             if count == unplanned or count < left:
                 self.prefilling.popleft()
                 self._deferred += unplanned - count
             if count:
                 self.take(sequence, count, sample=count == unplanned)
 
-    def _whole_tiles(self, sequence: Sequence, count: int) -> int:
-        """A tile may overrun the budget, which could otherwise be too small for it for ever."""
-        start, size = sequence.planned, self.rank.tile_tokens
-        room, end = self.rank.most_tiles - len(self._message.tiles), start + count
-        for tile in (tile for tile in sequence.tiles if start < tile.start + size and tile.start < start + count):
-            if not room or len(self.tokens) + tile.start + size - start > self._largest:
-                return max(tile.start - start, 0)
-            room, end = room - 1, max(end, tile.start + size)
+    def _whole_patches(self, sequence: Sequence, count: int) -> int:
+        """A patch may overrun the budget, which could otherwise be too small for it for ever."""
+        start, size = sequence.planned, self.rank.patch_tokens
+        room, end = self.rank.most_patches - len(self._message.patches), start + count
+        for patch in (
+            patch for patch in sequence.patches if start < patch.start + size and patch.start < start + count
+        ):
+            if not room or len(self.tokens) + patch.start + size - start > self._largest:
+                return max(patch.start - start, 0)
+            room, end = room - 1, max(end, patch.start + size)
         return end - start
 
     def take(self, sequence: Sequence, count: int, sample: bool) -> None:
@@ -129,9 +131,9 @@ class RankPlan:
         if start < sequence.prompt_length:
             self.rank.prompt_tokens_computed += min(end, sequence.prompt_length) - start
             self._score(sequence)
-            for tile in sequence.tiles:
-                if start < tile.start + self.rank.tile_tokens <= end:
-                    self._message.tiles.add(span=len(self.sequences) - 1, tile=tile)
+            for patch in sequence.patches:
+                if start < patch.start + self.rank.patch_tokens <= end:
+                    self._message.patches.add(span=len(self.sequences) - 1, patch=patch)
         if end // self.rank.block_size > sequence.published:
             self.rank.publish(sequence)
 

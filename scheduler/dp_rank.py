@@ -3,7 +3,7 @@
 import bisect
 from collections import abc
 
-from podserve.common.capacity import most_tiles
+from podserve.common.capacity import most_patches
 from podserve.config.pools import most_moved
 from podserve.protos.engine_pb2 import RankStatus
 from podserve.protos.worker_pb2 import Capacity, Move, RankStep
@@ -28,8 +28,8 @@ class Rank:
         self.context = 0  # the sum of its sequences' extents
         self.requests_served = self.prompt_tokens_computed = 0
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
-        self._prefix_caching, self.tile_tokens = prefix_caching, capacity.tile_tokens
-        self.most_tiles = most_tiles(capacity)
+        self._prefix_caching, self.patch_tokens = prefix_caching, capacity.patch_tokens
+        self.most_patches = most_patches(capacity)
         self.moves: list[Move] = []  # that the workers have yet to hear of
         self.host_cache_hits = 0  # tokens
         self._hosts = {
@@ -113,18 +113,18 @@ class Rank:
             sequence.group.context += self.block_size
         return True
 
-    def fits_tile(self, sequence: Sequence) -> bool:
-        """Whether every pool could provide for the rest of the tile that a sequence has come to, if any."""
-        tile = sequence.tile_around(sequence.planned, self.tile_tokens)
-        return not tile or all(cache.reach(sequence) >= tile.stop for cache in self.caches)
+    def fits_patch(self, sequence: Sequence) -> bool:
+        """Whether every pool could provide for the rest of the patch that a sequence has come to, if any."""
+        patch = sequence.patch_around(sequence.planned, self.patch_tokens)
+        return not patch or all(cache.reach(sequence) >= patch.stop for cache in self.caches)
 
     def cover(self, sequence: Sequence, count: int) -> int:
         """Provide for as many of a sequence's next `count` tokens as every pool can, and return how many."""
         end = sequence.planned + count
         for cache in self.caches:
             end = min(end, cache.reach(sequence))
-        if tile := sequence.tile_around(end, self.tile_tokens):
-            end = max(tile.start, sequence.planned)
+        if patch := sequence.patch_around(end, self.patch_tokens):
+            end = max(patch.start, sequence.planned)
         for cache in self.caches:
             cache.cover(sequence, end)
         return end - sequence.planned

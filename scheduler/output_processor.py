@@ -18,7 +18,7 @@ class Reader:
         self._roster, self._steady, self._speculator = roster, steady, speculator
 
     def read(self, plans: list[RankPlan], result: StepResult) -> News:
-        news, parts = News(), result.ranks[:]
+        news, parts = News(), result.dp_ranks[:]
         if [len(part.tokens) for part in parts] != [len(plan.sampled) for plan in plans]:
             raise RuntimeError(f"The result of step {result.id} does not have the tokens that were asked for.")
         for plan, part, rows in zip(plans, parts, self._steady.read(plans, parts, news), strict=True):

@@ -26,9 +26,9 @@ class RequestQueue:
 
     def __init__(self, capacity: Capacity) -> None:
         self.groups: list[Group] = []  # those with a sequence that waits, in order
-        self._slots = capacity.ranks * capacity.max_num_seqs
+        self._slots = capacity.dp_size * capacity.max_num_seqs
         # In the other pools all sequences hold about as much, so their slots stand for it.
-        self._tokens = capacity.ranks * capacity.blocks.get("full", math.inf) * capacity.block_size
+        self._tokens = capacity.dp_size * capacity.blocks.get("full", math.inf) * capacity.block_size
         self._length = 0
         self._turns = itertools.count()
 

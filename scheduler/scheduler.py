@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from podserve.common.capacity import PROOF_TOKENS
 from podserve.common.routing import choose
-from podserve.common.validation import objection
+from podserve.common.validation import validation_error
 from podserve.config.options import Speculation
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Capacity, Pulled, Step, StepResult
@@ -50,7 +50,7 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, prefix_caching: bool = True, speculation: Speculation | None = None) -> None:
         self.capacity, self.shape = capacity, Shape(capacity)
-        self.ranks = [Rank(index, capacity, prefix_caching) for index in range(capacity.ranks)]
+        self.ranks = [Rank(index, capacity, prefix_caching) for index in range(capacity.dp_size)]
         self.in_flight: deque[tuple[int, list[RankPlan]]] = deque()
         self.depth = self.shape.depth(prompts=False)  # how many steps should now be in flight
         self.preemptions = 0
@@ -74,8 +74,8 @@ class Scheduler:
         suspect = self._suspects[0] if self._suspects else None
         return suspect if suspect and self._roster.is_in_flight(suspect) and suspect.state is State.RUNNING else None
 
-    def objection(self, request: Request) -> str | None:
-        return objection(request, self.capacity, request.hand_over)
+    def validation_error(self, request: Request) -> str | None:
+        return validation_error(request, self.capacity, request.hand_over)
 
     def add(self, request: Request, owner: object = None) -> Sequence:
         sequence = self._roster.add(request, owner)
@@ -205,11 +205,11 @@ class Scheduler:
                     self.speculator.extend(plan, sequence)
 
     def _can_go_on(self, plan: RankPlan, sequence: Sequence) -> bool:
-        """Get a sequence past a block boundary, and through a tile."""
+        """Get a sequence past a block boundary, and through a patch."""
         rank = plan.rank
         if not (sequence.planned % rank.block_size or self._make_room(plan, sequence, rank.advance)):
             return False
-        return not sequence.tiles or self._make_room(plan, sequence, rank.fits_tile)
+        return not sequence.patches or self._make_room(plan, sequence, rank.fits_patch)
 
     def _make_room(self, plan: RankPlan, sequence: Sequence, attempt: Callable[[Sequence], bool]) -> bool:
         """At the cost of other sequences, if need be."""

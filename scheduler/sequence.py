@@ -51,11 +51,49 @@ class Group:
 class Sequence:
     # Without slots, CPython reads an object of 30 or more attributes slowly enough to show in every step.
     __slots__ = (
-        "_bare", "_keys", "admitted_at", "arrival", "attempt", "blocks", "borrowed", "cached_tokens", "drafts_from",
-        "expected_hit", "extent", "group", "id", "ignored", "kept", "last_step", "lent", "mask", "max_length", "misses",
-        "order", "owner", "planned", "prompt_length", "proposal", "published", "queued_at", "rank", "request",
-        "retried", "routed_at", "scores", "scores_planned", "scores_wanted", "shared", "slot", "started", "state",
-        "stop_tokens", "sums", "tiles", "tokens", "tokens_in_flight",
+        "_bare",
+        "_keys",
+        "admitted_at",
+        "arrival",
+        "attempt",
+        "blocks",
+        "borrowed",
+        "cached_tokens",
+        "drafts_from",
+        "expected_hit",
+        "extent",
+        "group",
+        "id",
+        "ignored",
+        "kept",
+        "last_step",
+        "lent",
+        "mask",
+        "max_length",
+        "misses",
+        "order",
+        "owner",
+        "patches",
+        "planned",
+        "prompt_length",
+        "proposal",
+        "published",
+        "queued_at",
+        "rank",
+        "request",
+        "retried",
+        "routed_at",
+        "scores",
+        "scores_planned",
+        "scores_wanted",
+        "shared",
+        "slot",
+        "started",
+        "state",
+        "stop_tokens",
+        "sums",
+        "tokens",
+        "tokens_in_flight",
     )  # fmt: skip
 
     def __init__(self, request: Request, arrival: int, owner: object = None, group: Group | None = None) -> None:
@@ -83,7 +121,7 @@ class Sequence:
         self.borrowed = False  # whether it has read cached blocks
         self.retried = False
 
-        self.tiles = request.tiles[:]
+        self.patches = request.patches[:]
         self.begin_scores()
 
         self.proposal: tuple[int, list[int]] = 0, []  # the workers' drafts, and the length that they follow
@@ -118,11 +156,11 @@ class Sequence:
         self.scores: list[Logprobs] = []
         self.sums: Any = 0
 
-    def tile_around(self, position: int, tile_tokens: int) -> range | None:
-        """The positions of the tile that has this one."""
-        for tile in self.tiles:
-            if tile.start <= position < tile.start + tile_tokens:
-                return range(tile.start, tile.start + tile_tokens)
+    def patch_around(self, position: int, patch_tokens: int) -> range | None:
+        """The positions of the patch that has this one."""
+        for patch in self.patches:
+            if patch.start <= position < patch.start + patch_tokens:
+                return range(patch.start, patch.start + patch_tokens)
         return None
 
     @property
@@ -178,7 +216,7 @@ class Sequence:
         for index in range(len(self._keys) - 1, end):
             tokens = self.tokens[index * block_size : (index + 1) * block_size]
             content = self._keys[-1] + tokens.tobytes()
-            for tile in self.tiles:
-                content += tile.digest + tile.start.to_bytes(4) if tile.start // block_size == index else b""
+            for patch in self.patches:
+                content += patch.digest + patch.start.to_bytes(4) if patch.start // block_size == index else b""
             self._keys.append(hashlib.sha256(content).digest())
         return self._keys[first + 1 : end + 1]

@@ -18,7 +18,7 @@ def most(votes: Iterable[bool]) -> bool:
 
 class Shape:
     def __init__(self, capacity: Capacity) -> None:
-        self.stages = capacity.stages or 1
+        self.stages = capacity.pp_size or 1
         self._largest = capacity.max_num_batched_tokens
         self._buckets = list(capacity.token_buckets) or [-(-self._largest // parts) for parts in (8, 4, 2, 1)]
 

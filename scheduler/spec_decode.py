@@ -65,8 +65,8 @@ class FromWorkers:
 class Speculator:
     def __init__(self, settings: Speculation, capacity: Capacity) -> None:
         self._proposer: Proposer = FromWorkers() if settings.model else Lookup(settings.lengths)
-        self._each, self._together = settings.num_speculative_tokens, capacity.most_drafts
-        self._crowd = settings.disable_by_batch_size or capacity.most_drafts + 1
+        self._each, self._together = settings.num_speculative_tokens, capacity.max_draft_tokens
+        self._crowd = settings.disable_by_batch_size or capacity.max_draft_tokens + 1
         self.drafted = self.accepted = 0
         self._misses = self._pause = 0  # of the whole engine; the pause is in steps
 
@@ -101,7 +101,7 @@ class Speculator:
 
     def conclude(self, plans: list[RankPlan], result: StepResult) -> None:
         """Once every rank's tokens have been read, keep the workers' next drafts and judge the step's."""
-        for plan, rank_result in zip(plans, result.ranks, strict=True):
+        for plan, rank_result in zip(plans, result.dp_ranks, strict=True):
             for span, drafts in rank_result.drafts.items():
                 sequence = plan.sequences[span]
                 sequence.proposal = len(sequence.tokens), drafts.tokens[:]

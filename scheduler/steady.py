@@ -23,10 +23,10 @@ VACANT = -1
 class Steady:
     def __init__(self, capacity: Capacity) -> None:
         self._size, self._slots = capacity.block_size, capacity.max_num_seqs
-        self._ranks: list[dict[Sequence, int]] = [{} for _ in range(capacity.ranks)]  # with their slots
+        self._ranks: list[dict[Sequence, int]] = [{} for _ in range(capacity.dp_size)]  # with their slots
         self._by_place: dict[int, Sequence] = {}
         self._stop_tokens: Counter[int] = Counter()  # of all that are here
-        places = capacity.ranks * self._slots
+        places = capacity.dp_size * self._slots
         self._table = np.zeros((7, places), np.int64)
         self._planned, self._length, self._last_step, self._until, self._id, self._attempt, self._prompt = self._table
         self._until[:] = VACANT

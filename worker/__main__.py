@@ -1,6 +1,6 @@
 """A worker as a plain process, with no Ray.
 
-It reads its settings and seat as a line of JSON, answers with its address, and ends when its input is closed.
+It reads its settings and worker_rank as a line of JSON, answers with its address, and ends when its input is closed.
 """
 
 import asyncio
@@ -9,13 +9,13 @@ import os
 import sys
 
 from podserve.config.settings import Settings
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.server import WorkerService
 
 
 async def serve() -> None:
     orders = json.loads(sys.stdin.readline())
-    service = WorkerService(Settings(**orders["settings"]), Seat(**orders["seat"]))
+    service = WorkerService(Settings(**orders["settings"]), WorkerRank(**orders["worker_rank"]))
     await service.server.start()
     print(service.endpoint.address, flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Nobody reads on, and gloo chatters here.

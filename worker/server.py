@@ -11,7 +11,7 @@ from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, listen
 from podserve.protos.worker_pb2 import Offer, Offers, StartEvent, StepResult, Trace, TraceRequest
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 class WorkerService:
     endpoint: Endpoint
 
-    def __init__(self, settings: Settings, seat: Seat) -> None:
-        self._worker = Worker(settings, seat)
-        self.server, self.endpoint = listen(seat.address, seat.token)
+    def __init__(self, settings: Settings, worker_rank: WorkerRank) -> None:
+        self._worker = Worker(settings, worker_rank)
+        self.server, self.endpoint = listen(worker_rank.address, worker_rank.token)
         # Not through the generated code, so that a step is parsed by the thread that runs it.
         stream = grpc.stream_stream_rpc_method_handler
         methods: dict[str, grpc.RpcMethodHandler] = {

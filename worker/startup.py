@@ -29,21 +29,21 @@ from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, W
 from podserve.worker.compilation import compile_cache, compiles
 from podserve.worker.distributed.device import Peers, host_memory, memory_in_use, start_jax, usable_memory
 from podserve.worker.distributed.mesh import Grid
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.distributed.relay import Relay, SocketRelay
 from podserve.worker.kv_transfer.blocks import Blocks
 from podserve.worker.kv_transfer.host_cache import HostCache
 from podserve.worker.kv_transfer.receiver import Pulling
 from podserve.worker.kv_transfer.sender import Lending
 from podserve.worker.loader.reading import READERS
-from podserve.worker.runner.model_runner import Finish, Runner
+from podserve.worker.runner.model_runner import Finish, ModelRunner
 from podserve.worker.runner.stage import Assembly
 
 MOST_HOST_BLOCKS = 2**20  # of a pool and rank, which the scheduler must list
 
 
 class Started(NamedTuple):
-    runner: Runner
+    runner: ModelRunner
     dispatch: Callable[[Step, Relay], Finish]
     relay: SocketRelay
     lending: Lending | None
@@ -61,18 +61,18 @@ class Startup:
     def __init__(
         self,
         settings: Settings,
-        seat: Seat,
+        worker_rank: WorkerRank,
         report: Callable[[Progress], None],
         exchange: Callable[[Offer], Sequence[Offer]],
     ) -> None:
-        self._settings, self._seat, self._exchange = settings, seat, exchange
+        self._settings, self._worker_rank, self._exchange = settings, worker_rank, exchange
         self._report = lambda phase, done, total: report(Progress(phase=phase, done=done, total=total))
         self._layout, self._checkpoint = choose_layout(settings), Checkpoint(settings)
         spec = self._checkpoint.spec
-        self._assembly = Assembly(self._checkpoint, split_layers(spec, self._layout.pp_size)[seat.stage])
+        self._assembly = Assembly(self._checkpoint, split_layers(spec, self._layout.pp_size)[worker_rank.stage])
 
     def run(self, inbox: Inbox | None, dispatcher: Executor) -> Started:
-        settings, layout, seat, assembly = self._settings, self._layout, self._seat, self._assembly
+        settings, layout, worker_rank, assembly = self._settings, self._layout, self._worker_rank, self._assembly
         misses, neighbours = compiles.cache_misses(), self._download()
         versions = self._file_versions()
         grid, model = self._join_stage(), assembly.model
@@ -108,17 +108,19 @@ class Startup:
         trim_host_memory()
         caches = self._exchange(Offer(cache_bytes=assembly.cache_bytes * len(grid.places)))
         capacity = self._capacity(sizes, dtype, max(offer.cache_bytes for offer in caches))
-        runner, drafting, held = assembly.start(replies=model.stage.last and seat.host == 0)
-        relay = SocketRelay(grid, inbox, offers[(seat.stage + 1) * layout.hosts :][: layout.hosts], seat.token)
+        runner, drafting, held = assembly.start(replies=model.stage.last and worker_rank.host == 0)
+        relay = SocketRelay(
+            grid, inbox, offers[(worker_rank.stage + 1) * layout.hosts :][: layout.hosts], worker_rank.token
+        )
 
-        lends, pulls, spills = seat.role == "prefill", seat.role == "decode", bool(capacity.host_blocks)
+        lends, pulls, spills = worker_rank.role == "prefill", worker_rank.role == "decode", bool(capacity.host_blocks)
         blocks = Blocks(held, grid, reads=lends or spills, installs=pulls or spills)
-        lending = Lending(blocks, dispatcher, seat.address) if lends else None
+        lending = Lending(blocks, dispatcher, worker_rank.address) if lends else None
         pulling = Pulling(blocks, dispatcher) if pulls else None
         host_cache = HostCache(blocks, capacity.host_blocks) if spills else None
         compile_cache.installed().trim()  # Others may have filled it meanwhile, or the limit may be new.
         info = self._describe(grid, dtype, compiles.cache_misses() - misses)
-        ready = Ready(capacity=capacity, workers=[info], lenders=[lending.lender] if lending else [])
+        ready = Ready(capacity=capacity, workers=[info], senders=[lending.lender] if lending else [])
         return Started(runner, (drafting or runner).dispatch, relay, lending, pulling, host_cache, ready)
 
     def _file_versions(self) -> dict[str, object]:
@@ -141,8 +143,8 @@ class Startup:
         on_hosts = {kind: min(max(int(share * it), 1), MOST_HOST_BLOCKS) for kind, it in sizes.pools.items() if share}
         spec = self._checkpoint.spec
         return Capacity(
-            ranks=self._layout.dp_size,
-            stages=self._layout.pp_size,
+            dp_size=self._layout.dp_size,
+            pp_size=self._layout.pp_size,
             max_num_seqs=sizes.max_num_seqs,
             max_num_batched_tokens=sizes.max_num_batched_tokens,
             token_buckets=sizes.token_buckets,
@@ -152,20 +154,20 @@ class Startup:
             window=spec.window,
             host_blocks=on_hosts,
             adapters=sizes.adapters,
-            tile_tokens=sizes.tile_tokens,
-            most_drafts=sizes.most_drafts,
+            patch_tokens=sizes.tile_tokens,
+            max_draft_tokens=sizes.most_drafts,
             dtype=dtype.name,
-            tile_bytes=3 * spec.vision.size**2 * dtype.itemsize if spec.vision else 0,
+            patch_bytes=3 * spec.vision.size**2 * dtype.itemsize if spec.vision else 0,
             embeds=spec.pools,
         )
 
     def _describe(self, grid: Grid, dtype: jnp.dtype, compiled: int) -> WorkerInfo:
-        seat, assembly, layers = self._seat, self._assembly, self._assembly.model.stage.layers
+        worker_rank, assembly, layers = self._worker_rank, self._assembly, self._assembly.model.stage.layers
         info = WorkerInfo(
-            stage=seat.stage,
-            host=seat.host,
+            stage=worker_rank.stage,
+            host=worker_rank.host,
             pid=os.getpid(),
-            address=seat.address,
+            address=worker_rank.address,
             layers=[layers.start, layers.stop],
             weight_bytes=assembly.weight_bytes * len(grid.places),
             cache_bytes=assembly.cache_bytes * len(grid.places),
@@ -181,7 +183,7 @@ class Startup:
 
     def _download(self) -> int:
         """Only once every host has shown that it has access and room. Returns the number of workers on this machine."""
-        source, machine = self._checkpoint.source, f"{socket.gethostname()} ({self._seat.address})"
+        source, machine = self._checkpoint.source, f"{socket.gethostname()} ({self._worker_rank.address})"
         dummy = self._settings.load_format == "dummy"
         downloads = source.to_download([] if dummy else self._assembly.files_needed())
         offers = self._exchange(Offer(machine=machine, downloads=downloads, free_space=source.free_space()))
@@ -196,19 +198,19 @@ class Startup:
         return sum(offer.machine == machine for offer in offers)
 
     def _join_stage(self) -> Grid:
-        layout, seat = self._layout, self._seat
+        layout, worker_rank = self._layout, self._worker_rank
         # The port is held while the others come, so that nothing else takes it meanwhile.
-        with bind(seat.address) if layout.hosts > 1 else contextlib.nullcontext() as port:
+        with bind(worker_rank.address) if layout.hosts > 1 else contextlib.nullcontext() as port:
             offers = self._exchange(Offer(coordinator=join_address(*port.getsockname()[:2]) if port else ""))
-        coordinator, needed = offers[seat.stage * layout.hosts].coordinator, layout.tp_size * layout.dp_size
-        peers = Peers(coordinator, layout.hosts, seat.host, seat.address) if coordinator else None
+        coordinator, needed = offers[worker_rank.stage * layout.hosts].coordinator, layout.tp_size * layout.dp_size
+        peers = Peers(coordinator, layout.hosts, worker_rank.host, worker_rank.address) if coordinator else None
         devices = start_jax(self._settings, layout.devices_per_host, peers)
-        if len(devices) != needed if peers else len(devices) < seat.first_device + needed:
+        if len(devices) != needed if peers else len(devices) < worker_rank.first_device + needed:
             raise SetupError(
-                f"This layout needs {seat.first_device + needed} devices here, and JAX finds {len(devices)} "
+                f"This layout needs {worker_rank.first_device + needed} devices here, and JAX finds {len(devices)} "
                 f"({devices[0].device_kind}). Change --tensor-parallel-size, --data-parallel-size or --hosts-per-stage."
             )
-        grid = Grid(devices[seat.first_device :][:needed], layout.dp_size, layout.expert_parallel)
+        grid = Grid(devices[worker_rank.first_device :][:needed], layout.dp_size, layout.expert_parallel)
         if peers:
             grid.connect()
         return grid

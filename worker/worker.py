@@ -10,7 +10,7 @@ from podserve.config.settings import Settings
 from podserve.protos.mailboxes import Inbox
 from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
 from podserve.worker.distributed.device import prepare_environment
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 
 if TYPE_CHECKING:
     from podserve.worker.startup import Started
@@ -21,9 +21,9 @@ class Worker:
 
     started: "Started"
 
-    def __init__(self, settings: Settings, seat: Seat) -> None:
-        self._settings, self._seat = settings, seat
-        self._inbox = Inbox(seat.address, seat.token) if seat.stage else None
+    def __init__(self, settings: Settings, worker_rank: WorkerRank) -> None:
+        self._settings, self._worker_rank = settings, worker_rank
+        self._inbox = Inbox(worker_rank.address, worker_rank.token) if worker_rank.stage else None
         self._dispatcher = ThreadPoolExecutor(1, "podserve-dispatch")
         self._collector = ThreadPoolExecutor(1, "podserve-collect")
         self._results: asyncio.Queue[Future[StepResult] | Pulled] = asyncio.Queue()
@@ -54,9 +54,9 @@ class Worker:
             from podserve.worker import startup  # These import JAX.
             from podserve.worker.compilation import compiles  # These import JAX.
 
-            self.started = startup.Startup(self._settings, self._seat, report_from_thread, exchange_from_thread).run(
-                self._inbox, self._dispatcher
-            )
+            self.started = startup.Startup(
+                self._settings, self._worker_rank, report_from_thread, exchange_from_thread
+            ).run(self._inbox, self._dispatcher)
             before = compiles.in_this_thread()
             self._compiles_after_ready = lambda: compiles.in_this_thread() - before
             return self.started.ready
@@ -73,7 +73,7 @@ class Worker:
             if isinstance(news := await self._results.get(), Pulled):
                 return StepResult(pulled=[news], compiles_after_ready=self._compiles_told)
             result = news.result()
-            if result.ranks or result.compiles_after_ready != self._compiles_told:
+            if result.dp_ranks or result.compiles_after_ready != self._compiles_told:
                 self._compiles_told = result.compiles_after_ready
                 return result
 
@@ -84,7 +84,7 @@ class Worker:
             self._dispatcher.submit(function).result()
 
         return await asyncio.to_thread(
-            take_trace, seconds, f"stage{self._seat.stage}-host{self._seat.host}", between_steps
+            take_trace, seconds, f"stage{self._worker_rank.stage}-host{self._worker_rank.host}", between_steps
         )
 
     async def close(self) -> None:
@@ -114,6 +114,6 @@ class Worker:
                 started.pulling.begin(pull, self._tell)
             else:
                 self._tell(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
-        finish = started.dispatch(step, started.relay) if step.ranks else list
+        finish = started.dispatch(step, started.relay) if step.dp_ranks else list
         compiles = self._compiles_after_ready()
-        return lambda: StepResult(id=step.id, ranks=finish(), compiles_after_ready=compiles)
+        return lambda: StepResult(id=step.id, dp_ranks=finish(), compiles_after_ready=compiles)

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from podserve.api.engine_client.link import EngineLink
-from podserve.api.engine_client.request_state import Ticket
+from podserve.api.engine_client.request_state import RequestState
 from podserve.api.engine_client.weights import can_share_cache
 from podserve.api.errors import RequestError
 from podserve.common.capacity import longest_sequence
-from podserve.common.validation import objection
+from podserve.common.validation import validation_error
 from podserve.protos.channels import Endpoint
 from podserve.protos.engine_pb2 import EngineStatus, Output
 from podserve.protos.worker_pb2 import Capacity
@@ -40,15 +40,15 @@ class Fleet:
     def draining(self) -> list[EngineLink]:
         return self._in_state("draining", prefill=False)
 
-    def objection(self, status: EngineStatus, ticket: Ticket) -> str | None:
+    def validation_error(self, status: EngineStatus, state: RequestState) -> str | None:
         """Why an engine could not finish a request, as far as that is known yet."""
         if status.model != self._model:
             return f"The engines now serve {status.model}."
-        if difference := ticket.difference(status):
+        if difference := state.difference(status):
             return difference
-        return objection(ticket.request, status.capacity) if status.HasField("capacity") else None
+        return validation_error(state.request, status.capacity) if status.HasField("capacity") else None
 
-    def final_objection(self, ticket: Ticket) -> str | None:
+    def final_validation_error(self, state: RequestState) -> str | None:
         """Why it is no use for a request to wait. None if an engine that is on its way may suit it."""
         if not all(link.status.state for link in self.links):
             return None
@@ -57,7 +57,7 @@ class Fleet:
             if status.will_retry:  # It will read its files again.
                 return None
             if status.state in ("waiting_for_capacity", "starting", "ready"):
-                reason = self.objection(status, ticket)
+                reason = self.validation_error(status, state)
                 if reason is None:
                     return None
         return reason

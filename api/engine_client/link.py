@@ -29,11 +29,11 @@ STATUS_SECONDS = 2
 
 
 def _without_pixels(request: Request) -> Request:
-    if not request.tiles:
+    if not request.patches:
         return request
-    bare = Request(**{field.name: value for field, value in request.ListFields() if field.name != "tiles"})
-    for tile in request.tiles:
-        bare.tiles.add(start=tile.start, digest=tile.digest)
+    bare = Request(**{field.name: value for field, value in request.ListFields() if field.name != "patches"})
+    for patch in request.patches:
+        bare.patches.add(start=patch.start, digest=patch.digest)
     return bare
 
 
@@ -66,11 +66,11 @@ class EngineLink:
                 self.interrupted = set()
 
     def submit(self, requests: list[Request], accepted: bool, on_receipt: Callable[[Receipt], None]) -> None:
-        """Each tile goes once, in a message of its own: to serialise them all together would stall every stream."""
-        tiles = {tile.digest: tile for request in requests for tile in request.tiles}
-        for tile in tiles.values():
+        """Each patch goes once, in a message of its own: to serialise them all together would stall every stream."""
+        patches = {patch.digest: patch for request in requests for patch in request.patches}
+        for patch in patches.values():
             message = ToEngine()
-            message.tile.CopyFrom(tile)  # A constructor would serialise it and parse it again.
+            message.patch.CopyFrom(patch)  # A constructor would serialise it and parse it again.
             self.send(message)
         message = ToEngine()
         message.submit.accepted = accepted

@@ -23,7 +23,7 @@ class Origin:
 
 
 @dataclass(eq=False)
-class Ticket:
+class RequestState:
     request: Request
     listener: Listener
     interject: Interjection | None = None

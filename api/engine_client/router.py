@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from podserve.api.engine_client.link import EngineLink
-from podserve.api.engine_client.request_state import Ticket
+from podserve.api.engine_client.request_state import RequestState
 from podserve.common.capacity import longest_sequence
 from podserve.common.routing import Load, choose
 from podserve.protos.worker_pb2 import Capacity
@@ -21,12 +21,12 @@ def is_long(uncached: int, capacity: Capacity) -> bool:
     return uncached > max(2 * capacity.block_size, SHORT_PROMPT * capacity.max_num_batched_tokens)
 
 
-def _keys(ticket: Ticket, block_size: int) -> list[int]:
+def _keys(state: RequestState, block_size: int) -> list[int]:
     """A collision would only send a request to a worse engine, so a quick hash is enough."""
-    request = ticket.request
-    tokens, keys = array("i", request.prompt[:] + ticket.tokens), [hash((request.cache_salt, request.adapter))]
-    for tile in request.tiles:
-        tokens[tile.start] = int.from_bytes(tile.digest[:3])
+    request = state.request
+    tokens, keys = array("i", request.prompt[:] + state.tokens), [hash((request.cache_salt, request.adapter))]
+    for patch in request.patches:
+        tokens[patch.start] = int.from_bytes(patch.digest[:3])
     for end in range(block_size, len(tokens), block_size):
         keys.append(hash((keys[-1], tokens[end - block_size : end].tobytes())))
     return keys[1:]
@@ -43,10 +43,10 @@ class Router:
     def __init__(self, prefix_caching: bool) -> None:
         self._prefix_caching = prefix_caching
         self._sent: dict[EngineLink, OrderedDict[int, None]] = defaultdict(OrderedDict)  # least recently used first
-        # Kept for one turn of the event loop, in which all the tickets of a failed engine move.
+        # Kept for one turn of the event loop, in which all the request_states of a failed engine move.
         self._work: dict[EngineLink, Work] | None = None
 
-    def choose(self, links: Sequence[EngineLink], ticket: Ticket, others: Iterable[Ticket]) -> EngineLink:
+    def choose(self, links: Sequence[EngineLink], state: RequestState, others: Iterable[RequestState]) -> EngineLink:
         if len(links) == 1:
             return links[0]
         if self._work is None:
@@ -54,34 +54,34 @@ class Router:
             asyncio.get_running_loop().call_soon(setattr, self, "_work", None)
             for other in others:
                 self.count(other)
-        works, keys = self._work, functools.cache(functools.partial(_keys, ticket))
+        works, keys = self._work, functools.cache(functools.partial(_keys, state))
 
         def load(link: EngineLink) -> Load:
             capacity, work = link.status.capacity, works[link]
             tokens = longest_sequence(capacity) * (1 if "full" in capacity.blocks else capacity.max_num_seqs)
-            has_slot = work.sequences < capacity.ranks * capacity.max_num_seqs
-            free = has_slot * capacity.ranks * tokens - work.context
+            has_slot = work.sequences < capacity.dp_size * capacity.max_num_seqs
+            free = has_slot * capacity.dp_size * tokens - work.context
             return Load(self._cached(link, keys(capacity.block_size)), work.queued, work.context, free)
 
-        return links[choose(list(map(load, links)), len(ticket.request.prompt) + len(ticket.tokens))]
+        return links[choose(list(map(load, links)), len(state.request.prompt) + len(state.tokens))]
 
-    def count(self, ticket: Ticket) -> None:
-        if self._work is not None and ticket.link:
-            work, length = self._work[ticket.link], len(ticket.request.prompt) + len(ticket.tokens)
+    def count(self, state: RequestState) -> None:
+        if self._work is not None and state.link:
+            work, length = self._work[state.link], len(state.request.prompt) + len(state.tokens)
             work.sequences += 1
-            work.queued += 0 if ticket.tokens else length
+            work.queued += 0 if state.tokens else length
             work.context += length
 
-    def is_worth_a_detour(self, link: EngineLink, ticket: Ticket) -> bool:
+    def is_worth_a_detour(self, link: EngineLink, state: RequestState) -> bool:
         capacity = link.status.capacity
-        return is_long(len(ticket.request.prompt) - self._cached(link, _keys(ticket, capacity.block_size)), capacity)
+        return is_long(len(state.request.prompt) - self._cached(link, _keys(state, capacity.block_size)), capacity)
 
-    def remember(self, link: EngineLink, ticket: Ticket) -> None:
+    def remember(self, link: EngineLink, state: RequestState) -> None:
         capacity, sent = link.status.capacity, self._sent[link]
-        for key in reversed(_keys(ticket, capacity.block_size)) if self._prefix_caching else ():
+        for key in reversed(_keys(state, capacity.block_size)) if self._prefix_caching else ():
             sent[key] = None
             sent.move_to_end(key)
-        while len(sent) > capacity.ranks * max([*capacity.blocks.values(), *capacity.host_blocks.values()]):
+        while len(sent) > capacity.dp_size * max([*capacity.blocks.values(), *capacity.host_blocks.values()]):
             sent.popitem(last=False)
 
     def forget(self, link: EngineLink) -> None:

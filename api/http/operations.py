@@ -24,10 +24,16 @@ from podserve.config.limits import MAX_TRACE_SECONDS
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
+def _key(field: Any) -> str:
+    """A field's own name, unless the `.proto` file gives it another for JSON."""
+    is_camel_case_of_name = field.json_name.lower() == field.name.replace("_", "")
+    return field.name if is_camel_case_of_name else field.json_name
+
+
 def _plain(value: Any) -> Any:
     """A message as JSON. Protobuf's own mapping would turn 64-bit counts into strings."""
     if isinstance(value, Message):
-        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        return {_key(field): _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
     if isinstance(value, str | int | float):
         return value
     return dict(value) if hasattr(value, "items") else [_plain(item) for item in value]

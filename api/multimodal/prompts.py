@@ -23,7 +23,7 @@ from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
 from podserve.protos.engine_pb2 import Request
-from podserve.protos.worker_pb2 import Tile
+from podserve.protos.worker_pb2 import ImagePatch
 
 OPENING_COPIES = 4  # of a file, from base64 to Pillow
 MOST_INFLATION, MOST_INFLATED_BYTES = 2**10, 2**26  # of the compressed text in a PNG's header, by Pillow's own limit
@@ -77,7 +77,7 @@ class Images:
             return
         tiling, capacity = self._usable(pictures[0].field), self._fleet.capacity
         assert capacity
-        if capacity.tile_tokens != tiling.tokens:
+        if capacity.patch_tokens != tiling.tokens:
             raise RequestError("This server's engines take no images.", pictures[0].field)
         requests, dtype = [choice.request for choice in generation.choices], DTYPES[capacity.dtype]
         count = sum(tiling.count(picture.size) for picture in pictures)
@@ -113,6 +113,6 @@ def _add_tiles(
     tiling: Tiling, picture: Picture, dtype: np.dtype, starts: Iterator[int], requests: list[Request]
 ) -> None:
     for pixels in tile_pixels(tiling, picture, dtype):
-        tile = Tile(start=next(starts), pixels=pixels, digest=hashlib.sha256(pixels).digest())
+        tile = ImagePatch(start=next(starts), pixels=pixels, digest=hashlib.sha256(pixels).digest())
         for request in requests:
-            request.tiles.append(tile)
+            request.patches.append(tile)

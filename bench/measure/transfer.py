@@ -27,7 +27,7 @@ from podserve.config.settings import Settings
 from podserve.protos.channels import bind, new_token
 from podserve.protos.worker_pb2 import Blocks, Pull, Step
 from podserve.scheduler.engine.pipeline import WorkerGroup
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 
 CONFIG = {
     "model_type": "llama",
@@ -102,17 +102,17 @@ async def measure(arguments: argparse.Namespace, folder: str, bare: tuple[str, i
     common = {"dtype": "bfloat16", "load_format": "dummy", "block_size": BLOCK_SIZE, "num_blocks": blocks}
     common |= {"max_num_seqs": 1, "max_num_batched_tokens": 1}
     async with contextlib.AsyncExitStack() as stack:
-        groups, lenders = {}, []
+        groups, senders = {}, []
         for role, shards in zip(("prefill", "decode"), arguments.shards, strict=True):
             settings = Settings(model=folder, tensor_parallel_size=shards, **common)
-            worker = WorkerProcess(settings, Seat(0, 0, "127.0.0.1", new_token(), role=role), {})
+            worker = WorkerProcess(settings, WorkerRank(0, 0, "127.0.0.1", new_token(), role=role), {})
             groups[role] = WorkerGroup([worker])
             stack.push_async_callback(groups[role].close)
-            lenders += (await groups[role].start(lambda news: None)).lenders
+            senders += (await groups[role].start(lambda news: None)).senders
 
         async def pull() -> int:
             sources, targets = ({"full": Blocks(ids=rng.permutation(blocks).tolist())} for _ in range(2))
-            groups["decode"].send(Step(pulls=[Pull(sources=sources, targets=targets, lenders=lenders)]))
+            groups["decode"].send(Step(pulls=[Pull(sources=sources, targets=targets, senders=senders)]))
             (pulled,) = (await groups["decode"].receive()).pulled
             if pulled.error:
                 raise ConnectionError(pulled.error)

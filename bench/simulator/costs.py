@@ -75,8 +75,8 @@ class CostModel:
         blocks = min(self._sizes.blocks, self._sizes.max_num_seqs * self._sizes.blocks_per_sequence)
         self.cache_tokens = blocks * self._sizes.block_size
         self.capacity = Capacity(
-            ranks=ranks,
-            stages=stages,
+            dp_size=ranks,
+            pp_size=stages,
             max_num_seqs=self._sizes.max_num_seqs,
             max_num_batched_tokens=self._sizes.max_num_batched_tokens,
             max_model_len=self._sizes.max_model_len,
@@ -92,13 +92,13 @@ class CostModel:
         return choose_sizes(Settings(model=spec.model_type), spec, "gpu", self._chip.memory, weights, stage.layers)
 
     def bucket(self, step: Step) -> int:
-        return _bucket(self._sizes.token_buckets, max(len(rank.tokens) for rank in step.ranks))
+        return _bucket(self._sizes.token_buckets, max(len(rank.tokens) for rank in step.dp_ranks))
 
     def device_seconds(self, step: Step) -> list[float]:
         """For each stage: its matrices on the padded batch, and the attention of its slowest rank."""
         seconds = (self._attention_layers @ self._attention_seconds(step)).max(axis=1)
         seconds += self._matrix_seconds(self.bucket(step))
-        if rows := max(len(rank.sampled) for rank in step.ranks):
+        if rows := max(len(rank.sampled) for rank in step.dp_ranks):
             head = self._spec.head_parameters
             seconds[-1] += self._chip.seconds(head, 2 * head * _bucket(self._sizes.batch_buckets, rows))
         return seconds.tolist()
@@ -111,9 +111,9 @@ class CostModel:
 
     def _attention_seconds(self, step: Step) -> np.ndarray:
         """For one layer of each kind, on each rank."""
-        starts = np.concatenate([rank.starts[:] for rank in step.ranks])
-        counts = np.concatenate([rank.counts[:] for rank in step.ranks])
-        owners = np.repeat(range(len(step.ranks)), [len(rank.counts) for rank in step.ranks])
+        starts = np.concatenate([rank.starts[:] for rank in step.dp_ranks])
+        counts = np.concatenate([rank.counts[:] for rank in step.dp_ranks])
+        owners = np.repeat(range(len(step.dp_ranks)), [len(rank.counts) for rank in step.dp_ranks])
 
         def by_span(kind: MixerSpec) -> np.ndarray:
             entries = kind.entries_used(starts + 1) + (counts - 1) * (kind.cache != CacheKind.STATE)
@@ -124,7 +124,7 @@ class CostModel:
 
     def sending_seconds(self, step: Step) -> float:
         """The head sends the whole step to every host."""
-        hosts = len(self.stages) * -(-self.capacity.ranks // CHIPS_PER_HOST)
+        hosts = len(self.stages) * -(-self.capacity.dp_size // CHIPS_PER_HOST)
         return hosts * step.ByteSize() / GRPC_BYTES_PER_SECOND
 
     def pulling_seconds(self, pull: Pull) -> float:

@@ -32,7 +32,7 @@ ROUNDS, STEPS_PER_ROUND = 7, 50
 STEPS = 200 + ROUNDS * STEPS_PER_ROUND  # The first ones admit everybody, and are not counted.
 # Everything runs at once, and with one stage every sequence is in every step, which is the most work for the head.
 CAPACITY = Capacity(
-    ranks=8,
+    dp_size=8,
     max_num_seqs=256,
     max_num_batched_tokens=2048,
     max_model_len=1024,

@@ -70,7 +70,7 @@ class SimulatedEngine:
         _, result = self.pipeline.results.pop(0)
         for pulled in result.pulled:
             self.scheduler.end_pull(pulled)
-        return list(self.scheduler.complete(result)) if result.ranks else []
+        return list(self.scheduler.complete(result)) if result.dp_ranks else []
 
 
 class Run:

@@ -11,7 +11,9 @@ from podserve.protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResul
 
 
 def answer(step: Step) -> StepResult:
-    return StepResult(id=step.id, ranks=[RankResult(tokens=[ANSWER_TOKEN] * len(rank.sampled)) for rank in step.ranks])
+    return StepResult(
+        id=step.id, dp_ranks=[RankResult(tokens=[ANSWER_TOKEN] * len(rank.sampled)) for rank in step.dp_ranks]
+    )
 
 
 class SimulatedPipeline:
@@ -33,11 +35,11 @@ class SimulatedPipeline:
             time = self._use(("chips", index), time, seconds)
             self._busy[index].append((time - seconds, time))
         self._reply(time, result)
-        self.tokens += sum(len(rank.tokens) for rank in step.ranks)
-        self.padded_tokens += costs.bucket(step) * len(step.ranks)
+        self.tokens += sum(len(rank.tokens) for rank in step.dp_ranks)
+        self.padded_tokens += costs.bucket(step) * len(step.dp_ranks)
 
     def pull(self, pull: Pull, time: float) -> None:
-        time = self._use(("pulls", pull.rank), time + 2 * MESSAGE_SECONDS, self._costs.pulling_seconds(pull))
+        time = self._use(("pulls", pull.dp_rank), time + 2 * MESSAGE_SECONDS, self._costs.pulling_seconds(pull))
         self._reply(time, StepResult(pulled=[Pulled(id=pull.id)]))
 
     def idle(self, start: float, end: float) -> list[float]:

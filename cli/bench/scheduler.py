@@ -95,6 +95,6 @@ def _print(report: dict[str, Any]) -> None:
         }
         print_table(columns, report["workloads"])
     if report["head"]:
-        print(f"The head's real CPU time for a step, with {CAPACITY.ranks} ranks and {STREAMS} gRPC streams.")
+        print(f"The head's real CPU time for a step, with {CAPACITY.dp_size} ranks and {STREAMS} gRPC streams.")
         columns = {"running": "{running}", "in all, ms": "{step_ms:.2f}", "scheduling, ms": "{scheduling_ms:.2f}"}
         print_table(columns, report["head"])

@@ -16,16 +16,16 @@ from podserve.protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
 from podserve.scheduler.engine.pipeline import Member, WorkerGroup
 from podserve.scheduler.engine.remote_worker import RemoteWorker
 from podserve.worker.distributed.device import start_jax
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.worker import Worker
 
 COMMAND = [sys.executable, "-P", "-m", "podserve.worker"]
 
 
 class WorkerProcess:
-    def __init__(self, settings: Settings, seat: Seat, environment: Mapping[str, str]) -> None:
-        self._token = seat.token
-        self._orders = json.dumps({"settings": settings.model_dump(), "seat": dataclasses.asdict(seat)})
+    def __init__(self, settings: Settings, worker_rank: WorkerRank, environment: Mapping[str, str]) -> None:
+        self._token = worker_rank.token
+        self._orders = json.dumps({"settings": settings.model_dump(), "worker_rank": dataclasses.asdict(worker_rank)})
         # In a group of its own, it does not get the terminal's Ctrl-C. It still ends when this process does.
         self._process: Any = subprocess.Popen(
             COMMAND,
@@ -70,11 +70,11 @@ def local_workers(settings: Settings, role: str = "both") -> WorkerGroup:
     apart = not devices or (devices[0].platform == "cpu" and len(devices) < each * layout.pp_size)
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(each * layout.workers)))).split(",")
     for index in range(layout.workers):
-        seat = Seat(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)
+        worker_rank = WorkerRank(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)
         if apart:
             members.append(
-                WorkerProcess(settings, seat, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each :][:each])})
+                WorkerProcess(settings, worker_rank, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each :][:each])})
             )
         else:
-            members.append(Worker(settings, dataclasses.replace(seat, first_device=index * each)))
+            members.append(Worker(settings, dataclasses.replace(worker_rank, first_device=index * each)))
     return WorkerGroup(members, layout.hosts)

@@ -19,7 +19,7 @@ from podserve.protos.channels import Endpoint, new_token
 from podserve.protos.worker_pb2 import StepResult
 from podserve.scheduler.engine.pipeline import HostLostError, WorkerGroup
 from podserve.scheduler.engine.remote_worker import RemoteWorker
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 
 LISTEN_SECONDS = 120
 NOTICE_SECONDS = 0.5
@@ -30,11 +30,13 @@ SETTLE_SECONDS = 0.1  # for the rest of a host's processes to follow its worker
 class WorkerActor:
     """Ray starts it and ends it. All else reaches it over gRPC, which costs a tenth as much a step."""
 
-    async def listen(self, settings: Settings, seat: Seat, environment: Mapping[str, str]) -> Endpoint:
+    async def listen(self, settings: Settings, worker_rank: WorkerRank, environment: Mapping[str, str]) -> Endpoint:
         os.environ.update(environment)
         from podserve.worker.server import WorkerService
 
-        self._service = WorkerService(settings, dataclasses.replace(seat, address=ray.util.get_node_ip_address()))
+        self._service = WorkerService(
+            settings, dataclasses.replace(worker_rank, address=ray.util.get_node_ip_address())
+        )
         await self._service.server.start()
         return self._service.endpoint
 
@@ -108,8 +110,8 @@ class Placement:
                     .remote()
                 )
                 release.callback(ray.kill, actor)
-                seat = Seat(*divmod(index, layout.hosts), address="", token=token, role=self._role)
-                listening.append(actor.listen.remote(settings, seat, {**self._environment, **berth.environment}))
+                worker_rank = WorkerRank(*divmod(index, layout.hosts), address="", token=token, role=self._role)
+                listening.append(actor.listen.remote(settings, worker_rank, {**self._environment, **berth.environment}))
             try:  # An actor would wait for ever for a node that has just died.
                 endpoints = await asyncio.wait_for(asyncio.gather(*listening), LISTEN_SECONDS)
             except (TimeoutError, ray.exceptions.RayActorError):

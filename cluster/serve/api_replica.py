@@ -63,7 +63,7 @@ class ApiReplica(Replica):
     async def _outlive_streams(self) -> None:
         """A replica is not told that Serve is stopping it until its last request has ended, so it always asks."""
         dispatcher = self._frontend.dispatcher
-        while not dispatcher.tickets or await stay_alive(FROZEN_SECONDS):
+        while not dispatcher.request_states or await stay_alive(FROZEN_SECONDS):
             await asyncio.sleep(RENEW_SECONDS)
         await dispatcher.drain()  # The application is being deleted.
 
@@ -87,7 +87,7 @@ class ApiReplica(Replica):
         """Ended requests leave cycles, which Python would collect only after thousands more."""
         dispatcher, tidied = self._frontend.dispatcher, 0
         while True:
-            before, was_busy = dispatcher.submitted, bool(dispatcher.tickets)
+            before, was_busy = dispatcher.submitted, bool(dispatcher.request_states)
             await asyncio.sleep(LULL_SECONDS)
             if not was_busy and dispatcher.submitted == before >= tidied + BURST:
                 tidied = before

@@ -26,7 +26,7 @@ def describe_engine(status: EngineStatus) -> str:
         "state": f"{capacity.blocks.get('state', 0):,} states",
     }
     cache = ", ".join(text for name, text in pools.items() if name in capacity.blocks)
-    each = f" on each of {capacity.ranks} ranks" if capacity.ranks > 1 else ""
+    each = f" on each of {capacity.dp_size} ranks" if capacity.dp_size > 1 else ""
     return "\n".join(
         [
             *table(rows),

@@ -50,8 +50,8 @@ class Connection:
 
 def _restore_pixels(connection: Connection, submission: Submission) -> None:
     for request in submission.requests:
-        for tile in request.tiles:
-            tile.pixels = connection.pixels[tile.digest]
+        for patch in request.patches:
+            patch.pixels = connection.pixels[patch.digest]
     connection.pixels.clear()
 
 
@@ -159,8 +159,8 @@ class Engine:
 
     def handle(self, connection: Connection, message: ToEngine) -> None:
         match message.WhichOneof("message"):
-            case "tile":
-                connection.pixels[message.tile.digest] = message.tile.pixels
+            case "patch":
+                connection.pixels[message.patch.digest] = message.patch.pixels
             case "submit":
                 _restore_pixels(connection, message.submit)
                 connection.send(FromEngine(receipt=self._submit(connection, message.submit)))
@@ -234,7 +234,7 @@ class Engine:
         if not scheduler or (self._status.state == "draining" and not submission.accepted):
             return Receipt(verdict=Receipt.NOT_READY)
         for request in submission.requests:
-            if reason := scheduler.objection(request):
+            if reason := scheduler.validation_error(request):
                 return Receipt(verdict=Receipt.INVALID, reason=reason)
         waiting, limit = scheduler.waiting, self.settings.max_queued_requests
         if not (submission.accepted or fits_queue(len(submission.requests), len(waiting), len(waiting.groups), limit)):
@@ -282,7 +282,7 @@ class Engine:
                 if pulled.error:
                     log.warning("A prompt's cache did not come, so this engine computes it: %s", pulled.error)
                 scheduler.end_pull(pulled)
-            if result.ranks:
+            if result.dp_ranks:
                 self._deliver(scheduler.complete(result), ready)
 
     def _deliver(self, news: News, ready: Ready) -> None:
@@ -290,7 +290,7 @@ class Engine:
             connection = cast(Connection, sequence.owner)
             del connection.sequences[output.id]
             if output.HasField("lease"):
-                output.lease.lenders.extend(ready.lenders)
+                output.lease.senders.extend(ready.senders)
                 expiry = asyncio.get_running_loop().call_later(LEASE_SECONDS, self._cancel, connection, [output.id])
                 connection.leases[output.id] = output.lease.id, expiry
         for owner, message in news.messages.items():

@@ -84,7 +84,7 @@ class WorkerGroup:
         return Ready(
             capacity=readies[0].capacity,
             workers=[info for ready in readies for info in ready.workers],
-            lenders=[lender for ready in readies for lender in ready.lenders],
+            senders=[lender for ready in readies for lender in ready.senders],
         )
 
     def send(self, step: Step) -> None:
@@ -92,9 +92,11 @@ class WorkerGroup:
         for member in self.members[: self._hosts_per_stage]:
             member.send(serialised)
         if later := self.members[self._hosts_per_stage :]:
-            if tiles := [it.tile for rank in step.ranks for it in rank.tiles]:  # Only the first stage encodes them.
-                for tile in tiles:
-                    tile.ClearField("pixels")
+            if patches := [
+                it.patch for rank in step.dp_ranks for it in rank.patches
+            ]:  # Only the first stage encodes them.
+                for patch in patches:
+                    patch.ClearField("pixels")
                 serialised = step.SerializeToString()
             for member in later:
                 member.send(serialised)
@@ -122,7 +124,7 @@ class WorkerGroup:
                 result = await member.receive()
                 self._compiles[index] = result.compiles_after_ready
                 ended = [whole for part in result.pulled if (whole := self._add_pulled(part))]
-                if result.ranks:
+                if result.dp_ranks:
                     result.ClearField("pulled")
                     self._results.put_nowait(result)
                 if ended:

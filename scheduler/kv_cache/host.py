@@ -53,5 +53,5 @@ class HostCache:
 
     def _add_move(self, to_host: bool, blocks: list[int], host_blocks: list[int]) -> None:
         if blocks:
-            move = Move(rank=self._rank, pool=self._name, to_host=to_host, blocks=blocks, host_blocks=host_blocks)
+            move = Move(dp_rank=self._rank, pool=self._name, to_host=to_host, blocks=blocks, host_blocks=host_blocks)
             self._moves.append(move)

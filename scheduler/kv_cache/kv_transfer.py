@@ -30,7 +30,7 @@ class Lessor:
     def grant(self, rank: Rank, sequence: Sequence) -> Lease | None:
         if not (hit := rank.find(sequence)).boundary:
             return None
-        lease, self._next = Lease(id=self._next, rank=rank.index, boundary=hit.boundary), self._next + 1
+        lease, self._next = Lease(id=self._next, dp_rank=rank.index, boundary=hit.boundary), self._next + 1
         held = self.leases[lease.id] = {}
         for cache in rank.caches:
             held[cache] = cache.pool.match(hit.keys[index] for index in cache.needed(hit.boundary))
@@ -105,7 +105,9 @@ class Puller:
 
     def begin(self, rank: Rank, sequence: Sequence) -> None:
         lease, present, lacking = sequence.request.lease, self._present(rank, sequence), self._lacking(rank, sequence)
-        pull = Pull(id=next(self._ids), rank=rank.index, lease=lease.id, source_rank=lease.rank, lenders=lease.lenders)
+        pull = Pull(
+            id=next(self._ids), dp_rank=rank.index, lease=lease.id, source_dp_rank=lease.dp_rank, senders=lease.senders
+        )
         coming = {}
         for cache in rank.caches:
             cache.pool.hold(present[cache])

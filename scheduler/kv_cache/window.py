@@ -18,7 +18,7 @@ class WindowCache(Cache):
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
         self._most = window_blocks(capacity)  # that a sequence holds between steps
-        self._tile = self._blocks_for(capacity.tile_tokens)  # that it holds beyond those to compute a tile
+        self._patch = self._blocks_for(capacity.patch_tokens)  # that it holds beyond those to compute a patch
         self._first: dict[Sequence, int] = {}  # the index of the first block that each holds
         self._growing: set[Sequence] = set()  # those that hold fewer than the most
         self._chunked: list[Sequence] = []  # in this step
@@ -39,7 +39,7 @@ class WindowCache(Cache):
     def can_admit(self, sequence: Sequence, hit: Hit, running: int) -> bool:
         # Blocks that others hold too are not freed as its window slides, so they count for nothing.
         own = self.pool.free_among(self._window_of(hit))
-        most = self._most + self._tile * bool(sequence.tiles)
+        most = self._most + self._patch * bool(sequence.patches)
         needed = min(own + self._blocks_for(len(sequence.tokens)) - hit.boundary, most)
         return self.pool.free - len(self._growing) >= needed
 

@@ -184,7 +184,7 @@ def test_a_running_request_no_longer_holds_its_large_body(scripted, route):
 def test_a_client_that_hangs_up_gives_its_memory_back(scripted):
     budget, scripted.pipeline.allowed = scripted.frontend.budget, 0
     with scripted.send_and_hold(prompt="a", echo=True, logprobs=1):
-        eventually(lambda: scripted.dispatcher.tickets)
+        eventually(lambda: scripted.dispatcher.request_states)
         assert budget.used
     eventually(lambda: not budget.used)
 

@@ -74,7 +74,7 @@ def test_load_spreads_over_engines_and_each_conversation_returns_to_its_own(flee
     server.world.paused.add("both")
     with ThreadPoolExecutor(3) as threads:
         answers = threads.map(lambda tokens: check(server, tokens), turns)
-        eventually(lambda: len(server.dispatcher.tickets) == 3)
+        eventually(lambda: len(server.dispatcher.request_states) == 3)
         server.world.paused.clear()
         turns = [tokens + answer + prompt(9, 6) for tokens, answer in zip(turns, answers, strict=True)]
     assert counts(server, "prompt_tokens_computed") == [40] * 3
@@ -136,7 +136,7 @@ def test_a_transfer_that_outlives_its_request_harms_no_other(fleet):
     server.world.paused.add("pulls")
     with server.send_and_hold(prompt=prompt(0, 62), max_tokens=50, ignore_eos=True):
         eventually(lambda: counts(server, "waiting")[0])
-    eventually(lambda: not server.dispatcher.tickets)
+    eventually(lambda: not server.dispatcher.request_states)
     server.complete(prompt(1, 150), max_tokens=1)
     rest = begun(server, prompt(2, 8), 80)
     server.world.paused.clear()
@@ -170,7 +170,7 @@ def test_requests_wait_for_the_only_engine_and_health_tells_the_truth(fleet):
     eventually(lambda: not server.healthy())
     with ThreadPoolExecutor(1) as thread:
         newcomer = thread.submit(check, server, prompt(1, 9))
-        eventually(lambda: len(server.dispatcher.tickets) == 2)
+        eventually(lambda: len(server.dispatcher.request_states) == 2)
         server.world.can_start, server.world.paused = True, set()
         assert rest() == truth(prompt(0, 9), 150)
         newcomer.result()
@@ -185,7 +185,7 @@ def test_when_no_engine_comes_back_a_stream_ends_with_an_error(fleet):
     with pytest.raises(openai.APIError, match=r"within 0\.3 s"):
         rest()
     assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
-    assert not server.dispatcher.tickets
+    assert not server.dispatcher.request_states
 
 
 def test_a_stream_never_goes_on_with_other_weights(fleet):
@@ -204,7 +204,7 @@ def test_a_request_that_always_crashes_its_worker_ends_and_its_batch_mates_finis
     with ThreadPoolExecutor(7) as threads:
         mates = [threads.submit(check, server, prompt(seed, 5 + 9 * seed), 30) for seed in range(6)]
         culprit = threads.submit(check, server, [*prompt(9, 30), CRASHER])
-        eventually(lambda: len(server.dispatcher.tickets) == 7)
+        eventually(lambda: len(server.dispatcher.request_states) == 7)
         server.world.paused.clear()
         with pytest.raises(openai.APIError, match="while it ran alone"):
             culprit.result()
@@ -364,4 +364,4 @@ def test_under_random_faults_and_scarce_blocks_every_answer_is_whole(fleet, seed
     with ThreadPoolExecutor(12) as threads:
         list(threads.map(ask, cases))
     assert server.dispatcher.resumed
-    eventually(lambda: server.all_ready() and server.idle() and not server.dispatcher.tickets)
+    eventually(lambda: server.all_ready() and server.idle() and not server.dispatcher.request_states)

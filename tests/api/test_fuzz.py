@@ -108,7 +108,7 @@ def test_no_request_is_a_fault_or_disturbs_another(checkpoints, seed, count):
         with server.under_load(1):
             fuzz(server, seed, count, WRITING)
         eventually(server.idle)
-        assert not server.dispatcher.tickets
+        assert not server.dispatcher.request_states
 
 
 def test_no_request_for_embeddings_is_a_fault(checkpoints, small):

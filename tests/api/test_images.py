@@ -108,13 +108,13 @@ class SeeingPipeline(ScriptedPipeline):
     async def start(self, report):
         ready = await super().start(report)
         capacity = ready.capacity
-        capacity.tile_tokens, capacity.dtype = TILE_TOKENS[self.name], np.dtype(DTYPES[self.name]).name
+        capacity.patch_tokens, capacity.dtype = TILE_TOKENS[self.name], np.dtype(DTYPES[self.name]).name
         side = json.loads((FEATURES / self.name / "config.json").read_text())["vision_config"]["image_size"]
-        capacity.max_num_batched_tokens, capacity.tile_bytes = 32, 3 * side**2 * np.dtype(DTYPES[self.name]).itemsize
+        capacity.max_num_batched_tokens, capacity.patch_bytes = 32, 3 * side**2 * np.dtype(DTYPES[self.name]).itemsize
         return ready
 
     def send(self, step):
-        self.tiles += [it.tile for it in step.ranks[0].tiles]
+        self.tiles += [it.patch for it in step.dp_ranks[0].patches]
         super().send(step)
 
 
@@ -347,7 +347,7 @@ def test_requests_take_turns_while_their_tiles_fill_the_memory_budget(monkeypatc
     with ThreadServer(FEATURES / GEMMA, pipeline, max_queued_requests=1) as server, ThreadPoolExecutor(2) as threads:
         budget, pipeline.allowed = server.frontend.budget, 0
         first = threads.submit(server.chat, messages, max_tokens=1)
-        eventually(lambda: server.dispatcher.tickets)
+        eventually(lambda: server.dispatcher.request_states)
         # From here on, a picture fits only if no other request holds as much as the first does.
         room = budget.capacity * 7 // 8 - budget.used
         monkeypatch.setattr(prompts, "decoding_bytes", lambda *_: room)
@@ -355,7 +355,7 @@ def test_requests_take_turns_while_their_tiles_fill_the_memory_budget(monkeypatc
         eventually(lambda: budget.waiting)
         with pytest.raises(openai.RateLimitError):
             server.chat(messages, max_tokens=1)
-        assert len(server.dispatcher.tickets) == 1
+        assert len(server.dispatcher.request_states) == 1
         pipeline.allowed = None
         assert first.result().usage.total_tokens == second.result().usage.total_tokens
         eventually(lambda: not budget.used)
@@ -394,7 +394,7 @@ def test_a_child_process_decodes_a_large_picture_to_the_same_tiles_or_the_same_e
 @pytest.mark.parametrize("stream", [False, True])
 def test_pixels_go_with_their_request_and_need_no_collection(server, stream):
     def holders():
-        return sum(type(it) in (Choice, Sequence) and bool(it.request.tiles) for it in gc.get_objects())
+        return sum(type(it) in (Choice, Sequence) and bool(it.request.patches) for it in gc.get_objects())
 
     gc.collect()
     gc.disable()

@@ -27,7 +27,7 @@ def test_a_hang_up_ends_the_work(scripted, stream, phase, steps):
     scripted.pipeline.allowed = steps
     with scripted.send_and_hold(prompt=[9] * 50, max_tokens=150, stream=stream, cache_salt=f"{phase} {stream}"):
         eventually(lambda: scripted.pipeline.allowed == 0)
-    eventually(lambda: not scripted.dispatcher.tickets)
+    eventually(lambda: not scripted.dispatcher.request_states)
     scripted.engine()  # Answered after the cancellation, which is on the same stream.
     sent, scripted.pipeline.allowed = scripted.pipeline.steps, None
     eventually(scripted.idle)
@@ -41,7 +41,7 @@ def test_a_hang_up_with_steps_between_stages_frees_the_blocks_when_they_return(c
     with ThreadServer(checkpoints["llama"], world, pipeline_parallel_size=2) as server:
         with server.send_and_hold(prompt=[9] * 150, stream=stream):
             eventually(lambda: running(server))
-        eventually(lambda: not server.dispatcher.tickets)
+        eventually(lambda: not server.dispatcher.request_states)
         assert server.engine()["ranks"][0]["blocks_in_use"]
         world.paused.clear()
         eventually(server.idle)

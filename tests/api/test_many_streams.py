@@ -6,7 +6,7 @@ from collections import Counter
 
 import aiohttp
 
-from podserve.api.engine_client.request_state import Ticket
+from podserve.api.engine_client.request_state import RequestState
 from podserve.api.generation import Generation
 from podserve.api.http.streaming import Delivery
 from podserve.protos.engine_pb2 import Request
@@ -21,7 +21,7 @@ SEEDS, QUEUE = range(1000, 2000), 300
 
 def alive():
     gc.collect()
-    return Counter(type(it) for it in gc.get_objects() if type(it) in (Generation, Ticket, Sequence))
+    return Counter(type(it) for it in gc.get_objects() if type(it) in (Generation, RequestState, Sequence))
 
 
 async def wave(server, world):
@@ -51,4 +51,4 @@ def test_a_thousand_streams_each_complete_or_get_429_and_leave_nothing_behind(ch
             assert (tokens, done) == (alone(Request(prompt=[5, 6, 7], max_tokens=3, sampling={"seed": seed})), "[DONE]")
         eventually(server.idle)
         eventually(lambda: alive() <= others + Counter([Sequence]))  # The engine's loop still names its last one.
-        assert not (server.dispatcher.tickets or Delivery.open_streams or world.errors)
+        assert not (server.dispatcher.request_states or Delivery.open_streams or world.errors)

@@ -102,7 +102,7 @@ def test_each_choice_ends_once_with_its_reason(fleet):
     server.world.paused.add("both")
     with server.send_and_hold(prompt=[5], n=3):
         eventually(lambda: Scrape(server)("vllm:num_requests_running") == 3)
-    eventually(lambda: not server.dispatcher.tickets)
+    eventually(lambda: not server.dispatcher.request_states)
     scrape = Scrape(server)
     assert scrape.ends() == {"stop": 1, "length": 2, "error": 1, "abort": 3}
     assert scrape("vllm:e2e_request_latency_seconds_count") == 3

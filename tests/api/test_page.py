@@ -95,7 +95,7 @@ def test_an_answer_streams_and_can_be_stopped(browser, scripted):
     browser.type("#question", "a")
     eventually(lambda: "".join(browser.texts(".answer")).startswith("xy"))
     browser.click("#send")
-    eventually(lambda: not scripted.dispatcher.tickets and browser.texts("#log .error") == ["Stopped."])
+    eventually(lambda: not scripted.dispatcher.request_states and browser.texts("#log .error") == ["Stopped."])
 
 
 @pytest.mark.full

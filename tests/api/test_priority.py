@@ -15,9 +15,9 @@ HELLO = [{"role": "user", "content": "a"}]
 def submitted(monkeypatch):
     priorities, submit = [], Dispatcher.submit
 
-    def watched(dispatcher, tickets):
-        priorities.extend(ticket.request.priority for ticket in tickets)
-        return submit(dispatcher, tickets)
+    def watched(dispatcher, request_states):
+        priorities.extend(state.request.priority for state in request_states)
+        return submit(dispatcher, request_states)
 
     monkeypatch.setattr(Dispatcher, "submit", watched)
     return priorities

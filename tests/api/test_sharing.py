@@ -10,11 +10,11 @@ import pytest
 
 from podserve.api.engine_client import fleet as fleet_module
 from podserve.api.engine_client.link import EngineLink
-from podserve.api.engine_client.request_state import Ticket
+from podserve.api.engine_client.request_state import RequestState
 from podserve.common.checkpoint.fingerprint import Fingerprint
 from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
-from podserve.protos.worker_pb2 import Tile
+from podserve.protos.worker_pb2 import ImagePatch
 from podserve.scheduler.engine.core import Engine
 from podserve.scheduler.engine.pipeline import HostLostError
 from support import eventually
@@ -61,8 +61,8 @@ class Answer:
         request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
         self.truth, self.tokens, self.error = alone(request), [], None
         self._server, self._hold = server, hold
-        self.ticket = Ticket(request, self._listen, interject)
-        server.call(server.dispatcher.submit([self.ticket])).result()
+        self.state = RequestState(request, self._listen, interject)
+        server.call(server.dispatcher.submit([self.state])).result()
         if hold:
             eventually(lambda: self.tokens)
 
@@ -127,7 +127,7 @@ def test_a_full_queue_refuses_another_large_request_but_not_a_small_one_while_no
     restart(server, server.members[0])
     eventually(lambda: server.states() == ["starting"])
     with server.send_and_hold(prompt=[5], n=20):
-        eventually(lambda: server.dispatcher.tickets)
+        eventually(lambda: server.dispatcher.request_states)
         with pytest.raises(openai.RateLimitError):
             server.complete(n=5)
         small = Answer(server)
@@ -142,7 +142,7 @@ def test_after_two_crashes_only_the_requests_that_were_running_run_alone(fleet):
     for _ in range(2):
         eventually(lambda: has_all(server.members[0], 40))
         restart(server, server.members[0], error=ConnectionError)
-    suspects = [answer.ticket.request.alone for answer in answers]
+    suspects = [answer.state.request.alone for answer in answers]
     assert suspects[0] and not any(suspects[4:])  # There are four slots.
     server.world.paused.clear()
     assert all(answer.is_whole() for answer in answers)
@@ -164,12 +164,12 @@ def test_when_an_engines_own_process_dies_its_requests_move_and_none_is_a_suspec
     server = fleet(engines=3)
     answer = begun(server)
     for _ in range(2):
-        link = answer.ticket.link
+        link = answer.state.link
         (member,) = (member for member in server.members if member.service.endpoint == link.endpoint)
         server.call(member.service.server.stop(None)).result()
-        eventually(lambda link=link: answer.ticket.link not in (link, None))
+        eventually(lambda link=link: answer.state.link not in (link, None))
     server.world.paused.clear()
-    assert answer.is_whole() and not answer.ticket.request.alone
+    assert answer.is_whole() and not answer.state.request.alone
 
 
 def test_after_an_adapter_changes_only_its_own_streams_fail_and_they_name_it(fleet):
@@ -324,11 +324,11 @@ def test_an_error_while_finding_engines_is_logged_once_and_the_search_goes_on(mo
     assert caplog.text.count("RuntimeError: The controller is away.") == 1
 
 
-def test_a_tile_travels_once_and_alone_however_many_choices_have_it():
+def test_a_patch_travels_once_and_alone_however_many_choices_have_it():
     link, sent = EngineLink(print, print), []
     link.send = sent.append
-    tiles = [Tile(start=start, pixels=bytes([start]) * 10_000, digest=bytes([start])) for start in (1, 5)]
-    requests = [Request(id=number, prompt=[5] * 9, tiles=tiles, sampling={"logprobs": 0}) for number in range(3)]
+    patches = [ImagePatch(start=start, pixels=bytes([start]) * 10_000, digest=bytes([start])) for start in (1, 5)]
+    requests = [Request(id=number, prompt=[5] * 9, patches=patches, sampling={"logprobs": 0}) for number in range(3)]
     link.submit(requests, accepted=False, on_receipt=print)
     assert [message.ByteSize() // 10_000 for message in sent] == [1, 1, 0]
     engine = Engine(Settings(model="any"))

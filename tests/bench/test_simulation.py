@@ -30,7 +30,7 @@ def span(start, count, sampled=()):
 
 
 def test_a_decode_reads_the_weights_and_the_longest_ranks_context():
-    step = Step(ranks=[span(99, 1, [0]), span(9999, 1, [0]), RankStep()])
+    step = Step(dp_ranks=[span(99, 1, [0]), span(9999, 1, [0]), RankStep()])
     expected = (2 * (LAYERS + HEAD) + 10_000 * TOKEN_BYTES) / BANDWIDTH
     assert costs(ranks=3).device_seconds(step) == [pytest.approx(expected)]
     assert sum(costs(ranks=3, stages=4).device_seconds(step)) == pytest.approx(expected)
@@ -38,11 +38,11 @@ def test_a_decode_reads_the_weights_and_the_longest_ranks_context():
 
 def test_a_chunk_computes_its_whole_bucket_and_causal_attention():
     flops = 2 * LAYERS * 1536 + 32 * 4 * 4096 * (1100 * 1101 // 2)
-    assert costs().device_seconds(Step(ranks=[span(0, 1100)])) == [pytest.approx(flops / FLOPS)]
+    assert costs().device_seconds(Step(dp_ranks=[span(0, 1100)])) == [pytest.approx(flops / FLOPS)]
 
 
 def test_a_step_pays_for_every_wire_and_the_next_one_follows_a_stage_behind():
-    model, step = costs(stages=4), Step(ranks=[span(0, 2048)])
+    model, step = costs(stages=4), Step(dp_ranks=[span(0, 2048)])
     pipeline, stages = SimulatedPipeline(model), model.device_seconds(step)
     pipeline.send(step, 0)
     pipeline.send(step, 0)
@@ -82,7 +82,7 @@ def test_chat_has_the_stated_size_and_medians_and_follows_its_seed():
 def test_a_rival_binds_at_arrival_and_fills_its_whole_budget(rival, ranks):
     scheduler = rival(costs(ranks=2).capacity)
     assert [scheduler.add(Request(prompt=[n] * n, max_tokens=1)).rank for n in (5000, 10, 20, 30)] == ranks
-    assert len(scheduler.plan().ranks[0].tokens) == 2048
+    assert len(scheduler.plan().dp_ranks[0].tokens) == 2048
 
 
 def shortened(workload, ranks):

@@ -96,7 +96,7 @@ def test_ctrl_c_at_a_terminal_stops_only_the_answer(server, monkeypatch):
         wait_for(b"xy")
         process.send_signal(signal.SIGINT)
         wait_for(b"> ")
-        eventually(lambda: not server.dispatcher.tickets)
+        eventually(lambda: not server.dispatcher.request_states)
         say(server, "ok<|end|>")
         server.pipeline.allowed = None
         os.write(ours, b"two\n")

@@ -14,11 +14,12 @@ from support.stores import COMMIT, Store
 START_A_STAGE = """
 import sys
 from podserve.config.settings import parse_settings
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.startup import Startup
 try:
     settings = parse_settings({"model": sys.argv[1], "download_dir": sys.argv[2], "pipeline_parallel_size": 2})
-    Startup(settings, Seat(int(sys.argv[3]), 0, "127.0.0.1", ""), lambda _: None, lambda offer: [offer])._download()
+    worker_rank = WorkerRank(int(sys.argv[3]), 0, "127.0.0.1", "")
+    Startup(settings, worker_rank, lambda _: None, lambda offer: [offer])._download()
     print("downloaded")
 except ValueError as error:
     print(error)

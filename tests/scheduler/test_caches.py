@@ -22,8 +22,8 @@ class Server:
     def __init__(self, mix, *, ranks=1, stages=1, budget=8, prefix_caching=True, **sizes):
         sizes = {"full": 200, "window": 40, "state": 12} | sizes
         self.capacity = Capacity(
-            ranks=ranks,
-            stages=stages,
+            dp_size=ranks,
+            pp_size=stages,
             max_num_seqs=4,
             max_num_batched_tokens=budget,
             max_model_len=400,
@@ -41,7 +41,7 @@ class Server:
 
     def add(self, prompt, max_tokens=1, seed=0):
         request = Request(prompt=prompt, max_tokens=max_tokens, sampling=Sampling(seed=seed))
-        assert self.scheduler.objection(request) is None
+        assert self.scheduler.validation_error(request) is None
         return self.scheduler.add(request)
 
     def run(self, results=None):
@@ -49,8 +49,8 @@ class Server:
             while len(self.results) < self.scheduler.depth and (step := self.scheduler.plan()):
                 self.steps.append(step)
                 self.results.append(result := StepResult(id=step.id))
-                for device, part in zip(self.devices, step.ranks, strict=True):
-                    device.run(part, result.ranks.add())
+                for device, part in zip(self.devices, step.dp_ranks, strict=True):
+                    device.run(part, result.dp_ranks.add())
             if not self.results:
                 assert not any(rank.status().blocks_in_use for rank in self.scheduler.ranks)
                 return
@@ -70,10 +70,10 @@ class Server:
         return self.ask(prompt).cached_tokens
 
     def chunks(self):
-        return [count for step in self.steps for count in step.ranks[0].counts]
+        return [count for step in self.steps for count in step.dp_ranks[0].counts]
 
     def blocks_used(self, pool):
-        parts = [step.ranks[0] for step in self.steps]
+        parts = [step.dp_ranks[0] for step in self.steps]
         tables = [reset.blocks[pool].ids for part in parts for reset in part.resets]
         return set(itertools.chain(*tables, *(part.grants[pool].blocks for part in parts)))
 

@@ -19,8 +19,8 @@ ENDLESS = 8000
 class Driver:
     def __init__(self, slots=8, blocks=10_000, ranks=1, stages=1, budget=64, caching=True):
         capacity = Capacity(
-            ranks=ranks,
-            stages=stages,
+            dp_size=ranks,
+            pp_size=stages,
             max_num_seqs=slots,
             max_num_batched_tokens=budget,
             max_model_len=10_000,
@@ -225,5 +225,5 @@ def test_a_burst_starts_a_few_sequences_a_step_only_if_others_would_wait(others)
     driver.add(others)
     driver.run(3)
     burst = driver.add(200)
-    (rank,) = driver.scheduler.plan().ranks
+    (rank,) = driver.scheduler.plan().dp_ranks
     assert len(rank.resets) == running(burst) == (MOST_ADMISSIONS if others else 200)

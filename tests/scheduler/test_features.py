@@ -7,27 +7,29 @@ import pytest
 from podserve.config.limits import MAX_TILE_BYTES
 from podserve.config.options import Speculation
 from podserve.protos.engine_pb2 import Request
-from podserve.protos.worker_pb2 import Capacity, StepResult, Tile
+from podserve.protos.worker_pb2 import Capacity, ImagePatch, StepResult
 from podserve.scheduler.scheduler import Scheduler
 
 SIZES = {"max_num_seqs": 64, "max_num_batched_tokens": 512, "max_model_len": 1000, "block_size": 64}
 
 
 def capacity(**changes):
-    return Capacity(**SIZES | {"ranks": 1, "stages": 1, "blocks": {"full": 1000}} | changes)
+    return Capacity(**SIZES | {"dp_size": 1, "pp_size": 1, "blocks": {"full": 1000}} | changes)
 
 
-def run(prompts, token_at, most_drafts=128, **options):
+def run(prompts, token_at, max_draft_tokens=128, **options):
     """Each answer has 200 tokens. Returns the number of drafts in each step."""
-    scheduler = Scheduler(capacity(most_drafts=most_drafts), speculation=Speculation(method="ngram", **options))
+    scheduler = Scheduler(
+        capacity(max_draft_tokens=max_draft_tokens), speculation=Speculation(method="ngram", **options)
+    )
     for prompt in prompts:
         scheduler.add(Request(prompt=prompt, max_tokens=200))
     drafts = []
     while step := scheduler.plan():
-        (rank,), result = step.ranks, StepResult(id=step.id)
+        (rank,), result = step.dp_ranks, StepResult(id=step.id)
         sampled = list(rank.sampled)
         positions = [rank.starts[it] + rank.counts[it] - sampled[row + 1 :].count(it) for row, it in enumerate(sampled)]
-        result.ranks.add(tokens=[token_at(rank.slots[it], at) for it, at in zip(sampled, positions, strict=True)])
+        result.dp_ranks.add(tokens=[token_at(rank.slots[it], at) for it, at in zip(sampled, positions, strict=True)])
         scheduler.complete(result)
         drafts.append(len(sampled) - len(set(sampled)))
     return drafts
@@ -50,7 +52,7 @@ def test_wrong_drafts_become_rare():
     assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
 
 
-@pytest.mark.parametrize("limit", [{"most_drafts": 7}, {"disable_by_batch_size": 8}])
+@pytest.mark.parametrize("limit", [{"max_draft_tokens": 7}, {"disable_by_batch_size": 8}])
 def test_a_large_batch_gets_no_drafts(limit):
     assert any(run([range(10)] * 7, repeating, **limit))
     assert not any(run([range(10)] * 8, repeating, **limit))
@@ -63,11 +65,11 @@ def test_one_that_copies_does_not_hold_up_a_crowd():
 
 def test_the_pixels_of_all_ranks_fit_one_message():
     each = MAX_TILE_BYTES // 8
-    scheduler = Scheduler(capacity(ranks=4, tile_tokens=4, tile_bytes=each))
+    scheduler = Scheduler(capacity(dp_size=4, patch_tokens=4, patch_bytes=each))
     for salt in "abcd":
-        tiles = [Tile(start=start) for start in range(0, 40, 4)]
-        scheduler.add(Request(prompt=[1] * 41, max_tokens=1, tiles=tiles, cache_salt=salt))
-    counts = [sum(len(rank.tiles) for rank in step.ranks) for step in iter(scheduler.plan, None)]
+        patches = [ImagePatch(start=start) for start in range(0, 40, 4)]
+        scheduler.add(Request(prompt=[1] * 41, max_tokens=1, patches=patches, cache_salt=salt))
+    counts = [sum(len(rank.patches) for rank in step.dp_ranks) for step in iter(scheduler.plan, None)]
     assert sum(counts) == 40 and max(counts) == 8
 
 
@@ -77,10 +79,10 @@ def test_the_pixels_of_all_ranks_fit_one_message():
         ({}, {"adapter": "mine"}, "no adapter mine"),
         ({}, {"pool_from": 0}, "no embeddings"),
         ({"embeds": True}, {}, "only embeddings"),
-        ({}, {"tiles": [Tile()]}, "no images"),
-        ({"tile_tokens": 2, "tile_bytes": 4}, {"tiles": [Tile(pixels=b"ab")]}, "size and type"),
-        ({"tile_tokens": 3}, {"tiles": [Tile()]}, "end with an image"),
+        ({}, {"patches": [ImagePatch()]}, "no images"),
+        ({"patch_tokens": 2, "patch_bytes": 4}, {"patches": [ImagePatch(pixels=b"ab")]}, "size and type"),
+        ({"patch_tokens": 3}, {"patches": [ImagePatch()]}, "end with an image"),
     ],
 )
 def test_a_request_that_was_made_for_another_kind_of_engine_is_refused(engine, fields, said):
-    assert said in Scheduler(capacity(**engine)).objection(Request(prompt=[1, 2, 3], max_tokens=1, **fields))
+    assert said in Scheduler(capacity(**engine)).validation_error(Request(prompt=[1, 2, 3], max_tokens=1, **fields))

@@ -16,8 +16,8 @@ class Driver:
 
     def __init__(self, ranks=1, stages=1, slots=64, blocks=1000):
         capacity = Capacity(
-            ranks=ranks,
-            stages=stages,
+            dp_size=ranks,
+            pp_size=stages,
             max_num_seqs=slots,
             max_num_batched_tokens=256,
             max_model_len=4000,
@@ -41,7 +41,7 @@ class Driver:
         for _ in range(results):
             while len(self.in_flight) < self.scheduler.depth and (step := self.scheduler.plan()):
                 self.in_flight.append(step)
-                sent.append([len(rank.tokens) for rank in step.ranks])
+                sent.append([len(rank.tokens) for rank in step.dp_ranks])
             if self.in_flight:
                 self.scheduler.complete(answer(self.in_flight.popleft()))
         return sent
@@ -187,7 +187,7 @@ def test_a_decode_waits_for_its_token_in_a_pipeline():
     first = driver.scheduler.plan()
     assert driver.scheduler.plan() is None
     driver.scheduler.complete(answer(first))
-    assert driver.scheduler.plan().ranks[0].tokens == [ANSWER_TOKEN]
+    assert driver.scheduler.plan().dp_ranks[0].tokens == [ANSWER_TOKEN]
 
 
 def test_one_prompt_is_cut_to_occupy_every_stage():

@@ -29,11 +29,11 @@ def random_request(rng, number, stems, longest):
 
 def add_features(rng, request, capacity):
     """Tiles come at a few fixed places, so that prompts which differ only in pixels are common."""
-    request.adapter, width = rng.choice(["", "", *capacity.adapters]), capacity.tile_tokens
+    request.adapter, width = rng.choice(["", "", *capacity.adapters]), capacity.patch_tokens
     for start in range(1, len(request.prompt) - width, width + 2 * (width % 2)) if width and rng.random() < 0.6 else ():
         if start % 5 != 4:
             request.prompt[start : start + width] = [0] * width
-            request.tiles.add(start=start, pixels=(pixels := bytes([rng.random() < 0.1])), digest=pixels)
+            request.patches.add(start=start, pixels=(pixels := bytes([rng.random() < 0.1])), digest=pixels)
     if capacity.embeds:
         request.max_tokens, request.pool_from = 1, rng.choice([0, len(request.prompt) - 1])
         request.sampling.ClearField("prompt_logprobs")
@@ -45,17 +45,17 @@ def choose_features(rng, capacity):
     if rng.random() < 0.6:
         capacity.host_blocks.update({pool: rng.choice([1, 5, 100]) for pool in capacity.blocks})
     if "state" not in capacity.blocks and rng.random() < 0.6:
-        capacity.tile_tokens, capacity.tile_bytes = rng.choice([2, 3, 9]), 1
+        capacity.patch_tokens, capacity.patch_bytes = rng.choice([2, 3, 9]), 1
     if "state" not in capacity.blocks and rng.random() < 0.7:
-        capacity.most_drafts = rng.choice([1, 3, 8])
-    capacity.max_num_batched_tokens += capacity.tile_tokens + capacity.most_drafts
+        capacity.max_draft_tokens = rng.choice([1, 3, 8])
+    capacity.max_num_batched_tokens += capacity.patch_tokens + capacity.max_draft_tokens
     capacity.token_buckets[-1:] = [capacity.max_num_batched_tokens] * bool(capacity.token_buckets)
     kind = rng.choice([{"method": "ngram", "prompt_lookup_min": 1}, {"model": "draft"}])
-    return Speculation(**kind, num_speculative_tokens=rng.randint(1, 4)) if capacity.most_drafts else None
+    return Speculation(**kind, num_speculative_tokens=rng.randint(1, 4)) if capacity.max_draft_tokens else None
 
 
-def check_first_output(request, output, tile_tokens):
-    seen = seen_prompt(request, tile_tokens)
+def check_first_output(request, output, patch_tokens):
+    seen = seen_prompt(request, patch_tokens)
     wanted = range(1, len(seen)) if request.sampling.HasField("prompt_logprobs") else ()
     assert [s.logprob for s in output.prompt_logprobs] == [score((*seen[:n], request.prompt[n])) for n in wanted]
     if request.HasField("pool_from"):
@@ -105,8 +105,8 @@ def simulate(seed, mix, features, shared=False):
     budget, stages = sequences + rng.choice([0, 3, 30]), rng.choice([0, 1, 2, 4])
     buckets = [size for size in range(1, budget) if rng.random() < 0.2] + [budget]
     capacity = Capacity(
-        ranks=rng.choice([1, 1, 3, 5]),
-        stages=stages,
+        dp_size=rng.choice([1, 1, 3, 5]),
+        pp_size=stages,
         token_buckets=rng.choice([[], buckets, buckets]),
         max_num_seqs=sequences,
         max_num_batched_tokens=budget,
@@ -118,7 +118,7 @@ def simulate(seed, mix, features, shared=False):
     speculation = choose_features(rng, capacity) if features else None
     longest = capacity.max_model_len = min(40, longest_sequence(capacity))
     scheduler, depth = Scheduler(capacity, rng.random() < 0.8, speculation), rng.randint(1, max(4, 2 * stages))
-    devices = [Device(capacity) for _ in range(capacity.ranks)]
+    devices = [Device(capacity) for _ in range(capacity.dp_size)]
     stems = [rng.choices(range(VOCAB), k=longest) for _ in range(3)]
     requests = deque(random_request(rng, number, stems, longest) for number in range(30))
     for request in requests if features else ():
@@ -132,8 +132,8 @@ def simulate(seed, mix, features, shared=False):
     while requests or live or in_flight:
         while requests and rng.random() < 0.3:
             request = requests.popleft()
-            if objection := scheduler.objection(request):
-                assert "beside a window" in objection and "window" in mix
+            if validation_error := scheduler.validation_error(request):
+                assert "beside a window" in validation_error and "window" in mix
                 continue
             live[request.id], produced[request.id] = scheduler.add(request), []
         if live and rng.random() < 0.03:
@@ -141,8 +141,10 @@ def simulate(seed, mix, features, shared=False):
         while len(in_flight) < depth and (step := scheduler.plan()):
             result = StepResult(id=step.id)
             for move in step.moves:
-                devices[move.rank].move(move)
-            used = [device.run(part, result.ranks.add()) for device, part in zip(devices, step.ranks, strict=True)]
+                devices[move.dp_rank].move(move)
+            used = [
+                device.run(part, result.dp_ranks.add()) for device, part in zip(devices, step.dp_ranks, strict=True)
+            ]
             in_flight.append((result, used))
             check_pools(scheduler, in_flight)
         assert in_flight or not live, "requests wait, and nothing runs"
@@ -154,11 +156,11 @@ def simulate(seed, mix, features, shared=False):
                 stalled = 0
             assert output.position == len(tokens)
             if not tokens and output.finish != Output.ERROR:
-                check_first_output(request, output, capacity.tile_tokens)
+                check_first_output(request, output, capacity.patch_tokens)
                 events["hits"] += output.cached_tokens > 0
             tokens.append(output.token)
             if output.finish:
-                assert (None if output.finish == Output.ERROR else tokens) == alone(request, capacity.tile_tokens)
+                assert (None if output.finish == Output.ERROR else tokens) == alone(request, capacity.patch_tokens)
                 events[Output.Finish.Name(output.finish)] += 1
                 del live[output.id]
         # At worst the oldest waits for one younger sequence to end, and is then computed a token at a time.

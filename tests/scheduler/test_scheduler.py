@@ -7,7 +7,12 @@ from podserve.scheduler.scheduler import Scheduler
 
 def make(blocks=16, budget=8, **options):
     capacity = Capacity(
-        ranks=1, max_num_seqs=4, max_num_batched_tokens=budget, max_model_len=100, block_size=4, blocks={"full": blocks}
+        dp_size=1,
+        max_num_seqs=4,
+        max_num_batched_tokens=budget,
+        max_model_len=100,
+        block_size=4,
+        blocks={"full": blocks},
     )
     return Scheduler(capacity, **options)
 
@@ -19,7 +24,7 @@ def request(prompt, max_tokens=1, sampling=None, **fields):
 
 
 def finish(scheduler, step, token=7):
-    result = StepResult(id=step.id, ranks=[RankResult(tokens=[token] * len(step.ranks[0].sampled))])
+    result = StepResult(id=step.id, dp_ranks=[RankResult(tokens=[token] * len(step.dp_ranks[0].sampled))])
     return [output for _, output in scheduler.complete(result)]
 
 
@@ -43,7 +48,7 @@ def test_a_long_prompt_is_chunked_beside_a_decode():
     counts = []
     for _ in range(3):
         step = scheduler.plan()
-        counts.append(list(step.ranks[0].counts))
+        counts.append(list(step.dp_ranks[0].counts))
         finish(scheduler, step)
     assert counts == [[1, 7], [1, 7], [1, 6]]
 
@@ -51,7 +56,7 @@ def test_a_long_prompt_is_chunked_beside_a_decode():
 def test_the_next_step_is_planned_before_the_last_returns_and_carries_only_changes():
     scheduler = make()
     scheduler.add(request([1, 2, 3], max_tokens=3))
-    first, second, third = (scheduler.plan().ranks[0] for _ in range(3))
+    first, second, third = (scheduler.plan().dp_ranks[0] for _ in range(3))
     assert (len(first.resets), list(first.tokens)) == (1, [1, 2, 3])
     assert (len(second.resets), list(second.tokens), len(second.grants)) == (0, [-1], 0)
     assert list(third.grants["full"].indices) == [1]
@@ -72,7 +77,7 @@ def test_each_owner_gets_one_message_with_its_own_outputs():
     scheduler = make()
     owners = ["first", "second", "first"]
     sequences = [scheduler.add(request([1], max_tokens=1 + at, id=at), owner) for at, owner in enumerate(owners)]
-    news = scheduler.complete(StepResult(id=scheduler.plan().id, ranks=[RankResult(tokens=[5, 6, 7])]))
+    news = scheduler.complete(StepResult(id=scheduler.plan().id, dp_ranks=[RankResult(tokens=[5, 6, 7])]))
     outputs = [Output(id=0, token=5, finish=Output.LENGTH), Output(id=1, token=6), Output(id=2, token=7)]
     sent = {owner: list(message.outputs.outputs) for owner, message in news.messages.items()}
     assert sent == {"first": [outputs[0], outputs[2]], "second": [outputs[1]]}
@@ -128,7 +133,7 @@ def test_a_request_goes_on_from_the_output_of_an_earlier_attempt():
     scheduler = make()
     scheduler.add(request([1, 2], max_tokens=3, sampling={"presence_penalty": 1}, output=[5, 6], attempt=2))
     step = scheduler.plan()
-    reset = step.ranks[0].resets[0]
+    reset = step.dp_ranks[0].resets[0]
     assert (list(reset.history), reset.prompt_length) == ([1, 2, 5, 6], 2)
     assert finish(scheduler, step) == [Output(attempt=2, position=2, token=7, finish=Output.LENGTH)]
 
@@ -137,4 +142,4 @@ def test_a_request_goes_on_from_the_output_of_an_earlier_attempt():
     ("prompt", "max_tokens", "fits"), [(0, 1, False), (1, 0, False), (60, 5, True), (60, 6, False)]
 )
 def test_a_request_that_could_never_run_is_refused(prompt, max_tokens, fits):
-    assert (make().objection(request(range(prompt), max_tokens)) is None) == fits
+    assert (make().validation_error(request(range(prompt), max_tokens)) is None) == fits

@@ -16,7 +16,7 @@ from podserve.scheduler.scheduler import Scheduler
 def serve(blocks, depth):
     """Each step's spans, and each result's outputs by owner. A token depends on its position and the one before it."""
     sizes = {"max_num_seqs": 40, "max_num_batched_tokens": 256, "max_model_len": 100, "block_size": 16}
-    scheduler, rng = Scheduler(Capacity(ranks=3, blocks={"full": blocks}, **sizes)), random.Random(0)
+    scheduler, rng = Scheduler(Capacity(dp_size=3, blocks={"full": blocks}, **sizes)), random.Random(0)
     sequences, in_flight, last, log = [], deque(), {}, []
     for number in range(200):
         sampling = Sampling(stop_tokens=[number % 3] * (number % 2))
@@ -26,10 +26,10 @@ def serve(blocks, depth):
     while scheduler.waiting or in_flight or any(rank.running for rank in scheduler.ranks):
         while len(in_flight) < depth and (step := scheduler.plan()):
             in_flight.append(result := StepResult(id=step.id))
-            for rank, part in enumerate(step.ranks):
+            for rank, part in enumerate(step.dp_ranks):
                 spans = np.split(part.tokens, np.cumsum(part.counts, dtype=int))
                 log.append(sorted((start, span.tolist()) for start, span in zip(part.starts, spans, strict=False)))
-                drawn = result.ranks.add().tokens
+                drawn = result.dp_ranks.add().tokens
                 for span in part.sampled:
                     before = last[rank, part.slots[span]] if spans[span][-1] < 0 else spans[span][-1]
                     last[rank, part.slots[span]] = token = (31 * before + part.starts[span]) % 211

@@ -13,7 +13,7 @@ from jax.experimental import mesh_utils
 
 ORDERS = [[2, 0, 3, 1], [1, 0, 2, 3]]  # In the first, each rank spans both hosts. In the second, it has one.
 
-stage = json.loads(sys.stdin.buffer.peek())["seat"]["stage"]
+stage = json.loads(sys.stdin.buffer.peek())["worker_rank"]["stage"]
 initialize = jax.distributed.initialize
 jax.distributed.initialize = lambda address, hosts, host, **rest: initialize(address, hosts, hosts - 1 - host, **rest)
 mesh_utils.create_device_mesh = lambda shape, devices, **_: np.array(devices)[ORDERS[stage]].reshape(shape)

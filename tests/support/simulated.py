@@ -16,7 +16,7 @@ class ScriptedPipeline:
 
     async def start(self, report):
         capacity = Capacity(
-            ranks=1, max_num_seqs=2, max_num_batched_tokens=8, max_model_len=200, block_size=4, blocks={"full": 128}
+            dp_size=1, max_num_seqs=2, max_num_batched_tokens=8, max_model_len=200, block_size=4, blocks={"full": 128}
         )
         return Ready(capacity=capacity)
 
@@ -37,9 +37,9 @@ class ScriptedPipeline:
         pass
 
     def _run(self, step):
-        (rank,), result = step.ranks, StepResult(id=step.id)
+        (rank,), result = step.dp_ranks, StepResult(id=step.id)
         self.resets |= {reset.slot: reset for reset in rank.resets}
-        answer = result.ranks.add(scores=[Logprobs(logprob=-1) for scored in rank.scored for _ in scored.targets])
+        answer = result.dp_ranks.add(scores=[Logprobs(logprob=-1) for scored in rank.scored for _ in scored.targets])
         for row, span in enumerate(rank.sampled):
             reset = self.resets[rank.slots[span]]
             token = self.script[min(rank.starts[span] + rank.counts[span] - reset.prompt_length, len(self.script) - 1)]

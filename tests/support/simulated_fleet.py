@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import deque
 
-from podserve.protos.worker_pb2 import Capacity, Leases, Lender, Pulled, Ready, StepResult
+from podserve.protos.worker_pb2 import Capacity, Leases, Pulled, Ready, SenderInfo, StepResult
 from podserve.scheduler.engine.pipeline import HostLostError
 from support.simulated_worker import Device
 
@@ -32,8 +32,8 @@ class World:
 
     def __call__(self, settings, role):
         capacity = Capacity(
-            ranks=settings.data_parallel_size,
-            stages=settings.pipeline_parallel_size,
+            dp_size=settings.data_parallel_size,
+            pp_size=settings.pipeline_parallel_size,
             max_num_seqs=4,
             max_num_batched_tokens=16,
             max_model_len=200,
@@ -49,14 +49,14 @@ class World:
 class SimulatedPipeline:
     def __init__(self, world, capacity, role, address):
         self._world, self.capacity, self._role, self._address = world, capacity, role, address
-        self.devices = [Device(capacity) for _ in range(capacity.ranks)]
+        self.devices = [Device(capacity) for _ in range(capacity.dp_size)]
         self.fault, self.leases = None, Leases()
         self._steps, self._pulls = deque(), []
 
     async def start(self, report):
         while not self._world.can_start:
             await asyncio.sleep(0.01)
-        return Ready(capacity=self.capacity, lenders=[Lender(address=self._address)] * (self._role == "prefill"))
+        return Ready(capacity=self.capacity, senders=[SenderInfo(address=self._address)] * (self._role == "prefill"))
 
     def send(self, step):
         self._steps.append(step)
@@ -84,20 +84,22 @@ class SimulatedPipeline:
             alive = [pipeline for pipeline in self._world.pipelines.values() if not pipeline.fault]
             rng.choice(alive).fault = HostLostError("A host was lost.")
         for move in step.moves:
-            self.devices[move.rank].move(move)
+            self.devices[move.dp_rank].move(move)
         self._pulls += step.pulls
         if step.HasField("leases"):
             self.leases = step.leases
-        if any(CRASHER in rank.tokens for rank in step.ranks) or any(map(_decodes_a_crasher, self.devices, step.ranks)):
+        if any(CRASHER in rank.tokens for rank in step.dp_ranks) or any(
+            map(_decodes_a_crasher, self.devices, step.dp_ranks)
+        ):
             raise ConnectionError("The worker failed.")
         result = StepResult(id=step.id)
-        for device, rank in zip(self.devices, step.ranks, strict=False):
-            device.run(rank, result.ranks.add())
-        return result if step.ranks else None
+        for device, rank in zip(self.devices, step.dp_ranks, strict=False):
+            device.run(rank, result.dp_ranks.add())
+        return result if step.dp_ranks else None
 
     def _pull(self, pull):
-        lender = self._world.pipelines[pull.lenders[0].address]
+        lender = self._world.pipelines[pull.senders[0].address]
         if lender.fault or (pull.lease < lender.leases.next and pull.lease not in lender.leases.live):
             return Pulled(id=pull.id, error="The lender refused.")
-        self.devices[pull.rank].pull(pull, lender.devices[pull.source_rank])
+        self.devices[pull.dp_rank].pull(pull, lender.devices[pull.source_dp_rank])
         return Pulled(id=pull.id, bytes=sum(len(blocks.ids) for blocks in pull.targets.values()))  # one a block

@@ -18,11 +18,11 @@ def score(context):
     return -(hash(context) % 64)
 
 
-def as_seen(tokens, start, adapter, tiles, tile_tokens):
+def as_seen(tokens, start, adapter, patches, patch_tokens):
     """What the model gets for tokens from `start` on. An adapter changes the first, and so all that follows."""
     seen = dict(enumerate(tokens, start))
-    for tile in tiles:
-        seen |= {at: 200 + tile.pixels[0] for at in range(tile.start, tile.start + tile_tokens) if at in seen}
+    for patch in patches:
+        seen |= {at: 200 + patch.pixels[0] for at in range(patch.start, patch.start + patch_tokens) if at in seen}
     return tuple(token + 1000 * len(adapter) * (at == 0) for at, token in seen.items())
 
 
@@ -68,23 +68,23 @@ class Device:
         """Returns the blocks of the full pool that the step used."""
         assert len(step.tokens) == sum(step.counts) <= self.capacity.max_num_batched_tokens
         assert all(step.counts)
-        assert self.capacity.stages < 2 or -1 not in step.tokens, "the first stage does not have the sampled tokens"
+        assert self.capacity.pp_size < 2 or -1 not in step.tokens, "the first stage does not have the sampled tokens"
         assert len(set(step.slots)) == len(step.slots)
         self.set_tables(step)
 
         tokens, writers, contexts, nans = iter(step.tokens), {}, [], []
         spans = [(slot, start, start + n) for slot, start, n in zip(step.slots, step.starts, step.counts, strict=True)]
-        width = self.capacity.tile_tokens
-        assert len(step.tiles) * width <= self.capacity.max_num_batched_tokens
+        width = self.capacity.patch_tokens
+        assert len(step.patches) * width <= self.capacity.max_num_batched_tokens
         for span, (slot, start, end) in enumerate(spans):
             earlier = self.keys(slot, start, start, looking_back=True)
             earlier += [(start - 1, place) for place in self.state(slot, start)]
             (context,) = {self.cache[place] for position, place in earlier if position == start - 1} or {()}
             assert len(context) == start
-            tiles = [it.tile for it in step.tiles if it.span == span]
-            assert all(start < tile.start + width <= end for tile in tiles)
+            patches = [it.patch for it in step.patches if it.span == span]
+            assert all(start < patch.start + width <= end for patch in patches)
             given = [token if (token := next(tokens)) >= 0 else self.last[slot] for _ in range(start, end)]
-            context += as_seen(given, start, self.resets[slot].adapter, tiles, width)
+            context += as_seen(given, start, self.resets[slot].adapter, patches, width)
             nan = POISON in context or any(self.nan[place] for _, place in earlier)
             written = self.keys(slot, start, end, looking_back=False)
             for position, place in written + [(end - 1, place) for place in self.state(slot, end)]:
@@ -113,7 +113,7 @@ class Device:
 
     def sample(self, step, contexts, nans, result):
         sampled, wrong = list(step.sampled), set()
-        assert len(sampled) - len(set(sampled)) <= self.capacity.most_drafts
+        assert len(sampled) - len(set(sampled)) <= self.capacity.max_draft_tokens
         for row, span in enumerate(sampled):
             slot, later = step.slots[span], sampled[row + 1 :].count(span)
             seed, context = self.resets[slot].sampling.seed, contexts[span][: len(contexts[span]) - later]
@@ -152,13 +152,13 @@ class Device:
                 self.write(pool, target, lender.read(pool, source))
 
 
-def seen_prompt(request, tile_tokens=0):
-    return as_seen(request.prompt, 0, request.adapter, request.tiles, tile_tokens)
+def seen_prompt(request, patch_tokens=0):
+    return as_seen(request.prompt, 0, request.adapter, request.patches, patch_tokens)
 
 
-def alone(request, tile_tokens=0):
+def alone(request, patch_tokens=0):
     """The tokens of a request that has the engine to itself; None if it must fail."""
     tokens = []
     while len(tokens) < request.max_tokens and not set(tokens) & set(request.sampling.stop_tokens):
-        tokens.append(next_token((*seen_prompt(request, tile_tokens), *tokens), request.sampling.seed))
+        tokens.append(next_token((*seen_prompt(request, patch_tokens), *tokens), request.sampling.seed))
     return None if -1 in tokens else tokens

@@ -46,8 +46,8 @@ class TalkativePipeline(ScriptedPipeline):
         return []
 
     def _run(self, step):
-        (rank,), result = step.ranks, super()._run(step)
-        tokens = result.ranks[0].tokens
+        (rank,), result = step.dp_ranks, super()._run(step)
+        tokens = result.dp_ranks[0].tokens
         for row, span in enumerate(rank.sampled):
             seed = self.resets[rank.slots[span]].sampling.seed
             bits = int.from_bytes(zlib.decompress(rank.masks[row]), "little") if row in rank.masks else -1

@@ -105,7 +105,7 @@ class RoomyPipeline(ScriptedPipeline):
 
     async def start(self, report):
         sizes = {"max_num_batched_tokens": 8192, "max_model_len": 8192, "block_size": 256, "blocks": {"full": 128}}
-        return Ready(capacity=Capacity(ranks=1, max_num_seqs=2, **sizes))
+        return Ready(capacity=Capacity(dp_size=1, max_num_seqs=2, **sizes))
 
     async def receive(self):
         await asyncio.sleep(0)

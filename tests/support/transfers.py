@@ -58,4 +58,4 @@ class Stage:
 
 def make_pull(lenders, sources, targets, **fields):
     by_pool = [dict.fromkeys(POOLS, Ids(ids=ids)) for ids in (sources, targets)]
-    return Pull(sources=by_pool[0], targets=by_pool[1], lenders=lenders, **fields)
+    return Pull(sources=by_pool[0], targets=by_pool[1], senders=lenders, **fields)

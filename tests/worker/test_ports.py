@@ -13,12 +13,12 @@ from podserve.protos.channels import TOKEN_HEADER, Endpoint
 from podserve.protos.mailboxes import Inbox
 from podserve.scheduler.engine.core import Engine
 from podserve.scheduler.engine.server import EngineService
-from podserve.worker.distributed.rank import Seat
+from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.server import WorkerService
 
 SERVICES = {
     engine_pb2: lambda settings: EngineService(Engine(settings, "both", lambda error: False), "127.0.0.1"),
-    worker_pb2: lambda settings: WorkerService(settings, Seat(0, 0, "127.0.0.1", "right")),
+    worker_pb2: lambda settings: WorkerService(settings, WorkerRank(0, 0, "127.0.0.1", "right")),
 }
 
 

@@ -90,7 +90,7 @@ def lenders_of(stages):
     return [stage.side.lender for stage in stages]
 
 
-def assert_holds(stage, mixers, targets, rank=0, source_rank=0):
+def assert_holds(stage, mixers, targets, rank=0, source_dp_rank=0):
     """The targets have their sources' contents, and every other block is as it was."""
     for layer, cache in zip(stage.layers, stage.caches, strict=True):
         arrays = jax.tree.leaves(cache)
@@ -99,7 +99,7 @@ def assert_holds(stage, mixers, targets, rank=0, source_rank=0):
                 place = stage.grid.places[piece.device]
                 expected = stale(layer, place, arrays)[index]
                 if place.rank == rank and targets:
-                    lent = contents(mixers, stage.grid.shards, layer, place._replace(rank=source_rank), arrays)
+                    lent = contents(mixers, stage.grid.shards, layer, place._replace(rank=source_dp_rank), arrays)
                     expected[targets] = lent[index][SOURCES]
                 np.testing.assert_array_equal(piece.data, expected)
 
@@ -128,8 +128,8 @@ def test_blocks_go_from_one_rank_to_another_and_come_from_the_hosts_that_have_th
     for host, places in zip(hosts, ([0, 3], [1, 2]), strict=True):
         host.places[:] = places
     (stage,) = engine(mixers, True, ranks=3)
-    assert not stage.pull(make_pull(hosts, SOURCES, TARGETS, rank=2, source_rank=1)).error
-    assert_holds(stage, mixers, TARGETS, rank=2, source_rank=1)
+    assert not stage.pull(make_pull(hosts, SOURCES, TARGETS, dp_rank=2, source_dp_rank=1)).error
+    assert_holds(stage, mixers, TARGETS, rank=2, source_dp_rank=1)
 
 
 @pytest.fixture
@@ -168,7 +168,7 @@ def test_a_pull_that_makes_no_sense_is_answered_and_writes_nothing(pair):
     lender, puller = pair
     pull = functools.partial(make_pull, [lender.side.lender])
     bad = [pull([1], [12]), pull([1], [-1]), pull([12], [1]), pull([1, 2], [1]), make_pull([], [1], [1])]
-    for each in [*bad, pull([1], [1], rank=1), pull([1], [1], source_rank=1)]:
+    for each in [*bad, pull([1], [1], dp_rank=1), pull([1], [1], source_dp_rank=1)]:
         assert puller.pull(each).error
     assert not puller.pull(pull([], [])).error
     assert_holds(puller, [DENSE] * 3, [])
@@ -213,7 +213,7 @@ def test_a_frozen_lender_is_waited_for_once_however_much_is_queued(pair, monkeyp
     pull = make_pull([lender.side.lender], SOURCES, TARGETS)
     with bind("127.0.0.1") as deaf:
         if not greets:
-            pull.lenders[0].address = f"127.0.0.1:{deaf.getsockname()[1]}"
+            pull.senders[0].address = f"127.0.0.1:{deaf.getsockname()[1]}"
         begin = functools.partial(puller.side.begin, pull, puller.answers.put)
         puller.dispatcher.submit(lambda: [begin() for _ in range(20)])
         errors = [puller.answers.get(timeout=60).error for _ in range(20)]
@@ -274,19 +274,19 @@ def test_real_workers_go_on_from_pulled_blocks_and_compile_nothing(checkpoints, 
             groups.append(local_workers(Settings(model=str(checkpoints["llama"]), **small, **layout), role))
             stack.push_async_callback(groups[-1].close)
         prefill, decode = groups
-        lenders = (await prefill.start(lambda news: None)).lenders
-        assert not (await decode.start(lambda news: None)).lenders
-        prefill.send(Step(ranks=[span(prompt, 0, [3, 1, 2])]))
-        expected = (await prefill.receive()).ranks[0].logprobs[0]
+        lenders = (await prefill.start(lambda news: None)).senders
+        assert not (await decode.start(lambda news: None)).senders
+        prefill.send(Step(dp_ranks=[span(prompt, 0, [3, 1, 2])]))
+        expected = (await prefill.receive()).dp_ranks[0].logprobs[0]
 
         decode.send(Step(pulls=[make_pull(lenders, [3, 1], [5, 6], id=7)]))
         (pulled,) = (await decode.receive()).pulled
         assert (pulled.id, pulled.error) == (7, "")
-        decode.send(Step(ranks=[span(prompt[8:], 8, [5, 6, 7])]))
+        decode.send(Step(dp_ranks=[span(prompt[8:], 8, [5, 6, 7])]))
         result = await decode.receive()
-        np.testing.assert_allclose(result.ranks[0].logprobs[0].top_logprobs, expected.top_logprobs, atol=1e-4)
+        np.testing.assert_allclose(result.dp_ranks[0].logprobs[0].top_logprobs, expected.top_logprobs, atol=1e-4)
 
-        prefill.send(Step(ranks=[span(prompt, 0, [3, 1, 2])], leases=Leases(next=1)))
+        prefill.send(Step(dp_ranks=[span(prompt, 0, [3, 1, 2])], leases=Leases(next=1)))
         assert (await prefill.receive()).compiles_after_ready == result.compiles_after_ready == 0
         decode.send(Step(pulls=[make_pull(lenders, [3, 1], [8, 9])]))
         assert (await decode.receive()).pulled[0].error == "The lease has ended."

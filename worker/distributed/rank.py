@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerRank:
     stage: int
     host: int
     address: str  # of this machine, as the other workers reach it

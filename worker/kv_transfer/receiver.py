@@ -14,7 +14,7 @@ import numpy as np
 from podserve.protos.bulk import Caller
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint
-from podserve.protos.worker_pb2 import Lender, Pull, Pulled
+from podserve.protos.worker_pb2 import Pull, Pulled, SenderInfo
 from podserve.worker.kv_transfer.blocks import Blocks, Mover
 
 STREAMS = 8
@@ -84,8 +84,8 @@ class Pulling:
         self._streams.shutdown(cancel_futures=True)
 
     def _batches(self, pull: Pull) -> Iterator[Batch]:
-        if not 0 <= pull.rank < self._blocks.grid.ranks:
-            raise ValueError(f"There is no rank {pull.rank}.")
+        if not 0 <= pull.dp_rank < self._blocks.grid.ranks:
+            raise ValueError(f"There is no rank {pull.dp_rank}.")
         for name, mover in self._blocks.movers.items():
             sources, targets = (list(pools[mover.pool.kind].ids) for pools in (pull.sources, pull.targets))
             if len(sources) != len(targets):
@@ -98,11 +98,11 @@ class Pulling:
                     for some in itertools.batched(layers, mover.batch):
                         yield Batch(route, name, some, sources[chunk], targets[chunk])
 
-    def _route(self, pull: Pull, mover: Mover, lenders: list[Lender]) -> Route:
-        route, shards, theirs = Route(mover, {}, {}), self._blocks.grid.shards, lenders[0].shards
+    def _route(self, pull: Pull, mover: Mover, lenders: list[SenderInfo]) -> Route:
+        route, shards, theirs = Route(mover, {}, {}), self._blocks.grid.shards, lenders[0].tp_size
         ports = {place: Endpoint(lender.address, lender.token) for lender in lenders for place in lender.places}
         routed: set[Holding] = set()
-        for place in (place for place in self._blocks.devices if place // shards == pull.rank):
+        for place in (place for place in self._blocks.devices if place // shards == pull.dp_rank):
             shard, cuts = place % shards, [part.cut for part in mover.pool.parts]
             route.holdings[place] = [(part, cut.span(shard, shards)) for part, cut in enumerate(cuts)]
             for part, wanted in set(route.holdings[place]) - routed:
@@ -110,9 +110,9 @@ class Pulling:
                 nearest = sorted(range(theirs), key=lambda source: abs(source - shard * theirs // shards))
                 for span, source in {cuts[part].span(it, theirs): it for it in reversed(nearest)}.items():
                     if units := range(max(span.start, wanted.start), min(span.stop, wanted.stop)):
-                        there = pull.source_rank * theirs + source
+                        there = pull.source_dp_rank * theirs + source
                         if there not in ports:
-                            raise ValueError(f"No lender has shard {source} of rank {pull.source_rank}.")
+                            raise ValueError(f"No lender has shard {source} of rank {pull.source_dp_rank}.")
                         caller = self._callers.setdefault(ports[there], Caller(ports[there], PATIENCE_SECONDS))
                         share = Share(place=there, part=part, first=units.start - span.start, count=len(units))
                         route.shares.setdefault(caller, []).append((share, (part, wanted), units.start - wanted.start))
@@ -184,7 +184,7 @@ class Pulling:
         jax.block_until_ready(self._dispatcher.submit(install).result())
 
 
-def _having(pull: Pull, layer: int) -> list[Lender]:
-    if lenders := [it for it in pull.lenders if it.shards > 0 and layer in range(*it.layers)]:
+def _having(pull: Pull, layer: int) -> list[SenderInfo]:
+    if lenders := [it for it in pull.senders if it.tp_size > 0 and layer in range(*it.layers)]:
         return lenders
     raise ValueError(f"No lender has layer {layer}.")

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from podserve.protos.bulk import Connection, Port
 from podserve.protos.bulk_pb2 import ArrayHeader, Read
 from podserve.protos.channels import new_token
-from podserve.protos.worker_pb2 import Leases, Lender
+from podserve.protos.worker_pb2 import Leases, SenderInfo
 from podserve.worker.kv_transfer.blocks import Blocks
 
 READS_AT_ONCE = 8
@@ -23,11 +23,11 @@ class Lending:
         self.leases = Leases()  # Only the dispatcher's thread uses them.
         self._room = threading.Semaphore(READS_AT_ONCE)
         self._port = Port(address, new_token(), self._serve)
-        self.lender = Lender(
+        self.lender = SenderInfo(
             address=self._port.endpoint.address,
             token=self._port.endpoint.token,
             layers=[blocks.layers.start, blocks.layers.stop],
-            shards=blocks.grid.shards,
+            tp_size=blocks.grid.shards,
             places=list(blocks.devices),
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from podserve.protos.worker_pb2 import RankStep, SpanTile
+from podserve.protos.worker_pb2 import RankStep, SpanPatch
 from podserve.worker.distributed.mesh import Place, piece_shape
 from podserve.worker.models.siglip import Siglip
 from podserve.worker.quantization.quantizer import Weight, type_of
@@ -32,16 +32,16 @@ class Encoder:
             self._program = self._grid.program(encode, arguments, images, donate=(1,)).lower(*arguments).compile()
 
     def encode(self, ranks: Sequence[RankStep], images: Array) -> Array:
-        for index, tiles in enumerate(itertools.zip_longest(*(rank.tiles for rank in ranks))):
+        for index, tiles in enumerate(itertools.zip_longest(*(rank.patches for rank in ranks))):
             images = self._encode_one(index, tiles, images)
         return images
 
-    def _encode_one(self, index: int, tiles: Sequence[SpanTile | None], images: Array) -> Array:
+    def _encode_one(self, index: int, tiles: Sequence[SpanPatch | None], images: Array) -> Array:
         """Of each rank."""
         shape, dtype = piece_shape(self._pixels), self._pixels.dtype
 
         def pixels(place: Place) -> np.ndarray:
-            given = (tile := tiles[place.rank]) and tile.tile.pixels
+            given = (tile := tiles[place.rank]) and tile.patch.pixels
             return np.frombuffer(given, dtype).reshape(shape) if given else np.zeros(shape, dtype)
 
         at = self._grid.put(self._index, lambda place: np.array([index], np.int32))

@@ -27,7 +27,7 @@ class Inputs(NamedTuple):
     grants: Any  # [pools, (slot, index, block), grants]
     # These are empty unless the engine has adapters, and takes images.
     adapters: Any  # of each span
-    tiles: Any  # [(span, start), tiles]
+    patches: Any  # [(span, start), tiles]
 
 
 class Packer:
@@ -43,7 +43,7 @@ class Packer:
 
     def unpack(self, packed: Any) -> Inputs:
         inputs = Inputs(*(packed[start:end] for start, end in itertools.pairwise([0, *self._ends])))
-        return inputs._replace(grants=inputs.grants.reshape(self._grants), tiles=inputs.tiles.reshape(self._tiles))
+        return inputs._replace(grants=inputs.grants.reshape(self._grants), patches=inputs.patches.reshape(self._tiles))
 
     def pack(self, step: RankStep, adapters: Sequence[int]) -> np.ndarray:
         packed = np.zeros(self.length, np.int32)
@@ -59,9 +59,9 @@ class Packer:
         _fill(inputs.row_slots, inputs.slots[sampled])
         _fill(inputs.row_positions, (inputs.starts + inputs.counts)[sampled] - later)
         _fill(inputs.adapters, adapters)
-        inputs.tiles[0] = -1
-        for column, it in enumerate(step.tiles):
-            inputs.tiles[:, column] = it.span, it.tile.start
+        inputs.patches[0] = -1
+        for column, it in enumerate(step.patches):
+            inputs.patches[:, column] = it.span, it.patch.start
         for pool, views in zip(self._pools, inputs.grants, strict=True):
             if grants := step.grants.get(pool):
                 for view, values in zip(views, (grants.slots, grants.indices, grants.blocks), strict=True):

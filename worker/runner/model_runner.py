@@ -35,7 +35,7 @@ class SlotNeeds(NamedTuple):
     adapter: int = 0
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self, programs: Programs, weights: list[Weight], replies: bool, encoder: Encoder | None = None
     ) -> None:
@@ -51,7 +51,7 @@ class Runner:
 
     def dispatch(self, step: Step, relay: Relay) -> Finish:
         """Returns a function that finishes the step, from any thread. It has results only on the host that replies."""
-        ranks = list(step.ranks)
+        ranks = list(step.dp_ranks)
         tokens, sequences = sum(len(rank.tokens) for rank in ranks), sum(len(rank.slots) for rank in ranks)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
             take = functools.partial(relay.take, step.id)
@@ -71,7 +71,7 @@ class Runner:
             self._reset(resets)
         packed = self._put_inputs(lambda rank: programs.packer.pack(ranks[rank], self._adapters(rank, ranks[rank])))
         # Only the buckets that could hold a whole tile have the code for one.
-        size = max(max(len(rank.tokens), self.sizes.tile_tokens * bool(rank.tiles)) for rank in ranks)
+        size = max(max(len(rank.tokens), self.sizes.tile_tokens * bool(rank.patches)) for rank in ranks)
         size = programs.bucket("backbone", size)
         if self._encoder:
             self.state = self.state._replace(images=self._encoder.encode(ranks, self.state.images))

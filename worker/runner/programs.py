@@ -192,7 +192,7 @@ class Programs:
         spans = Spans(inputs.slots[:most], inputs.starts[:most], inputs.counts[:most])
         tokens = locate(spans, size)
         model = self._model(weights, inputs.adapters[tokens.span] if self.sizes.adapters else None)
-        images = locate_images(spans, inputs.tiles[0], inputs.tiles[1], width, size) if 0 < width <= size else None
+        images = locate_images(spans, inputs.patches[0], inputs.patches[1], width, size) if 0 < width <= size else None
         plans, tables = {}, dict(state.tables)
         for (name, pool), (slots, indices, blocks) in zip(self.pools.items(), inputs.grants, strict=True):
             tables[name] = tables[name].at[slots, indices].set(blocks, mode="drop")

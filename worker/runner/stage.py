@@ -18,7 +18,7 @@ from podserve.worker.models import Decoder, build_model
 from podserve.worker.models.siglip import Siglip
 from podserve.worker.quantization.quantizer import type_of
 from podserve.worker.runner.image_encoder import Encoder
-from podserve.worker.runner.model_runner import Runner
+from podserve.worker.runner.model_runner import ModelRunner
 from podserve.worker.runner.programs import Programs
 from podserve.worker.runner.warm_up import warm_up
 from podserve.worker.spec_decode.draft_model import Drafting
@@ -27,7 +27,7 @@ Report = Callable[[int, int], None]
 
 
 class Running(NamedTuple):
-    runner: Runner
+    runner: ModelRunner
     drafting: Drafting | None
     caches: list[Caches]
 
@@ -108,8 +108,8 @@ class Assembly:
         draft, draft_caches = self._start(self._draft, replies, None)
         return Running(runner, Drafting(runner, draft, self.model.spec.vocab_size), [caches, draft_caches])
 
-    def _start(self, model: Decoder, replies: bool, encoder: Encoder | None) -> tuple[Runner, Caches]:
+    def _start(self, model: Decoder, replies: bool, encoder: Encoder | None) -> tuple[ModelRunner, Caches]:
         programs = self._programs[model]
-        runner = Runner(programs, self._loaded[model].weights, replies, encoder)
+        runner = ModelRunner(programs, self._loaded[model].weights, replies, encoder)
         warm_up(runner, programs)
         return runner, Caches(model.spec, model.stage.layers, programs.pools, lambda: runner.state.caches)

@@ -4,7 +4,7 @@ import zlib
 
 from podserve.protos.worker_pb2 import RankStep, Sampling, Step
 from podserve.worker.distributed.relay import Rehearsal
-from podserve.worker.runner.model_runner import Runner
+from podserve.worker.runner.model_runner import ModelRunner
 from podserve.worker.runner.programs import Programs
 from podserve.worker.sampling.sampler import Cuts
 
@@ -19,16 +19,16 @@ def _rank_step(programs: Programs, tokens: int, rows: int, cuts: Cuts) -> RankSt
         slot=0, sampling=Sampling(temperature=1, top_k=top_k, top_p=top_p, repetition_penalty=1, logprobs=0)
     )
     if sizes.tile_tokens and tokens == sizes.token_buckets[-1]:
-        rank.tiles.add()
+        rank.patches.add()
     if programs.spec.pools:
         rank.pooled.add()
     return rank
 
 
-def warm_up(runner: Runner, programs: Programs) -> None:
+def warm_up(runner: ModelRunner, programs: Programs) -> None:
     shapes = [(tokens, 1, Cuts.NONE) for tokens in programs.sizes.token_buckets]
     if programs.stage.last:
         shapes += [(rows, rows, cuts) for rows in programs.sizes.batch_buckets for cuts in Cuts]
     for shape in shapes:
-        step = Step(ranks=[_rank_step(programs, *shape)] * programs.grid.ranks)
+        step = Step(dp_ranks=[_rank_step(programs, *shape)] * programs.grid.ranks)
         runner.dispatch(step, Rehearsal(programs.grid))()

@@ -6,27 +6,29 @@ import numpy as np
 
 from podserve.protos.worker_pb2 import RankResult, RankStep, Step
 from podserve.worker.distributed.relay import Relay
-from podserve.worker.runner.model_runner import Finish, Runner
+from podserve.worker.runner.model_runner import Finish, ModelRunner
 
 LAST_SAMPLED = -1
 
 
 class Drafting:
-    def __init__(self, model: Runner, draft: Runner, vocab_size: int) -> None:
+    def __init__(self, model: ModelRunner, draft: ModelRunner, vocab_size: int) -> None:
         self._model, self._draft, self._vocab_size = model, draft, vocab_size
 
     def dispatch(self, step: Step, relay: Relay) -> Finish:
-        self._draft.follow(list(map(_for_draft, step.ranks)), self._model.state.slots.last_token)
+        self._draft.follow(list(map(_for_draft, step.dp_ranks)), self._model.state.slots.last_token)
         finish = self._model.dispatch(step, relay)
-        if not any(rank.drafts for rank in step.ranks):
+        if not any(rank.drafts for rank in step.dp_ranks):
             return finish
         # Every host has the tokens of all ranks, and so makes the same rounds.
-        starts = [self._starts(*both) for both in zip(step.ranks, np.asarray(self._model.drawn).tolist(), strict=True)]
+        starts = [
+            self._starts(*both) for both in zip(step.dp_ranks, np.asarray(self._model.drawn).tolist(), strict=True)
+        ]
         rounds = []
         for ahead in range(max((count for rank in starts for _, _, count in rank.values()), default=0)):
             spans = [[span for span, (_, _, count) in rank.items() if count > ahead] for rank in starts]
-            ranks = [_round(ahead, *each) for each in zip(step.ranks, starts, spans, strict=True)]
-            rounds.append((spans, self._draft.dispatch(Step(id=step.id, ranks=ranks), relay)))
+            ranks = [_round(ahead, *each) for each in zip(step.dp_ranks, starts, spans, strict=True)]
+            rounds.append((spans, self._draft.dispatch(Step(id=step.id, dp_ranks=ranks), relay)))
 
         def finish_with_drafts() -> list[RankResult]:
             results = finish()

@@ -10,18 +10,18 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from podserve.api.anthropic.delivery import MessageDelivery, count_tokens, open_message
-from podserve.api.budget import Account, Budget
+from podserve.api.anthropic.messages import MessageDelivery, count_tokens, prepare_message
 from podserve.api.errors import RequestError, from_exception
 from podserve.api.frontend import Frontend
 from podserve.api.http import origins
 from podserve.api.http.auth import check_key, read_json
-from podserve.api.http.bodies import Json
-from podserve.api.http.operations import add_operations
+from podserve.api.http.operator_routes import add_operations
+from podserve.api.http.schemas import Json
 from podserve.api.http.streaming import Delivery, PiecewiseJson
-from podserve.api.openai.embeddings import open_embeddings
-from podserve.api.openai.serving import open_chat, open_completion
-from podserve.api.openai.tokenizing import detokenize, tokenize
+from podserve.api.memory_budget import MemoryAccount, MemoryBudget
+from podserve.api.openai.embeddings import prepare_embeddings
+from podserve.api.openai.serving import prepare_chat, prepare_completion
+from podserve.api.openai.tokenization import detokenize, tokenize
 from podserve.config.settings import Settings
 
 # While a thread works, the event loop waits this long for the GIL after each system call. Python's default is 5 ms.
@@ -31,7 +31,7 @@ GIL_SWITCH_SECONDS = 0.0005
 class Accounts:
     """Gives each request an account in the memory budget, and closes it however the request ends."""
 
-    def __init__(self, app: ASGIApp, budget: Budget) -> None:
+    def __init__(self, app: ASGIApp, budget: MemoryBudget) -> None:
         self._app, self._budget = app, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,7 +57,7 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
         except Exception as error:  # Past here, the web server would log its text.
             raise from_exception(error) from None
 
-    async def answer(work: Callable[[Frontend, Account, Any], Awaitable[Json]], http: Request) -> Response:
+    async def answer(work: Callable[[Frontend, MemoryAccount, Any], Awaitable[Json]], http: Request) -> Response:
         account = http.state.account
         return PiecewiseJson(await work(frontend, account, await read_json(http)), account)
 
@@ -79,19 +79,19 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
 
     @guarded.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return Delivery(await open_completion(frontend, http.state.account, await read_json(http)))
+        return Delivery(await prepare_completion(frontend, http.state.account, await read_json(http)))
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return Delivery(await open_chat(frontend, http.state.account, await read_json(http)))
+        return Delivery(await prepare_chat(frontend, http.state.account, await read_json(http)))
 
     @guarded.post("/v1/embeddings")
     async def embeddings(http: Request) -> Response:
-        return await open_embeddings(frontend, http.state.account, await read_json(http))
+        return await prepare_embeddings(frontend, http.state.account, await read_json(http))
 
     @guarded.post("/v1/messages")
     async def messages(http: Request) -> Response:
-        return await open_message(frontend, http.state.account, await read_json(http))
+        return await prepare_message(frontend, http.state.account, await read_json(http))
 
     @guarded.post("/v1/messages/count_tokens")
     async def count(http: Request) -> Response:

@@ -3,19 +3,19 @@
 import functools
 from collections.abc import Collection, Iterable, Sequence, Sized
 
-from podserve.api.budget import Account, Budget
 from podserve.api.engine_client.dispatcher import Dispatcher
 from podserve.api.errors import RequestError
 from podserve.api.generation import ALTERNATIVE_BYTES, LOGPROB_BYTES, Choice, Generation
-from podserve.api.multimodal.prompts import Images
+from podserve.api.memory_budget import MemoryAccount, MemoryBudget
+from podserve.api.multimodal.image_inputs import ImageInputs
 from podserve.api.openai.protocol import Prompt
-from podserve.api.params import SamplingParams
-from podserve.api.sampling import SamplingDefaults
-from podserve.api.structured_output.grammars import Grammars
+from podserve.api.sampling_defaults import SamplingDefaults
+from podserve.api.sampling_params import SamplingParams
+from podserve.api.structured_output.manager import StructuredOutputManager
 from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.api.tokenizer.detokenizer import Detokenizer
 from podserve.api.tokenizer.long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
-from podserve.api.tokenizer.stops import Stops
+from podserve.api.tokenizer.stop_strings import StopStrings
 from podserve.common.capacity import longest_sequence
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.pooling import Pooling
@@ -57,10 +57,10 @@ class Frontend:
             checkpoint.tokenizer_folder(), self.spec.vocab_size, settings.chat_template, settings.tool_call_parser
         )
         capacity, refused = int(settings.api_memory_gb * 2**30), self.dispatcher.metrics.rejected
-        self.budget = Budget(capacity, settings.max_queued_requests, refused.inc)
-        self.images = Images(checkpoint, self.tokenizer, self.dispatcher)
+        self.budget = MemoryBudget(capacity, settings.max_queued_requests, refused.inc)
+        self.images = ImageInputs(checkpoint, self.tokenizer, self.dispatcher)
         self._defaults = SamplingDefaults(settings, checkpoint, self.tokenizer)
-        self.grammars = Grammars(self.tokenizer.as_json(), self._defaults.end_tokens)
+        self.grammars = StructuredOutputManager(self.tokenizer.as_json(), self._defaults.end_tokens)
 
     def check_model(self, name: str | None) -> str:
         """Returns the adapter that it names, if it names one."""
@@ -87,7 +87,7 @@ class Frontend:
                 raise too_many_tokens(n)
         return encoded
 
-    async def encode_long(self, account: Account, prompt: Prompt, field: str, encode: Encoder) -> Prompt:
+    async def encode_long(self, account: MemoryAccount, prompt: Prompt, field: str, encode: Encoder) -> Prompt:
         """The ids of a text that is too long to tokenize in one piece. Any other prompt is left as it is."""
         if not isinstance(prompt, str) or len(prompt) <= WINDOW:
             return prompt
@@ -118,7 +118,7 @@ class Frontend:
             raise RequestError("This server makes embeddings only. Use /v1/embeddings, or --runner generate.", "model")
         kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
         sampling, choices = self._defaults.complete(params), []
-        stops = Stops(params, self.tokenizer, markers)
+        stops = StopStrings(params, self.tokenizer, markers)
         if params.max_tokens is None:  # Then only the prompt can be at fault.
             limit_field = "messages" if chat else "prompt"
         for prompt in prompts:

@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from podserve.api.budget import Account
 from podserve.api.engine_client.dispatcher import Dispatcher
 from podserve.api.engine_client.request_state import Interjection, RequestState
 from podserve.api.errors import RequestError
-from podserve.api.metrics import Meter
-from podserve.api.params import SamplingParams
-from podserve.api.parsers.reader import Expected, Reader
-from podserve.api.structured_output.grammars import Guide
+from podserve.api.memory_budget import MemoryAccount
+from podserve.api.metrics import RequestStats
+from podserve.api.parsers.output_parser import OutputParser, ParserConfig
+from podserve.api.sampling_params import SamplingParams
+from podserve.api.structured_output.manager import Guide
 from podserve.api.tokenizer.detokenizer import Detokenizer
-from podserve.api.tokenizer.stops import NO_STOPS, Stops, StopScanner
+from podserve.api.tokenizer.stop_strings import NO_STOPS, StopScanner, StopStrings
 from podserve.protos.engine_pb2 import Output, Request
 from podserve.protos.worker_pb2 import Logprobs
 
@@ -21,7 +21,7 @@ LOGPROB_BYTES, ALTERNATIVE_BYTES = 320, 24  # for one token, as protobuf holds t
 
 class Choice:
     def __init__(
-        self, request: Request, params: SamplingParams, detokenizer: Detokenizer, stops: Stops | None = None
+        self, request: Request, params: SamplingParams, detokenizer: Detokenizer, stops: StopStrings | None = None
     ) -> None:
         self.request = request
         self.text = ""
@@ -38,7 +38,7 @@ class Choice:
         self._special_stops = stops.special_tokens if stops else {}
         self._raw_scanner = StopScanner(stops.anywhere if stops else NO_STOPS, params.include_stop_str_in_output)
         self._content_scanner = StopScanner(stops.in_content if stops else NO_STOPS, params.include_stop_str_in_output)
-        self._reader: Reader | None = None
+        self._reader: OutputParser | None = None
         self._decoded = 0
 
     @property
@@ -46,9 +46,9 @@ class Choice:
         """The one that ended the answer, if any did."""
         return self._content_scanner.matched or self._raw_scanner.matched
 
-    def read_as(self, expected: Expected) -> Reader:
+    def parse_with(self, expected: ParserConfig) -> OutputParser:
         """Make this a chat's choice, whose content is only a part of `text`. The reader cuts that at a stop string."""
-        self._reader = Reader(expected, self._content_scanner)
+        self._reader = OutputParser(expected, self._content_scanner)
         return self._reader
 
     def text_until_stop(self) -> str:
@@ -62,11 +62,11 @@ class Choice:
         taken, self.logprobs = self.logprobs, []
         return taken
 
-    def charge(self, account: Account) -> None:
+    def charge(self, account: MemoryAccount) -> None:
         """For the most log-probabilities that it has held at once. A stream's are few, and a whole reply's are all."""
         if len(self.logprobs) > self._most_logprobs:
             self._most_logprobs += 1
-            account.take_now(LOGPROB_BYTES + ALTERNATIVE_BYTES * (self._params.logprobs or 0))
+            account.reserve_now(LOGPROB_BYTES + ALTERNATIVE_BYTES * (self._params.logprobs or 0))
 
     def add(self, output: Output) -> None:
         if not output.position:
@@ -123,15 +123,15 @@ class Generation:
         self.changed, self.ended = asyncio.Event(), asyncio.Event()
         self._dispatcher, self._guides = dispatcher, guides
         self._unfinished = len(choices)
-        self._meters: list[Meter] = []
+        self._meters: list[RequestStats] = []
         self._open_guides: list[Guide] = []
-        self._account: Account | None = None
+        self._account: MemoryAccount | None = None
 
-    async def start(self, account: Account | None = None) -> None:
+    async def start(self, account: MemoryAccount | None = None) -> None:
         """Without an account, the outputs are the caller's memory."""
         self._account = account
         metrics = self._dispatcher.metrics
-        self._meters = [Meter(metrics, len(choice.request.prompt)) for choice in self.choices]
+        self._meters = [RequestStats(metrics, len(choice.request.prompt)) for choice in self.choices]
         request_states = list(map(self._ticket, self.choices, self._meters))
         if self._guides:
             self._open_guides, mask = await self._guides()
@@ -169,7 +169,7 @@ class Generation:
         self.close()
         self.ended.set()
 
-    def _ticket(self, choice: Choice, meter: Meter) -> RequestState:
+    def _ticket(self, choice: Choice, meter: RequestStats) -> RequestState:
         def listen(output: Output | RequestError) -> None:
             self.changed.set()
             if isinstance(output, RequestError):

@@ -47,7 +47,7 @@ class Metrics:
         self.ends = {reason: ends.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
 
 
-class Meter:
+class RequestStats:
     """Times one choice, through however many engines it goes."""
 
     def __init__(self, metrics: Metrics, prompt_length: int) -> None:

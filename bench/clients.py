@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from podserve.api.frontend import Frontend
-from podserve.api.params import SamplingParams
+from podserve.api.sampling_params import SamplingParams
 from podserve.bench.load import Answer, Ask
 from podserve.config.errors import SetupError
 

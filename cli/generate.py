@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from podserve.api.http.json_body import parse_json
+from podserve.api.http.json_parser import parse_json
 from podserve.cli.batch import answer_file
 from podserve.cli.options import add_settings, read_settings
 from podserve.cli.progress import Phases
@@ -69,7 +69,7 @@ def start_local_engine(settings: Settings) -> "LocalEngine":
 
 def _check(defaults: dict[str, Any]) -> None:
     """Now, and not for every line once the model has loaded."""
-    from podserve.api.params import SamplingParams
+    from podserve.api.sampling_params import SamplingParams
 
     try:
         SamplingParams(**defaults)

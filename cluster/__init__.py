@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from podserve.api.params import SamplingParams
+    from podserve.api.sampling_params import SamplingParams
     from podserve.cluster.offline.llm import LLM
     from podserve.cluster.serve.deployments import build_app
 
@@ -12,7 +12,7 @@ __all__ = ["LLM", "SamplingParams", "build_app"]
 
 _HOMES = {
     "LLM": "podserve.cluster.offline.llm",
-    "SamplingParams": "podserve.api.params",
+    "SamplingParams": "podserve.api.sampling_params",
     "build_app": "podserve.cluster.serve.deployments",
 }
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from podserve.api.errors import RequestError
-from podserve.api.http.bodies import Body, Json, Part, Setting
+from podserve.api.http.schemas import Json, LenientModel, RequestBody, StrictModel
 from podserve.api.openai.conversation import ImageSource
 from podserve.config.limits import MAX_MESSAGES
 
@@ -23,12 +23,12 @@ type Blocks[B] = Annotated[
 ]
 
 
-class Text(Part):
+class Text(LenientModel):
     type: Literal["text"]
     text: str
 
 
-class InlineImage(Part):
+class InlineImage(LenientModel):
     type: Literal["base64"]
     data: str  # It tells its own format, whatever media_type says.
 
@@ -37,18 +37,18 @@ class InlineImage(Part):
         return f"data:;base64,{self.data}"
 
 
-class LinkedImage(Part):
+class LinkedImage(LenientModel):
     type: Literal["url"]
     url: str
 
 
-class Image(Part):
+class Image(LenientModel):
     type: Literal["image"]
     source: InlineImage | LinkedImage = Field(discriminator="type")
     field: str = ""  # Set by `_locate`.
 
 
-class SearchResult(Part):
+class SearchResult(LenientModel):
     type: Literal["search_result"]
     source: str
     title: str
@@ -59,12 +59,12 @@ class SearchResult(Part):
         return "\n".join([self.title, self.source, *(block.text for block in self.content)])
 
 
-class PlainSource(Part):
+class PlainSource(LenientModel):
     type: Literal["text"]
     data: str
 
 
-class BlocksSource(Part):
+class BlocksSource(LenientModel):
     type: Literal["content"]
     content: Blocks[Text]
 
@@ -73,7 +73,7 @@ class BlocksSource(Part):
         return "\n".join(block.text for block in self.content)
 
 
-class Document(Part):
+class Document(LenientModel):
     type: Literal["document"]
     source: PlainSource | BlocksSource = Field(discriminator="type")
     title: str = ""
@@ -84,7 +84,7 @@ class Document(Part):
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
 
 
-class ToolReference(Part):
+class ToolReference(LenientModel):
     """A tool that a search has found. The prompt has every tool's definition already."""
 
     type: Literal["tool_reference"]
@@ -95,7 +95,7 @@ class ToolReference(Part):
         return self.tool_name
 
 
-class HostedTool(Part):
+class HostedTool(LenientModel):
     """A call or a result of a tool that Anthropic ran, in a history that began there."""
 
     type: Literal[
@@ -118,13 +118,13 @@ class HostedTool(Part):
         return json.dumps(_readable(self.model_dump(exclude_none=True)), ensure_ascii=False)
 
 
-class RedactedThought(Part):
+class RedactedThought(LenientModel):
     """Only Anthropic's servers can read it."""
 
     type: Literal["redacted_thinking"]
 
 
-class Thought(Part):
+class Thought(LenientModel):
     type: Literal["thinking"]
     thinking: str
 
@@ -132,7 +132,7 @@ class Thought(Part):
 TEXTUAL = Text, SearchResult, Document, ToolReference, HostedTool  # The model sees their `text`.
 
 
-class ToolUse(Part):
+class ToolUse(LenientModel):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -142,7 +142,7 @@ class ToolUse(Part):
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.input}}
 
 
-class ToolResult(Part):
+class ToolResult(LenientModel):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Blocks[Text | Image | SearchResult | Document | ToolReference] = Field([])
@@ -154,22 +154,22 @@ class ToolResult(Part):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _content(self.content, mark)}
 
 
-class SystemTurn(Part):
+class SystemTurn(LenientModel):
     role: Literal["system"]
     content: Blocks[Text]
 
 
-class UserTurn(Part):
+class UserTurn(LenientModel):
     role: Literal["user"]
     content: Blocks[Text | Image | SearchResult | Document | ToolResult]
 
 
-class AssistantTurn(Part):
+class AssistantTurn(LenientModel):
     role: Literal["assistant"]
     content: Blocks[Text | Thought | RedactedThought | ToolUse | HostedTool]
 
 
-class Tool(Setting):
+class Tool(StrictModel):
     type: Literal["custom"] = "custom"  # The other types are tools that Anthropic defines or runs.
     name: str
     description: str | None = None
@@ -193,7 +193,7 @@ def _without_tool_search(tools: Any) -> Any:
     return [tool for tool in tools if not searches(tool)] if isinstance(tools, list) else tools
 
 
-class ToolChoice(Setting):
+class ToolChoice(StrictModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -206,34 +206,34 @@ class ToolChoice(Setting):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(Setting):
+class Thinking(StrictModel):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: int | None = Field(None, ge=0)
     display: str | None = None
 
 
-class Format(Setting):
+class Format(StrictModel):
     type: Literal["json_schema"]
     value: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Setting):
+class OutputConfig(StrictModel):
     format: Format | None = None
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class KeepThinking(Setting):
+class KeepThinking(StrictModel):
     """The one edit of the context that changes nothing."""
 
     type: Literal["clear_thinking_20251015"]
     keep: Annotated[Literal["all"], BeforeValidator(lambda keep: "all" if keep == {"type": "all"} else keep)]
 
 
-class ContextManagement(Setting):
+class ContextManagement(StrictModel):
     edits: list[KeepThinking] = Field([], fail_fast=True)
 
 
-class CountRequest(Body):
+class CountRequest(RequestBody):
     IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo"})
 
     model: str | None = None
@@ -288,7 +288,7 @@ class MessagesRequest(CountRequest):
         return super().chat() | same | {"stop": self.stop_sequences}
 
 
-def _joined(blocks: Sequence[Part]) -> str:
+def _joined(blocks: Sequence[LenientModel]) -> str:
     return "\n".join(block.text for block in blocks if isinstance(block, TEXTUAL))
 
 
@@ -303,7 +303,7 @@ def _readable(value: Any) -> Any:
     return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
 
 
-def _locate(blocks: Sequence[Part], holder: str) -> None:
+def _locate(blocks: Sequence[LenientModel], holder: str) -> None:
     for index, block in enumerate(blocks):
         if isinstance(block, Image):
             block.field = f"{holder}.content[{index}].source"
@@ -311,7 +311,7 @@ def _locate(blocks: Sequence[Part], holder: str) -> None:
             _locate(block.content, f"{holder}.content[{index}]")
 
 
-def _content(blocks: Sequence[Part], prefix: str = "") -> str | list[Json | ImageSource]:
+def _content(blocks: Sequence[LenientModel], prefix: str = "") -> str | list[Json | ImageSource]:
     if not any(isinstance(block, Image) for block in blocks):
         return prefix + _joined(blocks)
     parts: list[Json | ImageSource] = [{"type": "text", "text": prefix}] if prefix else []
@@ -323,7 +323,7 @@ def _content(blocks: Sequence[Part], prefix: str = "") -> str | list[Json | Imag
     return parts
 
 
-def _messages(role: str, blocks: Sequence[Part]) -> Iterator[Json]:
+def _messages(role: str, blocks: Sequence[LenientModel]) -> Iterator[Json]:
     results = [block.message() for block in blocks if isinstance(block, ToolResult)]
     yield from results
     if not results or len(results) < len(blocks):

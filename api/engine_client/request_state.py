@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from podserve.api.engine_client.link import EngineLink
 from podserve.api.engine_client.weights import Weights, can_share_cache
 from podserve.api.errors import RequestError
-from podserve.api.structured_output.grammars import Guide
+from podserve.api.structured_output.manager import Guide
 from podserve.common.capacity import PROOF_TOKENS
 from podserve.protos.engine_pb2 import EngineStatus, Output, Request
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 
-from podserve.api.budget import Account
 from podserve.api.errors import RequestError
-from podserve.api.http.json_body import parse_json, parsed_bytes
+from podserve.api.http.json_parser import parse_json, parsed_bytes
+from podserve.api.memory_budget import MemoryAccount
 from podserve.config.limits import MAX_BODY_BYTES
 
 QUICK_BYTES = 2**14  # Parsing this much takes no longer than handing it to a thread.
@@ -29,19 +29,19 @@ def check_key(request: Request, keys: Sequence[str]) -> None:
 
 async def read_json(request: Request) -> Any:
     """The request's account goes on holding the value."""
-    account: Account = request.state.account
+    account: MemoryAccount = request.state.account
     body = await read_body(request, account)
     if len(body) < QUICK_BYTES:
-        await account.take(parsed_bytes(body))
+        await account.reserve(parsed_bytes(body))
         return parse_json(body)
     copies = PARSING_COPIES * len(body)
-    await account.take(await account.run_holding_gil(parsed_bytes, body) + copies)
+    await account.reserve(await account.run_holding_gil(parsed_bytes, body) + copies)
     value = await account.run_holding_gil(parse_json, body)
-    account.give_back(copies + len(body))
+    account.release(copies + len(body))
     return value
 
 
-async def read_body(request: Request, account: Account) -> bytearray:
+async def read_body(request: Request, account: MemoryAccount) -> bytearray:
     body, declared = bytearray(), request.headers.get("content-length", "")
     if declared.isdecimal():
         _check_length(int(declared))
@@ -49,7 +49,7 @@ async def read_body(request: Request, account: Account) -> bytearray:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 _check_length(len(body) + len(chunk))
-                account.take_now(len(chunk))
+                account.reserve_now(len(chunk))
                 body += chunk
     except ClientDisconnect:
         raise RequestError("The body was cut short.") from None

@@ -10,12 +10,12 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from podserve.api.budget import Account
 from podserve.api.errors import RequestError, from_exception
 from podserve.api.generation import Generation
-from podserve.api.http.bodies import Json
-from podserve.api.http.json_pieces import BODY, EVENT, fragments, next_piece
-from podserve.api.openai.replies import Reply
+from podserve.api.http.json_writer import BODY, EVENT, fragments, next_piece
+from podserve.api.http.schemas import Json
+from podserve.api.memory_budget import MemoryAccount
+from podserve.api.openai.response_builders import ResponseBuilder
 
 # Serve's proxy spends about half a millisecond on a chunk, and gives no back-pressure.
 CHUNKS_PER_SECOND = 2000
@@ -37,7 +37,7 @@ def _event_fragments(chunks: list[Json]) -> Iterator[str]:
         yield "\n\n"
 
 
-async def _send_pieces(texts: Iterator[str], account: Account, send: Send) -> None:
+async def _send_pieces(texts: Iterator[str], account: MemoryAccount, send: Send) -> None:
     more = True
     while more:
         piece, more = await account.run(0, next_piece, texts)
@@ -55,7 +55,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 class PiecewiseJson(Response):
     """Written in a thread, and sent as it is written."""
 
-    def __init__(self, value: Json, account: Account) -> None:
+    def __init__(self, value: Json, account: MemoryAccount) -> None:
         super().__init__()
         self._texts, self._account = fragments(value), account
 
@@ -70,7 +70,7 @@ class PiecewiseJson(Response):
         await send({"type": "http.response.body"})
 
 
-async def run_to_end(generation: Generation, account: Account) -> None:
+async def run_to_end(generation: Generation, account: MemoryAccount) -> None:
     await generation.start(account)
     with contextlib.closing(generation):
         account.mark_sent()
@@ -80,7 +80,7 @@ async def run_to_end(generation: Generation, account: Account) -> None:
 
 
 class WholeDelivery(Response, abc.ABC):
-    def __init__(self, generation: Generation, account: Account) -> None:
+    def __init__(self, generation: Generation, account: MemoryAccount) -> None:
         super().__init__()
         self._generation, self._account = generation, account
 
@@ -135,7 +135,7 @@ class Delivery(WholeDelivery):
 
     open_streams = 0  # in this process
 
-    def __init__(self, reply: Reply[Any]) -> None:
+    def __init__(self, reply: ResponseBuilder[Any]) -> None:
         super().__init__(reply.generation, reply.account)
         self.reply = reply
 

@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 
-from podserve.api.budget import MIB, SMALL_BYTES
 from podserve.api.errors import RequestError
-from podserve.api.multimodal.pictures import Picture
-from podserve.api.multimodal.tilings import Tiling
+from podserve.api.memory_budget import MIB, SMALL_BYTES
+from podserve.api.multimodal.encoded_image import EncodedImage
+from podserve.api.multimodal.image_processors import Tiling
 from podserve.common.allocator import trim_host_memory
 
 # Pillow holds the GIL while it clears and copies a canvas. For a larger one, that would stall the streams.
@@ -18,14 +18,14 @@ CHILD = sys.executable, "-P", "-m", "podserve.api.multimodal.decoding"
 CHILD_BYTES = 100 * MIB  # its interpreter and imports
 
 
-def decoding_bytes(tiling: Tiling, picture: Picture) -> int:
+def decoding_bytes(tiling: Tiling, picture: EncodedImage) -> int:
     """The peak of `tile_pixels`."""
     first_pass = 4 * tiling.side * max(picture.size)  # Pillow resizes one direction at a time.
     tiles = 32 * tiling.count(picture.size) * tiling.side**2  # resized twice, and then as numbers
     return picture.decoding_bytes + first_pass + tiles + (CHILD_BYTES if _needs_child(picture) else 0)
 
 
-def tile_pixels(tiling: Tiling, picture: Picture, dtype: np.dtype) -> list[bytes]:
+def tile_pixels(tiling: Tiling, picture: EncodedImage, dtype: np.dtype) -> list[bytes]:
     if _needs_child(picture):
         child = subprocess.run(CHILD, input=pickle.dumps((tiling, picture, dtype)), stdout=subprocess.PIPE, check=True)
         result = pickle.loads(child.stdout)
@@ -39,11 +39,11 @@ def tile_pixels(tiling: Tiling, picture: Picture, dtype: np.dtype) -> list[bytes
             trim_host_memory()
 
 
-def _needs_child(picture: Picture) -> bool:
+def _needs_child(picture: EncodedImage) -> bool:
     return picture.decoding_bytes > IN_PROCESS_BYTES
 
 
-def _decode(tiling: Tiling, picture: Picture, dtype: np.dtype) -> list[bytes]:
+def _decode(tiling: Tiling, picture: EncodedImage, dtype: np.dtype) -> list[bytes]:
     return [tiling.pixels(square, dtype) for square in tiling.cut(picture.decode())]
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator
 
 from podserve.api.errors import RequestError
-from podserve.api.http.bodies import Json, Part, Setting
-from podserve.api.http.json_body import parse_json
+from podserve.api.http.json_parser import parse_json
+from podserve.api.http.schemas import Json, LenientModel, StrictModel
 from podserve.config.limits import MAX_MESSAGES, MAX_TOOLS
 
 DETAILS = None, "auto", "low", "high", "original"  # A model sees each image in its one way.
@@ -62,18 +62,18 @@ def _arguments(arguments: Any) -> Any:
     return value if isinstance(value, dict) else arguments
 
 
-class Function(Part):
+class Function(LenientModel):
     name: str
     arguments: Annotated[Any, BeforeValidator(_arguments)] = Field({})
 
 
-class ToolCall(Part):
+class ToolCall(LenientModel):
     id: str | None = None
     type: Literal["function"] = "function"
     function: Function
 
 
-class Message(Part):
+class Message(LenientModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text)] = ""
     # All of the content, if it has images.
@@ -101,7 +101,7 @@ class Message(Part):
         return text
 
 
-class Definition(Setting):
+class Definition(StrictModel):
     name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -109,7 +109,7 @@ class Definition(Setting):
     defer_loading: bool = False  # Every tool is shown in full.
 
 
-class Tool(Setting):
+class Tool(StrictModel):
     """In `tools`, or by its name alone in `tool_choice`."""
 
     type: Literal["function"] = "function"

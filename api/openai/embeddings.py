@@ -7,20 +7,20 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from podserve.api.budget import Account
 from podserve.api.errors import RequestError
 from podserve.api.frontend import CHOICE_BYTES, REQUEST_TOKEN_BYTES, Frontend, encoding_bytes
 from podserve.api.generation import Generation
-from podserve.api.http.bodies import Body, Json
+from podserve.api.http.schemas import Json, RequestBody
 from podserve.api.http.streaming import WholeDelivery
+from podserve.api.memory_budget import MemoryAccount
 from podserve.api.openai.protocol import listed_prompts
-from podserve.api.params import Priority
+from podserve.api.sampling_params import Priority
 from podserve.config.limits import MAX_PROMPT_TOKENS
 
 NUMBER_BYTES = 20  # of a vector: as received, as kept, normalised, and in base64
 
 
-class EmbeddingRequest(Body):
+class EmbeddingRequest(RequestBody):
     IGNORED = frozenset({"user"})
 
     model: str | None = None
@@ -32,7 +32,7 @@ class EmbeddingRequest(Body):
     priority: Priority = 0
 
 
-def vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
+def embedding_vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
     cut = [np.frombuffer(choice.embedding, "<f4")[:dimensions] for choice in generation.choices]
     if not all(np.isfinite(vector).all() for vector in cut):
         raise RequestError("The model's hidden states for this request were not finite.", status=500)
@@ -41,12 +41,14 @@ def vectors(frontend: Frontend, generation: Generation, dimensions: int | None =
 
 
 class EmbeddingDelivery(WholeDelivery):
-    def __init__(self, frontend: Frontend, request: EmbeddingRequest, generation: Generation, account: Account) -> None:
+    def __init__(
+        self, frontend: Frontend, request: EmbeddingRequest, generation: Generation, account: MemoryAccount
+    ) -> None:
         super().__init__(generation, account)
         self._frontend, self._request = frontend, request
 
     def whole(self) -> Json:
-        found = enumerate(vectors(self._frontend, self._generation, self._request.dimensions))
+        found = enumerate(embedding_vectors(self._frontend, self._generation, self._request.dimensions))
         data = [{"object": "embedding", "index": index, "embedding": self._written(it)} for index, it in found]
         tokens = sum(len(choice.request.prompt) for choice in self._generation.choices)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
@@ -60,7 +62,7 @@ class EmbeddingDelivery(WholeDelivery):
         return base64.b64encode(vector.tobytes()).decode() if as_text else map(float, vector)
 
 
-async def open_embeddings(frontend: Frontend, account: Account, body: Any) -> EmbeddingDelivery:
+async def prepare_embeddings(frontend: Frontend, account: MemoryAccount, body: Any) -> EmbeddingDelivery:
     request = await account.run_unless_quick(EmbeddingRequest.parse, body)
     adapter = frontend.check_model(request.model)
     if (request.dimensions or 0) > frontend.spec.embed:
@@ -69,7 +71,9 @@ async def open_embeddings(frontend: Frontend, account: Account, body: Any) -> Em
     inputs = await account.run_unless_quick(frontend.embedding_inputs, request.input)
     inputs = [await frontend.encode_long(account, given, "input", encode) for given in inputs]
     tokens = min(sum(map(len, inputs)), MAX_PROMPT_TOKENS)  # or characters, which are about as many at most
-    await account.take(tokens * REQUEST_TOKEN_BYTES + len(inputs) * (CHOICE_BYTES + frontend.spec.embed * NUMBER_BYTES))
+    await account.reserve(
+        tokens * REQUEST_TOKEN_BYTES + len(inputs) * (CHOICE_BYTES + frontend.spec.embed * NUMBER_BYTES)
+    )
     options = adapter, request.add_special_tokens, request.cache_salt, request.priority
     generation = await account.run(encoding_bytes(inputs), frontend.prepare_embeddings, inputs, *options)
     return EmbeddingDelivery(frontend, request, generation, account)

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from podserve.api.errors import RequestError
-from podserve.api.http.bodies import Body, Part, Setting
+from podserve.api.http.schemas import LenientModel, RequestBody, StrictModel
 from podserve.api.openai.conversation import Conversation, Definition, Tool
-from podserve.api.params import Alternatives, Priority, SamplingParams, SharedParams, TokenCount
-from podserve.api.structured_output.grammars import StructuredOutputs
+from podserve.api.sampling_params import Alternatives, Priority, SamplingParams, SharedParams, TokenCount
+from podserve.api.structured_output.manager import StructuredOutputs
 from podserve.config.errors import suggest
 
 Prompt = str | Sequence[int]
@@ -32,12 +32,12 @@ def _tool_choice(choice: Any, check: Callable[[Any], Any]) -> Any:
         raise ValueError('Give auto, none, required or {"type": "function", "function": {"name": "..."}}') from None
 
 
-class StreamOptions(Part):
+class StreamOptions(LenientModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Setting):
+class JsonSchema(StrictModel):
     """It is enforced whether or not it is `strict`."""
 
     value: dict[str, Any] = Field({"type": "object"}, alias="schema")
@@ -46,7 +46,7 @@ class JsonSchema(Setting):
     strict: bool | None = None
 
 
-class ResponseFormat(Setting):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -57,7 +57,7 @@ class ResponseFormat(Setting):
         return None if self.type == "text" else StructuredOutputs(json=schema).blaming("response_format")
 
 
-class GenerationRequest(Body, SharedParams):
+class GenerationRequest(RequestBody, SharedParams):
     IGNORED = frozenset({"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"})
 
     model: str | None = None

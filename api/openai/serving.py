@@ -5,17 +5,17 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from podserve.api.budget import QUICK_BYTES, Account
 from podserve.api.errors import RequestError
 from podserve.api.frontend import Frontend, encoding_bytes, generation_bytes, too_many_tokens
-from podserve.api.http.json_body import parsed_bytes
-from podserve.api.multimodal.pictures import Picture
+from podserve.api.http.json_parser import parsed_bytes
+from podserve.api.memory_budget import QUICK_BYTES, MemoryAccount
+from podserve.api.multimodal.encoded_image import EncodedImage
 from podserve.api.openai.protocol import ChatRequest, CompletionRequest, GenerationRequest
-from podserve.api.openai.replies import ChatReply, CompletionReply
-from podserve.api.params import SamplingParams
-from podserve.api.parsers.plan import check_tools, constrain, expect
-from podserve.api.parsers.reader import Expected
-from podserve.api.structured_output.thinking_budget import ThinkingBudget
+from podserve.api.openai.response_builders import ChatResponseBuilder, CompletionResponseBuilder
+from podserve.api.openai.tool_choice import check_tools, constrain, expect
+from podserve.api.parsers.output_parser import ParserConfig
+from podserve.api.parsers.thinking_budget import ThinkingBudget
+from podserve.api.sampling_params import SamplingParams
 from podserve.config.limits import MAX_ECHOED_LOGPROBS, MAX_PROMPT_TOKENS
 
 RENDERING_COPIES = 4  # of the parsed messages
@@ -30,15 +30,15 @@ def _check_size(prompts: Sequence[Sequence[int]], params: SamplingParams) -> Non
         raise RequestError(f"Prompt tokens times n times (logprobs + 1) may be {MAX_ECHOED_LOGPROBS} at most.", "echo")
 
 
-async def _drop_input(account: Account, request: GenerationRequest, field: str, input_bytes: int) -> None:
+async def _drop_input(account: MemoryAccount, request: GenerationRequest, field: str, input_bytes: int) -> None:
     """Once it is tokens and tiles, so that a long stream does not keep a large body's share of the budget."""
     if input_bytes > QUICK_BYTES:
         setattr(request, field, [])
         kept = await account.run(0, lambda: parsed_bytes(request.model_dump_json(warnings=False).encode()))
-        account.give_back(max(input_bytes - kept, 0))
+        account.release(max(input_bytes - kept, 0))
 
 
-async def open_completion(frontend: Frontend, account: Account, body: Any) -> CompletionReply:
+async def prepare_completion(frontend: Frontend, account: MemoryAccount, body: Any) -> CompletionResponseBuilder:
     request = await account.run_unless_quick(CompletionRequest.parse, body)
     adapter, params, tokenizer = frontend.check_model(request.model), request.params(), frontend.tokenizer
     frontend.check_choices(len(request.prompt), request.n)
@@ -47,7 +47,7 @@ async def open_completion(frontend: Frontend, account: Account, body: Any) -> Co
     prompts = await account.run(encoding_bytes(given), frontend.encode, given, request.n, request.add_special_tokens)
     _check_size(prompts, params)
     input_bytes = account.held
-    await account.take(generation_bytes(prompts, params))
+    await account.reserve(generation_bytes(prompts, params))
     for index, prompt in enumerate(request.prompt):
         if request.echo and not isinstance(prompt, str):
             request.prompt[index] = await account.run(len(prompt) * DECODING_TOKEN_BYTES, tokenizer.decode, prompt)
@@ -62,12 +62,12 @@ async def open_completion(frontend: Frontend, account: Account, body: Any) -> Co
     generation = await account.run_unless_quick(prepare)
     if not request.echo:
         await _drop_input(account, request, "prompt", input_bytes)
-    return CompletionReply(request, generation, account, tokenizer, request.model or frontend.name)
+    return CompletionResponseBuilder(request, generation, account, tokenizer, request.model or frontend.name)
 
 
 def _plan_chat(
-    frontend: Frontend, request: ChatRequest, pictures: list[Picture], structured: bool
-) -> tuple[str, Expected]:
+    frontend: Frontend, request: ChatRequest, pictures: list[EncodedImage], structured: bool
+) -> tuple[str, ParserConfig]:
     """Slow for long texts."""
     if not request.functions():
         request.tools = []  # A model that saw them would call them, whatever tool_choice says.
@@ -77,20 +77,22 @@ def _plan_chat(
 
 
 async def _encode_chat(
-    frontend: Frontend, account: Account, request: ChatRequest, structured: bool
-) -> tuple[Sequence[int], list[Picture], Expected]:
+    frontend: Frontend, account: MemoryAccount, request: ChatRequest, structured: bool
+) -> tuple[Sequence[int], list[EncodedImage], ParserConfig]:
     rendering = RENDERING_COPIES * account.held
     pictures = await frontend.images.open(account, request)
     text, expected = await account.run(rendering, _plan_chat, frontend, request, pictures, structured)
     text_bytes = sys.getsizeof(text)
-    await account.take(text_bytes)
+    await account.reserve(text_bytes)
     given = await frontend.encode_long(account, text, "messages", frontend.tokenizer.encode_rendered)
     prompt = await account.run(encoding_bytes([given]), frontend.encode_rendered, given)
-    account.give_back(text_bytes)
+    account.release(text_bytes)
     return prompt, pictures, expected
 
 
-async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_budget: int | None = None) -> ChatReply:
+async def prepare_chat(
+    frontend: Frontend, account: MemoryAccount, body: Any, thinking_budget: int | None = None
+) -> ChatResponseBuilder:
     request = await account.run_unless_quick(ChatRequest.parse, body)
     adapter, params = frontend.check_model(request.model), request.params()
     tokenizer, structure = frontend.tokenizer, params.structured_outputs
@@ -100,7 +102,7 @@ async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_bu
         params.structured_outputs = await in_thread(constrain, tokenizer, request, expected, structure)
     _check_size([prompt], params)
     input_bytes = account.held
-    await account.take(generation_bytes([prompt], params))
+    await account.reserve(generation_bytes([prompt], params))
     prepare = functools.partial(
         frontend.prepare,
         [prompt],
@@ -118,4 +120,4 @@ async def open_chat(frontend: Frontend, account: Account, body: Any, thinking_bu
     if thinking_budget is not None and expected.thinking:
         for choice in generation.choices:
             choice.interject = ThinkingBudget(tokenizer, expected.thinking, expected.thinks_already, thinking_budget)
-    return ChatReply(request, generation, account, tokenizer, request.model or frontend.name, expected)
+    return ChatResponseBuilder(request, generation, account, tokenizer, request.model or frontend.name, expected)

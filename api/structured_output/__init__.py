@@ -1,1 +1,1 @@
-"""Grammars, and the token masks that enforce them."""
+"""StructuredOutputManager, and the token masks that enforce them."""

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from podserve.api.http.bodies import Json
+from podserve.api.http.schemas import Json
 
 # With no bound, a model that is unsure may write white space until its tokens run out.
 WHITE_SPACE = r"[\x20\n\t]{1,24}"

@@ -8,11 +8,11 @@ from typing import Any
 import jinja2
 
 from podserve.api.errors import RequestError
-from podserve.api.http.bodies import Json
+from podserve.api.http.schemas import Json
 from podserve.api.openai.conversation import Conversation
 from podserve.api.parsers.formats import CHANNELS, HARMONY, find_calls, find_thinking
-from podserve.api.parsers.history import History, adapt_tool
-from podserve.api.tokenizer.markers import Markers, is_marker, unescape
+from podserve.api.tokenizer.control_tokens import ControlTokens, is_marker, unescape
+from podserve.api.tokenizer.history import History, adapt_tool
 from podserve.api.tokenizer.template_traits import find_traits
 from podserve.api.tokenizer.vocabulary import Vocabulary
 from podserve.config.errors import SetupError
@@ -65,7 +65,7 @@ class Tokenizer(Vocabulary):
         written += [marker for part in (self.calls, self.thinking) if part for marker in part.markers]
         added, all_written = self.backend.get_added_tokens_decoder().values(), "\n".join(written)
         markers = [token.content for token in added if is_marker(token, all_written)]
-        self._markers = Markers(self.backend, markers, self._template)
+        self._markers = ControlTokens(self.backend, markers, self._template)
 
         # Such a template drops a content that is a string, without a word.
         self._needs_parts = PROBE not in self._shown(PROBE) and PROBE in self._shown(_as_parts(PROBE, ""))

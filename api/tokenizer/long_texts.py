@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tokenizers
 
-from podserve.api.budget import Account
+from podserve.api.memory_budget import MemoryAccount
 
 WINDOW, OVERLAP = 2**16, 2**11  # characters
 SHIFTS = 256  # The tokens of a run such as 0000... depend on where it begins, so the overlap may have to move.
@@ -24,7 +24,9 @@ def tokenizing_bytes(text: str) -> int:
     return len(text) * WORK_PER_BYTE * (1 if text.isascii() else 3)
 
 
-async def encode_text(account: Account, backend: tokenizers.Tokenizer, encode: Encoder, text: str) -> "array[int]":
+async def encode_text(
+    account: MemoryAccount, backend: tokenizers.Tokenizer, encode: Encoder, text: str
+) -> "array[int]":
     """What `encode(text)` gives, which uses `backend`. The account goes on holding the result."""
     if not isinstance(backend.model, tokenizers.models.BPE):
         return await _encode_whole(account, encode, text)
@@ -49,18 +51,18 @@ async def encode_text(account: Account, backend: tokenizers.Tokenizer, encode: E
     return tokens
 
 
-async def _encode_whole(account: Account, encode: Encoder, text: str) -> "array[int]":
+async def _encode_whole(account: MemoryAccount, encode: Encoder, text: str) -> "array[int]":
     tokens = await account.run(tokenizing_bytes(text), lambda: array("i", encode(text)))
-    await account.take(len(tokens) * PACKED_TOKEN_BYTES)
+    await account.reserve(len(tokens) * PACKED_TOKEN_BYTES)
     return tokens
 
 
-async def _encode(account: Account, encode: Encoder, text: str) -> list[int]:
+async def _encode(account: MemoryAccount, encode: Encoder, text: str) -> list[int]:
     return await account.run(tokenizing_bytes(text), encode, text)
 
 
-async def _extend(account: Account, tokens: "array[int]", more: list[int]) -> None:
-    await account.take(len(more) * PACKED_TOKEN_BYTES)
+async def _extend(account: MemoryAccount, tokens: "array[int]", more: list[int]) -> None:
+    await account.reserve(len(more) * PACKED_TOKEN_BYTES)
     tokens.fromlist(more)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from podserve.api.http.bodies import Json
+from podserve.api.http.schemas import Json
 
 # From messages and tools to a prompt, which is empty if the template refuses them.
 Render = Callable[[list[Json], list[Json] | None], str]

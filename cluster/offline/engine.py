@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from podserve.api.budget import MEMORY_FULL
 from podserve.api.errors import RequestError
 from podserve.api.frontend import Frontend
 from podserve.api.generation import Generation
-from podserve.api.http.bodies import Json, without_nulls
-from podserve.api.http.json_pieces import expanded
+from podserve.api.http.json_writer import materialize
+from podserve.api.http.schemas import Json, without_nulls
 from podserve.api.http.streaming import RETRY_SECONDS, run_to_end
-from podserve.api.openai.serving import open_chat, open_completion
+from podserve.api.memory_budget import MEMORY_FULL
+from podserve.api.openai.serving import prepare_chat, prepare_completion
 from podserve.cluster.offline.workers import local_workers
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
@@ -79,11 +79,11 @@ class LocalEngine:
         """What the server would reply to this body of a chat or a completion request."""
 
         async def attempt() -> Json:
-            opener = open_chat if chat else open_completion
+            opener = prepare_chat if chat else prepare_completion
             with self.frontend.budget.account() as account:
                 reply = await opener(self.frontend, account, {**defaults, **without_nulls(body), "stream": False})
                 await run_to_end(reply.generation, account)
-                return expanded(reply.whole())
+                return materialize(reply.whole())
 
         async def run() -> Json:
             async with self._turns:

@@ -9,13 +9,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from podserve.api.errors import from_validation
 from podserve.api.generation import Generation
-from podserve.api.multimodal.pictures import Picture
+from podserve.api.multimodal.encoded_image import EncodedImage
 from podserve.api.openai.conversation import Conversation
-from podserve.api.openai.embeddings import vectors
+from podserve.api.openai.embeddings import embedding_vectors
 from podserve.api.openai.protocol import Prompt, listed_prompts
-from podserve.api.params import Priority, SamplingParams
-from podserve.api.parsers.plan import find_reasoning
-from podserve.api.parsers.reader import Expected
+from podserve.api.openai.tool_choice import find_reasoning
+from podserve.api.parsers.output_parser import ParserConfig
+from podserve.api.sampling_params import Priority, SamplingParams
 from podserve.cluster.offline.engine import LocalEngine
 from podserve.cluster.serve.report import describe_engine
 from podserve.config.settings import parse_settings
@@ -134,7 +134,7 @@ class LLM:
         pictures = [self._local.within_budget(frontend.images.open, item) for item in conversations]
         texts = list(map(frontend.images.render, conversations, pictures))
         expected = [
-            Expected(*find_reasoning(frontend.tokenizer.thinking, conversation, text))
+            ParserConfig(*find_reasoning(frontend.tokenizer.thinking, conversation, text))
             for conversation, text in zip(conversations, texts, strict=True)
         ]
         prompts = list(map(frontend.encode_rendered, texts))
@@ -148,7 +148,7 @@ class LLM:
             frontend.prepare_embeddings(frontend.embedding_inputs([given]), adapter) for given in _listed(inputs)
         ]
         self._finish(generations)
-        return [vectors(frontend, generation)[0].tolist() for generation in generations]
+        return [embedding_vectors(frontend, generation)[0].tolist() for generation in generations]
 
     def close(self) -> None:
         """Free the model and its cache. Leaving a `with` block does this."""
@@ -166,8 +166,8 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapter: AdapterChoice,
         priority: int | Sequence[int] | None,
-        expected: Sequence[Expected] = (),  # for each prompt of a chat
-        pictures: Sequence[list[Picture]] = (),
+        expected: Sequence[ParserConfig] = (),  # for each prompt of a chat
+        pictures: Sequence[list[EncodedImage]] = (),
     ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
@@ -190,7 +190,7 @@ class LLM:
                 priority=priorities[number],
             )
             for choice in generation.choices if reading else ():
-                choice.read_as(expected[number])
+                choice.parse_with(expected[number])
             generations.append(generation)
             skipped.append(list(filter(frontend.tokenizer.is_special, markers)) if own.skip_special_tokens else [])
         for generation, own_pictures in zip(generations, pictures, strict=False):

@@ -1,8 +1,8 @@
 import pytest
 
 from support import copy_checkpoint, edit_json, eventually
+from support.api.scripted import ScriptedPipeline
 from support.servers import ThreadServer
-from support.simulated import ScriptedPipeline
 
 
 @pytest.fixture(scope="session")

@@ -12,11 +12,11 @@ from podserve.api.anthropic.protocol import CountRequest, MessagesRequest
 from podserve.api.app import make_app
 from podserve.api.openai.embeddings import EmbeddingRequest
 from podserve.api.openai.protocol import ChatRequest, CompletionRequest
-from podserve.api.openai.tokenizing import DetokenizeRequest, TokenizeChat, TokenizeText
+from podserve.api.openai.tokenization import DetokenizeRequest, TokenizeChat, TokenizeText
 from support import eventually
-from support.fuzzing import TEXTS, draw, mutate, serialize
+from support.api.fuzzing import TEXTS, draw, mutate, serialize
+from support.api.talkative import TEMPLATE, TalkativePipeline
 from support.servers import ThreadServer
-from support.talkative import TEMPLATE, TalkativePipeline
 
 HELLO = [{"role": "user", "content": "a"}]
 CHAT = {

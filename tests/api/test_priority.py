@@ -5,8 +5,8 @@ import pytest
 from podserve.api.engine_client.dispatcher import Dispatcher
 from podserve.cluster import LLM
 from podserve.cluster.offline import engine as local
+from support.api.scripted import ScriptedPipeline
 from support.servers import ThreadServer
-from support.simulated import ScriptedPipeline
 
 HELLO = [{"role": "user", "content": "a"}]
 

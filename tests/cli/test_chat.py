@@ -9,9 +9,9 @@ import pytest
 
 from podserve.cli.main import run
 from support import PODSERVE, eventually
-from support.dialogue import THINKING_TEMPLATE, overhear, say
+from support.api.dialogue import THINKING_TEMPLATE, overhear, say
+from support.api.scripted import ScriptedPipeline
 from support.servers import KEY, ThreadServer
-from support.simulated import ScriptedPipeline
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ import shutil
 import pytest
 import transformers
 
-from podserve.api.params import SamplingParams
-from podserve.api.sampling import SamplingDefaults
+from podserve.api.sampling_defaults import SamplingDefaults
+from podserve.api.sampling_params import SamplingParams
 from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError

@@ -2,7 +2,7 @@ import asyncio
 
 from podserve.config.settings import Settings
 from podserve.scheduler.engine.core import Engine
-from support.simulated import ScriptedPipeline
+from support.api.scripted import ScriptedPipeline
 
 
 def test_an_engine_says_what_it_waits_for_and_that_it_failed_before_it_closes_the_pipeline():

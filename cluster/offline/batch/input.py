@@ -15,7 +15,7 @@ import fsspec
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from podserve.api.errors import RequestError, from_validation
-from podserve.api.http.json_body import parse_json
+from podserve.api.http.json_parser import parse_json
 from podserve.common.checkpoint.sources import describe_error, is_missing_file
 from podserve.config.errors import SetupError
 

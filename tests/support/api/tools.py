@@ -1,0 +1,112 @@
+"""For each family of models: a chat template, a tokenizer with its markers, and calls as it writes them.
+
+The templates are small ones of our own. PODSERVE_TEST_TEMPLATES names a folder of others, such as the published ones.
+"""
+
+import asyncio
+import functools
+import json
+import os
+from pathlib import Path
+
+import transformers
+
+from podserve.protos.worker_pb2 import Capacity, Ready
+from support import ROOT, copy_checkpoint, edit_json
+from support.api.scripted import ScriptedPipeline
+
+VOCAB_SIZE = 400
+END = "</s>"
+DEEPSEEK = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
+MARKERS = [
+    *["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"],
+    *["<|python_start|>", "<|python_end|>"],
+    *["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
+    *["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"],
+    *(f"<\uff5ctool▁{name}\uff5c>" for name in DEEPSEEK),
+]
+FAMILIES = {
+    "qwen3": "hermes",
+    "qwen3-thinking": "hermes",
+    "granite-4": "hermes",
+    "granite-3.3": "granite",
+    "llama-like": "llama3_json",
+    "mistral-nemo": "mistral",
+    "mistral-small-3.2": "mistral",
+    "ministral-3": "mistral",
+    "deepseek-r1": "deepseek_v3",
+    "deepseek-v3.1": "deepseek_v31",
+    "gpt-oss": "openai",
+}
+ONE_CALL = ("llama-like", "gpt-oss")
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "get", "description": "Weather.", "parameters": CITY}},
+    {"type": "function", "function": {"name": "get_time"}},
+]
+CALLS = [("get", {"city": '語 "}\\'}), ("get_time", {})]
+USER = [{"role": "user", "content": "Hello"}]
+
+
+def read_template(family):
+    """Ours, unless PODSERVE_TEST_TEMPLATES has one. A mistyped folder fails, or it would seem to have passed."""
+    ours = ROOT / "tests" / "api" / "templates" / f"{family}.jinja"
+    other = Path(os.environ.get("PODSERVE_TEST_TEMPLATES") or ours.parent).resolve(strict=True) / ours.name
+    return (other if other.exists() else ours).read_text("utf-8")
+
+
+def template(family):
+    """DeepSeek's do not show tools, so whoever serves one adds that."""
+    listing = "{% if tools %}{{ tools | tojson }}{% endif %}" * family.startswith("deepseek")
+    return listing + read_template(family)
+
+
+def make_checkpoint(folder, family=None):
+    """Its special tokens are the markers that the family writes."""
+    copy_checkpoint("llama", folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, eos_token=END)
+    if family:
+        own = {"gpt-oss": "<|constrain|>", "llama-like": "<|python_tag|>"}.get(family, "")
+        tokenizer.add_tokens([it for it in MARKERS if it in template(family) + own], special_tokens=True)
+        tokenizer.chat_template = template(family)
+    tokenizer.save_pretrained(folder)
+    edit_json(folder / "config.json", vocab_size=VOCAB_SIZE, eos_token_id=tokenizer.eos_token_id)
+    edit_json(folder / "generation_config.json", eos_token_id=...)
+    return tokenizer
+
+
+def turn(calls, ids=("abcdefgh1", "abcdefgh2"), form=lambda arguments: arguments):
+    listed = [
+        {"id": id, "type": "function", "function": {"name": name, "arguments": form(arguments)}}
+        for id, (name, arguments) in zip(ids, calls, strict=False)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
+
+
+def written(truth, family, calls):
+    """What the model writes for these calls, after any reasoning, according to its template."""
+    dump = functools.partial(json.dumps, ensure_ascii=False)
+    if family == "granite-3.3":  # Its template writes no calls. The model writes the marker, then a JSON list.
+        return "<|tool_call|>" + dump([{"name": name, "arguments": arguments} for name, arguments in calls])
+    render = functools.partial(truth.apply_chat_template, tools=TOOLS[:1], tokenize=False)
+    whole = render([*USER, turn(calls, form=dump) if family.startswith("deepseek") else turn(calls)])
+    prompt = render(USER, add_generation_prompt=True)
+    text = whole[len(os.path.commonprefix([whole, prompt])) :]  # noqa: RUF071 (They are not paths.)
+    if family.startswith("deepseek"):
+        text = whole[whole.index(f"<\uff5ctool▁{DEEPSEEK[0]}") :]
+    for end in (END, "<|im_end|>", "<|end_of_text|>", "<|call|>", "<\uff5cend▁of"):
+        text = text.partition(end)[0]
+    return text.rpartition("</think>")[2].lstrip("\n")
+
+
+class RoomyPipeline(ScriptedPipeline):
+    """Published templates are long at a byte a token."""
+
+    async def start(self, report):
+        sizes = {"max_num_batched_tokens": 8192, "max_model_len": 8192, "block_size": 256, "blocks": {"full": 128}}
+        return Ready(capacity=Capacity(dp_size=1, max_num_seqs=2, **sizes))
+
+    async def receive(self):
+        await asyncio.sleep(0)
+        return self._run(await self._queue.get())

@@ -1,9 +1,22 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from podserve.config.settings import Settings
 from podserve.worker.distributed.device import prepare_environment
+
+# The tests' models are so small that compiling is nearly all of their cost. These flags make it five times cheaper,
+# and change only how XLA turns its optimised graph into machine code. Children inherit them.
+# To test with a user's compiler, set XLA_FLAGS to an empty string.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+)
+if not Path("/dev/nvidiactl").exists():  # A GPU's compiler reads some of them too.
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
 
 prepare_environment(Settings(model="any"))  # It keeps libtpu from looking for a TPU, here and in every child.
 import jax  # noqa: E402
@@ -17,9 +30,12 @@ jax.config.update("jax_num_cpu_devices", 8)  # so that most layouts fit in this 
 
 
 @pytest.fixture(scope="session")
-def small(tmp_path_factory):
-    """Settings under which prompts need many chunks and blocks, and little is compiled."""
-    return engine_settings(tmp_path_factory.mktemp("compiled"))
+def small(pytestconfig):
+    """Settings under which prompts need many chunks and blocks, and little is compiled.
+
+    Every process of a run has the same compile cache, and so has the next run, unless it is given `--cache-clear`.
+    """
+    return engine_settings(pytestconfig.cache.mkdir("compiled"))
 
 
 @pytest.fixture(scope="session")

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from podserve.kernels.attention.base import Geometry, Scoring, Spans, addresses, locate
-from podserve.kernels.registry import AttentionKernel, attention_rows
+from podserve.kernels.attention.base import AttentionKernel, AttentionShape, Scoring, cache_addresses
+from podserve.kernels.ragged import Spans, locate_tokens
+from podserve.kernels.registry import Operation
 from podserve.worker.distributed.mesh import Grid
 
 TOLERANCE = 0.02  # of a token's output. Two right kernels differ by about 0.004 in bfloat16.
@@ -25,7 +26,7 @@ MIXED = (*((61 * number, 1) for number in range(29)), (700, 300), (0, 183))
 @dataclass(frozen=True)
 class Case:
     name: str
-    geometry: Geometry
+    shape: AttentionShape
     batch: tuple[tuple[int, int], ...]
     soft_cap: float | None = None
     fp8: bool = False
@@ -33,8 +34,8 @@ class Case:
 
     @property
     def scoring(self) -> Scoring:
-        geometry = self.geometry
-        return Scoring(geometry.head_dim**-0.5, geometry.window, self.soft_cap, geometry.chunked, geometry.latent)
+        shape = self.shape
+        return Scoring(shape.head_dim**-0.5, shape.window, self.soft_cap, shape.chunked, shape.latent)
 
     @property
     def cache_dtype(self) -> jnp.dtype:
@@ -42,68 +43,68 @@ class Case:
 
     def work(self) -> tuple[int, int]:
         """The bytes of cache that must be read, and the FLOPs."""
-        geometry, (starts, counts) = self.geometry, np.array(self.batch).T
+        shape, (starts, counts) = self.shape, np.array(self.batch).T
         positions = np.concatenate([np.arange(cached, cached + new) for cached, new in self.batch])
         read = int((starts + counts - np.asarray(self.scoring.oldest(jnp.asarray(starts)))).sum())
         pairs = int((positions + 1 - np.asarray(self.scoring.oldest(jnp.asarray(positions)))).sum())
-        entry = geometry.planes * geometry.head_dim * self.cache_dtype.itemsize
-        return read * entry, 2 * pairs * geometry.heads * (geometry.head_dim + (geometry.latent or geometry.head_dim))
+        entry = shape.combined_kv_heads * shape.head_dim * self.cache_dtype.itemsize
+        return read * entry, 2 * pairs * shape.heads * (shape.head_dim + (shape.latent or shape.head_dim))
 
 
-LLAMA = Geometry(32, 8, 128, BLOCK_SIZE)
+LLAMA = AttentionShape(32, 8, 128, BLOCK_SIZE)
 CASES = (
     Case("decode", LLAMA, DECODES),
     Case("prefill", LLAMA, PREFILL),
-    Case("mixed, 1 KV head, window", Geometry(7, 1, 128, BLOCK_SIZE, window=300), MIXED),
-    Case("mixed, head_dim 64, 3 KV heads", Geometry(9, 3, 64, BLOCK_SIZE), MIXED),
-    Case("mixed, head_dim 256, window, cap", Geometry(8, 4, 256, BLOCK_SIZE, window=512), MIXED, soft_cap=5.0),
-    Case("mixed, sinks", Geometry(16, 2, 64, BLOCK_SIZE, sinks=True, window=128), MIXED),
-    Case("mixed, chunked", Geometry(10, 2, 128, BLOCK_SIZE, window=400, chunked=True), MIXED),
-    Case("decode, far past a window", Geometry(32, 8, 128, BLOCK_SIZE, window=1024), ((4999, 1),) * 64),
-    Case("decode, latent, 16 heads", Geometry(16, 1, 576, BLOCK_SIZE, latent=512), DECODES),
-    Case("decode, latent, 128 heads", Geometry(128, 1, 576, BLOCK_SIZE, latent=512), DECODES),
-    Case("mixed, latent, 64 heads", Geometry(64, 1, 576, BLOCK_SIZE, latent=512), MIXED),
+    Case("mixed, 1 KV head, window", AttentionShape(7, 1, 128, BLOCK_SIZE, window=300), MIXED),
+    Case("mixed, head_dim 64, 3 KV heads", AttentionShape(9, 3, 64, BLOCK_SIZE), MIXED),
+    Case("mixed, head_dim 256, window, cap", AttentionShape(8, 4, 256, BLOCK_SIZE, window=512), MIXED, soft_cap=5.0),
+    Case("mixed, sinks", AttentionShape(16, 2, 64, BLOCK_SIZE, sinks=True, window=128), MIXED),
+    Case("mixed, chunked", AttentionShape(10, 2, 128, BLOCK_SIZE, window=400, chunked=True), MIXED),
+    Case("decode, far past a window", AttentionShape(32, 8, 128, BLOCK_SIZE, window=1024), ((4999, 1),) * 64),
+    Case("decode, latent, 16 heads", AttentionShape(16, 1, 576, BLOCK_SIZE, latent=512), DECODES),
+    Case("decode, latent, 128 heads", AttentionShape(128, 1, 576, BLOCK_SIZE, latent=512), DECODES),
+    Case("mixed, latent, 64 heads", AttentionShape(64, 1, 576, BLOCK_SIZE, latent=512), MIXED),
     Case("decode, FP8 cache", LLAMA, DECODES, fp8=True),
     Case("prefill, FP8 cache", LLAMA, PREFILL, fp8=True),
-    Case("decode, latent, FP8 cache", Geometry(16, 1, 576, BLOCK_SIZE, latent=512), DECODES, fp8=True),
+    Case("decode, latent, FP8 cache", AttentionShape(16, 1, 576, BLOCK_SIZE, latent=512), DECODES, fp8=True),
     Case("mixed, FP8 cache", LLAMA, MIXED, fp8=True),
-    Case("padded, blocks of 256", Geometry(32, 8, 128, 256), ((600, 1), (255, 2), (0, 0), (0, 0)), padding=1),
+    Case("padded, blocks of 256", AttentionShape(32, 8, 128, 256), ((600, 1), (255, 2), (0, 0), (0, 0)), padding=1),
     Case("an idle rank", LLAMA, ((0, 0),) * 4, padding=4),
 )
 
 
 def _run(kernel: AttentionKernel, case: Case, grid: Grid, repeats: int) -> tuple[np.ndarray, float]:
     """The output, and the seconds of one call with its write to the cache. Unused and stale places hold NaN."""
-    geometry, rng = case.geometry, np.random.default_rng(0)
+    shape, rng = case.shape, np.random.default_rng(0)
     starts, counts = np.array(case.batch, np.int32).T
-    width = int(max(starts + counts)) // geometry.block_size + 1
+    width = int(max(starts + counts)) // shape.block_size + 1
     table = rng.permutation(len(starts) * width).reshape(-1, width).astype(np.int32)
     spans, context = Spans(np.arange(len(starts), dtype=np.int32), starts, counts), int(starts.sum()) or 1  # type: ignore[arg-type]
     blocks = table.size + 1  # The last is never written, and stands for those that a window has freed.
 
     def normal(seed: int, tokens: int, heads: int) -> Array:
-        return jax.random.normal(jax.random.key(seed), (tokens, heads, geometry.head_dim), jnp.bfloat16)
+        return jax.random.normal(jax.random.key(seed), (tokens, heads, shape.head_dim), jnp.bfloat16)
 
     def keys_and_values(seed: int, tokens: int) -> tuple[Array, Array | None]:
-        k, v = (normal(seed + half, tokens, geometry.kv_heads) for half in (0, 1))
-        return k, None if geometry.latent else v
+        k, v = (normal(seed + half, tokens, shape.kv_heads) for half in (0, 1))
+        return k, None if shape.latent else v
 
     @jax.jit
     def prepare(spans: Spans, table: Array) -> tuple[Array, Any]:
         old = Spans(spans.slot, jnp.zeros_like(spans.start), spans.start)
-        cache = jnp.full(kernel.cache_shape(blocks, geometry), jnp.nan, case.cache_dtype)
-        block, place = addresses(old, locate(old, context), table, blocks, geometry.block_size)
-        cache = kernel.write(cache, *keys_and_values(0, context), block, place)
-        freed = jnp.arange(width) < case.scoring.oldest(spans.start)[:, None] // geometry.block_size
+        cache = jnp.full(kernel.cache_shape(blocks, shape), jnp.nan, case.cache_dtype)
+        block, place = cache_addresses(old, locate_tokens(old, context), table, blocks, shape.block_size)
+        cache = kernel.write_cache(cache, *keys_and_values(0, context), block, place)
+        freed = jnp.arange(width) < case.scoring.oldest(spans.start)[:, None] // shape.block_size
         table = jnp.where(freed, blocks - 1, table)
         tokens = int(counts.sum()) + case.padding
-        q, k, v = 2 * normal(2, tokens, geometry.heads), *keys_and_values(3, tokens)
-        sinks = jnp.linspace(0, 8, geometry.heads) if geometry.sinks else None
-        return cache, (q, k, v, kernel.plan(spans, locate(spans, tokens), table, blocks, geometry), sinks)
+        q, k, v = 2 * normal(2, tokens, shape.heads), *keys_and_values(3, tokens)
+        sinks = jnp.linspace(0, 8, shape.heads) if shape.sinks else None
+        return cache, (q, k, v, kernel.build_metadata(spans, locate_tokens(spans, tokens), table, blocks, shape), sinks)
 
     def repeated(cache: Array, inputs: Any) -> tuple[Array, Array]:
         q, k, v, plan, sinks = inputs
-        first = q[..., : geometry.latent], cache
+        first = q[..., : shape.latent], cache
         return jax.lax.fori_loop(
             0, repeats, lambda _, last: kernel.attend(q, k, v, last[1], plan, case.scoring, sinks), first
         )
@@ -111,7 +112,7 @@ def _run(kernel: AttentionKernel, case: Case, grid: Grid, repeats: int) -> tuple
     cache, inputs = prepare(spans, table)
     types = jax.tree.map(lambda array: grid.type(array.shape, array.dtype), (cache, inputs))
     cache, inputs = jax.device_put((cache, inputs), types[0].sharding)
-    output = grid.type((*inputs[0].shape[:2], geometry.latent or geometry.head_dim), jnp.bfloat16)
+    output = grid.type((*inputs[0].shape[:2], shape.latent or shape.head_dim), jnp.bfloat16)
     program, seconds = grid.program(repeated, types, (output, types[0]), donate=(0,)), []
     for _ in range(3):  # The median leaves out the one that compiles.
         began = time.perf_counter()
@@ -125,13 +126,13 @@ def check_kernels(device: jax.Device, cases: tuple[Case, ...] = CASES) -> Iterat
     grid, repeats = Grid([device]), 1 if device.platform == "cpu" else 20
     for case in cases:
         reference, (cache_bytes, flops) = None, case.work()
-        for row in reversed(attention_rows(device)):
-            result: dict[str, Any] = {"case": case.name, "kernel": row.name}
-            if reason := row.obstacle(device, case.geometry, case.cache_dtype):
+        for row in reversed(grid.kernels.rows(Operation.ATTENTION)):
+            result: dict[str, Any] = {"case": case.name, "kernel": row.title}
+            if reason := row.load().unsupported_reason(device, case.shape, case.cache_dtype):
                 yield result | {"verdict": "skipped", "reason": reason}
                 continue
             try:
-                out, seconds = _run(row.kernel, case, grid, repeats)
+                out, seconds = _run(row.load(), case, grid, repeats)
             except Exception as error:  # The other kernels are still worth knowing about.
                 yield result | {"verdict": "failed", "reason": " ".join(repr(error).split())[:500]}
                 if reference is None:

@@ -84,6 +84,15 @@ class Speculation(Option):
         return range(self.prompt_lookup_max, min(self.prompt_lookup_min, self.prompt_lookup_max) - 1, -1)
 
 
+class KernelConfig(Option):
+    """Each is auto, or the backend of a row in kernels/registry.py."""
+
+    attention_backend: str = "auto"
+    moe_backend: str = "auto"
+    quantized_matmul_backend: str = "auto"
+    recurrent_backend: str = "auto"
+
+
 class PoolerConfig(Option):
     pooling_type: Literal["LAST", "MEAN"] | None = None
     normalize: bool | None = None

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, T
 
 from podserve.config.errors import SetupError, suggest
 from podserve.config.files import read_yaml
-from podserve.config.options import PoolerConfig, Speculation, listed, named_paths, origins
+from podserve.config.options import KernelConfig, PoolerConfig, Speculation, listed, named_paths, origins
 from podserve.config.rules import PRESETS, Rule, read_choice
 
 log = logging.getLogger(__name__)
@@ -149,6 +149,11 @@ class Settings(BaseModel):
     enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
     host_cache_gb: float = Field(
         0, ge=0, le=2**20, description="GiB of each worker's host memory for prefixes that the device has no room for."
+    )
+    kernel_config: KernelConfig | None = Field(
+        None,
+        description='Kernels to use, such as {"attention_backend": "xla"}. The other keys are moe_backend, '
+        "quantized_matmul_backend and recurrent_backend. Default: the fastest that supports the model.",
     )
     compile_cache_dir: str | None = Field(
         None,

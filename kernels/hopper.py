@@ -5,11 +5,18 @@ from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from podserve.kernels.device import Device
+
 ROWS = 64  # the height of one wgmma
 WGMMA = plgpu.Layout.WGMMA
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 Ref = Any
+
+
+def unsupported_device_reason(device: Device) -> str | None:
+    is_hopper = str(getattr(device, "compute_capability", "")).startswith("9.")
+    return None if is_hopper else f"it needs a Hopper GPU, not {device.device_kind}"
 
 
 def launch(

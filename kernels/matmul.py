@@ -1,4 +1,4 @@
-"""The product of activations and a weight matrix."""
+"""The product of activations and a weight matrix, which may be quantized and may have LoRA adapters."""
 
 import functools
 from dataclasses import dataclass, field
@@ -11,31 +11,33 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from podserve.kernels import matmul_cpu
-from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Adapted:
-    """A matrix with the low-rank changes of all adapters side by side. A token uses only the ranks of its own."""
+class LoraMatrix:
+    """A matrix with the low-rank factors of all adapters side by side. A token uses only the ranks of its own."""
 
-    base: Any
-    down: Float[Array, "ranks inputs"]
-    up: Float[Array, "outputs ranks"]
-    owners: tuple[int, ...] = field(metadata={"static": True})  # the adapter of each rank
-    chosen: Any = None  # the adapter of each token, within a step
+    base: Any  # an array or a QuantizedMatrix
+    lora_a: Float[Array, "ranks inputs"]
+    lora_b: Float[Array, "outputs ranks"]
+    adapter_of_rank: tuple[int, ...] = field(metadata={"static": True})
+    adapter_of_token: Any = None  # set only within a step
 
 
-def project(
+def linear(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "outputs inputs"] | Quantized | Adapted,
+    weight: Float[Array, "outputs inputs"] | QuantizedMatrix | LoraMatrix,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "tokens outputs"]:
-    if isinstance(weight, Adapted):
-        low = jnp.where(weight.chosen[:, None] == jnp.array(weight.owners), project(x, weight.down), 0)
-        return project(x, weight.base, dtype) + project(low, weight.up, dtype)
-    if isinstance(weight, Quantized):
-        return weight.kernel.project(x, weight, jnp.dtype(dtype or x.dtype))
+    """`x @ weight.T`, in `dtype` or else in the type of `x`."""
+    if isinstance(weight, LoraMatrix):
+        own_ranks = weight.adapter_of_token[:, None] == jnp.array(weight.adapter_of_rank)
+        low_rank = jnp.where(own_ranks, linear(x, weight.lora_a), 0)
+        return linear(x, weight.base, dtype) + linear(low_rank, weight.lora_b, dtype)
+    if isinstance(weight, QuantizedMatrix):
+        return weight.kernel.linear(x, weight, jnp.dtype(dtype or x.dtype))
 
     def plain(x: Array, weight: Array) -> Array:
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
@@ -46,5 +48,5 @@ def project(
         # One row needs no tensor cores, and XLA's reduction reads the matrix faster than any of its products.
         return (x.astype(jnp.float32) * weight.astype(jnp.float32)).sum(axis=1)[None].astype(dtype or x.dtype)
 
-    on_cpu = functools.partial(matmul_cpu.project, dtype=dtype or x.dtype)
+    on_cpu = functools.partial(matmul_cpu.linear, dtype=dtype or x.dtype)
     return lax.platform_dependent(x, weight, cpu=on_cpu, cuda=on_gpu, default=plain)

@@ -21,7 +21,7 @@ COMPILER_OPTIONS = {
 }
 
 
-def project(
+def linear(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
     apart = lax.optimization_barrier  # Fused with its neighbours, a product would compute them again for each output.

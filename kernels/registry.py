@@ -1,87 +1,147 @@
-"""The one place where kernels are chosen. A row owns its cache layout, and the fastest rows come first."""
+"""Every kernel, and the one place where kernels are chosen.
+
+A kernel is the file `kernels/<operation>/<backend>.py` and a row of `KERNELS`. The file provides what the protocol in
+its folder's `base.py` lists. It is imported only when it is considered, so a host needs no other platform's libraries.
+"""
 
 import importlib
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, cast
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.typing import DTypeLike
 
-from podserve.kernels.attention.base import Geometry, Scoring, Spans, Tokens
+from podserve.config.errors import SetupError
+from podserve.config.options import KernelConfig
+from podserve.kernels.attention.base import AttentionKernel, AttentionShape
+from podserve.kernels.device import Device
+from podserve.kernels.moe.base import GroupedMatmulKernel
+from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatmulKernel
+from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
 
 
-class AttentionKernel(Protocol):
-    """What a kernel's module provides."""
+class Operation(StrEnum):
+    """Each is a folder, and has the key `<operation>_backend` in `--kernel-config`."""
 
-    def obstacle(self, geometry: Geometry, dtype: jnp.dtype) -> str | None:
-        """Why the kernel cannot serve this shape and type of cache, if it cannot."""
-
-    def cache_shape(self, blocks: int, geometry: Geometry) -> tuple[int, ...]:
-        """One layer's cache."""
-
-    def to_canonical(self, blocks: Array, geometry: Geometry) -> Array:
-        """Blocks of a cache as they travel: [blocks, kv_heads, keys and any values, block_size, head_dim]."""
-
-    def from_canonical(self, blocks: Array, geometry: Geometry) -> Array:
-        """The reverse."""
-
-    def plan(self, spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Any:
-        """The indices of one step, which all the layers of a pool share."""
-
-    def write(self, cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
-        """Store each token's keys and values, in place. A block past the end drops its token."""
-
-    def attend(
-        self, q: Array, k: Array, v: Array | None, cache: Array, plan: Any, scoring: Scoring, sinks: Array | None = None
-    ) -> tuple[Array, Array]:
-        """Write `k` and `v` into the cache, then attend to it. Returns the output and the cache.
-
-        Latent attention has no `v`, and its output is `scoring.latent` wide.
-        """
+    ATTENTION = "attention"
+    MOE = "moe"
+    QUANTIZED_MATMUL = "quantized_matmul"
+    RECURRENT = "recurrent"
 
 
 class Row(NamedTuple):
-    name: str
-    module: str
-    platform: str | None
-    device_obstacle: Callable[[Any], str | None] = lambda device: None
+    operation: Operation
+    backend: str
+    platform: str | None  # as JAX names it, or None for all
+    title: str  # in the log and in /status
 
-    @property
-    def kernel(self) -> AttentionKernel:
-        return cast(AttentionKernel, importlib.import_module(f"podserve.kernels.{self.module}"))
-
-    def obstacle(self, device: jax.Device, geometry: Geometry, dtype: jnp.dtype) -> str | None:
-        return self.device_obstacle(device) or self.kernel.obstacle(geometry, dtype)
+    def load(self) -> Any:
+        return importlib.import_module(f"podserve.kernels.{self.operation}.{self.backend}")
 
 
-def not_hopper(device: Any) -> str | None:
-    hopper = str(getattr(device, "compute_capability", "")).startswith("9.")
-    return None if hopper else f"it needs a Hopper GPU, not {device.device_kind}"
-
-
-ATTENTION = (
-    Row("JAX's ragged paged attention", "attention.tpu_stock", "tpu"),
-    Row("Pallas TPU", "attention.tpu", "tpu"),
-    Row("Mosaic GPU", "attention.hopper", "gpu", not_hopper),
-    Row("Mosaic GPU for latents", "attention.hopper_latent", "gpu", not_hopper),
-    Row("XLA reference", "attention.xla", None),
+KERNELS = (  # The first that supports a case is chosen, so the fastest come first.
+    Row(Operation.ATTENTION, "tpu_stock", "tpu", "JAX's ragged paged attention"),
+    Row(Operation.ATTENTION, "tpu", "tpu", "Pallas TPU"),
+    Row(Operation.ATTENTION, "hopper", "gpu", "Mosaic GPU"),
+    Row(Operation.ATTENTION, "hopper_latent", "gpu", "Mosaic GPU for latents"),
+    Row(Operation.ATTENTION, "xla", None, "XLA reference"),
+    Row(Operation.MOE, "tpu", "tpu", "Pallas TPU"),
+    Row(Operation.MOE, "hopper", "gpu", "Mosaic GPU"),
+    Row(Operation.MOE, "xla", None, "XLA reference"),
+    Row(Operation.QUANTIZED_MATMUL, "tpu", "tpu", "Pallas TPU"),
+    Row(Operation.QUANTIZED_MATMUL, "hopper", "gpu", "Mosaic GPU"),
+    Row(Operation.QUANTIZED_MATMUL, "cpu", "cpu", "XLA, in bands"),
+    Row(Operation.QUANTIZED_MATMUL, "xla", None, "XLA reference"),
+    Row(Operation.RECURRENT, "xla", None, "XLA, in chunks"),
 )
 
 
-def attention_rows(device: jax.Device) -> list[Row]:
-    return [row for row in ATTENTION if row.platform in (None, device.platform)]
+class Choice[Kernel](NamedTuple):
+    kernel: Kernel
+    description: str  # It names the kernel, and says why each faster one was passed over.
 
 
-def choose_attention(device: jax.Device, geometry: Geometry, *dtypes: jnp.dtype) -> tuple[AttentionKernel, str]:
-    """The fastest kernel that applies, and a line that names it and says why any faster one does not.
+@dataclass(frozen=True)
+class KernelSelector:
+    """Chooses the kernels for one kind of device."""
 
-    It must take each of the types: that of the queries, and that of the cache.
-    """
-    passed_over = ""
-    for row in attention_rows(device):
-        if reason := next(filter(None, (row.obstacle(device, geometry, dtype) for dtype in dtypes)), None):
-            passed_over += f" (not {row.name}: {reason})"
-        else:
-            return row.kernel, f"attention: {row.name}{passed_over}"
-    raise LookupError(f"No attention kernel applies{passed_over}.")
+    device: Device
+    config: KernelConfig = field(default_factory=KernelConfig)
+
+    def __post_init__(self) -> None:
+        for operation in Operation:  # A wrong name is refused even if the model has no such operation.
+            self._candidates(operation)
+
+    def rows(self, operation: Operation) -> list[Row]:
+        """Those of this device's platform, the fastest first."""
+        return [row for row in KERNELS if row.operation == operation and row.platform in (None, self.device.platform)]
+
+    def attention(self, shape: AttentionShape, dtype: DTypeLike, cache_dtype: DTypeLike) -> Choice[AttentionKernel]:
+        """`dtype` is that of the queries."""
+
+        def unsupported_reason(kernel: AttentionKernel) -> str | None:
+            for_queries = kernel.unsupported_reason(self.device, shape, jnp.dtype(dtype))
+            return for_queries or kernel.unsupported_reason(self.device, shape, jnp.dtype(cache_dtype))
+
+        return self._choose(Operation.ATTENTION, unsupported_reason, "attention: ")
+
+    def grouped_matmul(self, shapes: Collection[tuple[int, int]], dtype: DTypeLike) -> Choice[GroupedMatmulKernel]:
+        """One kernel for experts' matrices of all these (outputs, inputs)."""
+
+        def unsupported_reason(kernel: GroupedMatmulKernel) -> str | None:
+            for outputs, inputs in shapes:
+                if reason := kernel.unsupported_reason(self.device, outputs, inputs, jnp.dtype(dtype)):
+                    return reason
+            return None
+
+        return self._choose(Operation.MOE, unsupported_reason, "experts: ")
+
+    def quantized_matmul(self, format: QuantFormat, dtype: DTypeLike) -> Choice[QuantizedMatmulKernel]:
+        """`dtype` is that of the activations. The description has no label, since the caller knows the scheme's."""
+
+        def unsupported_reason(kernel: QuantizedMatmulKernel) -> str | None:
+            return kernel.unsupported_reason(self.device, format, jnp.dtype(dtype))
+
+        return self._choose(Operation.QUANTIZED_MATMUL, unsupported_reason, "")
+
+    def quantized_lookup(self) -> QuantizedMatmulKernel:
+        """For a matrix of which a layer takes parts, such as an embedding. It keeps the layout of the reference."""
+        backend = "cpu" if self.device.platform == "cpu" else "xla"
+        (row,) = (row for row in self.rows(Operation.QUANTIZED_MATMUL) if row.backend == backend)
+        return row.load()
+
+    def recurrent(self, shape: RecurrentShape, dtype: DTypeLike) -> Choice[RecurrentKernel]:
+        def unsupported_reason(kernel: RecurrentKernel) -> str | None:
+            return kernel.unsupported_reason(self.device, shape, jnp.dtype(dtype))
+
+        return self._choose(Operation.RECURRENT, unsupported_reason, "recurrence: ")
+
+    def _candidates(self, operation: Operation) -> list[Row]:
+        rows, wanted = self.rows(operation), getattr(self.config, f"{operation}_backend")
+        if wanted == "auto":
+            return rows
+        named = [row for row in rows if row.backend == wanted]
+        if not named:
+            raise SetupError(
+                f"--kernel-config {operation}_backend: There is no {wanted} on {self.device.device_kind}. "
+                f"Choose from auto, {', '.join(row.backend for row in rows)}."
+            )
+        return named
+
+    def _choose[Kernel](
+        self, operation: Operation, unsupported_reason: Callable[[Kernel], str | None], label: str
+    ) -> Choice[Kernel]:
+        passed_over = ""
+        for row in self._candidates(operation):
+            kernel = row.load()
+            reason = unsupported_reason(kernel)
+            if reason is None:
+                return Choice(kernel, label + row.title + passed_over)
+            passed_over += f" (not {row.title}: {reason})"
+        # The reference supports every case, so the setting must have excluded it.
+        raise SetupError(
+            f"--kernel-config {operation}_backend: {row.backend} cannot serve this model, since {reason}. "
+            "Choose another, or auto."
+        )

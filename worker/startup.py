@@ -210,7 +210,12 @@ class Startup:
                 f"This layout needs {worker_rank.first_device + needed} devices here, and JAX finds {len(devices)} "
                 f"({devices[0].device_kind}). Change --tensor-parallel-size, --data-parallel-size or --hosts-per-stage."
             )
-        grid = Grid(devices[worker_rank.first_device :][:needed], layout.dp_size, layout.expert_parallel)
+        grid = Grid(
+            devices[worker_rank.first_device :][:needed],
+            layout.dp_size,
+            layout.expert_parallel,
+            self._settings.kernel_config,
+        )
         if peers:
             grid.connect()
         return grid

@@ -31,7 +31,8 @@ def compile_plan(plan: Plan, spec: ModelSpec) -> dict[str, Any]:
     if not importlib.util.find_spec("libtpu"):
         raise SetupError("--compile needs the TPU compiler. Install the tpu extra: pip install '.[tpu]'.")
     stages = [stage for stage in plan.stages if stage.first or stage.last or stage == plan.fullest]
-    job = spec, plan.tpu, plan.layout, stages, plan.sizes, choose_dtype(plan.settings, "tpu")
+    dtype = choose_dtype(plan.settings, "tpu")
+    job = spec, plan.tpu, plan.layout, stages, plan.sizes, dtype, plan.settings.kernel_config
     # Those of a real TPU host would contradict ours.
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "MEGASCALE_"))}
     child = subprocess.run(

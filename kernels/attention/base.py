@@ -1,121 +1,128 @@
-"""What every attention kernel is told about a step, and the index arithmetic that they share."""
+"""What an attention kernel provides and is told, and the arithmetic that all of them share."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
+
+from podserve.kernels.device import Device
+from podserve.kernels.ragged import Spans, Tokens
 
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """What decides the kernel, and so the cache's layout."""
+class AttentionShape:
+    """One device's part of a layer. It decides the kernel, and so the layout of the KV cache."""
 
     heads: int
     kv_heads: int
     head_dim: int
     block_size: int
     sinks: bool = False
-    window: int | None = None
+    window: int | None = None  # These three are as in `Scoring`.
     chunked: bool = False
     latent: int | None = None
 
     @property
     def group(self) -> int:
+        """The number of query heads that share a KV head."""
         return self.heads // self.kv_heads
 
     @property
-    def planes(self) -> int:
-        """How many vectors of `head_dim` the cache holds for a token."""
+    def combined_kv_heads(self) -> int:
+        """Key heads and value heads together: how many vectors of `head_dim` the KV cache holds for a token."""
         return self.kv_heads if self.latent else 2 * self.kv_heads
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a layer turns query-key products into scores. A window counts the token itself."""
+    """How a layer turns query-key products into scores."""
 
     scale: float
-    window: int | None = None
+    window: int | None = None  # It counts the token itself.
     soft_cap: float | None = None
     chunked: bool = False  # The window does not slide: a token sees its own chunk of that size.
     latent: int | None = None  # Only keys are cached, and this many of their first channels are the values.
 
     def oldest(self, position: Array) -> Array:
-        """The oldest key that a token sees. The table's entries for blocks before it may be stale."""
+        """The oldest key that a token sees. The block table's entries for blocks before it may be stale."""
         if not self.window:
             return jnp.zeros_like(position)
-        return jnp.maximum(position - (lax.rem(position, self.window) if self.chunked else self.window - 1), 0)
+        earlier_keys = lax.rem(position, self.window) if self.chunked else self.window - 1
+        return jnp.maximum(position - earlier_keys, 0)
 
-    def reach(self, row: Array, group: int) -> Array | int:
-        """The window in rows, of which a token has `group`: a row sees a key if 0 <= row - key * group < this."""
+    def window_in_rows(self, row: Array, group: int) -> Array | int:
+        """A token has `group` rows, and a row sees a key if 0 <= row - key * group < this."""
         assert self.window
-        return lax.rem(row, self.window * group) + 1 if self.chunked else self.window * group
+        if self.chunked:
+            return lax.rem(row, self.window * group) + 1
+        return self.window * group
 
     def scores(self, products: Array) -> Array:
         scores = products * self.scale
         return self.soft_cap * jnp.tanh(scores / self.soft_cap) if self.soft_cap else scores
 
 
-class Spans(NamedTuple):
-    """A ragged batch: one run of consecutive tokens for each sequence, packed end to end.
+class AttentionKernel(Protocol):
+    """What a kernel's module provides. The kernel owns the layout of its KV cache."""
 
-    Unused spans come last and have a length of 0. Tokens after the last span are padding.
-    """
+    def unsupported_reason(self, device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
+        """Why the kernel cannot serve this shape with queries or a KV cache of this type, if it cannot."""
 
-    slot: Int[Array, " spans"]  # the sequence's row in the block table
-    start: Int[Array, " spans"]  # the position of the span's first token in its sequence
-    length: Int[Array, " spans"]
+    def cache_shape(self, blocks: int, shape: AttentionShape) -> tuple[int, ...]:
+        """The shape of one layer's KV cache."""
 
-    @property
-    def offset(self) -> Int[Array, " spans"]:
-        """Where each span begins in the packed batch."""
-        return starts(self.length)
+    def to_canonical(self, blocks: Array, shape: AttentionShape) -> Array:
+        """Blocks in the layout in which they travel: [blocks, kv_heads, keys and any values, block_size, head_dim]."""
+
+    def from_canonical(self, blocks: Array, shape: AttentionShape) -> Array:
+        """The reverse of `to_canonical`."""
+
+    def build_metadata(
+        self, spans: Spans, tokens: Tokens, table: Int[Array, "slots width"], blocks: int, shape: AttentionShape
+    ) -> Any:
+        """The indices of one step, which all the layers with this shape and block table share."""
+
+    def write_cache(self, cache: Array, k: Array, v: Array | None, block: Array, offset: Array) -> Array:
+        """Store each token's keys and values, in place. A block past the end drops its token."""
+
+    def attend(
+        self,
+        q: Float[Array, "tokens heads head_dim"],
+        k: Float[Array, "tokens kv_heads head_dim"],
+        v: Float[Array, "tokens kv_heads head_dim"] | None,
+        cache: Array,
+        metadata: Any,
+        scoring: Scoring,
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> tuple[Array, Array]:
+        """Write `k` and `v` into the KV cache, then attend to it. Returns the output and the KV cache.
+
+        Latent attention has no `v`, and its output is `scoring.latent` wide.
+        """
 
 
-class Tokens(NamedTuple):
-    """The same batch, seen from each token."""
-
-    span: Int[Array, " tokens"]
-    position: Int[Array, " tokens"]
-    real: Array
-
-
-def saturated(x: Array, dtype: DTypeLike) -> Array:
+def saturating_cast(x: Array, dtype: DTypeLike) -> Array:
     """`x` in a type of less range, where a plain cast would give NaN or infinity."""
-    most = float(jnp.finfo(dtype).max)
-    return x.astype(jnp.float32).clip(-most, most).astype(dtype)
+    largest = float(jnp.finfo(dtype).max)
+    return x.astype(jnp.float32).clip(-largest, largest).astype(dtype)
 
 
-def stored(k: Array, v: Array | None, dtype: jnp.dtype) -> list[Array]:
-    """Keys and values as a cache holds them."""
-    return [x.astype(dtype) if dtype.itemsize > 1 else saturated(x, dtype) for x in (k, v) if x is not None]
+def cast_for_cache(k: Array, v: Array | None, dtype: jnp.dtype) -> list[Array]:
+    """The keys and any values, in the type of the KV cache."""
+    given = [k] if v is None else [k, v]
+    if dtype.itemsize == 1:
+        return [saturating_cast(x, dtype) for x in given]
+    return [x.astype(dtype) for x in given]
 
 
-def starts(sizes: Int[Array, " runs"]) -> Int[Array, " runs"]:
-    return jnp.cumsum(sizes) - sizes
-
-
-def unpack(sizes: Int[Array, " runs"], length: int) -> tuple[Array, Array, Array]:
-    """For each of `length` items in runs laid end to end: its run, its index there, and whether it exists."""
-    item = jnp.arange(length)
-    run = (item[:, None] >= jnp.cumsum(sizes)).sum(axis=1)
-    exists = run < len(sizes)
-    run = jnp.minimum(run, len(sizes) - 1)
-    return run, jnp.where(exists, item - starts(sizes)[run], 0), exists
-
-
-def locate(spans: Spans, tokens: int) -> Tokens:
-    span, index, real = unpack(spans.length, tokens)
-    return Tokens(span, spans.start[span] + index, real)
-
-
-def addresses(
-    spans: Spans, tokens: Tokens, table: Int[Array, "slots blocks"], blocks: int, block_size: int
-) -> tuple[Array, Array]:
-    """Each token's block and its place there. Padding gets a block past the end, so its write is dropped."""
+def cache_addresses(
+    spans: Spans, tokens: Tokens, table: Int[Array, "slots width"], blocks: int, block_size: int
+) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+    """Each token's block and its offset there. Padding gets a block past the end, so its write is dropped."""
     block = table[spans.slot[tokens.span], tokens.position // block_size]
     return jnp.where(tokens.real, block, blocks), tokens.position % block_size

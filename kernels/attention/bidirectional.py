@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.attention.base import Scoring, Spans
+from podserve.kernels.attention.base import Scoring
 from podserve.kernels.attention.xla import attend_tile
+from podserve.kernels.ragged import Spans
 
 
 class Images(NamedTuple):
@@ -29,7 +30,7 @@ def locate_images(spans: Spans, span: Int[Array, " images"], start: Array, width
     return Images(spans.slot[span], jnp.maximum(position, first), token, (span >= 0).sum())
 
 
-def attend_both_ways(
+def attend_bidirectional(
     q: Float[Array, "tokens heads head_dim"],
     attended: Float[Array, "tokens heads head_dim"],
     read: Callable[[Int[Array, " blocks"]], Float[Array, "blocks kv_heads 2 block_size head_dim"]],
@@ -45,7 +46,7 @@ def attend_both_ways(
     def fill(index: Array, out: Array) -> Array:
         token, position, blocks = images.token[index], images.position[index, None], table[images.slot[index], None]
         queries = q.at[token].get(mode="clip").reshape(1, len(token), kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
-        rows = attend_tile(queries, position, blocks, gather, block_size, scoring, None, both_ways=True)
+        rows = attend_tile(queries, position, blocks, gather, block_size, scoring, None, bidirectional=True)
         return out.at[token].set(rows[0].swapaxes(0, 1).reshape(len(token), *out.shape[1:]), mode="drop")
 
     return lax.fori_loop(0, images.used, fill, attended)

@@ -13,32 +13,43 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from podserve.kernels.attention.base import Geometry, Scoring, stored
-from podserve.kernels.attention.hopper_plan import Plan
+from podserve.kernels.attention import hopper_metadata, xla
+from podserve.kernels.attention.base import AttentionShape, Scoring, cast_for_cache
+from podserve.kernels.attention.hopper_metadata import HopperMetadata
 from podserve.kernels.attention.hopper_tiles import (
     FP8,
     KEYS,
     Tile,
     attend_tiles,
-    cache_obstacle,
     operand,
     product,
     shared,
+    unsupported_cache_reason,
     widen,
 )
 from podserve.kernels.attention.hopper_write import write_rows
-from podserve.kernels.hopper import Ref
+from podserve.kernels.device import Device
+from podserve.kernels.hopper import Ref, unsupported_device_reason
 
 RING = 4
 BLOCKS_TO_FILL_CHIP = 512
 
+# The KV cache has the layout of the reference.
+cache_shape = xla.cache_shape
+to_canonical = xla.to_canonical
+from_canonical = xla.from_canonical
+write_cache = xla.write_cache
+build_metadata = hopper_metadata.build_metadata
 
-def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
-    if geometry.latent:
+
+def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
+    if reason := unsupported_device_reason(device):
+        return reason
+    if shape.latent:
         return "it has no latent attention"
-    if geometry.head_dim not in (64, 128, 256):
-        return f"it needs a head_dim of 64, 128 or 256, not {geometry.head_dim}"
-    return cache_obstacle(geometry, dtype)
+    if shape.head_dim not in (64, 128, 256):
+        return f"it needs a head_dim of 64, 128 or 256, not {shape.head_dim}"
+    return unsupported_cache_reason(shape, dtype)
 
 
 class KeysAndValues:
@@ -109,7 +120,7 @@ def attend(
     k: Float[Array, "tokens kv_heads head_dim"],
     v: Float[Array, "tokens kv_heads head_dim"],
     cache: Array,
-    plan: Plan,
+    metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
@@ -120,17 +131,17 @@ def attend(
         return x.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
 
     # Queries, keys and values in one array, so that XLA makes them in one kernel.
-    first, pairs = by_head(queries), by_head(jnp.stack(stored(k, v, cache.dtype), axis=2)).astype(queries.dtype)
-    spare = jnp.zeros((kv_heads, max(plan.height - 2 * tokens, 0), head_dim), queries.dtype)
+    first, pairs = by_head(queries), by_head(jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2)).astype(queries.dtype)
+    spare = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), queries.dtype)
     rows = jnp.concatenate([first, pairs, spare], axis=1)
-    cache = write_rows(cache, rows, first.shape[1], plan.block, plan.place, interpret)
+    cache = write_rows(cache, rows, first.shape[1], metadata.block, metadata.offset, interpret)
     stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
     scratch = [
-        shared((plan.height, head_dim), rows.dtype),
+        shared((metadata.height, head_dim), rows.dtype),
         shared((RING, KEYS, head_dim), cache.dtype),
         plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
         *([shared((KEYS, head_dim), rows.dtype)] if cache.dtype == FP8 else []),
     ]
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1)
-    out = attend_tiles(stream, scratch, [rows], cache, plan, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
+    out = attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
     return out.reshape(q.shape).astype(q.dtype), cache

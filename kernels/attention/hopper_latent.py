@@ -17,20 +17,21 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from podserve.kernels.attention.base import Geometry, Scoring
-from podserve.kernels.attention.hopper_plan import Plan
+from podserve.kernels.attention import hopper_metadata, xla
+from podserve.kernels.attention.base import AttentionShape, Scoring
+from podserve.kernels.attention.hopper_metadata import HopperMetadata
 from podserve.kernels.attention.hopper_tiles import (
     FP8,
     KEYS,
     Tile,
     attend_tiles,
-    cache_obstacle,
     operand,
     shared,
+    unsupported_cache_reason,
     widen,
 )
-from podserve.kernels.attention.xla import write
-from podserve.kernels.hopper import ROWS, Ref
+from podserve.kernels.device import Device
+from podserve.kernels.hopper import ROWS, Ref, unsupported_device_reason
 
 LATENT, ROTARY = 512, 64
 HALF = LATENT // 2
@@ -38,11 +39,20 @@ PARTS = HALF, HALF, ROTARY
 RING = 2
 BLOCKS_TO_FILL_CHIP = 264  # Only one fits on each of the 132 multiprocessors at a time.
 
+# The KV cache has the layout of the reference.
+cache_shape = xla.cache_shape
+to_canonical = xla.to_canonical
+from_canonical = xla.from_canonical
+write_cache = xla.write_cache
+build_metadata = hopper_metadata.build_metadata
 
-def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
-    if (geometry.latent, geometry.head_dim) != (LATENT, LATENT + ROTARY):
+
+def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
+    if reason := unsupported_device_reason(device):
+        return reason
+    if (shape.latent, shape.head_dim) != (LATENT, LATENT + ROTARY):
         return f"it needs a latent of {LATENT} and {ROTARY} rotary channels"
-    return cache_obstacle(geometry, dtype)
+    return unsupported_cache_reason(shape, dtype)
 
 
 class Latents:
@@ -122,12 +132,12 @@ def attend(
     k: Float[Array, "tokens 1 head_dim"],
     v: None,
     cache: Array,
-    plan: Plan,
+    metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place)
+    cache = write_cache(cache, k, v, metadata.block, metadata.offset)
     queries = operand(q, cache)
     rows = [queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), queries[..., LATENT:].reshape(1, -1, ROTARY)]
     rows = [jnp.pad(part, ((0, 0), (0, ROWS), (0, 0))) for part in rows]
@@ -140,5 +150,5 @@ def attend(
         scratch.append([shared((KEYS, width), queries.dtype) for width in PARTS])
     stream = WidenedLatents if cache.dtype == FP8 else Latents
     sinks = None if sinks is None else sinks[None]
-    halves = attend_tiles(stream, scratch, rows, cache, plan, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
+    halves = attend_tiles(stream, scratch, rows, cache, metadata, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
     return halves.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype), cache

@@ -19,9 +19,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from podserve.kernels.attention.base import Geometry, Scoring, saturated
+from podserve.kernels.attention.base import AttentionShape, Scoring, saturating_cast
 from podserve.kernels.attention.hopper_merge import THREADS, merge
-from podserve.kernels.attention.hopper_plan import Plan
+from podserve.kernels.attention.hopper_metadata import HopperMetadata
 from podserve.kernels.hopper import ROWS, SWIZZLED, WGMMA, Ref, launch
 
 KEYS = 64
@@ -35,17 +35,17 @@ FP8 = jnp.float8_e4m3fn
 Softmax = tuple[Array, Array, Array]  # weighted values, the highest score, and the sum of weights
 
 
-def cache_obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
+def unsupported_cache_reason(shape: AttentionShape, dtype: jnp.dtype) -> str | None:
     if dtype not in (jnp.bfloat16, FP8):
         return f"it needs a cache of bfloat16 or float8_e4m3fn, not {dtype}"
-    if geometry.block_size not in (16, 32) and geometry.block_size % KEYS:
-        return f"it needs a --block-size of 16, 32 or a multiple of {KEYS}, not {geometry.block_size}"
+    if shape.block_size not in (16, 32) and shape.block_size % KEYS:
+        return f"it needs a --block-size of 16, 32 or a multiple of {KEYS}, not {shape.block_size}"
     return None
 
 
 def operand(q: Array, cache: Array) -> Array:
     """The queries in the type that they are multiplied in."""
-    return saturated(q, jnp.float16) if cache.dtype == FP8 else q
+    return saturating_cast(q, jnp.float16) if cache.dtype == FP8 else q
 
 
 def shared(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
@@ -205,7 +205,7 @@ def attend_tiles(
     scratch: list[Any],
     rows: list[Float[Array, "_ rows _"]],
     cache: Array,
-    plan: Plan,
+    metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, "#heads group"] | None,
     blocks_to_fill_chip: int,
@@ -215,7 +215,7 @@ def attend_tiles(
 
     `rows[0]` has the output's heads and width. At least a tile's height of any rows must follow the last query.
     """
-    (heads, _, width), tiles, group = rows[0].shape, len(plan.tiles), plan.tile_of_row.shape[1]
+    (heads, _, width), tiles, group = rows[0].shape, len(metadata.tiles), metadata.tile_of_row.shape[1]
     splits = max(1, min(MOST_SPLITS, blocks_to_fill_chip // (tiles * heads)))
     block_size, multiply = cache.shape[2], staged_product if interpret else product
 
@@ -226,10 +226,10 @@ def attend_tiles(
         def attend(height: int) -> None:
             _attend_tile(tile, stream(tile, height, q, pieces, *own), out, log_total, log_total_smem, multiply)
 
-        for height in range(ROWS, plan.height + 1, ROWS):
+        for height in range(ROWS, metadata.height + 1, ROWS):
             pl.when((tile.rows > height - ROWS) & (tile.rows <= height))(functools.partial(attend, height))
 
-    shape = tiles, heads, splits, plan.height
+    shape = tiles, heads, splits, metadata.height
     outputs = [
         jax.ShapeDtypeStruct((*shape, max(width, THREADS) if splits > 1 else width), rows[0].dtype),
         jax.ShapeDtypeStruct(shape, jnp.float32),
@@ -238,5 +238,5 @@ def attend_tiles(
     pieces = cache.reshape(-1, min(block_size, KEYS), cache.shape[3])
     kernel = launch(run, "ragged_paged_attention", grid, outputs, interpret, scratch)
     sinks = None if sinks is None else jnp.broadcast_to(sinks.astype(jnp.float32), (heads, group))
-    parts, log_totals = kernel(rows, pieces, plan.table, plan.tiles)
-    return merge(parts, log_totals, plan.tile_of_row, plan.row_in_tile, sinks, interpret)[..., :width]
+    parts, log_totals = kernel(rows, pieces, metadata.table, metadata.tiles)
+    return merge(parts, log_totals, metadata.tile_of_row, metadata.row_in_tile, sinks, interpret)[..., :width]

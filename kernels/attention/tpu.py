@@ -20,8 +20,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.attention.base import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored, unpack
+from podserve.kernels.attention.base import MASKED, AttentionShape, Scoring, cache_addresses, cast_for_cache
 from podserve.kernels.attention.tpu_write import write_strips
+from podserve.kernels.device import Device
+from podserve.kernels.ragged import Spans, Tokens, expand_runs
 
 LANES = 128
 SUBLANES = 16  # Rows are sliced in such runs, since two of bfloat16 share each of a register's 8.
@@ -41,20 +43,20 @@ class Items(NamedTuple):
     slot: Any
 
 
-class Plan(NamedTuple):
+class TpuMetadata(NamedTuple):
     table: Int[Array, "slots blocks"]
     block: Int[Array, " tokens"]
-    place: Int[Array, " tokens"]
+    offset: Int[Array, " tokens"]
     real: Array
     items: Items
     used: Int[Array, ""]
 
 
-def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
-    if not geometry.latent and geometry.head_dim not in (64, 128, 256):
-        return f"it needs a head_dim of 64, 128 or 256, not {geometry.head_dim}"
-    if geometry.block_size.bit_count() > 1 or geometry.block_size < (least := 32 // dtype.itemsize):
-        return f"it needs a --block-size that is a power of two from {least} up, not {geometry.block_size}"
+def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
+    if not shape.latent and shape.head_dim not in (64, 128, 256):
+        return f"it needs a head_dim of 64, 128 or 256, not {shape.head_dim}"
+    if shape.block_size.bit_count() > 1 or shape.block_size < (least := 32 // dtype.itemsize):
+        return f"it needs a --block-size that is a power of two from {least} up, not {shape.block_size}"
     return None
 
 
@@ -62,30 +64,30 @@ def _whole_lanes(width: int) -> int:
     return pl.cdiv(width, LANES) * LANES
 
 
-def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
-    width = _whole_lanes(geometry.head_dim) if geometry.latent else 2 * geometry.head_dim
-    return (blocks, geometry.kv_heads, geometry.block_size, width)
+def cache_shape(blocks: int, shape: AttentionShape) -> tuple[int, ...]:
+    width = _whole_lanes(shape.head_dim) if shape.latent else 2 * shape.head_dim
+    return (blocks, shape.kv_heads, shape.block_size, width)
 
 
-def to_canonical(blocks: Array, geometry: Geometry) -> Array:
-    return jnp.stack([blocks[..., : geometry.head_dim]] if geometry.latent else jnp.split(blocks, 2, axis=-1), axis=2)
+def to_canonical(blocks: Array, shape: AttentionShape) -> Array:
+    return jnp.stack([blocks[..., : shape.head_dim]] if shape.latent else jnp.split(blocks, 2, axis=-1), axis=2)
 
 
-def from_canonical(blocks: Array, geometry: Geometry) -> Array:
+def from_canonical(blocks: Array, shape: AttentionShape) -> Array:
     joined = jnp.concatenate(jnp.unstack(blocks, axis=2), axis=-1)
-    return jnp.pad(joined, [(0, 0)] * 3 + [(0, cache_shape(1, geometry)[-1] - joined.shape[-1])])
+    return jnp.pad(joined, [(0, 0)] * 3 + [(0, cache_shape(1, shape)[-1] - joined.shape[-1])])
 
 
 def _tile_rows(rows: int) -> int:
     return min(TILE_ROWS, pl.cdiv(rows, SUBLANES) * SUBLANES)
 
 
-def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
-    group = geometry.group
+def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> TpuMetadata:
+    group = shape.group
     height = _tile_rows(rows := len(tokens.span) * group)
     first, end = spans.offset * group, (spans.offset + spans.length) * group
     per_span = jnp.where(spans.length > 0, (end - 1) // height - first // height + 1, 0)
-    span, index, exists = unpack(per_span, len(per_span) + pl.cdiv(rows, height))
+    span, index, exists = expand_runs(per_span, len(per_span) + pl.cdiv(rows, height))
     tile = first[span] // height + index
     items = Items(
         tile,
@@ -96,13 +98,13 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     )
     # A rank with nothing to do runs one item of one row, so that the grid is never empty.
     items = jax.tree.map(lambda field, idle: jnp.where(exists, field, idle), items, Items(0, 0, 1, 0, 0))
-    block, place = addresses(spans, tokens, table, blocks, geometry.block_size)
-    return Plan(table, block, place, tokens.real, items, used=jnp.maximum(per_span.sum(), 1))
+    block, place = cache_addresses(spans, tokens, table, blocks, shape.block_size)
+    return TpuMetadata(table, block, place, tokens.real, items, used=jnp.maximum(per_span.sum(), 1))
 
 
-def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
+def write_cache(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
     _, kv_heads, block_size, width = cache.shape
-    fresh = jnp.concatenate(stored(k, v, cache.dtype), axis=-1)
+    fresh = jnp.concatenate(cast_for_cache(k, v, cache.dtype), axis=-1)
     fresh = jnp.pad(fresh, ((0, 0), (0, 0), (0, width - fresh.shape[2])))
     if cache.dtype.itemsize == 1:
         return write_strips(cache, fresh, block, place)
@@ -198,7 +200,7 @@ def _attend_item(
         peak[:, rows] = jnp.full((heads, count, 1), MASKED) if sinks is None else sinks[:, rows]
         total[:, rows] = jnp.full((heads, count, 1), float(sinks is not None))
         summed[:, rows] = jnp.zeros((heads, count, lanes))
-        horizon = row + shift - scoring.reach(row + shift, group) if scoring.window else None
+        horizon = row + shift - scoring.window_in_rows(row + shift, group) if scoring.window else None
 
         @pl.loop(0, passes)
         def _(number: Array) -> None:
@@ -251,11 +253,11 @@ def attend(
     k: Float[Array, "tokens kv_heads head_dim"],
     v: Float[Array, "tokens kv_heads head_dim"] | None,
     cache: Array,
-    plan: Plan,
+    metadata: TpuMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place)
+    cache = write_cache(cache, k, v, metadata.block, metadata.offset)
     (tokens, kv_heads, head_dim), group = k.shape, q.shape[1] // k.shape[1]
     height, keys, entry = _tile_rows(tokens * group), max(KEYS_PER_PASS, cache.shape[2]), cache.shape[3]
     key_lanes, lanes = _whole_lanes(head_dim), _whole_lanes(scoring.latent or head_dim)
@@ -274,11 +276,11 @@ def attend(
     rows = as_rows(q, key_lanes)
     sinks = None if sinks is None else as_rows(jnp.broadcast_to(sinks.astype(jnp.float32), q.shape[:2]), 1)
     out = pl.pallas_call(
-        functools.partial(_attend_item, table_width=plan.table.shape[1], group=group, scoring=scoring),
+        functools.partial(_attend_item, table_width=metadata.table.shape[1], group=group, scoring=scoring),
         out_shape=jax.ShapeDtypeStruct((*rows.shape[:2], lanes), q.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(kv_heads // heads, plan.used),
+            grid=(kv_heads // heads, metadata.used),
             in_specs=[tiles(key_lanes), None if sinks is None else tiles(1), pl.BlockSpec(memory_space=pl.ANY)],
             out_specs=tiles(lanes),
             scratch_shapes=[
@@ -290,7 +292,9 @@ def attend(
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=2**25),
         name="ragged_paged_attention",
-    )(plan.items, plan.table.reshape(-1), rows, sinks, cache)
+    )(metadata.items, metadata.table.reshape(-1), rows, sinks, cache)
     channels = slice(scoring.latent) if scoring.latent else slice(-head_dim, None)
     out = out[:, : tokens * group, channels].reshape(kv_heads, tokens, group, -1).swapaxes(0, 1)
-    return jnp.where(plan.real[:, None, None], out.reshape(*q.shape[:2], -1), 0), cache  # Padding was never written.
+    return jnp.where(
+        metadata.real[:, None, None], out.reshape(*q.shape[:2], -1), 0
+    ), cache  # Padding was never written.

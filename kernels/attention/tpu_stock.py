@@ -10,15 +10,17 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as sto
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention.tuned_block_sizes import TUNED_BLOCK_SIZES, simplify_key
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.attention.base import Geometry, Scoring, Spans, Tokens, addresses, stored
+from podserve.kernels.attention.base import AttentionShape, Scoring, cache_addresses, cast_for_cache
+from podserve.kernels.device import Device
+from podserve.kernels.ragged import Spans, Tokens
 
 UNTUNED = 512, 32  # keys and queries at a time
 LARGEST_BLOCK = 512
 
 
-class Plan(NamedTuple):
+class StockMetadata(NamedTuple):
     block: Int[Array, " tokens"]
-    place: Int[Array, " tokens"]
+    offset: Int[Array, " tokens"]
     real: Array
     # As the kernel takes them:
     contexts: Int[Array, " spans"]
@@ -27,48 +29,48 @@ class Plan(NamedTuple):
     used: Int[Array, " 1"]
 
 
-def obstacle(geometry: Geometry, dtype: jnp.dtype) -> str | None:
-    if geometry.sinks:
+def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
+    if shape.sinks:
         return "it has no sinks"
-    if geometry.chunked:
+    if shape.chunked:
         return "it has no chunked attention"
-    if geometry.latent:
+    if shape.latent:
         return "it has no latent attention"
     if dtype == jnp.float32:
         return "it is not tuned for float32"
-    if geometry.head_dim != 128:
-        return f"it needs a head_dim of 128, not {geometry.head_dim}"
-    if (words := geometry.kv_heads * dtype.itemsize / 2) not in (1, 2, 4) and words % 8:
-        return f"it cannot tile {geometry.kv_heads} KV heads in {dtype}"
-    if geometry.block_size.bit_count() > 1 or not 16 <= geometry.block_size <= LARGEST_BLOCK:
-        return f"it needs a --block-size that is a power of two from 16 to {LARGEST_BLOCK}, not {geometry.block_size}"
+    if shape.head_dim != 128:
+        return f"it needs a head_dim of 128, not {shape.head_dim}"
+    if (words := shape.kv_heads * dtype.itemsize / 2) not in (1, 2, 4) and words % 8:
+        return f"it cannot tile {shape.kv_heads} KV heads in {dtype}"
+    if shape.block_size.bit_count() > 1 or not 16 <= shape.block_size <= LARGEST_BLOCK:
+        return f"it needs a --block-size that is a power of two from 16 to {LARGEST_BLOCK}, not {shape.block_size}"
     return None
 
 
-def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
-    return (blocks, geometry.block_size, 2 * geometry.kv_heads, geometry.head_dim)
+def cache_shape(blocks: int, shape: AttentionShape) -> tuple[int, ...]:
+    return (blocks, shape.block_size, 2 * shape.kv_heads, shape.head_dim)
 
 
-def to_canonical(blocks: Array, geometry: Geometry) -> Array:
-    return blocks.swapaxes(1, 2).reshape(len(blocks), geometry.kv_heads, 2, geometry.block_size, geometry.head_dim)
+def to_canonical(blocks: Array, shape: AttentionShape) -> Array:
+    return blocks.swapaxes(1, 2).reshape(len(blocks), shape.kv_heads, 2, shape.block_size, shape.head_dim)
 
 
-def from_canonical(blocks: Array, geometry: Geometry) -> Array:
-    return blocks.reshape(len(blocks), geometry.planes, geometry.block_size, geometry.head_dim).swapaxes(1, 2)
+def from_canonical(blocks: Array, shape: AttentionShape) -> Array:
+    return blocks.reshape(len(blocks), shape.combined_kv_heads, shape.block_size, shape.head_dim).swapaxes(1, 2)
 
 
-def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
+def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> StockMetadata:
     # The kernel always starts a copy for the first span, so a rank with nothing to do gets one of one token.
     lengths = spans.length.at[0].max(1)
-    contexts, rows, size = spans.start + lengths, table[spans.slot], geometry.block_size
-    if geometry.window:
+    contexts, rows, size = spans.start + lengths, table[spans.slot], shape.block_size
+    if shape.window:
         # The kernel reads a context from its beginning, where the blocks are stale. Its mask needs only distances.
-        passed = jnp.maximum(spans.start - geometry.window + 1, 0) // size
-        width = min(table.shape[1], (geometry.window + len(tokens.span)) // size + 2)
+        passed = jnp.maximum(spans.start - shape.window + 1, 0) // size
+        width = min(table.shape[1], (shape.window + len(tokens.span)) // size + 2)
         contexts -= passed * size
         rows = jnp.take_along_axis(rows, passed[:, None] + jnp.arange(width), axis=1, mode="clip")
-    return Plan(
-        *addresses(spans, tokens, table, blocks, geometry.block_size),
+    return StockMetadata(
+        *cache_addresses(spans, tokens, table, blocks, shape.block_size),
         tokens.real,
         contexts=contexts,
         table=rows,
@@ -77,8 +79,8 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
     )
 
 
-def write(cache: Array, k: Array, v: Array, block: Array, place: Array) -> Array:
-    fresh = jnp.stack(stored(k, v, cache.dtype), axis=2).reshape(len(k), *cache.shape[2:])
+def write_cache(cache: Array, k: Array, v: Array, block: Array, place: Array) -> Array:
+    fresh = jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2).reshape(len(k), *cache.shape[2:])
     return cache.at[block, place].set(fresh, mode="drop")
 
 
@@ -101,20 +103,20 @@ def attend(
     k: Float[Array, "tokens kv_heads head_dim"],
     v: Float[Array, "tokens kv_heads head_dim"],
     cache: Array,
-    plan: Plan,
+    metadata: StockMetadata,
     scoring: Scoring,
     sinks: None = None,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place)
-    blocks, queries = _block_sizes(q, cache, plan.table)
+    cache = write_cache(cache, k, v, metadata.block, metadata.offset)
+    blocks, queries = _block_sizes(q, cache, metadata.table)
     unit = None if cache.dtype == q.dtype else 1.0  # The kernel widens only what has a scale.
     out = stock.ragged_paged_attention(
         q,
         cache,
-        plan.contexts,
-        plan.table,
-        plan.ends,
-        plan.used,
+        metadata.contexts,
+        metadata.table,
+        metadata.ends,
+        metadata.used,
         sm_scale=scoring.scale,
         sliding_window=scoring.window,
         soft_cap=scoring.soft_cap,
@@ -124,4 +126,4 @@ def attend(
         num_queries_per_block=queries,
         vmem_limit_bytes=48 * 2**20,
     )
-    return jnp.where(plan.real[:, None, None], out, 0), cache  # Padding was never written.
+    return jnp.where(metadata.real[:, None, None], out, 0), cache  # Padding was never written.

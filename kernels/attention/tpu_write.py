@@ -39,7 +39,7 @@ def write_strips(
     cache: Float[Array, "blocks kv_heads block_size width"],
     fresh: Float[Array, "tokens kv_heads width"],
     block: Int[Array, " tokens"],
-    place: Int[Array, " tokens"],
+    offset: Int[Array, " tokens"],
 ) -> Array:
     """The tokens of one block must follow each other. A block past the end drops its token."""
     blocks, kv_heads, block_size, width = cache.shape

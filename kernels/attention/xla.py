@@ -13,7 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.attention.base import MASKED, Geometry, Scoring, Spans, Tokens, addresses, stored, unpack
+from podserve.kernels.attention.base import MASKED, AttentionShape, Scoring, cache_addresses, cast_for_cache
+from podserve.kernels.device import Device
+from podserve.kernels.ragged import Spans, Tokens, expand_runs
 
 KEYS_PER_PASS = 64
 TOKENS_PER_TILE = 64
@@ -30,38 +32,38 @@ class Tiles(NamedTuple):
     used: Int[Array, ""]
 
 
-class Plan(NamedTuple):
+class XlaMetadata(NamedTuple):
     table: Int[Array, "slots blocks"]
     block: Int[Array, " tokens"]
-    place: Int[Array, " tokens"]
+    offset: Int[Array, " tokens"]
     decodes: Tiles
     prefills: Tiles
 
 
-def obstacle(geometry: Geometry, dtype: jnp.dtype) -> None:
+def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> None:
     """The reference serves every shape."""
 
 
-def cache_shape(blocks: int, geometry: Geometry) -> tuple[int, ...]:
-    return (blocks, geometry.planes, geometry.block_size, geometry.head_dim)
+def cache_shape(blocks: int, shape: AttentionShape) -> tuple[int, ...]:
+    return (blocks, shape.combined_kv_heads, shape.block_size, shape.head_dim)
 
 
-def to_canonical(blocks: Array, geometry: Geometry) -> Array:
-    return blocks.reshape(len(blocks), geometry.kv_heads, -1, *blocks.shape[2:])
+def to_canonical(blocks: Array, shape: AttentionShape) -> Array:
+    return blocks.reshape(len(blocks), shape.kv_heads, -1, *blocks.shape[2:])
 
 
-def from_canonical(blocks: Array, geometry: Geometry) -> Array:
-    return blocks.reshape(cache_shape(len(blocks), geometry))
+def from_canonical(blocks: Array, shape: AttentionShape) -> Array:
+    return blocks.reshape(cache_shape(len(blocks), shape))
 
 
-def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
+def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> XlaMetadata:
     total = len(tokens.span)
     single = spans.length == 1
     width = min(TOKENS_PER_TILE, total)
 
     def tiles(chosen: Array, lanes: int, width: int, most_lanes: int) -> Tiles:
         per_span = jnp.where(chosen, -(-spans.length // width), 0)
-        span, index, exists = unpack(per_span, -(-most_lanes // lanes) * lanes)
+        span, index, exists = expand_runs(per_span, -(-most_lanes // lanes) * lanes)
         index = index[:, None] * width + jnp.arange(width)
         real = exists[:, None] & (index < spans.length[span, None])
         return Tiles(
@@ -71,9 +73,9 @@ def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geom
             -(-per_span.sum() // lanes),
         )
 
-    return Plan(
+    return XlaMetadata(
         table,
-        *addresses(spans, tokens, table, blocks, geometry.block_size),
+        *cache_addresses(spans, tokens, table, blocks, shape.block_size),
         decodes=tiles(single, min(DECODES_PER_TILE, -(-len(single) // 4)), 1, len(single)),
         prefills=tiles(~single, 1, width, total // width + len(single)),
     )
@@ -84,11 +86,11 @@ def _held(cache: Array) -> jnp.dtype:
     return jnp.dtype(jnp.float8_e4m3fn) if cache.dtype == jnp.uint8 else cache.dtype
 
 
-def write(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
+def write_cache(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
     """Store each token's keys and values in a `[blocks, planes, block_size, head_dim]` cache."""
     _, planes, block_size, head_dim = cache.shape
     rows = (block[:, None] * planes + jnp.arange(planes)) * block_size + place[:, None]
-    fresh = jnp.stack(stored(k, v, _held(cache)), axis=2).reshape(-1, head_dim).view(cache.dtype)
+    fresh = jnp.stack(cast_for_cache(k, v, _held(cache)), axis=2).reshape(-1, head_dim).view(cache.dtype)
     # Seen as rows, the scatter runs in place. With its four axes XLA would transpose the whole cache.
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
@@ -114,7 +116,7 @@ def attend_tile(
     block_size: int,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None,
-    both_ways: bool = False,
+    bidirectional: bool = False,
     keys_per_pass: int = KEYS_PER_PASS,
 ) -> Array:
     """`gather` gives the keys (0) or the values (1) of some blocks."""
@@ -124,7 +126,7 @@ def attend_tile(
     newest = position.max(axis=1)
     oldest = scoring.oldest(position[:, 0])
     at = position[:, None, :, None, None]
-    last = newest[:, None, None, None, None] if both_ways else at
+    last = newest[:, None, None, None, None] if bidirectional else at
 
     def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         summed, peak, total = carry
@@ -159,11 +161,11 @@ def attend(
     k: Float[Array, "tokens kv_heads head_dim"],
     v: Float[Array, "tokens kv_heads head_dim"] | None,
     cache: Array,
-    plan: Plan,
+    metadata: XlaMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
-    cache = write(cache, k, v, plan.block, plan.place)
+    cache = write_cache(cache, k, v, metadata.block, metadata.offset)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
     (_, planes, block_size, head_dim), kv_heads = cache.shape, k.shape[1]
 
@@ -175,7 +177,7 @@ def attend(
     def fill(tiles: Tiles, index: Array, out: Array) -> Array:
         token = tiles.token[index]
         queries = grouped.at[token].get(mode="clip").swapaxes(1, 2)
-        position, table = tiles.position[index], plan.table[tiles.slot[index]]
+        position, table = tiles.position[index], metadata.table[tiles.slot[index]]
         run = functools.partial(attend_tile, queries, position, table, gather, block_size, scoring, sinks)
         if token.size == 1:  # On a CPU, so little work would cost less than the passes themselves.
             attended = lax.platform_dependent(cpu=lambda: run(keys_per_pass=4 * KEYS_PER_PASS), default=run)
@@ -184,6 +186,6 @@ def attend(
         return out.at[token].set(attended.swapaxes(1, 2), mode="drop")
 
     out = jnp.zeros_like(grouped[..., : scoring.latent])
-    for tiles in (plan.decodes, plan.prefills) if len(q) > 1 else (plan.decodes,):
+    for tiles in (metadata.decodes, metadata.prefills) if len(q) > 1 else (metadata.decodes,):
         out = lax.fori_loop(0, tiles.used, functools.partial(fill, tiles), out)
     return out.reshape(*q.shape[:2], -1), cache

@@ -1,42 +1,32 @@
-"""The grouped matmul, which multiplies each run of rows by its expert's matrix: the choice of kernel, and their tiles.
+"""What a grouped matmul provides, and how its kernels divide the rows into tiles."""
 
-A kernel is `matmul(x[rows, inputs], weights[experts, outputs, inputs], sizes[experts])`. Rows are sorted by expert.
-Those after `sizes.sum()` are spare, and may hold anything in both `x` and the result.
-"""
+from typing import NamedTuple, Protocol
 
-import importlib
-from collections.abc import Callable, Collection
-from typing import NamedTuple
-
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-Matmul = Callable[[Array, Array, Array], Array]
-
-GROUPED = (  # a name, a module and a platform; the first that applies is taken
-    ("Pallas TPU", "moe.tpu", "tpu"),
-    ("Mosaic GPU", "moe.hopper", "gpu"),
-    ("XLA reference", "moe.xla", None),
-)
+from podserve.kernels.device import Device
 
 
-def choose_grouped(device: jax.Device, shapes: Collection[tuple[int, int]], dtype: jnp.dtype) -> tuple[Matmul, str]:
-    """The fastest kernel for all these (outputs, inputs), and a line that names it and says why no faster one is."""
-    passed_over = ""
-    for name, module, platform in GROUPED:
-        if platform not in (None, device.platform):
-            continue
-        kernel = importlib.import_module(f"podserve.kernels.{module}")
-        reasons = (kernel.obstacle(device, outputs, inputs, jnp.dtype(dtype)) for outputs, inputs in shapes)
-        if reason := next(filter(None, reasons), None):
-            passed_over += f" (not {name}: {reason})"
-        else:
-            return kernel.matmul, f"experts: {name}{passed_over}"
-    raise LookupError(f"No grouped matmul applies{passed_over}.")
+class GroupedMatmulKernel(Protocol):
+    """What a kernel's module provides."""
+
+    def unsupported_reason(self, device: Device, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
+        """Why the kernel cannot serve experts' matrices of this shape and type, if it cannot."""
+
+    def grouped_matmul(
+        self,
+        x: Float[Array, "rows inputs"],
+        weights: Float[Array, "experts outputs inputs"],
+        sizes: Int[Array, " experts"],
+    ) -> Float[Array, "rows outputs"]:
+        """Multiply each run of rows by its expert's matrix. Rows are sorted by expert.
+
+        Those after `sizes.sum()` are padding, and may hold anything in both `x` and the result.
+        """
 
 
-class Tiles(NamedTuple):
+class RowTiles(NamedTuple):
     """Each tile is some rows and one expert. Those that do not exist come last, and hold zeros."""
 
     expert: Int[Array, " tiles"]
@@ -46,19 +36,20 @@ class Tiles(NamedTuple):
     end: Int[Array, " tiles"]
 
 
-def cut(sizes: Int[Array, " experts"], rows: int, height: int, alignment: int) -> Tiles:
+def tile_rows(sizes: Int[Array, " experts"], rows: int, height: int, alignment: int) -> RowTiles:
     """Cover each expert's rows with tiles that begin at multiples of `alignment`."""
     expert = jnp.arange(len(sizes))
 
-    def running(counts: Array) -> Array:
+    def sum_of_earlier(counts: Array) -> Array:
         # Masked sums fuse with their neighbours. A cumsum or a gather would each be more kernels to launch.
         return jnp.where(expert < expert[:, None], counts, 0).sum(axis=1)
 
-    start = running(sizes)
+    start = sum_of_earlier(sizes)
     first, end = start - start % alignment, start + sizes
     count = jnp.where(sizes > 0, (end - first + height - 1) // height, 0)
-    most = min(rows, (rows + min(rows, len(sizes)) * (alignment + height - 2)) // height)
-    index = jnp.arange(most)[:, None] - running(count)
+    # Each expert that has rows may waste almost an alignment before them, and almost a tile after them.
+    most_tiles = min(rows, (rows + min(rows, len(sizes)) * (alignment + height - 2)) // height)
+    index = jnp.arange(most_tiles)[:, None] - sum_of_earlier(count)  # [tiles, experts]: among that expert's tiles
     first += index * height
     fields = expert, first, jnp.maximum(start, first), jnp.minimum(end, first + height)
-    return Tiles(*(jnp.where((index >= 0) & (index < count), field, 0).sum(axis=1) for field in fields))
+    return RowTiles(*(jnp.where((index >= 0) & (index < count), field, 0).sum(axis=1) for field in fields))

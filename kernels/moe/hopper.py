@@ -6,7 +6,7 @@ JAX's own `ragged_dot_mgpu` is slower, and reads experts that have no rows.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.hopper import ROWS, SWIZZLED, Ref
-from podserve.kernels.moe.base import cut
-from podserve.kernels.registry import not_hopper
+from podserve.kernels.device import Device
+from podserve.kernels.hopper import ROWS, SWIZZLED, Ref, unsupported_device_reason
+from podserve.kernels.moe.base import tile_rows
 
 ALIGNMENT, COLUMNS = 8, 64  # of a swizzled piece of shared memory, which the copy engine moves whole
 
@@ -29,9 +29,9 @@ class Blocks(NamedTuple):
     ring: int
 
 
-def obstacle(device: Any, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
+def unsupported_reason(device: Device, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
     """Why this kernel cannot serve a shape, if it cannot."""
-    if reason := not_hopper(device):
+    if reason := unsupported_device_reason(device):
         return reason
     if dtype != jnp.bfloat16:
         return f"it needs bfloat16, not {dtype}"
@@ -95,7 +95,7 @@ def _multiply_tile(x: Ref, weights: Ref, experts: Ref, firsts: Ref, ends: Ref, o
 
 
 @functools.partial(jax.jit, static_argnames=("blocks", "interpret"))
-def matmul(
+def grouped_matmul(
     x: Float[Array, "rows inputs"],
     weights: Float[Array, "experts outputs inputs"],
     sizes: Int[Array, " experts"],
@@ -105,7 +105,7 @@ def matmul(
     rows, outputs = len(x), weights.shape[1]
     blocks = blocks or block_sizes(rows, *weights.shape)
     x = jnp.pad(x, ((0, max(blocks.height - rows, -rows % ALIGNMENT)), (0, 0)))
-    tiles = cut(sizes, rows, blocks.height, ALIGNMENT)
+    tiles = tile_rows(sizes, rows, blocks.height, ALIGNMENT)
     first = jnp.minimum(tiles.first, len(x) - blocks.height)
     products = plgpu.kernel(
         functools.partial(_multiply_tile, blocks=blocks),

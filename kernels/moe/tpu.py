@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.moe.base import Tiles, cut
+from podserve.kernels.device import Device
+from podserve.kernels.moe.base import RowTiles, tile_rows
 
 LANES, SUBLANES = 128, 8
 STRIP_BYTES = 8 * 2**20
@@ -24,7 +25,7 @@ VMEM_BYTES = 48 * 2**20
 Ref = Any
 
 
-def obstacle(device: jax.Device, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
+def unsupported_reason(device: Device, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
     """Why this kernel cannot serve a shape, if it cannot."""
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"it needs bfloat16 or float32, not {dtype}"
@@ -53,40 +54,40 @@ def _lies_transposed(outputs: int, inputs: int) -> bool:
     return padded(inputs, outputs) < padded(outputs, inputs)
 
 
-def store(tiles: Tiles, y: Array, out: Ref) -> None:
+def store(tiles: RowTiles, y: Array, out: Ref) -> None:
     """Keep the rows of earlier experts. Those after the expert's own are written again by a later one."""
     tile = pl.program_id(1)
     row = tiles.first[tile] + lax.broadcasted_iota(jnp.int32, y.shape, 0)
     out[...] = jnp.where(row >= tiles.start[tile], y, out[...].astype(y.dtype)).astype(out.dtype)
 
 
-def grid_of(tiles: Tiles, strips: int) -> tuple[int, Array]:
+def grid_of(tiles: RowTiles, strips: int) -> tuple[int, Array]:
     """An idle rank takes one tile, so that the grid is never empty."""
     return strips, jnp.maximum((tiles.end > 0).sum(), 1)
 
 
-def strip_to_read(strip: Array, tile: Array, tiles: Tiles) -> Array:
+def strip_to_read(strip: Array, tile: Array, tiles: RowTiles) -> Array:
     """An idle rank stays on one."""
     return jnp.where(tiles.end[tile] > 0, strip, 0)
 
 
-def _multiply_tile(tiles: Tiles, x: Ref, strip: Ref, out: Ref, *, inputs_axis: int) -> None:
+def _multiply_tile(tiles: RowTiles, x: Ref, strip: Ref, out: Ref, *, inputs_axis: int) -> None:
     y = lax.dot_general(x[...], strip[...], (((1,), (inputs_axis,)), ((), ())), preferred_element_type=jnp.float32)
     store(tiles, y, out)
 
 
 @jax.jit
-def matmul(
+def grouped_matmul(
     x: Float[Array, "rows inputs"], weights: Float[Array, "experts outputs inputs"], sizes: Int[Array, " experts"]
 ) -> Float[Array, "rows outputs"]:
     rows, (experts, outputs, inputs) = len(x), weights.shape
     height, width = _block_sizes(rows, experts, outputs, inputs * x.dtype.itemsize)
-    tiles = cut(sizes, rows, height, alignment=height)
+    tiles = tile_rows(sizes, rows, height, alignment=height)
     transposed = _lies_transposed(outputs, inputs)
     # XLA would move a matrix that fits into vector memory, and so read the experts that have no rows too.
     weights = pltpu.with_memory_space_constraint(weights.mT if transposed else weights, pltpu.HBM)
 
-    def of_weights(strip: Array, tile: Array, tiles: Tiles) -> tuple:
+    def of_weights(strip: Array, tile: Array, tiles: RowTiles) -> tuple:
         strip = strip_to_read(strip, tile, tiles)
         return (tiles.expert[tile], 0, strip) if transposed else (tiles.expert[tile], strip, 0)
 

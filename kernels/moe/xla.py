@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.attention.base import starts, unpack
-from podserve.kernels.matmul import project
+from podserve.kernels.device import Device
+from podserve.kernels.matmul import linear
+from podserve.kernels.ragged import expand_runs, run_starts
 
 FEWEST_ROWS, MOST_ROWS = 4, 64  # of a tile
 
 
-def obstacle(device: jax.Device, outputs: int, inputs: int, dtype: jnp.dtype) -> None:
+def unsupported_reason(device: Device, outputs: int, inputs: int, dtype: jnp.dtype) -> None:
     """The reference serves every shape."""
 
 
 @jax.jit
-def matmul(
+def grouped_matmul(
     x: Float[Array, "rows inputs"], weights: Float[Array, "experts outputs inputs"], sizes: Int[Array, " experts"]
 ) -> Float[Array, "rows outputs"]:
     return by_expert(x, lambda expert: weights[expert], weights.shape[1], sizes)
@@ -32,7 +33,7 @@ def by_expert(
 ) -> Float[Array, "rows outputs"]:
     rows, experts = len(x), len(sizes)
     height = min(max(FEWEST_ROWS, 2 * rows // experts), MOST_ROWS, rows)
-    firsts = starts(sizes)
+    firsts = run_starts(sizes)
 
     def several(expert: Array, out: Array) -> Array:
         weight = matrix_of(expert)  # XLA copies it for a product of matrices, so all the tiles share the copy.
@@ -40,7 +41,7 @@ def by_expert(
         def fill(tile: Array, out: Array) -> Array:
             wanted = firsts[expert] + tile * height
             first = jnp.minimum(wanted, rows - height)
-            y = project(lax.dynamic_slice_in_dim(x, first, height), weight, jnp.float32).astype(x.dtype)
+            y = linear(lax.dynamic_slice_in_dim(x, first, height), weight, jnp.float32).astype(x.dtype)
             # Rows after the expert's own are written again later.
             earlier = (first + jnp.arange(height) < wanted)[:, None]
             y = jnp.where(earlier, lax.dynamic_slice_in_dim(out, first, height), y)
@@ -54,7 +55,7 @@ def by_expert(
         return lax.dynamic_update_index_in_dim(out, y.astype(x.dtype), firsts[expert], 0)
 
     def for_each(chosen: Array, visit: Callable[[Array, Array], Array], out: Array) -> Array:
-        order, _, _ = unpack(chosen.astype(jnp.int32), experts)
+        order, _, _ = expand_runs(chosen.astype(jnp.int32), experts)
         return lax.fori_loop(0, chosen.sum(), lambda turn, out: visit(order[turn], out), out)
 
     return for_each(sizes == 1, single, for_each(sizes > 1, several, jnp.zeros((rows, outputs), x.dtype)))

@@ -1,13 +1,15 @@
-"""The reference's products, arranged for a CPU. There XLA widens a whole array of FP8 to slice it, so FP8 is bytes."""
+"""The reference's products, suited to a CPU. There XLA widens a whole FP8 array to slice it, so FP8 stays bytes."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from podserve.kernels.quantized_matmul import xla as quantized_xla
-from podserve.kernels.quantized_matmul.base import Format
+from podserve.kernels.quantized_matmul import xla
+from podserve.kernels.quantized_matmul.base import QuantFormat
 
-obstacle, project, grouped = quantized_xla.obstacle, quantized_xla.in_bands, quantized_xla.grouped
+unsupported_reason = xla.unsupported_reason
+linear = xla.linear_in_bands
+grouped_matmul = xla.grouped_matmul
 
 
-def arrange(codes: Array, scales: Float[Array, "*experts outputs groups"], format: Format) -> tuple[Array, Array]:
-    return quantized_xla.arrange(codes.view(jnp.uint8), scales, format)
+def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
+    return xla.repack(codes.view(jnp.uint8), scales, format)

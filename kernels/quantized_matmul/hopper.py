@@ -19,10 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from podserve.kernels.device import Device
 from podserve.kernels.hopper import WGMMA, Ref
 from podserve.kernels.moe import hopper as grouped_hopper
-from podserve.kernels.moe.base import cut
-from podserve.kernels.quantized_matmul.base import Format, Quantized
+from podserve.kernels.moe.base import tile_rows
+from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatrix
 from podserve.kernels.quantized_matmul.hopper_operands import (
     ALIGNMENT,
     COMPILER,
@@ -58,30 +59,30 @@ class Operands(NamedTuple):
     x_scales: Ref = None
 
 
-def obstacle(device: Any, format: Format, dtype: jnp.dtype) -> str | None:
-    if reason := grouped_hopper.obstacle(device, format.outputs, format.inputs, dtype):
+def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> str | None:
+    if reason := grouped_hopper.unsupported_reason(device, format.outputs, format.inputs, dtype):
         return reason
-    if format.group != 32 and format.group % PIECE:
-        return f"it needs groups of 32 or of a multiple of {PIECE}, not of {format.group}"
+    if format.group_size != 32 and format.group_size % PIECE:
+        return f"it needs groups of 32 or of a multiple of {PIECE}, not of {format.group_size}"
     return None
 
 
-def _narrow(format: Format) -> bool:
+def _narrow(format: QuantFormat) -> bool:
     """Whether the tensor cores take both operands in eight bits. If not, they take both in bfloat16."""
-    return format.weights == format.activations and format.group % 128 == 0
+    return format.weights == format.activations and format.group_size % 128 == 0
 
 
-def _step(format: Format) -> int:
+def _step(format: QuantFormat) -> int:
     """The inputs in 128 bytes of a row of activations, which is the width of swizzled shared memory."""
     return 128 if _narrow(format) else PIECE
 
 
-def arrange(codes: Array, scales: Float[Array, "*experts outputs groups"], format: Format) -> tuple[Array, Array]:
+def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
     values = codes.reshape(-1, format.inputs) if _narrow(format) else pack(codes, format)
     return values, scales.mT.reshape(-1, format.groups, format.outputs)
 
 
-def block_sizes(rows: int, format: Format) -> Blocks:
+def block_sizes(rows: int, format: QuantFormat) -> Blocks:
     """A tile is tall enough for all the rows of most experts, since a second would read the matrix again."""
     narrow, step, strips = _narrow(format), _step(format), format.outputs // PIECE
     experts, mean = min(rows, format.experts) or 1, rows / (format.experts or 1)
@@ -92,7 +93,7 @@ def block_sizes(rows: int, format: Format) -> Blocks:
         height += -height % (8 if height <= 24 else 16)  # These are the widths of a wgmma of integers.
         size = height * 128 + teams * PIECE * (step * format.bits // 8 + 16 * (format.groups > 1))  # of a step
         fitting = (n for n in (2, 3) if format.inputs % (n * step) == 0 and 3 * n * size <= SHARED_BYTES)
-        whole = (n for n in fitting if math.lcm(n * step, format.group) in (n * step, format.group))
+        whole = (n for n in fitting if math.lcm(n * step, format.group_size) in (n * step, format.group_size))
         steps = next(whole, 1)
         splits = divisor(format.inputs // step // steps, 1 if format.experts else min(most_splits, 8))
         return Blocks(height, teams, steps, min(deepest, SHARED_BYTES // (steps * size)), splits)
@@ -126,9 +127,9 @@ def _swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, SWIZZLE))
 
 
-def _rings(operands: Operands, format: Format, blocks: Blocks) -> Operands:
+def _rings(operands: Operands, format: QuantFormat, blocks: Blocks) -> Operands:
     height, teams, steps, ring, *_ = blocks
-    step, groups = _step(format), pl.cdiv(steps * _step(format), format.group)
+    step, groups = _step(format), pl.cdiv(steps * _step(format), format.group_size)
     x = plgpu.SMEM((ring, steps, height, step), operands.x.dtype, transforms=(SWIZZLE,))
     if _narrow(format):
         values = _swizzled((ring, teams * PIECE, steps * step), operands.values.dtype)
@@ -150,12 +151,12 @@ def _spread(scales: Ref, axis: int, like: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(loaded, like.shape, [axis]), WGMMA)
 
 
-def _add_buffer(total: Array, buffer: Operands, team: Array, format: Format) -> Array:
+def _add_buffer(total: Array, buffer: Operands, team: Array, format: QuantFormat) -> Array:
     """`total[outputs, rows]` and the products of one team's strip."""
     (steps, height, depth), outputs = buffer.x.shape, pl.ds(team * PIECE, PIECE)
 
     def scales(start: int, like: Array) -> Array:
-        return _spread(buffer.scales.at[start // format.group, outputs], 0, like)
+        return _spread(buffer.scales.at[start // format.group_size, outputs], 0, like)
 
     def weights(step: int) -> Ref:
         if _narrow(format):
@@ -177,13 +178,13 @@ def _add_buffer(total: Array, buffer: Operands, team: Array, format: Format) -> 
         return add(total, *range(steps))
     for step in range(steps):
         products = add(_zeros(height, format.weights == "int8"), step).astype(jnp.float32)
-        x_scales = _spread(buffer.x_scales.at[step * depth // format.group, :height], 1, total)
+        x_scales = _spread(buffer.x_scales.at[step * depth // format.group_size, :height], 1, total)
         total += products * x_scales * scales(step * depth, total)
     return total
 
 
 def _multiply_tile(
-    format: Format, blocks: Blocks, operands: Operands, tiles: Ref, out: Ref, memory: Any, *barriers: Ref
+    format: QuantFormat, blocks: Blocks, operands: Operands, tiles: Ref, out: Ref, memory: Any, *barriers: Ref
 ) -> None:
     tile, split, block, team = (lax.axis_index(name) for name in ("tile", "split", "block", "team"))
     (height, teams, steps, ring, splits), (arrived, consumed, finished) = blocks, barriers
@@ -203,7 +204,7 @@ def _multiply_tile(
             inputs = pl.ds((place * steps + step) * _step(format), _step(format))
             copy(operands.x.at[pl.ds(first, height), inputs], rings.x.at[buffer, step])
         if rings.scales is not None:
-            groups = pl.ds(lax.div(place * depth, format.group), rings.scales.shape[1])
+            groups = pl.ds(lax.div(place * depth, format.group_size), rings.scales.shape[1])
             copy(operands.scales.at[expert, groups, pl.ds(block * width, width)], rings.scales.at[buffer])
         if rings.x_scales is not None:
             copy(operands.x_scales.at[groups, pl.ds(first, rings.x_scales.shape[2])], rings.x_scales.at[buffer])
@@ -240,7 +241,7 @@ def _multiply_tile(
 
 
 def _products(
-    x: Array, matrix: Quantized, tiles: tuple[Array, ...], blocks: Blocks, dtype: DTypeLike
+    x: Array, matrix: QuantizedMatrix, tiles: tuple[Array, ...], blocks: Blocks, dtype: DTypeLike
 ) -> tuple[Float[Array, "splits rows_of_tiles outputs"], Float[Array, "rows 1"] | int]:
     """With the scales that the caller must yet apply to each row."""
     format, operands = matrix.format, Operands(x, matrix.values, matrix.scales)
@@ -279,8 +280,8 @@ def _products(
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "blocks"))
-def project(
-    x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike, blocks: Blocks | None = None
+def linear(
+    x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike, blocks: Blocks | None = None
 ) -> Array:
     blocks = blocks or block_sizes(len(x), matrix.format)
     parts, scales = _products(x, matrix, (), blocks, jnp.float32 if blocks.splits > 1 else dtype)
@@ -289,11 +290,11 @@ def project(
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
-def grouped(
-    x: Float[Array, "rows inputs"], matrix: Quantized, sizes: Int[Array, " experts"], blocks: Blocks | None = None
+def grouped_matmul(
+    x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, sizes: Int[Array, " experts"], blocks: Blocks | None = None
 ) -> Array:
     blocks = blocks or block_sizes(len(x), matrix.format)
-    tiles = cut(sizes, len(x), blocks.height, ALIGNMENT)
+    tiles = tile_rows(sizes, len(x), blocks.height, ALIGNMENT)
     [products], scales = _products(x, matrix, (tiles.expert, tiles.first, tiles.end), blocks, x.dtype)
     row = jnp.arange(len(x))[:, None]
     place = jnp.arange(len(tiles.first)) * blocks.height + row - tiles.first

@@ -22,7 +22,7 @@ from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, UInt32
 
 from podserve.kernels.hopper import Ref
-from podserve.kernels.quantized_matmul.base import Format, quantize_activations
+from podserve.kernels.quantized_matmul.base import QuantFormat, quantize_activations
 
 PIECE = 64
 LINE = 256  # words: the copy engine takes no longer axis
@@ -46,7 +46,7 @@ CODINGS = {  # Integers are counted from their least, as subnormal numbers. Floa
 }
 
 
-def lines(format: Format) -> int:
+def lines(format: QuantFormat) -> int:
     """Of one piece."""
     return PIECE * PIECE * format.bits // 32 // LINE
 
@@ -55,7 +55,7 @@ def _shifted(bits: Array, left: int) -> Array:
     return bits << left if left >= 0 else bits >> -left
 
 
-def pack(codes: Array, format: Format) -> UInt32[Array, "strips lines LINE"]:
+def pack(codes: Array, format: QuantFormat) -> UInt32[Array, "strips lines LINE"]:
     """A strip is 64 outputs of one expert."""
     (parts, _, offset), sign = CODINGS[format.weights], 1 << format.bits - 1
     # Outputs are (strip, warp, half, row), and inputs (piece, part, load, column, lane, pair).
@@ -71,7 +71,7 @@ def pack(codes: Array, format: Format) -> UInt32[Array, "strips lines LINE"]:
     return jnp.einsum("swhrpdcl->spdwrlch", words).reshape(len(codes), -1, LINE)
 
 
-def widen(words: UInt32[Array, "lines LINE"], format: Format) -> list[Float[Array, "PIECE columns"]]:
+def widen(words: UInt32[Array, "lines LINE"], format: QuantFormat) -> list[Float[Array, "PIECE columns"]]:
     """In a kernel: the values of each part of a piece, divided by `SHRINK`."""
     parts, factor, offset = CODINGS[format.weights]
     shape, layout = (PIECE, PIECE // len(parts)), mgpu.WGMMA_LAYOUT
@@ -97,9 +97,9 @@ def divisor(number: int, most: int) -> int:
     return next(each for each in range(max(min(most, number), 1), 0, -1) if number % each == 0)
 
 
-def quantize(x: Float[Array, "rows inputs"], format: Format) -> tuple[Array, Float[Array, "groups aligned_rows"]]:
+def quantize(x: Float[Array, "rows inputs"], format: QuantFormat) -> tuple[Array, Float[Array, "groups aligned_rows"]]:
     """As `quantize_activations`, of which XLA makes three or four kernels."""
-    rows, group, dtype = len(x), format.group, jnp.dtype(format.activations)
+    rows, group, dtype = len(x), format.group_size, jnp.dtype(format.activations)
     if group % 128 or (
         group < 1024 and rows * format.groups > 4096
     ):  # A thread block for each of many small groups is slower.

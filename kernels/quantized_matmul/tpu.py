@@ -14,10 +14,16 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from podserve.kernels.moe.base import Tiles, cut
+from podserve.kernels.device import Device
+from podserve.kernels.moe.base import RowTiles, tile_rows
 from podserve.kernels.moe.tpu import LANES, MOST_COLUMNS, SUBLANES, VMEM_BYTES, Ref, grid_of, store, strip_to_read
 from podserve.kernels.quantized_matmul import xla as quantized_xla
-from podserve.kernels.quantized_matmul.base import Format, Quantized, quantize_activations, rounded_activations
+from podserve.kernels.quantized_matmul.base import (
+    QuantFormat,
+    QuantizedMatrix,
+    fake_quantize_activations,
+    quantize_activations,
+)
 
 CHUNK = 512
 GROUPS = (16, 32, 64, 128, 256, 512)
@@ -27,18 +33,18 @@ MOST_INPUTS = 32768  # The narrowest strip of so many fits the vector memory of 
 STRIP_BYTES = 4 * 2**20  # Nothing hides the wait for the first strip.
 
 
-def _suits_xla(format: Format) -> bool:
+def _suits_xla(format: QuantFormat) -> bool:
     """XLA widens such a matrix within the product."""
     return not format.experts and format.groups == 1 and format.bits == 8
 
 
-def obstacle(device: jax.Device, format: Format, dtype: jnp.dtype) -> str | None:
+def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> str | None:
     if _suits_xla(format):
         return None
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"it needs bfloat16 or float32, not {dtype}"
-    if format.groups > 1 and format.group not in GROUPS:
-        return f"a group must be a power of two from {GROUPS[0]} to {GROUPS[-1]}, not {format.group}"
+    if format.groups > 1 and format.group_size not in GROUPS:
+        return f"a group must be a power of two from {GROUPS[0]} to {GROUPS[-1]}, not {format.group_size}"
     if format.inputs > MOST_INPUTS:
         return f"it takes at most {MOST_INPUTS} inputs, not {format.inputs}"
     return None
@@ -48,45 +54,45 @@ def _padded(array: Array, rows: int, columns: int) -> Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + [(0, -array.shape[-2] % rows), (0, -array.shape[-1] % columns)])
 
 
-def arrange(codes: Array, scales: Float[Array, "*experts outputs groups"], format: Format) -> tuple[Array, Array]:
+def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
     """Both arrays fill whole tiles, or XLA would reorder their axes to save padding, and copy them for each call."""
     if _suits_xla(format):
-        return quantized_xla.arrange(codes, scales, format)
+        return quantized_xla.repack(codes, scales, format)
     values = _padded(codes.mT, BYTE_SUBLANES * 8 // format.bits, LANES)
     if format.bits == 4:
         values = values[..., ::2, :] | values[..., 1::2, :] << 4
     return values, _padded(scales.mT, min(SUBLANES, max(2, pl.next_power_of_2(format.groups))), LANES)
 
 
-def _is_narrow(format: Format) -> bool:
+def _is_narrow(format: QuantFormat) -> bool:
     """Whether the matrix unit takes the quantized activations as they are, in groups long enough to be worth it."""
-    if not format.activations or (format.groups > 1 and format.group < LANES):
+    if not format.activations or (format.groups > 1 and format.group_size < LANES):
         return False
     exact = format.weights in FITTING[format.activations]
     return exact and pltpu.get_tpu_info().is_matmul_supported(format.activations, format.activations)
 
 
-def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: Format) -> None:
-    """The arithmetic of `quantize_activations`. With a wide `out`, that of `rounded_activations`."""
+def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: QuantFormat) -> None:
+    """The arithmetic of `quantize_activations`. With a wide `out`, that of `fake_quantize_activations`."""
     qtype, column = jnp.dtype(format.activations), lax.broadcasted_iota(jnp.int32, scales.shape, 1)
-    for i, start in enumerate(range(0, x.shape[1], format.group)):
-        run = x[:, start : start + format.group].astype(jnp.float32)
+    for i, start in enumerate(range(0, x.shape[1], format.group_size)):
+        run = x[:, start : start + format.group_size].astype(jnp.float32)
         scale = jnp.abs(run).max(axis=1, keepdims=True) / (127.5 if qtype == jnp.int8 else 448)
         scale = jnp.where(scale < jnp.finfo(jnp.float32).tiny ** 0.5, 1, scale)
         run = jnp.round(run / scale).clip(-128, 127) if qtype == jnp.int8 else (run / scale).clip(-448, 448)
         run = run.astype(qtype) if out.dtype == qtype else run.astype(qtype).astype(jnp.float32) * scale
-        out[:, start : start + format.group] = run.astype(out.dtype)
-        scales[...] = jnp.where(column == pl.program_id(1) * (CHUNK // format.group) + i, scale, scales[...])
+        out[:, start : start + format.group_size] = run.astype(out.dtype)
+        scales[...] = jnp.where(column == pl.program_id(1) * (CHUNK // format.group_size) + i, scale, scales[...])
 
 
-def _activations(x: Array, format: Format, real_rows: Array) -> tuple[Array, Array | None]:
+def _activations(x: Array, format: QuantFormat, real_rows: Array) -> tuple[Array, Array | None]:
     """As the matrix unit will take them, and their scales if it takes them narrow."""
     narrow = _is_narrow(format)
     if narrow and format.groups == 1:
         quantized = quantize_activations(x, format)
         return quantized.qvalue, quantized.scale
-    if not format.activations or format.groups == 1 or format.group < LANES:
-        return rounded_activations(x, format), None
+    if not format.activations or format.groups == 1 or format.group_size < LANES:
+        return fake_quantize_activations(x, format), None
     # For groups, XLA would write the rows several times in float32, and the spare ones too.
     height, width = min(len(x), 256), min(format.inputs, CHUNK)
     block = pl.BlockSpec((height, width), lambda tile, chunk: (tile, chunk))
@@ -104,7 +110,7 @@ def _activations(x: Array, format: Format, real_rows: Array) -> tuple[Array, Arr
     return x, scales if narrow else None
 
 
-def _widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
+def _widened(values: Array, format: QuantFormat, dtype: DTypeLike) -> Array:
     if format.bits == 8:
         return values.astype(dtype)
     if format.weights == "int4" or pltpu.get_tpu_info().generation >= 7:
@@ -116,7 +122,7 @@ def _widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
 
 
 def _multiply_tile(
-    tiles: Tiles,
+    tiles: RowTiles,
     x: Ref,
     x_scales: Ref | None,
     values: Ref,
@@ -125,7 +131,7 @@ def _multiply_tile(
     scales: Ref,
     sums: Ref,
     *,
-    format: Format,
+    format: QuantFormat,
 ) -> None:
     scales[...] = stored[...].astype(jnp.float32)  # Only rows of 32 bits can be read at any index.
     sums[...] = jnp.zeros_like(sums)
@@ -147,8 +153,8 @@ def _multiply_tile(
 
         rows = pl.cdiv(size * format.bits, 8 * BYTE_SUBLANES) * BYTE_SUBLANES
         weights = _widened(values[span(CHUNK * format.bits // 8, rows)], format, x.dtype)[:size]
-        inputs, first = x[:, span(CHUNK, size)], chunk * (CHUNK // format.group)
-        runs = [slice(start, start + format.group) for start in range(0, size, format.group)]
+        inputs, first = x[:, span(CHUNK, size)], chunk * (CHUNK // format.group_size)
+        runs = [slice(start, start + format.group_size) for start in range(0, size, format.group_size)]
         if format.groups == 1:
             sums[...] += dot(inputs, weights)
         elif x_scales is not None:
@@ -167,7 +173,7 @@ def _multiply_tile(
     store(tiles, scaled(sums[...], 0) if format.groups == 1 else sums[...], out)
 
 
-def _block_sizes(x: Array, matrix: Quantized, vmem_bytes: int) -> tuple[int, int]:
+def _block_sizes(x: Array, matrix: QuantizedMatrix, vmem_bytes: int) -> tuple[int, int]:
     """A tile's height and a strip's width. Each tile widens the strip anew, but costs as much if it is nearly empty."""
     format, row_bytes = matrix.format, 2 * x.shape[1] * x.dtype.itemsize  # Blocks have two buffers.
     wanted = min(max(len(x) // format.experts, BYTE_SUBLANES), 256) if format.experts else 512
@@ -183,13 +189,13 @@ def _block_sizes(x: Array, matrix: Quantized, vmem_bytes: int) -> tuple[int, int
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _multiply(x: Array, matrix: Quantized, sizes: Array | None, dtype: jnp.dtype) -> Array:
+def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp.dtype) -> Array:
     format, rows = matrix.format, len(x)
     sizes = jnp.array([rows]) if sizes is None else sizes
     x, x_scales = _activations(x, format, sizes.sum())
     vmem_bytes = min(VMEM_BYTES, pltpu.get_tpu_info().vmem_capacity_bytes * 7 // 8)
     height, width = _block_sizes(x, matrix, vmem_bytes)
-    tiles = cut(sizes, rows, height, alignment=height)
+    tiles = tile_rows(sizes, rows, height, alignment=height)
 
     def of_rows(array: Array) -> pl.BlockSpec:
         return pl.BlockSpec((height, array.shape[1]), lambda strip, tile, tiles: (tiles.first[tile] // height, 0))
@@ -222,11 +228,13 @@ def _multiply(x: Array, matrix: Quantized, sizes: Array | None, dtype: jnp.dtype
     )(tiles, x, x_scales, values, scales)
 
 
-def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Float[Array, "tokens outputs"]:
+def linear(
+    x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
     if _suits_xla(matrix.format):
-        return quantized_xla.project(x, matrix, dtype)
+        return quantized_xla.linear(x, matrix, dtype)
     return _multiply(x, matrix, None, jnp.dtype(dtype))
 
 
-def grouped(x: Float[Array, "rows inputs"], matrix: Quantized, sizes: Int[Array, " experts"]) -> Array:
+def grouped_matmul(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, sizes: Int[Array, " experts"]) -> Array:
     return _multiply(x, matrix, sizes, x.dtype)

@@ -15,24 +15,30 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from podserve.kernels import matmul
+from podserve.kernels.device import Device
 from podserve.kernels.moe import xla as grouped_xla
-from podserve.kernels.quantized_matmul.base import Format, Quantized, quantize_activations, rounded_activations
+from podserve.kernels.quantized_matmul.base import (
+    QuantFormat,
+    QuantizedMatrix,
+    fake_quantize_activations,
+    quantize_activations,
+)
 
 BAND = 2**18  # weights, which stay in a CPU's cache once they are widened
 
 
-def obstacle(device: jax.Device, format: Format, dtype: jnp.dtype) -> None:
+def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> None:
     """The reference serves every format."""
 
 
-def arrange(codes: Array, scales: Float[Array, "*experts outputs groups"], format: Format) -> tuple[Array, Array]:
+def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
     if format.bits == 4:
         low, high = jnp.split(jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, format.inputs % 2)]), 2, axis=-1)
         codes = low | high << 4
     return codes, scales.mT
 
 
-def widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
+def widened(values: Array, format: QuantFormat, dtype: DTypeLike) -> Array:
     """Without their scales."""
     if format.bits == 4:
         codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : format.inputs]
@@ -40,18 +46,20 @@ def widened(values: Array, format: Format, dtype: DTypeLike) -> Array:
     return (values.view(format.weights) if format.bits == 8 else values).astype(dtype)
 
 
-def dequantize(matrix: Quantized, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
+def dequantize(matrix: QuantizedMatrix, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
     values, scales = widened(matrix.values, matrix.format, jnp.float32), matrix.scales.mT.astype(jnp.float32)
     return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape).astype(dtype)
 
 
-def rows(matrix: Quantized, indices: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
+def take_rows(matrix: QuantizedMatrix, indices: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
     """In float32. An index past the end gives zeros."""
     scales = matrix.scales.at[:, indices].get(mode="fill", fill_value=0)
     return dequantize(replace(matrix, values=matrix.values.at[indices].get(mode="clip"), scales=scales), jnp.float32)
 
 
-def strips(matrix: Quantized, runs: int, part: slice, dtype: DTypeLike) -> list[Float[Array, "runs outputs group"]]:
+def dequantize_groups(
+    matrix: QuantizedMatrix, runs: int, part: slice, dtype: DTypeLike
+) -> list[Float[Array, "runs outputs group"]]:
     """Each group's weights, for a part of each of so many runs of outputs.
 
     XLA widens a strip within the product that uses it, but would write out anything that was widened before a cut.
@@ -62,17 +70,19 @@ def strips(matrix: Quantized, runs: int, part: slice, dtype: DTypeLike) -> list[
     return [(group.astype(jnp.float32) * scale).astype(dtype) for group, scale in zip(groups, scales, strict=True)]
 
 
-def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Float[Array, "tokens outputs"]:
+def linear(
+    x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike
+) -> Float[Array, "tokens outputs"]:
     """A GPU and a TPU widen the values within the product, if each output has one scale."""
     if (format := matrix.format).groups > 1:
-        return in_bands(x, matrix, dtype)
+        return linear_in_bands(x, matrix, dtype)
 
-    def narrow(x: Array, matrix: Quantized) -> Array:
+    def narrow(x: Array, matrix: QuantizedMatrix) -> Array:
         weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
         return qwix.dot_general(quantize_activations(x, format), weights, (((1,), (1,)), ((), ()))).astype(dtype)
 
-    def wide(x: Array, matrix: Quantized) -> Array:
-        y = matmul.project(rounded_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
+    def wide(x: Array, matrix: QuantizedMatrix) -> Array:
+        y = matmul.linear(fake_quantize_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
         return (y * matrix.scales).astype(dtype)
 
     if format.activations != format.weights:
@@ -82,23 +92,23 @@ def project(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLik
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def in_bands(x: Float[Array, "tokens inputs"], matrix: Quantized, dtype: DTypeLike) -> Array:
+def linear_in_bands(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
     """Widen a few outputs at a time. Without a loop, XLA would begin a step by widening all of the model."""
-    x, outputs = rounded_activations(x, matrix.format), matrix.format.outputs
+    x, outputs = fake_quantize_activations(x, matrix.format), matrix.format.outputs
     height = -(-outputs // min(max(outputs * matrix.format.inputs // (BAND * -(-len(x) // 64)), 2), outputs))
 
     def fill(band: Array, y: Array) -> Array:
         values = lax.dynamic_slice_in_dim(matrix.values, band * height, height)
         scales = lax.dynamic_slice_in_dim(matrix.scales, band * height, height, axis=1)
         weights = dequantize(replace(matrix, values=values, scales=scales), x.dtype)
-        return lax.dynamic_update_slice_in_dim(y, matmul.project(x, weights, dtype), band * height, axis=1)
+        return lax.dynamic_update_slice_in_dim(y, matmul.linear(x, weights, dtype), band * height, axis=1)
 
     return lax.fori_loop(0, -(-outputs // height), fill, jnp.zeros((len(x), outputs), dtype))
 
 
 @jax.jit
-def grouped(x: Float[Array, "rows inputs"], matrix: Quantized, sizes: Int[Array, " experts"]) -> Array:
+def grouped_matmul(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, sizes: Int[Array, " experts"]) -> Array:
     def of(expert: Array) -> Array:
         return dequantize(replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype)
 
-    return grouped_xla.by_expert(rounded_activations(x, matrix.format), of, matrix.format.outputs, sizes)
+    return grouped_xla.by_expert(fake_quantize_activations(x, matrix.format), of, matrix.format.outputs, sizes)

@@ -9,36 +9,37 @@ import pytest
 
 from podserve.kernels.attention import hopper as attention_hopper
 from podserve.kernels.attention import hopper_latent as attention_hopper_latent
-from podserve.kernels.attention import hopper_plan as attention_hopper_plan
+from podserve.kernels.attention import hopper_metadata as hopper_metadata
 from podserve.kernels.attention import hopper_tiles as attention_hopper_tiles
 from podserve.kernels.attention import xla as attention_xla
-from podserve.kernels.attention.base import Geometry, Spans, locate
-from podserve.kernels.registry import choose_attention
+from podserve.kernels.attention.base import AttentionShape
+from podserve.kernels.ragged import Spans, locate_tokens
+from podserve.kernels.registry import KernelSelector
 from support.attention import scoring_of, worst_error
 
 ON_GPU = jax.default_backend() == "gpu"
 FP8 = jnp.float8_e4m3fn
 MIXED = [(130, 1), (0, 1), (63, 1), (70, 37), (0, 20)]
-LATENT = functools.partial(Geometry, kv_heads=1, head_dim=576, latent=512)
+LATENT = functools.partial(AttentionShape, kv_heads=1, head_dim=576, latent=512)
 CASES = {  # with the soft cap and the batch
-    "group 4": (Geometry(4, 1, 128, 64), None, MIXED),
-    "group 3, head_dim 64": (Geometry(6, 2, 64, 64), None, MIXED),
-    "group 1, head_dim 256, soft cap": (Geometry(1, 1, 256, 64), 2.0, MIXED),
-    "group 71": (Geometry(71, 1, 64, 64), None, [(66, 1), (62, 3)]),
-    "short window, small blocks": (Geometry(2, 1, 64, 16, window=10), None, MIXED),
+    "group 4": (AttentionShape(4, 1, 128, 64), None, MIXED),
+    "group 3, head_dim 64": (AttentionShape(6, 2, 64, 64), None, MIXED),
+    "group 1, head_dim 256, soft cap": (AttentionShape(1, 1, 256, 64), 2.0, MIXED),
+    "group 71": (AttentionShape(71, 1, 64, 64), None, [(66, 1), (62, 3)]),
+    "short window, small blocks": (AttentionShape(2, 1, 64, 16, window=10), None, MIXED),
     "long window and soft cap, large blocks": (
-        Geometry(7, 1, 128, 128, window=150),
+        AttentionShape(7, 1, 128, 128, window=150),
         3.0,
         [(400, 1), (190, 30), (20, 1)],
     ),
-    "chunks and sinks": (Geometry(4, 2, 64, 64, sinks=True, window=23, chunked=True), None, [(130, 1), (60, 32)]),
+    "chunks and sinks": (AttentionShape(4, 2, 64, 64, sinks=True, window=23, chunked=True), None, [(130, 1), (60, 32)]),
     "latent": (LATENT(3, block_size=64), None, [(130, 1), (5, 4)]),
 }
 RARE_CASES = {
-    "sinks, unsplit": (Geometry(6, 2, 64, 64, sinks=True), None, MIXED),
-    "long chunks, small blocks": (Geometry(5, 1, 128, 16, window=150, chunked=True), None, [(449, 1), (280, 40)]),
-    "few rows of several tokens": (Geometry(2, 1, 128, 32, window=70), 3.0, [(126, 4), (190, 35), (0, 3)]),
-    "chunks of one token": (Geometry(2, 1, 64, 32, window=1, chunked=True), None, MIXED),
+    "sinks, unsplit": (AttentionShape(6, 2, 64, 64, sinks=True), None, MIXED),
+    "long chunks, small blocks": (AttentionShape(5, 1, 128, 16, window=150, chunked=True), None, [(449, 1), (280, 40)]),
+    "few rows of several tokens": (AttentionShape(2, 1, 128, 32, window=70), 3.0, [(126, 4), (190, 35), (0, 3)]),
+    "chunks of one token": (AttentionShape(2, 1, 64, 32, window=1, chunked=True), None, MIXED),
     "latent, 1 head, small blocks": (LATENT(1, block_size=16), None, MIXED),
     "latent, 128 heads, large blocks": (LATENT(128, block_size=128), None, [(270, 1), (63, 2)]),
     "latent, window and sinks": (LATENT(5, block_size=32, sinks=True, window=150), 3.0, [(400, 1), (190, 30)]),
@@ -61,7 +62,7 @@ each_case_and_cache = pytest.mark.parametrize(
 
 
 def hopper(geometry, cache_dtype):
-    kernel, _ = choose_attention(Card("9.0"), geometry, jnp.dtype(cache_dtype))
+    kernel, _ = KernelSelector(Card("9.0")).attention(geometry, jnp.dtype(cache_dtype), jnp.dtype(cache_dtype))
     assert kernel is not attention_xla
     return kernel
 
@@ -74,7 +75,7 @@ def test_reference_matches_dense_attention(geometry, soft_cap, batch):
 
 @pytest.mark.parametrize("window", [None, 300])
 def test_reference_matches_for_one_token_alone_over_several_passes(window):
-    geometry = Geometry(6, 2, 16, 5, sinks=True, window=window)
+    geometry = AttentionShape(6, 2, 16, 5, sinks=True, window=window)
     scoring, batch = scoring_of(geometry), [(700, 1)]
     assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, padding=0) < 1e-5
 
@@ -84,7 +85,7 @@ def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
     rng = np.random.default_rng(seed)
     window, latent = int(rng.integers(1, 90)) if seed % 3 else None, 12 if seed > 2 else None
     kv_heads, block_size = 1 if latent else int(rng.choice([1, 2, 6])), int(rng.choice([1, 4, 5, 100]))
-    geometry = Geometry(6, kv_heads, 16, block_size, window=window, chunked=seed % 3 == 2, latent=latent)
+    geometry = AttentionShape(6, kv_heads, 16, block_size, window=window, chunked=seed % 3 == 2, latent=latent)
     batch = [(int(rng.integers(200)), int(rng.choice([1, 1, 2, 64, 65, 150]))) for _ in range(9)]
     scoring = scoring_of(geometry)
     assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, seed=seed) < 1e-5
@@ -101,9 +102,9 @@ def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, cache_
 
 
 def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
-    monkeypatch.setattr(attention_hopper_plan, "TALL_FROM", 0)
+    monkeypatch.setattr(hopper_metadata, "TALL_FROM", 0)
     monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 1)
-    geometry, batch = Geometry(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
+    geometry, batch = AttentionShape(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
     attend = functools.partial(attention_hopper.attend, interpret=not ON_GPU)
     assert worst_error(attention_hopper, attend, geometry, scoring_of(geometry), batch, jnp.bfloat16) < 0.01
 
@@ -112,9 +113,9 @@ def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
 @pytest.mark.parametrize(
     "geometry",
     [
-        *(Geometry(32, 8, head_dim, 64, window=window) for head_dim in (64, 128, 256) for window in (None, 700)),
-        Geometry(64, 8, 64, 64, sinks=True, window=300),
-        Geometry(40, 8, 128, 32, window=410, chunked=True),
+        *(AttentionShape(32, 8, head_dim, 64, window=window) for head_dim in (64, 128, 256) for window in (None, 700)),
+        AttentionShape(64, 8, 64, 64, sinks=True, window=300),
+        AttentionShape(40, 8, 128, 32, window=410, chunked=True),
         LATENT(16, block_size=64),
     ],
     ids=str,
@@ -133,11 +134,11 @@ def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(geometry, cache_dt
 def test_hopper_kernel_matches_each_fp8_value_under_queries_beyond_float16(group, monkeypatch):
     """A token that sees only itself gives its value back."""
     monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 1)
-    geometry, spans = Geometry(2 * group, 2, 128, 64), Spans(*jnp.array([[0], [0], [1]]))
+    geometry, spans = AttentionShape(2 * group, 2, 128, 64), Spans(*jnp.array([[0], [0], [1]]))
     v = np.nan_to_num(np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32), nan=1e4).reshape(1, 2, 128)
     q, kv = jnp.full((1, 2 * group, 128), 1e6, jnp.bfloat16), jnp.asarray(v, jnp.bfloat16)
     cache = jnp.full(attention_hopper.cache_shape(1, geometry), jnp.nan, FP8)
-    plan = attention_hopper.plan(spans, locate(spans, 1), jnp.zeros((1, 1), int), 1, geometry)
+    plan = attention_hopper.build_metadata(spans, locate_tokens(spans, 1), jnp.zeros((1, 1), int), 1, geometry)
     out, _ = attention_hopper.attend(q, kv, kv, cache, plan, scoring_of(geometry), interpret=not ON_GPU)
     np.testing.assert_array_equal(np.asarray(out, np.float32), v.clip(-448, 448).repeat(group, 1))
 
@@ -147,7 +148,7 @@ def test_hopper_kernel_lowers_for_cuda(geometry, soft_cap, batch, cache_dtype):
     kernel = hopper(geometry, cache_dtype)
 
     def step(q, k, cache, spans, table):
-        plan = kernel.plan(spans, locate(spans, len(q)), table, len(cache), geometry)
+        plan = kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, len(cache), geometry)
         sinks = q[0, :, 0] if geometry.sinks else None
         return kernel.attend(q, k, None if geometry.latent else k, cache, plan, scoring_of(geometry, soft_cap), sinks)
 
@@ -176,13 +177,17 @@ class Card:
     ],
 )
 def test_table_names_its_choice_and_the_reason(capability, head_dim, block_size, dtype, kernel, said):
-    chosen, line = choose_attention(Card(capability), Geometry(8, 2, head_dim, block_size), jnp.dtype(dtype))
+    chosen, line = KernelSelector(Card(capability)).attention(
+        AttentionShape(8, 2, head_dim, block_size), jnp.dtype(dtype), jnp.dtype(dtype)
+    )
     assert chosen is kernel
     assert said in line
 
 
 @pytest.mark.parametrize(("latent", "kernel"), [(512, attention_hopper_latent), (192, attention_xla)])
 def test_a_latent_is_cached_once(latent, kernel):
-    geometry = Geometry(16, 1, latent + 64, 64, latent=latent)
-    assert choose_attention(Card("9.0"), geometry, jnp.dtype(jnp.bfloat16))[0] is kernel
+    geometry = AttentionShape(16, 1, latent + 64, 64, latent=latent)
+    assert (
+        KernelSelector(Card("9.0")).attention(geometry, jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.bfloat16))[0] is kernel
+    )
     assert np.prod(kernel.cache_shape(3, geometry)) == 3 * 64 * geometry.head_dim

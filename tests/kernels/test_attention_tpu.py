@@ -18,7 +18,9 @@ from podserve.kernels import registry as table
 from podserve.kernels.attention import tpu as attention_tpu
 from podserve.kernels.attention import tpu_stock as attention_tpu_stock
 from podserve.kernels.attention import xla as attention_xla
-from podserve.kernels.attention.base import Geometry, Scoring, Spans, locate
+from podserve.kernels.attention.base import AttentionShape, Scoring
+from podserve.kernels.ragged import Spans, locate_tokens
+from podserve.kernels.registry import KernelSelector
 from podserve.worker.runner.model_runner import Runner
 from support import ROOT, expected
 from support.attention import scoring_of, worst_error
@@ -51,7 +53,7 @@ def random_case(seed):
     kv_heads, group = [(1, 4), (3, 3), (2, 1), (1, 7), (10, 2), (1, 71), (2, 16)][seed % 7]
     dtype, cache_dtype = [(jnp.float32, None), (jnp.bfloat16, None), (jnp.float32, FP8), (jnp.bfloat16, FP8)][seed % 4]
     head_dim, block_size = (64, 128, 256)[seed % 3], int(rng.choice([32, 64, 128] if cache_dtype else [16, 32, 128]))
-    geometry = Geometry(kv_heads * group, kv_heads, head_dim, block_size, sinks=seed % 5 in (1, 2))
+    geometry = AttentionShape(kv_heads * group, kv_heads, head_dim, block_size, sinks=seed % 5 in (1, 2))
     window, soft_cap = int(rng.integers(1, 150)) if seed // 2 % 2 else None, 2.0 if seed % 5 in (2, 3) else None
     longest = max(2, 150 // group)
     batch = [(int(rng.integers(260) * (rng.random() < 0.8)), int(rng.choice([1, 1, 2, longest]))) for _ in range(4)]
@@ -76,7 +78,7 @@ def random_case(seed):
 )
 def test_our_kernel_and_the_reference_match_dense_attention(seed, interpreted):
     geometry, scoring, batch, dtype, cache_dtype = random_case(seed)
-    assert attention_tpu.obstacle(geometry, jnp.dtype(cache_dtype or dtype)) is None
+    assert attention_tpu.unsupported_reason(Chip(), geometry, jnp.dtype(cache_dtype or dtype)) is None
     for kernel in (attention_tpu, attention_xla):
         error = worst_error(kernel, kernel.attend, geometry, scoring, batch, dtype, seed=seed, cache_dtype=cache_dtype)
         assert error < (1e-5 if dtype == jnp.float32 else 0.01)
@@ -84,22 +86,22 @@ def test_our_kernel_and_the_reference_match_dense_attention(seed, interpreted):
 
 @pytest.mark.parametrize("cache_dtype", [jnp.float32, FP8])
 def test_a_rank_with_no_tokens_gives_zeros_and_writes_nothing(cache_dtype, interpreted):
-    geometry, spans = Geometry(2, 1, 64, 32), Spans(*jnp.zeros((3, 2), int))
+    geometry, spans = AttentionShape(2, 1, 64, 32), Spans(*jnp.zeros((3, 2), int))
     cache, x = jnp.full(attention_tpu.cache_shape(2, geometry), jnp.nan, cache_dtype), jnp.ones((4, 2, 64))
-    plan = attention_tpu.plan(spans, locate(spans, 4), jnp.zeros((2, 2), int), 2, geometry)
+    plan = attention_tpu.build_metadata(spans, locate_tokens(spans, 4), jnp.zeros((2, 2), int), 2, geometry)
     out, cache = attention_tpu.attend(x, x[:, :1], x[:, :1], cache, plan, Scoring(1.0))
     assert not out.any() and jnp.isnan(cache).all()
 
 
 @pytest.mark.parametrize("kernel", [attention_tpu, attention_tpu_stock, attention_xla])
 def test_an_fp8_cache_saturates(kernel, interpreted):
-    cache, large = jnp.zeros(kernel.cache_shape(1, Geometry(1, 1, 128, 32)), FP8), jnp.full((1, 1, 128), 1000.0)
-    cache = kernel.write(cache, large, -large, jnp.array([0]), jnp.array([5]))
+    cache, large = jnp.zeros(kernel.cache_shape(1, AttentionShape(1, 1, 128, 32)), FP8), jnp.full((1, 1, 128), 1000.0)
+    cache = kernel.write_cache(cache, large, -large, jnp.array([0]), jnp.array([5]))
     assert set(np.asarray(cache, np.float32).flat) == {0, 448, -448}
 
 
 def test_a_model_served_through_our_kernel_matches_transformers(checkpoints, small, interpreted, monkeypatch):
-    monkeypatch.setattr(table, "ATTENTION", [row._replace(platform=None) for row in table.ATTENTION[:2]])
+    monkeypatch.setattr(table, "KERNELS", [row._replace(platform=None) for row in table.KERNELS[:2]])
     # The interpreter runs JAX programs from within the step. If enough others were queued behind it, none could start.
     forward = Runner._forward
     monkeypatch.setattr(Runner, "_forward", lambda *arguments: jax.block_until_ready(forward(*arguments)))
@@ -120,7 +122,7 @@ def test_jaxs_kernel_is_given_what_its_own_reference_expects(cache_dtype, window
     monkeypatch.setattr(attention_tpu_stock.stock, "ragged_paged_attention", reference)
     scoring = Scoring(0.1, window, 2.0)
     attend, batch = attention_tpu_stock.attend.__wrapped__, [(192 if window else 40, 1), (20, 9)]
-    check = functools.partial(worst_error, attention_tpu_stock, attend, Geometry(4, 2, 128, 32, window=window))
+    check = functools.partial(worst_error, attention_tpu_stock, attend, AttentionShape(4, 2, 128, 32, window=window))
     assert check(scoring, batch, jnp.float32, cache_dtype=cache_dtype, whole_blocks=True) < 1e-5
 
 
@@ -131,21 +133,21 @@ class Chip:
 @pytest.mark.parametrize(
     ("geometry", "dtype", "kernel", "said"),
     [
-        (Geometry(8, 1, 128, 128), jnp.bfloat16, attention_tpu_stock, "attention: JAX's ragged paged attention"),
-        (Geometry(8, 2, 128, 128), FP8, attention_tpu_stock, "attention: JAX's ragged paged attention"),
-        (Geometry(8, 1, 128, 128), FP8, attention_tpu, "cannot tile 1 KV heads"),
-        (Geometry(9, 3, 128, 128), jnp.bfloat16, attention_tpu, "cannot tile 3 KV heads"),
-        (Geometry(8, 2, 64, 128), jnp.bfloat16, attention_tpu, "head_dim of 128, not 64"),
-        (Geometry(8, 2, 128, 128, sinks=True), jnp.bfloat16, attention_tpu, "no sinks"),
-        (Geometry(8, 2, 128, 128, window=512), jnp.bfloat16, attention_tpu_stock, "attention: JAX's"),
-        (Geometry(8, 2, 128, 128, window=512, chunked=True), jnp.bfloat16, attention_tpu, "no chunked attention"),
-        (Geometry(16, 1, 576, 128, latent=512), jnp.bfloat16, attention_tpu, "no latent attention"),
-        (Geometry(8, 2, 96, 128), jnp.bfloat16, attention_xla, "not Pallas TPU: it needs a head_dim"),
-        (Geometry(8, 2, 128, 8), jnp.bfloat16, attention_xla, "power of two from 16 up"),
+        (AttentionShape(8, 1, 128, 128), jnp.bfloat16, attention_tpu_stock, "attention: JAX's ragged paged attention"),
+        (AttentionShape(8, 2, 128, 128), FP8, attention_tpu_stock, "attention: JAX's ragged paged attention"),
+        (AttentionShape(8, 1, 128, 128), FP8, attention_tpu, "cannot tile 1 KV heads"),
+        (AttentionShape(9, 3, 128, 128), jnp.bfloat16, attention_tpu, "cannot tile 3 KV heads"),
+        (AttentionShape(8, 2, 64, 128), jnp.bfloat16, attention_tpu, "head_dim of 128, not 64"),
+        (AttentionShape(8, 2, 128, 128, sinks=True), jnp.bfloat16, attention_tpu, "no sinks"),
+        (AttentionShape(8, 2, 128, 128, window=512), jnp.bfloat16, attention_tpu_stock, "attention: JAX's"),
+        (AttentionShape(8, 2, 128, 128, window=512, chunked=True), jnp.bfloat16, attention_tpu, "no chunked attention"),
+        (AttentionShape(16, 1, 576, 128, latent=512), jnp.bfloat16, attention_tpu, "no latent attention"),
+        (AttentionShape(8, 2, 96, 128), jnp.bfloat16, attention_xla, "not Pallas TPU: it needs a head_dim"),
+        (AttentionShape(8, 2, 128, 8), jnp.bfloat16, attention_xla, "power of two from 16 up"),
     ],
 )
 def test_the_table_prefers_jaxs_kernel_where_it_applies(geometry, dtype, kernel, said):
-    chosen, line = table.choose_attention(Chip(), geometry, jnp.dtype(dtype))
+    chosen, line = KernelSelector(Chip()).attention(geometry, jnp.dtype(dtype), jnp.dtype(dtype))
     assert chosen is kernel and said in line
 
 

@@ -15,7 +15,8 @@ from jax.experimental.pallas import tpu as pltpu
 from podserve.kernels.moe import hopper as grouped_hopper
 from podserve.kernels.moe import tpu as grouped_tpu
 from podserve.kernels.moe import xla as grouped_xla
-from podserve.kernels.moe.base import choose_grouped, cut
+from podserve.kernels.moe.base import tile_rows
+from podserve.kernels.registry import KernelSelector
 from support import ROOT
 
 FULL = pytest.mark.full
@@ -61,19 +62,19 @@ def check(matmul, rows, experts, outputs, inputs, dtype, cases=slice(None)):
 )
 def test_the_reference_matches_a_product_for_each_expert(rows, experts, dtype):
     with jax.default_matmul_precision("highest"):
-        check(grouped_xla.matmul, rows, experts, 37, 50, dtype)
+        check(grouped_xla.grouped_matmul, rows, experts, 37, 50, dtype)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_reference_holds_one_experts_matrix_at_a_time(dtype):
     x, weights = jax.ShapeDtypeStruct((64, 512), dtype), jax.ShapeDtypeStruct((32, 1024, 512), dtype)
-    program = grouped_xla.matmul.lower(x, weights, jax.ShapeDtypeStruct((32,), jnp.int32)).compile()
+    program = grouped_xla.grouped_matmul.lower(x, weights, jax.ShapeDtypeStruct((32,), jnp.int32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < weights.size * weights.dtype.itemsize / 4
 
 
 @pytest.mark.parametrize(("rows", "height", "alignment"), [(5, 32, 8), (100, 8, 8), (203, 32, 8), (300, 16, 16)])
 def test_tiles_cover_each_row_once_and_skip_experts_with_none(rows, height, alignment):
-    rng, tiles_of = np.random.default_rng(0), jax.jit(lambda sizes: cut(sizes, rows, height, alignment))
+    rng, tiles_of = np.random.default_rng(0), jax.jit(lambda sizes: tile_rows(sizes, rows, height, alignment))
     for sizes in (sizes for _ in range(20) for sizes in routings(rows, 6, rng)):
         expert, first, start, end = np.array(tiles_of(sizes))
         np.testing.assert_array_equal(np.repeat(expert, end - start), np.repeat(np.arange(6), sizes))
@@ -94,7 +95,7 @@ def test_tiles_cover_each_row_once_and_skip_experts_with_none(rows, height, alig
 def test_the_tpu_kernel_matches_in_the_interpreter(case, monkeypatch):
     monkeypatch.setattr(grouped_tpu, "MOST_COLUMNS", 128)
     with pltpu.force_tpu_interpret_mode(), jax.default_matmul_precision("highest"):
-        check(grouped_tpu.matmul, *case)
+        check(grouped_tpu.grouped_matmul, *case)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")
@@ -118,21 +119,21 @@ def test_the_tpu_compiler_takes_each_shape_and_copies_no_weights(topology, cases
     ],
 )
 def test_the_hopper_kernel_matches_in_the_interpreter(shape, cases):
-    check(functools.partial(grouped_hopper.matmul, interpret=True), *shape, jnp.bfloat16, cases)
+    check(functools.partial(grouped_hopper.grouped_matmul, interpret=True), *shape, jnp.bfloat16, cases)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it needs a Hopper GPU")
 @pytest.mark.parametrize("shape", HOPPER_SHAPES, ids=str)
 def test_the_hopper_kernel_matches_on_the_chip(shape):
     # Checking many experts takes seconds, so they get only a skewed routing, with and without spare rows.
-    check(grouped_hopper.matmul, *shape, jnp.bfloat16, slice(1, 4, 2) if shape[1] > 8 else slice(None))
+    check(grouped_hopper.grouped_matmul, *shape, jnp.bfloat16, slice(1, 4, 2) if shape[1] > 8 else slice(None))
 
 
 @pytest.mark.parametrize("shape", [HOPPER_SHAPES[1], *(pytest.param(each, marks=FULL) for each in HOPPER_SHAPES)])
 def test_the_hopper_kernel_lowers_for_cuda(shape):
     rows, experts, _, inputs = shape
     x, weights = jax.ShapeDtypeStruct((rows, inputs), jnp.bfloat16), jax.ShapeDtypeStruct(shape[1:], jnp.bfloat16)
-    traced = grouped_hopper.matmul.trace(x, weights, jax.ShapeDtypeStruct((experts,), jnp.int32))
+    traced = grouped_hopper.grouped_matmul.trace(x, weights, jax.ShapeDtypeStruct((experts,), jnp.int32))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -151,5 +152,6 @@ def test_the_hopper_kernel_lowers_for_cuda(shape):
 )
 def test_the_chosen_kernel_serves_every_shape(platform, capability, shape, dtype, kernel, said):
     device = SimpleNamespace(platform=platform, compute_capability=capability, device_kind="a card")
-    matmul, line = choose_grouped(device, [(128, 128), shape], jnp.dtype(dtype))
-    assert matmul is kernel.matmul and said in line
+    chosen, line = KernelSelector(device).grouped_matmul([(128, 128), shape], jnp.dtype(dtype))
+    matmul = chosen.grouped_matmul
+    assert matmul is kernel.grouped_matmul and said in line

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from podserve.kernels import matmul_cpu
-from podserve.kernels.matmul import project
 
 
 @pytest.mark.parametrize("stored", [jnp.bfloat16, np.float32])

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from podserve.kernels.quantized_matmul import hopper as quantized_hopper
-from podserve.kernels.quantized_matmul.base import Format, arrange, choose_quantized
+from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
 from podserve.kernels.quantized_matmul.hopper_operands import CODINGS, pack, quantize
+from podserve.kernels.registry import KernelSelector
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
 ON_CHIP = pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a Hopper GPU")
@@ -60,7 +61,7 @@ def random_codes(format, rng):
 
 def random_activations(rows, format, rng):
     """The activations, and what quantization leaves of them. Each group's peak makes its scale a power of two."""
-    shape = rows, format.groups, format.group
+    shape = rows, format.groups, format.group_size
     if not format.activations:
         x = rng.standard_normal((rows, format.inputs)).astype(jnp.bfloat16)
         return x, x.astype(np.float64)
@@ -81,16 +82,16 @@ def check(format, scale_dtype, rows, dtype):
     rng = np.random.default_rng(rows)
     codes = random_codes(format, rng)
     scales = (rng.integers(4, 16, (*codes.shape[:-1], format.groups)) / 8).astype(scale_dtype)
-    matrix = jax.jit(lambda codes, scales: arrange(codes, scales, format, "quantized_matmul.hopper"))(codes, scales)
-    weights = values_of(codes, format.weights) * scales.astype(np.float64).repeat(format.group, axis=-1)
+    matrix = jax.jit(lambda codes, scales: make_matrix(codes, scales, format, quantized_hopper))(codes, scales)
+    weights = values_of(codes, format.weights) * scales.astype(np.float64).repeat(format.group_size, axis=-1)
     x, left = random_activations(rows, format, rng)
     if format.experts:
         sizes = rng.multinomial(rows - rows // 8, rng.dirichlet(np.full(format.experts, 0.3))).astype(np.int32)
         x[sizes.sum() :] = np.nan
-        found, runs = quantized_hopper.grouped(x, matrix, sizes), np.split(left, sizes.cumsum())[:-1]
+        found, runs = quantized_hopper.grouped_matmul(x, matrix, sizes), np.split(left, sizes.cumsum())[:-1]
         wanted = np.concatenate([run @ each.T for run, each in zip(runs, weights, strict=True)])
     else:
-        found, wanted = quantized_hopper.project(x, matrix, dtype), left @ weights.T
+        found, wanted = quantized_hopper.linear(x, matrix, dtype), left @ weights.T
     assert found.shape == (rows, format.outputs) and found.dtype == dtype
     tolerance = 2**-15 * np.sqrt(np.mean(wanted**2))
     found = np.asarray(found, np.float64)[: len(wanted)]
@@ -100,7 +101,7 @@ def check(format, scale_dtype, rows, dtype):
 def cases(schemes, sizes):
     return [
         pytest.param(
-            Format(*types, outputs, inputs, group or inputs, experts), scales, rows, dtype, id=f"{name}-{rows}"
+            QuantFormat(*types, outputs, inputs, group or inputs, experts), scales, rows, dtype, id=f"{name}-{rows}"
         )
         for name, (*types, group, scales) in schemes.items()
         for experts, outputs, inputs, rows, dtype in sizes
@@ -116,12 +117,12 @@ def test_products_match_on_the_chip(format, scale_dtype, rows, dtype):
 
 @ON_CHIP
 def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
-    format, rng = Format(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
+    format, rng = QuantFormat(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
     codes = np.tile((100 * rng.standard_normal((64, 14336)).clip(-4, 4)).astype(FP8), (64, 1))
     x = (100 * rng.standard_normal((2048, 14336)).clip(-4, 4)).astype(FP8).astype(jnp.bfloat16)
     x[:, 0] = 448
-    matrix = arrange(jnp.asarray(codes), jnp.ones((4096, 1)), format, "quantized_matmul.hopper")
-    found = np.asarray(quantized_hopper.project(x, matrix, jnp.float32))[:, -64:]
+    matrix = make_matrix(jnp.asarray(codes), jnp.ones((4096, 1)), format, quantized_hopper)
+    found = np.asarray(quantized_hopper.linear(x, matrix, jnp.float32))[:, -64:]
     wanted = x.astype(np.float64) @ codes[:64].astype(np.float64).T
     assert np.linalg.norm(found - wanted) < 2**-8 * np.linalg.norm(wanted)
 
@@ -130,7 +131,7 @@ def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
 @pytest.mark.parametrize("activations", ["int8", FP8])
 @pytest.mark.parametrize(("rows", "group"), [(4, 3072), (601, 3072), (7, 128), (601, 128)])
 def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
-    format = Format(activations, activations, 64, 3072, group)
+    format = QuantFormat(activations, activations, 64, 3072, group)
     x = np.random.default_rng(0).standard_normal((rows, format.groups, group)).astype(jnp.bfloat16)
     x[1] = 0
     values, scales = jax.jit(lambda x: quantize(x, format))(x.reshape(rows, -1))
@@ -156,23 +157,21 @@ def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, s
     shape = (*([format.experts] if format.experts else []), format.outputs)
     codes = jax.ShapeDtypeStruct((*shape, format.inputs), format.code_type)
     scales = jax.ShapeDtypeStruct((*shape, format.groups), scale_dtype)
-    matrix = jax.eval_shape(
-        lambda codes, scales: arrange(codes, scales, format, "quantized_matmul.hopper"), codes, scales
-    )
+    matrix = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, format, quantized_hopper), codes, scales)
     assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * format.bits
     assert (matrix.scales.size, matrix.scales.dtype) == (scales.size, scales.dtype)
     x = jax.ShapeDtypeStruct((rows, format.inputs), jnp.bfloat16)
     if format.experts:
-        traced = quantized_hopper.grouped.trace(x, matrix, jax.ShapeDtypeStruct((format.experts,), jnp.int32))
+        traced = quantized_hopper.grouped_matmul.trace(x, matrix, jax.ShapeDtypeStruct((format.experts,), jnp.int32))
     else:
-        traced = quantized_hopper.project.trace(x, matrix, dtype)
+        traced = quantized_hopper.linear.trace(x, matrix, dtype)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("weights", CODINGS)
 def test_each_thread_finds_its_share_of_a_wgmma_operand_in_the_packed_words(weights):
     """The places are those of the PTX manual's figure of the left operand's registers."""
-    format = Format(weights, None, 128, 192, 192)
+    format = QuantFormat(weights, None, 128, 192, 192)
     codes, (parts, factor, offset) = random_codes(format, np.random.default_rng(0)), CODINGS[weights]
     words = np.asarray(pack(codes, format)).reshape(2, 3, -1, 128, 4).swapaxes(2, 3).reshape(2, 3, 128, -1)
     fields = [
@@ -192,12 +191,14 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
     shapes = [(64, 64), (6144, 4096), (4096, 14336), (2880, 2880), (2112, 7168), (2048, 768), (151936, 896)]
     for (outputs, inputs), experts, rows in itertools.product(shapes, (0, 32), (1, 4, 24, 40, 192, 320, 2048, 9000)):
         if inputs % (group or 1) == 0:
-            format = Format(*types, outputs, inputs, group or inputs, experts)
+            format = QuantFormat(*types, outputs, inputs, group or inputs, experts)
             height, teams, steps, ring, splits = quantized_hopper.block_sizes(rows, format)
-            narrow = types[0] == types[1] and format.group % 128 == 0
+            narrow = types[0] == types[1] and format.group_size % 128 == 0
             depth = steps * (128 if narrow else 64)
             assert outputs % (64 * teams) == 0 and inputs % (depth * splits) == 0 and height <= 256 and ring >= 3
-            scales = -(-depth // format.group) * (64 * teams * np.dtype(scale_dtype).itemsize + 4 * height * narrow)
+            scales = -(-depth // format.group_size) * (
+                64 * teams * np.dtype(scale_dtype).itemsize + 4 * height * narrow
+            )
             buffer = 128 * steps * height + 8 * teams * depth * format.bits + scales * (format.groups > 1)
             assert ring * buffer <= 223 * 1024
 
@@ -205,14 +206,14 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
 @pytest.mark.parametrize(
     ("capability", "format", "dtype", "said"),
     [
-        ("9.0", Format(FP4, None, 2880, 2880, 32, 32), "bfloat16", None),
-        ("8.0", Format("int8", None, 128, 128, 128), "bfloat16", "needs a Hopper GPU"),
-        ("9.0", Format("int8", None, 128, 128, 128), "float32", "needs bfloat16"),
-        ("9.0", Format("int8", None, 100, 128, 128), "bfloat16", "multiples of 64, not 100 by 128"),
-        ("9.0", Format(FP4, None, 128, 128, 16), "bfloat16", "groups of 32 or of a multiple of 64, not of 16"),
+        ("9.0", QuantFormat(FP4, None, 2880, 2880, 32, 32), "bfloat16", None),
+        ("8.0", QuantFormat("int8", None, 128, 128, 128), "bfloat16", "needs a Hopper GPU"),
+        ("9.0", QuantFormat("int8", None, 128, 128, 128), "float32", "needs bfloat16"),
+        ("9.0", QuantFormat("int8", None, 100, 128, 128), "bfloat16", "multiples of 64, not 100 by 128"),
+        ("9.0", QuantFormat(FP4, None, 128, 128, 16), "bfloat16", "groups of 32 or of a multiple of 64, not of 16"),
     ],
 )
 def test_the_reference_takes_what_the_kernel_cannot(capability, format, dtype, said):
     device = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a card")
-    module, words = choose_quantized(device, format, dtype)
-    assert module == ("quantized_matmul.xla" if said else "quantized_matmul.hopper") and (said or "Mosaic GPU") in words
+    module, words = KernelSelector(device).quantized_matmul(format, dtype)
+    assert module.__name__.endswith("xla" if said else "hopper") and (said or "Mosaic GPU") in words

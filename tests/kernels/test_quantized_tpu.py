@@ -14,9 +14,10 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
-from podserve.kernels.matmul import project
+from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import tpu as quantized_tpu
-from podserve.kernels.quantized_matmul.base import Format, arrange, choose_quantized
+from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
+from podserve.kernels.registry import KernelSelector
 from support import ROOT
 
 FULL = pytest.mark.full
@@ -45,12 +46,12 @@ def draw_matrix(format, scale_dtype, rng):
         codes = rng.uniform(-128, 128, shape).astype(format.code_type)
         values = codes.astype(np.float64)
     scales = (2 ** rng.uniform(-2, 2, (*shape[:-1], format.groups))).astype(scale_dtype)
-    return codes, scales, values * np.repeat(scales.astype(np.float64), format.group, axis=-1)
+    return codes, scales, values * np.repeat(scales.astype(np.float64), format.group_size, axis=-1)
 
 
 def draw_activations(rows, format, dtype, rng):
     """Activations and what quantization leaves of them. They avoid ties, which a division's last bit would decide."""
-    shape = rows, format.groups, format.group
+    shape = rows, format.groups, format.group_size
     scales = 2.0 ** rng.integers(-3, 3, (*shape[:2], 1))
     if format.activations == INT8:
         kept = rng.integers(-30, 30, shape).astype(np.float64)
@@ -75,9 +76,9 @@ def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, siz
     x[sizes.sum() :] = np.nan
     if format.experts:
         scales[sizes == 0] = np.nan
-    matrix = jax.jit(lambda *arrays: arrange(*arrays, format, "quantized_matmul.tpu"))(codes, scales)
+    matrix = jax.jit(lambda *arrays: make_matrix(*arrays, format, quantized_tpu))(codes, scales)
     with interpreting(chip):
-        found = quantized_tpu.grouped(x, matrix, sizes) if format.experts else project(x, matrix, result)
+        found = quantized_tpu.grouped_matmul(x, matrix, sizes) if format.experts else linear(x, matrix, result)
         found.block_until_ready()
     assert found.shape == (rows, format.outputs) and found.dtype == (result or dtype)
     runs = list(zip(np.split(kept, np.cumsum(sizes))[:-1], weights.reshape(-1, *weights.shape[-2:]), strict=True))
@@ -96,16 +97,16 @@ def narrow_strips(monkeypatch):
 @pytest.mark.parametrize(
     ("chip", "format", "dtype", "scale_dtype"),
     [
-        (V6E, Format(FP4, None, 300, 1120, 32, 4), jnp.bfloat16, jnp.bfloat16),
-        (V7X, Format(FP4, FP8, 130, 1280, 256, 4), jnp.float32, jnp.bfloat16),
-        (V6E, Format(INT8, INT8, 64, 600, 600, 4), jnp.float32, jnp.float32),
-        (V6E, Format(FP8, FP8, 300, 640, 128), jnp.float32, jnp.float32),
-        (V6E, Format(INT4, None, 64, 256, 128), jnp.bfloat16, jnp.bfloat16),
-        (V6E, Format(INT8, INT8, 40, 72, 72), jnp.float32, jnp.float32),
-        pytest.param(V4, Format(INT4, INT8, 40, 73, 73), jnp.float32, jnp.float32, marks=FULL),
-        pytest.param(V6E, Format(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
-        pytest.param(V7X, Format(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
-        pytest.param(V7X, Format(FP4, None, 128, 528, 16), jnp.bfloat16, jnp.bfloat16, marks=FULL),
+        (V6E, QuantFormat(FP4, None, 300, 1120, 32, 4), jnp.bfloat16, jnp.bfloat16),
+        (V7X, QuantFormat(FP4, FP8, 130, 1280, 256, 4), jnp.float32, jnp.bfloat16),
+        (V6E, QuantFormat(INT8, INT8, 64, 600, 600, 4), jnp.float32, jnp.float32),
+        (V6E, QuantFormat(FP8, FP8, 300, 640, 128), jnp.float32, jnp.float32),
+        (V6E, QuantFormat(INT4, None, 64, 256, 128), jnp.bfloat16, jnp.bfloat16),
+        (V6E, QuantFormat(INT8, INT8, 40, 72, 72), jnp.float32, jnp.float32),
+        pytest.param(V4, QuantFormat(INT4, INT8, 40, 73, 73), jnp.float32, jnp.float32, marks=FULL),
+        pytest.param(V6E, QuantFormat(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
+        pytest.param(V7X, QuantFormat(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
+        pytest.param(V7X, QuantFormat(FP4, None, 128, 528, 16), jnp.bfloat16, jnp.bfloat16, marks=FULL),
     ],
     ids=str,
 )
@@ -118,7 +119,7 @@ def test_products_match_in_the_interpreter(chip, format, dtype, scale_dtype):
 @pytest.mark.parametrize("chip", [V6E, V7X])
 def test_each_pair_of_types_matches_with_each_kind_of_group(chip, weights, activations):
     for inputs, group in [(576, 576), (1024, 512), (640, 128), (576, 64)]:
-        check(chip, Format(weights, activations, 128, inputs, group, 2), rows=8, sizes=(2, 5))
+        check(chip, QuantFormat(weights, activations, 128, inputs, group, 2), rows=8, sizes=(2, 5))
 
 
 @pytest.mark.parametrize(
@@ -126,27 +127,31 @@ def test_each_pair_of_types_matches_with_each_kind_of_group(chip, weights, activ
     [(6, (0, 0, 0, 0)), *(pytest.param(*case, marks=FULL) for case in [(1, (0, 0, 0, 1)), (700, (0, 650, 0, 50))])],
 )
 def test_any_routing_is_served(rows, sizes):
-    check(V6E, Format(INT4, INT8, 300, 256, 128, 4), rows=rows, sizes=sizes)
+    check(V6E, QuantFormat(INT4, INT8, 300, 256, 128, 4), rows=rows, sizes=sizes)
 
 
 @pytest.mark.parametrize("rows", [5, pytest.param(600, marks=FULL)])
 def test_a_dense_product_has_the_type_that_is_asked_for(rows):
-    check(V6E, Format(INT4, None, 64, 128, 128), jnp.bfloat16, rows=rows, result=jnp.float32)
+    check(V6E, QuantFormat(INT4, None, 64, 128, 128), jnp.bfloat16, rows=rows, result=jnp.float32)
 
 
 @pytest.mark.parametrize(
     ("format", "dtype", "said"),
     [
-        (Format(FP4, None, 2880, 2880, 32, 128), "bfloat16", None),
-        (Format(INT8, None, 128, 53248, 53248), "float16", None),
-        (Format(INT4, None, 128, 128, 128), "float16", "needs bfloat16 or float32"),
-        (Format(INT4, None, 128, 192, 96), "bfloat16", "from 16 to 512, not 96"),
-        (Format(INT4, None, 128, 53248, 128), "bfloat16", "at most 32768 inputs"),
+        (QuantFormat(FP4, None, 2880, 2880, 32, 128), "bfloat16", None),
+        (QuantFormat(INT8, None, 128, 53248, 53248), "float16", None),
+        (QuantFormat(INT4, None, 128, 128, 128), "float16", "needs bfloat16 or float32"),
+        (QuantFormat(INT4, None, 128, 192, 96), "bfloat16", "from 16 to 512, not 96"),
+        (QuantFormat(INT4, None, 128, 53248, 128), "bfloat16", "at most 32768 inputs"),
     ],
 )
 def test_the_reference_serves_what_the_kernel_cannot(format, dtype, said):
-    module, line = choose_quantized(SimpleNamespace(platform="tpu"), format, jnp.dtype(dtype))
-    assert (module == "quantized_matmul.xla" and said in line) if said else module == "quantized_matmul.tpu"
+    module, line = KernelSelector(SimpleNamespace(platform="tpu")).quantized_matmul(format, jnp.dtype(dtype))
+    assert (
+        (module.__name__ == "podserve.kernels.quantized_matmul.xla" and said in line)
+        if said
+        else module.__name__ == "podserve.kernels.quantized_matmul.tpu"
+    )
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")

@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels.attention.base import Spans, locate
-from podserve.kernels.recurrent import base as recurrent
-from podserve.kernels.recurrent.gated_delta import gated_delta
-from podserve.kernels.recurrent.mamba2 import mamba2
+from podserve.kernels.ragged import Spans, locate_tokens
+from podserve.kernels.recurrent import xla as recurrent
+from podserve.kernels.recurrent.xla import gated_delta, mamba2
 from podserve.worker.distributed.mesh import Grid
 from support import ROOT
 from support.pools import POOLS, assert_pool_stays_in_place
@@ -32,7 +31,7 @@ class Convolution:
         return [rng.normal(size=(tokens, 6))]
 
     def kernel(self, x, cache, plan):
-        return recurrent.convolve(x, self.weight, self.bias, cache, plan)
+        return recurrent.causal_conv1d(x, self.weight, self.bias, cache, plan)
 
     def define(self, state, x):
         window = np.vstack([state.reshape(-1, 6), x])
@@ -96,7 +95,7 @@ def random_batch(rng, tokens, most):
 
 @functools.partial(jax.jit, static_argnums=0)
 def step(layer, inputs, cache, spans, table):
-    plan = recurrent.plan(spans, locate(spans, len(inputs[0])), table, len(cache), BLOCK_SIZE)
+    plan = recurrent.build_metadata(spans, locate_tokens(spans, len(inputs[0])), table, len(cache), BLOCK_SIZE)
     with jax.default_matmul_precision("highest"):
         return layer.kernel(*inputs, cache, plan)
 

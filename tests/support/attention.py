@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from podserve.kernels.attention.base import Scoring, Spans, locate
+from podserve.kernels.attention.base import Scoring
+from podserve.kernels.ragged import Spans, locate_tokens
 
 
 def scoring_of(geometry, soft_cap=None):
@@ -71,14 +72,16 @@ def worst_error(
     k, v, block, place = map(np.concatenate, zip(*old, strict=True))
     cache = jnp.full(kernel.cache_shape(blocks, geometry), np.nan, cache_dtype)
     if len(block):
-        cache = jax.jit(kernel.write)(cache, k, None if scoring.latent else v, block, place)
+        cache = jax.jit(kernel.write_cache)(cache, k, None if scoring.latent else v, block, place)
     q, k, v = (
         jnp.asarray(np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), constant_values=np.nan), dtype)
         for parts in zip(*fresh, strict=True)
     )
     starts, counts = np.array([*batch, (0, 0)], np.int32).T
     spans = Spans(jnp.asarray(slots), jnp.asarray(starts), jnp.asarray(counts))
-    make_plan = jax.jit(lambda spans, table: kernel.plan(spans, locate(spans, len(q)), table, blocks, geometry))
+    make_plan = jax.jit(
+        lambda spans, table: kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, blocks, geometry)
+    )
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
         out, written = attend(q, k, None if scoring.latent else v, cache, make_plan(spans, table), scoring, sinks)
 

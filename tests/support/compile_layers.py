@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.topologies import get_topology_desc
 
-from podserve.kernels.moe.base import choose_grouped
 from podserve.worker.distributed.mesh import Grid
 from support.pools import POOLS, assert_pool_stays_in_place
 
@@ -41,7 +40,8 @@ def makers(text, size):
 
 
 def compile_experts(grid, rows, experts, *shapes):
-    matmul, line = choose_grouped(grid.mesh.devices.flat[0], shapes, jnp.bfloat16)
+    chosen, line = grid.kernels.grouped_matmul(shapes, jnp.bfloat16)
+    matmul = chosen.grouped_matmul
     assert line == "experts: Pallas TPU"
 
     def once(x, sizes, turns, up, down):

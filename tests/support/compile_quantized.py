@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.topologies import get_topology_desc
 
-from podserve.kernels.matmul import project
+from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import base as quantized
-from podserve.kernels.quantized_matmul.base import Format
+from podserve.kernels.quantized_matmul.base import QuantFormat
 from podserve.worker.distributed.mesh import Grid
 
 INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
@@ -26,22 +26,22 @@ BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
 
 # The rows, the format, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
 PRODUCTS = [
-    (6, Format(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
-    (64, Format(FP8, FP8, 576, 7168, 128), F32),  # DeepSeek-V3
-    (1500, Format(INT8, INT8, 2688, 1856, 1856, 128), F32),  # Nemotron-3-Nano
-    (4, Format(INT8, None, 28672, 4096, 4096), F32),  # Llama
-    (8192, Format(FP4, None, 5760, 2880, 32, 32), BF16),
-    (256, Format(FP4, None, 1536, 2880, 32, 128), BF16),
-    (1024, Format(FP4, None, 2880, 768, 32, 128), BF16),
-    (4, Format(FP8, FP8, 1536, 7168, 128), F32),
-    (2048, Format(FP8, FP8, 3072, 1536, 128), F32),
-    (16, Format(FP8, FP8, 7168, 2048, 128), F32),
-    (2048, Format(FP8, FP8, 4608, 7168, 128), F32),
-    (512, Format(FP8, FP8, 7168, 2304, 128), F32),
-    (8, Format(FP8, FP8, 512, 7168, 128), F32),
-    (2048, Format(FP8, FP8, 7168, 256, 128), F32),
+    (6, QuantFormat(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
+    (64, QuantFormat(FP8, FP8, 576, 7168, 128), F32),  # DeepSeek-V3
+    (1500, QuantFormat(INT8, INT8, 2688, 1856, 1856, 128), F32),  # Nemotron-3-Nano
+    (4, QuantFormat(INT8, None, 28672, 4096, 4096), F32),  # Llama
+    (8192, QuantFormat(FP4, None, 5760, 2880, 32, 32), BF16),
+    (256, QuantFormat(FP4, None, 1536, 2880, 32, 128), BF16),
+    (1024, QuantFormat(FP4, None, 2880, 768, 32, 128), BF16),
+    (4, QuantFormat(FP8, FP8, 1536, 7168, 128), F32),
+    (2048, QuantFormat(FP8, FP8, 3072, 1536, 128), F32),
+    (16, QuantFormat(FP8, FP8, 7168, 2048, 128), F32),
+    (2048, QuantFormat(FP8, FP8, 4608, 7168, 128), F32),
+    (512, QuantFormat(FP8, FP8, 7168, 2304, 128), F32),
+    (8, QuantFormat(FP8, FP8, 512, 7168, 128), F32),
+    (2048, QuantFormat(FP8, FP8, 7168, 256, 128), F32),
     *(
-        (rows, Format(weights, FP8, outputs, inputs, group, experts), scales)
+        (rows, QuantFormat(weights, FP8, outputs, inputs, group, experts), scales)
         for weights, group, scales in [(FP8, 128, F32), (FP4, 256, BF16)]
         for rows, experts, outputs, inputs in [
             (16384, 16, 4096, 7168),
@@ -51,7 +51,7 @@ PRODUCTS = [
         ]
     ),
     *(
-        (rows, Format(weights, None, outputs, inputs, group), BF16)
+        (rows, QuantFormat(weights, None, outputs, inputs, group), BF16)
         for weights, group in [(INT4, 128), (FP4, 32)]
         for rows, outputs, inputs in [
             (4, 28672, 4096),
@@ -63,36 +63,36 @@ PRODUCTS = [
             (4, 64, 2048),
         ]
     ),
-    (4096, Format(INT8, INT8, 28672, 4096, 4096, 8), F32),  # Mixtral
-    (8, Format(FP8, FP8, 4096, 14336, 14336, 8), F32),
-    (4096, Format(INT8, None, 4096, 14336, 14336, 8), BF16),
-    (6, Format(FP8, None, 1856, 2688, 2688, 128), BF16),
+    (4096, QuantFormat(INT8, INT8, 28672, 4096, 4096, 8), F32),  # Mixtral
+    (8, QuantFormat(FP8, FP8, 4096, 14336, 14336, 8), F32),
+    (4096, QuantFormat(INT8, None, 4096, 14336, 14336, 8), BF16),
+    (6, QuantFormat(FP8, None, 1856, 2688, 2688, 128), BF16),
     *(
-        (rows, Format(weights, activations, outputs, inputs, inputs), F32)
+        (rows, QuantFormat(weights, activations, outputs, inputs, inputs), F32)
         for weights in (INT8, FP8)
         for activations in (None, weights)
         for rows, outputs, inputs in [(4, 128256, 4096), (2048, 4096, 14336), (16, 2880, 2880)]
     ),
-    (2048, Format(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
-    (2048, Format(FP4, None, 4096, 3072, 32), BF16, F32),
-    (64, Format(INT8, INT8, 1024, 1024, 128), F32, F32),
-    (64, Format(FP8, FP8, 1024, 1024, 1024), F32, F32),
-    (20, Format(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
-    (20, Format(INT4, None, 1024, 1376, 32), BF16),
+    (2048, QuantFormat(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
+    (2048, QuantFormat(FP4, None, 4096, 3072, 32), BF16, F32),
+    (64, QuantFormat(INT8, INT8, 1024, 1024, 128), F32, F32),
+    (64, QuantFormat(FP8, FP8, 1024, 1024, 1024), F32, F32),
+    (20, QuantFormat(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
+    (20, QuantFormat(INT4, None, 1024, 1376, 32), BF16),
 ]
 # Each pair of types, with each way to apply the scales.
 FORMATS = [
-    (24, Format(weights, activations, 256, 1536, group, 4), BF16)
+    (24, QuantFormat(weights, activations, 256, 1536, group, 4), BF16)
     for weights in TYPES
     for activations in (None, INT8, FP8)
     for group in (1536, 512, 64)
 ]
 ENCODINGS = [
-    (Format(FP4, None, 5760, 2880, 32, 32), BF16),
-    (Format(FP8, FP8, 4096, 7168, 128, 16), F32),
-    (Format(INT4, None, 28672, 4096, 128, 8), BF16),
-    (Format(INT8, INT8, 4096, 14336, 14336, 8), F32),
-    (Format(FP4, FP8, 7168, 2048, 256, 64), BF16),
+    (QuantFormat(FP4, None, 5760, 2880, 32, 32), BF16),
+    (QuantFormat(FP8, FP8, 4096, 7168, 128, 16), F32),
+    (QuantFormat(INT4, None, 28672, 4096, 128, 8), BF16),
+    (QuantFormat(INT8, INT8, 4096, 14336, 14336, 8), F32),
+    (QuantFormat(FP4, FP8, 7168, 2048, 256, 64), BF16),
 ]
 
 
@@ -105,12 +105,14 @@ def makers(text, size, types=r"\w+"):
 
 def encoder(grid, format, scale_dtype, dtype=BF16):
     """The function that loads a matrix, and the types of its argument and its result."""
-    module, line = quantized.choose_quantized(grid.mesh.devices.flat[0], format, dtype)
+    module, line = grid.kernels.quantized_matmul(format, dtype)
     assert line == "Pallas TPU"
 
     def encode(weights):
-        codes, scales = quantized.encode(weights, quantized.peaks(weights, format), format, scale_dtype)
-        return quantized.arrange(codes, scales, format, module)
+        codes, scales = quantized.quantize_weights(
+            weights, quantized.group_absmax(weights, format), format, scale_dtype
+        )
+        return quantized.make_matrix(codes, scales, format, module)
 
     weights = grid.type((format.experts,) * bool(format.experts) + (format.outputs, format.inputs), BF16)
     matrix = jax.eval_shape(encode, jax.ShapeDtypeStruct(weights.shape, BF16))
@@ -131,7 +133,7 @@ def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
     _, weights, matrix = encoder(grid, format, scale_dtype, dtype)
 
     def once(x, sizes, turns, matrix):
-        return matrix.kernel.grouped(x, matrix, sizes) if format.experts else project(x, matrix)
+        return matrix.kernel.grouped_matmul(x, matrix, sizes) if format.experts else linear(x, matrix)
 
     def looped(x, sizes, turns, matrix):
         def turn(index, y):
@@ -142,7 +144,7 @@ def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
     x, y = grid.type((rows, format.inputs), dtype), grid.type((rows, format.outputs), dtype)
     arguments = x, grid.type((max(format.experts, 1),), jnp.int32), grid.type((), jnp.int32), matrix
     held = grid.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
-    promised = weights.size * (format.bits / 8 + scale_dtype.itemsize / format.group)
+    promised = weights.size * (format.bits / 8 + scale_dtype.itemsize / format.group_size)
     print(f"  {held.argument_size_in_bytes / promised:.3f} of the format's size", flush=True)
     tiling = (1 + -format.outputs % 128 / format.outputs) * (1 + -format.inputs % 64 / format.inputs)
     assert held.argument_size_in_bytes <= 1.02 * promised * tiling

@@ -20,7 +20,7 @@ from podserve.cluster.planner.planner import Planner
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.chips import read_slice_type
 from podserve.config.settings import parse_settings
-from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.compilation.ahead import LargestStep, stage_devices
 from podserve.worker.distributed.mesh import Grid, piece_shape
 from podserve.worker.loader.parameters import list_parameters
@@ -53,7 +53,7 @@ programs = Backbone(model, plan.sizes, grid, jnp.dtype(dtype))
 programs.compile(weights, lambda done, total: None)
 program = programs["backbone", plan.sizes.token_buckets[-1]]
 
-formats = {weight.format for weight in weights if isinstance(weight, Quantized)}
+formats = {weight.format for weight in weights if isinstance(weight, QuantizedMatrix)}
 sizes = {it.outputs * it.inputs * experts for it in formats for experts in (1, it.experts or 1)}
 sizes |= {
     it.outputs * it.inputs // (2 * parts) for it in formats if it.inputs == 512 for parts in (1, it.groups)

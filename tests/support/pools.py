@@ -2,10 +2,9 @@
 
 import jax.numpy as jnp
 
-from podserve.kernels.attention.base import Spans, locate
-from podserve.kernels.recurrent import base as recurrent
-from podserve.kernels.recurrent.gated_delta import gated_delta
-from podserve.kernels.recurrent.mamba2 import mamba2
+from podserve.kernels.ragged import Spans, locate_tokens
+from podserve.kernels.recurrent import xla as recurrent
+from podserve.kernels.recurrent.xla import gated_delta, mamba2
 
 TOKENS, SPANS = 2048, 256
 HALF, FULL = jnp.bfloat16, jnp.float32
@@ -14,7 +13,7 @@ HALF, FULL = jnp.bfloat16, jnp.float32
 def _convolution(channels):
     # A pool of 600 is smaller than the activations, so its copy would not stand out.
     inputs = [((TOKENS, channels), HALF), ((channels, 4), HALF), ((channels,), HALF)]
-    return recurrent.convolve, inputs, ((30_000, 3 * channels), HALF)
+    return recurrent.causal_conv1d, inputs, ((30_000, 3 * channels), HALF)
 
 
 POOLS = {  # a layer, the types of its inputs, and that of its pool
@@ -38,7 +37,9 @@ def assert_pool_stays_in_place(grid, name):
     layer, inputs, pool = POOLS[name]
 
     def step(inputs, cache, spans, table):
-        return layer(*inputs, cache, recurrent.plan(spans, locate(spans, TOKENS), table, len(cache), 256))
+        return layer(
+            *inputs, cache, recurrent.build_metadata(spans, locate_tokens(spans, TOKENS), table, len(cache), 256)
+        )
 
     inputs, cache = [grid.type(*each) for each in inputs], grid.type(*pool)
     arguments = inputs, cache, Spans(*[grid.type((SPANS,), jnp.int32)] * 3), grid.type((SPANS, 128), jnp.int32)

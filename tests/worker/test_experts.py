@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from podserve.cluster import SamplingParams
 from podserve.config.mlps import ExpertsSpec, MlpSpec, Routing
-from podserve.kernels.moe.base import choose_grouped
+from podserve.kernels.registry import KernelSelector
 from podserve.worker.distributed.mesh import Grid
 from podserve.worker.layers.batch import Batch
 from podserve.worker.layers.experts import Experts
@@ -36,7 +36,8 @@ def test_no_token_is_dropped_however_skewed_the_routing():
     """A device has room for 32 rows a pass. Skewed, the first gets all 128. One rank is mostly padding, full of NaN."""
     grid, rng, embed = Grid(jax.devices()[:8], ranks=2, spread_experts=True), np.random.default_rng(0), 8
     graph, state = nnx.split(Experts(embed, ExpertsSpec(16, MlpSpec(12, activation="relu2"), Routing(2))))
-    matmul, _ = choose_grouped(jax.devices()[0], [(12, embed), (embed, 12)], jnp.float32)
+    chosen, _ = KernelSelector(jax.devices()[0]).grouped_matmul([(12, embed), (embed, 12)], jnp.float32)
+    matmul = chosen.grouped_matmul
 
     def run(x, real, down, up, router):
         layer = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [down, up, router]))

@@ -16,7 +16,7 @@ from podserve.config.names import plain_name
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import weight_bytes
 from podserve.config.stages import split_layers
-from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.kernels.quantized_matmul.xla import dequantize
 from podserve.worker.distributed.mesh import Grid, piece_bytes
 from podserve.worker.loader.loader import Loader
@@ -45,7 +45,7 @@ def held(weights):
 
 def pieces(weight):
     """Of each device, as plain numbers."""
-    if not isinstance(weight, Quantized):
+    if not isinstance(weight, QuantizedMatrix):
         return [np.asarray(shard.data) for shard in weight.addressable_shards]
     shards = zip(pieces(weight.values), pieces(weight.scales), strict=True)
     return [plain(dataclasses.replace(weight, values=values, scales=scales)) for values, scales in shards]
@@ -97,10 +97,10 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
 def test_a_published_checkpoint_stays_as_it_is_stored_and_none_dequantizes_it(name, tmp_path):
     folder = copy_checkpoint(f"quantized/{name}", tmp_path)
     weights, parameters, planned = load(folder, grid(2))
-    assert [isinstance(weight, Quantized) for weight in weights] == [bool(it.scheme) for it in parameters]
+    assert [isinstance(weight, QuantizedMatrix) for weight in weights] == [bool(it.scheme) for it in parameters]
     assert held(weights) == planned
     wide, _, planned_wide = load(folder, grid(2), quantization="none")
-    assert not any(isinstance(weight, Quantized) for weight in wide)
+    assert not any(isinstance(weight, QuantizedMatrix) for weight in wide)
     assert planned < held(wide) == planned_wide
     assert_same(weights, wide)
 
@@ -110,7 +110,9 @@ def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_p
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     edit_json(folder / "config.json", quantization_config=config | {"ignore": ["model.layers.2"]})
     weights, parameters, _ = load(folder, grid())
-    kinds = {it.stored.names[0]: isinstance(weight, Quantized) for it, weight in zip(parameters, weights, strict=True)}
+    kinds = {
+        it.stored.names[0]: isinstance(weight, QuantizedMatrix) for it, weight in zip(parameters, weights, strict=True)
+    }
     assert [kinds[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in (1, 2, 10)] == [False, True, True]
 
 
@@ -119,7 +121,7 @@ def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
     weights, parameters, planned = load(folder, grid(), quantization="deepseek-mixed")
     assert held(weights) == planned
     for weight, parameter, source in zip(weights, parameters, load(folder, grid())[0], strict=True):
-        assert isinstance(weight, Quantized) == isinstance(source, Quantized)
+        assert isinstance(weight, QuantizedMatrix) == isinstance(source, QuantizedMatrix)
         if parameter.scheme:
             qtype, tile, step = ("float4_e2m1fn", 16, 1 / 6) if parameter.experts else ("float8_e4m3fn", None, 1 / 28)
             assert dataclasses.astuple(parameter.scheme) == (qtype, "float8_e4m3fn", tile, "bfloat16")

@@ -17,8 +17,8 @@ from podserve.cluster.offline.workers import local_workers
 from podserve.config import pools
 from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, RecurrentSpec
 from podserve.config.settings import Settings
-from podserve.kernels.attention.base import Geometry
-from podserve.kernels.registry import ATTENTION
+from podserve.kernels.attention.base import AttentionShape
+from podserve.kernels.registry import KERNELS, Operation
 from podserve.protos.bulk import Connection, RefusedError
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint, bind
@@ -237,16 +237,18 @@ def test_a_frozen_puller_does_not_keep_a_lenders_room(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("latent", [False, True])
-@pytest.mark.parametrize("row", ATTENTION, ids=lambda row: row.module)
+@pytest.mark.parametrize(
+    "row", [row for row in KERNELS if row.operation == Operation.ATTENTION], ids=lambda row: row.backend
+)
 def test_what_any_kernel_writes_has_one_canonical_form(row, latent):
-    kernel, geometry = row.kernel, Geometry(4, 1, 24, 4, latent=16) if latent else Geometry(6, 3, 8, 4)
+    kernel, geometry = row.load(), AttentionShape(4, 1, 24, 4, latent=16) if latent else AttentionShape(6, 3, 8, 4)
     if latent and row.module == "attention.tpu_stock":
         return
     shape = 2, geometry.kv_heads, 1 if latent else 2, 4, geometry.head_dim
     canonical = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     k, *v = canonical.transpose(2, 0, 3, 1, 4).reshape(-1, 8, geometry.kv_heads, geometry.head_dim)
     empty = jnp.zeros(kernel.cache_shape(2, geometry))
-    cache = jax.jit(kernel.write)(empty, k, v[0] if v else None, *np.divmod(np.arange(8), 4))
+    cache = jax.jit(kernel.write_cache)(empty, k, v[0] if v else None, *np.divmod(np.arange(8), 4))
     np.testing.assert_array_equal(kernel.to_canonical(cache, geometry), canonical)
     np.testing.assert_array_equal(kernel.from_canonical(canonical, geometry), cache)
 

@@ -79,9 +79,9 @@ def _inspect(program: jax.stages.Compiled) -> dict[str, Any]:
 
 
 def main() -> None:
-    spec, tpu, layout, stages, sizes, dtype = pickle.load(sys.stdin.buffer)
+    spec, tpu, layout, stages, sizes, dtype, kernel_config = pickle.load(sys.stdin.buffer)
     try:
-        grid = Grid(stage_devices(tpu, layout), layout.dp_size, layout.expert_parallel)
+        grid = Grid(stage_devices(tpu, layout), layout.dp_size, layout.expert_parallel, kernel_config)
         reply: dict[str, Any] = {
             "stages": [compile_stage(spec, stage, sizes, grid, jnp.dtype(dtype)) for stage in stages]
         }

@@ -65,7 +65,7 @@ class Executables:
             *map(os.environ.get, VARIABLES),
             *map(importlib.metadata.version, LIBRARIES),
         )
-        self._source = _digest(self._setting, _code(), grid.ranks, grid.split, given)
+        self._source = _digest(self._setting, _code(), grid.ranks, grid.split, grid.kernels.config, given)
 
     def find(self, name: str) -> Compiled | None:
         file = self._read(f"{name}-{self._source}.link", bytes.decode)

@@ -14,6 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from podserve.config.cuts import Split
+from podserve.config.options import KernelConfig
+from podserve.kernels.registry import KernelSelector
 from podserve.worker.distributed import collectives as shards
 from podserve.worker.distributed.collectives import RANKS
 
@@ -67,9 +69,16 @@ def piece_bytes(type_: jax.ShapeDtypeStruct | Array) -> int:
 class Grid:
     """A stage's devices as ranks by shards. A host's places follow from its devices, never from its number."""
 
-    def __init__(self, devices: Sequence[jax.Device], ranks: int = 1, spread_experts: bool = False) -> None:
+    def __init__(
+        self,
+        devices: Sequence[jax.Device],
+        ranks: int = 1,
+        spread_experts: bool = False,
+        kernel_config: KernelConfig | None = None,
+    ) -> None:
         self.ranks, self.shards = ranks, len(devices) // ranks
         self.platform: str = devices[0].platform
+        self.kernels = KernelSelector(devices[0], kernel_config or KernelConfig())
         self.split = Split(self.shards, spread_experts * len(devices))
         self._mesh_axes = MESH_AXIS | SPREAD_EXPERTS if spread_experts else MESH_AXIS
         try:  # This puts a rank's shards on neighbouring chips.

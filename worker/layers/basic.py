@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, Int
 from podserve.config.cuts import Cut, Even
 from podserve.config.mlps import Activation, MlpSpec
 from podserve.config.model import Norm
-from podserve.kernels.matmul import project
+from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import xla as quantized_xla
-from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.distributed import collectives as shards
 from podserve.worker.distributed.mesh import Axes, is_sharded
 
@@ -57,14 +57,14 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Float[Array, "tokens outputs"]]:
         split_outputs, split_inputs = map(is_sharded, self.weight.axes)
-        y = project(x, self.weight.get_value())
+        y = linear(x, self.weight.get_value())
         y = shards.total(y) if split_inputs else y
         y = y if self.bias is None else y + self.bias[...]
         return unstack(y, self.weight.parts, shards.count() if split_outputs else 1)
 
     def partial(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """This shard's part of the total, for a caller that has more to add before the all-reduce."""
-        y = project(x, self.weight.get_value())
+        y = linear(x, self.weight.get_value())
         return y if self.bias is None else y + shards.once(self.bias[...])
 
 
@@ -74,13 +74,13 @@ class Embedding(nnx.Module):
         self.weight = weight([vocabulary], [embed], ("vocab", "embed"), indexed=True)
 
     def __call__(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens embed"]:
-        if isinstance(table := self.weight.get_value(), Quantized):
-            return shards.total(quantized_xla.rows(table, shards.own(tokens, table.format.outputs)))
+        if isinstance(table := self.weight.get_value(), QuantizedMatrix):
+            return shards.total(quantized_xla.take_rows(table, shards.own(tokens, table.format.outputs)))
         return shards.look_up(table, tokens)
 
     def logits(self, x: Float[Array, "tokens embed"], scale: float, cap: float | None) -> Float[Array, "tokens vocab"]:
         """For this shard's part of the vocabulary. Padding gets no chance, and stays finite."""
-        logits = project(x, self.weight.get_value(), jnp.float32) * scale
+        logits = linear(x, self.weight.get_value(), jnp.float32) * scale
         logits = cap * jnp.tanh(logits / cap) if cap else logits
         if (width := logits.shape[1]) * shards.count() == self.vocab_size:
             return logits

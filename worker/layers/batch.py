@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Float, Int
 from podserve.config.cuts import Split
 from podserve.config.rope import Rope
 from podserve.kernels.attention.base import Scoring
-from podserve.kernels.registry import AttentionKernel
 
 Cache = Any  # of one layer: an array, a tuple of them, or None
 
@@ -20,7 +19,7 @@ Cache = Any  # of one layer: an array, a tuple of them, or None
 class Batch:
     positions: Int[Array, " tokens"]
     real: Bool[Array, " tokens"]  # The others are padding.
-    kernels: dict[str, AttentionKernel]  # by pool
+    kernels: dict[str, Any]  # by pool
     plans: dict[str, Any]
     split: Split
     grouped_matmul: Callable[[Array, Array, Array], Array]

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from podserve.config.cuts import Cut, Even
 from podserve.config.mlps import ExpertsSpec, Routing
-from podserve.kernels.matmul import project
-from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.matmul import linear
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.distributed import collectives as shards
 from podserve.worker.distributed.collectives import RANKS
 from podserve.worker.layers.basic import ACTIVATIONS, Linear, Mlp, weight
@@ -27,7 +27,7 @@ class Router(nnx.Module):
         self.correction = weight([count], [], ("choices",), precise=True) if routing.corrected else None
 
     def __call__(self, x: Float[Array, "tokens embed"]) -> tuple[Int[Array, "tokens k"], Float[Array, "tokens k"]]:
-        routing, logits = self.routing, project(x, self.weight.get_value(), jnp.float32)
+        routing, logits = self.routing, linear(x, self.weight.get_value(), jnp.float32)
         logits = logits if self.bias is None else logits + self.bias[...]
         scores = jax.nn.softmax(logits) if routing.scores == "softmax" else jax.nn.sigmoid(logits)
         # Logits keep their order where scores round to 0 or 1.
@@ -55,7 +55,9 @@ class GroupedLinear(nnx.Module):
 
     def __call__(self, x: Array, experts: Int[Array, " rows"], sizes: Int[Array, " held"], batch: Batch) -> Array:
         matrices = self.weight.get_value()
-        y = (matrices.kernel.grouped if isinstance(matrices, Quantized) else batch.grouped_matmul)(x, matrices, sizes)
+        y = (matrices.kernel.grouped_matmul if isinstance(matrices, QuantizedMatrix) else batch.grouped_matmul)(
+            x, matrices, sizes
+        )
         if self.bias is None:
             return y
         bias = self.bias[...].at[experts].get(mode="clip")

@@ -9,7 +9,7 @@ from podserve.config.mixers import LatentSpec
 from podserve.config.model import Norm
 from podserve.kernels.attention.base import Scoring
 from podserve.kernels.quantized_matmul import xla as quantized_xla
-from podserve.kernels.quantized_matmul.base import Quantized
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.layers.basic import Linear, RmsNorm, weight
 from podserve.worker.layers.batch import Batch
 from podserve.worker.layers.scales import cache_scale, scaled
@@ -34,8 +34,8 @@ class Expansion(nnx.Module):
         return jnp.stack([jnp.einsum("thl,hdl->thd", *part) for part in parts]).sum(axis=0)
 
     def _strips(self, x: Array, outputs: slice) -> list[Float[Array, "heads outputs some_latent"]]:
-        if isinstance(matrix := self.weight.get_value(), Quantized):
-            return quantized_xla.strips(matrix, x.shape[1], outputs, x.dtype)
+        if isinstance(matrix := self.weight.get_value(), QuantizedMatrix):
+            return quantized_xla.dequantize_groups(matrix, x.shape[1], outputs, x.dtype)
         return [matrix.reshape(x.shape[1], -1, self.spec.latent)[:, outputs]]
 
 

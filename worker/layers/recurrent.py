@@ -8,9 +8,6 @@ from jaxtyping import Array, Float
 from podserve.config.cuts import Cut
 from podserve.config.mixers import CacheKind, DeltaSpec, MambaSpec
 from podserve.config.model import Norm
-from podserve.kernels.recurrent.base import convolve
-from podserve.kernels.recurrent.gated_delta import gated_delta
-from podserve.kernels.recurrent.mamba2 import mamba2
 from podserve.worker.distributed import collectives as shards
 from podserve.worker.layers.basic import Linear, RmsNorm, unstack, weight
 from podserve.worker.layers.batch import Batch
@@ -26,7 +23,9 @@ class Convolution(nnx.Module):
     def __call__(self, inputs: list[Array], recent: Array, batch: Batch) -> tuple[list[Array], Array]:
         x = jnp.concatenate([part.reshape(len(part), -1) for part in inputs], axis=-1)
         bias = None if self.bias is None else self.bias[...]
-        y, recent = convolve(x, self.weight[...], bias, recent, batch.plans[CacheKind.STATE])
+        y, recent = batch.kernels[CacheKind.STATE].causal_conv1d(
+            x, self.weight[...], bias, recent, batch.plans[CacheKind.STATE]
+        )
         return unstack(jax.nn.silu(y), self.weight.parts, shards.count()), recent
 
 
@@ -49,7 +48,9 @@ class Mamba(nnx.Module):
         keys, queries = (part.reshape(len(x), -1, spec.key_dim) for part in (keys, queries))
         step = jax.nn.softplus(step + self.step_bias[...]).clip(*spec.time_step_limit)
         rate = -jnp.exp(self.log_rate[...])
-        y, matrices = mamba2(values, step, rate, keys, queries, matrices, batch.plans[CacheKind.STATE])
+        y, matrices = batch.kernels[CacheKind.STATE].mamba2(
+            values, step, rate, keys, queries, matrices, batch.plans[CacheKind.STATE]
+        )
         y = (y + self.skip[...][:, None] * values).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         y = self._normalized(y.reshape(*keys.shape[:2], -1)).reshape(gate.shape) * self.gain[...]
         (y,) = self.readout(y.astype(x.dtype))
@@ -88,7 +89,9 @@ class GatedDeltaNet(nnx.Module):
         v = v.reshape(tokens, -1, spec.value_dim)
         decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step + self.step_bias[...])
         plan = batch.plans[CacheKind.STATE]
-        y, matrices = gated_delta(q * spec.key_dim**-0.5, k, v, decay, jax.nn.sigmoid(strength), matrices, plan)
+        y, matrices = batch.kernels[CacheKind.STATE].gated_delta(
+            q * spec.key_dim**-0.5, k, v, decay, jax.nn.sigmoid(strength), matrices, plan
+        )
         y = self.norm(y).reshape(tokens, -1) * jax.nn.silu(gate.reshape(tokens, -1).astype(jnp.float32))
         (y,) = self.readout(y.astype(x.dtype))
         return y, (recent, matrices)

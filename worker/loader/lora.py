@@ -18,7 +18,7 @@ from podserve.config.cuts import Cut
 from podserve.config.errors import SetupError
 from podserve.config.names import plain_name
 from podserve.config.namings import VISION
-from podserve.kernels.matmul import Adapted
+from podserve.kernels.matmul import LoraMatrix
 from podserve.worker.distributed.mesh import Grid, Place, Share
 from podserve.worker.layers.basic import Linear
 from podserve.worker.loader.parameters import Parameter, check_all_are_used, list_parameters
@@ -169,7 +169,7 @@ def _changes(parameter: Parameter, files: Sequence[Tensors]) -> Iterator[Change]
         first += outputs
 
 
-def _join(parameter: Parameter, base: Weight, changes: list[Change], grid: Grid, dtype: jnp.dtype) -> Adapted:
+def _join(parameter: Parameter, base: Weight, changes: list[Change], grid: Grid, dtype: jnp.dtype) -> LoraMatrix:
     owners = [change.adapter for change in changes for _ in change.down]
     owners += [-1] * (-len(owners) % RANK_MULTIPLE)
     down = np.zeros((parameter.columns[0].size, len(owners)), dtype)
@@ -187,7 +187,7 @@ def _join(parameter: Parameter, base: Weight, changes: list[Change], grid: Grid,
 
     outputs, inputs = parameter.axes
     halves = put(down, parameter.columns, inputs, True), put(up, parameter.parts, outputs, False)
-    return Adapted(base, *halves, tuple(owners))
+    return LoraMatrix(base, *halves, tuple(owners))
 
 
 def _share(rows: np.ndarray, cuts: Sequence[Cut], share: Share) -> np.ndarray:

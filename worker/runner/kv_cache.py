@@ -16,10 +16,10 @@ from podserve.config.cuts import Cut, Keys
 from podserve.config.mixers import AttentionSpec, LatentSpec, MambaSpec, MixerSpec, RecurrentSpec
 from podserve.config.pools import most_moved
 from podserve.config.sizing import Sizes
-from podserve.kernels.attention.base import Geometry, Scoring, Spans, Tokens
-from podserve.kernels.attention.bidirectional import Images, attend_both_ways
-from podserve.kernels.recurrent import base as recurrent
-from podserve.kernels.registry import choose_attention
+from podserve.kernels.attention.base import AttentionShape, Scoring
+from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
+from podserve.kernels.ragged import Spans, Tokens
+from podserve.kernels.recurrent.base import RecurrentShape
 from podserve.worker.distributed.mesh import Grid
 
 AXES = ("blocks", "heads")
@@ -36,12 +36,12 @@ class Part(NamedTuple):
         return self.cut.size * math.prod(self.unit) * self.dtype.itemsize
 
 
-def _geometry(spec: AttentionSpec | LatentSpec, shards: int, block_size: int) -> Geometry:
+def _geometry(spec: AttentionSpec | LatentSpec, shards: int, block_size: int) -> AttentionShape:
     heads = spec.per_head(1).width(shards)
     if isinstance(spec, LatentSpec):
-        return Geometry(heads, 1, spec.latent + spec.rope_dim, block_size, latent=spec.latent)
+        return AttentionShape(heads, 1, spec.latent + spec.rope_dim, block_size, latent=spec.latent)
     kv_heads = spec.keys.width(shards) // spec.head_dim
-    return Geometry(heads, kv_heads, spec.head_dim, block_size, spec.sinks, spec.window, spec.chunked)
+    return AttentionShape(heads, kv_heads, spec.head_dim, block_size, spec.sinks, spec.window, spec.chunked)
 
 
 class PagedPool:
@@ -49,7 +49,7 @@ class PagedPool:
         self._geometry, self.blocks = _geometry(spec, grid.shards, sizes.block_size), sizes.pools[spec.cache]
         device = next(iter(grid.places))
         cached = jnp.dtype(jnp.uint8 if device.platform == "cpu" else jnp.float8_e4m3fn) if spec.fp8_cache else dtype
-        self.kernel, self.choice = choose_attention(device, self._geometry, dtype, cached)
+        self.kernel, self.choice = grid.kernels.attention(self._geometry, dtype, cached)
         self.choice += ", with an fp8 cache" * spec.fp8_cache
         self.cache_type = grid.type(self.kernel.cache_shape(self.blocks, self._geometry), cached, AXES)
         heads, planes = (1, 1) if isinstance(spec, LatentSpec) else (spec.kv_heads, 2)
@@ -58,9 +58,9 @@ class PagedPool:
         self.kind, self.most_moved = spec.cache.value, most_moved(spec.cache, sizes.block_size)
 
     def plan(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
-        return self.kernel.plan(spans, tokens, table, self.blocks, self._geometry)
+        return self.kernel.build_metadata(spans, tokens, table, self.blocks, self._geometry)
 
-    def attend_both_ways(
+    def attend_bidirectional(
         self, table: Array, images: Images, q: Array, attended: Array, cache: Array, scoring: Scoring
     ) -> Array:
         def read(blocks: Array) -> Array:
@@ -68,7 +68,7 @@ class PagedPool:
             return found.view(jnp.float8_e4m3fn) if found.dtype == jnp.uint8 else found
 
         shape = self._geometry.kv_heads, self._geometry.block_size
-        return attend_both_ways(q, attended, read, table, images, scoring, *shape)
+        return attend_bidirectional(q, attended, read, table, images, scoring, *shape)
 
     def to_canonical(self, blocks: Array) -> list[Array]:
         return [self.kernel.to_canonical(blocks.view(self.parts[0].dtype), self._geometry)]
@@ -78,11 +78,12 @@ class PagedPool:
 
 
 class StatePool:
-    choice = "recurrence: XLA, in chunks"
-
     def __init__(self, spec: RecurrentSpec, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
         self.blocks, self._block_size = sizes.pools[spec.cache], sizes.block_size
         self.kind, self.most_moved = spec.cache.value, most_moved(spec.cache, sizes.block_size)
+        rule: Any = "mamba2" if isinstance(spec, MambaSpec) else "gated_delta"
+        shape = RecurrentShape(rule, spec.per_head(1).width(grid.shards), spec.key_dim, spec.value_dim)
+        self.kernel, self.choice = grid.kernels.recurrent(shape, dtype)
         matrix = (spec.value_dim, spec.key_dim) if isinstance(spec, MambaSpec) else (spec.key_dim, spec.value_dim)
         self.cache_type: tuple[jax.ShapeDtypeStruct, ...] = (
             grid.type((self.blocks, (spec.taps - 1) * spec.channels(grid.shards)), dtype, AXES),
@@ -95,7 +96,7 @@ class StatePool:
         self.parts = [*self._convolved, Part(spec.per_head(1), matrix, jnp.dtype(jnp.float32))]
 
     def plan(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
-        return recurrent.plan(spans, tokens, table, self.blocks, self._block_size)
+        return self.kernel.build_metadata(spans, tokens, table, self.blocks, self._block_size)
 
     def to_canonical(self, blocks: tuple[Array, Array]) -> list[Array]:
         recent, matrices = blocks

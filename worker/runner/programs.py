@@ -24,10 +24,9 @@ from podserve.config.mlps import ExpertsSpec
 from podserve.config.pools import most_tiles
 from podserve.config.sizing import Sizes
 from podserve.kernels import matmul_cpu
-from podserve.kernels.attention.base import Spans, locate
 from podserve.kernels.attention.bidirectional import locate_images
-from podserve.kernels.matmul import Adapted
-from podserve.kernels.moe.base import choose_grouped
+from podserve.kernels.matmul import LoraMatrix
+from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.protos.worker_pb2 import SlotReset
 from podserve.worker.compilation.executables import Executables
 from podserve.worker.distributed import collectives as shards
@@ -75,7 +74,8 @@ class Programs:
         if mixture := next((layer.mlp for layer in self._layers if isinstance(layer.mlp, ExpertsSpec)), None):
             embed, width = model.spec.embed, mixture.held(grid.split)[1]
             shapes = (mixture.expert.inputs * width, embed), (embed, width)
-            self._grouped_matmul, choice = choose_grouped(next(iter(grid.places)), shapes, dtype)
+            kernel, choice = grid.kernels.grouped_matmul(shapes, dtype)
+            self._grouped_matmul = kernel.grouped_matmul
             if any(isinstance(it.mlp, ExpertsSpec) and "mlp.routed.up" not in dict(it.schemes) for it in self._layers):
                 self.choices.append(choice)
         self.packer = Packer(sizes, list(self.pools))
@@ -180,7 +180,9 @@ class Programs:
 
     def _model(self, arrays: list[Array], adapters: Array | None = None) -> Decoder:
         weights = jax.tree.unflatten(self._weights_tree, arrays)
-        weights = [dataclasses.replace(it, chosen=adapters) if isinstance(it, Adapted) else it for it in weights]
+        weights = [
+            dataclasses.replace(it, adapter_of_token=adapters) if isinstance(it, LoraMatrix) else it for it in weights
+        ]
         return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
 
     def _backbone(
@@ -190,7 +192,7 @@ class Programs:
         inputs, embed, width = self.packer.unpack(packed), self.spec.embed, self.sizes.tile_tokens
         most = min(size, self.sizes.max_num_seqs)  # A TPU kernel's scalar memory has a row of the table for each.
         spans = Spans(inputs.slots[:most], inputs.starts[:most], inputs.counts[:most])
-        tokens = locate(spans, size)
+        tokens = locate_tokens(spans, size)
         model = self._model(weights, inputs.adapters[tokens.span] if self.sizes.adapters else None)
         images = locate_images(spans, inputs.patches[0], inputs.patches[1], width, size) if 0 < width <= size else None
         plans, tables = {}, dict(state.tables)
@@ -207,10 +209,12 @@ class Programs:
         else:
             x = shards.joined(source, axis=1)[:, :embed]
         paged = {name: pool for name, pool in self.pools.items() if isinstance(pool, PagedPool)}
-        kernels = {name: pool.kernel for name, pool in paged.items()}
+        kernels = {name: pool.kernel for name, pool in self.pools.items()}
         batch = Batch(positions, real, kernels, plans, self.grid.split, self._grouped_matmul)
         if images and self.spec.vision and self.spec.vision.both_ways:
-            batch.both_ways = {it: functools.partial(paged[it].attend_both_ways, tables[it], images) for it in paged}
+            batch.both_ways = {
+                it: functools.partial(paged[it].attend_bidirectional, tables[it], images) for it in paged
+            }
         x, caches = model(x, state.caches, batch)
         state = state._replace(caches=caches, tables=tables)
         if batch.expert_rows:

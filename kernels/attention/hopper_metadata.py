@@ -12,19 +12,20 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from podserve.kernels.attention.base import Geometry, Spans, Tokens, addresses, starts, unpack
+from podserve.kernels.attention.base import AttentionShape, cache_addresses
 from podserve.kernels.hopper import ROWS
+from podserve.kernels.ragged import Spans, Tokens, expand_runs, run_starts
 
 TALL_FROM = 2**14  # rows of all heads. Fewer would make too few tall tiles to fill the chip.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Plan:
+class HopperMetadata:
     height: int = field(metadata={"static": True})  # of a tile
     table: Int[Array, "slots blocks"]
     block: Int[Array, " tokens"]
-    place: Int[Array, " tokens"]
+    offset: Int[Array, " tokens"]
     # In the order of their turns: a tile's number, its slot, its first row in the batch, that row's number in the
     # sequence, and its row count.
     tiles: Int[Array, "tiles 5"]
@@ -32,24 +33,24 @@ class Plan:
     row_in_tile: Int[Array, "tokens group"]
 
 
-def plan(spans: Spans, tokens: Tokens, table: Array, blocks: int, geometry: Geometry) -> Plan:
-    group, total = geometry.group, len(tokens.span)
-    tall = geometry.head_dim <= 128 and total * geometry.heads >= TALL_FROM  # Wider sums would not fit in registers.
+def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> HopperMetadata:
+    group, total = shape.group, len(tokens.span)
+    tall = shape.head_dim <= 128 and total * shape.heads >= TALL_FROM  # Wider sums would not fit in registers.
     rows, height = spans.length * group, 2 * ROWS if tall else ROWS
     per_span = pl.cdiv(rows, height)
     most = min(total * pl.cdiv(group, height), (total * group + len(rows) * (height - 1)) // height)
-    span, index, exists = unpack(per_span, most)
+    span, index, exists = expand_runs(per_span, most)
     done = index * height
     counts = jnp.where(exists, jnp.minimum(rows[span] - done, height), 0)
     firsts = spans.offset[span] * group + done, spans.start[span] * group + done
     tiles = jnp.stack([jnp.arange(most), spans.slot[span], *firsts, counts], axis=1)
     row = (tokens.position - spans.start[tokens.span])[:, None] * group + jnp.arange(group)
-    return Plan(
+    return HopperMetadata(
         height,
         table,
-        *addresses(spans, tokens, table, blocks, geometry.block_size),
+        *cache_addresses(spans, tokens, table, blocks, shape.block_size),
         tiles=tiles[_turns(counts)] if tall else tiles,
-        tile_of_row=starts(per_span)[tokens.span, None] + row // height,
+        tile_of_row=run_starts(per_span)[tokens.span, None] + row // height,
         row_in_tile=row % height,
     )
 

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape, Scoring, cache_addresses
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.kernels.registry import Operation
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 
 TOLERANCE = 0.02  # of a token's output. Two right kernels differ by about 0.004 in bfloat16.
 BLOCK_SIZE = 128
@@ -73,7 +73,7 @@ CASES = (
 )
 
 
-def _run(kernel: AttentionKernel, case: Case, grid: Grid, repeats: int) -> tuple[np.ndarray, float]:
+def _run(kernel: AttentionKernel, case: Case, mesh: StageMesh, repeats: int) -> tuple[np.ndarray, float]:
     """The output, and the seconds of one call with its write to the cache. Unused and stale places hold NaN."""
     shape, rng = case.shape, np.random.default_rng(0)
     starts, counts = np.array(case.batch, np.int32).T
@@ -110,10 +110,10 @@ def _run(kernel: AttentionKernel, case: Case, grid: Grid, repeats: int) -> tuple
         )
 
     cache, inputs = prepare(spans, table)
-    types = jax.tree.map(lambda array: grid.type(array.shape, array.dtype), (cache, inputs))
+    types = jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), (cache, inputs))
     cache, inputs = jax.device_put((cache, inputs), types[0].sharding)
-    output = grid.type((*inputs[0].shape[:2], shape.latent or shape.head_dim), jnp.bfloat16)
-    program, seconds = grid.program(repeated, types, (output, types[0]), donate=(0,)), []
+    output = mesh.type((*inputs[0].shape[:2], shape.latent or shape.head_dim), jnp.bfloat16)
+    program, seconds = mesh.program(repeated, types, (output, types[0]), donate=(0,)), []
     for _ in range(3):  # The median leaves out the one that compiles.
         began = time.perf_counter()
         out, cache = jax.block_until_ready(program(cache, inputs))
@@ -123,16 +123,16 @@ def _run(kernel: AttentionKernel, case: Case, grid: Grid, repeats: int) -> tuple
 
 def check_kernels(device: jax.Device, cases: tuple[Case, ...] = CASES) -> Iterator[dict[str, Any]]:
     """A result for each case and kernel. Its verdict is reference, right, wrong, failed or skipped."""
-    grid, repeats = Grid([device]), 1 if device.platform == "cpu" else 20
+    mesh, repeats = StageMesh([device]), 1 if device.platform == "cpu" else 20
     for case in cases:
         reference, (cache_bytes, flops) = None, case.work()
-        for row in reversed(grid.kernels.rows(Operation.ATTENTION)):
+        for row in reversed(mesh.kernels.rows(Operation.ATTENTION)):
             result: dict[str, Any] = {"case": case.name, "kernel": row.title}
             if reason := row.load().unsupported_reason(device, case.shape, case.cache_dtype):
                 yield result | {"verdict": "skipped", "reason": reason}
                 continue
             try:
-                out, seconds = _run(row.load(), case, grid, repeats)
+                out, seconds = _run(row.load(), case, mesh, repeats)
             except Exception as error:  # The other kernels are still worth knowing about.
                 yield result | {"verdict": "failed", "reason": " ".join(repr(error).split())[:500]}
                 if reference is None:

@@ -28,7 +28,7 @@ from podserve.protos.mailboxes import Inbox
 from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
 from podserve.worker.compilation import compile_cache, compiles
 from podserve.worker.distributed.device import Peers, host_memory, memory_in_use, start_jax, usable_memory
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.distributed.relay import Relay, SocketRelay
 from podserve.worker.kv_transfer.blocks import Blocks
@@ -75,26 +75,26 @@ class Startup:
         settings, layout, worker_rank, assembly = self._settings, self._layout, self._worker_rank, self._assembly
         misses, neighbours = compiles.cache_misses(), self._download()
         versions = self._file_versions()
-        grid, model = self._join_stage(), assembly.model
-        device = next(iter(grid.places))
+        mesh, model = self._join_stage(), assembly.model
+        device = next(iter(mesh.places))
         dtype = jnp.dtype(choose_dtype(settings, device.platform))
-        memory = min(map(usable_memory, grid.places)) // (
-            neighbours * len(grid.places) if device.platform == "cpu" else 1
+        memory = min(map(usable_memory, mesh.places)) // (
+            neighbours * len(mesh.places) if device.platform == "cpu" else 1
         )
         fit = functools.partial(
             choose_sizes, spec=model.spec, platform=device.platform, memory=memory, layers=model.stage.layers
         )
         # Refuse before a long load, not after.
-        fit(settings, weight_bytes=weight_bytes(model.spec, model.stage, grid.split, dtype.name))
+        fit(settings, weight_bytes=weight_bytes(model.spec, model.stage, mesh.split, dtype.name))
         self._check_host_cache(neighbours)
         seed = (settings.seed or 0) if settings.load_format == "dummy" else None
-        assembly.load(grid, dtype, seed, functools.partial(self._report, "loading"))
+        assembly.load(mesh, dtype, seed, functools.partial(self._report, "loading"))
         for file, version in self._file_versions().items():
             if version != versions[file]:  # The stage may hold some old tensors and some new.
                 raise SetupError(f"{file} was written while the model loaded. Start again once the files are whole.")
         fit = functools.partial(fit, weight_bytes=assembly.weight_bytes)
 
-        places = [place.rank * grid.shards + place.shard for place in grid.places.values()]
+        places = [place.dp_rank * mesh.tp_size + place.tp_rank for place in mesh.places.values()]
         offer = Offer(platform=device.platform, blocks=fit(settings).blocks, places=places)
         offer.inbox = inbox.endpoint.address if inbox else ""
         offers = self._exchange(offer)
@@ -103,23 +103,23 @@ class Startup:
         sizes = fit(settings.model_copy(update={"num_blocks": min(offer.blocks for offer in offers)}))
 
         # Before the cache takes the rest of the memory, of which the GPU's autotuner needs some.
-        assembly.compile(sizes, grid, dtype, functools.partial(self._report, "compiling"))
+        assembly.compile(sizes, mesh, dtype, functools.partial(self._report, "compiling"))
         gc.collect()
         trim_host_memory()
-        caches = self._exchange(Offer(cache_bytes=assembly.cache_bytes * len(grid.places)))
+        caches = self._exchange(Offer(cache_bytes=assembly.cache_bytes * len(mesh.places)))
         capacity = self._capacity(sizes, dtype, max(offer.cache_bytes for offer in caches))
         runner, drafting, held = assembly.start(replies=model.stage.last and worker_rank.host == 0)
         relay = SocketRelay(
-            grid, inbox, offers[(worker_rank.stage + 1) * layout.hosts :][: layout.hosts], worker_rank.token
+            mesh, inbox, offers[(worker_rank.stage + 1) * layout.hosts :][: layout.hosts], worker_rank.token
         )
 
         lends, pulls, spills = worker_rank.role == "prefill", worker_rank.role == "decode", bool(capacity.host_blocks)
-        blocks = Blocks(held, grid, reads=lends or spills, installs=pulls or spills)
+        blocks = Blocks(held, mesh, reads=lends or spills, installs=pulls or spills)
         lending = Lending(blocks, dispatcher, worker_rank.address) if lends else None
         pulling = Pulling(blocks, dispatcher) if pulls else None
         host_cache = HostCache(blocks, capacity.host_blocks) if spills else None
         compile_cache.installed().trim()  # Others may have filled it meanwhile, or the limit may be new.
-        info = self._describe(grid, dtype, compiles.cache_misses() - misses)
+        info = self._describe(mesh, dtype, compiles.cache_misses() - misses)
         ready = Ready(capacity=capacity, workers=[info], senders=[lending.lender] if lending else [])
         return Started(runner, (drafting or runner).dispatch, relay, lending, pulling, host_cache, ready)
 
@@ -161,7 +161,7 @@ class Startup:
             embeds=spec.pools,
         )
 
-    def _describe(self, grid: Grid, dtype: jnp.dtype, compiled: int) -> WorkerInfo:
+    def _describe(self, mesh: StageMesh, dtype: jnp.dtype, compiled: int) -> WorkerInfo:
         worker_rank, assembly, layers = self._worker_rank, self._assembly, self._assembly.model.stage.layers
         info = WorkerInfo(
             stage=worker_rank.stage,
@@ -169,16 +169,16 @@ class Startup:
             pid=os.getpid(),
             address=worker_rank.address,
             layers=[layers.start, layers.stop],
-            weight_bytes=assembly.weight_bytes * len(grid.places),
-            cache_bytes=assembly.cache_bytes * len(grid.places),
+            weight_bytes=assembly.weight_bytes * len(mesh.places),
+            cache_bytes=assembly.cache_bytes * len(mesh.places),
             bytes_read=assembly.bytes_read,
-            device=next(iter(grid.places)).device_kind,
-            devices=len(grid.places),
+            device=next(iter(mesh.places)).device_kind,
+            devices=len(mesh.places),
             dtype=dtype.name,
             kernels=assembly.choices,
             compiles_before_ready=compiled,
         )
-        info.memory_bytes, info.memory_limit_bytes = memory_in_use(grid.places)
+        info.memory_bytes, info.memory_limit_bytes = memory_in_use(mesh.places)
         return info
 
     def _download(self) -> int:
@@ -197,7 +197,7 @@ class Startup:
             done += size
         return sum(offer.machine == machine for offer in offers)
 
-    def _join_stage(self) -> Grid:
+    def _join_stage(self) -> StageMesh:
         layout, worker_rank = self._layout, self._worker_rank
         # The port is held while the others come, so that nothing else takes it meanwhile.
         with bind(worker_rank.address) if layout.hosts > 1 else contextlib.nullcontext() as port:
@@ -210,12 +210,12 @@ class Startup:
                 f"This layout needs {worker_rank.first_device + needed} devices here, and JAX finds {len(devices)} "
                 f"({devices[0].device_kind}). Change --tensor-parallel-size, --data-parallel-size or --hosts-per-stage."
             )
-        grid = Grid(
+        mesh = StageMesh(
             devices[worker_rank.first_device :][:needed],
             layout.dp_size,
             layout.expert_parallel,
             self._settings.kernel_config,
         )
         if peers:
-            grid.connect()
-        return grid
+            mesh.connect()
+        return mesh

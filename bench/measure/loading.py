@@ -31,12 +31,12 @@ def main() -> None:
     import jax
     import jax.numpy as jnp
 
-    from podserve.worker.distributed.mesh import Grid, piece_bytes
+    from podserve.worker.distributed.mesh import StageMesh, shard_bytes
     from podserve.worker.loader.loader import Loader, files_needed
     from podserve.worker.loader.parameters import list_parameters
     from podserve.worker.models import build_model
 
-    checkpoint, grid, dtype = Checkpoint(settings), Grid(devices), jnp.dtype(arguments.dtype)
+    checkpoint, mesh, dtype = Checkpoint(settings), StageMesh(devices), jnp.dtype(arguments.dtype)
     stage = split_layers(checkpoint.spec, arguments.stages)[arguments.stage]
     model = build_model(checkpoint.spec, stage)
     checkpoint.source.download(list(checkpoint.source.to_download(files_needed(checkpoint, model))))
@@ -44,10 +44,10 @@ def main() -> None:
 
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before, began = memory("VmRSS"), time.monotonic()
-    loaded = Loader(model, grid, dtype, lambda done, total: None).read(checkpoint, grid.platform == "cpu")
+    loaded = Loader(model, mesh, dtype, lambda done, total: None).read(checkpoint, mesh.platform == "cpu")
     arrays = {id(array): array for array in jax.tree.leaves(loaded.weights)}  # Tied ones count once.
     report = {
-        "share": sum(map(piece_bytes, arrays.values())) * len(devices),
+        "share": sum(map(shard_bytes, arrays.values())) * len(devices),
         "largest_tensor": max(sizes) * dtype.itemsize,
         "peak_growth": memory("VmHWM") - before,
         "bytes_read": loaded.bytes_read,

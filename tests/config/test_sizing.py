@@ -11,7 +11,7 @@ from podserve.config.families import FAMILIES, describe
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import GIB, choose_sizes, weight_bytes
 from podserve.config.stages import split_layers
-from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.distributed.mesh import StageMesh, shard_bytes
 from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
 from podserve.worker.models.siglip import Siglip
@@ -109,7 +109,7 @@ def test_weight_bytes_are_those_of_the_parameters_that_a_worker_builds(name):
     read = FAMILIES[describe(config).model_type].keys.read
     biased = {key: True for key in ("attention_bias", "mlp_bias") if key in read}
     grids = [
-        Grid(jax.devices()[: shards * ranks], ranks, spread)
+        StageMesh(jax.devices()[: shards * ranks], ranks, spread)
         for shards, ranks, spread in [
             (1, 1, False),
             (2, 1, False),
@@ -125,9 +125,9 @@ def test_weight_bytes_are_those_of_the_parameters_that_a_worker_builds(name):
             parameters = set(list_parameters(build_model(spec, stage)))
             if spec.vision and stage.first:
                 parameters |= set(list_parameters(Siglip(spec.vision)))
-            for grid in grids:
-                held = sum(piece_bytes(parameter.type(grid, jnp.bfloat16)) for parameter in parameters)
-                assert weight_bytes(spec, stage, grid.split, "bfloat16") == held
+            for mesh in grids:
+                held = sum(shard_bytes(parameter.type(mesh, jnp.bfloat16)) for parameter in parameters)
+                assert weight_bytes(spec, stage, mesh.split, "bfloat16") == held
 
 
 @pytest.mark.parametrize("name", ["gemma3", "llama4", "mistral", "nemotron-h"])

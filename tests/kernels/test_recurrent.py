@@ -14,7 +14,7 @@ import pytest
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.kernels.recurrent import xla as recurrent
 from podserve.kernels.recurrent.xla import gated_delta, mamba2
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from support import ROOT
 from support.pools import POOLS, assert_pool_stays_in_place
 
@@ -187,7 +187,7 @@ def test_a_slow_decay_is_not_lost_after_a_fast_one():
     "name", [name if "Mamba" in name else pytest.param(name, marks=pytest.mark.full) for name in POOLS]
 )
 def test_a_step_does_not_copy_the_pool(name):
-    assert_pool_stays_in_place(Grid(jax.devices()[:1]), name)
+    assert_pool_stays_in_place(StageMesh(jax.devices()[:1]), name)
 
 
 @pytest.mark.full

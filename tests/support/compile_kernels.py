@@ -11,7 +11,7 @@ from jax.experimental.topologies import get_topology_desc
 
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.ragged import Spans, locate_tokens
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 
 FP8 = jnp.float8_e4m3fn
 CASES = [  # with the types of the queries and of the cache, the tokens, and the kernel
@@ -34,8 +34,8 @@ CASES = [  # with the types of the queries and of the cache, the tokens, and the
 ]
 
 
-def compile_case(grid, geometry, dtype, cache_dtype, tokens, name):
-    kernel, line = grid.kernels.attention(geometry, jnp.dtype(cache_dtype), jnp.dtype(cache_dtype))
+def compile_case(mesh, geometry, dtype, cache_dtype, tokens, name):
+    kernel, line = mesh.kernels.attention(geometry, jnp.dtype(cache_dtype), jnp.dtype(cache_dtype))
     assert line.startswith(f"attention: {name}"), line
     window = None if geometry.latent else geometry.window or 100
     scoring = Scoring(0.1, window, 30.0, geometry.chunked, geometry.latent)
@@ -46,11 +46,11 @@ def compile_case(grid, geometry, dtype, cache_dtype, tokens, name):
             q, k, None if geometry.latent else -k, cache, plan, scoring, sinks if geometry.sinks else None
         )
 
-    q, k = (grid.type((tokens, heads, geometry.head_dim), dtype) for heads in (geometry.heads, geometry.kv_heads))
-    cache = grid.type(kernel.cache_shape(2**20 // geometry.block_size, geometry), cache_dtype)
-    spans, table = Spans(*[grid.type((min(tokens, 256),), jnp.int32)] * 3), grid.type((256, 512), jnp.int32)
-    arguments = q, k, cache, spans, table, grid.type((geometry.heads,), jnp.float32)
-    program = grid.program(step, arguments, (q, cache), donate=(2,)).lower(*arguments).compile()
+    q, k = (mesh.type((tokens, heads, geometry.head_dim), dtype) for heads in (geometry.heads, geometry.kv_heads))
+    cache = mesh.type(kernel.cache_shape(2**20 // geometry.block_size, geometry), cache_dtype)
+    spans, table = Spans(*[mesh.type((min(tokens, 256),), jnp.int32)] * 3), mesh.type((256, 512), jnp.int32)
+    arguments = q, k, cache, spans, table, mesh.type((geometry.heads,), jnp.float32)
+    program = mesh.program(step, arguments, (q, cache), donate=(2,)).lower(*arguments).compile()
     assert "tpu_custom_call" in program.as_text()
     assert program.memory_analysis().temp_size_in_bytes < cache.size * cache.dtype.itemsize / 20, geometry
 
@@ -58,4 +58,4 @@ def compile_case(grid, geometry, dtype, cache_dtype, tokens, name):
 first, end = (int(bound) if bound else None for bound in sys.argv[2].split(":"))
 for case in CASES[first:end]:
     print(case, flush=True)
-    compile_case(Grid(get_topology_desc(sys.argv[1], "tpu").devices[:1]), *case)
+    compile_case(StageMesh(get_topology_desc(sys.argv[1], "tpu").devices[:1]), *case)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.topologies import get_topology_desc
 
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from support.pools import POOLS, assert_pool_stays_in_place
 
 # The rows, the experts, and the (outputs, inputs) of two matrices. No activation may have the size of either.
@@ -39,8 +39,8 @@ def makers(text, size):
     return {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == size}
 
 
-def compile_experts(grid, rows, experts, *shapes):
-    chosen, line = grid.kernels.grouped_matmul(shapes, jnp.bfloat16)
+def compile_experts(mesh, rows, experts, *shapes):
+    chosen, line = mesh.kernels.grouped_matmul(shapes, jnp.bfloat16)
     matmul = chosen.grouped_matmul
     assert line == "experts: Pallas TPU"
 
@@ -50,10 +50,10 @@ def compile_experts(grid, rows, experts, *shapes):
     def looped(x, sizes, turns, up, down):
         return lax.fori_loop(0, turns, lambda turn, x: once(x, sizes + turn, turns, up, down), x)
 
-    x, weights = grid.type((rows, shapes[0][1]), jnp.bfloat16), [grid.type((experts, *s), jnp.bfloat16) for s in shapes]
-    arguments = x, grid.type((experts,), jnp.int32), grid.type((), jnp.int32), *weights
+    x, weights = mesh.type((rows, shapes[0][1]), jnp.bfloat16), [mesh.type((experts, *s), jnp.bfloat16) for s in shapes]
+    arguments = x, mesh.type((experts,), jnp.int32), mesh.type((), jnp.int32), *weights
     for layer in (once, looped):
-        program = grid.program(layer, arguments, x).lower(*arguments).compile()
+        program = mesh.program(layer, arguments, x).lower(*arguments).compile()
         temporaries, activations = program.memory_analysis().temp_size_in_bytes, rows * sum(map(sum, shapes)) * 2
         print(f"  {layer.__name__}: {temporaries / 2**20:.1f} MiB of temporaries", flush=True)
         assert "tpu_custom_call" in program.as_text()
@@ -65,11 +65,11 @@ def compile_experts(grid, rows, experts, *shapes):
 
 if __name__ == "__main__":
     topology, cases = sys.argv[1:]
-    grid = Grid(get_topology_desc(topology, "tpu").devices[:1])
+    mesh = StageMesh(get_topology_desc(topology, "tpu").devices[:1])
     if cases == "recurrent":
         for name in POOLS:
-            print(f"{name}: {assert_pool_stays_in_place(grid, name) / 2**20:.1f} MiB of temporaries", flush=True)
+            print(f"{name}: {assert_pool_stays_in_place(mesh, name) / 2**20:.1f} MiB of temporaries", flush=True)
     else:
         for case in EXPERTS[slice(*(int(bound) if bound else None for bound in cases.split(":")))]:
             print(case, flush=True)
-            compile_experts(grid, *case)
+            compile_experts(mesh, *case)

@@ -19,7 +19,7 @@ from jax.experimental.topologies import get_topology_desc
 from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import base as quantized
 from podserve.kernels.quantized_matmul.base import QuantFormat
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 
 INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
 BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
@@ -103,9 +103,9 @@ def makers(text, size, types=r"\w+"):
     return {operation for shape, operation in results if math.prod(map(int, shape.split(","))) == size}
 
 
-def encoder(grid, format, scale_dtype, dtype=BF16):
+def encoder(mesh, format, scale_dtype, dtype=BF16):
     """The function that loads a matrix, and the types of its argument and its result."""
-    module, line = grid.kernels.quantized_matmul(format, dtype)
+    module, line = mesh.kernels.quantized_matmul(format, dtype)
     assert line == "Pallas TPU"
 
     def encode(weights):
@@ -114,23 +114,23 @@ def encoder(grid, format, scale_dtype, dtype=BF16):
         )
         return quantized.make_matrix(codes, scales, format, module)
 
-    weights = grid.type((format.experts,) * bool(format.experts) + (format.outputs, format.inputs), BF16)
+    weights = mesh.type((format.experts,) * bool(format.experts) + (format.outputs, format.inputs), BF16)
     matrix = jax.eval_shape(encode, jax.ShapeDtypeStruct(weights.shape, BF16))
-    return encode, weights, jax.tree.map(lambda array: grid.type(array.shape, array.dtype), matrix)
+    return encode, weights, jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), matrix)
 
 
-def compile_encoding(grid, format, scale_dtype):
+def compile_encoding(mesh, format, scale_dtype):
     """An expert at a time. All at once would take up to three times the input."""
-    encode, weights, matrix = encoder(grid, format, scale_dtype)
-    program = grid.program(lambda weights: lax.map(encode, weights), (weights,), matrix)
+    encode, weights, matrix = encoder(mesh, format, scale_dtype)
+    program = mesh.program(lambda weights: lax.map(encode, weights), (weights,), matrix)
     memory = program.lower(weights).compile().memory_analysis()
     print(f"  temporaries are {memory.temp_size_in_bytes / memory.argument_size_in_bytes:.2f} of the input", flush=True)
-    retiled = grid.mesh.devices.flat[0].device_kind == "TPU7x"  # XLA may copy the input to taller tiles for a loop.
+    retiled = mesh.jax_mesh.devices.flat[0].device_kind == "TPU7x"  # XLA may copy the input to taller tiles for a loop.
     assert memory.temp_size_in_bytes <= (retiled + 0.5) * memory.argument_size_in_bytes
 
 
-def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
-    _, weights, matrix = encoder(grid, format, scale_dtype, dtype)
+def compile_product(mesh, rows, format, scale_dtype, dtype=BF16):
+    _, weights, matrix = encoder(mesh, format, scale_dtype, dtype)
 
     def once(x, sizes, turns, matrix):
         return matrix.kernel.grouped_matmul(x, matrix, sizes) if format.experts else linear(x, matrix)
@@ -141,9 +141,9 @@ def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
 
         return lax.fori_loop(0, turns, turn, jnp.zeros((rows, format.outputs), dtype))
 
-    x, y = grid.type((rows, format.inputs), dtype), grid.type((rows, format.outputs), dtype)
-    arguments = x, grid.type((max(format.experts, 1),), jnp.int32), grid.type((), jnp.int32), matrix
-    held = grid.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
+    x, y = mesh.type((rows, format.inputs), dtype), mesh.type((rows, format.outputs), dtype)
+    arguments = x, mesh.type((max(format.experts, 1),), jnp.int32), mesh.type((), jnp.int32), matrix
+    held = mesh.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
     promised = weights.size * (format.bits / 8 + scale_dtype.itemsize / format.group_size)
     print(f"  {held.argument_size_in_bytes / promised:.3f} of the format's size", flush=True)
     tiling = (1 + -format.outputs % 128 / format.outputs) * (1 + -format.inputs % 64 / format.inputs)
@@ -153,7 +153,7 @@ def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
         harmless.add("copy-done")  # For a product of its own, XLA may fetch the bytes into vector memory ahead of time.
     for layer in (once, looped):
         with jax.default_matmul_precision("highest" if dtype == F32 else "default"):
-            program = grid.program(layer, arguments, y).lower(*arguments).compile()
+            program = mesh.program(layer, arguments, y).lower(*arguments).compile()
         temporaries, text = program.memory_analysis().temp_size_in_bytes, program.as_text()
         print(f"  {layer.__name__}: {temporaries / 2**20:.1f} MiB of temporaries", flush=True)
         assert temporaries < 4 * (x.size + y.size) + promised / 10 + 2**20
@@ -165,8 +165,8 @@ def compile_product(grid, rows, format, scale_dtype, dtype=BF16):
 
 if __name__ == "__main__":
     topology, kind, cases = sys.argv[1:]
-    grid = Grid(get_topology_desc(topology, "tpu").devices[:1])
+    mesh = StageMesh(get_topology_desc(topology, "tpu").devices[:1])
     chosen = slice(*(int(bound) if bound else None for bound in cases.split(":")))
     for case in {"products": PRODUCTS, "formats": FORMATS, "encodings": ENCODINGS}[kind][chosen]:
         print(*case, flush=True)
-        (compile_encoding if kind == "encodings" else compile_product)(grid, *case)
+        (compile_encoding if kind == "encodings" else compile_product)(mesh, *case)

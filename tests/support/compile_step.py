@@ -22,7 +22,7 @@ from podserve.config.chips import read_slice_type
 from podserve.config.settings import parse_settings
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.compilation.ahead import LargestStep, stage_devices
-from podserve.worker.distributed.mesh import Grid, piece_shape
+from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
 from podserve.worker.quantization.quantizer import Quantizer
@@ -46,10 +46,13 @@ def stored_results(text):
 settings = parse_settings(json.loads(sys.argv[1]))
 spec = Checkpoint(settings).spec
 plan = Planner(settings, spec).plans(read_slice_type(settings.tpu))[0]
-grid, dtype = Grid(stage_devices(plan.tpu, plan.layout), plan.layout.dp_size, plan.layout.expert_parallel), jnp.bfloat16
-model, quantizer = build_model(spec, plan.stages[0]), Quantizer(grid, jnp.dtype(dtype))
+mesh, dtype = (
+    StageMesh(stage_devices(plan.tpu, plan.layout), plan.layout.dp_size, plan.layout.expert_parallel),
+    jnp.bfloat16,
+)
+model, quantizer = build_model(spec, plan.stages[0]), Quantizer(mesh, jnp.dtype(dtype))
 weights = list(map(quantizer.type, list_parameters(model)))
-programs = Backbone(model, plan.sizes, grid, jnp.dtype(dtype))
+programs = Backbone(model, plan.sizes, mesh, jnp.dtype(dtype))
 programs.compile(weights, lambda done, total: None)
 program = programs["backbone", plan.sizes.token_buckets[-1]]
 
@@ -58,12 +61,12 @@ sizes = {it.outputs * it.inputs * experts for it in formats for experts in (1, i
 sizes |= {
     it.outputs * it.inputs // (2 * parts) for it in formats if it.inputs == 512 for parts in (1, it.groups)
 }  # Latents
-given = {piece_shape(array) for array in jax.tree.leaves((weights, programs.state_types)) if array.dtype.itemsize > 1}
+given = {shard_shape(array) for array in jax.tree.leaves((weights, programs.state_types)) if array.dtype.itemsize > 1}
 results = list(stored_results(program.as_text()))
 report = {
     "kernels": [*programs.choices, *quantizer.choices],
     "weight_bytes": program.memory_analysis().argument_size_in_bytes - plan.cache_bytes,
-    "planned_bytes": plan.weight_bytes - spec.table(grid.split).bytes(None, 2),  # The head has a program of its own.
+    "planned_bytes": plan.weight_bytes - spec.table(mesh.split).bytes(None, 2),  # The head has a program of its own.
     "temp_bytes": program.memory_analysis().temp_size_in_bytes,
     "results": len(results),
     "copies": [(shape, operation) for shape, operation in results if math.prod(shape) in sizes and shape not in given],

@@ -13,7 +13,7 @@ import jax
 from jax.experimental.topologies import get_topology_desc
 
 from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec
-from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.distributed.mesh import StageMesh, shard_bytes
 from podserve.worker.kv_transfer.blocks import Mover
 from support.transfers import pools_of
 
@@ -28,12 +28,12 @@ PAGED = [
 STATES = [MambaSpec(16, 2, 128, 64, 4), DeltaSpec(8, 4, 128, 128, 4)]
 
 device = get_topology_desc(sys.argv[1], "tpu").devices[0]
-grid = Grid([device])
+mesh = StageMesh([device])
 for mixer in [*PAGED, *(replace(it, fp8_cache=True) for it in PAGED), *STATES]:
-    (pool,) = pools_of([mixer], grid, "bfloat16", 8192, 128).values()
-    smallest = min(map(piece_bytes, jax.tree.leaves(pool.cache_type)))
+    (pool,) = pools_of([mixer], mesh, "bfloat16", 8192, 128).values()
+    smallest = min(map(shard_bytes, jax.tree.leaves(pool.cache_type)))
     for installs in (False, True):
-        memory = Mover(pool, [0], grid).compile(device, installs).memory_analysis()
+        memory = Mover(pool, [0], mesh).compile(device, installs).memory_analysis()
         print(mixer, pool.choice, installs, memory.temp_size_in_bytes / smallest, flush=True)
         assert memory.temp_size_in_bytes < smallest / 20
         assert memory.output_size_in_bytes - memory.alias_size_in_bytes < smallest / 20

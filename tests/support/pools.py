@@ -32,7 +32,7 @@ POOLS = {  # a layer, the types of its inputs, and that of its pool
 }
 
 
-def assert_pool_stays_in_place(grid, name):
+def assert_pool_stays_in_place(mesh, name):
     """Returns the bytes of temporaries."""
     layer, inputs, pool = POOLS[name]
 
@@ -41,9 +41,9 @@ def assert_pool_stays_in_place(grid, name):
             *inputs, cache, recurrent.build_metadata(spans, locate_tokens(spans, TOKENS), table, len(cache), 256)
         )
 
-    inputs, cache = [grid.type(*each) for each in inputs], grid.type(*pool)
-    arguments = inputs, cache, Spans(*[grid.type((SPANS,), jnp.int32)] * 3), grid.type((SPANS, 128), jnp.int32)
-    program = grid.program(step, arguments, (inputs[0], cache), donate=(1,)).lower(*arguments).compile()
+    inputs, cache = [mesh.type(*each) for each in inputs], mesh.type(*pool)
+    arguments = inputs, cache, Spans(*[mesh.type((SPANS,), jnp.int32)] * 3), mesh.type((SPANS, 128), jnp.int32)
+    program = mesh.program(step, arguments, (inputs[0], cache), donate=(1,)).lower(*arguments).compile()
     temporaries = program.memory_analysis().temp_size_in_bytes
     assert temporaries < cache.size * cache.dtype.itemsize / 8, name
     return temporaries

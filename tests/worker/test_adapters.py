@@ -16,7 +16,7 @@ from podserve.common.checkpoint.lora import WEIGHTS
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.config.stages import split_layers, whole_model
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.loader.loader import Loader
 from podserve.worker.loader.lora import read_changes
 from podserve.worker.models import build_model
@@ -156,7 +156,7 @@ def load_stages(folder, modules, stages):
     for stage in split_layers(checkpoint.spec, stages):
         model = build_model(checkpoint.spec, stage)
         changes.append(read_changes(model, checkpoint.adapters))
-        Loader(model, Grid(jax.devices()[:1], 1, False), np.dtype("f4"), lambda done, total: None).read(checkpoint)
+        Loader(model, StageMesh(jax.devices()[:1], 1, False), np.dtype("f4"), lambda done, total: None).read(checkpoint)
     return changes
 
 

@@ -20,7 +20,7 @@ from podserve.config.settings import Settings
 from podserve.worker.compilation import compile_cache, compiles
 from podserve.worker.compilation.executables import Executables
 from podserve.worker.distributed.device import start_jax
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 
 KIB = 2**-20  # in GiB
 X = np.arange(3, dtype="f4")
@@ -63,7 +63,7 @@ def entry(number):
 
 def start(place, limit=10, count=1):
     """Runs programs of ours and of JAX's as a new process would. Returns how many were compiled."""
-    kept = Executables(Grid(start_jax(settings(place, limit))[:1]))
+    kept = Executables(StageMesh(start_jax(settings(place, limit))[:1]))
     misses = compiles.cache_misses()
     for number in range(count):
         ours = kept.find(f"add{number}")

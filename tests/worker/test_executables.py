@@ -12,7 +12,7 @@ from podserve.cluster import LLM, SamplingParams
 from podserve.config.settings import Settings
 from podserve.worker.compilation.executables import Executables
 from podserve.worker.distributed.device import start_jax
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from support import copy_checkpoint, edit_json, expected
 from support.checks import GREEDY, check
 
@@ -75,7 +75,7 @@ def test_schemes_share_a_cache(checkpoints, settings):
 
 
 def test_programs_that_differ_only_in_the_argument_that_they_read_are_kept_apart(tmp_path):
-    kept = Executables(Grid(start_jax(Settings(model="any", compile_cache_dir=str(tmp_path)))[:1]))
+    kept = Executables(StageMesh(start_jax(Settings(model="any", compile_cache_dir=str(tmp_path)))[:1]))
     arguments = jnp.zeros(3), jnp.ones(3)
     for index in 0, 1:
         lowered = jax.jit(lambda *both, index=index: both[index] + 1).lower(*arguments)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from podserve.cluster import SamplingParams
 from podserve.config.mlps import ExpertsSpec, MlpSpec, Routing
 from podserve.kernels.registry import KernelSelector
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.layers.batch import Batch
 from podserve.worker.layers.experts import Experts
 from support import DATA, expected, read_lines
@@ -34,18 +34,18 @@ def one_token_at_a_time(x, router, down, up):
 @pytest.mark.skipif(len(jax.devices()) < 8, reason="needs 8 devices")
 def test_no_token_is_dropped_however_skewed_the_routing():
     """A device has room for 32 rows a pass. Skewed, the first gets all 128. One rank is mostly padding, full of NaN."""
-    grid, rng, embed = Grid(jax.devices()[:8], ranks=2, spread_experts=True), np.random.default_rng(0), 8
+    mesh, rng, embed = StageMesh(jax.devices()[:8], dp_size=2, expert_parallel=True), np.random.default_rng(0), 8
     graph, state = nnx.split(Experts(embed, ExpertsSpec(16, MlpSpec(12, activation="relu2"), Routing(2))))
     chosen, _ = KernelSelector(jax.devices()[0]).grouped_matmul([(12, embed), (embed, 12)], jnp.float32)
     matmul = chosen.grouped_matmul
 
     def run(x, real, down, up, router):
         layer = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [down, up, router]))
-        return layer(x, Batch(None, real, {}, {}, grid.split, matmul))
+        return layer(x, Batch(None, real, {}, {}, mesh.split, matmul))
 
-    tokens, spread = grid.type((32, embed), jnp.float32, ("tokens",)), grid.type((2, 1, 1), jnp.float32, ("experts",))
-    program = grid.program(
-        run, (tokens, grid.type((32,), bool, ("tokens",)), spread, spread, grid.type((), int)), tokens
+    tokens, spread = mesh.type((32, embed), jnp.float32, ("tokens",)), mesh.type((2, 1, 1), jnp.float32, ("experts",))
+    program = mesh.program(
+        run, (tokens, mesh.type((32,), bool, ("tokens",)), spread, spread, mesh.type((), int)), tokens
     )
     down, up = (rng.normal(size=shape).astype(np.float32) / 3 for shape in ((16, embed, 12), (16, 12, embed)))
     for favoured, count in [([], 64), ([0, 1], 64), ([0, 1], 35), ([14], 64), ([3, 9], 0)]:

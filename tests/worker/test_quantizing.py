@@ -18,29 +18,29 @@ from podserve.config.sizing import weight_bytes
 from podserve.config.stages import split_layers
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.kernels.quantized_matmul.xla import dequantize
-from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.distributed.mesh import StageMesh, shard_bytes
 from podserve.worker.loader.loader import Loader
 from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
 from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
 
 
-def grid(shards=1, ranks=1, spread=False):
-    return Grid(jax.devices()[: shards * ranks], ranks, spread)
+def mesh(shards=1, ranks=1, spread=False):
+    return StageMesh(jax.devices()[: shards * ranks], ranks, spread)
 
 
-def load(folder, grid, **settings):
+def load(folder, mesh, **settings):
     """The weights, their parameters, and the bytes that the planner expects on a device."""
     checkpoint = Checkpoint(parse_settings({"model": str(folder), **settings}))
     (stage,) = split_layers(checkpoint.spec, 1)
     model = build_model(checkpoint.spec, stage)
-    loader = Loader(model, grid, jnp.dtype("float32"), lambda done, total: None)
+    loader = Loader(model, mesh, jnp.dtype("float32"), lambda done, total: None)
     loaded = loader.random(0) if settings.get("load_format") == "dummy" else loader.read(checkpoint)
-    return loaded.weights, list_parameters(model), weight_bytes(checkpoint.spec, stage, grid.split, "float32")
+    return loaded.weights, list_parameters(model), weight_bytes(checkpoint.spec, stage, mesh.split, "float32")
 
 
 def held(weights):
-    return sum(map(piece_bytes, {id(array): array for array in jax.tree.leaves(weights)}.values()))
+    return sum(map(shard_bytes, {id(array): array for array in jax.tree.leaves(weights)}.values()))
 
 
 def pieces(weight):
@@ -79,7 +79,7 @@ def through_qwix(matrix, qtype, tile):
 )
 def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, tile, layout, checkpoints, tmp_path):
     rules = [{"module_path": ".*", "weight_qtype": qtype, "tile_size": tile}]
-    weights, parameters, planned = load(checkpoints[name], grid(*layout), quantization=rules)
+    weights, parameters, planned = load(checkpoints[name], mesh(*layout), quantization=rules)
     assert held(weights) == planned
     transposed = {tensor: it.stored.transposed for it in parameters if it.scheme for tensor in it.tensors()}
     assert not [tensor for tensor in transposed if {"router", "gate", "embed_tokens", "lm_head"} & {*tensor.split(".")}]
@@ -90,16 +90,16 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
                 values = through_qwix(values.mT, qtype, tile).mT if turn else through_qwix(values, qtype, tile)
                 tensors[tensor] = np.ascontiguousarray(values)
         save_file(tensors, path)
-    assert_same(weights, load(tmp_path, grid(*layout))[0])
+    assert_same(weights, load(tmp_path, mesh(*layout))[0])
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_published_checkpoint_stays_as_it_is_stored_and_none_dequantizes_it(name, tmp_path):
     folder = copy_checkpoint(f"quantized/{name}", tmp_path)
-    weights, parameters, planned = load(folder, grid(2))
+    weights, parameters, planned = load(folder, mesh(2))
     assert [isinstance(weight, QuantizedMatrix) for weight in weights] == [bool(it.scheme) for it in parameters]
     assert held(weights) == planned
-    wide, _, planned_wide = load(folder, grid(2), quantization="none")
+    wide, _, planned_wide = load(folder, mesh(2), quantization="none")
     assert not any(isinstance(weight, QuantizedMatrix) for weight in wide)
     assert planned < held(wide) == planned_wide
     assert_same(weights, wide)
@@ -109,7 +109,7 @@ def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_p
     folder = copy_checkpoint("quantized/deep-int8", tmp_path)
     config = json.loads((folder / "config.json").read_text())["quantization_config"]
     edit_json(folder / "config.json", quantization_config=config | {"ignore": ["model.layers.2"]})
-    weights, parameters, _ = load(folder, grid())
+    weights, parameters, _ = load(folder, mesh())
     kinds = {
         it.stored.names[0]: isinstance(weight, QuantizedMatrix) for it, weight in zip(parameters, weights, strict=True)
     }
@@ -118,9 +118,9 @@ def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_p
 
 def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
     folder = copy_checkpoint("quantized/qwen3-moe-fp8-rows", tmp_path)
-    weights, parameters, planned = load(folder, grid(), quantization="deepseek-mixed")
+    weights, parameters, planned = load(folder, mesh(), quantization="deepseek-mixed")
     assert held(weights) == planned
-    for weight, parameter, source in zip(weights, parameters, load(folder, grid())[0], strict=True):
+    for weight, parameter, source in zip(weights, parameters, load(folder, mesh())[0], strict=True):
         assert isinstance(weight, QuantizedMatrix) == isinstance(source, QuantizedMatrix)
         if parameter.scheme:
             qtype, tile, step = ("float4_e2m1fn", 16, 1 / 6) if parameter.experts else ("float8_e4m3fn", None, 1 / 28)
@@ -130,8 +130,8 @@ def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
 
 
 def test_dummy_weights_are_the_same_ones_quantized(checkpoints):
-    wide, _, _ = load(checkpoints["mixtral"], grid(2), load_format="dummy")
-    narrow, _, planned = load(checkpoints["mixtral"], grid(2), load_format="dummy", quantization="int8")
+    wide, _, _ = load(checkpoints["mixtral"], mesh(2), load_format="dummy")
+    narrow, _, planned = load(checkpoints["mixtral"], mesh(2), load_format="dummy", quantization="int8")
     assert held(narrow) == planned < held(wide)
     for weight, other in zip(narrow, wide, strict=True):
         np.testing.assert_allclose(pieces(weight), pieces(other), atol=np.abs(other).max() / 254)
@@ -156,4 +156,4 @@ def test_a_missing_or_misshapen_part_is_refused(name, tensor, change, said, tmp_
             del tensors[tensor]
         save_file(tensors, path)
     with pytest.raises(SetupError, match=said.format(tensor)):
-        load(tmp_path, grid())
+        load(tmp_path, mesh())

@@ -11,7 +11,7 @@ from podserve.cluster import LLM, SamplingParams
 from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker.sampling import sampler as sampling
 from podserve.worker.sampling.logprobs import log_probabilities
-from podserve.worker.sampling.sampler import Cuts
+from podserve.worker.sampling.sampler import Truncation
 from support import DATA, VOCAB_SIZE, expected, read_lines
 
 GIVEN, *TRANSFORMERS_CASES = read_lines(DATA / "sampling.jsonl")
@@ -27,7 +27,7 @@ def slot(prompt=(), output=(), vocab_size=VOCAB_SIZE, **settings):
 
 
 def chances(row, logits=LOGITS, position=0):
-    weights = np.asarray(token_weights(logits, row, position, Cuts.BOTH), np.float64)
+    weights = np.asarray(token_weights(logits, row, position, Truncation.TOP_K_TOP_P), np.float64)
     return weights / weights.sum()
 
 
@@ -35,7 +35,9 @@ def draw(rows, logits, positions):
     state = jax.tree.map(lambda *fields: np.stack(fields), *rows)
     slots = np.arange(len(positions)) % len(rows)
     return np.asarray(
-        sample(np.broadcast_to(logits, (len(slots), logits.shape[-1])), state, slots, positions, Cuts.BOTH)[0]
+        sample(
+            np.broadcast_to(logits, (len(slots), logits.shape[-1])), state, slots, positions, Truncation.TOP_K_TOP_P
+        )[0]
     )
 
 
@@ -48,13 +50,15 @@ def test_chances_equal_those_of_transformers(case):
 @pytest.mark.parametrize("case", TRANSFORMERS_CASES, ids=lambda case: "+".join(case["settings"]))
 def test_the_cheapest_program_that_a_row_asks_for_is_enough(case):
     row = slot(GIVEN["history"][:30], GIVEN["history"][30:], **case["settings"])
-    cuts = Cuts.of(Sampling(**{"temperature": 1, "top_p": 1} | case["settings"]))
-    np.testing.assert_array_equal(token_weights(LOGITS, row, 0, cuts), token_weights(LOGITS, row, 0, Cuts.BOTH))
+    truncation = Truncation.of(Sampling(**{"temperature": 1, "top_p": 1} | case["settings"]))
+    np.testing.assert_array_equal(
+        token_weights(LOGITS, row, 0, truncation), token_weights(LOGITS, row, 0, Truncation.TOP_K_TOP_P)
+    )
 
 
 @pytest.mark.parametrize("per_pass", [1, sampling.GPU_BITS])
 def test_a_cut_is_where_sorting_puts_it(per_pass):
-    rng, find = np.random.default_rng(0), jax.jit(sampling.find_cut, static_argnums=3)
+    rng, find = np.random.default_rng(0), jax.jit(sampling.find_threshold, static_argnums=3)
     for count in (1, 2, 57, 299, 300):
         bits = (rng.random(300, np.float32) ** 20).view(np.int32)
         assert find(bits, 1.0, count, per_pass) == np.sort(bits)[-count]
@@ -117,7 +121,7 @@ def test_nothing_sorts_the_vocabulary():
     size = 128256
     state, rows = jax.tree.map(lambda field: field[None], slot(vocab_size=size)), jnp.zeros(1, int)
     logits = jnp.zeros((1, size))
-    program = sample.lower(logits, state, rows, rows, Cuts.BOTH).as_text()
+    program = sample.lower(logits, state, rows, rows, Truncation.TOP_K_TOP_P).as_text()
     program += jax.jit(log_probabilities).lower(logits, rows).as_text()
     assert "sort" not in re.sub("indices_are_sorted|is_sorted", "", program)
     widths = re.findall(r"top_k.*?tensor<1x(\d+)xf32>", program)

@@ -23,7 +23,7 @@ from podserve.protos.bulk import Connection, RefusedError
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint, bind
 from podserve.protos.worker_pb2 import BlockGrants, Leases, RankStep, Sampling, Step
-from podserve.worker.distributed.mesh import piece_shape
+from podserve.worker.distributed.mesh import shard_shape
 from podserve.worker.kv_transfer import blocks
 from podserve.worker.kv_transfer import receiver as pulling
 from podserve.worker.kv_transfer import sender as lending
@@ -50,11 +50,11 @@ def small_chunks(monkeypatch):
 
 def contents(mixers, shards, layer, place, types):
     """A device's piece of a made-up cache, cut as the layers cut their weights: channel by channel."""
-    mixer, count = mixers[layer], piece_shape(types[0])[0]
-    rng = np.random.default_rng(zlib.crc32(bytes([layer, place.rank])))
+    mixer, count = mixers[layer], shard_shape(types[0])[0]
+    rng = np.random.default_rng(zlib.crc32(bytes([layer, place.dp_rank])))
 
     def cut(cut, *before):
-        whole, span = rng.integers(1, STALE, (count, *before, cut.size)), cut.span(place.shard, shards)
+        whole, span = rng.integers(1, STALE, (count, *before, cut.size)), cut.span(place.tp_rank, shards)
         return np.pad(whole[..., span], [(0, 0)] * (whole.ndim - 1) + [(0, cut.width(shards) - len(span))])
 
     if isinstance(mixer, RecurrentSpec):
@@ -63,14 +63,14 @@ def contents(mixers, shards, layer, place, types):
         recent = np.concatenate([cut(part, mixer.taps - 1) for part in order], axis=-1)
         pieces = recent, cut(mixer.per_head(mixer.key_dim * mixer.value_dim))
     elif isinstance(mixer, LatentSpec):
-        pieces = [rng.integers(1, STALE, piece_shape(types[0]))]
+        pieces = [rng.integers(1, STALE, shard_shape(types[0]))]
     else:
         pieces = [cut(mixer.keys, 2, 4).reshape(count, 2, 4, -1, mixer.head_dim).transpose(0, 3, 1, 2, 4)]
-    return [piece.reshape(piece_shape(it)).astype(it.dtype) for piece, it in zip(pieces, types, strict=True)]
+    return [piece.reshape(shard_shape(it)).astype(it.dtype) for piece, it in zip(pieces, types, strict=True)]
 
 
 def stale(layer, place, types):
-    return [np.full(piece_shape(type_), STALE, type_.dtype) for type_ in types]
+    return [np.full(shard_shape(type_), STALE, type_.dtype) for type_ in types]
 
 
 @pytest.fixture
@@ -96,10 +96,10 @@ def assert_holds(stage, mixers, targets, rank=0, source_dp_rank=0):
         arrays = jax.tree.leaves(cache)
         for index, array in enumerate(arrays):
             for piece in array.addressable_shards:
-                place = stage.grid.places[piece.device]
+                place = stage.mesh.places[piece.device]
                 expected = stale(layer, place, arrays)[index]
-                if place.rank == rank and targets:
-                    lent = contents(mixers, stage.grid.shards, layer, place._replace(rank=source_dp_rank), arrays)
+                if place.dp_rank == rank and targets:
+                    lent = contents(mixers, stage.mesh.tp_size, layer, place._replace(dp_rank=source_dp_rank), arrays)
                     expected[targets] = lent[index][SOURCES]
                 np.testing.assert_array_equal(piece.data, expected)
 

@@ -22,12 +22,12 @@ from podserve.config.model import ModelSpec
 from podserve.config.parallel import Layout
 from podserve.config.sizing import Sizes
 from podserve.config.stages import Stage
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.loader.parameters import list_parameters
 from podserve.worker.models import build_model
 from podserve.worker.quantization.quantizer import Quantizer
 from podserve.worker.runner.programs import Programs
-from podserve.worker.sampling.sampler import Cuts
+from podserve.worker.sampling.sampler import Truncation
 
 COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 
@@ -47,17 +47,17 @@ class LargestStep(Programs):
     """The programs that need the most memory. The others would take minutes more."""
 
     def largest(self) -> dict[str, int]:
-        sampling = ("head", Cuts.BOTH.program) if self.stage.last else ()
+        sampling = ("head", Truncation.TOP_K_TOP_P.program) if self.stage.last else ()
         return {"backbone": self.sizes.token_buckets[-1]} | dict.fromkeys(sampling, self.sizes.batch_buckets[-1])
 
     def _jobs(self, weights: list[Any]) -> Iterator[Any]:
         return (job for job in super()._jobs(weights) if job[0] in self.largest().items())
 
 
-def compile_stage(spec: ModelSpec, stage: Stage, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> dict[str, Any]:
-    model, quantizer = build_model(spec, stage), Quantizer(grid, dtype)
+def compile_stage(spec: ModelSpec, stage: Stage, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> dict[str, Any]:
+    model, quantizer = build_model(spec, stage), Quantizer(mesh, dtype)
     weights = list(map(quantizer.type, list_parameters(model)))
-    programs = LargestStep(model, sizes, grid, dtype)
+    programs = LargestStep(model, sizes, mesh, dtype)
     programs.compile(weights, lambda done, total: None)
     return {
         "layers": [stage.layers.start, stage.layers.stop],
@@ -81,9 +81,9 @@ def _inspect(program: jax.stages.Compiled) -> dict[str, Any]:
 def main() -> None:
     spec, tpu, layout, stages, sizes, dtype, kernel_config = pickle.load(sys.stdin.buffer)
     try:
-        grid = Grid(stage_devices(tpu, layout), layout.dp_size, layout.expert_parallel, kernel_config)
+        mesh = StageMesh(stage_devices(tpu, layout), layout.dp_size, layout.expert_parallel, kernel_config)
         reply: dict[str, Any] = {
-            "stages": [compile_stage(spec, stage, sizes, grid, jnp.dtype(dtype)) for stage in stages]
+            "stages": [compile_stage(spec, stage, sizes, mesh, jnp.dtype(dtype)) for stage in stages]
         }
     except Exception as error:  # The compiler's messages run to pages, and the first line has the cause.
         reply = {"error": (str(error).strip() or repr(error)).splitlines()[0]}

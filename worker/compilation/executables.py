@@ -24,7 +24,7 @@ from jax.stages import Compiled, Lowered
 from jaxlib import xla_client
 
 from podserve.worker.compilation import compile_cache, compiles
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,9 @@ def _topology(devices: list[Any]) -> int | None:
 
 
 class Executables:
-    def __init__(self, grid: Grid, *given: object) -> None:
+    def __init__(self, mesh: StageMesh, *given: object) -> None:
         """The `repr` of what is `given` must tell all that the programs depend on, beside code, devices and flags."""
-        self._devices = list(grid.mesh.devices.flat)
+        self._devices = list(mesh.jax_mesh.devices.flat)
         self._cache = compile_cache.installed()
         client = self._devices[0].client
         self._setting = _digest(
@@ -65,7 +65,7 @@ class Executables:
             *map(os.environ.get, VARIABLES),
             *map(importlib.metadata.version, LIBRARIES),
         )
-        self._source = _digest(self._setting, _code(), grid.ranks, grid.split, grid.kernels.config, given)
+        self._source = _digest(self._setting, _code(), mesh.dp_size, mesh.split, mesh.kernels.config, given)
 
     def find(self, name: str) -> Compiled | None:
         file = self._read(f"{name}-{self._source}.link", bytes.decode)

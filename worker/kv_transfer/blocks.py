@@ -16,7 +16,7 @@ from jax.sharding import SingleDeviceSharding
 from jaxtyping import Array
 
 from podserve.config.model import ModelSpec
-from podserve.worker.distributed.mesh import Grid, piece_shape
+from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.runner.kv_cache import Pool
 
 CHUNK_BYTES = 4 * 2**20  # of one layer, over all shards
@@ -43,8 +43,8 @@ def _install(pool: Pool, platform: str, cache: Any, blocks: Array, parts: list[A
 class Mover:
     """For one pool. Its sizes depend on the model alone, so engines of any layout agree on them."""
 
-    def __init__(self, pool: Pool, layers: Sequence[int], grid: Grid) -> None:
-        self.pool, self.layers, self._shards = pool, layers, grid.shards
+    def __init__(self, pool: Pool, layers: Sequence[int], mesh: StageMesh) -> None:
+        self.pool, self.layers, self._shards = pool, layers, mesh.tp_size
         block_bytes = sum(part.bytes for part in pool.parts)
         self.chunk = max(min(CHUNK_BYTES // block_bytes, pool.most_moved), 1)  # blocks
         self.batch = max(BATCH_BYTES // (self.chunk * block_bytes), 1)  # layers
@@ -55,7 +55,7 @@ class Mover:
 
     def compile(self, device: jax.Device, installs: bool) -> Any:
         type_ = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
-        cache = jax.tree.map(lambda whole: type_(piece_shape(whole), whole.dtype), self.pool.cache_type)
+        cache = jax.tree.map(lambda whole: type_(shard_shape(whole), whole.dtype), self.pool.cache_type)
         blocks = type_((self.chunk,), jnp.int32)
         if not installs:
             return jax.jit(_read, static_argnums=0).lower(self.pool, cache, blocks).compile()
@@ -83,9 +83,9 @@ class Caches(NamedTuple):
 class Blocks:
     """The caches of a host. A draft model's layers are numbered on from the model's."""
 
-    def __init__(self, models: Sequence[Caches], grid: Grid, reads: bool, installs: bool) -> None:
-        self.grid, self.movers = grid, dict[str, Mover]()
-        self.devices = {place.rank * grid.shards + place.shard: device for device, place in grid.places.items()}
+    def __init__(self, models: Sequence[Caches], mesh: StageMesh, reads: bool, installs: bool) -> None:
+        self.mesh, self.movers = mesh, dict[str, Mover]()
+        self.devices = {place.dp_rank * mesh.tp_size + place.tp_rank: device for device, place in mesh.places.items()}
         places = [(model, index) for model in models for index in range(len(model.layers))]
         self.layers = range(models[0].layers.start, models[0].layers.start + len(places))
         self._places = dict(zip(self.layers, places, strict=True))
@@ -95,7 +95,7 @@ class Blocks:
             }
             for name, pool in model.pools.items():
                 layers = [layer for layer, mixer in own.items() if mixer and mixer.cache == name]
-                self.movers[prefix + name] = Mover(pool, layers, grid)
+                self.movers[prefix + name] = Mover(pool, layers, mesh)
         self._programs = {
             (mover, place, way): mover.compile(device, installs=way)
             for mover in self.movers.values()

@@ -32,7 +32,7 @@ class HostCache:
         self._waits: deque[Callable[[], object]] = deque()
 
     def apply(self, move: Move) -> None:
-        places = [place for place in self._blocks.devices if place // self._blocks.grid.shards == move.dp_rank]
+        places = [place for place in self._blocks.devices if place // self._blocks.mesh.tp_size == move.dp_rank]
         for mover in (it for it in self._blocks.movers.values() if places and it.pool.kind == move.pool):
             for first, layer in itertools.product(range(0, len(move.blocks), mover.chunk), mover.layers):
                 blocks, slots = (ids[first : first + mover.chunk] for ids in (move.blocks, move.host_blocks))

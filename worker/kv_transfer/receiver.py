@@ -84,7 +84,7 @@ class Pulling:
         self._streams.shutdown(cancel_futures=True)
 
     def _batches(self, pull: Pull) -> Iterator[Batch]:
-        if not 0 <= pull.dp_rank < self._blocks.grid.ranks:
+        if not 0 <= pull.dp_rank < self._blocks.mesh.dp_size:
             raise ValueError(f"There is no rank {pull.dp_rank}.")
         for name, mover in self._blocks.movers.items():
             sources, targets = (list(pools[mover.pool.kind].ids) for pools in (pull.sources, pull.targets))
@@ -99,7 +99,7 @@ class Pulling:
                         yield Batch(route, name, some, sources[chunk], targets[chunk])
 
     def _route(self, pull: Pull, mover: Mover, lenders: list[SenderInfo]) -> Route:
-        route, shards, theirs = Route(mover, {}, {}), self._blocks.grid.shards, lenders[0].tp_size
+        route, shards, theirs = Route(mover, {}, {}), self._blocks.mesh.tp_size, lenders[0].tp_size
         ports = {place: Endpoint(lender.address, lender.token) for lender in lenders for place in lender.places}
         routed: set[Holding] = set()
         for place in (place for place in self._blocks.devices if place // shards == pull.dp_rank):

@@ -27,7 +27,7 @@ class Lending:
             address=self._port.endpoint.address,
             token=self._port.endpoint.token,
             layers=[blocks.layers.start, blocks.layers.stop],
-            tp_size=blocks.grid.shards,
+            tp_size=blocks.mesh.tp_size,
             places=list(blocks.devices),
         )
 

@@ -15,7 +15,7 @@ from podserve.config.model import Norm
 from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import xla as quantized_xla
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
-from podserve.worker.distributed import collectives as shards
+from podserve.worker.distributed import collectives
 from podserve.worker.distributed.mesh import Axes, is_sharded
 
 Size = int | Cut  # A plain number is cut evenly, if its axis is sharded.
@@ -58,14 +58,14 @@ class Linear(nnx.Module):
     def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Float[Array, "tokens outputs"]]:
         split_outputs, split_inputs = map(is_sharded, self.weight.axes)
         y = linear(x, self.weight.get_value())
-        y = shards.total(y) if split_inputs else y
+        y = collectives.all_reduce(y) if split_inputs else y
         y = y if self.bias is None else y + self.bias[...]
-        return unstack(y, self.weight.parts, shards.count() if split_outputs else 1)
+        return unstack(y, self.weight.parts, collectives.tp_size() if split_outputs else 1)
 
     def partial(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """This shard's part of the total, for a caller that has more to add before the all-reduce."""
         y = linear(x, self.weight.get_value())
-        return y if self.bias is None else y + shards.once(self.bias[...])
+        return y if self.bias is None else y + collectives.on_first_rank(self.bias[...])
 
 
 class Embedding(nnx.Module):
@@ -75,16 +75,18 @@ class Embedding(nnx.Module):
 
     def __call__(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens embed"]:
         if isinstance(table := self.weight.get_value(), QuantizedMatrix):
-            return shards.total(quantized_xla.take_rows(table, shards.own(tokens, table.format.outputs)))
-        return shards.look_up(table, tokens)
+            return collectives.all_reduce(
+                quantized_xla.take_rows(table, collectives.local_indices(tokens, table.format.outputs))
+            )
+        return collectives.take_rows(table, tokens)
 
     def logits(self, x: Float[Array, "tokens embed"], scale: float, cap: float | None) -> Float[Array, "tokens vocab"]:
         """For this shard's part of the vocabulary. Padding gets no chance, and stays finite."""
         logits = linear(x, self.weight.get_value(), jnp.float32) * scale
         logits = cap * jnp.tanh(logits / cap) if cap else logits
-        if (width := logits.shape[1]) * shards.count() == self.vocab_size:
+        if (width := logits.shape[1]) * collectives.tp_size() == self.vocab_size:
             return logits
-        real = shards.index() * width + jnp.arange(width) < self.vocab_size
+        real = collectives.tp_rank() * width + jnp.arange(width) < self.vocab_size
         return jnp.where(real, logits, jnp.finfo(jnp.float32).min)
 
 

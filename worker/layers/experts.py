@@ -10,8 +10,8 @@ from podserve.config.cuts import Cut, Even
 from podserve.config.mlps import ExpertsSpec, Routing
 from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
-from podserve.worker.distributed import collectives as shards
-from podserve.worker.distributed.collectives import RANKS
+from podserve.worker.distributed import collectives
+from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.layers.basic import ACTIVATIONS, Linear, Mlp, weight
 from podserve.worker.layers.batch import Batch
 
@@ -62,7 +62,7 @@ class GroupedLinear(nnx.Module):
             return y
         bias = self.bias[...].at[experts].get(mode="clip")
         is_partial = self.weight.axes[-1] == "expert_mlp" and not batch.split.spread
-        return y + (shards.once(bias) if is_partial else bias)
+        return y + (collectives.on_first_rank(bias) if is_partial else bias)
 
 
 class Routed(nnx.Module):
@@ -74,7 +74,7 @@ class Routed(nnx.Module):
     def __call__(self, x: Array, chosen: Int[Array, "tokens k"], weights: Array, batch: Batch) -> Array:
         """What this device's experts, or its slices of them, add to each token."""
         held, per_token = self.spec.held(batch.split)[0], chosen.shape[1]
-        local = chosen.ravel() - (lax.axis_index((RANKS, shards.AXIS)) * held if batch.split.spread else 0)
+        local = chosen.ravel() - (lax.axis_index((DP_AXIS, collectives.TP_AXIS)) * held if batch.split.spread else 0)
         local = jnp.where((local >= 0) & (local < held), local, held)  # Padding and others' rows are sorted last.
         experts, order = lax.sort((local, jnp.arange(chosen.size)), num_keys=1)
         sizes = (local[:, None] == jnp.arange(held)).sum(axis=0)
@@ -116,10 +116,10 @@ class Experts(nnx.Module):
         chosen, weights = self.router(x)
         chosen = jnp.where(batch.real[:, None], chosen, -1)
         if batch.split.senders > 1:
-            everyones, chosen, weights = lax.all_gather((x, chosen, weights), RANKS, tiled=True)
-            y = lax.psum_scatter(self.routed(everyones, chosen, weights, batch), RANKS, tiled=True)
+            everyones, chosen, weights = lax.all_gather((x, chosen, weights), DP_AXIS, tiled=True)
+            y = lax.psum_scatter(self.routed(everyones, chosen, weights, batch), DP_AXIS, tiled=True)
         else:
             y = self.routed(x, chosen, weights, batch)
         if self.shared:
             y += self.shared.partial(x) * (jax.nn.sigmoid(*self.shared_gate(x)) if self.shared_gate else 1)
-        return shards.total(y)
+        return collectives.all_reduce(y)

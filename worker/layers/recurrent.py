@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from podserve.config.cuts import Cut
 from podserve.config.mixers import CacheKind, DeltaSpec, MambaSpec
 from podserve.config.model import Norm
-from podserve.worker.distributed import collectives as shards
+from podserve.worker.distributed import collectives
 from podserve.worker.layers.basic import Linear, RmsNorm, unstack, weight
 from podserve.worker.layers.batch import Batch
 
@@ -26,7 +26,7 @@ class Convolution(nnx.Module):
         y, recent = batch.kernels[CacheKind.STATE].causal_conv1d(
             x, self.weight[...], bias, recent, batch.plans[CacheKind.STATE]
         )
-        return unstack(jax.nn.silu(y), self.weight.parts, shards.count()), recent
+        return unstack(jax.nn.silu(y), self.weight.parts, collectives.tp_size()), recent
 
 
 class Mamba(nnx.Module):
@@ -58,9 +58,11 @@ class Mamba(nnx.Module):
 
     def _normalized(self, y: Float[Array, "tokens groups channels"]) -> Array:
         spec, squares = self.spec, jnp.square(y).sum(axis=-1, keepdims=True)
-        if (repeats := spec.per_group(1).repeats(shards.count())) > 1:  # Several shards divide this group's heads.
-            own = jnp.arange(spec.groups) == shards.index() // repeats
-            squares = jnp.where(own, shards.total(jnp.where(own, squares, 0)), 0).sum(axis=-1, keepdims=True)
+        if (
+            repeats := spec.per_group(1).repeats(collectives.tp_size())
+        ) > 1:  # Several shards divide this group's heads.
+            own = jnp.arange(spec.groups) == collectives.tp_rank() // repeats
+            squares = jnp.where(own, collectives.all_reduce(jnp.where(own, squares, 0)), 0).sum(axis=-1, keepdims=True)
         return y * jax.lax.rsqrt(squares / (spec.heads // spec.groups * spec.value_dim) + self.epsilon)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from podserve.config.cuts import Even
-from podserve.worker.distributed.mesh import Share
+from podserve.worker.distributed.mesh import Partition
 from podserve.worker.loader.parameters import Parameter
 
 
@@ -27,7 +27,7 @@ def _slice(span: range) -> slice:
 
 
 def _matrix(
-    parameter: Parameter, expert: int, shares: Sequence[Share], piece: np.ndarray
+    parameter: Parameter, expert: int, shares: Sequence[Partition], piece: np.ndarray
 ) -> Iterator[tuple[Rows, Target]]:
     """For one expert, or for a parameter that has none. A vector is a matrix with one input."""
     stored, parts = parameter.stored, parameter.parts
@@ -53,7 +53,9 @@ def _matrix(
             yield Rows(name, cut.size, range(before * len(everything), 2**62)[_slice(outputs)]), (inputs, view)
 
 
-def plan_copies(parameter: Parameter, pieces: Iterable[tuple[Sequence[Share], np.ndarray]]) -> dict[Rows, list[Target]]:
+def plan_copies(
+    parameter: Parameter, pieces: Iterable[tuple[Sequence[Partition], np.ndarray]]
+) -> dict[Rows, list[Target]]:
     """Rows that several pieces need are read once."""
     copies: dict[Rows, list[Target]] = {}
     for shares, piece in pieces:

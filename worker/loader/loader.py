@@ -14,7 +14,7 @@ from podserve.common.allocator import trim_host_memory
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.cuts import Even
 from podserve.config.schemes import Tiling
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.loader.lora import check_copies
 from podserve.worker.loader.parameters import Parameter, check_all_are_used, list_parameters
 from podserve.worker.loader.reading import READERS, Order, Reader, is_turned
@@ -55,10 +55,10 @@ def _checked(parameter: Parameter, stored: StoredWeights, narrow: bool) -> Param
 
 class Loader:
     def __init__(
-        self, model: Decoder | Siglip, grid: Grid, dtype: jnp.dtype, report: Callable[[int, int], None]
+        self, model: Decoder | Siglip, mesh: StageMesh, dtype: jnp.dtype, report: Callable[[int, int], None]
     ) -> None:
-        self._model, self._grid, self._dtype, self._report = model, grid, dtype, report
-        self._quantizer = Quantizer(grid, dtype)
+        self._model, self._mesh, self._dtype, self._report = model, mesh, dtype, report
+        self._quantizer = Quantizer(mesh, dtype)
 
     def random(self, seed: int) -> Loaded:
         def make(parameters: list[Parameter]) -> Iterator[Weight]:
@@ -86,7 +86,7 @@ class Loader:
         return Loaded(self._share_tied_head(weights), files.bytes_read, list(self._quantizer.choices))
 
     def _type(self, parameter: Parameter) -> jax.ShapeDtypeStruct:
-        return parameter.type(self._grid, self._dtype)
+        return parameter.type(self._mesh, self._dtype)
 
     def _fill(
         self, parameters: list[Parameter | None], make: Callable[[list[Parameter]], Iterator[Weight]]
@@ -94,7 +94,7 @@ class Loader:
         # Those that need most room on their way come first, and find it where the others have yet to go.
         distinct = sorted(
             dict.fromkeys(filter(None, parameters)),
-            key=lambda it: (not it.scheme, not is_turned(it, self._grid), -self._type(it).size),
+            key=lambda it: (not it.scheme, not is_turned(it, self._mesh), -self._type(it).size),
         )
         weights, done, total = {}, 0, sum(self._type(parameter).size for parameter in distinct)
         for parameter, weight in zip(distinct, make(distinct), strict=True):
@@ -105,7 +105,7 @@ class Loader:
     def _read_each(self, stored: StoredWeights, threads: Executor, parameters: list[Parameter]) -> Iterator[Weight]:
         largest = max(stored.size(name) for parameter in parameters for name in parameter.tensors())
         orders = [self._orders(parameter, stored) for parameter in parameters]
-        arrays = Reader(self._grid, threads, largest).read(order for each in orders for order in each)
+        arrays = Reader(self._mesh, threads, largest).read(order for each in orders for order in each)
         for parameter, each in zip(parameters, orders, strict=True):
             yield self._finish(parameter, *(next(arrays) for _ in each))
 

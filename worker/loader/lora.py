@@ -19,7 +19,7 @@ from podserve.config.errors import SetupError
 from podserve.config.names import plain_name
 from podserve.config.namings import VISION
 from podserve.kernels.matmul import LoraMatrix
-from podserve.worker.distributed.mesh import Grid, Place, Share
+from podserve.worker.distributed.mesh import Partition, Place, StageMesh
 from podserve.worker.layers.basic import Linear
 from podserve.worker.loader.parameters import Parameter, check_all_are_used, list_parameters
 from podserve.worker.loader.tensors import FLOAT_TYPES, TensorFiles
@@ -152,10 +152,10 @@ def check_copies(
 
 
 def adapt(
-    model: Decoder, weights: list[Weight], changes: dict[int, list[Change]], grid: Grid, dtype: jnp.dtype
+    model: Decoder, weights: list[Weight], changes: dict[int, list[Change]], mesh: StageMesh, dtype: jnp.dtype
 ) -> list[Weight]:
     return [
-        _join(parameter, weight, changes[index], grid, dtype) if parameter and index in changes else weight
+        _join(parameter, weight, changes[index], mesh, dtype) if parameter and index in changes else weight
         for index, (parameter, weight) in enumerate(zip(list_parameters(model), weights, strict=True))
     ]
 
@@ -169,7 +169,7 @@ def _changes(parameter: Parameter, files: Sequence[Tensors]) -> Iterator[Change]
         first += outputs
 
 
-def _join(parameter: Parameter, base: Weight, changes: list[Change], grid: Grid, dtype: jnp.dtype) -> LoraMatrix:
+def _join(parameter: Parameter, base: Weight, changes: list[Change], mesh: StageMesh, dtype: jnp.dtype) -> LoraMatrix:
     owners = [change.adapter for change in changes for _ in change.down]
     owners += [-1] * (-len(owners) % RANK_MULTIPLE)
     down = np.zeros((parameter.columns[0].size, len(owners)), dtype)
@@ -180,17 +180,17 @@ def _join(parameter: Parameter, base: Weight, changes: list[Change], grid: Grid,
 
     def put(matrix: np.ndarray, cuts: Sequence[Cut], axis: str | None, turned: bool) -> Array:
         def piece(place: Place) -> np.ndarray:
-            rows = _share(matrix, cuts, *grid.shares((axis,), place))
+            rows = _share(matrix, cuts, *mesh.partitions((axis,), place))
             return rows.T if turned else rows
 
-        return grid.put(grid.type(piece(Place(0, 0)).shape, dtype, (None, axis) if turned else (axis,)), piece)
+        return mesh.put(mesh.type(piece(Place(0, 0)).shape, dtype, (None, axis) if turned else (axis,)), piece)
 
     outputs, inputs = parameter.axes
     halves = put(down, parameter.columns, inputs, True), put(up, parameter.parts, outputs, False)
     return LoraMatrix(base, *halves, tuple(owners))
 
 
-def _share(rows: np.ndarray, cuts: Sequence[Cut], share: Share) -> np.ndarray:
+def _share(rows: np.ndarray, cuts: Sequence[Cut], share: Partition) -> np.ndarray:
     """As the matrix itself is cut, so that an adapter needs no collective of its own."""
     parts = np.split(rows, list(itertools.accumulate(cut.size for cut in cuts[:-1])))
     taken = [(part[list(cut.span(*share))], cut.width(share.parts)) for part, cut in zip(parts, cuts, strict=True)]

@@ -13,7 +13,7 @@ from podserve.config.cuts import Cut, Even
 from podserve.config.errors import SetupError
 from podserve.config.names import Stored, owner
 from podserve.config.schemes import Scheme
-from podserve.worker.distributed.mesh import Axes, Grid, Share
+from podserve.worker.distributed.mesh import Axes, Partition, StageMesh
 from podserve.worker.models import Decoder
 from podserve.worker.models.siglip import Siglip
 
@@ -47,14 +47,14 @@ class Parameter(NamedTuple):
         """A decoder gives to `project` every matrix that reads or writes its hidden state, except those of experts."""
         return bool(self.columns) and "embed" in self.axes and not (self.experts or self.scheme)
 
-    def piece(self, shares: Sequence[Share]) -> tuple[int, ...]:
+    def piece(self, shares: Sequence[Partition]) -> tuple[int, ...]:
         cuts = [(Even(self.experts),)] * bool(self.experts) + [self.parts] + [self.columns] * len(self.columns)
         return tuple(sum(cut.width(share.parts) for cut in axis) for axis, share in zip(cuts, shares, strict=True))
 
-    def type(self, grid: Grid, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
+    def type(self, mesh: StageMesh, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
         """Before any quantization."""
         own = jnp.float32 if self.precise else jnp.bfloat16 if self.narrow else dtype
-        return grid.type(self.piece(grid.shares(self.axes)), own, self.axes)
+        return mesh.type(self.piece(mesh.partitions(self.axes)), own, self.axes)
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and the shape of each."""

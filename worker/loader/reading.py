@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array
 
 from podserve.common.allocator import trim_host_memory
-from podserve.worker.distributed import collectives as shards
-from podserve.worker.distributed.mesh import Grid, Share
+from podserve.worker.distributed import collectives
+from podserve.worker.distributed.mesh import Partition, StageMesh
 from podserve.worker.loader.copies import ReadRows, jobs, plan_copies
 from podserve.worker.loader.parameters import Parameter
 
@@ -22,7 +22,7 @@ READERS = 16
 READ_AHEAD = 4  # in largest tensors
 RANGE_BYTES = range(2**18, 2**24)  # A smaller request is mostly latency, and a larger one is no faster.
 
-Shares = tuple[Share, ...]
+Shares = tuple[Partition, ...]
 Pieces = dict[Shares, np.ndarray]  # one for all of the host's devices that have the same shares
 
 
@@ -43,16 +43,16 @@ def _zeros(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
-def is_turned(parameter: Parameter, grid: Grid) -> bool:
+def is_turned(parameter: Parameter, mesh: StageMesh) -> bool:
     """A slice of columns would take a request for each row. So hosts read rows, and their devices swap parts."""
-    if not (parameter.columns and grid.ranks_span_hosts):
+    if not (parameter.columns and mesh.tp_spans_hosts):
         return False
-    return grid.shares(parameter.axes)[-2 if parameter.stored.transposed else -1].parts > 1
+    return mesh.partitions(parameter.axes)[-2 if parameter.stored.transposed else -1].parts > 1
 
 
 class Reader:
-    def __init__(self, grid: Grid, threads: Executor, largest_tensor: int) -> None:
-        self._grid, self._threads, self._largest = grid, threads, largest_tensor
+    def __init__(self, mesh: StageMesh, threads: Executor, largest_tensor: int) -> None:
+        self._mesh, self._threads, self._largest = mesh, threads, largest_tensor
         self._exchanges: dict[tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct], Callable[[Array], Array]] = {}
 
     def read(self, orders: Iterable[Order]) -> Iterator[Array]:
@@ -74,36 +74,36 @@ class Reader:
 
     def _empty_pieces(self, order: Order) -> tuple[Pieces, list[tuple[Shares, np.ndarray]]]:
         """One for each of this host's devices, and the parts of the parameter that go in them."""
-        grid, (parameter, dtype, _) = self._grid, order
-        places = {grid.shares(parameter.axes, place): place for place in grid.places.values()}
-        if not is_turned(parameter, grid):
+        mesh, (parameter, dtype, _) = self._mesh, order
+        places = {mesh.partitions(parameter.axes, place): place for place in mesh.places.values()}
+        if not is_turned(parameter, mesh):
             pieces = {shares: _zeros(parameter.piece(shares), dtype) for shares in places}
             return pieces, list(pieces.items())
         pieces, parts = {}, list[tuple[Shares, np.ndarray]]()
         for shares, place in places.items():  # It takes its share of the first axis, for every shard.
-            others = (grid.shares(parameter.axes, place._replace(shard=shard)) for shard in range(grid.shards))
-            wanted = [(Share(place.shard, grid.shards), *other[1:]) for other in others]
-            pieces[shares] = _zeros((grid.shards, *parameter.piece(wanted[0])), dtype)
+            others = (mesh.partitions(parameter.axes, place._replace(tp_rank=shard)) for shard in range(mesh.tp_size))
+            wanted = [(Partition(place.tp_rank, mesh.tp_size), *other[1:]) for other in others]
+            pieces[shares] = _zeros((mesh.tp_size, *parameter.piece(wanted[0])), dtype)
             parts += zip(wanted, pieces[shares], strict=True)
         return pieces, parts
 
     def _place(self, order: Order, pieces: Pieces, reads: list[Future[None]]) -> Array:
         for read in reads:
             read.result()
-        grid, (parameter, dtype, _) = self._grid, order
-        type_, turned = parameter.type(grid, dtype), is_turned(parameter, grid)
-        as_read = grid.type(next(iter(pieces.values())).shape, dtype, ("share",)) if turned else type_
-        array = grid.put(as_read, lambda place: pieces[grid.shares(parameter.axes, place)])
+        mesh, (parameter, dtype, _) = self._mesh, order
+        type_, turned = parameter.type(mesh, dtype), is_turned(parameter, mesh)
+        as_read = mesh.type(next(iter(pieces.values())).shape, dtype, ("share",)) if turned else type_
+        array = mesh.put(as_read, lambda place: pieces[mesh.partitions(parameter.axes, place)])
         return self._exchange(array, as_read, type_) if turned else array.block_until_ready()
 
     def _exchange(self, array: Array, as_read: jax.ShapeDtypeStruct, type_: jax.ShapeDtypeStruct) -> Array:
         """Each device has read some rows for every shard, and ends with all the rows of its own."""
 
         def exchange(parts: Array) -> Array:
-            return jax.lax.collapse(jax.lax.all_to_all(parts, shards.AXIS, 0, 0), 0, 2)[: type_.shape[0]]
+            return jax.lax.collapse(jax.lax.all_to_all(parts, collectives.TP_AXIS, 0, 0), 0, 2)[: type_.shape[0]]
 
         if (as_read, type_) not in self._exchanges:
-            self._exchanges[as_read, type_] = self._grid.program(exchange, (as_read,), type_)
+            self._exchanges[as_read, type_] = self._mesh.program(exchange, (as_read,), type_)
         array = self._exchanges[as_read, type_](array).block_until_ready()
         trim_host_memory()  # A CPU's allocator would keep the exchange's buffers.
         return array

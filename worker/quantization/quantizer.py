@@ -12,16 +12,16 @@ from podserve.config.schemes import Tiling
 from podserve.kernels.matmul import LoraMatrix
 from podserve.kernels.quantized_matmul import base as quantized
 from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatrix
-from podserve.worker.distributed import collectives as shards
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed import collectives
+from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.loader.parameters import Parameter
 
 Weight = Array | QuantizedMatrix | LoraMatrix | None
 
 
 class Quantizer:
-    def __init__(self, grid: Grid, dtype: jnp.dtype) -> None:
-        self._grid, self._dtype = grid, dtype
+    def __init__(self, mesh: StageMesh, dtype: jnp.dtype) -> None:
+        self._mesh, self._dtype = mesh, dtype
         self._programs: dict[tuple[Any, ...], Callable[..., QuantizedMatrix]] = {}
         self._types: dict[Parameter, QuantizedMatrix] = {}
         self.choices: dict[str, None] = {}  # of kernels, with reasons
@@ -29,22 +29,22 @@ class Quantizer:
     def type(self, parameter: Parameter | None) -> Any:
         """Of what the model is given."""
         if not (parameter and parameter.scheme):
-            return parameter and parameter.type(self._grid, self._dtype)
+            return parameter and parameter.type(self._mesh, self._dtype)
         if (key := parameter.unnamed) not in self._types:
             format = self._format(parameter)
-            kernel = self._grid.kernels.quantized_lookup()
+            kernel = self._mesh.kernels.quantized_lookup()
             if not parameter.indexed:
-                kernel, choice = self._grid.kernels.quantized_matmul(format, self._dtype)
+                kernel, choice = self._mesh.kernels.quantized_matmul(format, self._dtype)
                 self.choices[f"{'experts with ' * bool(format.experts)}{parameter.scheme}: {choice}"] = None
-            shape = parameter.piece(self._grid.shares(parameter.axes))
+            shape = parameter.piece(self._mesh.partitions(parameter.axes))
             codes = jax.ShapeDtypeStruct(shape, format.code_type)
             scales = jax.ShapeDtypeStruct((*shape[:-1], format.groups), parameter.scheme.scales)
             pieces = jax.eval_shape(
                 lambda codes, scales: quantized.make_matrix(codes, scales, format, kernel), codes, scales
             )
             # Whatever a kernel's layout, the devices' pieces lie end to end on the first axis.
-            cut = tuple(axis for axis in parameter.axes if self._grid.shares((axis,))[0].parts > 1)
-            self._types[key] = jax.tree.map(lambda piece: self._grid.type(piece.shape, piece.dtype, cut), pieces)
+            cut = tuple(axis for axis in parameter.axes if self._mesh.partitions((axis,))[0].parts > 1)
+            self._types[key] = jax.tree.map(lambda piece: self._mesh.type(piece.shape, piece.dtype, cut), pieces)
         return self._types[key]
 
     def from_weights(self, parameter: Parameter, weights: Array) -> QuantizedMatrix:
@@ -56,7 +56,7 @@ class Quantizer:
             if format.group_size != tiling.tile:  # A tile may have several groups, on several shards.
                 tiles = self._own_tiles(tiling)
                 whole = jnp.zeros((*peaks.shape[:-1], tiling.tiles), peaks.dtype).at[..., tiles].max(peaks)
-                peaks = (shards.greatest(whole) if tiling.shards > 1 else whole)[..., tiles]
+                peaks = (collectives.all_reduce_max(whole) if tiling.shards > 1 else whole)[..., tiles]
             return quantized.quantize_weights(weights, peaks, format, scheme.scales)
 
         # All the experts at once would take temporaries of three times their size.
@@ -74,22 +74,22 @@ class Quantizer:
             def quantize(*pieces: Array) -> QuantizedMatrix:
                 return quantized.make_matrix(*encode(*pieces), result.format, result.kernel)
 
-            self._programs[key] = self._grid.program(quantize, tuple(map(type_of, arrays)), result)
+            self._programs[key] = self._mesh.program(quantize, tuple(map(type_of, arrays)), result)
         return jax.block_until_ready(self._programs[key](*arrays))
 
     def _tiling(self, parameter: Parameter) -> Tiling:
         assert parameter.scheme
-        return Tiling(parameter.columns[0], self._grid.shares(parameter.axes)[-1].parts, parameter.scheme.tile)
+        return Tiling(parameter.columns[0], self._mesh.partitions(parameter.axes)[-1].parts, parameter.scheme.tile)
 
     def _format(self, parameter: Parameter) -> QuantFormat:
         scheme = parameter.scheme
         assert scheme
-        *experts, outputs, inputs = parameter.piece(self._grid.shares(parameter.axes))
+        *experts, outputs, inputs = parameter.piece(self._mesh.partitions(parameter.axes))
         return QuantFormat(scheme.weights, scheme.activations, outputs, inputs, self._tiling(parameter).group, *experts)
 
     @staticmethod
     def _own_tiles(tiling: Tiling) -> Array:
-        return jnp.array(tiling.tiles_of_groups())[shards.index() if tiling.shards > 1 else 0]
+        return jnp.array(tiling.tiles_of_groups())[collectives.tp_rank() if tiling.shards > 1 else 0]
 
 
 def type_of(array: Array) -> jax.ShapeDtypeStruct:

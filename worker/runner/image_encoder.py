@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from podserve.protos.worker_pb2 import RankStep, SpanPatch
-from podserve.worker.distributed.mesh import Place, piece_shape
+from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.models.siglip import Siglip
 from podserve.worker.quantization.quantizer import Weight, type_of
 from podserve.worker.runner.programs import Programs, precision_for
@@ -18,9 +18,9 @@ from podserve.worker.runner.programs import Programs, precision_for
 
 class Encoder:
     def __init__(self, model: Siglip, weights: list[Weight], programs: Programs) -> None:
-        self._weights, self._grid, images = weights, programs.grid, programs.state_types.images
-        self._pixels = self._grid.type((3, model.spec.size, model.spec.size), images.dtype, ("tokens",))
-        self._index = self._grid.type((1,), jnp.int32)
+        self._weights, self._mesh, images = weights, programs.mesh, programs.state_types.images
+        self._pixels = self._mesh.type((3, model.spec.size, model.spec.size), images.dtype, ("tokens",))
+        self._index = self._mesh.type((1,), jnp.int32)
         graph, state = nnx.split(model)
 
         def encode(weights: list[Array], images: Array, pixels: Array, index: Array) -> Array:
@@ -29,7 +29,7 @@ class Encoder:
 
         arguments = jax.tree.map(type_of, weights), images, self._pixels, self._index
         with precision_for(images.dtype):
-            self._program = self._grid.program(encode, arguments, images, donate=(1,)).lower(*arguments).compile()
+            self._program = self._mesh.program(encode, arguments, images, donate=(1,)).lower(*arguments).compile()
 
     def encode(self, ranks: Sequence[RankStep], images: Array) -> Array:
         for index, tiles in enumerate(itertools.zip_longest(*(rank.patches for rank in ranks))):
@@ -38,11 +38,11 @@ class Encoder:
 
     def _encode_one(self, index: int, tiles: Sequence[SpanPatch | None], images: Array) -> Array:
         """Of each rank."""
-        shape, dtype = piece_shape(self._pixels), self._pixels.dtype
+        shape, dtype = shard_shape(self._pixels), self._pixels.dtype
 
         def pixels(place: Place) -> np.ndarray:
-            given = (tile := tiles[place.rank]) and tile.patch.pixels
+            given = (tile := tiles[place.dp_rank]) and tile.patch.pixels
             return np.frombuffer(given, dtype).reshape(shape) if given else np.zeros(shape, dtype)
 
-        at = self._grid.put(self._index, lambda place: np.array([index], np.int32))
-        return self._program(self._weights, images, self._grid.put(self._pixels, pixels), at)
+        at = self._mesh.put(self._index, lambda place: np.array([index], np.int32))
+        return self._program(self._weights, images, self._mesh.put(self._pixels, pixels), at)

@@ -20,7 +20,7 @@ from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
 from podserve.kernels.ragged import Spans, Tokens
 from podserve.kernels.recurrent.base import RecurrentShape
-from podserve.worker.distributed.mesh import Grid
+from podserve.worker.distributed.mesh import StageMesh
 
 AXES = ("blocks", "heads")
 
@@ -45,13 +45,13 @@ def _geometry(spec: AttentionSpec | LatentSpec, shards: int, block_size: int) ->
 
 
 class PagedPool:
-    def __init__(self, spec: AttentionSpec | LatentSpec, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
-        self._geometry, self.blocks = _geometry(spec, grid.shards, sizes.block_size), sizes.pools[spec.cache]
-        device = next(iter(grid.places))
+    def __init__(self, spec: AttentionSpec | LatentSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
+        self._geometry, self.blocks = _geometry(spec, mesh.tp_size, sizes.block_size), sizes.pools[spec.cache]
+        device = next(iter(mesh.places))
         cached = jnp.dtype(jnp.uint8 if device.platform == "cpu" else jnp.float8_e4m3fn) if spec.fp8_cache else dtype
-        self.kernel, self.choice = grid.kernels.attention(self._geometry, dtype, cached)
+        self.kernel, self.choice = mesh.kernels.attention(self._geometry, dtype, cached)
         self.choice += ", with an fp8 cache" * spec.fp8_cache
-        self.cache_type = grid.type(self.kernel.cache_shape(self.blocks, self._geometry), cached, AXES)
+        self.cache_type = mesh.type(self.kernel.cache_shape(self.blocks, self._geometry), cached, AXES)
         heads, planes = (1, 1) if isinstance(spec, LatentSpec) else (spec.kv_heads, 2)
         unit = planes, sizes.block_size, self._geometry.head_dim
         self.parts = [Part(Keys(heads, 1), unit, jnp.dtype(jnp.uint8) if spec.fp8_cache else dtype)]
@@ -78,21 +78,21 @@ class PagedPool:
 
 
 class StatePool:
-    def __init__(self, spec: RecurrentSpec, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
+    def __init__(self, spec: RecurrentSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
         self.blocks, self._block_size = sizes.pools[spec.cache], sizes.block_size
         self.kind, self.most_moved = spec.cache.value, most_moved(spec.cache, sizes.block_size)
         rule: Any = "mamba2" if isinstance(spec, MambaSpec) else "gated_delta"
-        shape = RecurrentShape(rule, spec.per_head(1).width(grid.shards), spec.key_dim, spec.value_dim)
-        self.kernel, self.choice = grid.kernels.recurrent(shape, dtype)
+        shape = RecurrentShape(rule, spec.per_head(1).width(mesh.tp_size), spec.key_dim, spec.value_dim)
+        self.kernel, self.choice = mesh.kernels.recurrent(shape, dtype)
         matrix = (spec.value_dim, spec.key_dim) if isinstance(spec, MambaSpec) else (spec.key_dim, spec.value_dim)
         self.cache_type: tuple[jax.ShapeDtypeStruct, ...] = (
-            grid.type((self.blocks, (spec.taps - 1) * spec.channels(grid.shards)), dtype, AXES),
-            grid.type((self.blocks, spec.per_head(1).width(grid.shards), *matrix), jnp.float32, AXES),
+            mesh.type((self.blocks, (spec.taps - 1) * spec.channels(mesh.tp_size)), dtype, AXES),
+            mesh.type((self.blocks, spec.per_head(1).width(mesh.tp_size), *matrix), jnp.float32, AXES),
         )
         values = Part(spec.per_head(1), (spec.taps - 1, spec.value_dim), dtype)
         keys = Part(spec.per_group(1), (spec.taps - 1, spec.key_dim), dtype)
         self._convolved = [values, keys, keys] if isinstance(spec, MambaSpec) else [keys, keys, values]
-        self._ends = list(itertools.accumulate(it.cut.width(grid.shards) * it.unit[1] for it in self._convolved))
+        self._ends = list(itertools.accumulate(it.cut.width(mesh.tp_size) * it.unit[1] for it in self._convolved))
         self.parts = [*self._convolved, Part(spec.per_head(1), matrix, jnp.dtype(jnp.float32))]
 
     def plan(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
@@ -113,11 +113,11 @@ class StatePool:
 Pool = PagedPool | StatePool
 
 
-def make_pools(mixers: list[MixerSpec], sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> dict[str, Pool]:
+def make_pools(mixers: list[MixerSpec], sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> dict[str, Pool]:
     """The layers of one pool have the same shapes."""
     return {
-        kind.value: StatePool(spec, sizes, grid, dtype)
+        kind.value: StatePool(spec, sizes, mesh, dtype)
         if isinstance(spec, RecurrentSpec)
-        else PagedPool(spec, sizes, grid, dtype)
+        else PagedPool(spec, sizes, mesh, dtype)
         for kind, spec in {mixer.cache: mixer for mixer in mixers}.items()
     }

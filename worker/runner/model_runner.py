@@ -15,13 +15,13 @@ import numpy as np
 from jaxtyping import Array
 
 from podserve.protos.worker_pb2 import RankResult, RankStep, SlotReset, Step
-from podserve.worker.distributed.mesh import Place, piece_shape
+from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.quantization.quantizer import Weight
 from podserve.worker.runner.image_encoder import Encoder
 from podserve.worker.runner.programs import Programs, State, Type
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
-from podserve.worker.sampling.sampler import Cuts, mask_rows, slot_row
+from podserve.worker.sampling.sampler import Truncation, mask_rows, slot_row
 
 Finish = Callable[[], list[RankResult]]
 
@@ -29,7 +29,7 @@ Finish = Callable[[], list[RankResult]]
 class SlotNeeds(NamedTuple):
     """What the host must know about a slot to choose programs and shape results."""
 
-    cuts: Cuts = Cuts.NONE
+    truncation: Truncation = Truncation.NONE
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     adapter: int = 0
@@ -42,9 +42,9 @@ class ModelRunner:
         self._programs, self._weights, self._replies = programs, jax.tree.leaves(weights), replies
         self._encoder = encoder
         self.drawn: Array | None = None  # by the last step, on all ranks
-        self._grid, self.sizes, self._stage = programs.grid, programs.sizes, programs.stage
-        self._own_ranks = {place.rank for place in self._grid.places.values()}
-        self._needs = [[SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._grid.ranks)]
+        self._mesh, self.sizes, self._stage = programs.mesh, programs.sizes, programs.stage
+        self._own_ranks = {place.dp_rank for place in self._mesh.places.values()}
+        self._needs = [[SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._mesh.dp_size)]
         self.state: State = jax.tree.map(
             lambda type_: jnp.zeros(type_.shape, type_.dtype, device=type_.sharding), programs.state_types
         )
@@ -54,7 +54,7 @@ class ModelRunner:
         ranks = list(step.dp_ranks)
         tokens, sequences = sum(len(rank.tokens) for rank in ranks), sum(len(rank.slots) for rank in ranks)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
-            take = functools.partial(relay.take, step.id)
+            take = functools.partial(relay.receive, step.id)
             hidden, packed = self._forward(ranks, self._last_tokens if self._stage.first else take)
             return self._conclude(ranks, hidden, packed) if self._stage.last else self._pass_on(step.id, hidden, relay)
 
@@ -89,7 +89,7 @@ class ModelRunner:
             piece.data.copy_to_host_async()
 
         def finish() -> list[RankResult]:
-            relay.give(step, hidden)
+            relay.send(step, hidden)
             return []
 
         return finish
@@ -116,7 +116,7 @@ class ModelRunner:
 
     def _put_inputs(self, pack: Callable[[int], np.ndarray]) -> Array:
         packed = {rank: pack(rank) for rank in self._own_ranks}
-        return self._grid.put(self._programs.packed_type, lambda place: packed[place.rank])
+        return self._mesh.put(self._programs.packed_type, lambda place: packed[place.dp_rank])
 
     def _reset(self, resets: Sequence[SlotReset | None]) -> None:
         """At most one slot of each rank."""
@@ -125,28 +125,28 @@ class ModelRunner:
             if reset is not None:
                 sampling = reset.sampling
                 needs[reset.slot] = SlotNeeds(
-                    cuts=Cuts.of(sampling),
+                    truncation=Truncation.of(sampling),
                     logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
                     prompt_logprobs=sampling.prompt_logprobs,
                     adapter=("", *self.sizes.adapters).index(reset.adapter),
                 )
         sampler_rows = {
-            rank: slot_row(reset, width * self._grid.shards)
+            rank: slot_row(reset, width * self._mesh.tp_size)
             for rank in self._own_ranks
             if self._stage.last and (reset := resets[rank]) is not None
         }
 
         def words(place: Place) -> np.ndarray:
-            if (reset := resets[place.rank]) is None:  # A slot past the end, so that nothing is written.
-                return np.full(piece_shape(programs.reset_type), self.sizes.max_num_seqs, np.int32)
+            if (reset := resets[place.dp_rank]) is None:  # A slot past the end, so that nothing is written.
+                return np.full(shard_shape(programs.reset_type), self.sizes.max_num_seqs, np.int32)
             tables = {pool: np.zeros(self.sizes.blocks_per_sequence, np.int32) for pool in programs.pools}
             for pool in tables.keys() & reset.blocks.keys():
                 tables[pool][: len(reset.blocks[pool].ids)] = reset.blocks[pool].ids
-            row = sampler_rows.get(place.rank)
-            fields = np.int32(reset.slot), tables, row and row._replace(seen=row.seen[place.shard * width :][:width])
+            row = sampler_rows.get(place.dp_rank)
+            fields = np.int32(reset.slot), tables, row and row._replace(seen=row.seen[place.tp_rank * width :][:width])
             return np.concatenate([field.ravel().view(np.int32) for field in jax.tree.leaves(fields)])[None]
 
-        tables, slots = programs["reset", 0](self.state[1:3], self._grid.put(programs.reset_type, words))
+        tables, slots = programs["reset", 0](self.state[1:3], self._mesh.put(programs.reset_type, words))
         self.state = self.state._replace(tables=tables, slots=slots)
 
     def _sample(self, ranks: list[RankStep], hidden: Array, packed: Array) -> tuple[Array, PendingLogprobs | None]:
@@ -156,7 +156,7 @@ class ModelRunner:
         ]
         rows, kinds = max(map(len, needs)), set(itertools.chain(*needs))
         logits = self._programs["head", rows](self._weights, hidden, packed)
-        sampler = max(need.cuts for need in kinds).program
+        sampler = max(need.truncation for need in kinds).program
         tokens, slots = self._programs[sampler, rows](self._masked(ranks, rows, logits), self.state.slots, packed)
         self.state = self.state._replace(slots=slots)
         tokens.copy_to_host_async()
@@ -168,10 +168,12 @@ class ModelRunner:
     def _masked(self, ranks: list[RankStep], rows: int, logits: Array) -> Array:
         if not any(rank.masks for rank in ranks):
             return logits
-        type_, shards = self._programs.masks_type(self._programs.bucket("mask", rows)), self._grid.shards
-        size, width = piece_shape(type_)
+        type_, shards = self._programs.masks_type(self._programs.bucket("mask", rows)), self._mesh.tp_size
+        size, width = shard_shape(type_)
         bits = {rank: np.hsplit(mask_rows(ranks[rank].masks, size, width * shards), shards) for rank in self._own_ranks}
-        return self._programs["mask", rows](logits, self._grid.put(type_, lambda place: bits[place.rank][place.shard]))
+        return self._programs["mask", rows](
+            logits, self._mesh.put(type_, lambda place: bits[place.dp_rank][place.tp_rank])
+        )
 
     def _pool(self, ranks: list[RankStep], hidden: Array) -> Array | None:
         if not any(rank.pooled for rank in ranks):
@@ -195,7 +197,7 @@ class ModelRunner:
         packed = self._put_inputs(lambda rank: programs.packer.pack_rows([row.token for row in wanted[rank]]))
         logits = programs["head", size](self._weights, hidden, packed)
         targets = np.array([[row.target for row in rows] + [0] * (size - len(rows)) for rows in wanted], np.int32)
-        arrays = programs["logprobs", size](logits, self._grid.put(programs.tokens_type(size), lambda place: targets))
+        arrays = programs["logprobs", size](logits, self._mesh.put(programs.tokens_type(size), lambda place: targets))
         alternatives = [
             [needs[row.slot].prompt_logprobs for row in rows] for needs, rows in zip(self._needs, wanted, strict=True)
         ]

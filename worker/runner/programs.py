@@ -29,9 +29,9 @@ from podserve.kernels.matmul import LoraMatrix
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.protos.worker_pb2 import SlotReset
 from podserve.worker.compilation.executables import Executables
-from podserve.worker.distributed import collectives as shards
-from podserve.worker.distributed.collectives import RANKS
-from podserve.worker.distributed.mesh import Grid, piece_shape
+from podserve.worker.distributed import collectives
+from podserve.worker.distributed.collectives import DP_AXIS
+from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.layers.batch import Batch
 from podserve.worker.models import Decoder
 from podserve.worker.runner.inputs import Packer
@@ -62,30 +62,30 @@ def _name(kind: str, size: int) -> str:
 
 
 class Programs:
-    def __init__(self, model: Decoder, sizes: Sizes, grid: Grid, dtype: jnp.dtype) -> None:
-        self.stage, self.sizes, self.grid = model.stage, sizes, grid
+    def __init__(self, model: Decoder, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
+        self.stage, self.sizes, self.mesh = model.stage, sizes, mesh
         self.spec, self._dtype = model.spec, dtype
         self._graph, state = nnx.split(model)
         self._tree = jax.tree.structure(state)
         self._layers = [model.spec.layers[index] for index in model.stage.layers]
-        self.pools = make_pools(model.spec.mixers(model.stage.layers), sizes, grid, dtype)
+        self.pools = make_pools(model.spec.mixers(model.stage.layers), sizes, mesh, dtype)
         self.choices = list(dict.fromkeys(pool.choice for pool in self.pools.values()))  # of kernels, with reasons
         self._grouped_matmul: Any = None
         if mixture := next((layer.mlp for layer in self._layers if isinstance(layer.mlp, ExpertsSpec)), None):
-            embed, width = model.spec.embed, mixture.held(grid.split)[1]
+            embed, width = model.spec.embed, mixture.held(mesh.split)[1]
             shapes = (mixture.expert.inputs * width, embed), (embed, width)
-            kernel, choice = grid.kernels.grouped_matmul(shapes, dtype)
+            kernel, choice = mesh.kernels.grouped_matmul(shapes, dtype)
             self._grouped_matmul = kernel.grouped_matmul
             if any(isinstance(it.mlp, ExpertsSpec) and "mlp.routed.up" not in dict(it.schemes) for it in self._layers):
                 self.choices.append(choice)
         self.packer = Packer(sizes, list(self.pools))
-        self.packed_type = grid.type((self.packer.length,), jnp.int32, ("tokens",))
-        self.vocab_width = model.spec.vocabulary.width(grid.shards)
+        self.packed_type = mesh.type((self.packer.length,), jnp.int32, ("tokens",))
+        self.vocab_width = model.spec.vocabulary.width(mesh.tp_size)
         self.state_types = self._state_types()
-        rows = [math.prod(piece_shape(field)[1:]) for field in jax.tree.leaves(self.state_types[1:3])]
+        rows = [math.prod(shard_shape(field)[1:]) for field in jax.tree.leaves(self.state_types[1:3])]
         self._reset_cuts = list(itertools.accumulate([1, *rows]))
         # A slot's number, and then its row of each table and of the sampler's state, as raw words.
-        self.reset_type = grid.type((1, self._reset_cuts[-1]), jnp.int32, ("slots", "vocab"))
+        self.reset_type = mesh.type((1, self._reset_cuts[-1]), jnp.int32, ("slots", "vocab"))
         self._compiled: dict[tuple[str, int], Any] = {}
 
     def __getitem__(self, key: tuple[str, int]) -> Any:
@@ -98,21 +98,21 @@ class Programs:
 
     def activations_type(self, size: int) -> Type:
         """Between stages. Every shard of a rank has them all, so each sends only some of the columns."""
-        return self.grid.type((size, Even(self.spec.embed).width(self.grid.shards)), self._dtype, ("tokens", "share"))
+        return self.mesh.type((size, Even(self.spec.embed).width(self.mesh.tp_size)), self._dtype, ("tokens", "share"))
 
     def tokens_type(self, size: int) -> Type:
         """Every device has those of all ranks, so that one host can reply."""
-        return self.grid.type((self.grid.ranks, size), jnp.int32)
+        return self.mesh.type((self.mesh.dp_size, size), jnp.int32)
 
     def masks_type(self, size: int) -> Type:
         """With several shards, each has whole groups of the vocabulary, and so whole bytes."""
-        return self.grid.type((size, -(-self.vocab_width // 8)), jnp.uint8, ("tokens", "vocab"))
+        return self.mesh.type((size, -(-self.vocab_width // 8)), jnp.uint8, ("tokens", "vocab"))
 
     def compile(self, weights: list[Any], report: Callable[[int, int], None], keep: bool = False) -> None:
         """`weights` are the parameters' types. With `keep`, the programs come from the compile cache, or go there."""
         arrays, self._weights_tree = jax.tree.flatten(weights)  # Programs take only arrays, which is quicker to pass.
         spec = dataclasses.replace(self.spec, as_stored=frozenset(), draft=None)  # A set prints in any order.
-        kept = Executables(self.grid, spec, self.stage, self.sizes, self._dtype, weights) if keep else None
+        kept = Executables(self.mesh, spec, self.stage, self.sizes, self._dtype, weights) if keep else None
         jobs = {key: (program, arguments) for key, program, arguments in self._jobs(arrays)}
 
         def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
@@ -134,10 +134,10 @@ class Programs:
                 report(len(self._compiled), len(jobs))
 
     def _compiler_options(self, name: str) -> dict[str, Any] | None:
-        return matmul_cpu.COMPILER_OPTIONS if self.grid.platform == "cpu" and name in ("backbone", "head") else None
+        return matmul_cpu.COMPILER_OPTIONS if self.mesh.platform == "cpu" and name in ("backbone", "head") else None
 
     def _state_types(self) -> State:
-        sizes, slots, type_ = self.sizes, self.sizes.max_num_seqs, self.grid.type
+        sizes, slots, type_ = self.sizes, self.sizes.max_num_seqs, self.mesh.type
         row = sampling.slot_row(SlotReset(), self.vocab_width)
         sampler = jax.tree.map(lambda field: type_((slots, *field.shape), field.dtype, ("slots",)), row)
         sampler = sampler._replace(seen=type_((slots, self.vocab_width), jnp.int32, ("slots", "vocab")))
@@ -151,13 +151,13 @@ class Programs:
         )
 
     def _jobs(self, weights: list[Type]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
-        sizes, state, packed, type_ = self.sizes, self.state_types, self.packed_type, self.grid.type
+        sizes, state, packed, type_ = self.sizes, self.state_types, self.packed_type, self.mesh.type
         hidden = type_((sizes.token_buckets[-1], self.spec.embed), self._dtype, ("tokens",))
 
         def job(name: str, size: int, function: Any, arguments: tuple, results: Any, donate: tuple = ()) -> Any:
             sized = functools.partial(function, size)
             sized.__name__ = _name(name, size)  # type: ignore[attr-defined]
-            return (name, size), self.grid.program(sized, arguments, results, donate), arguments
+            return (name, size), self.mesh.program(sized, arguments, results, donate), arguments
 
         for size in sizes.token_buckets:
             source = state.slots and state.slots.last_token if self.stage.first else self.activations_type(size)
@@ -168,13 +168,13 @@ class Programs:
             logits, tokens = type_((size, self.vocab_width), jnp.float32, ("tokens", "vocab")), self.tokens_type(size)
             yield job("head", size, self._head, (weights, hidden, packed), logits)
             yield job("mask", size, lambda _, *both: sampling.mask(*both), (logits, self.masks_type(size)), logits)
-            for cuts in sampling.Cuts:
-                sample = functools.partial(self._sample, cuts)
-                yield job(cuts.program, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))
+            for truncation in sampling.Truncation:
+                sample = functools.partial(self._sample, truncation)
+                yield job(truncation.program, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))
             yield job("logprobs", size, self._logprobs, (logits, tokens), tokens)
         if self.spec.pools and self.stage.last:
             size = sizes.batch_buckets[-1]
-            sums = type_((self.grid.ranks, size, self.spec.embed), jnp.float32)
+            sums = type_((self.mesh.dp_size, size, self.spec.embed), jnp.float32)
             yield job("pool", size, self._pool, (weights, hidden, packed), sums)
         yield job("reset", 0, self._reset, (state[1:3], self.reset_type), state[1:3], (0,))
 
@@ -207,10 +207,10 @@ class Programs:
             x = model.embed(ids, self._dtype)
             x = x.at[images.token].set(state.images, mode="drop") if images else x
         else:
-            x = shards.joined(source, axis=1)[:, :embed]
+            x = collectives.all_gather(source, axis=1)[:, :embed]
         paged = {name: pool for name, pool in self.pools.items() if isinstance(pool, PagedPool)}
         kernels = {name: pool.kernel for name, pool in self.pools.items()}
-        batch = Batch(positions, real, kernels, plans, self.grid.split, self._grouped_matmul)
+        batch = Batch(positions, real, kernels, plans, self.mesh.split, self._grouped_matmul)
         if images and self.spec.vision and self.spec.vision.both_ways:
             batch.both_ways = {
                 it: functools.partial(paged[it].attend_bidirectional, tables[it], images) for it in paged
@@ -223,27 +223,27 @@ class Programs:
         if self.stage.last:
             # One shape for all buckets, so that the head compiles once for each batch size and not for each pair.
             return lax.dynamic_update_slice(lax.empty((self.sizes.token_buckets[-1], embed), x.dtype), x, (0, 0)), state
-        columns = jnp.pad(x, ((0, 0), (0, -embed % shards.count()))).reshape(size, shards.count(), -1)
-        return columns[:, shards.index()], state
+        columns = jnp.pad(x, ((0, 0), (0, -embed % collectives.tp_size()))).reshape(size, collectives.tp_size(), -1)
+        return columns[:, collectives.tp_rank()], state
 
     def _head(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
         return self._model(weights).logits(hidden[self.packer.unpack(packed).rows[:size]])
 
     def _pool(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
-        return lax.all_gather(self._model(weights).pool(hidden, self.packer.unpack(packed).tokens, size), RANKS)
+        return lax.all_gather(self._model(weights).pool(hidden, self.packer.unpack(packed).tokens, size), DP_AXIS)
 
     def _sample(
-        self, cuts: sampling.Cuts, size: int, logits: Array, slots: sampling.Slots, packed: Array
+        self, truncation: sampling.Truncation, size: int, logits: Array, slots: sampling.Slots, packed: Array
     ) -> tuple[Array, sampling.Slots]:
         inputs, most = self.packer.unpack(packed), self.sizes.drafts_each
         rows = inputs.row_slots[:size]
         drafts = sampling.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most) if most else None
-        tokens, slots = sampling.sample(logits, slots, rows, inputs.row_positions[:size], cuts, drafts)
-        return lax.all_gather(tokens, RANKS), slots
+        tokens, slots = sampling.sample(logits, slots, rows, inputs.row_positions[:size], truncation, drafts)
+        return lax.all_gather(tokens, DP_AXIS), slots
 
     @staticmethod
     def _logprobs(_: int, logits: Array, tokens: Array) -> tuple[Array, Array, Array]:
-        return lax.all_gather(log_probabilities(logits, tokens[lax.axis_index(RANKS)]), RANKS)
+        return lax.all_gather(log_probabilities(logits, tokens[lax.axis_index(DP_AXIS)]), DP_AXIS)
 
     def _reset(self, _: int, state: Any, words: Array) -> Any:
         fields, tree = jax.tree.flatten(state)

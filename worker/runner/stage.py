@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.sizing import Sizes
 from podserve.config.stages import Stage, whole_model
-from podserve.worker.distributed.mesh import Grid, piece_bytes
+from podserve.worker.distributed.mesh import StageMesh, shard_bytes
 from podserve.worker.kv_transfer.blocks import Caches
 from podserve.worker.loader.loader import Loaded, Loader, files_needed
 from podserve.worker.loader.lora import adapt, read_changes
@@ -50,12 +50,12 @@ class Assembly:
     def weight_bytes(self) -> int:
         """On one device."""
         arrays = jax.tree.leaves([loaded.weights for loaded in self._loaded.values()])
-        return sum(map(piece_bytes, {id(array): array for array in arrays}.values()))
+        return sum(map(shard_bytes, {id(array): array for array in arrays}.values()))
 
     @property
     def cache_bytes(self) -> int:
         """On one device."""
-        return sum(map(piece_bytes, jax.tree.leaves([it.state_types.caches for it in self._programs.values()])))
+        return sum(map(shard_bytes, jax.tree.leaves([it.state_types.caches for it in self._programs.values()])))
 
     @property
     def bytes_read(self) -> int:
@@ -76,25 +76,25 @@ class Assembly:
         own = (model for model, source in self._sources.items() if source is self._checkpoint)
         return sorted({name for model in own for name in files_needed(self._checkpoint, model)})
 
-    def load(self, grid: Grid, dtype: jnp.dtype, seed: int | None, report: Report) -> None:
+    def load(self, mesh: StageMesh, dtype: jnp.dtype, seed: int | None, report: Report) -> None:
         """With a seed, the weights are random."""
         adapters = self._checkpoint.adapters
         changes = read_changes(self.model, adapters) if adapters else {}  # A refusal comes before the long load.
         for model, checkpoint in self._sources.items():
-            loader = Loader(model, grid, dtype, report)
+            loader = Loader(model, mesh, dtype, report)
             if model is self._draft and seed is None:
                 checkpoint.source.download(checkpoint.weight_files())
-            narrow = grid.platform == "cpu" and model is not self._vision  # Only a CPU widens within a product.
+            narrow = mesh.platform == "cpu" and model is not self._vision  # Only a CPU widens within a product.
             self._loaded[model] = loader.read(checkpoint, narrow) if seed is None else loader.random(seed)
         if changes:
             weights = self._loaded[self.model].weights
-            weights[:] = adapt(self.model, weights, changes, grid, dtype)
+            weights[:] = adapt(self.model, weights, changes, mesh, dtype)
 
-    def compile(self, sizes: Sizes, grid: Grid, dtype: jnp.dtype, report: Report) -> None:
+    def compile(self, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype, report: Report) -> None:
         plain = dataclasses.replace(sizes, most_drafts=0, drafts_each=0, adapters=(), tile_tokens=0)
         for model, own in ((self.model, sizes), (self._draft, plain)):
             if model:
-                self._programs[model] = Programs(model, own, grid, dtype)
+                self._programs[model] = Programs(model, own, mesh, dtype)
                 weights = jax.tree.map(type_of, self._loaded[model].weights)
                 self._programs[model].compile(weights, report, keep=jax.config.values["jax_enable_compilation_cache"])
         if self._vision:

@@ -12,20 +12,20 @@ from jaxtyping import Array, Float
 from podserve.config.cuts import VOCABULARY_GROUP as GROUP
 from podserve.config.limits import MAX_LOGPROBS
 from podserve.protos.worker_pb2 import Logprobs, RankStep
-from podserve.worker.distributed import collectives as shards
+from podserve.worker.distributed import collectives
 from podserve.worker.sampling.sampler import grouped
 
 
 @jax.vmap
 def log_probabilities(logits: Float[Array, " vocab"], token: Array) -> tuple[Array, Array, Array]:
     """For each row: the token's log-probability, the likeliest tokens, and theirs."""
-    groups, total = grouped(logits, -jnp.inf), jax.nn.logsumexp(shards.joined(jax.nn.logsumexp(logits)[None]))
+    groups, total = grouped(logits, -jnp.inf), jax.nn.logsumexp(collectives.all_gather(jax.nn.logsumexp(logits)[None]))
     # The k best tokens lie in the k groups with the best leaders.
     _, best_groups = lax.top_k(groups.max(axis=1), min(MAX_LOGPROBS, len(groups)))
     best, index = lax.top_k(groups[best_groups].reshape(-1), min(MAX_LOGPROBS, len(logits)))
-    tokens = shards.index() * len(logits) + best_groups[index // GROUP] * GROUP + index % GROUP
-    best, index = lax.top_k(shards.joined(best), len(best))
-    return shards.look_up(logits, token) - total, shards.joined(tokens)[index], best - total
+    tokens = collectives.tp_rank() * len(logits) + best_groups[index // GROUP] * GROUP + index % GROUP
+    best, index = lax.top_k(collectives.all_gather(best), len(best))
+    return collectives.take_rows(logits, token) - total, collectives.all_gather(tokens)[index], best - total
 
 
 class PendingLogprobs:

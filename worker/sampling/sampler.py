@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from podserve.config.cuts import VOCABULARY_GROUP as GROUP
 from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from podserve.protos.worker_pb2 import Sampling, SlotReset
-from podserve.worker.distributed import collectives as shards
+from podserve.worker.distributed import collectives
 
 FAILED = -1
 BARRED = -1e30  # Infinity would look like a fault of the model.
@@ -27,18 +27,18 @@ IN_PROMPT, PER_OUTPUT = 1, 2
 GPU_BITS = 2
 
 
-class Cuts(enum.IntEnum):
+class Truncation(enum.IntEnum):
     """Each takes many passes over the vocabulary, so a step runs the first of these programs that serves all rows."""
 
     NONE = 0
     TOP_P = 1
-    BOTH = 2
+    TOP_K_TOP_P = 2
 
     @classmethod
-    def of(cls, sampling: Sampling) -> "Cuts":
+    def of(cls, sampling: Sampling) -> "Truncation":
         if sampling.temperature == 0:
             return cls.NONE
-        return cls.BOTH if sampling.top_k > 0 else cls.TOP_P if sampling.top_p < 1 else cls.NONE
+        return cls.TOP_K_TOP_P if sampling.top_k > 0 else cls.TOP_P if sampling.top_p < 1 else cls.NONE
 
     @property
     def program(self) -> str:
@@ -115,13 +115,13 @@ def grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups grou
 def _adjust(logits: Float[Array, " vocab"], row: Slots, position: Array) -> Float[Array, " vocab"]:
     bar = jnp.full(MAX_STOP_TOKENS, jnp.where(position < row.first_stop_position, -jnp.inf, 0))
     tokens, changes = (jnp.concatenate([row.biased_tokens, row.stop_tokens]), jnp.concatenate([row.biases, bar]))
-    logits = logits.at[shards.own(tokens, len(logits))].add(changes, mode="drop")
+    logits = logits.at[collectives.local_indices(tokens, len(logits))].add(changes, mode="drop")
     damped = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
     times = row.seen // PER_OUTPUT
     return jnp.where(row.seen > 0, damped, logits) - row.frequency_penalty * times - row.presence_penalty * (times > 0)
 
 
-def find_cut(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: int) -> Array:
+def find_threshold(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: int) -> Array:
     """The highest number below 2^30 such that the `bits` that reach it are worth `target`, or else 0."""
 
     def decide(index: Array, cut: Array) -> Array:
@@ -129,7 +129,7 @@ def find_cut(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: 
         worths = [jnp.where(bits >= cut | (digit << shift), worth, 0) for digit in range(1, 2**per_pass)]
         # As one reduction, they read the vocabulary once.
         sums = lax.reduce(worths, [0.0] * len(worths), lambda a, b: list(map(jnp.add, a, b)), (0,))
-        return cut | ((shards.total(jnp.stack(sums)) >= target).sum() << shift)
+        return cut | ((collectives.all_reduce(jnp.stack(sums)) >= target).sum() << shift)
 
     return lax.fori_loop(0, 30 // per_pass, decide, jnp.int32(0), unroll=per_pass > 1)
 
@@ -141,38 +141,38 @@ def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target:
     passes and not for comparisons, so it decides several bits in each.
     """
     bits = lax.bitcast_convert_type(weights, jnp.int32)
-    few, many = (functools.partial(find_cut, per_pass=count) for count in (1, GPU_BITS))
+    few, many = (functools.partial(find_threshold, per_pass=count) for count in (1, GPU_BITS))
     cut = lax.platform_dependent(bits, jnp.float32(worth), target, cuda=many, default=few)
     return jnp.where((bits >= cut) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
 
 
-def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
+def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, truncation: Truncation) -> Array:
     """Each token's chance, up to a factor. The likeliest has a weight of 1."""
     logits = _adjust(logits, row, position)
-    gap, greedy = logits - shards.greatest(logits.max()), row.temperature == 0
+    gap, greedy = logits - collectives.all_reduce_max(logits.max()), row.temperature == 0
     weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, row.temperature)))
     weights = jnp.where(weights >= row.min_p, weights, 0)
-    if cuts == Cuts.BOTH:
+    if truncation == Truncation.TOP_K_TOP_P:
         weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
-    if cuts:
-        mass = row.top_p * shards.total(weights.sum())
+    if truncation:
+        mass = row.top_p * collectives.all_reduce(weights.sum())
         weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf))
     return weights
 
 
-def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, cuts: Cuts) -> Array:
+def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, truncation: Truncation) -> Array:
     """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
     differently, as they do in another batch."""
-    groups = grouped(token_weights(logits, row, position, cuts), 0)
+    groups = grouped(token_weights(logits, row, position, truncation), 0)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.key, impl="threefry2x32"), position)
-    sums = shards.joined(groups.sum(axis=1))
+    sums = collectives.all_gather(groups.sum(axis=1))
     noise = jax.random.gumbel(key, (GROUP + len(sums),))  # Its first values do not depend on its length.
 
     def pick(weights: Array, noise: Array) -> Array:
         return jnp.argmax(jnp.where(row.temperature == 0, weights > 0, jnp.log(weights) + noise))
 
     group = pick(sums, noise[GROUP:])
-    return group * GROUP + pick(shards.look_up(groups, group), noise[:GROUP])
+    return group * GROUP + pick(collectives.take_rows(groups, group), noise[:GROUP])
 
 
 class Drafts(NamedTuple):
@@ -194,15 +194,15 @@ def sample(
     state: Slots,
     slots: Int[Array, " rows"],
     positions: Int[Array, " rows"],
-    cuts: Cuts,
+    truncation: Truncation,
     drafts: Drafts | None = None,
 ) -> tuple[Int[Array, " rows"], Slots]:
     """Draw each row's token, and record it in its slot. A padding row has a slot past the end."""
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
     if drafts:  # A row has seen those before it.
-        at = jnp.where(drafts.is_real, shards.own(drafts.tokens, logits.shape[1]), logits.shape[1])
+        at = jnp.where(drafts.is_real, collectives.local_indices(drafts.tokens, logits.shape[1]), logits.shape[1])
         rows = rows._replace(seen=rows.seen.at[jnp.arange(len(at))[:, None], at].add(PER_OUTPUT, mode="drop"))
-    tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, cuts)
+    tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncation)
     last = slots
     if drafts:
         nowhere = len(state.last_token)
@@ -210,7 +210,7 @@ def sample(
         last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
     state = state._replace(
         last_token=state.last_token.at[last].set(tokens, mode="drop"),
-        seen=state.seen.at[slots, shards.own(tokens, logits.shape[1])].add(PER_OUTPUT, mode="drop"),
+        seen=state.seen.at[slots, collectives.local_indices(tokens, logits.shape[1])].add(PER_OUTPUT, mode="drop"),
     )
-    broken = shards.total((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
+    broken = collectives.all_reduce((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
     return jnp.where(broken, FAILED, tokens), state

@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "common": {"protos", "config"},
     "protos": {"config"},
     "config": set(),
+    "deploy": set(),
 }
 WATCHED = {*MAY_IMPORT, "jax", "flax", "ray", "torch"}
 SOURCES = [path.relative_to(ROOT) for folder in MAY_IMPORT for path in (ROOT / folder).rglob("*.py")]

@@ -1,7 +1,8 @@
-"""The TPU hardware that a layout needs."""
+"""The TPU hardware that a layout needs, and Google Cloud's names for it."""
 
 from dataclasses import dataclass
 
+from podserve.cluster.placement.hosts import counted
 from podserve.config.chips import SliceType
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout, engine_roles
@@ -9,10 +10,26 @@ from podserve.config.settings import Settings
 
 
 @dataclass(frozen=True)
+class CloudNames:
+    gke_accelerator: str  # the label of its nodes
+    gke_machine_family: str  # their machine type, up to the number of chips
+    vm_runtime: str | None  # the Cloud TPU API's image, if that API offers it
+
+
+CLOUD_NAMES = {
+    "v4": CloudNames("tpu-v4-podslice", "ct4p-hightpu", "tpu-ubuntu2204-base"),
+    "v5litepod": CloudNames("tpu-v5-lite-podslice", "ct5lp-hightpu", "v2-alpha-tpuv5-lite"),
+    "v5p": CloudNames("tpu-v5p-slice", "ct5p-hightpu", "v2-alpha-tpuv5"),
+    "v6e": CloudNames("tpu-v6e-slice", "ct6e-standard", "v2-alpha-tpuv6e"),
+    "v7x": CloudNames("tpu7x", "tpu7x-standard", None),
+}
+
+
+@dataclass(frozen=True)
 class Hardware:
     tpu: SliceType
     slices: int
-    most_slices: int
+    max_slices: int  # with --max-engines
     hosts: int  # in each slice
     spot: bool
 
@@ -20,17 +37,31 @@ class Hardware:
     def chips_per_host(self) -> int:
         return self.tpu.chips // self.hosts
 
+    @property
+    def names(self) -> CloudNames:
+        return CLOUD_NAMES[self.tpu.generation.label]
+
+    @property
+    def is_offered_as_vms(self) -> bool:
+        """The slice's type is all that the Cloud TPU API is told, so eight chips of v5e or v6e come as one host."""
+        return self.names.vm_runtime is not None and self.hosts == self.tpu.hosts
+
     def __str__(self) -> str:
-        slices = f"{self.slices} {'spot ' * self.spot}{self.tpu.name} slice{'s' * (self.slices > 1)}"
-        return f"{slices} of {self.hosts} host{'s' * (self.hosts > 1)}"
+        kind = f"spot {self.tpu.name}" if self.spot else self.tpu.name
+        return f"{counted(self.slices, f'{kind} slice')} of {counted(self.hosts, 'host')}"
 
 
 def hardware_for(settings: Settings, spot: bool) -> Hardware:
     """Each engine has slices of its own."""
-    layout, *prefill = map(choose_layout, engine_roles(settings).values())
+    roles = engine_roles(settings)
+    layout = choose_layout(settings)
     if not layout.tpu:
         raise SetupError("Launch files need a type of slice, such as --tpu v6e-16.")
-    hosts = layout.hosts if layout.hosts > 1 else layout.tpu.hosts
-    fixed = sum(settings.prefill_engines * each.slices for each in prefill)
-    slices, most_slices = (fixed + engines * layout.slices for engines in (settings.engines, settings.most_engines))
-    return Hardware(layout.tpu, slices, most_slices, hosts, spot)
+    prefill_slices = settings.prefill_engines * choose_layout(roles["prefill"]).slices if "prefill" in roles else 0
+    return Hardware(
+        tpu=layout.tpu,
+        slices=prefill_slices + settings.engines * layout.slices,
+        max_slices=prefill_slices + settings.most_engines * layout.slices,
+        hosts=layout.hosts if layout.hosts > 1 else layout.tpu.hosts,
+        spot=spot,
+    )

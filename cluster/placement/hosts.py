@@ -1,5 +1,6 @@
 """Chooses hosts for an engine's workers, from a description of the cluster. There is no I/O here."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,8 +36,8 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Berth:
-    """What one worker reserves, where, and the variables that it gets there."""
+class Bundle:
+    """One worker's part of a placement group: what it reserves, where, and the variables that it gets there."""
 
     resources: dict[str, float]
     selector: dict[str, str] = field(default_factory=dict)
@@ -44,82 +45,107 @@ class Berth:
 
 
 @dataclass(frozen=True)
-class Claim:
-    berths: list[Berth]  # by stage, then by host
-    missing: str = ""  # If anything is, the berths only show Ray's autoscaler what is wanted.
+class Placement:
+    bundles: list[Bundle]  # by PP stage, then by host
+    missing: str = ""  # What the cluster lacks. If anything, the bundles only show the demand to Ray's autoscaler.
 
 
-def claim_on_this_machine(layout: Layout, resources: Mapping[str, float]) -> Claim:
+def place_on_this_machine(layout: Layout, resources: Mapping[str, float]) -> Placement:
     """All workers share the one node of an embedded Ray."""
-    each = layout.devices_per_host
     if gpus := int(resources.get("GPU", 0)):
-        if gpus < each * layout.workers:
+        needed = layout.devices_per_host * layout.workers
+        if gpus < needed:
             raise SetupError(
-                f"This layout needs {each * layout.workers} GPUs, and this machine has {gpus}. Use --address for a "
+                f"This layout needs {needed} GPUs, and this machine has {gpus}. Use --address for a "
                 "cluster, or JAX_PLATFORMS=cpu to try the layout on the CPU."
             )
-        return Claim([Berth({"GPU": each})] * layout.workers)
+        return Placement([Bundle({"GPU": layout.devices_per_host})] * layout.workers)
     if "TPU" in resources and layout.workers > 1:
         raise SetupError("A TPU host runs one worker. Use --tensor-parallel-size here, or --address for a cluster.")
-    return Claim([Berth({"CPU": 0.001})] * layout.workers)
+    return Placement([Bundle({"CPU": 0.001})] * layout.workers)
 
 
-def claim_on_cluster(layout: Layout, hosts: Sequence[Host]) -> Claim:
-    if layout.tpu:
-        of_type = [host for host in hosts if host.labels.get(SLICE_TYPE) == layout.tpu.label]
-        return (_whole_slices if layout.hosts > 1 else _single_hosts)(layout, layout.tpu, of_type)
+def place_on_cluster(layout: Layout, hosts: Sequence[Host]) -> Placement:
+    if not layout.tpu:
+        return _on_any_hosts(layout, hosts)
+    of_type = [host for host in hosts if host.labels.get(SLICE_TYPE) == layout.tpu.label]
+    if layout.hosts > 1:
+        return _on_whole_slices(layout, layout.tpu, of_type)
+    return _on_single_hosts(layout, layout.tpu, of_type)
+
+
+def _on_any_hosts(layout: Layout, hosts: Sequence[Host]) -> Placement:
     environment = {}
     if any(host.has_gpus for host in hosts):
         kind, amount = "GPU", layout.devices_per_host
     elif len(hosts) == 1 and "TPU" in hosts[0].resources:
         kind, amount = "TPU", int(hosts[0].resources["TPU"])
-    else:  # Without the variable, a worker on a TPU host would take chips that it has not reserved.
-        kind, amount, environment = "CPU", 1, {"JAX_PLATFORMS": "cpu"}
-    berths = [Berth({kind: amount}, environment=environment)] * layout.workers
+    else:
+        kind, amount = "CPU", 1
+        environment["JAX_PLATFORMS"] = "cpu"  # Or a worker on a TPU host would take chips that it has not reserved.
     found = sum(host.alive and host.free.get(kind, 0) >= amount for host in hosts)
-    return Claim(berths, _missing(layout.workers, found, "host", f"with {_count(amount, f'free {kind}')}"))
+    missing = _missing(layout.workers, found, "host", f"with {counted(amount, f'free {kind}')}")
+    return Placement([Bundle({kind: amount}, environment=environment)] * layout.workers, missing)
 
 
-def _whole_slices(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Claim:
-    slices = _by_slice(hosts)
-    usable, flaws, shunned, arriving = [], "", [], {}
-    for name, members in slices.items():
-        # A host that was replaced leaves a dead node with its number behind.
-        live = {host.labels.get(WORKER_ID, host.id): host for host in members if host.alive}
+def _on_whole_slices(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Placement:
+    usable: list[list[Host]] = []
+    excluded: list[str] = []  # slices that are broken or in use
+    arriving: dict[str, int] = {}  # the hosts so far of each slice that is still starting
+    problems: list[str] = []
+    for name, members in _by_slice(hosts).items():
+        live = _live_hosts(members)
         if len(live) != layout.hosts:
-            flaws += f" Slice {name} has {len(live)} of {layout.hosts} hosts." if live else ""
+            if live:
+                problems.append(f"Slice {name} has {len(live)} of {layout.hosts} hosts.")
             if len(live) < len(members):
-                shunned.append(name)
+                excluded.append(name)
             else:
                 arriving[name] = len(live)
-        elif all(host.tpu_is_free for host in live.values()):
-            usable.append([live[number] for number in sorted(live, key=lambda number: (len(number), number))])
+        elif all(host.tpu_is_free for host in live):
+            usable.append(live)
         else:
-            flaws += f" Slice {name} is in use."
-            shunned.append(name)
-    if missing := _missing(layout.pp_size, len(usable), f"{tpu.name} slice", "whole and free"):
-        # Ray would fill the demand with odd hosts of several slices, and the autoscaler would then see none.
-        if sum(arriving.values()) + len(usable) * layout.hosts >= layout.workers:
-            shunned += arriving
-        selector = {SLICE_TYPE: tpu.label} | ({SLICE_NAME: f"!in({','.join(shunned)})"} if shunned else {})
-        return Claim([Berth({"TPU": tpu.chips // layout.hosts}, selector)] * layout.workers, missing + flaws)
-    return Claim([_on(host, {}) for members in usable[: layout.pp_size] for host in members])
+            problems.append(f"Slice {name} is in use.")
+            excluded.append(name)
+
+    missing = _missing(layout.pp_size, len(usable), f"{tpu.name} slice", "whole and free")
+    if not missing:
+        return Placement([_whole_host(host, {}) for members in usable[: layout.pp_size] for host in members])
+    # Ray would fill the demand with odd hosts of several slices, and the autoscaler would then see none.
+    if sum(arriving.values()) + len(usable) * layout.hosts >= layout.workers:
+        excluded += arriving
+    selector = {SLICE_TYPE: tpu.label}
+    if excluded:
+        selector[SLICE_NAME] = f"!in({','.join(excluded)})"
+    demand = Bundle({"TPU": tpu.chips // layout.hosts}, selector)
+    return Placement([demand] * layout.workers, " ".join([missing, *problems]))
 
 
-def _single_hosts(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Claim:
-    chips = -(-layout.devices_per_host // tpu.generation.devices_per_chip)
-    free = [
+def _live_hosts(members: list[Host]) -> list[Host]:
+    """In the order of their numbers. A host that was replaced leaves a dead node with its number behind."""
+    by_number = {host.labels.get(WORKER_ID, host.id): host for host in members if host.alive}
+    return [by_number[number] for number in sorted(by_number, key=lambda number: (len(number), number))]
+
+
+def _on_single_hosts(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Placement:
+    chips = math.ceil(layout.devices_per_host / tpu.generation.devices_per_chip)
+    chips_per_host = tpu.chips // tpu.hosts
+    free_by_slice = [
         [host for host in members if host.tpu_is_free and host.resources["TPU"] >= chips]
         for members in _by_slice(hosts).values()
     ]
     # Slices that are already broken or in use go first, so that whole ones stay whole.
-    chosen = [host for members in sorted(free, key=len) for host in members][: layout.pp_size]
-    if missing := _missing(layout.pp_size, len(chosen), f"{tpu.name} host", f"with {_count(chips, 'free chip')}"):
-        return Claim([Berth({"TPU": tpu.chips // tpu.hosts}, {SLICE_TYPE: tpu.label})] * layout.pp_size, missing)
-    return Claim([_on(host, _alone(min(int(host.resources["TPU"]), tpu.chips // tpu.hosts))) for host in chosen])
+    free = [host for members in sorted(free_by_slice, key=len) for host in members]
+    if missing := _missing(layout.pp_size, len(free), f"{tpu.name} host", f"with {counted(chips, 'free chip')}"):
+        return Placement([Bundle({"TPU": chips_per_host}, {SLICE_TYPE: tpu.label})] * layout.pp_size, missing)
+    bundles = []
+    for host in free[: layout.pp_size]:
+        visible_chips = min(int(host.resources["TPU"]), chips_per_host)
+        bundles.append(_whole_host(host, _single_host_environment(visible_chips)))
+    return Placement(bundles)
 
 
-def _alone(chips: int) -> dict[str, str]:
+def _single_host_environment(chips: int) -> dict[str, str]:
     """Has libtpu take a host for a whole slice. Otherwise it would wait for the slice's other hosts."""
     bounds = CHIP_BOUNDS.get(chips, f"1,{chips},1")
     return {
@@ -142,13 +168,13 @@ def _by_slice(hosts: list[Host]) -> dict[str, list[Host]]:
     return slices
 
 
-def _on(host: Host, environment: dict[str, str]) -> Berth:
-    return Berth({"TPU": host.resources["TPU"]}, {NODE_ID: host.id}, environment)
+def _whole_host(host: Host, environment: dict[str, str]) -> Bundle:
+    return Bundle({"TPU": host.resources["TPU"]}, {NODE_ID: host.id}, environment)
 
 
 def _missing(needed: int, found: int, thing: str, condition: str) -> str:
-    return f"It needs {_count(needed, thing)} ({condition}), and the cluster has {found}." if found < needed else ""
+    return f"It needs {counted(needed, thing)} ({condition}), and the cluster has {found}." if found < needed else ""
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
+def counted(number: int, thing: str) -> str:
+    return f"1 {thing}" if number == 1 else f"{number} {thing}s"

@@ -7,8 +7,8 @@ from podserve.cluster.placement.hosts import (
     SLICE_TYPE,
     WORKER_ID,
     Host,
-    claim_on_cluster,
-    claim_on_this_machine,
+    place_on_cluster,
+    place_on_this_machine,
 )
 from podserve.config.chips import read_slice_type
 from podserve.config.errors import SetupError
@@ -20,21 +20,18 @@ WHOLE, SINGLE = Layout(tp_size=8, hosts=2, tpu=TPU), Layout(tp_size=4, pp_size=2
 
 def tpu_host(name, number, alive=True, free=4, kind="v5p-16"):
     labels = {SLICE_NAME: name, WORKER_ID: str(number), SLICE_TYPE: kind}
-    return Host(
-        f"{name}{number}{'' if alive else ' (dead)'}",
-        alive,
-        labels,
-        *(({"TPU": 4}, {"TPU": free}) if alive else ({}, {})),
-    )
+    if not alive:
+        return Host(f"{name}{number} (dead)", False, labels, {}, {})
+    return Host(f"{name}{number}", True, labels, {"TPU": 4}, {"TPU": free})
 
 
 def whole(name, **details):
     return [tpu_host(name, 1, **details), tpu_host(name, 0, **details)]
 
 
-def chosen(claim):
-    assert not claim.missing
-    return [berth.selector[NODE_ID] for berth in claim.berths]
+def chosen(placement):
+    assert not placement.missing
+    return [bundle.selector[NODE_ID] for bundle in placement.bundles]
 
 
 FLAWED = [
@@ -46,45 +43,45 @@ FLAWED = [
 
 
 def test_only_a_whole_free_slice_of_the_type_is_chosen():
-    assert chosen(claim_on_cluster(WHOLE, [*FLAWED, *whole("e")])) == ["e0", "e1"]
+    assert chosen(place_on_cluster(WHOLE, [*FLAWED, *whole("e")])) == ["e0", "e1"]
 
 
 def test_a_slice_whose_dead_host_was_replaced_is_whole():
-    assert chosen(claim_on_cluster(WHOLE, [*FLAWED, tpu_host("a", 1)])) == ["a0", "a1"]
+    assert chosen(place_on_cluster(WHOLE, [*FLAWED, tpu_host("a", 1)])) == ["a0", "a1"]
 
 
 def test_each_stage_gets_a_slice_of_its_own():
     two_stages = Layout(tp_size=8, hosts=2, pp_size=2, tpu=TPU)
-    assert chosen(claim_on_cluster(two_stages, [*whole("f"), *whole("e")])) == ["e0", "e1", "f0", "f1"]
+    assert chosen(place_on_cluster(two_stages, [*whole("f"), *whole("e")])) == ["e0", "e1", "f0", "f1"]
     assert (
         "needs 2 v5p-16 slices (whole and free), and the cluster has 1"
-        in claim_on_cluster(two_stages, whole("e")).missing
+        in place_on_cluster(two_stages, whole("e")).missing
     )
 
 
 def test_the_demand_leaves_out_a_broken_slice_but_not_one_that_is_arriving():
-    claim = claim_on_cluster(WHOLE, FLAWED)
-    assert claim.missing.endswith("Slice a has 1 of 2 hosts. Slice b has 1 of 2 hosts. Slice c is in use.")
-    assert [berth.selector for berth in claim.berths] == [{SLICE_TYPE: "v5p-16", SLICE_NAME: "!in(a,c)"}] * 2
+    placement = place_on_cluster(WHOLE, FLAWED)
+    assert placement.missing.endswith("Slice a has 1 of 2 hosts. Slice b has 1 of 2 hosts. Slice c is in use.")
+    assert [bundle.selector for bundle in placement.bundles] == [{SLICE_TYPE: "v5p-16", SLICE_NAME: "!in(a,c)"}] * 2
 
 
 def test_the_demand_cannot_be_met_by_odd_hosts_of_several_slices():
-    (berth, _) = claim_on_cluster(WHOLE, [tpu_host("a", 0), tpu_host("b", 1)]).berths
-    assert berth.selector[SLICE_NAME] == "!in(a,b)"
+    (bundle, _) = place_on_cluster(WHOLE, [tpu_host("a", 0), tpu_host("b", 1)]).bundles
+    assert bundle.selector[SLICE_NAME] == "!in(a,b)"
 
 
 def test_a_preempted_gpu_is_waited_for_and_a_lone_tpu_host_needs_no_type():
     head, lost = Host("head", True, {}, {"CPU": 8}, {"CPU": 8}), Host("lost", False, {ACCELERATOR: "H100"}, {}, {})
-    assert "1 free GPU" in claim_on_cluster(Layout(), [head, lost]).missing
-    assert claim_on_cluster(Layout(), [tpu_host("a", 0)]).berths[0].resources == {"TPU": 4}
+    assert "1 free GPU" in place_on_cluster(Layout(), [head, lost]).missing
+    assert place_on_cluster(Layout(), [tpu_host("a", 0)]).bundles[0].resources == {"TPU": 4}
 
 
 def test_stages_of_one_host_leave_whole_slices_whole():
-    claim = claim_on_cluster(SINGLE, [*whole("0"), *FLAWED])
-    assert chosen(claim) == ["a0", "b0"]
-    assert {berth.environment["TPU_PROCESS_BOUNDS"] for berth in claim.berths} == {"1,1,1"}
+    placement = place_on_cluster(SINGLE, [*whole("0"), *FLAWED])
+    assert chosen(placement) == ["a0", "b0"]
+    assert {bundle.environment["TPU_PROCESS_BOUNDS"] for bundle in placement.bundles} == {"1,1,1"}
     assert (
-        claim_on_cluster(SINGLE, FLAWED[:2]).missing
+        place_on_cluster(SINGLE, FLAWED[:2]).missing
         == "It needs 2 v5p-16 hosts (with 4 free chips), and the cluster has 1."
     )
 
@@ -93,14 +90,14 @@ def test_without_a_tpu_type_workers_take_gpus_if_there_are_any_and_else_cpus():
     cpus, gpus = (Host(kind, True, {}, {kind: 8}, {kind: 8}) for kind in ("CPU", "GPU"))
     layout = Layout(tp_size=4, pp_size=2)
     assert (
-        claim_on_cluster(layout, [cpus, cpus, gpus]).missing
+        place_on_cluster(layout, [cpus, cpus, gpus]).missing
         == "It needs 2 hosts (with 4 free GPUs), and the cluster has 1."
     )
-    claim = claim_on_cluster(layout, [cpus, cpus, *FLAWED])
-    assert not claim.missing and claim.berths[0].environment == {"JAX_PLATFORMS": "cpu"}
+    placement = place_on_cluster(layout, [cpus, cpus, *FLAWED])
+    assert not placement.missing and placement.bundles[0].environment == {"JAX_PLATFORMS": "cpu"}
 
 
 def test_one_machine_with_too_few_gpus_is_refused_since_none_will_arrive():
-    assert claim_on_this_machine(Layout(tp_size=2, pp_size=2), {"GPU": 4}).berths[1].resources == {"GPU": 2}
+    assert place_on_this_machine(Layout(tp_size=2, pp_size=2), {"GPU": 4}).bundles[1].resources == {"GPU": 2}
     with pytest.raises(SetupError, match="needs 4 GPUs, and this machine has 3"):
-        claim_on_this_machine(Layout(tp_size=2, pp_size=2), {"GPU": 3})
+        place_on_this_machine(Layout(tp_size=2, pp_size=2), {"GPU": 3})

@@ -15,7 +15,7 @@ from ray._private.accelerators import tpu as ray_tpu
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from podserve.cluster.launcher.files import write_launch_files
-from podserve.cluster.placement.hosts import SLICE_NAME, SLICE_TYPE, WORKER_ID, Host, claim_on_cluster
+from podserve.cluster.placement.hosts import SLICE_NAME, SLICE_TYPE, WORKER_ID, Host, place_on_cluster
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout
 from podserve.config.settings import parse_settings
@@ -110,7 +110,7 @@ def assert_just_enough(layout, slice_type, slices, hosts, chips):
 
     made = [host(name, number) for name in range(slices) for number in range(hosts)]
     assert hosts * chips == ray_tpu.get_total_chips_from_accelerator_type(slice_type)
-    assert not claim_on_cluster(layout, made).missing and claim_on_cluster(layout, made[hosts:]).missing
+    assert not place_on_cluster(layout, made).missing and place_on_cluster(layout, made[hosts:]).missing
 
 
 def check_vms(folder, spot):
@@ -199,9 +199,9 @@ def test_the_existing_hosts_are_set_up_like_the_pods():
 
 
 def test_no_file_in_deploy_escapes_these_tests():
-    checked = {*EXAMPLES, "existing-hosts.yaml", "Dockerfile", "install.sh", "activate.sh"}
+    checked = {*EXAMPLES, "existing-hosts.yaml", "Dockerfile", "install.sh", "activate.sh", "templates", "__init__.py"}
     checked.add("monitoring")  # by tests/api/test_metrics.py
-    assert {path.name for path in DEPLOY.iterdir()} == checked
+    assert {path.name for path in DEPLOY.iterdir()} - {"__pycache__"} == checked
     for path in DEPLOY.glob("*.sh"):
         assert bash(path.read_text(), "-n").returncode == 0
 
@@ -215,6 +215,8 @@ def test_every_placeholder_is_explained_at_the_top(path):
 def test_the_images_are_built_from_the_whole_package_and_nothing_else():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = {*project["tool"]["setuptools"]["package-dir"].values(), project["project"]["readme"]}
+    needed.remove("deploy")  # Users fill in its other files.
+    needed |= {"deploy/__init__.py", "deploy/templates"}
     rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
     assert rules[0] == "*"
     assert {rule[1:] for rule in rules if rule[0] == "!"} == needed | {"pyproject.toml", "constraints.txt"}

@@ -1,0 +1,1 @@
+"""Launch files. `templates/` is installed with the package, for `podserve plan --write`."""

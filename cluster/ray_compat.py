@@ -1,9 +1,16 @@
-"""What we need of Ray Serve that has no public call. tests/cluster/test_ray_compat.py fails if Ray moves any of it."""
+"""Every use of a private part of Ray or Ray Serve, and of the text of their errors and logs.
+
+tests/cluster/test_ray_compat.py fails if an upgrade moves any of it, or if another file makes such a call.
+"""
 
 import asyncio
 import contextlib
 import ctypes
+import os
 import platform
+import re
+import signal
+import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -11,7 +18,11 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray._private import ray_constants, worker
+from ray._common import tls_utils
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray._common.utils import get_default_system_temp_dir
+from ray._private import ray_constants, state, worker
+from ray._private.node import Node
 from ray.serve._private import proxy, replica
 from ray.serve._private.common import ReplicaState
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
@@ -20,33 +31,176 @@ from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Scope
 
-from podserve.cluster.loopback import replace
 from podserve.cluster.serve.http_limits import LimitedHttpProtocol
 
-M_MMAP_THRESHOLD, MMAP_BYTES = -3, 2**17  # glibc's name for the setting, and its initial value
+HEAD_RESOURCE = HEAD_NODE_RESOURCE_NAME  # Only Ray's head node has it.
+M_MMAP_THRESHOLD = -3  # glibc's name for the setting
+MMAP_BYTES = 2**17  # its initial value
 
 
-def serve_client() -> Any:
-    """None while Serve is not running. No public call gives the HTTP options in force, or the replicas."""
+def _replace(owner: object, name: str, value: object) -> None:
+    getattr(owner, name)  # If Ray has moved it, fail here and not in silence.
+    setattr(owner, name, value)
+
+
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
+# An embedded Ray
+
+
+def set_worker_hook(import_path: str) -> None:
+    """Given in a runtime_env, which is the public way, it would keep Ray from using its prestarted processes."""
+    os.environ[ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR] = import_path
+
+
+def disable_helper_processes() -> None:
+    _replace(Node, "start_api_server", _do_nothing)  # the dashboard
+    _replace(Node, "start_monitor", _do_nothing)  # the autoscaler
+    _replace(Node, "start_log_monitor", _do_nothing)  # It would copy logs to our terminal.
+    _replace(worker, "listen_error_messages", _do_nothing)  # It prints guesses at what `Session.failure` reports.
+
+
+def bind_replicas_to_loopback() -> None:
+    """Each Serve replica opens a gRPC port of its own, on every interface."""
+    add_port = tls_utils.add_port_to_grpc_server
+
+    def add_loopback_port(server: Any, address: str) -> int:
+        return add_port(server, address.replace("[::]", "127.0.0.1"))
+
+    for module in (tls_utils, replica):
+        _replace(module, "add_port_to_grpc_server", add_loopback_port)
+
+
+def is_start_timeout(error: Exception) -> bool:
+    """Of an error from `ray.init`, which raises a plain Exception for it."""
+    return "timed out during startup" in str(error)
+
+
+class Session:
+    """The folder and the processes of the Ray that this process starts next, even if that start fails.
+
+    Ray's own session folder, with the logs, the sockets and any spilled replies, is open to every user of the machine.
+    """
+
+    def __init__(self) -> None:
+        # Each of Ray's processes opens Ray's folders to everyone again, so the private one lies above them.
+        parent = Path(get_default_system_temp_dir()).absolute()
+        parent.mkdir(parents=True, exist_ok=True)
+        private = tempfile.mkdtemp(prefix="podserve-", dir=parent)
+        self.init_options = {"_temp_dir": str(Path(private, "ray"))}  # for `ray.init`
+        self._node: Any = None
+        make_folders = Node._init_temp
+
+        def note_node(node: Any, *arguments: Any) -> None:
+            make_folders(node, *arguments)
+            _replace(node, "_sockets_dir", private)  # A socket's path may have only 107 bytes.
+            self._node = node
+
+        _replace(Node, "_init_temp", note_node)
+
+    def spill_folders(self) -> list[Path]:
+        if not self._node:
+            return []
+        return list(Path(self._node.get_session_dir_path()).glob(f"{ray_constants.DEFAULT_OBJECT_PREFIX}*"))
+
+    def failure(self) -> str | None:
+        """Which of the processes that Ray cannot do without has ended, and how."""
+        if not self._node:
+            return None
+        ended = dict(self._node.dead_processes())
+        logs = Path(self._node.get_logs_dir_path())
+        if gcs := ended.get(ray_constants.PROCESS_TYPE_GCS_SERVER):
+            cause = f"GCS {_describe_exit(gcs.returncode)}"
+        elif raylet := ended.get(ray_constants.PROCESS_TYPE_RAYLET):
+            agent = _failed_agent(logs / "raylet.out")
+            cause = f"{agent} died, and the raylet with it" if agent else f"raylet {_describe_exit(raylet.returncode)}"
+        else:
+            return None
+        return f"Ray's {cause}. See the logs in {logs}."
+
+
+def _describe_exit(code: int) -> str:
+    return f"got signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+
+
+def _failed_agent(log: Path) -> str | None:
+    text = log.read_text(errors="replace") if log.exists() else ""
+    named = re.search(r"Ray agent failed, agent_name = (\w+)", text)
+    return named[1].replace("_", " ") if named else None
+
+
+# Nodes. The public calls for these need the dashboard.
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
+
+
+def keep_spills_private() -> None:
+    """Ray writes the replies that clients are slow to read to this node's disk, in a folder that anyone may read."""
+    name = f"{ray_constants.DEFAULT_OBJECT_PREFIX}_{ray.get_runtime_context().get_node_id()}"
+    node: Any = worker._global_node
+    folder = Path(node.get_session_dir_path(), name)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.chmod(0o700)
+
+
+# Serve's applications and replicas
+
+
+def _serve_client() -> Any:
+    """None while Serve is not running."""
     return _get_global_client(raise_if_no_controller_running=False)
 
 
-async def call_each(deployment: DeploymentHandle, method: str) -> list[Awaitable[Any]]:
-    """Each replica's answer. The public call gives all of them or none, so one frozen replica would hide the others."""
-    results = await deployment.broadcast(method)._fetch_replica_results_async()
-    return [result.get_async() for result in results]
+async def _controller() -> Any:
+    return await asyncio.to_thread(ray.get_actor, SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
+
+
+def http_options() -> dict[str, Any] | None:
+    """The host and the port in force, or None while Serve is not running."""
+    client = _serve_client()
+    return {"host": client.http_config.host, "port": client.http_config.port} if client else None
+
+
+def route_prefixes() -> dict[str, str]:
+    """By application."""
+    applications = _serve_client().get_serve_details()["applications"]
+    return {name: details["route_prefix"] for name, details in applications.items()}
 
 
 def running_deployments() -> list[tuple[str, str]]:
     """Each as its name and its application's. `serve.status` leaves out those of an application that is being built."""
-    client = serve_client()
+    client = _serve_client()
     running = ray.get(client._controller._all_running_replicas.remote()) if client else {}
     return [(deployment.name, deployment.app_name) for deployment, replicas in running.items() if replicas]
 
 
+def constructor_error(application: str, kind: type[Exception]) -> str | None:
+    """The message of such an error from a replica's constructor. Serve keeps only the text of its traceback."""
+    status = serve.status().applications.get(application)
+    for deployment in status.deployments.values() if status else ():
+        if found := re.search(rf"{kind.__name__}: (.*)", deployment.message):
+            return found[1]
+    return None
+
+
+async def call_each(deployment: DeploymentHandle, method: str) -> list[Awaitable[Any]]:
+    """Each replica's reply. The public call gives all of them or none, so one frozen replica would hide the others."""
+    results = await deployment.broadcast(method)._fetch_replica_results_async()
+    return [result.get_async() for result in results]
+
+
 def delete_at_once(application: str) -> None:
-    """Without the drain that Serve would begin. It lists no replicas of an application that is being deleted."""
-    details = serve_client().get_serve_details()["applications"].get(application, {})
+    """Without the drain that Serve would begin."""
+    # First, since Serve lists no replicas of an application that is being deleted.
+    details = _serve_client().get_serve_details()["applications"].get(application, {})
     members = [member for deployment in details.get("deployments", {}).values() for member in deployment["replicas"]]
     serve.delete(application, _blocking=False)
     for member in members:
@@ -73,29 +227,39 @@ async def postpone_kill(seconds: float) -> bool:
                 member._shutdown_deadline = max(member._shutdown_deadline, time.time() + seconds)
         return True
 
-    return await (await _controller()).__ray_call__.remote(postpone)
+    controller = await _controller()
+    return await controller.__ray_call__.remote(postpone)
+
+
+# Serve's proxies
 
 
 async def find_proxies() -> list[Any]:
-    return list((await (await _controller()).get_proxies.remote()).values())
+    controller = await _controller()
+    proxies = await controller.get_proxies.remote()
+    return list(proxies.values())
 
 
-async def guard_proxy(actor: Any) -> None:
-    """From within, since we may not be the ones who start it: neither a Serve file nor `serve.start` takes a hook."""
+async def limit_proxy(actor: Any) -> None:
+    """Bound what a request may cost a proxy.
+
+    It is done from within, since we may not be the ones who start it: neither a Serve file nor `serve.start` takes a
+    hook.
+    """
     await actor.ready.remote()
-    await actor.__ray_call__.remote(_guard_this_proxy)
+    await actor.__ray_call__.remote(_limit_this_proxy)
 
 
-def _guard_this_proxy(actor: Any) -> None:
+def _limit_this_proxy(actor: Any) -> None:
     _, server = actor._start_http_server_task.result()
     if server.config.http is LimitedHttpProtocol:
         return
-    replace(server.config, "http", LimitedHttpProtocol)
+    _replace(server.config, "http", LimitedHttpProtocol)
     server.config.http_protocol_class = LimitedHttpProtocol
     for connection in list(server.server_state.connections):  # These have no limits.
         if hasattr(connection, "cycle"):  # not a WebSocket
             connection.shutdown()  # It lets a response end first.
-    replace(proxy, "MessageQueue", PacedQueue)
+    _replace(proxy, "MessageQueue", PacedQueue)
     return_stacks_to_the_system()
 
 
@@ -111,7 +275,7 @@ def return_stacks_to_the_system() -> None:
 
 def read_bodies_on_demand() -> None:
     """Call in an ingress replica. Serve would fetch every body at once, whatever memory the API server has for it."""
-    replace(replica, "ASGIReceiveProxy", PacedReceive)
+    _replace(replica, "ASGIReceiveProxy", PacedReceive)
 
 
 class PacedQueue(MessageQueue):
@@ -151,16 +315,3 @@ class PacedReceive(ASGIReceiveProxy):
             return await super().__call__()
         finally:
             self._wanted.clear()
-
-
-def keep_spills_private() -> None:
-    """Ray writes the replies that clients are slow to read to this node's disk, in a folder that anyone may read."""
-    name = f"{ray_constants.DEFAULT_OBJECT_PREFIX}_{ray.get_runtime_context().get_node_id()}"
-    node: Any = worker._global_node
-    folder = Path(node.get_session_dir_path(), name)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    folder.chmod(0o700)
-
-
-async def _controller() -> Any:
-    return await asyncio.to_thread(ray.get_actor, SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)

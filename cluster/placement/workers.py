@@ -9,9 +9,11 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray._private.state import state  # Its public counterpart needs the dashboard.
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from podserve.cluster import ray_compat
+from podserve.cluster.placement.hosts import Bundle
 from podserve.cluster.placement.reservation import Reservation
 from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
@@ -22,8 +24,8 @@ from podserve.scheduler.engine.remote_worker import RemoteWorker
 from podserve.worker.distributed.rank import WorkerRank
 
 LISTEN_SECONDS = 120
-NOTICE_SECONDS = 0.5
-KNOCK_SECONDS = 1  # for a node's port to answer
+DRAIN_POLL_SECONDS = 0.5
+PROBE_SECONDS = 1  # for a node's port to accept a connection
 SETTLE_SECONDS = 0.1  # for the rest of a host's processes to follow its worker
 
 
@@ -44,9 +46,12 @@ class WorkerActor:
 class PlacedWorkers(WorkerGroup):
     """They fail as soon as a host gets notice of its end, and know a lost host from a crash."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], layout: Layout, nodes: set[str], lost: dict[str, float]) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], layout: Layout, nodes: set[str], unreachable_since: dict[str, float]
+    ) -> None:
         super().__init__(list(map(RemoteWorker, endpoints)), layout.hosts)
-        self._lost, self._watching = lost, asyncio.create_task(self._watch(nodes))
+        self._unreachable_since = unreachable_since
+        self._watching = asyncio.create_task(self._fail_on_preemption(nodes))
         self._ports = {
             node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"])
             for node in ray.nodes()
@@ -59,9 +64,10 @@ class PlacedWorkers(WorkerGroup):
         except ConnectionError as error:
             # Ray takes a quarter of a minute to miss a node. Its port tells at once.
             await asyncio.sleep(SETTLE_SECONDS)
-            answers = await asyncio.gather(*(_answers(*port) for port in self._ports.values()))
-            if lost := [node for node, answer in zip(self._ports, answers, strict=True) if not answer]:
-                self._lost.update(dict.fromkeys(lost, time.monotonic()))
+            reachable = await asyncio.gather(*(_is_reachable(*port) for port in self._ports.values()))
+            lost = [node for node, is_reachable in zip(self._ports, reachable, strict=True) if not is_reachable]
+            if lost:
+                self._unreachable_since.update(dict.fromkeys(lost, time.monotonic()))
                 raise HostLostError(f"A host was lost. {error}") from None
             raise
 
@@ -69,53 +75,61 @@ class PlacedWorkers(WorkerGroup):
         self._watching.cancel()
         await super().close()
 
-    async def _watch(self, nodes: set[str]) -> None:
-        while nodes.isdisjoint(await asyncio.to_thread(state.get_draining_nodes)):
-            await asyncio.sleep(NOTICE_SECONDS)
+    async def _fail_on_preemption(self, nodes: set[str]) -> None:
+        while nodes.isdisjoint(await asyncio.to_thread(ray_compat.draining_nodes)):
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
         self.fail(HostLostError("A host is about to be preempted."))
 
 
-async def _answers(address: str, port: int) -> bool:
+async def _is_reachable(address: str, port: int) -> bool:
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), KNOCK_SECONDS)
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), PROBE_SECONDS)
     except (OSError, TimeoutError):
         return False
     writer.close()
     return True
 
 
-class Placement:
+def _start_actor(bundle: Bundle, group: PlacementGroup, index: int) -> Any:
+    resources = dict(bundle.resources)
+    actor_class = ray.remote(WorkerActor).options(
+        num_cpus=resources.pop("CPU", 0),
+        num_gpus=resources.pop("GPU", 0),
+        resources=resources,
+        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+    )
+    return actor_class.remote()
+
+
+class WorkerLauncher:
+    """Starts an engine's workers, as often as it needs new ones."""
+
     def __init__(self, role: str, environment: Mapping[str, str], embedded: bool) -> None:
-        self._role, self._environment, self._embedded = role, environment, embedded
-        self._lost: dict[str, float] = {}  # when each node was found silent
+        self._role = role
+        self._environment = environment
+        self._embedded = embedded
+        self._unreachable_since: dict[str, float] = {}  # by node
 
     @contextlib.asynccontextmanager
-    async def workers(self, settings: Settings, tell_missing: Callable[[str], None]) -> AsyncIterator[WorkerGroup]:
+    async def workers(self, settings: Settings, report_missing: Callable[[str], None]) -> AsyncIterator[WorkerGroup]:
         """Waits for as long as the cluster lacks the hosts."""
         layout, token = choose_layout(settings), new_token()
         async with contextlib.AsyncExitStack() as release:
-            reservation = release.enter_context(contextlib.closing(Reservation(layout, self._embedded, self._lost)))
-            claim, group = await reservation.secure(tell_missing)
+            reservation = Reservation(layout, self._embedded, self._unreachable_since)
+            release.callback(reservation.close)
+            placement, group = await reservation.acquire(report_missing)
             listening = []
-            for index, berth in enumerate(claim.berths):
-                others = dict(berth.resources)
-                actor: Any = (
-                    ray.remote(WorkerActor)
-                    .options(
-                        num_cpus=others.pop("CPU", 0),
-                        num_gpus=others.pop("GPU", 0),
-                        resources=others,
-                        scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-                    )
-                    .remote()
-                )
+            for index, bundle in enumerate(placement.bundles):
+                actor = _start_actor(bundle, group, index)
                 release.callback(ray.kill, actor)
                 worker_rank = WorkerRank(*divmod(index, layout.hosts), address="", token=token, role=self._role)
-                listening.append(actor.listen.remote(settings, worker_rank, {**self._environment, **berth.environment}))
+                listening.append(
+                    actor.listen.remote(settings, worker_rank, {**self._environment, **bundle.environment})
+                )
             try:  # An actor would wait for ever for a node that has just died.
                 endpoints = await asyncio.wait_for(asyncio.gather(*listening), LISTEN_SECONDS)
             except (TimeoutError, ray.exceptions.RayActorError):
                 raise HostLostError("A worker's process did not start.") from None
-            workers = PlacedWorkers(endpoints, layout, set(reservation.nodes), self._lost)
+            workers = PlacedWorkers(endpoints, layout, set(reservation.nodes), self._unreachable_since)
             release.push_async_callback(workers.close)  # in case no engine comes to run them
             yield workers

@@ -1,4 +1,7 @@
-"""The Api as a replica of Ray Serve. Its imports of `api/` are late, since other processes import this file too."""
+"""The API server as a replica of Ray Serve.
+
+Its imports of `api/` are late, since other processes import this file too.
+"""
 
 import asyncio
 import gc
@@ -9,8 +12,8 @@ from ray.serve.handle import DeploymentHandle
 
 from podserve.cluster import ray_compat
 from podserve.cluster.serve.replicas import (
-    ANSWER_SECONDS,
     RENEW_SECONDS,
+    REPLY_SECONDS,
     Build,
     Replica,
     ask_all,
@@ -20,9 +23,11 @@ from podserve.cluster.serve.replicas import (
 from podserve.common.allocator import trim_host_memory
 from podserve.config.settings import Settings
 
-LULL_SECONDS, BURST = 3, 256  # An Api tidies its memory in a lull that follows so many requests.
+# Memory is given back once the server has been idle for so long, after so many requests.
+IDLE_SECONDS = 3
+BURST_REQUESTS = 256
 FROZEN_SECONDS = 120  # A stopping replica that is silent for so long is killed. A burst can hold up a healthy one.
-PROXY_SECONDS = 2  # between looks for a new proxy
+PROXY_POLL_SECONDS = 2
 
 
 class ApiReplica(Replica):
@@ -34,16 +39,19 @@ class ApiReplica(Replica):
         ray_compat.read_bodies_on_demand()
         with failure_logged("make Ray's folder of spilled replies private"):
             ray_compat.keep_spills_private()
-        self._guarded: set[Any] = set()
-        await self._guard_new_proxies()
+        self._limited_proxies: set[Any] = set()
+        await self._limit_new_proxies()
         from podserve.api.frontend import Frontend
 
-        self._frontend, self._settings = Frontend(settings), settings
+        self._frontend = Frontend(settings)
+        self._settings = settings
         fleet = self._frontend.dispatcher.fleet
-        self._connections = asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint")))
-        self._tidying = asyncio.create_task(self._tidy_in_lulls())
-        self._guarding = asyncio.create_task(self._keep_proxies_guarded())
-        self._outliving = asyncio.create_task(self._outlive_streams())
+        self._tasks = [
+            asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint"))),
+            asyncio.create_task(self._free_memory_when_idle()),
+            asyncio.create_task(self._keep_proxies_limited()),
+            asyncio.create_task(self._outlive_streams()),
+        ]
         gc.freeze()  # A full collection of what is now loaded would stall every stream.
         if await self.replaces_another():
             while not fleet.ready():
@@ -67,29 +75,32 @@ class ApiReplica(Replica):
             await asyncio.sleep(RENEW_SECONDS)
         await dispatcher.drain()  # The application is being deleted.
 
-    async def _keep_proxies_guarded(self) -> None:
+    async def _keep_proxies_limited(self) -> None:
         while True:
-            await asyncio.sleep(PROXY_SECONDS)
-            await self._guard_new_proxies()
+            await asyncio.sleep(PROXY_POLL_SECONDS)
+            await self._limit_new_proxies()
 
-    async def _guard_new_proxies(self) -> None:
-        async def guard(proxy: Any) -> None:
+    async def _limit_new_proxies(self) -> None:
+        async def limit(proxy: Any) -> None:
             with failure_logged("limit the requests that Serve's proxy takes"):
-                await asyncio.wait_for(ray_compat.guard_proxy(proxy), ANSWER_SECONDS)
-                self._guarded.add(proxy)
+                await asyncio.wait_for(ray_compat.limit_proxy(proxy), REPLY_SECONDS)
+                self._limited_proxies.add(proxy)
 
         with failure_logged("find Serve's proxies"):
-            proxies = set(await asyncio.wait_for(ray_compat.find_proxies(), ANSWER_SECONDS))
-            self._guarded &= proxies
-            await asyncio.gather(*map(guard, proxies - self._guarded))
+            proxies = set(await asyncio.wait_for(ray_compat.find_proxies(), REPLY_SECONDS))
+            self._limited_proxies &= proxies
+            await asyncio.gather(*map(limit, proxies - self._limited_proxies))
 
-    async def _tidy_in_lulls(self) -> None:
+    async def _free_memory_when_idle(self) -> None:
         """Ended requests leave cycles, which Python would collect only after thousands more."""
-        dispatcher, tidied = self._frontend.dispatcher, 0
+        dispatcher = self._frontend.dispatcher
+        collected_at = 0  # the count of submitted requests
         while True:
-            before, was_busy = dispatcher.submitted, bool(dispatcher.request_states)
-            await asyncio.sleep(LULL_SECONDS)
-            if not was_busy and dispatcher.submitted == before >= tidied + BURST:
-                tidied = before
+            submitted = dispatcher.submitted
+            was_busy = bool(dispatcher.request_states)
+            await asyncio.sleep(IDLE_SECONDS)
+            stayed_idle = not was_busy and dispatcher.submitted == submitted
+            if stayed_idle and submitted >= collected_at + BURST_REQUESTS:
+                collected_at = submitted
                 gc.collect()
                 trim_host_memory()

@@ -15,7 +15,7 @@ from podserve.cluster.serve.replicas import Build, ask_all
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.settings import Settings
 
-PATIENCE_SECONDS = 60  # A busy replica that went unheard would let a newer commit in.
+REPLY_SECONDS = 60  # A busy replica that did not reply in time would let a newer commit in.
 
 
 def pin_commits(settings: Settings) -> Settings:
@@ -46,4 +46,4 @@ def _running_builds() -> list[Build]:
     running = running_deployments()
     handles = [serve.get_deployment_handle(name, app) for name, app in running if name in ("Api", "Engine", "Prefill")]
     with ThreadPoolExecutor(1) as thread:  # Our caller may have an event loop of its own.
-        return thread.submit(asyncio.run, ask_all(handles, "build", PATIENCE_SECONDS)).result()
+        return thread.submit(asyncio.run, ask_all(handles, "build", REPLY_SECONDS)).result()

@@ -1,4 +1,7 @@
-"""The Serve application: an Api deployment, and a deployment for each kind of engine."""
+"""The Serve application: a deployment for the API server, and one for each kind of engine.
+
+Users' Serve files name these deployments: Api, Engine and Prefill.
+"""
 
 import logging
 import os
@@ -9,6 +12,7 @@ import ray
 from pydantic import SecretStr
 from ray import serve
 
+from podserve.cluster import ray_compat
 from podserve.cluster.serve.api_replica import ApiReplica
 from podserve.cluster.serve.commits import pin_commits
 from podserve.cluster.serve.engine_replica import EngineReplica, engines_for_load
@@ -16,10 +20,11 @@ from podserve.cluster.serve.replicas import Build
 from podserve.config.errors import SetupError
 from podserve.config.parallel import engine_roles
 from podserve.config.settings import API_KEY_VARIABLE, SERVE_DECIDES, Settings, flag, parse_settings
+from podserve.config.timeouts import timeout
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
-STOP_SECONDS = 10  # Beyond the drain. A replica that still has streams asks for more.
+STOP_SECONDS = timeout("REPLICA_STOP", 10)  # Beyond the drain. A replica that still has streams asks for more.
 REPLICA_OPTIONS: dict[str, Any] = {
     "health_check_period_s": 2,
     "health_check_timeout_s": 10,  # Three in a row end a frozen replica.
@@ -36,13 +41,12 @@ AUTOSCALING: dict[str, Any] = {
     "policy": {"policy_function": engines_for_load},
     "metrics_interval_s": 2,
     "look_back_period_s": 10,
-    "upscale_delay_s": 10,
-    "downscale_delay_s": 300,  # An engine takes minutes to start.
+    "upscale_delay_s": timeout("UPSCALE", 10),
+    "downscale_delay_s": timeout("DOWNSCALE", 300),  # An engine takes minutes to start.
 }
 HEAD_LABEL = {"podserve/role": "head"}
-RAY_HEAD = "node:__internal_head__"
 # They travel as arguments of the replicas' constructors, which Serve shows nowhere, unlike a runtime_env.
-PASSED_ON = ("HF_TOKEN", "HF_ENDPOINT", "LIBTPU_INIT_ARGS")
+FORWARDED_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "LIBTPU_INIT_ARGS")
 
 
 def _on_a_head_node() -> dict[str, Any]:
@@ -50,7 +54,7 @@ def _on_a_head_node() -> dict[str, Any]:
     nodes = ray.nodes() if ray.is_initialized() else []
     if any(node["Alive"] and HEAD_LABEL.items() <= node["Labels"].items() for node in nodes):
         return {"num_cpus": 0, "label_selector": HEAD_LABEL}
-    return {"num_cpus": 0, "resources": {RAY_HEAD: 0.001}}
+    return {"num_cpus": 0, "resources": {ray_compat.HEAD_RESOURCE: 0.001}}
 
 
 def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
@@ -63,20 +67,21 @@ def _engine_options(settings: Settings, role: str) -> dict[str, Any]:
 
 
 def application(settings: Settings, embedded: bool = False, given: Settings | None = None) -> serve.Application:
-    options: dict[str, Any] = REPLICA_OPTIONS | {"ray_actor_options": _on_a_head_node()}
-    options["graceful_shutdown_timeout_s"] = settings.drain_seconds + STOP_SECONDS
-    api = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS)
-    environment = {name: os.environ[name] for name in PASSED_ON if name in os.environ}
+    """`given` are the settings of a Serve file, before its hub names were resolved to commits."""
+    options: dict[str, Any] = REPLICA_OPTIONS | {
+        "ray_actor_options": _on_a_head_node(),
+        "graceful_shutdown_timeout_s": settings.drain_seconds + STOP_SECONDS,
+    }
+    environment = {name: os.environ[name] for name in FORWARDED_VARIABLES if name in os.environ}
     with_keys = settings.model_copy(update={"api_key": tuple(map(SecretStr, settings.keys))})
-    settings = settings.model_copy(update={"api_key": ()})
-    build = Build(settings, given)
-    engines = (
-        serve.deployment(EngineReplica, **options, **_engine_options(settings, role)).bind(
-            build, own, role, environment, embedded
-        )
-        for role, own in engine_roles(settings).items()
-    )
-    return api.bind(build, with_keys, environment, *engines)
+    without_keys = settings.model_copy(update={"api_key": ()})
+    build = Build(without_keys, given)
+    engines = []
+    for role, engine_settings in engine_roles(without_keys).items():
+        engine = serve.deployment(EngineReplica, **options, **_engine_options(without_keys, role))
+        engines.append(engine.bind(build, engine_settings, role, environment, embedded))
+    api_server = serve.deployment(serve.ingress()(ApiReplica), **options | API_OPTIONS)
+    return api_server.bind(build, with_keys, environment, *engines)
 
 
 def build_app(args: Mapping[str, Any]) -> serve.Application:

@@ -5,20 +5,24 @@ import os
 import secrets
 import shutil
 import signal
+from typing import TYPE_CHECKING
 
 import psutil
 
 from podserve.cluster import loopback
-from podserve.cluster.serve.ports import check_port, claim_port
+from podserve.cluster.serve.ports import check_port, lock_port
 from podserve.cluster.serve.server import Server
 from podserve.common.checkpoint.checkpoint import Checkpoint, check_space
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout
 from podserve.config.settings import Settings
 
+if TYPE_CHECKING:
+    from podserve.cluster.ray_compat import Session
+
 QUIET_AND_LEAN = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Under `uv run`, Ray would copy the working folder for each worker.
-    # Processes start ahead with the node, and not within `ray.init`, which would wait for them.
+    # Processes are prestarted with the node, and not within `ray.init`, which would wait for them.
     "RAY_enable_worker_prestart": "1",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # Ray's 15 would let any other process of the machine hold up a step.
@@ -38,7 +42,7 @@ QUIET_AND_LEAN = {
     "GRPC_VERBOSITY": "ERROR",
 }
 OBJECT_STORE_BYTES = 256 * 2**20
-SERVE_PROCESSES = 3  # the controller, the proxy and the Api
+SERVE_PROCESSES = 3  # the controller, the proxy and the API server
 
 
 class EmbeddedServer(Server):
@@ -47,17 +51,18 @@ class EmbeddedServer(Server):
     def __init__(self, settings: Settings) -> None:
         if settings.tpu:
             raise SetupError("--tpu chooses among a cluster's slices, so it needs --address. On one TPU host, omit it.")
-        self._claim = claim_port(settings.host, settings.port)
+        self._port_lock = lock_port(settings.host, settings.port)
         super().__init__(settings)
         self.address = "::1" if settings.host == "::" else "127.0.0.1"
-        self._others = set(psutil.Process().children(recursive=True))
-        self._session: loopback.Session | None = None
+        self._earlier_children = set(psutil.Process().children(recursive=True))
+        self._session: Session | None = None
 
     def fetch(self) -> Checkpoint:
         """Download the weights here too, where progress can be shown. The other processes then need no hub."""
         checkpoint = super().fetch()
         source = checkpoint.source
-        downloads = source.to_download([] if self.settings.load_format == "dummy" else checkpoint.weight_files())
+        weight_files = [] if self.settings.load_format == "dummy" else checkpoint.weight_files()
+        downloads = source.to_download(weight_files)
         check_space(downloads, source.free_space(), "This machine")
         source.download(list(downloads))
         self.settings = self.settings.model_copy(update={"model": source.locate("")})
@@ -68,19 +73,21 @@ class EmbeddedServer(Server):
             os.environ.setdefault(name, value)
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray would otherwise keep one in the home folder.
         loopback.confine_ray()
-        self._session = loopback.Session()
-        # Each of our processes is asked for by the one before it. Ray starts one ahead for each CPU that it is told
+        import ray
+
+        from podserve.cluster.ray_compat import Session
+
+        self._session = Session()
+        # Each of our processes is asked for by the one before it. Ray prestarts one for each CPU that it is told
         # of, up to the machine's cores, so they load side by side and none is left idle.
         self.init_ray(
             address="local",
             include_dashboard=False,
             num_cpus=self._count_processes(),
             object_store_memory=OBJECT_STORE_BYTES,
-            _temp_dir=str(self._session.folder),
+            **self._session.init_options,
         )
         check_port(self.settings.host, self.settings.port)  # Again: the download may have taken long.
-        import ray
-
         if "TPU" in ray.cluster_resources() and self.settings.most_engines + self.settings.prefill_engines > 1:
             raise SetupError("A TPU host runs one engine. Use --data-parallel-size here, or --address for a cluster.")
 
@@ -92,21 +99,23 @@ class EmbeddedServer(Server):
         # Nothing in these processes needs saving, and Ray's orderly shutdown takes many seconds. They are
         # stopped first, so that none starts another, or is orphaned out of sight, while the rest are killed.
         ours: set[psutil.Process] = set()
-        while fresh := set(psutil.Process().children(recursive=True)) - self._others - ours:
+        while fresh := set(psutil.Process().children(recursive=True)) - self._earlier_children - ours:
             ours |= fresh
             _signal_all(fresh, signal.SIGSTOP)
         # Before the kill, since Ray may end this process as soon as it misses the raylet. The logs stay.
-        for folder in self._session.spill_folders() if self._session else ():
-            shutil.rmtree(folder, ignore_errors=True)
+        if self._session:
+            for folder in self._session.spill_folders():
+                shutil.rmtree(folder, ignore_errors=True)
         _signal_all(ours, signal.SIGKILL)
         psutil.wait_procs(list(ours), timeout=5)
-        self._claim.close()
+        self._port_lock.close()
 
     def _count_processes(self) -> int:
-        return SERVE_PROCESSES + sum(
-            (own.prefill_engines if role == "prefill" else own.engines) * (1 + choose_layout(own).workers)
-            for role, own in self.roles.items()
-        )
+        processes = SERVE_PROCESSES
+        for role, settings in self.roles.items():
+            engines = settings.prefill_engines if role == "prefill" else settings.engines
+            processes += engines * (1 + choose_layout(settings).workers)
+        return processes
 
 
 def _signal_all(processes: set[psutil.Process], number: signal.Signals) -> None:

@@ -7,9 +7,10 @@ import os
 from typing import Any
 
 import ray
+import tenacity
 from ray.serve.config import AutoscalingContext
 
-from podserve.cluster.placement.workers import Placement
+from podserve.cluster.placement.workers import WorkerLauncher
 from podserve.cluster.serve.replicas import RENEW_SECONDS, Build, Replica, stay_alive
 from podserve.cluster.serve.report import describe_engine, describe_state
 from podserve.common.checkpoint.checkpoint import Checkpoint
@@ -17,6 +18,7 @@ from podserve.common.checkpoint.fingerprint import fingerprint
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.config.stages import split_layers
+from podserve.config.timeouts import timeout
 from podserve.protos.channels import Endpoint
 from podserve.protos.engine_pb2 import FromEngine
 from podserve.scheduler.engine.core import Engine
@@ -24,8 +26,10 @@ from podserve.scheduler.engine.server import EngineService
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
-RETRY_SECONDS = 5, 120  # after a failed start: at first, and at most
-SUCCESSOR_SECONDS = 3  # In a redeploy, the Api has found the new engine by then.
+# After a failed start, the pause doubles from the first to the longest.
+FIRST_PAUSE_SECONDS = timeout("ENGINE_RESTART", 5)
+LONGEST_PAUSE_SECONDS = 120
+SUCCESSOR_SECONDS = 3  # In a redeploy, the API server has found the new engine by then.
 FROZEN_SECONDS = 30  # A draining replica that is silent for so long is killed.
 TARGET_LOAD = 0.8
 
@@ -36,11 +40,12 @@ class EngineReplica(Replica):
     ) -> None:
         super().__init__(build)
         os.environ.update(environment)
-        self._engine, self._logged = Engine(settings, role, self._will_retry), ""
+        self._engine = Engine(settings, role, self._will_retry)
+        self._logged_state = ""
         self._engine.connect(self._log)
         self._service = EngineService(self._engine, ray.util.get_node_ip_address())
         await self._service.server.start()
-        self._running = asyncio.create_task(self._run(Placement(role, environment, embedded)))
+        self._running = asyncio.create_task(self._run(WorkerLauncher(role, environment, embedded)))
         if await self.replaces_another():
             while not self._engine.starts:
                 if self._running.done():  # Serve then keeps the engines that work.
@@ -51,12 +56,13 @@ class EngineReplica(Replica):
         return self._service.endpoint
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """A load of 1 fills its slots or its cache, whichever is first. Those that wait count as those that run."""
+        """A load of 1 fills its slots or its KV cache, whichever is first. Waiting requests count like running ones."""
         status = self._engine.status()
-        running = sum(rank.running for rank in status.ranks)
-        shares = [running / (len(status.ranks) * status.capacity.max_num_seqs or 1)]
-        shares += [rank.blocks_in_use / rank.blocks_total for rank in status.ranks]
-        return {"load": max(shares) * (1 + status.waiting / (running or 1))}
+        running = sum(dp_rank.running for dp_rank in status.ranks)
+        slots = len(status.ranks) * status.capacity.max_num_seqs
+        kv_cache_usage = [dp_rank.blocks_in_use / dp_rank.blocks_total for dp_rank in status.ranks]
+        usage = max([running / max(slots, 1), *kv_cache_usage])
+        return {"load": usage * (1 + status.waiting / max(running, 1))}
 
     async def __del__(self) -> None:
         """Serve awaits this before it ends a replica."""
@@ -76,32 +82,49 @@ class EngineReplica(Replica):
         """What only the user can put right is final at the first start. Later it may pass, as an outage of the hub."""
         return self._engine.starts > 0 or not isinstance(error, SetupError)
 
-    async def _run(self, placement: Placement) -> None:
-        engine, pause = self._engine, 0
-        while not engine.failure or engine.status().will_retry:
-            await asyncio.sleep(pause)
-            starts = engine.starts
-            try:
+    def _has_given_up(self) -> bool:
+        return bool(self._engine.failure) and not self._engine.status().will_retry
+
+    async def _run(self, launcher: WorkerLauncher) -> None:
+        """Workers that had become ready are replaced at once. Only failed starts back off."""
+        until_started = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_result(lambda started: not started and not self._has_given_up()),
+            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS, max=LONGEST_PAUSE_SECONDS),
+        )
+        while not self._has_given_up():
+            await until_started(self._run_workers, launcher)
+
+    async def _run_workers(self, launcher: WorkerLauncher) -> bool:
+        """Start one set of workers, and run until they fail. Returns whether they became ready."""
+        engine = self._engine
+        starts = engine.starts
+        try:
+            checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
+            engine.settings = checkpoint.pinned  # so that it comes back with the same weights
+            engine.files = await asyncio.to_thread(fingerprint, checkpoint)
+            # Refuse before waiting for hosts.
+            split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
+            async with launcher.workers(engine.settings, engine.wait_for_capacity) as workers:
+                # Hosts may take hours to come, and the files may be replaced meanwhile.
                 checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
-                engine.settings = checkpoint.pinned  # so that it comes back with the same weights
                 engine.files = await asyncio.to_thread(fingerprint, checkpoint)
-                # Refuse before waiting for hosts.
-                split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
-                async with placement.workers(engine.settings, engine.wait_for_capacity) as workers:
-                    # Hosts may take hours to come, and the files may be replaced meanwhile.
-                    checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
-                    engine.files = await asyncio.to_thread(fingerprint, checkpoint)
-                    await engine.run(workers)
-            except Exception as error:
-                engine.fail(error)
-            pause = 0 if engine.starts > starts else min(max(2 * pause, RETRY_SECONDS[0]), RETRY_SECONDS[1])
+                await engine.run(workers)
+        except Exception as error:
+            engine.fail(error)
+        return engine.starts > starts
 
     def _log(self, message: FromEngine) -> None:
-        if (state := describe_state(message.status)) != self._logged:
-            self._logged = state
-            log.info("%s", f"{state}\n{describe_engine(message.status)}" if message.status.state == "ready" else state)
+        state = describe_state(message.status)
+        if state == self._logged_state:
+            return
+        self._logged_state = state
+        if message.status.state == "ready":
+            log.info("%s\n%s", state, describe_engine(message.status))
+        else:
+            log.info("%s", state)
 
 
 def engines_for_load(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """The autoscaling policy. Serve applies the bounds and the delays."""
-    return math.ceil(sum((context.aggregated_metrics or {}).get("load", {}).values()) / TARGET_LOAD), {}
+    load_by_engine = (context.aggregated_metrics or {}).get("load", {})
+    return math.ceil(sum(load_by_engine.values()) / TARGET_LOAD), {}

@@ -69,15 +69,15 @@ class LimitedHttpProtocol(HttpToolsProtocol):
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         if self.transport.is_closing():
             return
-        if self._is_next_to_be_answered():
+        if self._is_next_to_get_a_response():
             error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
             body = json.dumps({"error": error})
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
             self.transport.write(f"{head}content-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode())
         self.transport.close()
 
-    def _is_next_to_be_answered(self) -> bool:
-        """Otherwise a refusal would land within another response, or be taken for the answer to another request."""
+    def _is_next_to_get_a_response(self) -> bool:
+        """Otherwise a refusal would land within another response, or be taken for the response to another request."""
         if self._in_body:
             return not self.pipeline and not self.cycle.response_started
         return self.cycle is None or self.cycle.response_complete

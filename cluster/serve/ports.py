@@ -13,7 +13,7 @@ def check_port(host: str, port: int) -> None:
         socket.create_server((host, port), family=family).close()
 
 
-def claim_port(host: str, port: int) -> socket.socket:
+def lock_port(host: str, port: int) -> socket.socket:
     """Keep other servers off the port until the result is closed.
 
     Serve binds with SO_REUSEPORT, so two that start together would split their requests in silence. Turning that off

@@ -18,9 +18,9 @@ from podserve.config.settings import Settings
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
-ANSWER_SECONDS = 5
+REPLY_SECONDS = 5
 REPEAT_SECONDS = 60  # before the same failure is logged again
-RENEW_SECONDS = 2
+RENEW_SECONDS = 2  # between a stopping replica's requests for more time
 
 _logged_at: dict[tuple[str, type], float] = {}
 
@@ -31,28 +31,30 @@ def failure_logged(work: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        kind, now = (work, type(error)), time.monotonic()
+        kind = work, type(error)
+        now = time.monotonic()
         if now - _logged_at.get(kind, -math.inf) >= REPEAT_SECONDS:
             _logged_at[kind] = now
-            log.warning("Could not %s. %s: %s", work, type(error).__name__, str(error) or "No answer came in time.")
+            log.warning("Could not %s. %s: %s", work, type(error).__name__, str(error) or "No reply came in time.")
 
 
-async def ask_all(deployments: Iterable[DeploymentHandle], method: str, seconds: float = ANSWER_SECONDS) -> list[Any]:
-    """The answers of those replicas that give one in time."""
-    found, deadline = [], asyncio.get_running_loop().time() + seconds
+async def ask_all(deployments: Iterable[DeploymentHandle], method: str, seconds: float = REPLY_SECONDS) -> list[Any]:
+    """The replies of those replicas that give one in time."""
+    found = []
+    deadline = asyncio.get_running_loop().time() + seconds
 
-    async def note(answer: Awaitable[Any], work: str) -> None:
+    async def note(reply: Awaitable[Any], work: str) -> None:
         with failure_logged(work):
             async with asyncio.timeout_at(deadline):
-                found.append(await answer)
+                found.append(await reply)
 
     async def ask(handle: DeploymentHandle) -> None:
         work = f"ask a replica of {handle.deployment_name} for its {method}"
         with failure_logged(work):
             async with asyncio.timeout_at(deadline):
-                answers = await ray_compat.call_each(handle, method)
+                replies = await ray_compat.call_each(handle, method)
             # A call that Ray has cancelled raises CancelledError, which must not end our caller.
-            await asyncio.gather(*(note(answer, work) for answer in answers), return_exceptions=True)
+            await asyncio.gather(*(note(reply, work) for reply in replies), return_exceptions=True)
 
     await asyncio.gather(*map(ask, deployments))
     return found
@@ -61,7 +63,7 @@ async def ask_all(deployments: Iterable[DeploymentHandle], method: str, seconds:
 async def stay_alive(seconds: float) -> bool:
     """Call every RENEW_SECONDS while streams need this replica. False if the application is being deleted."""
     with failure_logged("ask Serve for time to finish the open requests"):
-        return await asyncio.wait_for(ray_compat.postpone_kill(seconds), ANSWER_SECONDS)
+        return await asyncio.wait_for(ray_compat.postpone_kill(seconds), REPLY_SECONDS)
     return True
 
 
@@ -84,9 +86,10 @@ class Replica:
         return self._build
 
     async def replaces_another(self) -> bool:
-        """Then Serve stops an older replica as soon as the constructor returns, so that should wait until ready."""
+        """If so, Serve stops the older replica as soon as the constructor returns, so that should wait until ready."""
         context = serve.get_replica_context()
-        status = (await asyncio.to_thread(serve.status)).applications[context.app_name].deployments[context.deployment]
+        serve_status = await asyncio.to_thread(serve.status)
+        status = serve_status.applications[context.app_name].deployments[context.deployment]
         if status.status != "UPDATING" or not status.replica_states.get("RUNNING"):  # type: ignore[call-overload]
             return False
         peers = await asyncio.to_thread(serve.get_deployment_handle, context.deployment, context.app_name)

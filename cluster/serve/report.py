@@ -1,41 +1,46 @@
-"""Plain text for logs and terminals: tables, and what is said of an engine."""
-
-from collections.abc import Callable, Sequence
+"""What logs and terminals say of an engine."""
 
 from rich.filesize import decimal
 
+from podserve.common.tables import format_table
 from podserve.protos.engine_pb2 import EngineStatus
+from podserve.protos.worker_pb2 import Capacity, WorkerInfo
 
-
-def table(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(justify, row, widths)).rstrip() for row in rows]
+HEADINGS = "Stage", "Host", "Address", "Devices", "Layers", "Weights", "Cache"
 
 
 def describe_engine(status: EngineStatus) -> str:
-    """A table of the workers, and then the limits in force."""
-    rows = [("Stage", "Host", "Address", "Devices", "Layers", "Weights", "Cache")]
-    for worker in status.workers:
-        place = str(worker.stage), str(worker.host), worker.address, f"{worker.devices} x {worker.device}"
-        layers = f"{worker.layers[0]}-{worker.layers[1] - 1}"
-        rows.append((*place, layers, decimal(worker.weight_bytes), decimal(worker.cache_bytes)))
-    capacity = status.capacity
-    pools = {
-        "full": f"{capacity.blocks.get('full', 0) * capacity.block_size:,} tokens",
-        "window": f"{capacity.blocks.get('window', 0) * capacity.block_size:,} tokens in windows",
-        "state": f"{capacity.blocks.get('state', 0):,} states",
-    }
-    cache = ", ".join(text for name, text in pools.items() if name in capacity.blocks)
-    each = f" on each of {capacity.dp_size} ranks" if capacity.dp_size > 1 else ""
-    return "\n".join(
-        [
-            *table(rows),
-            *sorted({f"Running in {worker.dtype}; {'; '.join(worker.kernels)}" for worker in status.workers}),
-            f"Cache: {cache} and {capacity.max_num_seqs} sequences{each}. Context: {capacity.max_model_len:,} tokens.",
-        ]
-    )
+    """A table of the workers, and then the kernels and the limits in force."""
+    table = format_table(HEADINGS, map(_worker_row, status.workers))
+    kernels = {f"Running in {worker.dtype}; {'; '.join(worker.kernels)}" for worker in status.workers}
+    return "\n".join([table, *sorted(kernels), _describe_capacity(status.capacity)])
 
 
 def describe_state(status: EngineStatus) -> str:
     engine = f"A {status.role} engine" if status.role in ("prefill", "decode") else "The engine"
     return f"{engine} is {status.state.replace('_', ' ')}. {status.error}".strip()
+
+
+def _worker_row(worker: WorkerInfo) -> list[str]:
+    return [
+        str(worker.stage),
+        str(worker.host),
+        worker.address,
+        f"{worker.devices} x {worker.device}",
+        f"{worker.layers[0]}-{worker.layers[1] - 1}",
+        decimal(worker.weight_bytes),
+        decimal(worker.cache_bytes),
+    ]
+
+
+def _describe_capacity(capacity: Capacity) -> str:
+    pools = {
+        "full": f"{capacity.blocks.get('full', 0) * capacity.block_size:,} tokens",
+        "window": f"{capacity.blocks.get('window', 0) * capacity.block_size:,} tokens in windows",
+        "state": f"{capacity.blocks.get('state', 0):,} states",
+    }
+    kv_cache = ", ".join(text for name, text in pools.items() if name in capacity.blocks)
+    sequences = f"{capacity.max_num_seqs} sequences"
+    if capacity.dp_size > 1:
+        sequences += f" on each of {capacity.dp_size} DP ranks"
+    return f"Cache: {kv_cache} and {sequences}. Context: {capacity.max_model_len:,} tokens."

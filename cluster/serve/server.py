@@ -1,11 +1,13 @@
-"""The Serve application, deployed and watched from the command that asked for it."""
+"""The Serve application, deployed and watched from the command that asked for it.
+
+Ray is imported late here and in the subclasses: it takes seconds, and reads its variables when it is imported.
+"""
 
 import abc
 import asyncio
 import contextlib
 import logging
 import os
-import re
 import signal
 import sys
 import threading
@@ -25,8 +27,8 @@ from podserve.protos.channels import join_address
 from podserve.protos.engine_pb2 import EngineStatus
 
 POLL_SECONDS = 0.25
-ANSWER_SECONDS = 10
-SILENT_SECONDS = 120
+REPLY_SECONDS = 10
+UNRESPONSIVE_SECONDS = 120
 FLUSH_SECONDS = 1  # for the last chunks to pass Serve's proxy
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -38,11 +40,14 @@ class Server(abc.ABC):
 
     def __init__(self, settings: Settings) -> None:
         self.roles = engine_roles(settings)
-        self.settings, self.api_key = settings, settings.key
+        self.settings = settings
+        self.api_key = settings.key
         self.address = "127.0.0.1"  # of the machine with the HTTP port
         self.logs: Path | None = None
-        self.chats = self.embeds = self.deploying = False
-        self._deployed: Future[Any] = Future()  # a handle on the Api
+        self.has_chat_template = False
+        self.is_embedding_model = False
+        self.deploying = False  # From then on, there may be an application to delete.
+        self._deployed: Future[Any] = Future()  # a handle on the API server
         self._loop = asyncio.new_event_loop()  # for that handle
 
     @abc.abstractmethod
@@ -75,12 +80,15 @@ class Server(abc.ABC):
         checkpoint = Checkpoint(self.settings)
         for settings in self.roles.values():
             split_layers(checkpoint.spec, settings.pipeline_parallel_size)
-        self.chats = bool(self.settings.chat_template) or checkpoint.has_chat_template()
-        self.settings, self.embeds = checkpoint.pinned, bool(checkpoint.pooling)
+        self.has_chat_template = bool(self.settings.chat_template) or checkpoint.has_chat_template()
+        self.is_embedding_model = bool(checkpoint.pooling)
+        self.settings = checkpoint.pinned
         return checkpoint
 
     def init_ray(self, **options: Any) -> None:
         import ray
+
+        from podserve.cluster import ray_compat
 
         warnings.filterwarnings("ignore", module="ray")
         try:
@@ -88,13 +96,11 @@ class Server(abc.ABC):
                 context: Any = ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
         except Exception as error:
             self.check_ray()
-            if "timed out during startup" not in str(error):  # Ray has no class for it.
+            if not ray_compat.is_start_timeout(error):
                 raise
             raise SetupError("Ray did not start in time. Try again when the machine is less busy.") from None
         self.logs = Path(context.address_info["session_dir"], "logs")
         _divert_native_errors(self.logs / "podserve.err")
-        from ray import serve  # noqa: F401 (It sets its logger up.)
-
         logging.getLogger("ray.serve").disabled = True
 
     def start(self, watch: Callable[[EngineStatus], None]) -> list[EngineStatus]:
@@ -102,39 +108,42 @@ class Server(abc.ABC):
         self.connect()
         for work in (self._deploy, self._loop.run_forever):
             threading.Thread(target=work, daemon=True).start()
-        heard = time.monotonic()
+        last_reply_at = time.monotonic()
         while True:
             self.check_ray()
-            if self._deployed.done() and (error := self._deployed.exception()):
-                raise error
-            if engines := self.engine_statuses():
-                if failed := next((it for it in engines if it.state in ("failed", "incompatible")), None):
-                    raise SetupError(failed.error)
-                starting = [engine for engine in engines if engine.state not in ("ready", "waiting_for_capacity")]
-                serves = any(engine.state == "ready" and engine.role != "prefill" for engine in engines)
-                if serves and not starting and len(engines) >= self.settings.engines + self.settings.prefill_engines:
-                    return engines
-                watch((starting or engines)[0])
+            if self._deployed.done():
+                self._deployed.result()  # It raises if the deploy failed.
+            engines = self.engine_statuses()
+            for engine in engines:
+                if engine.state in ("failed", "incompatible"):
+                    raise SetupError(engine.error)
+            starting = [engine for engine in engines if engine.state not in ("ready", "waiting_for_capacity")]
+            all_exist = len(engines) >= self.settings.engines + self.settings.prefill_engines
+            can_serve = any(engine.state == "ready" and engine.role != "prefill" for engine in engines)
+            if all_exist and can_serve and not starting:
+                return engines
+            if engines:
+                watch(starting[0] if starting else engines[0])
             if engines or not self._deployed.done():
-                heard = time.monotonic()
-            self.check_heard(heard)
+                last_reply_at = time.monotonic()
+            self.check_responsive(last_reply_at)
             time.sleep(POLL_SECONDS)
 
-    def check_heard(self, heard: float) -> None:
-        if time.monotonic() - heard > SILENT_SECONDS:
-            raise SetupError(f"The server has not answered for {SILENT_SECONDS} s. See the logs in {self.logs}.")
+    def check_responsive(self, last_reply_at: float) -> None:
+        if time.monotonic() - last_reply_at > UNRESPONSIVE_SECONDS:
+            raise SetupError(f"The server has not replied for {UNRESPONSIVE_SECONDS} s. See the logs in {self.logs}.")
 
     def engine_statuses(self) -> list[EngineStatus]:
-        """It is empty while the Api does not answer."""
-        return list(map(EngineStatus.FromString, self._ask("engine_statuses", ANSWER_SECONDS) or ()))
+        """It is empty while the API server does not reply."""
+        return list(map(EngineStatus.FromString, self._ask("engine_statuses", REPLY_SECONDS) or ()))
 
     def drain(self) -> None:
         """Refuse new requests, and wait for the open ones."""
-        self._ask("drain", self.settings.drain_seconds + ANSWER_SECONDS)
+        self._ask("drain", self.settings.drain_seconds + REPLY_SECONDS)
         time.sleep(FLUSH_SECONDS)
 
     def _ask(self, method: str, seconds: float) -> Any:
-        """Through Ray, since the Api's port may be on another's loopback."""
+        """Through Ray, since the API server's port may be on another machine's loopback."""
         import ray
         from ray.serve.exceptions import RayServeException
 
@@ -142,10 +151,10 @@ class Server(abc.ABC):
             return await asyncio.wait_for(getattr(api, method).remote(), seconds)
 
         self.check_ray()
-        deadline = time.monotonic() + seconds + ANSWER_SECONDS
+        deadline = time.monotonic() + seconds + REPLY_SECONDS
         with contextlib.suppress(TimeoutError, RayServeException, ray.exceptions.RayError):
-            answer = asyncio.run_coroutine_threadsafe(ask(self._deployed.result(0)), self._loop)
-            return self._await(answer, deadline)
+            reply = asyncio.run_coroutine_threadsafe(ask(self._deployed.result(0)), self._loop)
+            return self._await(reply, deadline)
         return None
 
     def _await[T](self, future: Future[T], deadline: float) -> T:
@@ -162,21 +171,20 @@ class Server(abc.ABC):
         settings = self.settings
         try:
             serve.start(http_options={"host": settings.host, "port": settings.port})
-            app, self.deploying = application(settings, self.embedded), True
+            app = application(settings, self.embedded)
+            self.deploying = True
             self._deployed.set_result(serve.run(app, name=settings.name, route_prefix=settings.route_prefix))
         except Exception as error:
             self._deployed.set_exception(self._explain(error))
 
-    def _explain(self, error: BaseException) -> SetupError:
-        from ray import serve
+    def _explain(self, error: Exception) -> SetupError:
+        from podserve.cluster import ray_compat
 
-        # Serve keeps a replica's failure as the text of a traceback.
-        app = None
-        with contextlib.suppress(Exception):  # Serve itself may be what failed.
-            app = serve.status().applications.get(self.settings.name) if self.deploying else None
-        reports = "\n".join(deployment.message for deployment in app.deployments.values()) if app else ""
-        cause = re.search(r"SetupError: (.*)", reports)
-        return SetupError(cause[1] if cause else f"Ray Serve did not start. See the logs in {self.logs}. {error}")
+        cause = None
+        if self.deploying:
+            with contextlib.suppress(Exception):  # Serve itself may be what failed.
+                cause = ray_compat.constructor_error(self.settings.name, SetupError)
+        return SetupError(cause or f"Ray Serve did not start. See the logs in {self.logs}. {error}")
 
 
 def _divert_native_errors(path: Path) -> None:

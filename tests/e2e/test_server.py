@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from podserve.cli.main import run
-from podserve.cli.serve import exposure
+from podserve.cli.serve import exposure_warning
 from podserve.cluster.serve.embedded import EmbeddedServer
-from podserve.cluster.serve.ports import claim_port
+from podserve.cluster.serve.ports import lock_port
 from podserve.config.errors import SetupError
 from podserve.protos.worker_pb2 import Offers
 from podserve.protos.worker_pb2_grpc import WorkerStub
@@ -229,13 +229,13 @@ def test_sigterm_lets_open_answers_end_and_leaves_only_logs_behind(server):
     assert server.process.wait(60) == 0
     assert server.processes() == []
     assert not spills.exists() and (server.logs() / "raylet.out").exists()
-    claim_port("127.0.0.1", server.port).close()  # A restart need not wait for the closed connections to time out.
+    lock_port("127.0.0.1", server.port).close()  # A restart need not wait for the closed connections to time out.
 
 
 def test_a_server_that_does_not_listen_yet_already_holds_its_port():
-    with claim_port("127.0.0.1", port := free_port()), pytest.raises(SetupError, match="already in use"):
-        claim_port("127.0.0.1", port)
-    claim_port("127.0.0.1", port).close()
+    with lock_port("127.0.0.1", port := free_port()), pytest.raises(SetupError, match="already in use"):
+        lock_port("127.0.0.1", port)
+    lock_port("127.0.0.1", port).close()
 
 
 def test_ctrl_c_while_starting_leaves_no_process_behind(checkpoints, small, tmp_path):
@@ -323,8 +323,8 @@ def test_a_bad_placement_gets_one_line_before_ray_starts(flags, said, checkpoint
 
 def test_only_an_open_host_without_a_key_gets_a_warning():
     hosts = ["127.0.0.2", "::1", "localhost", "0.0.0.0", "::", "head.example"]
-    assert [bool(exposure(host, None)) for host in hosts] == [False] * 3 + [True] * 3
-    assert not exposure("0.0.0.0", "key")
+    assert [bool(exposure_warning(host, None)) for host in hosts] == [False] * 3 + [True] * 3
+    assert not exposure_warning("0.0.0.0", "key")
 
 
 def test_a_busy_port_is_reported_before_the_model_is_touched():

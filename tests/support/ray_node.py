@@ -9,12 +9,12 @@ import os
 import sys
 from pathlib import Path
 
-from podserve.cluster import loopback
-
 
 def prepare_worker():
     """Runs first in each Ray worker. It notes the variables that the process sets, which /proc does not show."""
-    loopback.confine_replicas()
+    from podserve.cluster import ray_compat
+
+    ray_compat.bind_replicas_to_loopback()
 
     def note(event, arguments):
         if event == "os.putenv":
@@ -30,7 +30,7 @@ def main():
     from ray._private.parameter import RayParams
 
     Node.start_api_server = lambda *_, **__: None  # It would query cloud metadata.
-    replies, sys.stdout = sys.stdout, sys.stderr  # Ray prints its news of dead nodes.
+    replies, sys.stdout = sys.stdout, sys.stderr  # Ray prints its notices of dead nodes.
     given = json.loads(sys.argv[1])
     lean = {"object_store_memory": 80 * 2**20, "include_log_monitor": False, "no_monitor": True, "num_gpus": 0}
     ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0, "dashboard_agent_listen_port": None}

@@ -10,13 +10,17 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile -rfEs
 FOLDERS := api bench cli cluster common config kernels protos scheduler worker
 
-.PHONY: serve test test-all lint protos docs constraints
+.PHONY: serve test test-cluster test-all lint protos docs constraints
 
 serve: $(VENV)/installed-$(EXTRAS)
 	@exec $(BIN)/podserve serve $(MODEL) $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(PYTEST) -m "not full" $(ARGS)
+	$(PYTEST) -m "not full and not cluster" $(ARGS)
+
+# One at a time: a cluster has many processes, and two that start together on few cores miss Ray's own deadlines.
+test-cluster: $(VENV)/installed-dev
+	$(BIN)/pytest -rfEs -m "cluster and not full" tests/e2e $(ARGS)
 
 test-all: $(VENV)/installed-dev
 	$(PYTEST) $(ARGS)

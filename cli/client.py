@@ -25,24 +25,25 @@ def add_url(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Text from a model or a server, with whatever a terminal would obey spelled out."""
     return CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
 def one_line(text: str) -> str:
-    return harmless(" ".join(text.split()))
+    return escape_controls(" ".join(text.split()))
 
 
 @contextlib.contextmanager
-def ask(url: str, route: str, body: Any = None, seconds: float | None = 30) -> Iterator[httpx.Response]:
-    """A reply that is not an error, still to be read. A failure, or one to make sense of it, becomes one line."""
+def request(url: str, route: str, body: Any = None, seconds: float | None = 30) -> Iterator[httpx.Response]:
+    """A successful reply, still to be read. Any failure becomes a SetupError, even one to parse it in the block."""
     url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     key = os.environ.get(API_KEY_VARIABLE, "").strip()
-    if not key.isprintable():  # httpx would quote it in its complaint.
+    if not key.isprintable():  # httpx would quote it in its error.
         raise SetupError(f"${API_KEY_VARIABLE} must be one line of printable characters.")
     headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
-    method, timeout = "GET" if body is None else "POST", httpx.Timeout(seconds, connect=CONNECT_SECONDS)
+    method = "GET" if body is None else "POST"
+    timeout = httpx.Timeout(seconds, connect=CONNECT_SECONDS)
     try:
         with httpx.stream(method, url + route, json=body, headers=headers, timeout=timeout) as reply:
             if reply.status_code == httpx.codes.UNAUTHORIZED:
@@ -50,7 +51,7 @@ def ask(url: str, route: str, body: Any = None, seconds: float | None = 30) -> I
                 raise SetupError(f"{url} {problem}. Put the right one in ${API_KEY_VARIABLE}.")
             if not reply.is_success:
                 reply.read()
-                raise SetupError(f"{url} answered {reply.status_code}. {_complaint(reply)}")
+                raise SetupError(f"{url} returned {reply.status_code}. {_error_message(reply)}")
             yield reply
     except SetupError:
         raise
@@ -58,10 +59,10 @@ def ask(url: str, route: str, body: Any = None, seconds: float | None = 30) -> I
         cause = one_line(str(error) or type(error).__name__).rstrip(".")
         raise SetupError(f"The connection to {url} failed: {cause}. Is the server running, and --url right?") from None
     except (ValueError, LookupError, TypeError, zipfile.BadZipFile):
-        raise SetupError(f"{url} does not answer as podserve does. Check --url.") from None
+        raise SetupError(f"{url} does not reply as podserve does. Check --url.") from None
 
 
-def _complaint(reply: httpx.Response) -> str:
+def _error_message(reply: httpx.Response) -> str:
     try:
         return one_line(reply.json()["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -1,16 +1,18 @@
 """`podserve generate`."""
 
 import argparse
+import contextlib
 import json
 import sys
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from podserve.api.errors import RequestError
 from podserve.api.http.json_parser import parse_json
-from podserve.cli.batch import answer_file
 from podserve.cli.options import add_settings, read_settings
-from podserve.cli.progress import Phases
+from podserve.cli.progress import Phases, console
+from podserve.cluster.offline.batch.job import BatchJob
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings, flag
 
@@ -40,23 +42,14 @@ def register(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
-    defaults = {name: value for name in SAMPLING_FLAGS if (value := getattr(arguments, name)) is not None}
-    _check(defaults)
+    defaults = _read_defaults(arguments)
     if (arguments.input is None) != (arguments.output is None):
         raise SetupError("--input and --output go together.")
     if arguments.input is not None:
         if arguments.chat:
             raise SetupError("--chat goes with --prompt. In a file, give each line messages instead of a prompt.")
-        return answer_file(arguments.input, arguments.output, settings, defaults, start_local_engine)
-    chat = {"messages": [{"role": "user", "content": arguments.prompt}]}
-    body = parse_json(json.dumps(chat if arguments.chat else {"prompt": arguments.prompt}))  # It may be bad Unicode.
-    (choice,) = start_local_engine(settings).answer(body, arguments.chat, defaults).result()["choices"]
-    message = choice.get("message", {})
-    if reasoning := message.get("reasoning_content"):
-        print(reasoning, file=sys.stderr)
-    print(message["content"] or "" if arguments.chat else choice["text"])
-    if arguments.chat and choice["finish_reason"] == "length":
-        print("The answer was cut short. Give a larger --max-tokens.", file=sys.stderr)
+        return _run_batch(BatchJob(arguments.input, arguments.output, settings, defaults))
+    _run_prompt(arguments.prompt, arguments.chat, settings, defaults)
     return 0
 
 
@@ -67,12 +60,63 @@ def start_local_engine(settings: Settings) -> "LocalEngine":
         return LocalEngine(settings, phases.follow)
 
 
-def _check(defaults: dict[str, Any]) -> None:
-    """Now, and not for every line once the model has loaded."""
+def _read_defaults(arguments: argparse.Namespace) -> dict[str, Any]:
+    """They are checked now, and not for every line once the model has loaded."""
     from podserve.api.sampling_params import SamplingParams
 
+    defaults = {name: getattr(arguments, name) for name in SAMPLING_FLAGS if getattr(arguments, name) is not None}
     try:
         SamplingParams(**defaults)
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(f"{flag(str(problem['loc'][0]))}: {problem['msg']}.") from None
+    return defaults
+
+
+def _run_prompt(prompt: str, chat: bool, settings: Settings, defaults: dict[str, Any]) -> None:
+    request = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
+    body = parse_json(json.dumps(request))  # The prompt may be bad Unicode.
+    (choice,) = start_local_engine(settings).respond(body, chat, defaults).result()["choices"]
+    if not chat:
+        print(choice["text"])
+        return
+    if reasoning := choice["message"].get("reasoning_content"):
+        print(reasoning, file=sys.stderr)
+    print(choice["message"]["content"] or "")
+    if choice["finish_reason"] == "length":
+        print("The completion was cut short. Give a larger --max-tokens.", file=sys.stderr)
+
+
+def _run_batch(job: BatchJob) -> int:
+    """Returns the exit code."""
+    results, total = job.results, len(job.lines)
+    with results.opened():
+        if results.done:
+            console.print(f"{job.output} already has results for {len(results.done):,} of {total:,} lines.")
+        if results.unchecked and not job.is_finished:
+            console.print(
+                f"{results.unchecked:,} of them do not record the model's files, so only its name is compared."
+            )
+        for number, error in job.reject_malformed():
+            _print_failure(number, error)
+        if not job.is_finished:
+            _run_remaining_lines(job)
+    console.print(f"{total - results.failures:,} succeeded and {results.failures:,} failed, in {job.output}")
+    return 1 if results.failures else 0
+
+
+def _run_remaining_lines(job: BatchJob) -> None:
+    def show_progress() -> None:
+        done, total = len(job.results.done), len(job.lines)
+        phases.show("generating", done, total, f"{done:,} of {total:,} lines")
+
+    with contextlib.closing(start_local_engine(job.settings)) as engine, Phases() as phases:
+        show_progress()
+        for number, error in job.run(engine):
+            if error:
+                _print_failure(number, error)
+            show_progress()
+
+
+def _print_failure(number: int, error: RequestError) -> None:
+    console.print(f"Line {number}: {error}", style="red")

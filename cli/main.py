@@ -21,14 +21,15 @@ def make_parser(names: Iterable[str] = COMMANDS) -> Parser:
     parser = Parser(prog="podserve", description="Serve large language models through the OpenAI API.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in names:
-        importlib.import_module(f".{name}", __package__).register(commands)
+        importlib.import_module(f"podserve.cli.{name}").register(commands)
     return parser
 
 
 def run(words: list[str]) -> int:
-    asked = [word for word in words[:1] if word in COMMANDS]  # The imports of the others would delay a start.
+    # Only the command that is asked for is imported, since the others would delay its start.
+    names = words[:1] if words and words[0] in COMMANDS else COMMANDS
     try:
-        arguments = make_parser(asked or COMMANDS).parse_args(words)
+        arguments = make_parser(names).parse_args(words)
         return arguments.run(arguments)
     except (SetupError, RequestError) as error:
         print_error(error)

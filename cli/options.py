@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from podserve.config.errors import SetupError, suggest
 from podserve.config.settings import INERT, Settings, flag, parse_settings, read_settings_file
 
-LISTED = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST", "allowed_origins": "ORIGIN"}
+LIST_METAVARS = {"lora_modules": "NAME=PATH", "allowed_media_domains": "HOST", "allowed_origins": "ORIGIN"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,17 +18,21 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
-        words = []
-        for word in args or ():
-            name, equals, value = word.partition("=")
-            words.append(name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word)
-        parsed, unknown = super().parse_known_args(words, namespace)
-        if wrong := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
-            raise SetupError(f"Unknown flag {wrong}.{suggest(wrong, self._option_string_actions)}")
+        parsed, unknown = super().parse_known_args([_with_dashes(word) for word in args or ()], namespace)
+        for word in unknown:
+            if word.startswith("-"):
+                name = word.partition("=")[0]
+                raise SetupError(f"Unknown flag {name}.{suggest(name, self._option_string_actions)}")
         return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         raise SetupError(f"{message}. See `{self.prog} --help`.")
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    is_flag = name.startswith("--") and " " not in name
+    return name.replace("_", "-") + equals + value if is_flag else word
 
 
 def describe(name: str) -> str:
@@ -36,7 +40,9 @@ def describe(name: str) -> str:
     field = Settings.model_fields[name]
     if field.default in (None, ()) or field.is_required():
         return str(field.description)
-    default = ("off", "on")[field.default] if field.annotation is bool else field.default
+    default = field.default
+    if field.annotation is bool:
+        default = "on" if default else "off"
     return f"{field.description} Default: {default}."
 
 
@@ -52,7 +58,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         elif name == "api_key":  # One at a time, so that MODEL may follow it.
             group.add_argument(flag(name), action="append", metavar="KEY", help=describe(name))
         elif field.default == ():
-            group.add_argument(flag(name), nargs="+", action="extend", metavar=LISTED[name], help=describe(name))
+            group.add_argument(flag(name), nargs="+", action="extend", metavar=LIST_METAVARS[name], help=describe(name))
         elif name != "model":
             group.add_argument(flag(name), metavar=name.rpartition("_")[2].upper(), help=describe(name))
     for name, (takes_value, _) in INERT.items():

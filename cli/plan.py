@@ -12,8 +12,8 @@ from podserve.cli.progress import console
 from podserve.cluster.launcher.files import write_launch_files
 from podserve.cluster.planner.compiling import compile_plan
 from podserve.cluster.planner.planner import PARALLEL, Plan, Planner
-from podserve.cluster.serve.report import table
 from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.tables import format_table
 from podserve.config.chips import read_slice_type
 from podserve.config.cuts import WHOLE
 from podserve.config.errors import SetupError
@@ -111,7 +111,7 @@ def _lines(best: Plan, report: Report) -> list[str]:
     lines = [
         f"{report['model']} on {tpu.name}, best first:",
         "",
-        *table(rows, str.rjust),
+        format_table(rows[0], rows[1:], justify="right"),
         "",
         "Weights and Cache are GiB on a chip of the fullest stage, and Disk is GiB on a host.",
         "Sequences is how many of the longest context the cache holds.",

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from podserve.cli.client import add_url, ask
+from podserve.cli.client import add_url, request
 from podserve.cli.progress import console
 from podserve.config.errors import SetupError
 from podserve.config.limits import MAX_TRACE_SECONDS
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         runs.mkdir(parents=True, exist_ok=True)
         with (
-            ask(arguments.url, "/profile", {"seconds": arguments.seconds}, COLLECT_SECONDS) as reply,
+            request(arguments.url, "/profile", {"seconds": arguments.seconds}, COLLECT_SECONDS) as reply,
             zipfile.ZipFile(io.BytesIO(reply.read())) as archive,
         ):
             folder = runs / time.strftime("%Y_%m_%d_%H_%M_%S")

@@ -3,7 +3,7 @@
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, ProgressColumn, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from podserve.cluster.serve.report import describe_state
 from podserve.protos.engine_pb2 import EngineStatus
@@ -15,7 +15,7 @@ LABELS = {
     "downloading": "Downloading weights",
     "loading": "Loading weights",
     "compiling": "Compiling",
-    "answering": "Generating",
+    "generating": "Generating",
 }
 
 
@@ -29,10 +29,16 @@ def print_error(error: Exception) -> None:
 
 class Phases:
     def __init__(self) -> None:
-        columns: tuple[ProgressColumn, ...]
-        columns = TextColumn("{task.description:<20}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-        columns += (TextColumn("{task.fields[note]}"),)
-        self._bars = Progress(*columns, console=console, redirect_stderr=False, disable=not console.is_terminal)
+        self._bars = Progress(
+            TextColumn("{task.description:<20}"),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[note]}"),
+            console=console,
+            redirect_stderr=False,
+            disable=not console.is_terminal,
+        )
         self._tasks: dict[str, TaskID] = {}
         self._last_line = ""
 
@@ -47,7 +53,8 @@ class Phases:
             self._bars.stop()
 
     def follow(self, engine: EngineStatus) -> None:
-        if engine.state == "waiting_for_capacity" and (line := describe_state(engine)) != self._last_line:
+        line = describe_state(engine)
+        if engine.state == "waiting_for_capacity" and line != self._last_line:
             console.print(line, style="yellow")
             self._last_line = line
         self.show(engine.progress.phase, engine.progress.done, engine.progress.total)
@@ -59,7 +66,10 @@ class Phases:
             self._finish_all()
             self._tasks[phase] = self._bars.add_task(LABELS[phase], total=None, note=note)
         self._bars.update(self._tasks[phase], completed=done, total=total or None, note=note)
-        line = LABELS[phase] + (f": {4 * done // total * 25}%" if total else "")
+        line = LABELS[phase]
+        if total:
+            quarters = 4 * done // total  # so that a log gets few lines
+            line += f": {25 * quarters}%"
         if not console.is_terminal and line != self._last_line:
             console.print(line)
         self._last_line = line

@@ -37,14 +37,15 @@ def register(commands: Any) -> None:
 @contextlib.contextmanager
 def serving(settings: Settings) -> Iterator[Server]:
     """Start a server, showing its progress."""
-    with (AttachedServer if settings.address else EmbeddedServer)(settings) as server, _reporting_failure():
+    server = AttachedServer(settings) if settings.address else EmbeddedServer(settings)
+    with server, _reporting_failure():
         console.print(f"Fetching {settings.model}")
         server.fetch()
         with Phases() as phases:
             phases.show("ray")
             engines = server.start(phases.follow)
         for engine in engines:
-            if engines[1:]:
+            if len(engines) > 1:
                 console.print(describe_state(engine))
             if engine.state == "ready":
                 _print_engine(settings, engine)
@@ -67,11 +68,13 @@ def _reporting_failure() -> Iterator[None]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, began = read_settings(arguments), time.monotonic()
+    settings = read_settings(arguments)
+    began = time.monotonic()
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # A closed terminal must release the hosts too.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), serving(settings) as server:
-        if warning := exposure(server.settings.host, server.api_key):  # A cluster may already have chosen the host.
+        # The server's own settings, since a cluster may already have chosen the host.
+        if warning := exposure_warning(server.settings.host, server.api_key):
             console.print(warning, style="bold red")
         console.print(f"Logs: {server.logs}")
         console.print(f"Ready in {time.monotonic() - began:.0f} s at {server.url}", style="bold green")
@@ -86,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def exposure(host: str, key: str | None) -> str | None:
+def exposure_warning(host: str, key: str | None) -> str | None:
     with contextlib.suppress(ValueError):
         host = "localhost" if ipaddress.ip_address(host).is_loopback else host
     if key or host == "localhost":
@@ -95,13 +98,14 @@ def exposure(host: str, key: str | None) -> str | None:
 
 
 def _curl_line(settings: Settings, server: Server) -> str:
-    if server.embeds:
-        route, ask = "embeddings", dict[str, object](input="Hello!")
-    elif server.chats:
-        route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    fields: dict[str, object]
+    if server.is_embedding_model:
+        route, fields = "embeddings", {"input": "Hello!"}
+    elif server.has_chat_template:
+        route, fields = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     else:
-        route, ask = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
-    body = json.dumps({"model": settings.model_name, **ask})
+        route, fields = "completions", {"prompt": "Once upon a time", "max_tokens": 64}
+    body = json.dumps({"model": settings.model_name, **fields})
     line = f"curl {server.url}/v1/{route} -d {shlex.quote(body)}"
     key = f' -H "Authorization: Bearer ${API_KEY_VARIABLE}"  # with your key in that variable'
     return line + key if server.api_key else line
@@ -109,35 +113,35 @@ def _curl_line(settings: Settings, server: Server) -> str:
 
 def _print_engine(settings: Settings, engine: EngineStatus) -> None:
     console.print(describe_engine(engine))
-    capacity, on_cpu = engine.capacity, engine.workers[0].device == "cpu"
-    cache = longest_sequence(capacity)
-    for applies, warning in (
-        (
-            on_cpu and settings.address,
-            "The workers run on CPUs. TPUs need --tpu and the tpu extra, GPUs the cuda extra.",
-        ),
-        (
-            on_cpu and not settings.address and Path("/dev/nvidiactl").exists(),
-            "This machine's GPU is unused. It needs the cuda extra: make serve EXTRAS=cuda",
-        ),
-        (cache < capacity.max_model_len, "The cache is smaller than --max-model-len; longer requests will be refused."),
-        (
-            cache == capacity.max_model_len and "full" in capacity.blocks and not settings.max_model_len,
-            "Context: fitted to the cache.",
-        ),
-    ):
-        if applies:
-            console.print(warning, style="yellow")
+    for warning in _warnings(settings, engine):
+        console.print(warning, style="yellow")
+
+
+def _warnings(settings: Settings, engine: EngineStatus) -> Iterator[str]:
+    if engine.workers[0].device == "cpu":
+        if settings.address:
+            yield "The workers run on CPUs. TPUs need --tpu and the tpu extra, GPUs the cuda extra."
+        elif Path("/dev/nvidiactl").exists():
+            yield "This machine's GPU is unused. It needs the cuda extra: make serve EXTRAS=cuda"
+    capacity = engine.capacity
+    longest = longest_sequence(capacity)
+    if longest < capacity.max_model_len:
+        yield "The KV cache is smaller than --max-model-len; longer requests will be refused."
+    elif longest == capacity.max_model_len and "full" in capacity.blocks and not settings.max_model_len:
+        yield "Context: fitted to the KV cache."
 
 
 def _watch(server: Server, until: threading.Event) -> None:
     """Report the engines' changes of state, for as long as there is a server."""
-    told, heard = {engine.pid: describe_state(engine) for engine in server.engine_statuses()}, time.monotonic()
+    reported = {engine.pid: describe_state(engine) for engine in server.engine_statuses()}
+    last_reply_at = time.monotonic()
     while not until.wait(WATCH_SECONDS):
-        server.check_heard(heard)
+        server.check_responsive(last_reply_at)
         for engine in server.engine_statuses():
-            if told.get(engine.pid) != (state := describe_state(engine)):
+            last_reply_at = time.monotonic()
+            state = describe_state(engine)
+            if state != reported.get(engine.pid):
+                reported[engine.pid] = state
                 console.print(state)
                 if engine.state == "ready":
                     _print_engine(server.settings, engine)
-            told[engine.pid], heard = state, time.monotonic()

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from podserve.cli.client import add_url, ask, one_line
-from podserve.cluster.serve.report import table
+from podserve.cli.client import add_url, one_line, request
+from podserve.common.tables import format_table
 
 HEADINGS = "Engine", "Role", "State", "Stages", "Hosts", "Ranks", "Running", "Waiting", "Cache", "Served", "Failures"
 
@@ -19,42 +19,49 @@ def register(commands: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with ask(arguments.url, "/status") as reply:
+    with request(arguments.url, "/status") as reply:
         status = json.loads(reply.read())
-        lines = _describe(status)
-    print(json.dumps(status, indent=2) if arguments.json else "\n".join(lines))
+        text = _describe(status)  # With --json too, since it shows whether this is podserve's status.
+    print(json.dumps(status, indent=2) if arguments.json else text)
     return 0
 
 
-def _describe(status: dict[str, Any]) -> list[str]:
-    engines = list(enumerate(status["engines"]))
-    rows = [HEADINGS, *([one_line(str(cell)) for cell in (index, *_cells(engine))] for index, engine in engines)]
-    ready = sum(engine["state"] == "ready" for _, engine in engines)
-    summary = (
-        f"{status['model']}: {ready} of {len(engines)} engines ready, {status['requests_resumed']} requests resumed"
-    )
-    return [
-        one_line(summary),
-        *table(rows),
-        *(one_line(f"Engine {index}: {note}") for index, engine in engines if (note := _note(engine))),
-    ]
+def _describe(status: dict[str, Any]) -> str:
+    engines = status["engines"]
+    ready = sum(engine["state"] == "ready" for engine in engines)
+    resumed = status["requests_resumed"]
+    summary = one_line(f"{status['model']}: {ready} of {len(engines)} engines ready, {resumed} requests resumed")
+    rows, notes = [], []
+    for index, engine in enumerate(engines):
+        cells = [index, engine["role"] or "-", engine["state"], *_load(engine), engine["failures"]]
+        rows.append([one_line(str(cell)) for cell in cells])
+        if note := _note(engine):
+            notes.append(one_line(f"Engine {index}: {note}"))
+    return "\n".join([summary, format_table(HEADINGS, rows), *notes])
 
 
-def _cells(engine: dict[str, Any]) -> list[object]:
+def _load(engine: dict[str, Any]) -> list[object]:
+    """The cells from Stages to Served."""
+    dp_ranks, capacity = engine["ranks"], engine["capacity"]
+    if not dp_ranks:
+        return ["-"] * 7
+
     def total(field: str) -> int:
-        return sum(rank[field] for rank in ranks)
+        return sum(dp_rank[field] for dp_rank in dp_ranks)
 
-    ranks, capacity = engine["ranks"], engine["capacity"]
-    load: list[object] = ["-"] * 7
-    if ranks:
-        running = f"{total('running')}/{len(ranks) * capacity['max_num_seqs']}"
-        cache = f"{total('blocks_in_use') / total('blocks_total'):.0%}"
-        shape = capacity["stages"] or 1, len(engine["workers"]), len(ranks)
-        load = [*shape, running, engine["waiting"], cache, total("requests_served")]
-    return [engine["role"] or "-", engine["state"], *load, engine["failures"]]
+    return [
+        capacity["stages"] or 1,
+        len(engine["workers"]),
+        len(dp_ranks),
+        f"{total('running')}/{len(dp_ranks) * capacity['max_num_seqs']}",
+        engine["waiting"],
+        f"{total('blocks_in_use') / total('blocks_total'):.0%}",
+        total("requests_served"),
+    ]
 
 
 def _note(engine: dict[str, Any]) -> str:
     progress = engine["progress"]
     share = f" {progress['done'] / progress['total']:.0%}" if progress["total"] else ""
-    return (engine["error"] or progress["phase"] + share) + " It will try again." * engine["will_retry"]
+    note = engine["error"] or progress["phase"] + share
+    return f"{note} It will try again." if engine["will_retry"] else note

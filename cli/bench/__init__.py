@@ -1,5 +1,13 @@
-"""`podserve bench`."""
+"""`podserve bench`. Each module here adds its kinds of benchmark."""
 
-from podserve.cli.bench.serve import register
+from typing import Any
 
-__all__ = ["register"]
+from podserve.cli.bench import kernels, scheduler, workloads
+
+
+def register(commands: Any) -> None:
+    summary = "Measure speed, as a share of the device's roofline."
+    parser = commands.add_parser("bench", help=summary, description=summary)
+    kinds = parser.add_subparsers(required=True, metavar="KIND")
+    for module in (workloads, kernels, scheduler):
+        module.register(kinds)

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+import tenacity
+
 from podserve.api.errors import RequestError
 from podserve.api.frontend import Frontend
 from podserve.api.generation import Generation
@@ -24,6 +26,11 @@ from podserve.protos.engine_pb2 import EngineStatus, FromEngine
 from podserve.scheduler.engine.core import Engine
 
 
+def _is_memory_full(error: BaseException) -> bool:
+    """That is the fault of the other requests, so it passes."""
+    return isinstance(error, RequestError) and error.code == MEMORY_FULL
+
+
 class LocalEngine:
     """An engine and its frontend, on an event loop in a thread of their own."""
 
@@ -38,14 +45,15 @@ class LocalEngine:
         self.link = self.frontend.dispatcher.fleet.add()
         self.pipeline = local_workers(checkpoint.pinned)
         # The queue's bound protects a server from its clients. Here, work waits for its turn instead.
-        self._turns = asyncio.Semaphore(settings.max_queued_requests)
+        self._queue_slots = asyncio.Semaphore(settings.max_queued_requests)
         self._engine = Engine(checkpoint.pinned.model_copy(update={"max_queued_requests": 2**31}))
         self._stop = asyncio.Event()
         started: Future[EngineStatus] = Future()
         self._thread = threading.Thread(target=asyncio.run, args=[self._run(watch, started)], daemon=True)
         self._thread.start()
         try:
-            if (status := started.result()).error:
+            status = started.result()
+            if status.error:
                 raise SetupError(status.error)
         except BaseException:
             self.close()
@@ -70,30 +78,25 @@ class LocalEngine:
         """Cancelling the future cancels the work."""
 
         async def run() -> None:
-            async with self._turns:
+            async with self._queue_slots:
                 await generation.run()
 
         return self.call(run())
 
-    def answer(self, body: Json, chat: bool, defaults: Mapping[str, Any]) -> Future[Json]:
+    def respond(self, body: Json, chat: bool, defaults: Mapping[str, Any]) -> Future[Json]:
         """What the server would reply to this body of a chat or a completion request."""
 
+        @tenacity.retry(retry=tenacity.retry_if_exception(_is_memory_full), wait=tenacity.wait_fixed(RETRY_SECONDS))
         async def attempt() -> Json:
-            opener = prepare_chat if chat else prepare_completion
+            prepare = prepare_chat if chat else prepare_completion
             with self.frontend.budget.account() as account:
-                reply = await opener(self.frontend, account, {**defaults, **without_nulls(body), "stream": False})
+                reply = await prepare(self.frontend, account, {**defaults, **without_nulls(body), "stream": False})
                 await run_to_end(reply.generation, account)
                 return materialize(reply.whole())
 
         async def run() -> Json:
-            async with self._turns:
-                while True:
-                    try:
-                        return await attempt()
-                    except RequestError as error:
-                        if error.code != MEMORY_FULL:  # That is the fault of the other lines, not of this one.
-                            raise
-                    await asyncio.sleep(RETRY_SECONDS)
+            async with self._queue_slots:
+                return await attempt()
 
         return self.call(run())
 

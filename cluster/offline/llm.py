@@ -51,21 +51,41 @@ class RequestOutput:
 
 
 def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
-    return listed_prompts(prompts if isinstance(prompts, str) else list(prompts)) if prompts != [] else []
+    if prompts == []:
+        return []
+    return listed_prompts(prompts if isinstance(prompts, str) else list(prompts))
 
 
-def _priorities(priority: int | Sequence[int] | None, count: int) -> list[int]:
+def _check_count(values: Sequence[object], prompts: int, name: str) -> None:
+    if len(values) != prompts:
+        raise ValueError(f"There are {prompts} prompts but {len(values)} {name}.")
+
+
+def _params_for_each(params: SamplingParams | Sequence[SamplingParams] | None, count: int) -> Sequence[SamplingParams]:
+    given = params if isinstance(params, Sequence) else [params or SamplingParams()] * count
+    _check_count(given, count, "SamplingParams")
+    return given
+
+
+def _adapter_for_each(adapter: AdapterChoice, count: int) -> Sequence[str | None]:
+    given = [adapter] * count if adapter is None or isinstance(adapter, str) else adapter
+    _check_count(given, count, "adapters")
+    return given
+
+
+def _priority_for_each(priority: int | Sequence[int] | None, count: int) -> list[int]:
     given = list(priority) if isinstance(priority, Iterable) else [priority or 0] * count
-    if len(given) != count:
-        raise ValueError(f"There are {count} prompts but {len(given)} priorities.")
+    _check_count(given, count, "priorities")
     try:
         return PRIORITIES.validate_python(given)
     except ValidationError as error:
         raise ValueError(f"priority: {from_validation(error).reason}") from None
 
 
-def _scores(scores: Iterable[Logprobs]) -> list[TokenLogprobs]:
-    return [TokenLogprobs(s.logprob, dict(zip(s.top_tokens, s.top_logprobs, strict=True))) for s in scores]
+def _token_logprobs(entries: Iterable[Logprobs]) -> list[TokenLogprobs]:
+    return [
+        TokenLogprobs(entry.logprob, dict(zip(entry.top_tokens, entry.top_logprobs, strict=True))) for entry in entries
+    ]
 
 
 def _without(markers: Iterable[str], text: str) -> str:
@@ -78,14 +98,14 @@ def _result(generation: Generation, params: SamplingParams, skipped_markers: Seq
     first = generation.choices[0]
     return RequestOutput(
         prompt_token_ids=list(first.request.prompt),
-        prompt_logprobs=None if params.prompt_logprobs is None else [None, *_scores(first.prompt_logprobs)],
+        prompt_logprobs=None if params.prompt_logprobs is None else [None, *_token_logprobs(first.prompt_logprobs)],
         num_cached_tokens=first.cached_tokens,
         outputs=[
             CompletionOutput(
                 _without(skipped_markers, choice.text_until_stop()),
                 choice.tokens,
                 str(choice.finish_reason),
-                None if params.logprobs is None else _scores(choice.logprobs),
+                None if params.logprobs is None else _token_logprobs(choice.logprobs),
             )
             for choice in generation.choices
         ],
@@ -123,22 +143,23 @@ class LLM:
         adapter: AdapterChoice = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of several."""
-        listed: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        """Complete one conversation, or each of several."""
+        is_one = bool(messages) and isinstance(messages[0], Mapping)
+        histories: Any = [messages] if is_one else messages
         try:
             options = dict(chat_template_kwargs or {})
-            conversations = [Conversation(messages=item, chat_template_kwargs=options) for item in listed]
+            conversations = [Conversation(messages=history, chat_template_kwargs=options) for history in histories]
         except ValidationError as error:
             raise from_validation(error) from None
         frontend = self._local.frontend
-        pictures = [self._local.within_budget(frontend.images.open, item) for item in conversations]
-        texts = list(map(frontend.images.render, conversations, pictures))
-        expected = [
+        images = [self._local.within_budget(frontend.images.open, conversation) for conversation in conversations]
+        texts = list(map(frontend.images.render, conversations, images))
+        parser_configs = [
             ParserConfig(*find_reasoning(frontend.tokenizer.thinking, conversation, text))
             for conversation, text in zip(conversations, texts, strict=True)
         ]
         prompts = list(map(frontend.encode_rendered, texts))
-        return self._run(prompts, sampling_params, adapter, priority, expected, pictures)
+        return self._run(prompts, sampling_params, adapter, priority, parser_configs, images)
 
     def embed(self, inputs: Prompt | Sequence[Prompt], *, adapter: str | None = None) -> list[list[float]]:
         """The embedding of each text or list of token ids."""
@@ -151,7 +172,7 @@ class LLM:
         return [embedding_vectors(frontend, generation)[0].tolist() for generation in generations]
 
     def close(self) -> None:
-        """Free the model and its cache. Leaving a `with` block does this."""
+        """Free the model and its KV cache. Leaving a `with` block does this."""
         self._local.close()
 
     def __enter__(self) -> Self:
@@ -166,37 +187,36 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapter: AdapterChoice,
         priority: int | Sequence[int] | None,
-        expected: Sequence[ParserConfig] = (),  # for each prompt of a chat
-        pictures: Sequence[list[EncodedImage]] = (),
+        parser_configs: Sequence[ParserConfig] = (),  # for each prompt of a chat
+        images: Sequence[list[EncodedImage]] = (),
     ) -> list[RequestOutput]:
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-        adapters = [adapter] * len(prompts) if adapter is None or isinstance(adapter, str) else adapter
-        if len(adapters) != len(prompts):
-            raise ValueError(f"There are {len(prompts)} prompts but {len(adapters)} adapters.")
-        priorities, frontend = _priorities(priority, len(prompts)), self._local.frontend
+        all_params = _params_for_each(params, len(prompts))
+        adapters = _adapter_for_each(adapter, len(prompts))
+        priorities = _priority_for_each(priority, len(prompts))
+        frontend = self._local.frontend
         generations, skipped = [], []
-        for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+        for number, (prompt, prompt_params) in enumerate(zip(prompts, all_params, strict=True)):
             # Stop strings pass over the reasoning, which is found by its markers.
-            reading = expected[number] if expected and own.stop else None
-            markers = reading.markers if reading else []
+            parser_config = parser_configs[number] if parser_configs and prompt_params.stop else None
+            markers = parser_config.markers if parser_config else []
             generation = frontend.prepare(
                 [prompt],
-                own,
-                chat=bool(expected),
+                prompt_params,
+                chat=bool(parser_configs),
                 markers=markers,
                 adapter=frontend.check_model(adapters[number]),
                 priority=priorities[number],
             )
-            for choice in generation.choices if reading else ():
-                choice.parse_with(expected[number])
+            if parser_config:
+                for choice in generation.choices:
+                    choice.parse_with(parser_config)
             generations.append(generation)
-            skipped.append(list(filter(frontend.tokenizer.is_special, markers)) if own.skip_special_tokens else [])
-        for generation, own_pictures in zip(generations, pictures, strict=False):
-            self._local.within_budget(frontend.images.attach, generation, own_pictures)
+            special_markers = [marker for marker in markers if frontend.tokenizer.is_special(marker)]
+            skipped.append(special_markers if prompt_params.skip_special_tokens else [])
+        for generation, prompt_images in zip(generations, images, strict=False):
+            self._local.within_budget(frontend.images.attach, generation, prompt_images)
         self._finish(generations)
-        return list(map(_result, generations, each, skipped))
+        return list(map(_result, generations, all_params, skipped))
 
     def _finish(self, generations: list[Generation]) -> None:
         # Only --max-queued-requests of them reach the engine at a time, so its own order is not enough.

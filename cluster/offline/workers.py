@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
-from podserve.config.parallel import choose_layout
+from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, new_token
 from podserve.protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
@@ -25,7 +25,9 @@ COMMAND = [sys.executable, "-P", "-m", "podserve.worker"]
 class WorkerProcess:
     def __init__(self, settings: Settings, worker_rank: WorkerRank, environment: Mapping[str, str]) -> None:
         self._token = worker_rank.token
-        self._orders = json.dumps({"settings": settings.model_dump(), "worker_rank": dataclasses.asdict(worker_rank)})
+        self._arguments = json.dumps(
+            {"settings": settings.model_dump(), "worker_rank": dataclasses.asdict(worker_rank)}
+        )
         # In a group of its own, it does not get the terminal's Ctrl-C. It still ends when this process does.
         self._process: Any = subprocess.Popen(
             COMMAND,
@@ -40,8 +42,9 @@ class WorkerProcess:
     async def start(
         self, report: Callable[[Progress], None], exchange: Callable[[Offer], Coroutine[Any, Any, Sequence[Offer]]]
     ) -> Ready:
-        print(self._orders, file=self._process.stdin, flush=True)
-        if not (address := await asyncio.to_thread(self._process.stdout.readline)):
+        print(self._arguments, file=self._process.stdin, flush=True)
+        address = await asyncio.to_thread(self._process.stdout.readline)
+        if not address:
             raise ConnectionError("The worker's process ended at once.")
         self._remote = RemoteWorker(Endpoint(address.strip(), self._token))
         return await self._remote.start(report, exchange)
@@ -63,18 +66,31 @@ class WorkerProcess:
 
 
 def local_workers(settings: Settings, role: str = "both") -> WorkerGroup:
-    layout, token = choose_layout(settings), new_token()
-    each, members = layout.devices_per_host, list[Member]()
-    # A stage of several hosts needs a JAX for each. And once JAX has started here, a CPU cannot be divided again.
-    devices = start_jax(settings, each * layout.pp_size) if layout.hosts == 1 else []
-    apart = not devices or (devices[0].platform == "cpu" and len(devices) < each * layout.pp_size)
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(each * layout.workers)))).split(",")
+    layout = choose_layout(settings)
+    token = new_token()
+    in_process = _fits_this_process(settings, layout)
+    members: list[Member] = []
     for index in range(layout.workers):
         worker_rank = WorkerRank(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)
-        if apart:
-            members.append(
-                WorkerProcess(settings, worker_rank, {"CUDA_VISIBLE_DEVICES": ",".join(gpus[index * each :][:each])})
-            )
+        first_device = index * layout.devices_per_host
+        if in_process:
+            members.append(Worker(settings, dataclasses.replace(worker_rank, first_device=first_device)))
         else:
-            members.append(Worker(settings, dataclasses.replace(worker_rank, first_device=index * each)))
+            gpus = _visible_gpus(layout)[first_device : first_device + layout.devices_per_host]
+            members.append(WorkerProcess(settings, worker_rank, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}))
     return WorkerGroup(members, layout.hosts)
+
+
+def _fits_this_process(settings: Settings, layout: Layout) -> bool:
+    if layout.hosts > 1:  # Each host needs a JAX runtime of its own.
+        return False
+    needed = layout.devices_per_host * layout.workers
+    devices = start_jax(settings, needed)
+    # Once JAX has started here, the CPU cannot be divided into more devices.
+    return devices[0].platform != "cpu" or len(devices) >= needed
+
+
+def _visible_gpus(layout: Layout) -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    return [str(number) for number in range(layout.devices_per_host * layout.workers)]

@@ -45,7 +45,7 @@ def test_offline_prompts_and_batch_lines_have_a_priority(checkpoints, monkeypatc
         results = llm.generate([[5], [6], [7]], priority=[3, -1, 2])
         assert [result.prompt_token_ids for result in results] == [[5], [6], [7]]
         llm.chat([HELLO, HELLO], priority=9)
-        llm._local.answer({"prompt": "a", "priority": 5}, False, {}).result()
+        llm._local.respond({"prompt": "a", "priority": 5}, False, {}).result()
         assert submitted == [-1, 2, 3, 9, 9, 5]
         with pytest.raises(ValueError, match="2 prompts but 1 priorities"):
             llm.generate(["a", "b"], priority=[1])

@@ -60,7 +60,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_are_answered(job, capsys)
         number: {"response" if number in (1, 9) else "error"} for number in (1, *range(3, 10))
     }
     assert all(f"Line {number}: {results[number]['error']['message']}" in said for number in range(3, 9))
-    assert "UTF-8" in results[4]["error"]["message"] and "2 answered and 6 failed" in said
+    assert "UTF-8" in results[4]["error"]["message"] and "2 succeeded and 6 failed" in said
 
 
 @pytest.mark.parametrize(
@@ -250,8 +250,8 @@ def test_only_a_few_lines_are_live_at_once(job, monkeypatch):
         live.append(len(live) + 1 - job.target.read_bytes().count(b"\n"))
         return really_answer(*arguments)
 
-    live, really_answer = [], local.LocalEngine.answer
-    monkeypatch.setattr(local.LocalEngine, "answer", answer)
+    live, really_answer = [], local.LocalEngine.respond
+    monkeypatch.setattr(local.LocalEngine, "respond", answer)
     job.write(bodies(60))
     assert job.run(max_queued_requests=7) == 0
     job.check(60)

@@ -56,7 +56,7 @@ def test_a_cut_answer_is_marked_and_a_refusal_ends_a_script(server, chat):
     code, out, err = chat(b"a\nb\nc\n")
     cut, refusal = err.splitlines()
     assert (code, set(out), out.count("\n")) == (1, {"x", "\n"}, 1)
-    assert "limit of tokens" in cut and "answered 400" in refusal and "context length" in refusal
+    assert "limit of tokens" in cut and "returned 400" in refusal and "context length" in refusal
 
 
 def test_reasoning_is_kept_from_the_answer_and_the_history(checkpoints, monkeypatch, capsys):

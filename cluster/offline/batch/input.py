@@ -21,7 +21,7 @@ from podserve.config.errors import SetupError
 
 UNDECODABLE = "\udcff"  # No valid text has it, so bad bytes spoil only their own line.
 codecs.register_error("podserve.mark", lambda error: (UNDECODABLE, error.end))
-BLANK = re.compile(r"[\s\ufeff]*")  # Files that were joined have a byte order mark at each seam.
+NOT_BLANK = re.compile(r"[^\s\ufeff]")  # Files that were joined have a byte order mark at each seam.
 ANTHROPIC = "Anthropic's batch format is not read. Give each request as a chat completion's body, in place of params."
 
 
@@ -41,6 +41,7 @@ class Line:
     chat: bool = False
     body: dict[str, Any] | None = None
     error: RequestError | None = None  # instead of a body
+    is_anthropic: bool = False
 
 
 def compression_of(path: str) -> str | None:
@@ -57,7 +58,7 @@ def read_lines(path: str) -> dict[int, str]:
             lines[number] = stripped
     if lines and not _is_request(next(iter(lines.values()))):
         lines = _read_as_document(path, text, lines)
-    if lines and all(str(parse_line(line).error) == ANTHROPIC for line in lines.values()):
+    if lines and all(parse_line(line).is_anthropic for line in lines.values()):
         raise SetupError(f"{path}: {ANTHROPIC}")
     return lines
 
@@ -89,7 +90,8 @@ def _is_request(text: str) -> bool:
 
 def _read_as_document(path: str, text: str, lines: dict[int, str]) -> dict[int, str]:
     """For a file whose first line is no request. That may also be one bad line among good ones."""
-    first, whole_lines = next(iter(lines.values())), sum(map(_is_request, lines.values()))
+    first = next(iter(lines.values()))
+    whole_lines = sum(map(_is_request, lines.values()))
     try:
         match _json_values(text):
             case [list(requests)] | [{"requests": list(requests)}]:
@@ -109,9 +111,11 @@ def _read_as_document(path: str, text: str, lines: dict[int, str]) -> dict[int, 
 
 
 def _json_values(text: str) -> list[Any]:
-    decoder, values, position = json.JSONDecoder(), [], 0
-    while (blank := BLANK.match(text, position)) and blank.end() < len(text):
-        value, position = decoder.raw_decode(text, blank.end())
+    decoder = json.JSONDecoder()
+    values = []
+    position = 0
+    while start := NOT_BLANK.search(text, position):
+        value, position = decoder.raw_decode(text, start.start())
         values.append(value)
     return values
 
@@ -130,15 +134,15 @@ def parse_line(text: str) -> Line:
     if not isinstance(value, dict):
         return Line(error=RequestError("Each line must be one JSON object, with a prompt or messages."))
     if not value.keys() & Envelope.model_fields:
-        return Line(False, chat=value.get("messages") is not None, body=value)
+        return Line(wrapped=False, chat=value.get("messages") is not None, body=value)
     custom_id = value.get("custom_id") if isinstance(value.get("custom_id"), str) else None
     if "params" in value and "body" not in value:
-        return Line(True, custom_id, error=RequestError(ANTHROPIC))
+        return Line(wrapped=True, custom_id=custom_id, error=RequestError(ANTHROPIC), is_anthropic=True)
     try:
         envelope = Envelope.model_validate(_as_envelope(value))
     except ValidationError as error:
-        return Line(True, custom_id, error=from_validation(error))
-    return Line(True, custom_id, envelope.url == "/v1/chat/completions", envelope.body)
+        return Line(wrapped=True, custom_id=custom_id, error=from_validation(error))
+    return Line(wrapped=True, custom_id=custom_id, chat=envelope.url == "/v1/chat/completions", body=envelope.body)
 
 
 def _as_envelope(value: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The files that a batch's answers come from, so that a resumed run can tell if they were replaced."""
+"""The files that a batch's completions come from, so that a resumed run can tell if they were replaced."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ DIGITS = 10
 
 
 class Origin(NamedTuple):
-    """Digests of what one answer came from. What its line does not use is empty, and so may change."""
+    """Digests of what one completion came from. What its line does not use is empty, and so may change."""
 
     model: str  # On the hub it is the whole commit, which `--revision` can then name.
     tokenizer: str
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
     adapter: str
 
     def describe_change(self, now: "Origin") -> str:
-        """With its cure."""
+        """What this came from that `now` does not, and the cure."""
         if self.model != now.model and len(self.model) > DIGITS and len(now.model) > DIGITS:
             return f"commit {self.model}, and MODEL is at {now.model}. Give --revision {self.model}"
         causes = {
@@ -40,7 +40,8 @@ class Origins:
     def __init__(self, settings: Settings) -> None:
         checkpoint = Checkpoint(settings)
         self.pinned = checkpoint.pinned  # An engine with these settings loads the commits that are recorded here.
-        source, files = checkpoint.source, fingerprint(checkpoint)
+        source = checkpoint.source
+        files = fingerprint(checkpoint)
         tokenizer = dict(source.json("tokenizer_config.json"))
         own_template = tokenizer.pop("chat_template", None)
         others = ["special_tokens_map.json", "added_tokens.json", "merges.txt"]

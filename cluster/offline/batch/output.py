@@ -1,10 +1,10 @@
 """The file of `--output`, which is also all that a run needs to resume.
 
-A result's id says what it came from. An answer stands while its line and the model do, and is never removed.
+A result's id says what it came from. A completion stands while its line and the model do, and is never removed.
 An error stands only while the whole input, every setting and every file do, since any change may be its cure.
 
 In version 1 of the format, an id is `podserve-` and a digest of the line and the settings. In version 2 it is
-`podserve-2-` and such a digest, which for an answer is followed by the parts of its `Origin`. A file may hold both.
+`podserve-2-` and such a digest, which for a completion is followed by the parts of its `Origin`. A file may hold both.
 """
 
 import contextlib
@@ -24,11 +24,12 @@ from podserve.cluster.offline.batch.origin import Origin, Origins
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 
-# The other settings, such as the layout, may change between runs.
-SHAPE_ANSWERS = {"load_format", "dtype", "quantization", "kv_cache_dtype", "seed"}
+# These change what is generated. The other settings, such as the layout, may change between runs.
+OUTPUT_SETTINGS = {"load_format", "dtype", "quantization", "kv_cache_dtype", "seed"}
 # Version 1 has these as they were typed. Version 2 has the content of the files that they name.
-NAME_FILES = {"model", "revision", "lora_modules", "chat_template", "generation_config"}
-ID_PREFIX, VERSION_2 = "podserve-", "podserve-2-"
+FILE_SETTINGS = {"model", "revision", "lora_modules", "chat_template", "generation_config"}
+ID_PREFIX = "podserve-"
+VERSION_2 = "podserve-2-"
 TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".parquet"}
 OPENING = b'{"id": "' + ID_PREFIX.encode()
 # JSON allows these in a string, but some readers end a line at them.
@@ -60,17 +61,19 @@ class Results:
     ) -> None:
         self.done: set[int] = set()
         self.failures = 0
-        self.unchecked = 0  # answers of version 1, whose files are unknown
-        self.owners: dict[str, int] = {}  # the line of each custom_id
-        self._path, self._lines, self._files = path, lines, contextlib.ExitStack()
+        self.unchecked = 0  # completions of version 1, whose files are unknown
+        self.line_by_custom_id: dict[str, int] = {}
+        self._path = path
+        self._lines = lines
+        self._files = contextlib.ExitStack()
         chosen = settings.model_dump(mode="json", exclude_defaults=True)
         self._origins = origins
-        self._recipe = _digest([{name: chosen[name] for name in SHAPE_ANSWERS & chosen.keys()}, defaults])
-        self._recipe_1 = _digest(
-            [{name: chosen[name] for name in (SHAPE_ANSWERS | NAME_FILES) & chosen.keys()}, defaults]
+        self._settings_digest = _digest([{name: chosen[name] for name in OUTPUT_SETTINGS & chosen.keys()}, defaults])
+        self._settings_digest_v1 = _digest(
+            [{name: chosen[name] for name in (OUTPUT_SETTINGS | FILE_SETTINGS) & chosen.keys()}, defaults]
         )
-        self._everything_1 = _digest([chosen, defaults, *lines.items()])
-        self._everything = _digest([self._everything_1, origins.everything])
+        self._run_digest_v1 = _digest([chosen, defaults, *lines.items()])
+        self._run_digest = _digest([self._run_digest_v1, origins.everything])
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -78,7 +81,8 @@ class Results:
             with self._explaining():
                 # Unbuffered, so that a result outlives a kill, and a full disk is met only once.
                 self._file: IO[bytes] = self._files.enter_context(self._path.open("ab", buffering=0))
-                if resumable := self._path.is_file():
+                resumable = self._path.is_file()  # and not a pipe
+                if resumable:
                     self._lock(self._file, self._path)
                     self._resume()
             yield
@@ -87,11 +91,11 @@ class Results:
                     os.fsync(self._file.fileno())
 
     def add(self, number: int, line: Line, outcome: dict[str, Any] | RequestError) -> None:
-        status, body = (outcome.status, outcome.body()) if isinstance(outcome, RequestError) else (200, outcome)
-        # A failure of ours may not happen again, so it gets an id that no run takes for its own.
-        basis = self._recipe if status == 200 else self._everything if status < 500 else ""
-        origin = self._origins.of(line) if status == 200 else ()
-        result: dict[str, Any] = {"id": "-".join([VERSION_2 + self._of_line(number, basis), *origin]), "line": number}
+        if isinstance(outcome, RequestError):
+            status, body = outcome.status, outcome.body()
+        else:
+            status, body = 200, outcome
+        result: dict[str, Any] = {"id": self._result_id(number, line, status), "line": number}
         if not line.wrapped:
             result |= {"response": body} if status == 200 else body
         elif line.error:
@@ -104,19 +108,29 @@ class Results:
         with self._explaining():
             self._write(data + b"\n")
         self.done.add(number)
-        self.failures += status != 200
+        if status != 200:
+            self.failures += 1
 
-    def _of_line(self, number: int, basis: str) -> str:
+    def _result_id(self, number: int, line: Line, status: int) -> str:
+        if status == 200:
+            return "-".join([VERSION_2 + self._line_digest(number, self._settings_digest), *self._origins.of(line)])
+        if status < 500:
+            return VERSION_2 + self._line_digest(number, self._run_digest)
+        # A failure of ours may not happen again, so it gets an id that no run takes for its own.
+        return VERSION_2 + self._line_digest(number, "")
+
+    def _line_digest(self, number: int, basis: str) -> str:
         return _digest([basis, number, self._lines.get(number)])
 
     def _resume(self) -> None:
         """Nothing is changed until every row has been checked."""
-        stale, index, row = set(), 0, b"\n"
+        stale = set()
+        index, row = 0, b"\n"  # After the loop, these are of the last row.
         with self._path.open("rb") as rows:
             for index, row in enumerate(rows, 1):
                 if row.strip() and not self._keep(index, row):
                     stale.add(index)
-        if stale == {index}:  # This needs no room on the disk.
+        if stale == {index}:  # Cutting it off needs no room on the disk.
             self._file.truncate(self._path.stat().st_size - len(row))
         elif stale:
             self._remove(stale)
@@ -124,6 +138,7 @@ class Results:
             self._write(b"\n")
 
     def _keep(self, index: int, row: bytes) -> bool:
+        """Whether the row stands. If so, its line counts as done."""
         try:
             result = json.loads(row)
         except (ValueError, RecursionError):
@@ -139,41 +154,44 @@ class Results:
                 )
         failed = not isinstance(response, dict) or response.get("status_code", 200) != 200
         if not failed:
-            self._check_answer(number, given)
+            self._check_completion(number, given)
         elif not self._error_stands(number, given, malformed="custom_id" in result and response is None):
             return False
         self.done.add(number)
-        self.failures += failed
+        if failed:
+            self.failures += 1
         if response and "custom_id" in result:
-            self.owners[result["custom_id"]] = number
+            self.line_by_custom_id[result["custom_id"]] = number
         return True
 
-    def _check_answer(self, number: int, given: str) -> None:
-        if given == ID_PREFIX + self._of_line(number, self._recipe_1):
+    def _check_completion(self, number: int, given: str) -> None:
+        if given == ID_PREFIX + self._line_digest(number, self._settings_digest_v1):
             self.unchecked += 1
             return
-        found = f"{self._path} has an answer to line {number} from"
-        of_line, *parts = given.removeprefix(VERSION_2).split("-")
-        if of_line != self._of_line(number, self._recipe) or len(parts) != len(Origin._fields):
+        found = f"{self._path} has a completion of line {number} from"
+        line_digest, *parts = given.removeprefix(VERSION_2).split("-")
+        if line_digest != self._line_digest(number, self._settings_digest) or len(parts) != len(Origin._fields):
             raise SetupError(
                 f"{found} another input, model or sampling flags. "
                 "Run the command as it was, or choose another --output."
             )
-        then, now = Origin(*parts), self._origins.of(parse_line(self._lines[number]))
+        then = Origin(*parts)
+        now = self._origins.of(parse_line(self._lines[number]))
         if then != now:
             raise SetupError(f"{found} {then.describe_change(now)}, or choose another --output.")
 
     def _error_stands(self, number: int, given: str, malformed: bool) -> bool:
-        if given == ID_PREFIX + self._of_line(number, self._everything_1):
+        if given == ID_PREFIX + self._line_digest(number, self._run_digest_v1):
             # Version 1 took some lines for malformed that can be read.
             return not malformed or parse_line(self._lines[number]).error is not None
-        return given == VERSION_2 + self._of_line(number, self._everything)
+        return given == VERSION_2 + self._line_digest(number, self._run_digest)
 
     def _remove(self, stale: set[int]) -> None:
         """By way of a copy, so that a kill leaves one whole file or the other. The old one stays locked."""
         target = self._path.resolve()
         descriptor, name = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
-        self._file, copy = self._files.enter_context(os.fdopen(descriptor, "ab", buffering=0)), Path(name)
+        self._file = self._files.enter_context(os.fdopen(descriptor, "ab", buffering=0))
+        copy = Path(name)
         try:
             self._lock(self._file, copy)
             with target.open("rb") as rows:
@@ -202,5 +220,5 @@ class Results:
         try:
             yield
         except OSError as error:
-            said = f"Cannot write {self._path}: {error.strerror}. Mend that, and run the same command to go on."
-            raise SetupError(said) from None
+            message = f"Cannot write {self._path}: {error.strerror}. Mend that, and run the same command to go on."
+            raise SetupError(message) from None

@@ -14,6 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from podserve.config.cuts import Split
+from podserve.config.options import KernelConfig
+from podserve.kernels.registry import KernelSelector
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
 
@@ -73,9 +75,16 @@ def shard_bytes(type_: jax.ShapeDtypeStruct | Array) -> int:
 class StageMesh:
     """A PP stage's devices, `dp_size` by `tp_size`. A host's places follow from its devices, never from its number."""
 
-    def __init__(self, devices: Sequence[jax.Device], dp_size: int = 1, expert_parallel: bool = False) -> None:
+    def __init__(
+        self,
+        devices: Sequence[jax.Device],
+        dp_size: int = 1,
+        expert_parallel: bool = False,
+        kernel_config: KernelConfig | None = None,
+    ) -> None:
         self.dp_size, self.tp_size = dp_size, len(devices) // dp_size
         self.platform: str = devices[0].platform
+        self.kernels = KernelSelector(devices[0], kernel_config or KernelConfig())
         self.split = Split(self.tp_size, len(devices) if expert_parallel else 0)
         self._mesh_axes = MESH_AXIS | EXPERT_PARALLEL_AXES if expert_parallel else MESH_AXIS
         try:  # This puts each TP group on neighbouring chips.

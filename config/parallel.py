@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from podserve.config.chips import SliceType, read_slice_type
+from podserve.config.chips import CHIPS_PER_HOST, SliceType, read_slice_type
 from podserve.config.cuts import Split
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
@@ -49,7 +49,7 @@ def choose_layout(settings: Settings) -> Layout:
         devices_per_host = tpu.devices // tpu.hosts
         if not settings.hosts_per_stage and devices > devices_per_host:
             hosts = tpu.hosts
-        if hosts > 1 and hosts != tpu.chips // 4:
+        if hosts > 1 and hosts != tpu.chips // CHIPS_PER_HOST:
             raise SetupError(f"A stage on {tpu.name} cannot span {hosts} hosts. Leave --hosts-per-stage out.")
         fits = devices <= devices_per_host if hosts == 1 else devices == tpu.devices
         if not fits:

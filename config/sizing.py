@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from podserve.config.chips import SMEM_BYTES
 from podserve.config.cuts import Split
 from podserve.config.errors import SetupError
 from podserve.config.mixers import CacheKind
@@ -22,7 +23,7 @@ MOST_BLOCKS = 2**30
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 TPU_ROW_PADDING = 128  # Scalar memory pads a table's rows to a multiple of this.
 TPU_BLOCKS = 512, 2048  # The largest that is chosen unasked, and the largest that fits a kernel's vector memory.
-TPU_TABLE_ENTRIES = 2**17  # A TPU kernel keeps the block table in scalar memory, and this is half of that.
+TPU_TABLE_ENTRIES = SMEM_BYTES // 2 // 4  # A TPU kernel keeps the block table in scalar memory, and may take half.
 
 
 class NoRoomError(SetupError):

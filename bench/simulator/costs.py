@@ -2,17 +2,17 @@
 
 import bisect
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 
+from podserve.config.chips import CHIPS_PER_HOST, Generation
 from podserve.config.cuts import WHOLE
 from podserve.config.errors import SetupError
 from podserve.config.families import describe
 from podserve.config.mixers import CacheKind, MixerSpec
 from podserve.config.model import ModelSpec
 from podserve.config.settings import Settings
-from podserve.config.sizing import DTYPE_BYTES, GIB, Sizes, choose_sizes, weight_bytes
+from podserve.config.sizing import DTYPE_BYTES, Sizes, choose_sizes, weight_bytes
 from podserve.config.stages import Stage, split_layers
 from podserve.protos.worker_pb2 import Capacity, Pull, Step
 
@@ -35,21 +35,6 @@ MESSAGE_SECONDS = 0.175e-3  # one way
 GRPC_BYTES_PER_SECOND = 0.6e9
 SOCKET_BYTES_PER_SECOND = 2.7e9
 DISPATCH_SECONDS_PER_LAYER = 0.08e-3
-CHIPS_PER_HOST = 4
-
-
-@dataclass(frozen=True)
-class Chip:
-    name: str
-    flops_per_second: float
-    bytes_per_second: float
-    memory: int
-
-    def seconds(self, numbers_read: np.ndarray | int, flops: np.ndarray | int) -> np.ndarray:
-        return np.maximum(WIDTH * numbers_read / self.bytes_per_second, flops / self.flops_per_second)
-
-
-CHIPS = {chip.name: chip for chip in (Chip("v6e", 918e12, 1640e9, 32 * GIB), Chip("v5p", 459e12, 2765e9, 95 * GIB))}
 
 
 def _bucket(buckets: tuple[int, ...], size: int) -> int:
@@ -57,7 +42,7 @@ def _bucket(buckets: tuple[int, ...], size: int) -> int:
 
 
 class CostModel:
-    def __init__(self, name: str, spec: ModelSpec, chip: Chip, ranks: int, stages: int) -> None:
+    def __init__(self, name: str, spec: ModelSpec, chip: Generation, ranks: int, stages: int) -> None:
         self._spec, self._chip = spec, chip
         self.stages = split_layers(spec, stages)
         self._matrix_seconds = functools.cache(self._count_matrix_seconds)
@@ -88,8 +73,12 @@ class CostModel:
 
     def _fit(self, stage: Stage) -> Sizes:
         spec, weights = self._spec, weight_bytes(self._spec, stage, WHOLE, "bfloat16")
+        memory = self._chip.device_memory * self._chip.devices_per_chip
         # As for a GPU, which differs only in that its block size does not grow with the longest context.
-        return choose_sizes(Settings(model=spec.model_type), spec, "gpu", self._chip.memory, weights, stage.layers)
+        return choose_sizes(Settings(model=spec.model_type), spec, "gpu", memory, weights, stage.layers)
+
+    def _seconds(self, numbers_read: np.ndarray | int, flops: np.ndarray | int) -> np.ndarray:
+        return np.maximum(WIDTH * numbers_read / self._chip.hbm_bytes_per_second, flops / self._chip.flops_per_second)
 
     def bucket(self, step: Step) -> int:
         return _bucket(self._sizes.token_buckets, max(len(rank.tokens) for rank in step.dp_ranks))
@@ -100,14 +89,14 @@ class CostModel:
         seconds += self._matrix_seconds(self.bucket(step))
         if rows := max(len(rank.sampled) for rank in step.dp_ranks):
             head = self._spec.head_parameters
-            seconds[-1] += self._chip.seconds(head, 2 * head * _bucket(self._sizes.batch_buckets, rows))
+            seconds[-1] += self._seconds(head, 2 * head * _bucket(self._sizes.batch_buckets, rows))
         return seconds.tolist()
 
     def _count_matrix_seconds(self, tokens: int) -> np.ndarray:
         embed, parts = self._spec.embed, [[self._spec.layers[index] for index in stage.layers] for stage in self.stages]
         read = np.array([sum(layer.read(embed, tokens, WIDTH) / WIDTH for layer in part) for part in parts])
         products = np.array([sum(layer.products(embed) for layer in part) for part in parts])
-        return self._chip.seconds(read, 2 * products * tokens)
+        return self._seconds(read, 2 * products * tokens)
 
     def _attention_seconds(self, step: Step) -> np.ndarray:
         """For one layer of each kind, on each rank."""
@@ -118,7 +107,7 @@ class CostModel:
         def by_span(kind: MixerSpec) -> np.ndarray:
             entries = kind.entries_used(starts + 1) + (counts - 1) * (kind.cache != CacheKind.STATE)
             pairs = counts * kind.entries_used(starts + (counts + 1) / 2)
-            return self._chip.seconds(entries * kind.entry_bytes(1, WIDTH) / WIDTH, 2 * kind.entry_products(1) * pairs)
+            return self._seconds(entries * kind.entry_bytes(1, WIDTH) / WIDTH, 2 * kind.entry_products(1) * pairs)
 
         return np.array([np.bincount(owners, by_span(kind)) for kind in self._attention_kinds])
 

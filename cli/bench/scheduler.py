@@ -6,7 +6,7 @@ import functools
 import json
 from typing import Any
 
-from podserve.bench.simulator.costs import CHIPS, LLAMA_8B, CostModel
+from podserve.bench.simulator.costs import LLAMA_8B, CostModel
 from podserve.bench.simulator.head import CAPACITY, STREAMS, measure_head
 from podserve.bench.simulator.rivals import SCHEDULERS
 from podserve.bench.simulator.simulation import simulate
@@ -15,6 +15,7 @@ from podserve.cli.options import positive
 from podserve.cli.progress import console
 from podserve.cli.tables import print_table
 from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.chips import GENERATIONS
 from podserve.config.errors import SetupError
 from podserve.config.settings import parse_settings
 from podserve.scheduler.scheduler import Scheduler
@@ -31,7 +32,7 @@ def register(kinds: Any) -> None:
     add("--data-parallel-size", type=positive, default=8, metavar="N", help=f"Ranks, up to {MAX_RANKS}. Default: 8.")
     add("--pipeline-parallel-size", type=positive, default=1, metavar="N", help="Stages. Default: 1.")
     add("--prefill-ranks", type=positive, metavar="N", help="Also run with so many of the ranks in a prefill engine.")
-    add("--chip", choices=CHIPS, default="v6e", help="Each rank has one in each stage. Default: v6e.")
+    add("--chip", choices=GENERATIONS, default="v6e", help="Each rank has one in each stage. Default: v6e.")
     parts = [*TRAFFIC, "head"]
     add("--workload", choices=parts, nargs="+", default=parts, help="head is the CPU time. Default: all.")
     add("--seed", type=int, default=0, help="Seeds the workloads. Default: 0.")
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     shape_only = arguments.model is None
     settings = parse_settings({"model": "Llama-3.1-8B" if shape_only else arguments.model})
     spec = LLAMA_8B if shape_only else Checkpoint(settings).spec
-    costs_of = functools.partial(CostModel, settings.model_name, spec, CHIPS[arguments.chip], stages=stages)
+    costs_of = functools.partial(CostModel, settings.model_name, spec, GENERATIONS[arguments.chip], stages=stages)
     costs = costs_of(ranks)
     report: dict[str, Any] = {
         "model": settings.model_name,

@@ -1,4 +1,4 @@
-"""The TPU hardware that a layout needs, and Google Cloud's names for it."""
+"""The TPU hardware that a layout needs."""
 
 from dataclasses import dataclass
 
@@ -7,22 +7,6 @@ from podserve.config.chips import SliceType
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout, engine_roles
 from podserve.config.settings import Settings
-
-
-@dataclass(frozen=True)
-class CloudNames:
-    gke_accelerator: str  # the label of its nodes
-    gke_machine_family: str  # their machine type, up to the number of chips
-    vm_runtime: str | None  # the Cloud TPU API's image, if that API offers it
-
-
-CLOUD_NAMES = {
-    "v4": CloudNames("tpu-v4-podslice", "ct4p-hightpu", "tpu-ubuntu2204-base"),
-    "v5litepod": CloudNames("tpu-v5-lite-podslice", "ct5lp-hightpu", "v2-alpha-tpuv5-lite"),
-    "v5p": CloudNames("tpu-v5p-slice", "ct5p-hightpu", "v2-alpha-tpuv5"),
-    "v6e": CloudNames("tpu-v6e-slice", "ct6e-standard", "v2-alpha-tpuv6e"),
-    "v7x": CloudNames("tpu7x", "tpu7x-standard", None),
-}
 
 
 @dataclass(frozen=True)
@@ -38,13 +22,9 @@ class Hardware:
         return self.tpu.chips // self.hosts
 
     @property
-    def names(self) -> CloudNames:
-        return CLOUD_NAMES[self.tpu.generation.label]
-
-    @property
     def is_offered_as_vms(self) -> bool:
         """The slice's type is all that the Cloud TPU API is told, so eight chips of v5e or v6e come as one host."""
-        return self.names.vm_runtime is not None and self.hosts == self.tpu.hosts
+        return self.tpu.generation.vm_runtime is not None and self.hosts == self.tpu.hosts
 
     def __str__(self) -> str:
         kind = f"spot {self.tpu.name}" if self.spot else self.tpu.name

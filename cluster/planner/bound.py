@@ -35,13 +35,15 @@ def _step_seconds(
     spec: ModelSpec, generation: Generation, layout: Layout, stage: Stage, dtype: str, batch: float, context: int
 ) -> dict[str, float]:
     """What each resource of a chip would take alone."""
-    chip, devices, shards, split = generation.chip, generation.devices_per_chip, layout.tp_size, layout.split
+    devices, shards, split = generation.devices_per_chip, layout.tp_size, layout.split
     layers, size = [spec.layers[index] for index in stage.layers], DTYPE_BYTES[dtype]
     head = spec.table(split)  # The embedding is not read whole.
     read = stage.last * head.bytes(spec.head_scheme, size) + sum(
         it.read(spec.embed, batch, size, split) for it in layers
     )
-    products = batch * (stage.last * head.numbers + sum(it.products(spec.embed, split, chip.fast) for it in layers))
+    products = batch * (
+        stage.last * head.numbers + sum(it.products(spec.embed, split, generation.fast_dtype) for it in layers)
+    )
     for mixer in spec.mixers(stage.layers):
         used = batch * int(mixer.entries_used(context))
         read += used * mixer.entry_bytes(shards, size, "tpu")
@@ -55,7 +57,7 @@ def _step_seconds(
     reduced += sum(isinstance(layer.mlp, ExpertsSpec) for layer in layers) * 2 * activations * (split.senders - 1)
     passed_on = 0 if stage.last else devices * activations / shards
     return {
-        "HBM": devices * read / chip.hbm_bytes,
-        "FLOPs": devices * 2 * products / chip.flops,
-        "interconnect": max(reduced / chip.interconnect_bytes, passed_on / chip.network_bytes),
+        "HBM": devices * read / generation.hbm_bytes_per_second,
+        "FLOPs": devices * 2 * products / generation.flops_per_second,
+        "interconnect": max(reduced / generation.ici_bytes_per_second, passed_on / generation.dcn_bytes_per_second),
     }

@@ -6,13 +6,14 @@ import statistics
 
 import pytest
 
-from podserve.bench.simulator.costs import CHIPS, LLAMA_8B, CostModel
+from podserve.bench.simulator.costs import LLAMA_8B, CostModel
 from podserve.bench.simulator.head import measure_head
 from podserve.bench.simulator.rivals import SCHEDULERS, LeastQueuedPrefill, RoundRobin
 from podserve.bench.simulator.simulation import simulate
 from podserve.bench.simulator.traffic import TRAFFIC, Turn, User, make_users
 from podserve.bench.simulator.workers import SimulatedPipeline
 from podserve.cli.main import run
+from podserve.config.chips import GENERATIONS
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import RankStep, Step
 from podserve.scheduler.scheduler import Scheduler
@@ -22,7 +23,7 @@ FLOPS, BANDWIDTH = 918e12, 1640e9
 
 
 def costs(ranks=1, stages=1, chip="v6e"):
-    return CostModel("8B", LLAMA_8B, CHIPS[chip], ranks, stages)
+    return CostModel("8B", LLAMA_8B, GENERATIONS[chip], ranks, stages)
 
 
 def span(start, count, sampled=()):

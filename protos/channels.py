@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from podserve.config.timeouts import timeout
+
 TOKEN_HEADER = "podserve-token"
+_PING_TIMEOUT_MS = round(1000 * timeout("PING", 10))
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", 2**30),
     ("grpc.enable_http_proxy", 0),  # Peers are on our own network, whatever $http_proxy says.
     ("grpc.keepalive_time_ms", 1_000),  # gRPC's own threads answer, so a busy peer is not taken for a frozen one.
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 100),
 ]

@@ -1,4 +1,4 @@
-"""Real models whose prompts are computed in one engine and answered in another, of another layout."""
+"""Real models whose prompts are prefilled in one engine and decoded in another, of another layout. It needs no Ray."""
 
 import pytest
 
@@ -28,7 +28,7 @@ CASES = [
 ]
 
 
-def answer(server, prompt, **options):
+def complete(server, prompt, **options):
     extra = {"ignore_eos": True, "return_token_ids": True}
     (choice,) = server.complete(prompt, extra_body=extra, **GREEDY, **options).choices
     return choice.token_ids, choice.logprobs.token_logprobs
@@ -37,28 +37,29 @@ def answer(server, prompt, **options):
 @pytest.mark.parametrize(
     ("name", "layout"), [case if case in QUICK else pytest.param(*case, marks=pytest.mark.full) for case in CASES]
 )
-def test_answers_from_a_moved_cache_match_transformers(checkpoints, small, name, layout):
+def test_completions_from_a_transferred_kv_cache_match_transformers(checkpoints, small, name, layout):
     with ThreadServer(checkpoints[name], prefill_engines=1, **small, **LAYOUTS[layout]) as server:
         for case, echo in zip(expected(name)[2:5], (True, False, False), strict=True):
             before = server.engine()
-            tokens, scores = answer(server, case["prompt"], echo=echo)
+            tokens, scores = complete(server, case["prompt"], echo=echo)
             assert tokens == case["output"]
-            assert scores[echo:] == pytest.approx(case["logprobs"][0 if echo else -12 :], abs=TOLERANCE)
+            if echo:  # The first token has no log-probability.
+                assert scores[1:] == pytest.approx(case["logprobs"], abs=TOLERANCE)
+            else:
+                assert scores == pytest.approx(case["logprobs"][-12:], abs=TOLERANCE)
             after = server.engine()
             assert after["kv_bytes_received"] > before["kv_bytes_received"]
             assert after["prompt_tokens_computed"] - before["prompt_tokens_computed"] <= small["block_size"]
         eventually(server.idle)
-        assert [(it["role"], it["failed_pulls"], it["compiles_after_ready"]) for it in server.engines()] == [
-            ("decode", 0, 0),
-            ("prefill", 0, 0),
-        ]
+        assert [engine["role"] for engine in server.engines()] == ["decode", "prefill"]
+        assert not any(engine["failed_pulls"] or engine["compiles_after_ready"] for engine in server.engines())
 
 
 @pytest.mark.full
-def test_an_fp8_cache_moves_as_it_is(checkpoints, small):
+def test_an_fp8_kv_cache_moves_as_it_is(checkpoints, small):
     prompt, settings = expected("llama")[3]["prompt"], small | {"kv_cache_dtype": "fp8"}
     with ThreadServer(checkpoints["llama"], **settings) as server:
-        tokens, scores = answer(server, prompt)
+        tokens, scores = complete(server, prompt)
     with ThreadServer(checkpoints["llama"], prefill_engines=1, pipeline_parallel_size=2, **settings) as server:
-        assert answer(server, prompt) == (tokens, pytest.approx(scores, abs=TOLERANCE))
+        assert complete(server, prompt) == (tokens, pytest.approx(scores, abs=TOLERANCE))
         assert server.engine()["prompt_tokens_computed"] <= small["block_size"]

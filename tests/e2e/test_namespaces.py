@@ -7,8 +7,10 @@ import subprocess
 
 import pytest
 
-from support.clusters import Cluster
+from support.clusters import FEWEST_PROGRAMS, Cluster
 from support.servers import ProcessServer
+
+pytestmark = pytest.mark.cluster
 
 ADDRESSES = ["10.77.0.1", "10.77.0.2", "10.77.0.3"]
 
@@ -22,7 +24,10 @@ def inside(namespace=None):
     """This thread, and the processes that it starts. Without a namespace, it makes a new one."""
     before = current_namespace()
     try:
-        os.unshare(os.CLONE_NEWNET) if namespace is None else os.setns(namespace, os.CLONE_NEWNET)
+        if namespace is None:
+            os.unshare(os.CLONE_NEWNET)
+        else:
+            os.setns(namespace, os.CLONE_NEWNET)
         yield
     finally:
         with contextlib.suppress(PermissionError):  # Then it never left.
@@ -73,12 +78,10 @@ def cluster(namespaces):
         pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.full),
         {"tensor_parallel_size": 2, "hosts_per_stage": 2},
     ],
-    ids=["stages", "hosts"],
+    ids=["PP 2", "TP 2 on two hosts"],
 )
 def test_workers_that_share_no_address_match_transformers(layout, cluster, namespaces, checkpoints, small, tmp_path):
-    settings = (
-        small | layout | {"address": cluster.address, "port": 8000, "max_num_seqs": 1, "max_num_batched_tokens": 4}
-    )
+    settings = small | FEWEST_PROGRAMS | layout | {"address": cluster.address, "port": 8000}
     with (
         inside(namespaces[0]),
         ProcessServer(checkpoints["llama"], tmp_path / "log", environment=cluster.environment, **settings) as server,

@@ -11,9 +11,11 @@ import psutil
 import pytest
 
 from support import PODSERVE, as_flags, copy_checkpoint, eventually
-from support.clusters import Cluster
+from support.clusters import FEWEST_PROGRAMS, Cluster, timeouts
 from support.servers import KEY, ProcessServer, Server
 from support.stores import HUB_TOKEN, Store
+
+pytestmark = pytest.mark.cluster
 
 LIBTPU_ARGS = "--xla_tpu_scoped_vmem_limit_kib=65536"
 
@@ -29,8 +31,8 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def settings(cluster, small):
-    return small | {"tpu": "v5p-16", "max_num_seqs": 1, "max_num_batched_tokens": 4}
+def settings(small):
+    return small | FEWEST_PROGRAMS | {"tpu": "v5p-16"}
 
 
 @pytest.fixture(scope="module")
@@ -129,8 +131,8 @@ def test_a_killed_engine_gives_its_slice_to_its_successor(first, cluster):
     assert cluster.reserved() == {"groups": ["CREATED"] * 2, "free_chips": 0}
 
 
-def test_an_answer_outlives_its_whole_slice_and_goes_on_when_another_comes(first, cluster):
-    with first.expecting_a_whole_answer(choices=4):
+def test_a_stream_outlives_its_whole_slice_and_goes_on_when_another_comes(first, cluster):
+    with first.expecting_a_whole_stream(choices=4):
         cluster.remove([cluster.node_of(worker["pid"]) for worker in first.engine()["workers"]])
         eventually(lambda: first.engine()["state"] == "waiting_for_capacity")
         assert not first.healthy()
@@ -158,3 +160,13 @@ def test_a_failed_start_releases_its_hosts(first, cluster, settings, tmp_path):
     assert "model.safetensors is truncated" in server.log.read_text().splitlines()[-1]
     eventually(lambda: cluster.reserved() == {"groups": ["CREATED"], "free_chips": 8})
     assert first.http.get("/-/routes").json() == {"/second": "second"}
+
+
+def test_the_command_ends_when_the_head_is_gone(first, cluster, settings, checkpoints, tmp_path):
+    flags = settings | {"address": cluster.address, "tpu": "v6e-4", "port": first.port}
+    environment = cluster.environment | timeouts(ray_head=1)
+    with ProcessServer(checkpoints["llama"], tmp_path / "log", environment=environment, **flags) as server:
+        server.wait_for("waiting for capacity")
+        cluster.remove(cluster.nodes[:1])
+        assert server.process.wait(120) == 1
+    assert f"Ray's head at {cluster.address} has been unreachable" in server.log.read_text().splitlines()[-1]

@@ -1,4 +1,4 @@
-"""Kills and freezes the workers and engines of `podserve serve` under load, and checks every answer.
+"""Kills and freezes the workers and engines of `podserve serve` under load, and checks every completion.
 
 In `tests/`: python -m support.chaos --faults 100
 """
@@ -27,7 +27,9 @@ from support.servers import ProcessServer
 
 FLEET = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": 2, "prefill_pipeline_parallel_size": 1}
 SIZES = {"num_blocks": 80, "max_num_batched_tokens": 4}
-USERS, TOKENS, PATIENCE = 4, 40, 600
+USERS = 4
+TOKENS = 40
+WAIT_SECONDS = 600  # It only keeps a failure from hanging.
 OVERLAP = 0.25  # the share of faults that do not wait for the fleet to be whole again
 
 
@@ -39,7 +41,8 @@ class Fault(NamedTuple):
 
     def __str__(self):
         victim = "engine" if self.stage is None else f"worker of stage {self.stage}"
-        return f"{self.signal.name} for a {self.role} {victim}{' in mid-transfer' * self.in_transfer}"
+        moment = " in mid-transfer" if self.in_transfer else ""
+        return f"{self.signal.name} for a {self.role} {victim}{moment}"
 
 
 VICTIMS = [("decode", 0), ("decode", 1), ("decode", None), ("prefill", 0), ("prefill", None)]
@@ -52,36 +55,46 @@ FAULTS = [
 def draw_faults(rng, count, only):
     """Every kind comes before any comes again."""
     kinds = [fault for fault in FAULTS if only in str(fault)]
-    return [fault for _ in range(0, count, len(kinds)) for fault in rng.sample(kinds, len(kinds))][:count]
+    assert kinds, f"No fault's description has {only!r}."
+    faults = []
+    while len(faults) < count:
+        faults += rng.sample(kinds, len(kinds))
+    return faults[:count]
 
 
-def start_fleet(folder, compile_cache):
-    return ProcessServer(
-        copy_checkpoint("llama", folder / "model"), folder / "log", **engine_settings(compile_cache) | SIZES | FLEET
-    )
+def start_fleet(folder, compile_cache, variables=None):
+    model = copy_checkpoint("llama", folder / "model")
+    settings = engine_settings(compile_cache) | SIZES | FLEET
+    return ProcessServer(model, folder / "log", environment=os.environ | (variables or {}), **settings)
+
+
+def _load(engine):
+    return engine["waiting"], engine["ranks"][0]["blocks_in_use"]
 
 
 class Chaos:
     def __init__(self, server, seed):
         self._server, self._rng = server, random.Random(seed)
-        server.openai.timeout = PATIENCE
+        server.openai.timeout = WAIT_SECONDS
         self._requests = [
             {"prompt": self._rng.choices(range(5, VOCAB_SIZE), k=length), "seed": length, **sampling}
             for length in (60, 3, 17, 41)
             for sampling in ({"temperature": 0}, {"temperature": 1, "frequency_penalty": 0.5, "top_p": 0.9})
         ]
-        self._open, self._frozen, self._stopping = {}, [], False
+        self._open = {}  # for each open stream, by its salt: when it began, and when each token came
+        self._frozen = []
+        self._stopping = False
         self._in_fault = threading.Event()
-        self._truths = [self._ask(request)[0] for request in self._requests]
-        self.answers, self.pauses = 0, collections.defaultdict(list)
+        self._undisturbed = [self._ask(request)[0] for request in self._requests]
+        self.completions, self.pauses = 0, collections.defaultdict(list)
 
-    def run(self, faults, tell=lambda line: None):
-        """Raises as soon as an answer fails or differs."""
+    def run(self, faults, report=lambda line: None):
+        """Raises as soon as a completion fails or differs."""
         with ThreadPoolExecutor(USERS + 1) as self._threads:
             self._users = [self._threads.submit(self._use, random.Random(self._rng.random())) for _ in range(USERS)]
             try:
                 for fault in faults:
-                    tell(f"{fault}: a pause of {self._inflict(fault):.2f} s")
+                    report(f"{fault}: a pause of {self._inflict(fault):.2f} s")
             finally:
                 self._stopping = True
                 self._in_fault.set()
@@ -107,8 +120,8 @@ class Chaos:
         return tokens, times
 
     def _check(self, index):
-        assert self._ask(self._requests[index])[0] == self._truths[index]
-        self.answers += 1
+        assert self._ask(self._requests[index])[0] == self._undisturbed[index]
+        self.completions += 1
 
     def _use(self, rng):
         while not self._stopping:
@@ -119,20 +132,25 @@ class Chaos:
     def _wait(self, condition):
         def look():
             for user in self._users:
-                user.done() and user.result()
-            return condition() or time.sleep(0.2)
+                if user.done():
+                    user.result()  # It raises if that user's completion failed.
+            if condition():
+                return True
+            time.sleep(0.2)  # Asking for the status more often would take CPU from engines that start.
+            return False
 
-        return eventually(look, PATIENCE)
+        return eventually(look, WAIT_SECONDS)
 
     def _ready(self, role):
         """Not those that are frozen and have yet to be found out."""
         frozen = {process.pid for process in self._frozen}
-        return [
-            engine
-            for engine in self._server.engines()
-            if (engine["role"], engine["state"]) == (role, "ready")
-            and all(psutil.pid_exists(it["pid"]) and it["pid"] not in frozen for it in [engine, *engine["workers"]])
-        ]
+
+        def is_alive(engine):
+            pids = [engine["pid"], *(worker["pid"] for worker in engine["workers"])]
+            return all(psutil.pid_exists(pid) and pid not in frozen for pid in pids)
+
+        engines = [engine for engine in self._server.engines() if engine["role"] == role]
+        return [engine for engine in engines if engine["state"] == "ready" and is_alive(engine)]
 
     def _is_whole(self):
         return [len(self._ready(role)) for role in ("decode", "prefill")] == [FLEET["engines"], 1]
@@ -143,13 +161,15 @@ class Chaos:
             self._wait(self._is_whole)
         self._wait(lambda: all(map(self._ready, ("decode", "prefill") if fault.in_transfer else [fault.role])))
         self._in_fault.set()
-        has_spare = len(self._ready("decode")) > (fault.role == "decode")
-        with self._holding_a_transfer() if fault.in_transfer else self._holding_a_stream() as extra:
-            engine = max(self._ready(fault.role), key=lambda it: (it["waiting"], it["ranks"][0]["blocks_in_use"]))
+        has_spare = len(self._ready("decode")) > (1 if fault.role == "decode" else 0)
+        holding = self._holding_a_transfer() if fault.in_transfer else self._holding_a_stream()
+        with holding as extra:
+            engine = max(self._ready(fault.role), key=_load)
             victim = psutil.Process((engine if fault.stage is None else engine["workers"][fault.stage])["pid"])
             streams, moment = dict(self._open), time.monotonic()
             victim.send_signal(fault.signal)
-            self._frozen += [victim] * (fault.signal == signal.SIGSTOP)
+            if fault.signal == signal.SIGSTOP:
+                self._frozen.append(victim)
         self._wait(lambda: extra.done() and streams.keys().isdisjoint(self._open.copy()))
         self._in_fault.clear()
         extra.result()
@@ -160,19 +180,19 @@ class Chaos:
 
     @contextlib.contextmanager
     def _holding_a_stream(self):
-        """So that the fault meets an answer that has begun."""
+        """So that the fault meets a stream that has begun."""
         extra = self._threads.submit(self._check, 1)
-        eventually(lambda: extra.done() or any(times[1:] for times in self._open.copy().values()), PATIENCE)
+        eventually(lambda: extra.done() or any(times[1:] for times in self._open.copy().values()), WAIT_SECONDS)
         yield extra
 
     @contextlib.contextmanager
     def _holding_a_transfer(self):
-        """While the first stages of the decode engines stand still, a pull gets only the layers of the second."""
+        """While the decode engines' first stages stand still, a KV transfer gets only the layers of the second."""
 
         def is_half_done():
-            (lender,) = self._ready("prefill")[0]["ranks"]
-            pullers = [engine for engine in self._ready("decode") if engine["waiting"]]
-            return pullers and lender["blocks_in_use"] and not lender["running"]
+            (sender,) = self._ready("prefill")[0]["ranks"]
+            receivers = [engine for engine in self._ready("decode") if engine["waiting"]]
+            return receivers and sender["blocks_in_use"] and not sender["running"]
 
         held = [engine["workers"][0]["pid"] for engine in self._ready("decode")]
         for pid in held:
@@ -199,11 +219,11 @@ def main():
         faults = draw_faults(random.Random(arguments.seed), arguments.faults, arguments.only)
         chaos.run(faults, lambda line: print(line, flush=True))
         pauses = {
-            kind: {"faults": len(each), "median": round(statistics.median(each), 2), "longest": round(max(each), 2)}
-            for kind, each in sorted(chaos.pauses.items())
+            kind: {"faults": len(times), "median": round(statistics.median(times), 2), "longest": round(max(times), 2)}
+            for kind, times in sorted(chaos.pauses.items())
         }
         resumed, seconds = server.resumed(), round(time.monotonic() - began)
-        print(json.dumps({"answers": chaos.answers, "resumed": resumed, "seconds": seconds, "pauses": pauses}))
+        print(json.dumps({"completions": chaos.completions, "resumed": resumed, "seconds": seconds, "pauses": pauses}))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,13 @@ from podserve.cluster import loopback
 from podserve.cluster.serve.embedded import QUIET_AND_LEAN
 from support import ROOT
 
+FEWEST_PROGRAMS = {"max_num_seqs": 1, "max_num_batched_tokens": 4}  # settings that leave little to compile
+
+
+def timeouts(**seconds):
+    """The variables that shorten these timeouts, in a process and in all that it starts."""
+    return {f"PODSERVE_{name.upper()}_SECONDS": str(value) for name, value in seconds.items()}
+
 
 def titled(processes, title):
     """Those whose program's name, or the title that Ray gave them, ends so. Ray adds the running method to a title."""
@@ -50,7 +57,8 @@ class Cluster:
 
     def remove(self, nodes):
         """All at once and with no warning, as when their machines are switched off."""
-        for process in [process for node in nodes for process in psutil.Process(node.pid).children(recursive=True)]:
+        processes = [process for node in nodes for process in psutil.Process(node.pid).children(recursive=True)]
+        for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         for node in nodes:
@@ -63,11 +71,14 @@ class Cluster:
         return next(node for node in self.nodes if node.pid in ancestors)
 
     def deploy(self, application, **options):
-        """`serve deploy` hands its file to the same call, through the dashboard, which would query cloud metadata."""
         application = {"import_path": "podserve.cluster:build_app"} | application
         (self.folder / "serve.yaml").write_text(yaml.safe_dump({"applications": [application], **options}))
-        command = [Path(sys.executable).with_name("serve"), "run", "serve.yaml", "--non-blocking", "-a", self.address]
-        subprocess.run(command, env=self.environment, cwd=self.folder, check=True)
+        self.deploy_file(self.folder / "serve.yaml")
+
+    def deploy_file(self, path):
+        """`serve deploy` hands its file to the same call, through the dashboard, which would query cloud metadata."""
+        command = [Path(sys.executable).with_name("serve"), "run", path.name, "--non-blocking", "-a", self.address]
+        subprocess.run(command, env=self.environment, cwd=path.parent, check=True)
 
     def delete(self, name):
         script = f"import ray; from ray import serve; ray.init({self.address!r}); serve.delete({name!r})"
@@ -81,10 +92,8 @@ class Cluster:
         """The first node is the head. Only that one is waited for."""
         parameters |= {"gcs_address": self.address} if self.address else {"temp_dir": str(self.folder)}
         parameters = {"num_cpus": 0, "node_ip_address": "127.0.0.1"} | parameters
-        for name in (
-            "plasma_store_socket_name",
-            "raylet_socket_name",
-        ):  # Nodes that start together would pick the same.
+        # Nodes that start together would pick the same names.
+        for name in ("plasma_store_socket_name", "raylet_socket_name"):
             parameters[name] = str(self.folder / f"{name[0]}{len(self.nodes)}")
         node = subprocess.Popen(
             [sys.executable, "-P", "-m", "support.ray_node", json.dumps(parameters)],

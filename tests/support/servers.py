@@ -68,7 +68,7 @@ class Server:
             yield from chunk.choices[0].token_ids
 
     @contextlib.contextmanager
-    def expecting_a_whole_answer(self, choices):
+    def expecting_a_whole_stream(self, choices):
         """The body runs in the middle of a long, seeded answer, which must end as it did when left alone."""
 
         def ask():

@@ -1,1 +1,1 @@
-"""Benchmarks: the roofline, a load generator for any OpenAI URL, and the same load in one process."""
+"""Benchmarks: a load generator, the roofline, the scheduler's simulator, and single measurements."""

@@ -7,18 +7,45 @@ on cached prompts differ only in their number of decode steps, so their differen
 import argparse
 import json
 import math
-import time
+from typing import Any
 
 import numpy as np
 
+from podserve.bench.measure.offline import cached_prompts, generation_seconds
 from podserve.bench.rates import measure_rates
-from podserve.cluster import LLM, SamplingParams
+from podserve.cluster import LLM
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.mlps import ExpertsSpec
 from podserve.config.settings import parse_settings
 from podserve.config.sizing import DTYPE_BYTES
 
-SHORT = 24  # tokens, by which all prompts are done
+SHORT_STEPS = 24  # by which all prompts are done
+
+
+class StepBytes:
+    """What one decode step must read."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: str, batch: int, contexts: np.ndarray) -> None:
+        spec, size = checkpoint.spec, DTYPE_BYTES[dtype]
+        sparse = [(layer, layer.mlp.count) for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)]
+        layer, count = sparse[0]
+        self.experts = sum(count for _, count in sparse)  # in all layers
+        self.one_expert = (layer.read(spec.embed, math.inf, size) - layer.read(spec.embed, 0, size)) / count
+        self.other_weights = sum(layer.read(spec.embed, 0, size) for layer in spec.layers) + spec.head_parameters * size
+        self.kv_cache = batch * sum(
+            mixer.entry_bytes(1, size) * mixer.entries_used(contexts).mean() for mixer in spec.mixers()
+        )
+
+    def total(self, experts_read: float) -> float:
+        return self.other_weights + experts_read * self.one_expert + self.kv_cache
+
+
+def run(llm: LLM, prompts: np.ndarray, tokens: int) -> tuple[float, int]:
+    """The seconds, and how many experts were read."""
+    worker: Any = llm._local.pipeline.members[0]
+    before = int(worker.started.runner.state.experts_read[0, 0])
+    seconds = generation_seconds(llm, prompts, tokens)
+    return seconds, int(worker.started.runner.state.experts_read[0, 0]) - before
 
 
 def main() -> None:
@@ -35,41 +62,32 @@ def main() -> None:
         "model": arguments.model,
         "load_format": "dummy",
         "max_num_seqs": batch,
+        "max_model_len": context + 1 + SHORT_STEPS + steps,
+        "max_num_batched_tokens": arguments.max_num_batched_tokens,
+        "gpu_memory_utilization": arguments.gpu_memory_utilization,
         "quantization": arguments.quantization,
     }
-    values |= {name: getattr(arguments, name) for name in ("max_num_batched_tokens", "gpu_memory_utilization")}
-    values["max_model_len"] = context + 1 + SHORT + steps
-    spec, rates = Checkpoint(parse_settings(values)).spec, measure_rates(parse_settings(values))
-
-    size, sparse = DTYPE_BYTES[rates.dtype], [layer for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)]
-    mixtures = [layer.mlp for layer in sparse]
-    an_expert = (sparse[0].read(spec.embed, math.inf, size) - sparse[0].read(spec.embed, 0, size)) / mixtures[0].count
-    others = sum(layer.read(spec.embed, 0, size) for layer in spec.layers) + spec.head_parameters * size
-    contexts = context + SHORT + np.arange(steps)
-    cache = batch * sum(mixer.entry_bytes(1, size) * mixer.entries_used(contexts).mean() for mixer in spec.mixers())
-    # One token past a block's end, so that a cached prompt leaves only a token to compute.
-    prompts = np.random.default_rng(0).integers(spec.vocab_size, size=(batch, context + 1)).tolist()
+    settings = parse_settings(values)
+    checkpoint = Checkpoint(settings)
+    rates = measure_rates(settings)
+    step_bytes = StepBytes(checkpoint, rates.dtype, batch, context + SHORT_STEPS + np.arange(steps))
 
     with LLM(**values) as llm:
-        started = llm._local.pipeline.members[0].started
-        print("; ".join(started.ready.workers[0].kernels), flush=True)
-
-        def run(tokens: int) -> np.ndarray:
-            before, began = int(started.runner.state.experts_read[0, 0]), time.perf_counter()
-            llm.generate(prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True))
-            return np.array([time.perf_counter() - began, int(started.runner.state.experts_read[0, 0]) - before])
-
-        run(1)
+        print("; ".join(llm._local.link.status.workers[0].kernels), flush=True)
+        prompts = cached_prompts(llm, np.random.default_rng(0), batch, context, checkpoint.spec.vocab_size)
         for _ in range(arguments.repeats):
-            seconds, read = (run(SHORT + steps) - run(SHORT)) / steps
-            least = (others + read * an_expert + cache) / rates.copy_bytes_per_second
+            long_seconds, long_read = run(llm, prompts, SHORT_STEPS + steps)
+            short_seconds, short_read = run(llm, prompts, SHORT_STEPS)
+            seconds = (long_seconds - short_seconds) / steps
+            experts_read = (long_read - short_read) / steps
+            roofline_seconds = step_bytes.total(experts_read) / rates.copy_bytes_per_second
             report = {
                 "device": rates.device,
                 "copy_bytes_per_second": round(rates.copy_bytes_per_second),
                 "step_ms": round(1000 * seconds, 2),
                 "tokens_per_second": round(batch / seconds),
-                "share_of_experts_read": round(read / sum(mixture.count for mixture in mixtures), 3),
-                "roofline_share": round(least / seconds, 3),
+                "share_of_experts_read": round(experts_read / step_bytes.experts, 3),
+                "roofline_share": round(roofline_seconds / seconds, 3),
             }
             print(json.dumps(report), flush=True)
 

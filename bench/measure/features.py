@@ -5,6 +5,7 @@ import random
 import statistics
 import textwrap
 import time
+from typing import NamedTuple
 
 from podserve.cluster import LLM, SamplingParams
 
@@ -38,39 +39,55 @@ WORKLOADS = {  # batches, which run one after another
 }
 
 
-def answer(llm: LLM, batches: list[list[str]], salt: str) -> tuple[float, list[list[int]]]:
-    """The seconds for all, and their tokens."""
-    params, began = SamplingParams(temperature=0, max_tokens=128, cache_salt=salt), time.perf_counter()
-    results = [llm.chat([[{"role": "user", "content": prompt}] for prompt in batch], params) for batch in batches]
-    return time.perf_counter() - began, [result.outputs[0].token_ids for batch in results for result in batch]
+class Run(NamedTuple):
+    seconds: float
+    outputs: list[list[int]]
+
+
+def run_chats(llm: LLM, batches: list[list[str]], salt: str) -> Run:
+    params = SamplingParams(temperature=0, max_tokens=128, cache_salt=salt)
+    began = time.perf_counter()
+    outputs = []
+    for batch in batches:
+        conversations = [[{"role": "user", "content": prompt}] for prompt in batch]
+        outputs += [result.outputs[0].token_ids for result in llm.chat(conversations, params)]
+    return Run(time.perf_counter() - began, outputs)
 
 
 def measure_speculation(model: str, rounds: int) -> None:
     with LLM(model) as plain, LLM(model, speculative_config={"method": "ngram"}) as drafting:
         for name, batches in WORKLOADS.items():
-            pairs = [[answer(llm, batches, str(turn)) for llm in (plain, drafting)] for turn in range(rounds)]
-            ratios = sorted(without / with_drafts for (without, _), (with_drafts, _) in pairs)
-            count, same = sum(map(len, pairs[0][0][1])), all(one[1] == other[1] for one, other in pairs)
-            rates = [count / statistics.median(seconds for seconds, _ in each) for each in zip(*pairs, strict=True)]
+            plain_seconds, drafting_seconds, ratios = [], [], []
+            same = True
+            for number in range(rounds):
+                without = run_chats(plain, batches, salt=str(number))
+                with_drafts = run_chats(drafting, batches, salt=str(number))
+                plain_seconds.append(without.seconds)
+                drafting_seconds.append(with_drafts.seconds)
+                ratios.append(without.seconds / with_drafts.seconds)
+                same &= without.outputs == with_drafts.outputs
+            tokens = sum(map(len, without.outputs))
             print(
-                f"{name}: {count} tokens at {rates[0]:.1f} tokens/s, and {rates[1]:.1f} with n-grams. Ratio "
-                f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f}). The same tokens: {same}"
+                f"{name}: {tokens} tokens at {tokens / statistics.median(plain_seconds):.1f} tokens/s, and "
+                f"{tokens / statistics.median(drafting_seconds):.1f} with n-grams. Ratio "
+                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}). The same tokens: {same}"
             )
 
 
 def measure_host_cache(model: str, rounds: int, tokens: int = 1024) -> None:
     """The device holds one prompt, so each pushes the one before out."""
-    rng, seconds = random.Random(0), {"recomputed": list[float](), "restored": []}
+    rng = random.Random(0)
     prompts = [rng.choices(range(100, 200), k=tokens + 1) for _ in range(rounds + 1)]
     with LLM(model, host_cache_gb=2, block_size=16, num_blocks=tokens // 16 + 2) as llm:
-        for name, hit in ("recomputed", 0), ("restored", tokens):
+        for name, cached_tokens in ("recomputed", 0), ("restored", tokens):
+            seconds = []
             for prompt in prompts:
                 began = time.perf_counter()
                 (result,) = llm.generate([prompt], SamplingParams(max_tokens=1))
-                seconds[name].append(time.perf_counter() - began)
-                if result.num_cached_tokens != hit:
-                    raise SystemExit(f"{result.num_cached_tokens} tokens were cached, and not {hit}.")
-            print(f"First token after {tokens} tokens, {name}: {1000 * statistics.median(seconds[name]):.0f} ms")
+                seconds.append(time.perf_counter() - began)
+                if result.num_cached_tokens != cached_tokens:
+                    raise SystemExit(f"{result.num_cached_tokens} tokens were cached, and not {cached_tokens}.")
+            print(f"TTFT of {tokens} tokens, {name}: {1000 * statistics.median(seconds):.0f} ms")
 
 
 def main() -> None:

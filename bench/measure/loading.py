@@ -1,4 +1,4 @@
-"""Load one stage of a checkpoint, and print how far this process's resident memory rose. Linux only."""
+"""Load one PP stage of a checkpoint, and print how far this process's resident memory rose. Linux only."""
 
 import argparse
 import json
@@ -22,11 +22,12 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--quantization")
-    for name, default in (("--stages", 1), ("--stage", 0), ("--shards", 1)):
-        parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--tensor-parallel-size", "--shards", dest="tp_size", type=int, default=1)
+    parser.add_argument("--pipeline-parallel-size", "--stages", dest="pp_size", type=int, default=1)
+    parser.add_argument("--stage", type=int, default=0)
     arguments = parser.parse_args()
     settings = parse_settings({"model": arguments.model, "quantization": arguments.quantization})
-    devices = start_jax(settings, arguments.shards)[: arguments.shards]
+    devices = start_jax(settings, arguments.tp_size)[: arguments.tp_size]
 
     import jax
     import jax.numpy as jnp
@@ -37,10 +38,11 @@ def main() -> None:
     from podserve.worker.models import build_model
 
     checkpoint, mesh, dtype = Checkpoint(settings), StageMesh(devices), jnp.dtype(arguments.dtype)
-    stage = split_layers(checkpoint.spec, arguments.stages)[arguments.stage]
+    stage = split_layers(checkpoint.spec, arguments.pp_size)[arguments.stage]
     model = build_model(checkpoint.spec, stage)
     checkpoint.source.download(list(checkpoint.source.to_download(files_needed(checkpoint, model))))
-    sizes = [math.prod(shape) for it in list_parameters(model) if it for shape in it.tensors().values()]
+    parameters = filter(None, list_parameters(model))
+    sizes = [math.prod(shape) for parameter in parameters for shape in parameter.tensors().values()]
 
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before, began = memory("VmRSS"), time.monotonic()

@@ -11,23 +11,26 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from podserve.api.tokenizer.chat_template import Tokenizer
+from podserve.bench.measure.offline import compile_only
 from podserve.cluster import LLM, SamplingParams
 from podserve.common.checkpoint.checkpoint import Checkpoint
-from podserve.config import sizing
 from podserve.config.settings import parse_settings
 
 SCHEMES = ["int8", "w8a8-int8", "w8a16-fp8", "fp8", "int4", "fp4", "deepseek-mixed", "fp8-cache"]
-PASSAGES, TOKENS = 8, 512
+PASSAGES = 8
+TOKENS = 512
 
 
 def score(model: str, scheme: str, passages: list[list[int]]) -> tuple[int, float, np.ndarray]:
+    """The weights' bytes, the perplexity, and the likeliest token at each position."""
     choice = {"kv_cache_dtype": "fp8"} if scheme == "fp8-cache" else {"quantization": scheme}
     with LLM(model, dtype="bfloat16", max_model_len=TOKENS + 1, **choice) as llm:
         results = llm.generate(passages, SamplingParams(max_tokens=1, prompt_logprobs=1))
-        weight_bytes = llm._local.pipeline.members[0].started.ready.workers[0].weight_bytes
-    scores = [each for result in results for each in result.prompt_logprobs[1:]]
-    best = np.array([max(each.top, key=each.top.get) for each in scores])
-    return weight_bytes, math.exp(-np.mean([each.logprob for each in scores])), best
+        weight_bytes = llm._local.link.status.workers[0].weight_bytes
+    # A passage's first token has no entry.
+    entries = [entry for result in results for entry in result.prompt_logprobs or () if entry]
+    best = np.array([next(iter(entry.top)) for entry in entries])
+    return weight_bytes, math.exp(-np.mean([entry.logprob for entry in entries])), best
 
 
 def main() -> None:
@@ -35,7 +38,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     arguments = parser.parse_args()
-    sizing._buckets = lambda largest, platform: (largest,)  # The others would only take minutes to compile.
+    compile_only(lambda largest: [largest])
     checkpoint = Checkpoint(parse_settings({"model": arguments.model}))
     tokenizer = Tokenizer(checkpoint.tokenizer_folder(), checkpoint.spec.vocab_size)
     texts = sorted(set(topics.values()), key=len, reverse=True)[:PASSAGES]

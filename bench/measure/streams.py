@@ -1,6 +1,6 @@
 """Start `podserve serve`, open waves of streams at once, and print each process's resident memory after each wave.
 
-With --hang-ups, so many of each wave's clients leave early: half after the first chunk, and half before any answer.
+With --hang-ups, so many of each wave's clients leave early: half after the first chunk, and half before any reply.
 Other flags go to the server. It fails if any other stream neither completes nor gets 429.
 """
 
@@ -10,13 +10,15 @@ import contextlib
 import json
 import random
 import resource
-import subprocess
 import sys
 import time
 from collections import Counter
 
 import aiohttp
 import psutil
+
+from podserve.bench.measure.served import server_process
+from podserve.common.tables import format_table
 
 SETTLE_SECONDS = 10  # Ray frees what a finished request held a little later.
 
@@ -27,9 +29,9 @@ def request(seed: int, tokens: int) -> dict[str, object]:
 
 
 async def hang_up(session: aiohttp.ClientSession, seed: int, tokens: int) -> str:
-    patience = None if seed % 2 else random.Random(seed).uniform(0, 1)
+    seconds = None if seed % 2 else random.Random(seed).uniform(0, 1)
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(patience), session.post("/v1/completions", json=request(seed, tokens)) as response:
+        async with asyncio.timeout(seconds), session.post("/v1/completions", json=request(seed, tokens)) as response:
             await response.content.readany()
             response.close()
     return "hung up"
@@ -48,16 +50,6 @@ async def stream(session: aiohttp.ClientSession, seed: int, tokens: int) -> str:
     return "complete" if received == tokens and text.endswith("data: [DONE]\n\n") else "cut short"
 
 
-async def wait_until_healthy(session: aiohttp.ClientSession, server: psutil.Popen) -> None:
-    while server.poll() is None:
-        with contextlib.suppress(aiohttp.ClientError):
-            async with session.get("/health") as response:
-                if response.ok:
-                    return
-        await asyncio.sleep(1)
-    sys.exit("The server did not start.")
-
-
 def resident_mib(server: psutil.Popen) -> dict[str, float]:
     sizes = {}
     for process in [server, *server.children(recursive=True)]:
@@ -67,15 +59,25 @@ def resident_mib(server: psutil.Popen) -> dict[str, float]:
     return sizes
 
 
+def print_memory(levels: list[dict[str, float]]) -> None:
+    names = dict.fromkeys(name for level in levels for name in level)
+    rows = [[name, *(f"{level.get(name, 0):.1f}" for level in levels)] for name in names]
+    rows.append(["All", *(f"{sum(level.values()):.1f}" for level in levels)])
+    waves = [f"Wave {number}" for number in range(1, len(levels))]
+    print(format_table(["Resident MiB", "Idle", *waves], rows))
+
+
 async def measure(server: psutil.Popen, arguments: argparse.Namespace) -> bool:
-    url, count, outcomes = f"http://127.0.0.1:{arguments.port}", arguments.streams, Counter[str]()
-    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=600)
+    url = f"http://127.0.0.1:{arguments.port}"
+    outcomes = Counter[str]()
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    timeout = aiohttp.ClientTimeout(total=600)
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
-        await wait_until_healthy(session, server)
         await asyncio.sleep(SETTLE_SECONDS)
         levels = [resident_mib(server)]
         for wave in range(1, arguments.waves + 1):
-            began, seeds = time.monotonic(), range(wave * count, (wave + 1) * count)
+            began = time.monotonic()
+            seeds = range(wave * arguments.streams, (wave + 1) * arguments.streams)
             leaving = set(random.Random(wave).sample(seeds, arguments.hang_ups))
             clients = [(hang_up if seed in leaving else stream)(session, seed, arguments.tokens) for seed in seeds]
             ends = Counter(await asyncio.gather(*clients))
@@ -83,10 +85,7 @@ async def measure(server: psutil.Popen, arguments: argparse.Namespace) -> bool:
             await asyncio.sleep(SETTLE_SECONDS)
             outcomes += ends
             levels.append(resident_mib(server))
-    print("\nResident MiB, idle and after each wave")
-    for name in dict.fromkeys(name for level in levels for name in level):
-        print(f"{name:<56}", *(f"{level.get(name, 0):7.1f}" for level in levels))
-    print(f"{'All':<56}", *(f"{sum(level.values()):7.1f}" for level in levels))
+    print_memory(levels)
     return set(outcomes) <= {"complete", "429", "hung up"}
 
 
@@ -99,13 +98,8 @@ def main() -> None:
     arguments, flags = parser.parse_known_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each stream is a socket.
-    command = [sys.executable, "-m", "podserve.cli", "serve", arguments.model, "--port", str(arguments.port), *flags]
-    with psutil.Popen(command, stdin=subprocess.DEVNULL) as server:
-        try:
-            passed = asyncio.run(measure(server, arguments))
-        finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                server.terminate()
+    with server_process(arguments.model, arguments.port, flags) as server:
+        passed = asyncio.run(measure(server, arguments))
     sys.exit(0 if passed else "Some streams neither completed nor got 429.")
 
 

@@ -6,6 +6,7 @@ podserve's mean error is half as large again. It needs torch, and is meant for a
     python -m podserve.bench.measure.transformers_accuracy FOLDER
 """
 
+import argparse
 import os
 import shutil
 import sys
@@ -17,7 +18,9 @@ import transformers
 
 from podserve.cluster import LLM, SamplingParams
 
-LAYERS, NEW_TOKENS, ALLOWED = 4, 32, 1.5
+LAYERS = 4
+NEW_TOKENS = 32
+ALLOWED_RATIO = 1.5
 BATCHES = {  # the lengths of their prompts
     "one user": [1024],
     "3 users": [70, 1500, 9],
@@ -34,15 +37,19 @@ def score(model: torch.nn.Module, prompt: list[int], output: list[int]) -> np.nd
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder")
+    benchmark_model = parser.parse_args().folder
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     torch.manual_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each length.
-    config = transformers.AutoConfig.from_pretrained(sys.argv[1], num_hidden_layers=LAYERS)
+    config = transformers.AutoConfig.from_pretrained(benchmark_model, num_hidden_layers=LAYERS)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").eval()
-    rng, runs = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    runs = {}
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(shutil.copytree(sys.argv[1], folder, dirs_exist_ok=True))
+        model.save_pretrained(shutil.copytree(benchmark_model, folder, dirs_exist_ok=True))
         with LLM(folder, dtype="bfloat16", num_blocks=2048, max_num_seqs=128) as llm:
             for name, lengths in BATCHES.items():
                 prompts = [rng.integers(config.vocab_size, size=length).tolist() for length in lengths]
@@ -50,19 +57,24 @@ def main() -> None:
                 runs[name] = prompts, [result.outputs[0] for result in llm.generate(prompts, params)]
 
     def scores() -> dict[str, np.ndarray]:
-        return {
-            name: np.concatenate([score(model, prompt, it.token_ids) for prompt, it in zip(*run, strict=True)])
-            for name, run in runs.items()
-        }
+        by_batch = {}
+        for name, (prompts, outputs) in runs.items():
+            pairs = zip(prompts, outputs, strict=True)
+            by_batch[name] = np.concatenate([score(model, prompt, output.token_ids) for prompt, output in pairs])
+        return by_batch
 
-    narrow, _, exact, right = scores(), model.float(), scores(), True
+    in_bfloat16 = scores()
+    model.float()
+    in_float32 = scores()
+    passed = True
     for name, (_, outputs) in runs.items():
-        found = np.array([token.logprob for output in outputs for token in output.logprobs])
-        ours, theirs = abs(found - exact[name]), abs(narrow[name] - exact[name])
-        right &= bool(ours.mean() <= ALLOWED * theirs.mean())
+        found = np.array([token.logprob for output in outputs for token in output.logprobs or ()])
+        ours = abs(found - in_float32[name])
+        theirs = abs(in_bfloat16[name] - in_float32[name])
+        passed &= bool(ours.mean() <= ALLOWED_RATIO * theirs.mean())
         print(f"{name}: mean {ours.mean():.4f}, worst {ours.max():.4f}; ", end="")
         print(f"transformers in bfloat16: mean {theirs.mean():.4f}, worst {theirs.max():.4f}")
-    sys.exit(not right)
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def test_batch_lines_get_openais_shape(job):
     assert errors[1] == {"code": "invalid_line", "message": "custom_id: Line 2 has the same one."}
 
 
-def test_bad_lines_are_reported_by_number_and_the_rest_are_answered(job, capsys):
+def test_bad_lines_are_reported_by_number_and_the_rest_still_run(job, capsys):
     good = json.dumps(body(1)).encode()
     lines = [good, b"", b"{oops", b'{"prompt": "caf\xe9"}', b"[]", b"{}", b'{"prompt": "\\ud800"}', b"[" * 9999, good]
     job.source.write_bytes(b"\n".join(lines))
@@ -77,7 +77,10 @@ def test_a_file_is_read_as_people_save_it(job, mark, encoding, newline):
     line = json.dumps({"prompt": text, "echo": True, "max_tokens": 0}, ensure_ascii=False)
     job.source.write_bytes(mark + newline.join(["", line, " \t", "\ufeff" + line, "", ""]).encode(encoding))
     assert job.run() == 0
-    assert {number: it["response"]["choices"][0]["text"] for number, it in job.results().items()} == {2: text, 4: text}
+    assert {number: result["response"]["choices"][0]["text"] for number, result in job.results().items()} == {
+        2: text,
+        4: text,
+    }
     job.write(["", line, "", line])
     assert job.run() == 0 and len(job.world.pipelines) == 1, "saved another way, it is the same input"
 
@@ -93,7 +96,11 @@ def test_flags_are_defaults_and_null_means_absent(job):
     plain = {"prompt": "a", "ignore_eos": True}
     job.write([plain, plain | {"max_tokens": None, "messages": None, "stream": True}, plain | {"max_tokens": 1}])
     assert job.run(max_tokens=3) == 0
-    assert [it["response"]["usage"]["completion_tokens"] for _, it in sorted(job.results().items())] == [3, 3, 1]
+    assert [result["response"]["usage"]["completion_tokens"] for _, result in sorted(job.results().items())] == [
+        3,
+        3,
+        1,
+    ]
 
 
 def test_a_run_that_is_cut_at_any_byte_resumes(job):
@@ -105,7 +112,7 @@ def test_a_run_that_is_cut_at_any_byte_resumes(job):
         job.target.write_bytes(whole[:cut])
         assert job.run() == 0
         job.check(8)
-        assert job.target.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, cut + 1) + 1]), "an answer was redone"
+        assert job.target.read_bytes().startswith(whole[: whole.rfind(b"\n", 0, cut + 1) + 1]), "a line was redone"
 
 
 @pytest.mark.parametrize(
@@ -150,7 +157,7 @@ def test_a_finished_run_loads_no_model_and_changes_nothing(job):
     assert (job.target.read_bytes(), len(job.world.pipelines)) == (before, 1)
 
 
-def test_mended_and_added_lines_are_answered_and_answers_stay(job, tmp_path):
+def test_mended_and_added_lines_run_and_completions_stay(job, tmp_path):
     job.target.symlink_to(real := tmp_path / "real.jsonl")
     job.write(["{oops", body(2), {"prompt": ""}])
     assert job.run() == 1
@@ -185,17 +192,19 @@ def test_a_custom_id_of_an_earlier_run_is_not_used_twice(job):
 
 
 def test_a_seed_gives_each_line_its_own_draws_across_a_resume(job):
-    def answers():
+    def completions():
         assert job.run(seed=1, max_tokens=20) == 0
-        return {number: tuple(it["response"]["choices"][0]["token_ids"]) for number, it in job.results().items()}
+        return {
+            number: tuple(result["response"]["choices"][0]["token_ids"]) for number, result in job.results().items()
+        }
 
     job.write([{"prompt": "a", "ignore_eos": True, "return_token_ids": True}] * 4)
-    first = answers()
+    first = completions()
     job.target.write_bytes(b"".join(job.target.read_bytes().splitlines(keepends=True)[:2]))
-    assert answers() == first and len(set(first.values())) == 4
+    assert completions() == first and len(set(first.values())) == 4
 
 
-def test_answers_from_another_input_or_model_are_never_mixed_in(job, checkpoints, capsys):
+def test_completions_from_another_input_or_model_are_never_mixed_in(job, checkpoints, capsys):
     job.write([*bodies(3), "{oops"])
     job.run()
     job.target.write_bytes(before := job.target.read_bytes() + b'{"id": "pod')
@@ -246,12 +255,12 @@ def test_a_second_run_on_one_output_is_refused(job, earlier, capsys):
 
 
 def test_only_a_few_lines_are_live_at_once(job, monkeypatch):
-    def answer(*arguments):
+    def respond(*arguments):
         live.append(len(live) + 1 - job.target.read_bytes().count(b"\n"))
-        return really_answer(*arguments)
+        return really_respond(*arguments)
 
-    live, really_answer = [], local.LocalEngine.respond
-    monkeypatch.setattr(local.LocalEngine, "respond", answer)
+    live, really_respond = [], local.LocalEngine.respond
+    monkeypatch.setattr(local.LocalEngine, "respond", respond)
     job.write(bodies(60))
     assert job.run(max_queued_requests=7) == 0
     job.check(60)
@@ -272,6 +281,6 @@ def test_a_killed_run_resumes_with_what_transformers_computes(checkpoints, small
     early = job.target.read_bytes().rpartition(b"\n")[0]
     assert early.count(b"\n") < len(cases) - 1
     subprocess.run(command, check=True)
-    tokens = {number: it["response"]["choices"][0]["token_ids"] for number, it in job.results().items()}
+    tokens = {number: result["response"]["choices"][0]["token_ids"] for number, result in job.results().items()}
     assert tokens == {number: case["output"][:12] for number, case in enumerate(cases, 1)}
     assert job.target.read_bytes().startswith(early)

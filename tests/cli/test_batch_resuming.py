@@ -71,7 +71,7 @@ def test_a_replaced_file_is_refused_by_name_until_it_is_back(job, files, tmp_pat
     assert job.run(**flags) == 0 and len(job.results()) == 2
 
 
-def test_a_copy_of_the_model_and_files_that_no_answer_used_are_no_reason_to_refuse(job, files, tmp_path):
+def test_a_copy_of_the_model_and_files_that_no_completion_used_are_no_reason_to_refuse(job, files, tmp_path):
     job.write(bodies(2))
     assert job.run(**files) == 0
     job.model = copy_checkpoint("qwen2", tmp_path / "copy")

@@ -46,12 +46,12 @@ def test_each_piped_line_is_a_turn_of_one_conversation(server, chat, monkeypatch
     ]
 
 
-def test_an_answer_cannot_command_the_terminal(server, chat):
+def test_a_completion_cannot_command_the_terminal(server, chat):
     say(server, "\x1b]0;title\x07\x9b2J\x85\u2028\r\n\t[red]:smile:[/]<|end|>")
     assert chat(b"a\n") == (0, "\\x1b]0;title\\x07\\x9b2J\\x85\u2028\n\t[red]:smile:[/]\n", "")
 
 
-def test_a_cut_answer_is_marked_and_a_refusal_ends_a_script(server, chat):
+def test_a_cut_completion_is_marked_and_a_refusal_ends_a_script(server, chat):
     say(server, "x")
     code, out, err = chat(b"a\nb\nc\n")
     cut, refusal = err.splitlines()
@@ -59,7 +59,7 @@ def test_a_cut_answer_is_marked_and_a_refusal_ends_a_script(server, chat):
     assert "limit of tokens" in cut and "returned 400" in refusal and "context length" in refusal
 
 
-def test_reasoning_is_kept_from_the_answer_and_the_history(checkpoints, monkeypatch, capsys):
+def test_reasoning_is_kept_from_the_completion_and_the_history(checkpoints, monkeypatch, capsys):
     with ThreadServer(checkpoints["llama"], ScriptedPipeline(), chat_template=THINKING_TEMPLATE) as server:
         say(server, "[b]\x1bhm</think>ok<|end|>")
         prompts = overhear(server, monkeypatch)
@@ -79,7 +79,7 @@ def test_an_error_in_the_stream_is_not_taken_for_its_end(checkpoints, monkeypatc
 
 
 @pytest.mark.full
-def test_ctrl_c_at_a_terminal_stops_only_the_answer(server, monkeypatch):
+def test_ctrl_c_at_a_terminal_stops_only_the_completion(server, monkeypatch):
     def wait_for(text):
         seen = b""
         while text not in seen:

@@ -38,7 +38,7 @@ EXAMPLES = {
         True,
     ),
 }
-# Slice type, shards, stages and hosts per stage; then the slices that it takes and their machine type on GKE.
+# Slice type, TP size, PP size and hosts per stage; then the slices that it takes and their machine type on GKE.
 LAYOUTS = [
     ("v4-8", 4, 1, None, 1, "ct4p-hightpu-4t"),
     ("v4-32", 16, 2, None, 2, "ct4p-hightpu-4t"),
@@ -145,12 +145,13 @@ def check_gke(folder, spot):
 
 
 @pytest.mark.parametrize("spot", [False, True])
-@pytest.mark.parametrize(("tpu", "shards", "stages", "hosts", "slices", "machine"), LAYOUTS)
-def test_the_files_make_the_hosts_that_the_layout_claims(tpu, shards, stages, hosts, slices, machine, spot, tmp_path):
-    sizes = {"tensor_parallel_size": shards, "pipeline_parallel_size": stages, "hosts_per_stage": hosts}
+@pytest.mark.parametrize(("tpu", "tp_size", "pp_size", "hosts", "slices", "machine"), LAYOUTS)
+def test_the_files_make_the_hosts_that_the_layout_needs(tpu, tp_size, pp_size, hosts, slices, machine, spot, tmp_path):
+    sizes = {"tensor_parallel_size": tp_size, "pipeline_parallel_size": pp_size, "hosts_per_stage": hosts}
     paths = write(tmp_path, spot, tpu=tpu, **sizes)
     as_vms = not tpu.startswith("v7x") and not hosts
-    assert [path.name for path in paths] == ["cluster.yaml"] * as_vms + ["serve.yaml", "rayservice.yaml"]
+    for_vms = ["cluster.yaml"] if as_vms else []
+    assert [path.name for path in paths] == [*for_vms, "serve.yaml", "rayservice.yaml"]
     assert sorted(paths) == sorted(tmp_path.iterdir())
     if as_vms:
         check_vms(tmp_path, spot)
@@ -161,7 +162,8 @@ def test_the_files_make_the_hosts_that_the_layout_claims(tpu, shards, stages, ho
     pools = [call for call in calls if "node-pools" in call]
     assert len({pool[3] for pool in pools}) == slices
     policy = selector.get("placement-policy-name")
-    assert [call[4] for call in calls if call not in pools] == [policy] * (tpu.startswith("v7x") and hosts > 1)
+    needs_policy = tpu.startswith("v7x") and hosts > 1
+    assert [call[4] for call in calls if call not in pools] == ([policy] if needs_policy else [])
     shape = f"--placement-policy={policy}" if policy else f"--tpu-topology={selector['gke-tpu-topology']}"
     for pool in pools:
         assert {f"--machine-type={machine}", f"--num-nodes={hosts}"} <= set(pool)
@@ -274,6 +276,20 @@ def test_text_that_any_yaml_reader_would_take_for_something_else_is_quoted(text,
         assert f"revision: '{text}'" in path.read_text() and f"served-model-name: '{text}'" in path.read_text()
     settings = parse_settings(read(tmp_path / "serve.yaml")["applications"][0]["args"])
     assert settings.model_dump(mode="json", include={"revision", *given}) == given | {"revision": text}
+
+
+@pytest.mark.parametrize("text", ["{{ port }}", "{% raw %}", "a: b # c", "'\"", "a\n...\n---\nkind: Pod", "é\u2028"])
+def test_a_value_is_taken_neither_for_a_template_nor_for_yaml(text, tmp_path):
+    write(tmp_path, served_model_name=text)
+    in_service = yaml.safe_load(read(tmp_path / "rayservice.yaml")["spec"]["serveConfigV2"])
+    for config in (read(tmp_path / "serve.yaml"), in_service):
+        assert config["applications"][0]["args"]["served-model-name"] == text
+
+
+def test_every_template_is_shipped_in_the_wheel():
+    patterns = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["package-data"]
+    shipped = {path for pattern in patterns["podserve.deploy"] for path in DEPLOY.glob(pattern)}
+    assert shipped == set((DEPLOY / "templates").iterdir())
 
 
 def test_what_ray_writes_on_a_host_is_private(tmp_path):

@@ -19,10 +19,8 @@ def test_more_prompts_than_the_queue_holds_come_back_in_order(llm):
 
 
 def test_text_and_chat_are_tokenized_and_decoded_as_in_transformers(llm, checkpoints):
-    truth, messages = (
-        transformers.AutoTokenizer.from_pretrained(checkpoints["llama"]),
-        [{"role": "user", "content": "hi"}],
-    )
+    truth = transformers.AutoTokenizer.from_pretrained(checkpoints["llama"])
+    messages = [{"role": "user", "content": "hi"}]
     (text,), (chat,) = llm.generate("the cat"), llm.chat(messages)
     assert text.prompt_token_ids == truth.encode("the cat")
     assert chat.prompt_token_ids == truth.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -44,6 +42,11 @@ def test_text_and_chat_are_tokenized_and_decoded_as_in_transformers(llm, checkpo
 def test_bad_input_raises_value_error(llm, call, said):
     with pytest.raises(ValueError, match=said):
         call(llm)
+
+
+def test_a_broken_chat_template_stops_start_up(checkpoints):
+    with pytest.raises(ValueError, match="--chat-template"):
+        LLM(checkpoints["llama"], chat_template="{% for %}")
 
 
 def test_a_closed_llm_says_so(llm):

@@ -43,7 +43,7 @@ class Job:
         return pipeline
 
     def write(self, lines):
-        self.source.write_text("".join(f"{it if isinstance(it, str) else json.dumps(it)}\n" for it in lines))
+        self.source.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
 
     def run(self, **flags):
         return run(["generate", str(self.model), *as_flags({"input": self.source, "output": self.target} | flags)])
@@ -64,7 +64,7 @@ class Job:
 
     def check(self, count):
         """Each line has the tokens that it would get alone."""
-        tokens = {number: it["response"]["choices"][0]["token_ids"] for number, it in self.results().items()}
+        tokens = {number: result["response"]["choices"][0]["token_ids"] for number, result in self.results().items()}
         assert tokens == {
             number: alone(Request(prompt=body(number)["prompt"], max_tokens=6, sampling={"seed": number}))
             for number in range(1, count + 1)

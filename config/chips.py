@@ -50,7 +50,8 @@ class Generation:
         return int(self.device_gib * 2**30)
 
     @property
-    def converts_fp4(self) -> bool:
+    def converts_fp8_and_fp4(self) -> bool:
+        """In hardware. That came with the FP8 matmul."""
         return self.fast_dtype == FP8
 
     def multiplies_in_8_bits(self, weights: str, activations: str | None, group_size: int | None) -> bool:
@@ -66,7 +67,7 @@ class Generation:
         if scheme.activations:
             is_native = self.multiplies_in_8_bits(scheme.weights, scheme.activations, scheme.tile)
         else:
-            is_native = scheme.weights in ("int8", "int4") or self.fast_dtype == FP8
+            is_native = scheme.weights in ("int8", "int4") or self.converts_fp8_and_fp4
         return "native" if is_native else "emulated"
 
 

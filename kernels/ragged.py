@@ -30,6 +30,10 @@ class Tokens(NamedTuple):
     real: Bool[Array, " tokens"]  # The others are padding.
 
 
+def round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
+
+
 def run_starts(sizes: Int[Array, " runs"]) -> Int[Array, " runs"]:
     return jnp.cumsum(sizes) - sizes
 

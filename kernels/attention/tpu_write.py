@@ -1,4 +1,4 @@
-"""Writes tokens into a TPU's FP8 cache in place. XLA's scatter would copy the whole cache to another tiling.
+"""Writes tokens into a TPU's FP8 KV cache in place. XLA's scatter would copy the whole cache to another tiling.
 
 Four rows share each word of memory, so a row cannot be written alone. The kernel reads a strip of rows, puts in
 those of a run of tokens, and writes the strip back.
@@ -13,12 +13,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-ROWS = 32  # of a strip, which is one tile of memory
+from podserve.kernels.tpu import BYTE_SUBLANES, Ref
 
-Ref = Any
+ROWS = BYTE_SUBLANES  # of a strip, which is one tile of memory
 
 
 class Runs(NamedTuple):
+    """Runs of consecutive tokens, each within one strip."""
+
     strip: Any
     first: Any  # row within the strip
     count: Any
@@ -26,6 +28,7 @@ class Runs(NamedTuple):
 
 
 def _write_run(runs: Runs, lower: Ref, upper: Ref, old: Ref, new: Ref) -> None:
+    """A run's tokens lie somewhere in two consecutive tiles, `lower` and `upper`."""
     run = pl.program_id(0)
     tokens = jnp.concatenate([lower[...].astype(jnp.int32), upper[...].astype(jnp.int32)], axis=1)
     lined_up = pltpu.roll(tokens, (2 * ROWS - runs.source[run] % ROWS) % (2 * ROWS), axis=1)[:, :ROWS]
@@ -35,7 +38,7 @@ def _write_run(runs: Runs, lower: Ref, upper: Ref, old: Ref, new: Ref) -> None:
     new[...] = lax.bitcast_convert_type(merged.astype(jnp.int8), new.dtype)
 
 
-def write_strips(
+def write_fp8_cache(
     cache: Float[Array, "blocks kv_heads block_size width"],
     fresh: Float[Array, "tokens kv_heads width"],
     block: Int[Array, " tokens"],
@@ -43,30 +46,30 @@ def write_strips(
 ) -> Array:
     """The tokens of one block must follow each other. A block past the end drops its token."""
     blocks, kv_heads, block_size, width = cache.shape
-    real, per_block = block < blocks, block_size // ROWS
-    strip = block * per_block + place // ROWS
-    begins = real & (strip != jnp.roll(strip, 1).at[0].set(-1))
-    (token,) = jnp.nonzero(begins, size=len(block))
-    first = place[token] % ROWS
-    count = jnp.zeros_like(token).at[jnp.cumsum(begins) - 1].add(real.astype(token.dtype))
+    real, strips_per_block = block < blocks, block_size // ROWS
+    strip = block * strips_per_block + offset // ROWS
+    begins_run = real & (strip != jnp.roll(strip, 1).at[0].set(-1))
+    (token,) = jnp.nonzero(begins_run, size=len(block))
+    first = offset[token] % ROWS
+    count = jnp.zeros_like(token).at[jnp.cumsum(begins_run) - 1].add(real.astype(token.dtype))
     runs = Runs(jnp.where(count > 0, strip[token], 0), first, count, source=ROWS + token - first)
     tokens = jnp.pad(lax.bitcast_convert_type(fresh, jnp.int8).swapaxes(0, 1), ((0, 0), (ROWS, 2 * ROWS), (0, 0)))
 
-    def of_tokens(later: int) -> pl.BlockSpec:
+    def tile_of_tokens(later: int) -> pl.BlockSpec:
         return pl.BlockSpec((kv_heads, ROWS, width), lambda run, runs: (0, runs.source[run] // ROWS + later, 0))
 
-    of_cache = pl.BlockSpec(
+    strip_of_cache = pl.BlockSpec(
         (None, kv_heads, ROWS, width),
-        lambda run, runs: (runs.strip[run] // per_block, 0, runs.strip[run] % per_block, 0),
+        lambda run, runs: (runs.strip[run] // strips_per_block, 0, runs.strip[run] % strips_per_block, 0),
     )
     return pl.pallas_call(
         _write_run,
         out_shape=jax.ShapeDtypeStruct(cache.shape, cache.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(jnp.maximum(begins.sum(), 1),),
-            in_specs=[of_tokens(0), of_tokens(1), of_cache],
-            out_specs=of_cache,
+            grid=(jnp.maximum(begins_run.sum(), 1),),
+            in_specs=[tile_of_tokens(0), tile_of_tokens(1), strip_of_cache],
+            out_specs=strip_of_cache,
         ),
         input_output_aliases={len(runs) + 2: 0},
         name="write_cache",

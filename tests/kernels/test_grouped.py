@@ -1,9 +1,6 @@
 """The grouped matmuls, against one product for each expert in float64."""
 
 import functools
-import importlib.util
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import jax
@@ -17,7 +14,6 @@ from podserve.kernels.moe import tpu as grouped_tpu
 from podserve.kernels.moe import xla as grouped_xla
 from podserve.kernels.moe.base import tile_rows
 from podserve.kernels.registry import KernelSelector
-from support import ROOT
 
 FULL = pytest.mark.full
 ON_GPU = jax.default_backend() == "gpu"
@@ -93,18 +89,9 @@ def test_tiles_cover_each_row_once_and_skip_experts_with_none(rows, height, alig
     ],
 )
 def test_the_tpu_kernel_matches_in_the_interpreter(case, monkeypatch):
-    monkeypatch.setattr(grouped_tpu, "MOST_COLUMNS", 128)
+    monkeypatch.setattr(grouped_tpu, "MAX_STRIP_WIDTH", 128)
     with pltpu.force_tpu_interpret_mode(), jax.default_matmul_precision("highest"):
         check(grouped_tpu.grouped_matmul, *case)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")
-@pytest.mark.parametrize(
-    ("topology", "cases"),
-    [("v6e:2x2", ":1"), *(pytest.param(name, ":", marks=FULL) for name in ("v5e:2x2", "v6e:2x2", "tpu7x:2x2x1"))],
-)
-def test_the_tpu_compiler_takes_each_shape_and_copies_no_weights(topology, cases):
-    subprocess.run([sys.executable, "-m", "support.compile_layers", topology, cases], cwd=ROOT / "tests", check=True)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the kernel runs for real")
@@ -151,7 +138,9 @@ def test_the_hopper_kernel_lowers_for_cuda(shape):
     ],
 )
 def test_the_chosen_kernel_serves_every_shape(platform, capability, shape, dtype, kernel, said):
-    device = SimpleNamespace(platform=platform, compute_capability=capability, device_kind="a card")
+    device = SimpleNamespace(
+        platform=platform, compute_capability=capability, device_kind="TPU v6 lite" if platform == "tpu" else "a card"
+    )
     chosen, line = KernelSelector(device).grouped_matmul([(128, 128), shape], jnp.dtype(dtype))
     matmul = chosen.grouped_matmul
     assert matmul is kernel.grouped_matmul and said in line

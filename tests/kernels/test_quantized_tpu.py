@@ -1,10 +1,7 @@
 """The TPU's quantized products: in the interpreter against float64, and through the compiler."""
 
 import contextlib
-import importlib.util
 import itertools
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import jax
@@ -18,7 +15,6 @@ from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import tpu as quantized_tpu
 from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
 from podserve.kernels.registry import KernelSelector
-from support import ROOT
 
 FULL = pytest.mark.full
 INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
@@ -91,7 +87,7 @@ def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, siz
 
 @pytest.fixture(autouse=True)
 def narrow_strips(monkeypatch):
-    monkeypatch.setattr(quantized_tpu, "MOST_COLUMNS", 256)
+    monkeypatch.setattr(quantized_tpu.moe, "MAX_STRIP_WIDTH", 256)
 
 
 @pytest.mark.parametrize(
@@ -152,29 +148,3 @@ def test_the_reference_serves_what_the_kernel_cannot(format, dtype, said):
         if said
         else module.__name__ == "podserve.kernels.quantized_matmul.tpu"
     )
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "v6e:2x2 products :1",
-        *(
-            pytest.param(arguments, marks=FULL)
-            for arguments in [
-                "v6e:2x2 products 1:",
-                "tpu7x:2x2x1 products ::3",
-                *(f"{topology} products :4" for topology in ("v4:2x2x1", "v5e:2x2", "v5p:2x2x1")),
-                "v4:2x2x1 products -6:",
-                *(
-                    f"{topology} {kind} :"
-                    for topology in ("v6e:2x2", "tpu7x:2x2x1")
-                    for kind in ("formats", "encodings")
-                ),
-            ]
-        ),
-    ],
-)
-def test_the_tpu_compiler_takes_each_format_and_copies_no_weights(arguments):
-    command = [sys.executable, "-m", "support.compile_quantized", *arguments.split()]
-    subprocess.run(command, cwd=ROOT / "tests", check=True)

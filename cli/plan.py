@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     files = write_launch_files(arguments.write, plans[0].settings, arguments.spot) if arguments.write else []
     if arguments.compile:
         console.print(f"Compiling for {tpu.name}. A large model takes minutes.")
-        layouts[0] |= compile_plan(plans[0], checkpoint.spec)
+        layouts[0] |= compile_plan(plans[0])
     report: Report = {"model": settings.model_name, "tpu": tpu.name, "layouts": layouts, "files": list(map(str, files))}
     report["quantization"] = describe_schemes(checkpoint.spec, plans[0].layout.split, tpu.generation)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(plans[0], report)))

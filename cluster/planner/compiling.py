@@ -11,8 +11,6 @@ from typing import Any
 
 from podserve.cluster.planner.planner import Plan
 from podserve.config.errors import SetupError
-from podserve.config.model import ModelSpec
-from podserve.config.sizing import choose_dtype
 
 # libtpu asks a cloud metadata address about whatever these leave unsaid. They need not match the planned slice.
 NO_TPU = {
@@ -26,19 +24,22 @@ NO_TPU = {
 }
 
 
-def compile_plan(plan: Plan, spec: ModelSpec) -> dict[str, Any]:
+def compiler_environment() -> dict[str, str]:
+    """For a process that loads libtpu only to compile. The variables of a real TPU host would contradict ours."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "MEGASCALE_"))}
+    return kept | NO_TPU
+
+
+def compile_plan(plan: Plan) -> dict[str, Any]:
     """What the compiler makes of the largest step on the first stage, the last and the fullest."""
     if not importlib.util.find_spec("libtpu"):
         raise SetupError("--compile needs the TPU compiler. Install the tpu extra: pip install '.[tpu]'.")
-    stages = [stage for stage in plan.stages if stage.first or stage.last or stage == plan.fullest]
-    dtype = choose_dtype(plan.settings, "tpu")
-    job = spec, plan.tpu, plan.layout, stages, plan.sizes, dtype, plan.settings.kernel_config
-    # Those of a real TPU host would contradict ours.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "MEGASCALE_"))}
+    stages = [index for index, stage in enumerate(plan.stages) if stage.first or stage.last or stage == plan.fullest]
+    job = plan.settings, stages, plan.sizes
     child = subprocess.run(
         [sys.executable, "-P", "-m", "podserve.worker.compilation.ahead"],
         input=pickle.dumps(job),
-        env=environment | NO_TPU,
+        env=compiler_environment(),
         capture_output=True,
     )
     if child.returncode:

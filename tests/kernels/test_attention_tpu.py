@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +19,7 @@ from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.kernels.registry import KernelSelector
 from podserve.worker.runner.model_runner import Runner
-from support import ROOT, expected
+from support import expected
 from support.attention import scoring_of, worst_error
 from support.checks import check, status
 
@@ -149,20 +146,3 @@ class Chip:
 def test_the_table_prefers_jaxs_kernel_where_it_applies(geometry, dtype, kernel, said):
     chosen, line = KernelSelector(Chip()).attention(geometry, jnp.dtype(dtype), jnp.dtype(dtype))
     assert chosen is kernel and said in line
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")
-@pytest.mark.parametrize(
-    ("topology", "cases"),
-    [
-        ("v6e:2x2", "5:6"),
-        *(
-            pytest.param(name, ":", marks=pytest.mark.full)
-            for name in ("v5e:2x2", "v5p:2x2x1", "v6e:2x2", "tpu7x:2x2x1")
-        ),
-    ],
-)
-def test_the_tpu_compiler_takes_each_shape_and_copies_no_cache(topology, cases):
-    subprocess.run(
-        [sys.executable, "-P", ROOT / "tests" / "support" / "compile_kernels.py", topology, cases], check=True
-    )

@@ -1,9 +1,6 @@
 """The recurrent layers, against their definitions run token by token in float64."""
 
 import functools
-import importlib.util
-import subprocess
-import sys
 from typing import NamedTuple
 
 import jax
@@ -15,8 +12,7 @@ from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.kernels.recurrent import xla as recurrent
 from podserve.kernels.recurrent.xla import gated_delta, mamba2
 from podserve.worker.distributed.mesh import StageMesh
-from support import ROOT
-from support.pools import POOLS, assert_pool_stays_in_place
+from support.recurrent_pools import POOLS, assert_pool_stays_in_place
 
 BLOCK_SIZE, BLOCKS, SLOTS = 16, 30, 12
 
@@ -188,12 +184,3 @@ def test_a_slow_decay_is_not_lost_after_a_fast_one():
 )
 def test_a_step_does_not_copy_the_pool(name):
     assert_pool_stays_in_place(StageMesh(jax.devices()[:1]), name)
-
-
-@pytest.mark.full
-@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the TPU compiler is not installed")
-@pytest.mark.parametrize("topology", ["v6e:2x2", "tpu7x:2x2x1"])
-def test_the_tpu_compiler_copies_no_pool(topology):
-    subprocess.run(
-        [sys.executable, "-m", "support.compile_layers", topology, "recurrent"], cwd=ROOT / "tests", check=True
-    )

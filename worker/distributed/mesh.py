@@ -87,11 +87,14 @@ class StageMesh:
         self.kernels = KernelSelector(devices[0], kernel_config or KernelConfig())
         self.split = Split(self.tp_size, len(devices) if expert_parallel else 0)
         self._mesh_axes = MESH_AXIS | EXPERT_PARALLEL_AXES if expert_parallel else MESH_AXIS
+        self._arrange(devices)
+
+    def _arrange(self, devices: Sequence[jax.Device]) -> None:
         try:  # This puts each TP group on neighbouring chips.
             table = create_device_mesh((self.dp_size, self.tp_size), devices, allow_split_physical_axes=True)
         except AssertionError:  # They are some of a host's chips, and make no rectangle.
             table = np.array(devices).reshape(self.dp_size, self.tp_size)
-        self.jax_mesh = Mesh(table, (DP_AXIS, TP_AXIS))
+        self.jax_mesh: Any = Mesh(table, (DP_AXIS, TP_AXIS))
         self.tp_spans_hosts = any(len({device.process_index for device in group}) > 1 for group in table)
         self.places = {  # of this host's devices
             device: Place(*place)

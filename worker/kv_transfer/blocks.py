@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import AbstractDevice, SingleDeviceSharding
 from jaxtyping import Array
 
 from podserve.config.model import ModelSpec
@@ -54,14 +54,18 @@ class Mover:
         return self.chunk, self.pool.parts[part].cut.width(self._shards), *self.pool.parts[part].unit
 
     def compile(self, device: jax.Device, installs: bool) -> Any:
-        type_ = functools.partial(jax.ShapeDtypeStruct, sharding=SingleDeviceSharding(device))
+        return self.trace(device, installs).lower().compile()
+
+    def trace(self, device: jax.Device | AbstractDevice, installs: bool) -> jax.stages.Traced:
+        sharding = None if isinstance(device, AbstractDevice) else SingleDeviceSharding(device)
+        type_ = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
         cache = jax.tree.map(lambda whole: type_(shard_shape(whole), whole.dtype), self.pool.cache_type)
         blocks = type_((self.chunk,), jnp.int32)
         if not installs:
-            return jax.jit(_read, static_argnums=0).lower(self.pool, cache, blocks).compile()
+            return jax.jit(_read, static_argnums=0).trace(self.pool, cache, blocks)
         parts = [type_(self.shape(index), part.dtype) for index, part in enumerate(self.pool.parts)]
         install = jax.jit(_install, static_argnums=(0, 1), donate_argnums=2)
-        return install.lower(self.pool, device.platform, cache, blocks, parts).compile()
+        return install.trace(self.pool, device.platform, cache, blocks, parts)
 
     def check(self, blocks: Sequence[int]) -> None:
         if not all(0 <= block < self.pool.blocks for block in blocks):  # JAX would clamp it, or drop it.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +17,27 @@ from podserve.worker.quantization.quantizer import Weight, type_of
 from podserve.worker.runner.programs import Programs, precision_for
 
 
+def encoder_program(model: Siglip, weight_types: list[Any], programs: Programs) -> tuple[Any, tuple[Any, ...]]:
+    """The program, and the types of its arguments."""
+    mesh, images = programs.mesh, programs.state_types.images
+    graph, state = nnx.split(model)
+
+    def encode(weights: list[Array], images: Array, pixels: Array, index: Array) -> Array:
+        encoder = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), weights))
+        return images.at[index[0]].set(encoder(pixels))
+
+    pixels = mesh.type((3, model.spec.size, model.spec.size), images.dtype, ("tokens",))
+    arguments = weight_types, images, pixels, mesh.type((1,), jnp.int32)
+    return mesh.program(encode, arguments, images, donate=(1,)), arguments
+
+
 class Encoder:
     def __init__(self, model: Siglip, weights: list[Weight], programs: Programs) -> None:
-        self._weights, self._mesh, images = weights, programs.mesh, programs.state_types.images
-        self._pixels = self._mesh.type((3, model.spec.size, model.spec.size), images.dtype, ("tokens",))
-        self._index = self._mesh.type((1,), jnp.int32)
-        graph, state = nnx.split(model)
-
-        def encode(weights: list[Array], images: Array, pixels: Array, index: Array) -> Array:
-            encoder = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), weights))
-            return images.at[index[0]].set(encoder(pixels))
-
-        arguments = jax.tree.map(type_of, weights), images, self._pixels, self._index
-        with precision_for(images.dtype):
-            self._program = self._mesh.program(encode, arguments, images, donate=(1,)).lower(*arguments).compile()
+        self._weights, self._mesh = weights, programs.mesh
+        program, arguments = encoder_program(model, jax.tree.map(type_of, weights), programs)
+        *_, self._pixels, self._index = arguments
+        with precision_for(self._pixels.dtype):
+            self._program = program.lower(*arguments).compile()
 
     def encode(self, ranks: Sequence[RankStep], images: Array) -> Array:
         for index, tiles in enumerate(itertools.zip_longest(*(rank.patches for rank in ranks))):

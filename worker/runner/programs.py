@@ -108,12 +108,16 @@ class Programs:
         """With several shards, each has whole groups of the vocabulary, and so whole bytes."""
         return self.mesh.type((size, -(-self.vocab_width // 8)), jnp.uint8, ("tokens", "vocab"))
 
+    def jobs(self, weights: list[Any]) -> dict[tuple[str, int], tuple[Any, tuple[Any, ...]]]:
+        """By name and bucket: each program, and the types of its arguments."""
+        arrays, self._weights_tree = jax.tree.flatten(weights)  # Programs take only arrays, which is quicker to pass.
+        return {key: (program, arguments) for key, program, arguments in self._jobs(arrays)}
+
     def compile(self, weights: list[Any], report: Callable[[int, int], None], keep: bool = False) -> None:
         """`weights` are the parameters' types. With `keep`, the programs come from the compile cache, or go there."""
-        arrays, self._weights_tree = jax.tree.flatten(weights)  # Programs take only arrays, which is quicker to pass.
         spec = dataclasses.replace(self.spec, as_stored=frozenset(), draft=None)  # A set prints in any order.
         kept = Executables(self.mesh, spec, self.stage, self.sizes, self._dtype, weights) if keep else None
-        jobs = {key: (program, arguments) for key, program, arguments in self._jobs(arrays)}
+        jobs = self.jobs(weights)
 
         def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
             options = self._compiler_options(key[0])

@@ -1,0 +1,191 @@
+"""Programs of one kernel each, at the edges of what it supports. Each builder traces one for a mesh of one device."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from podserve.config.chips import SliceType
+from podserve.config.parallel import Layout
+from podserve.kernels.attention.base import AttentionShape, Scoring
+from podserve.kernels.quantized_matmul.base import QuantFormat, group_absmax, make_matrix, quantize_weights
+from podserve.kernels.ragged import Spans, locate_tokens
+from podserve.worker.compilation.abstract_stage import AbstractStageMesh
+
+INT8, FP8, INT4, FP4 = WEIGHT_TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
+BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+
+ATTENTION = [  # with the types of the queries and of the KV cache, the tokens, and the backend
+    (AttentionShape(32, 8, 128, 256), BF16, BF16, 2048, "tpu_stock"),
+    (AttentionShape(7, 1, 128, 512), BF16, BF16, 4, "tpu_stock"),
+    (AttentionShape(8, 2, 128, 128), BF16, FP8, 192, "tpu_stock"),
+    (AttentionShape(8, 4, 128, 128, window=1024), BF16, BF16, 512, "tpu_stock"),
+    (AttentionShape(9, 3, 64, 128, sinks=True), BF16, FP8, 128, "tpu"),
+    (AttentionShape(16, 8, 256, 256), BF16, BF16, 2048, "tpu"),
+    (AttentionShape(5, 1, 128, 32), BF16, FP8, 4, "tpu"),
+    (AttentionShape(10, 10, 256, 128), BF16, FP8, 512, "tpu"),
+    (AttentionShape(4, 2, 128, 2048), BF16, BF16, 512, "tpu"),
+    (AttentionShape(2, 1, 64, 8), F32, F32, 100, "tpu"),
+    (AttentionShape(10, 2, 128, 128, window=8192, chunked=True), BF16, BF16, 2048, "tpu"),
+    (AttentionShape(3, 1, 64, 32, window=100, chunked=True), BF16, FP8, 4, "tpu"),
+    (AttentionShape(16, 1, 576, 128, latent=512), BF16, BF16, 512, "tpu"),
+    (AttentionShape(128, 1, 576, 64, latent=512), BF16, BF16, 64, "tpu"),
+    (AttentionShape(1, 1, 576, 16, latent=512), BF16, BF16, 4, "tpu"),
+    (AttentionShape(64, 1, 576, 2048, latent=512), BF16, FP8, 32, "tpu"),
+]
+
+# The rows, the experts, and the (outputs, inputs) of two matrices. No activation may have the size of either.
+EXPERTS = [
+    (4096, 8, (28672, 4096), (4096, 14336)),  # Mixtral
+    (6, 16, (512, 2688), (2688, 512)),  # Nemotron-3-Nano at TP 4
+    (12288, 128, (512, 2688), (2688, 512)),
+    (1500, 32, (1856, 2688), (2688, 1856)),
+    (512, 4, (3072, 4096), (4096, 1536)),  # Qwen3-235B
+    (16384, 16, (3072, 4096), (4096, 1536)),
+    (16384, 16, (4096, 7168), (7168, 2048)),  # DeepSeek-V3
+    (1, 32, (5760, 2880), (2880, 2880)),  # GPT-OSS
+    (8192, 32, (5760, 2880), (2880, 2880)),
+    (256, 128, (1536, 2880), (2880, 768)),  # and at TP 4, padded
+]
+
+# The rows, the format, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
+PRODUCTS = [
+    (2048, QuantFormat(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
+    (6, QuantFormat(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
+    (8192, QuantFormat(FP4, None, 5760, 2880, 32, 32), BF16),
+    (256, QuantFormat(FP4, None, 1536, 2880, 32, 128), BF16),
+    (1024, QuantFormat(FP4, None, 2880, 768, 32, 128), BF16),
+    (64, QuantFormat(FP8, FP8, 576, 7168, 128), F32),  # DeepSeek-V3
+    (4, QuantFormat(FP8, FP8, 1536, 7168, 128), F32),
+    (2048, QuantFormat(FP8, FP8, 3072, 1536, 128), F32),
+    (16, QuantFormat(FP8, FP8, 7168, 2048, 128), F32),
+    (2048, QuantFormat(FP8, FP8, 4608, 7168, 128), F32),
+    (512, QuantFormat(FP8, FP8, 7168, 2304, 128), F32),
+    (8, QuantFormat(FP8, FP8, 512, 7168, 128), F32),
+    (2048, QuantFormat(FP8, FP8, 7168, 256, 128), F32),
+    (1500, QuantFormat(INT8, INT8, 2688, 1856, 1856, 128), F32),  # Nemotron-3-Nano
+    (6, QuantFormat(FP8, None, 1856, 2688, 2688, 128), BF16),
+    (4, QuantFormat(INT8, None, 28672, 4096, 4096), F32),  # Llama
+    (4096, QuantFormat(INT8, INT8, 28672, 4096, 4096, 8), F32),  # Mixtral
+    (8, QuantFormat(FP8, FP8, 4096, 14336, 14336, 8), F32),
+    (4096, QuantFormat(INT8, None, 4096, 14336, 14336, 8), BF16),
+    (2048, QuantFormat(FP4, None, 4096, 3072, 32), BF16, F32),
+    (64, QuantFormat(INT8, INT8, 1024, 1024, 128), F32, F32),
+    (64, QuantFormat(FP8, FP8, 1024, 1024, 1024), F32, F32),
+    (20, QuantFormat(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
+    (20, QuantFormat(INT4, None, 1024, 1376, 32), BF16),
+]
+DEEPSEEK_EXPERTS = [(16384, 16, 4096, 7168), (6, 4, 7168, 2048), (512, 256, 512, 7168), (16384, 256, 7168, 256)]
+for rows, count, outputs, inputs in DEEPSEEK_EXPERTS:
+    PRODUCTS.append((rows, QuantFormat(FP8, FP8, outputs, inputs, 128, count), F32))
+    PRODUCTS.append((rows, QuantFormat(FP4, FP8, outputs, inputs, 256, count), BF16))
+for rows, outputs, inputs in [
+    (4, 28672, 4096),
+    (2048, 4096, 14336),
+    (256, 3584, 8192),
+    (32, 8192, 1792),
+    (2048, 8192, 28672),
+    (64, 128256, 4096),
+    (4, 64, 2048),
+]:
+    PRODUCTS.append((rows, QuantFormat(INT4, None, outputs, inputs, 128), BF16))
+    PRODUCTS.append((rows, QuantFormat(FP4, None, outputs, inputs, 32), BF16))
+for rows, outputs, inputs in [(4, 128256, 4096), (2048, 4096, 14336), (16, 2880, 2880)]:
+    for types in [(INT8, None), (INT8, INT8), (FP8, None), (FP8, FP8)]:
+        PRODUCTS.append((rows, QuantFormat(*types, outputs, inputs, inputs), F32))
+# Each pair of types, with each way to apply the scales.
+for weights, activations, group_size in itertools.product(WEIGHT_TYPES, (None, INT8, FP8), (1536, 512, 64)):
+    PRODUCTS.append((24, QuantFormat(weights, activations, 256, 1536, group_size, 4), BF16))
+
+QUANTIZING = [  # Experts that are quantized as they load, with the type of their scales.
+    (QuantFormat(FP4, None, 5760, 2880, 32, 32), BF16),
+    (QuantFormat(FP8, FP8, 4096, 7168, 128, 16), F32),
+    (QuantFormat(INT4, None, 28672, 4096, 128, 8), BF16),
+    (QuantFormat(INT8, INT8, 4096, 14336, 14336, 8), F32),
+    (QuantFormat(FP4, FP8, 7168, 2048, 256, 64), BF16),
+]
+
+
+def one_device(generation, use_libtpu=False):
+    return AbstractStageMesh(Layout(tpu=SliceType(generation.name, generation, 4)), use_libtpu=use_libtpu)
+
+
+def attention(mesh, shape, dtype, cache_dtype, tokens, backend, table_shape=(256, 512)):
+    """Its first argument is the KV cache."""
+    kernel, description = mesh.kernels.attention(shape, dtype, cache_dtype)
+    assert kernel.__name__.endswith(f".{backend}"), description
+    window = None if shape.latent else shape.window or 100
+    scoring = Scoring(0.1, window, 30.0, shape.chunked, shape.latent)
+
+    def step(cache, q, k, spans, table, sinks):
+        metadata = kernel.build_metadata(spans, locate_tokens(spans, tokens), table, len(cache), shape)
+        v = None if shape.latent else -k
+        return kernel.attend(q, k, v, cache, metadata, scoring, sinks if shape.sinks else None)
+
+    q = mesh.type((tokens, shape.heads, shape.head_dim), dtype)
+    k = mesh.type((tokens, shape.kv_heads, shape.head_dim), dtype)
+    cache = mesh.type(kernel.cache_shape(2**20 // shape.block_size, shape), cache_dtype)
+    column = mesh.type((min(tokens, table_shape[0]),), jnp.int32)
+    table, sinks = mesh.type(table_shape, jnp.int32), mesh.type((shape.heads,), F32)
+    arguments = cache, q, k, Spans(column, column, column), table, sinks
+    return mesh.program(step, arguments, (q, cache), donate=(0,)).trace(*arguments)
+
+
+def _trace_product(mesh, multiply, weights, x, y, experts, in_loop):
+    """In a loop, as in a layer that makes several passes over its rows, XLA has more chances to copy the weights."""
+
+    def program(weights, x, sizes, passes):
+        def again(index, last):
+            return multiply(weights, x + last[:, :1], sizes + index)
+
+        if in_loop:
+            return lax.fori_loop(0, passes, again, jnp.zeros(y.shape, y.dtype))
+        return multiply(weights, x, sizes)
+
+    arguments = weights, x, mesh.type((max(experts, 1),), jnp.int32), mesh.type((), jnp.int32)
+    with jax.default_matmul_precision("highest" if x.dtype == F32 else "default"):
+        return mesh.program(program, arguments, y).trace(*arguments)
+
+
+def experts(mesh, rows, count, up, down, in_loop=False):
+    kernel, description = mesh.kernels.grouped_matmul([up, down], BF16)
+    assert description == "experts: Pallas TPU"
+
+    def multiply(weights, x, sizes):
+        hidden = kernel.grouped_matmul(x, weights[0], sizes)[:, : down[1]]
+        return kernel.grouped_matmul(hidden, weights[1], sizes)
+
+    x, weights = mesh.type((rows, up[1]), BF16), [mesh.type((count, *shape), BF16) for shape in (up, down)]
+    return _trace_product(mesh, multiply, weights, x, x, count, in_loop)
+
+
+def quantizer(mesh, format, scale_dtype, dtype=BF16):
+    """The function that quantizes a matrix, and the types of its argument and its result."""
+    kernel, description = mesh.kernels.quantized_matmul(format, dtype)
+    assert description == "Pallas TPU"
+
+    def quantize(weights):
+        codes, scales = quantize_weights(weights, group_absmax(weights, format), format, scale_dtype)
+        return make_matrix(codes, scales, format, kernel)
+
+    shape = (format.experts, format.outputs, format.inputs) if format.experts else (format.outputs, format.inputs)
+    matrix = jax.eval_shape(quantize, jax.ShapeDtypeStruct(shape, BF16))
+    return quantize, mesh.type(shape, BF16), jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), matrix)
+
+
+def quantizing(mesh, format, scale_dtype):
+    """An expert at a time, as the loader does it."""
+    quantize, weights, matrix = quantizer(mesh, format, scale_dtype)
+    return mesh.program(lambda weights: lax.map(quantize, weights), (weights,), matrix).trace(weights)
+
+
+def product(mesh, rows, format, scale_dtype, dtype=BF16, in_loop=False):
+    def multiply(matrix, x, sizes):
+        if format.experts:
+            return matrix.kernel.grouped_matmul(x, matrix, sizes)
+        return matrix.kernel.linear(x, matrix, dtype)
+
+    _, _, matrix = quantizer(mesh, format, scale_dtype, dtype)
+    x, y = mesh.type((rows, format.inputs), dtype), mesh.type((rows, format.outputs), dtype)
+    return _trace_product(mesh, multiply, matrix, x, y, format.experts, in_loop)

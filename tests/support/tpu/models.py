@@ -1,0 +1,101 @@
+"""Each family at a published shape, with few layers but one of each kind, in a layout that would serve it."""
+
+import json
+from dataclasses import dataclass, field
+
+from podserve.config.settings import parse_settings
+from support import ROOT
+
+SHAPES = ROOT / "tests" / "shapes"
+STOCK, OURS = "attention: JAX's ragged paged attention", "attention: Pallas TPU"
+EXPERTS, RECURRENCE = "experts: Pallas TPU", "recurrence: XLA, in chunks"
+
+
+@dataclass(frozen=True)
+class Model:
+    shape: str  # a folder of tests/shapes
+    layers: dict  # the changes to its config.json
+    kernels: set  # with unquantized weights and KV cache
+    attention_layers: int = 1
+    moe_layers: int = 0
+    other_sublayers: int = 1  # dense MLPs and recurrent layers
+    tp_size: int = 4
+    dp_size: int = 1  # With several, experts are parallel too.
+    extra: dict = field(default_factory=dict)  # settings
+
+    @property
+    def sublayers(self):
+        return self.attention_layers + self.moe_layers + self.other_sublayers
+
+    def write(self, folder, **changes):
+        config = json.loads((SHAPES / self.shape / "config.json").read_text())
+        text_config = config.get("text_config", config)
+        text_config.pop("layer_types", None)
+        text_config.update(self.layers | changes)
+        if "vision_config" in config:
+            config["vision_config"]["num_hidden_layers"] = 1
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    def flags(self, generation, **changes):
+        """The settings but the model, with the smallest slice of this generation that has the layout's devices."""
+        layout = {"tensor_parallel_size": self.tp_size, "data_parallel_size": self.dp_size} | self.extra | changes
+        devices = layout["tensor_parallel_size"] * layout["data_parallel_size"]
+        chips = max(devices // generation.devices_per_chip, 4)
+        tpu = f"{generation.name}-{chips * generation.cores_per_chip}"
+        return {"tpu": tpu, "enable_expert_parallel": self.dp_size > 1} | layout
+
+    def settings(self, folder, generation, config_changes=None, **changes):
+        folder = self.write(folder, **config_changes or {})
+        return parse_settings({"model": str(folder)} | self.flags(generation, **changes))
+
+
+def first(count, **changes):
+    return {"num_hidden_layers": count} | changes
+
+
+ONE_MOE_LAYER = {"moe_layers": 1, "other_sublayers": 0}
+DENSE_THEN_MOE = {"attention_layers": 2, "moe_layers": 1}
+MODELS = {  # by model_type
+    "llama": Model("llama-3.1-70b", first(1), {STOCK}, tp_size=8),
+    "mistral": Model("mistral-nemo", first(1), {STOCK}, tp_size=1),
+    "qwen2": Model("qwen2.5-7b", first(1), {STOCK}),
+    "qwen3": Model("qwen3-8b", first(1), {STOCK}, tp_size=2, extra={"data_parallel_size": 2}),
+    "gemma2": Model("gemma-2-2b", first(2), {OURS}, attention_layers=2, other_sublayers=2, tp_size=1),
+    "gemma3": Model("gemma-3-27b", first(2, sliding_window_pattern=2), {STOCK}, attention_layers=2, other_sublayers=2),
+    "idefics3": Model("smolvlm-256m", first(1), {OURS}, tp_size=1),
+    "mixtral": Model("mixtral-8x7b", first(1), {STOCK, EXPERTS}, **ONE_MOE_LAYER),
+    "qwen3_moe": Model("qwen3-235b-a22b", first(1), {STOCK, EXPERTS}, **ONE_MOE_LAYER, dp_size=8),
+    "granitemoe": Model("granite-3.1-1b-a400m", first(1), {OURS, EXPERTS}, **ONE_MOE_LAYER, tp_size=1),
+    "llama4": Model(
+        "llama-4-scout",
+        first(2, no_rope_layer_interval=2),
+        {OURS, STOCK, EXPERTS},
+        attention_layers=2,
+        moe_layers=2,
+        other_sublayers=0,
+        tp_size=8,
+    ),
+    "gpt_oss": Model("gpt-oss-120b", first(2), {OURS, EXPERTS}, attention_layers=2, moe_layers=2, other_sublayers=0),
+    "deepseek_v3": Model(
+        "deepseek-v3", first(2, first_k_dense_replace=1), {OURS, EXPERTS}, **DENSE_THEN_MOE, tp_size=8, dp_size=8
+    ),
+    "kimi_k2": Model("kimi-k2", first(2), {OURS, EXPERTS}, **DENSE_THEN_MOE, tp_size=16),
+    "nemotron_h": Model(
+        "nemotron-3-nano", first(3, hybrid_override_pattern="ME*"), {STOCK, EXPERTS, RECURRENCE}, moe_layers=1
+    ),
+    "qwen3_next": Model(
+        "qwen3-next-80b",
+        first(2, full_attention_interval=2),
+        {OURS, EXPERTS, RECURRENCE},
+        moe_layers=2,
+        tp_size=8,
+        extra={"enable_expert_parallel": True},
+    ),
+}
+
+
+def chosen(kernels):
+    """Without the reasons."""
+    return {line.partition(" (not ")[0].partition(", with")[0] for line in kernels}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from podserve.config.settings import Settings
-from podserve.protos.engine_pb2 import Output
+from podserve.protos.engine_pb2 import OutputDetails
 
 FIRST_TOKEN = (
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560,
@@ -55,19 +55,19 @@ class RequestStats:
         self._began = self._first = self._last = time.monotonic()
         self._tokens, self._queued, self._ended = 0, 0.0, False
 
-    def add(self, output: Output) -> None:
+    def add(self, details: OutputDetails) -> None:
         metrics, now = self._metrics, time.monotonic()
         if self._tokens:
             metrics.token_gap.observe(now - self._last)
             metrics.older_token_gap.observe(now - self._last)
         else:
-            self._first, self._queued = now, output.queue_seconds
+            self._first, self._queued = now, details.queue_seconds
             metrics.first_token.observe(now - self._began)
-            metrics.queue.observe(output.queue_seconds)
-            metrics.prefill.observe(max(now - self._began - output.queue_seconds, 0))
+            metrics.queue.observe(details.queue_seconds)
+            metrics.prefill.observe(max(now - self._began - details.queue_seconds, 0))
             metrics.prompt_tokens.inc(self._prompt_length)
             metrics.cache_queries.inc(self._prompt_length)
-            metrics.cache_hits.inc(output.cached_tokens)
+            metrics.cache_hits.inc(details.cached_tokens)
         metrics.answer_tokens.inc()
         self._tokens, self._last = self._tokens + 1, now
 

@@ -27,7 +27,8 @@ def fits_queue(size: int, sequences: int, requests: int, limit: int) -> bool:
     return sequences < limit or size * (requests + 1) <= limit
 
 
-def most_patches(capacity: Capacity) -> int:
-    """In a rank's step. One message carries the pixels of all ranks."""
-    fitting = MAX_TILE_BYTES // (capacity.dp_size * capacity.patch_bytes or 1) or 1
-    return min(pools.most_tiles(capacity.max_num_batched_tokens, capacity.patch_tokens), fitting)
+def max_patches(capacity: Capacity) -> int:
+    """The most image patches in a DP rank's batch. One message carries the pixels of all DP ranks."""
+    in_batch = pools.most_tiles(capacity.max_num_batched_tokens, capacity.patch_tokens)
+    in_message = MAX_TILE_BYTES // max(capacity.dp_size * capacity.patch_bytes, 1)
+    return min(in_batch, max(in_message, 1))

@@ -1,4 +1,4 @@
-"""Where a request should run. It is a pure function of plain figures, so it serves for ranks and for engines."""
+"""Where a request should run. It is a pure function of plain figures, so it serves for DP ranks and for engines."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,21 +8,22 @@ CONTEXT_WEIGHT = 0.1
 
 
 class Load(NamedTuple):
-    """One place, as a request finds it. All figures are in tokens."""
+    """One DP rank or engine, as a request finds it. All figures are in tokens."""
 
     cached: int  # of the request's prompt
     queued: int  # prompt tokens that it must compute first
     context: int  # the length of all its sequences, with a shared prefix counted for each
-    free: int  # cache that the request could have now
+    free: int  # KV cache that the request could have now
 
 
 def choose(loads: Sequence[Load], tokens: int) -> int:
     """The index of the best place for a request of `tokens` tokens."""
-    at_hand = max((load.cached for load in loads if load.free >= tokens), default=min(load.cached for load in loads))
+    hits_with_room = [load.cached for load in loads if load.free >= tokens]
+    hit_at_hand = max(hits_with_room) if hits_with_room else min(load.cached for load in loads)
 
     def cost(load: Load) -> tuple[int, float]:
         # A place with no room is worth waiting for only if it has more of the prompt than any that has room.
-        lacking = 0 if load.cached > at_hand else max(tokens - load.free, 0)
-        return lacking, load.queued + CONTEXT_WEIGHT * load.context - load.cached
+        missing = 0 if load.cached > hit_at_hand else max(tokens - load.free, 0)
+        return missing, load.queued + CONTEXT_WEIGHT * load.context - load.cached
 
     return loads.index(min(loads, key=cost))

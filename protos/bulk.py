@@ -13,13 +13,13 @@ import numpy as np
 from google.protobuf.message import Message
 
 from podserve.protos.bulk_pb2 import ArrayHeader, Greeting
-from podserve.protos.channels import Endpoint, bind, join_address
+from podserve.protos.channels import Endpoint, bind, join_address, split_address
 
 Key = tuple[int, ...]
 
 GREETING_SECONDS = 30
 LONGEST_MESSAGE = 2**16
-MOST_RUNS = 1024  # that one system call takes
+MAX_RUNS = 1024  # that one system call takes
 WELCOME = b"\x01"
 
 
@@ -28,7 +28,7 @@ class RefusedError(Exception):
 
 
 def _runs(array: np.ndarray) -> list[memoryview]:
-    """The bytes of an array, each of whose rows is contiguous, where they lie."""
+    """An array's bytes as contiguous runs, without a copy. Each of its rows must be contiguous."""
     if array.flags.c_contiguous:
         return [array.reshape(-1).view(np.uint8).data] if array.size else []
     return [row.data for row in array.reshape(len(array), -1, copy=False).view(np.uint8)]
@@ -48,9 +48,8 @@ class Connection:
 
     @classmethod
     def to(cls, port: Endpoint, patience: float) -> "Connection":
-        host, _, number = port.address.rpartition(":")
         try:
-            connection = cls(socket.create_connection((host.strip("[]"), int(number)), patience), patience)
+            connection = cls(socket.create_connection(split_address(port.address), patience), patience)
         except OSError as error:
             raise ConnectionError(f"Cannot reach the worker at {port.address}: {error}.") from None
         try:
@@ -64,30 +63,35 @@ class Connection:
         return connection
 
     def admit(self, token: str) -> bool:
-        if welcome := hmac.compare_digest(self.receive(Greeting).token.encode(), token.encode()):
-            self._move(self._socket.sendmsg, [memoryview(WELCOME)])
-        return welcome
+        """Read the caller's greeting, and accept it if it has the token."""
+        greeting = self.receive(Greeting)
+        if not hmac.compare_digest(greeting.token.encode(), token.encode()):
+            return False
+        self._transfer(self._socket.sendmsg, [memoryview(WELCOME)])
+        return True
 
     def send(self, message: Message, payload: Sequence[memoryview] = ()) -> None:
         framed = message.ByteSize().to_bytes(4, "little") + message.SerializeToString()
-        self._move(self._socket.sendmsg, [memoryview(framed), *payload])
+        self._transfer(self._socket.sendmsg, [memoryview(framed), *payload])
 
     def send_array(self, array: np.ndarray, key: Key = ()) -> None:
         self.send(ArrayHeader(key=key, dtype=array.dtype.name, shape=array.shape), _runs(array))
 
     def receive[M: Message](self, kind: type[M]) -> M:
-        if (length := int.from_bytes(self._read(4), "little")) > LONGEST_MESSAGE:
+        length = int.from_bytes(self._read(4), "little")
+        if length > LONGEST_MESSAGE:
             raise ConnectionError("a message is too long")
         return kind.FromString(self._read(length))
 
     def receive_array(self, into: np.ndarray) -> None:
-        if (header := self.receive(ArrayHeader)).refusal:
+        header = self.receive(ArrayHeader)
+        if header.refusal:
             raise RefusedError(header.refusal)
         check_array(header.dtype, tuple(header.shape), into.dtype, into.shape)
         self.fill(into)
 
     def fill(self, array: np.ndarray) -> None:
-        self._move(lambda runs: self._socket.recvmsg_into(runs, 0, socket.MSG_WAITALL)[0], _runs(array))
+        self._transfer(lambda runs: self._socket.recvmsg_into(runs, 0, socket.MSG_WAITALL)[0], _runs(array))
 
     def is_quiet(self) -> bool:
         """Whether the other end has neither sent anything nor hung up."""
@@ -107,14 +111,16 @@ class Connection:
         self._socket.close()
 
     def _read(self, length: int) -> bytes:
-        self.fill(data := np.empty(length, np.uint8))
+        data = np.empty(length, np.uint8)
+        self.fill(data)
         return data.tobytes()
 
-    def _move(self, call: Callable[[list[memoryview]], int], runs: list[memoryview]) -> None:
+    def _transfer(self, call: Callable[[list[memoryview]], int], runs: list[memoryview]) -> None:
+        """Send or receive all of `runs`, with a call that moves some of them and says how many bytes."""
         done, heard = 0, time.monotonic()
         while done < len(runs):
             try:
-                count = call(runs[done : done + MOST_RUNS])
+                count = call(runs[done : done + MAX_RUNS])
             except BlockingIOError:
                 if time.monotonic() - heard > self.patience:
                     raise TimeoutError(f"the other end was silent for {self.patience:g} s") from None
@@ -123,7 +129,8 @@ class Connection:
                 raise ConnectionError("the sender hung up")
             heard = time.monotonic()
             while count and count >= len(runs[done]):
-                count, done = count - len(runs[done]), done + 1
+                count -= len(runs[done])
+                done += 1
             if count:
                 runs[done] = runs[done][count:]
 
@@ -172,7 +179,9 @@ class Caller:
     """Connections to one port, kept for any number of threads. When one fails, all do, at once and for good."""
 
     def __init__(self, port: Endpoint, patience: float) -> None:
-        self._port, self._patience, self.failure = port, patience, ""
+        self.failure = ""
+        self._port = port
+        self._patience = patience
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._lock = threading.Lock()
@@ -200,7 +209,10 @@ class Caller:
             if connection:
                 with self._lock:
                     self._busy.discard(connection)
-                    (Connection.close if self.failure else self._idle.append)(connection)
+                    if self.failure:
+                        connection.close()
+                    else:
+                        self._idle.append(connection)
 
     def is_open(self) -> bool:
         """Closes if the other end has."""

@@ -39,7 +39,8 @@ class Endpoint:
 
     async def authorize(self, context: grpc.aio.ServicerContext) -> None:
         """End a call that does not carry the token."""
-        given = dict(tuple(context.invocation_metadata() or ())).get(TOKEN_HEADER, "")
+        metadata = dict(tuple(context.invocation_metadata() or ()))
+        given = metadata.get(TOKEN_HEADER, "")
         if not hmac.compare_digest(str(given).encode(), self.token.encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
 
@@ -50,6 +51,11 @@ def new_token() -> str:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 def bind(host: str) -> socket.socket:

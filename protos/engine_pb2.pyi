@@ -8,6 +8,19 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UNFINISHED: _ClassVar[FinishReason]
+    STOP: _ClassVar[FinishReason]
+    LENGTH: _ClassVar[FinishReason]
+    ERROR: _ClassVar[FinishReason]
+    PREFILLED: _ClassVar[FinishReason]
+UNFINISHED: FinishReason
+STOP: FinishReason
+LENGTH: FinishReason
+ERROR: FinishReason
+PREFILLED: FinishReason
+
 class ToEngine(_message.Message):
     __slots__ = ("submit", "cancel", "status", "masks", "patch")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
@@ -43,7 +56,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "hand_over", "lease", "guided", "mask", "adapter", "patches", "pool_from", "priority", "group")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "prefill_only", "lease", "guided", "mask", "adapter", "patches", "pool_from", "priority", "group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -52,7 +65,7 @@ class Request(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
-    HAND_OVER_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     GUIDED_FIELD_NUMBER: _ClassVar[int]
     MASK_FIELD_NUMBER: _ClassVar[int]
@@ -69,7 +82,7 @@ class Request(_message.Message):
     sampling: _worker_pb2.Sampling
     cache_salt: str
     alone: bool
-    hand_over: bool
+    prefill_only: bool
     lease: Lease
     guided: bool
     mask: bytes
@@ -78,7 +91,7 @@ class Request(_message.Message):
     pool_from: int
     priority: int
     group: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., hand_over: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., patches: _Optional[_Iterable[_Union[_worker_pb2.ImagePatch, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., prefill_only: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., patches: _Optional[_Iterable[_Union[_worker_pb2.ImagePatch, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Masks(_message.Message):
     __slots__ = ("masks",)
@@ -151,50 +164,43 @@ class Interrupted(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("outputs",)
-    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    outputs: _containers.RepeatedCompositeFieldContainer[Output]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
+    __slots__ = ("ids", "attempts", "tokens", "details")
+    class DetailsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: OutputDetails
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[OutputDetails, _Mapping]] = ...) -> None: ...
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    attempts: _containers.RepeatedScalarFieldContainer[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    details: _containers.MessageMap[int, OutputDetails]
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, OutputDetails]] = ...) -> None: ...
 
-class Output(_message.Message):
-    __slots__ = ("id", "attempt", "position", "token", "logprobs", "finish", "error", "prompt_logprobs", "cached_tokens", "queue_seconds", "lease", "embedding")
-    class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
-        __slots__ = ()
-        RUNNING: _ClassVar[Output.Finish]
-        STOP: _ClassVar[Output.Finish]
-        LENGTH: _ClassVar[Output.Finish]
-        ERROR: _ClassVar[Output.Finish]
-        HANDED_OVER: _ClassVar[Output.Finish]
-    RUNNING: Output.Finish
-    STOP: Output.Finish
-    LENGTH: Output.Finish
-    ERROR: Output.Finish
-    HANDED_OVER: Output.Finish
-    ID_FIELD_NUMBER: _ClassVar[int]
-    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
-    POSITION_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_FIELD_NUMBER: _ClassVar[int]
+class OutputDetails(_message.Message):
+    __slots__ = ("logprobs", "prompt_logprobs", "embedding", "cached_tokens", "queue_seconds", "finish", "error", "lease")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    FINISH_FIELD_NUMBER: _ClassVar[int]
-    ERROR_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
-    EMBEDDING_FIELD_NUMBER: _ClassVar[int]
-    id: int
-    attempt: int
-    position: int
-    token: int
     logprobs: _worker_pb2.Logprobs
-    finish: Output.Finish
-    error: str
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
+    embedding: bytes
     cached_tokens: int
     queue_seconds: float
+    finish: FinishReason
+    error: str
     lease: Lease
-    embedding: bytes
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., position: _Optional[int] = ..., token: _Optional[int] = ..., logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., finish: _Optional[_Union[Output.Finish, str]] = ..., error: _Optional[str] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., embedding: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[bytes] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
     __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens", "draft_tokens", "accepted_draft_tokens", "host_cache_hits", "model_digest", "adapter_digests", "overdue")

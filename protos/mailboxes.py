@@ -14,7 +14,8 @@ class Outbox:
     """Sends to an inbox, for one thread at a time."""
 
     def __init__(self, inbox: Endpoint) -> None:
-        self._address, self._connection = inbox.address, Connection.to(inbox, GREETING_SECONDS)
+        self._address = inbox.address
+        self._connection = Connection.to(inbox, GREETING_SECONDS)
         self._connection.patience = math.inf
 
     def send(self, key: Key, array: np.ndarray) -> None:
@@ -33,15 +34,16 @@ class Inbox:
     def __init__(self, host: str, token: str) -> None:
         self._arrays: dict[Key, np.ndarray] = {}
         self._failure = ""
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._port = Port(host, token, self._serve)
         self.endpoint = self._port.endpoint
 
     def take(self, key: Key, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Wait for an array. Once any sender's connection has broken, one that is not here is an error."""
-        with self._news:
-            self._news.wait_for(lambda: key in self._arrays or self._failure)
-            if (array := self._arrays.pop(key, None)) is None:
+        with self._changed:
+            self._changed.wait_for(lambda: key in self._arrays or self._failure)
+            array = self._arrays.pop(key, None)
+            if array is None:
                 raise ConnectionError(f"An array from another worker did not come: {self._failure}.")
         check_array(array.dtype.name, array.shape, dtype, shape)
         return array
@@ -51,17 +53,18 @@ class Inbox:
         self._port.close()
 
     def _fail(self, reason: str) -> None:
-        with self._news:
+        with self._changed:
             self._failure = self._failure or reason
-            self._news.notify_all()
+            self._changed.notify_all()
 
     def _serve(self, connection: Connection) -> None:
         try:
             while True:
                 header = connection.receive(ArrayHeader)
-                connection.fill(array := np.empty(tuple(header.shape), header.dtype))
-                with self._news:
+                array = np.empty(tuple(header.shape), header.dtype)
+                connection.fill(array)
+                with self._changed:
                     self._arrays[tuple(header.key)] = array
-                    self._news.notify_all()
+                    self._changed.notify_all()
         except Exception as error:
             self._fail(str(error))

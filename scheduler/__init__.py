@@ -1,1 +1,1 @@
-"""Token ids to steps and back: ranks, pools, the prefix cache, step planning and the engine loop."""
+"""Token ids to steps and back: DP ranks, the KV cache, the scheduler and the engine's loop."""

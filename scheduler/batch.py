@@ -1,5 +1,10 @@
-"""One rank's share of a step, as it is put together and until its result is back."""
+"""One DP rank's part of a step, while it is put together and until its result is back.
 
+A batch is ragged: it has one span of consecutive tokens for each of its sequences. Its result has a row for each token
+that is sampled.
+"""
+
+import bisect
 import itertools
 from collections import abc, deque
 
@@ -7,189 +12,237 @@ import numpy as np
 
 from podserve.common.routing import Load
 from podserve.protos.worker_pb2 import RankResult, Step
-from podserve.scheduler.dp_rank import Rank
-from podserve.scheduler.sequence import LAST_SAMPLED, Sequence, State
+from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.sequence import MASK_PENDING, Sequence
+from podserve.scheduler.slot_table import SlotTable
+
+LAST_SAMPLED = -1  # stands for a token that is still in flight, which the workers have
 
 
-class RankPlan:
-    def __init__(self, rank: Rank, step: Step, largest: int) -> None:
-        self.rank, self.step, self._largest = rank, step.id, largest
-        self.sequences: list[Sequence] = []
-        self.tokens: list[int] = []
-        self.sampled: list[Sequence] = []  # for each row of the result
-        self._scored: list[tuple[Sequence, int]] = []  # with the number of scores that each gets
-        self._pooled: list[Sequence] = []
-        self.drafts: dict[int, list[int]] = {}  # by the index in `sampled` that verifies the first
-        self.right_drafts = 0
-        self.prefilling: deque[Sequence] = deque()  # those with more of a prompt to compute
-        self.awaited_by: list[Sequence] = []  # those in the queue that chose this rank and could not start
-        self.newcomers: list[Sequence] = []  # those that were admitted for the first time
-        self.closed = False  # to newcomers, because an earlier sequence needs the room
+class Batch:
+    def __init__(self, dp_rank: DPRank, step: Step) -> None:
+        self.dp_rank = dp_rank
+        self.step_id = step.id
         self._message = step.dp_ranks.add()
-        self._deferred = 0  # tokens of prompts that a cache cut short
-        self.sampled_slots: list[int] = []
-        self._sampled_spans: list[int] = []
-        self._slots: list[int] = []
+        self.tokens: list[int] = []  # of all spans, end to end
+
+        # For each span:
+        self.slots: list[int] = []
         self._starts: list[int] = []
         self._counts: list[int] = []
+        self._masks: dict[int, bytes] = {}  # by span, for those that sample under a grammar
+
+        # For each row of the result:
+        self.sampled_slots: list[int] = []
+        self._sampled_spans: list[int] = []
+
+        # What else the result will have:
+        self.drafts: dict[int, list[int]] = {}  # by the row that verifies the first
+        self._scored: list[tuple[Sequence, int]] = []  # with the number of log-probabilities that each gets
+        self._pooled: list[Sequence] = []
+
+        # While it is put together:
+        self.prefilling: deque[Sequence] = deque()  # running sequences with more of a prompt to compute
+        self.awaited_by: list[Sequence] = []  # those in the queue that chose this DP rank and could not start
+        self.first_admitted: list[Sequence] = []
+        self.admissions = 0  # with those that come back after preemption
+        self.is_closed = False  # to the queue, because an earlier sequence needs the room
+        self._deferred_tokens = 0  # of prompts that a cache cut short
 
     @property
     def speculates(self) -> bool:
         """Whether some sequence's next span depends on more of the result than a token."""
         return bool(self.drafts or self._message.drafts)
 
-    @property
-    def admissions(self) -> int:
-        return len(self._message.resets)
+    def sequence_at(self, span: int) -> Sequence:
+        return self.dp_rank.sequence_in(self.slots[span])
 
     def load(self, cached: int) -> Load:
-        """The rank as it will be once those that wait for it are in."""
-        queued, promised = len(self.tokens) + self._deferred, 0
+        """The DP rank as it will be once those that wait for it are in."""
+        queued = len(self.tokens) + self._deferred_tokens
         for sequence in self.prefilling:
-            queued += sequence.unplanned
+            queued += sequence.tokens_to_prefill()
+        promised = 0
         for sequence in self.awaited_by:
-            queued += len(sequence.tokens) - sequence.expected_hit
+            queued += len(sequence.tokens) - sequence.route.expected_hit
             promised += len(sequence.tokens)
-        return Load(cached, queued, self.rank.context + promised, self.rank.room(len(self.awaited_by) + 1) - promised)
+        free = self.dp_rank.free_tokens(newcomers=len(self.awaited_by) + 1)
+        return Load(cached, queued, self.dp_rank.context + promised, free - promised)
 
     def admit(self, sequence: Sequence) -> bool:
         """Start a sequence if there is room. If not, no later one may take what room there is."""
-        if sequence.mask == b"":
+        if sequence.mask == MASK_PENDING:
             return False
-        hit = self.rank.find(sequence)
-        if self.rank.can_admit(sequence, hit):
-            hit = self.rank.recall(sequence, hit)
-        if not self.rank.can_admit(sequence, hit):
-            self.closed = True
+        hit = self.dp_rank.prepare_admission(sequence)
+        if hit is None:
+            self.is_closed = True
             return False
-        tables = self.rank.admit(sequence, hit)
-        sequence.state, sequence.lent = State.RUNNING, 0
-        sequence.borrowed |= sequence.planned > 0
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.planned, sequence.prompt_length)
-            self.newcomers.append(sequence)
-        self._reset_slot(sequence, tables)
+        self._reset_slot(sequence, block_tables=self.dp_rank.admit(sequence, hit))
+
+        admission, cached_tokens = sequence.admission, sequence.progress.scheduled
+        if cached_tokens:
+            admission.read_cached_blocks = True
+        if admission.cached_tokens is None:
+            admission.cached_tokens = min(cached_tokens, sequence.params.prompt_length)
+            self.first_admitted.append(sequence)
+        self.admissions += 1
         self.prefilling.append(sequence)
         return True
 
-    def _reset_slot(self, sequence: Sequence, tables: dict[str, list[int]]) -> None:
-        sampling = sequence.request.sampling
-        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        reset = self._message.resets.add()
-        reset.slot, reset.prompt_length = sequence.slot, sequence.prompt_length
-        reset.adapter = sequence.request.adapter
-        reset.sampling.CopyFrom(sampling)
-        reset.history.extend(sequence.tokens if penalised else ())
-        for pool, blocks in tables.items():
-            reset.blocks[pool].ids.extend(blocks)
+    def set_decodes(self, slots: list[int], starts: list[int], tokens: list[int]) -> None:
+        """Begin with a span of one token for each slot, after which the next is sampled. See `add_decodes`."""
+        self.slots = slots
+        self._starts = starts
+        self._counts = [1] * len(slots)
+        self.tokens = tokens
+        self.sampled_slots = slots.copy()
+        self._sampled_spans = list(range(len(slots)))
 
-    def fill(self, budget: int) -> None:
-        """Go on with prompts until the step has `budget` tokens."""
-        while self.prefilling and (left := budget - len(self.tokens)) > 0:
-            sequence = self.prefilling[0]
-            unplanned = sequence.unplanned
-            count = min(unplanned, left)
-            count = self.rank.cover(sequence, self._whole_patches(sequence, count) if sequence.patches else count)
-            if count == unplanned or count < left:
-                self.prefilling.popleft()
-                self._deferred += unplanned - count
-            if count:
-                self.take(sequence, count, sample=count == unplanned)
-
-    def _whole_patches(self, sequence: Sequence, count: int) -> int:
-        """A patch may overrun the budget, which could otherwise be too small for it for ever."""
-        start, size = sequence.planned, self.rank.patch_tokens
-        room, end = self.rank.most_patches - len(self._message.patches), start + count
-        for patch in (
-            patch for patch in sequence.patches if start < patch.start + size and patch.start < start + count
-        ):
-            if not room or len(self.tokens) + patch.start + size - start > self._largest:
-                return max(patch.start - start, 0)
-            room, end = room - 1, max(end, patch.start + size)
-        return end - start
-
-    def take(self, sequence: Sequence, count: int, sample: bool) -> None:
-        """Add a sequence's next tokens. If a smaller budget cut it short, its span grows."""
-        start, end = sequence.planned, sequence.planned + count
-        if self.sequences and self.sequences[-1] is sequence:
-            self._counts[-1] += count
-        else:
-            self.sequences.append(sequence)
-            self._slots.append(sequence.slot)
-            self._starts.append(start)
-            self._counts.append(count)
-            sequence.last_step = self.step
-        self.tokens += sequence.tokens[start:end] or [LAST_SAMPLED]
-        sequence.planned = end
-        if sample:
-            if sequence.mask:
-                self._message.masks[len(self.sampled)] = sequence.mask
-            self.sampled.append(sequence)
-            self.sampled_slots.append(sequence.slot)
-            self._sampled_spans.append(len(self.sequences) - 1)
-            sequence.tokens_in_flight += 1
-        if start < sequence.prompt_length:
-            self.rank.prompt_tokens_computed += min(end, sequence.prompt_length) - start
-            self._score(sequence)
-            for patch in sequence.patches:
-                if start < patch.start + self.rank.patch_tokens <= end:
-                    self._message.patches.add(span=len(self.sequences) - 1, patch=patch)
-        if end // self.rank.block_size > sequence.published:
-            self.rank.publish(sequence)
-
-    def take_decodes(self, slots: dict[Sequence, int], starts: list[int], tokens: list[int]) -> None:
-        """Add decodes of sequences whose progress the caller keeps."""
-        self._sampled_spans += range(len(self.sequences), len(self.sequences) + len(slots))
-        self.sampled += slots
-        self.sampled_slots += slots.values()
-        self.sequences += slots
-        self._slots += slots.values()
-        self._starts += starts
-        self._counts += [1] * len(slots)
-        self.tokens += tokens
-
-    def add_drafts(self, drafts: abc.Sequence[int]) -> None:
-        """To the span that was just added."""
-        if drafts:
-            self.drafts[len(self.sampled) - 1] = list(drafts)
-            self.tokens += drafts
-            self.sampled += self.sampled[-1:] * len(drafts)
-            self.sampled_slots += self.sampled_slots[-1:] * len(drafts)
-            self._sampled_spans += self._sampled_spans[-1:] * len(drafts)
-            self._counts[-1] += len(drafts)
-            self.sequences[-1].planned += len(drafts)
-            self.sequences[-1].tokens_in_flight += len(drafts)
-
-    def ask_for_drafts(self, count: int) -> None:
-        self._message.drafts[len(self.sequences) - 1] = count
-
-    def _score(self, sequence: Sequence) -> None:
-        first, end = sequence.scores_planned, min(sequence.planned, sequence.scores_wanted)
-        if first >= end:
+    def add_drafts(self, span: int, drafts: abc.Sequence[int]) -> None:
+        """Lengthen a decode, and sample after each draft. Spans get theirs in order, before any prompt is added."""
+        if not drafts:
             return
-        span, sequence.scores_planned = len(self.sequences) - 1, end
-        if not sequence.request.HasField("pool_from"):
-            targets = sequence.tokens[first + 1 : end + 1]
-            self._message.scored.add(span=span, first=first - self._starts[-1], targets=targets)
-            self._scored.append((sequence, end - first))
-        elif self._pooled[-1:] != [sequence]:  # It covers all that the span grows by.
-            self._message.pooled.add(span=span, first=first - self._starts[-1])
-            self._pooled.append(sequence)
+        row = bisect.bisect_left(self._sampled_spans, span)  # So far, each token has a row.
+        after_row = slice(row + 1, row + 1)
+        self.drafts[row] = list(drafts)
+        self.tokens[after_row] = drafts
+        self.sampled_slots[after_row] = [self.slots[span]] * len(drafts)
+        self._sampled_spans[after_row] = [span] * len(drafts)
+        self._counts[span] += len(drafts)
+        self.sequence_at(span).progress.advance(self.step_id, tokens=len(drafts), sampled=len(drafts))
+
+    def ask_for_drafts(self, span: int, count: int) -> None:
+        self._message.drafts[span] = count
+
+    def add_prefills(self, token_budget: int) -> None:
+        """Go on with prompts until the batch has so many tokens."""
+        while self.prefilling and len(self.tokens) < token_budget:
+            sequence = self.prefilling[0]
+            budget_left = token_budget - len(self.tokens)
+            remaining = sequence.tokens_to_prefill()
+            count = min(remaining, budget_left)
+            if sequence.params.patches:
+                count = self._align_to_patches(sequence, count)
+            count = self.dp_rank.allocate_chunk(sequence, count)
+            if count == remaining or count < budget_left:  # Or else a larger budget may lengthen its chunk.
+                self.prefilling.popleft()
+                self._deferred_tokens += remaining - count
+            if count:
+                self._add_chunk(sequence, count, sample=count == remaining)
 
     def seal(self) -> None:
-        self.rank.seal(self._message)
-        self._message.slots.extend(self._slots)
-        self._message.starts.extend(self._starts)
-        self._message.counts.extend(self._counts)
-        self._message.tokens.extend(self.tokens)
-        self._message.sampled.extend(self._sampled_spans)
+        """Complete its part of the step's message."""
+        message = self._message
+        self.dp_rank.seal(message)
+        message.slots.extend(self.slots)
+        message.starts.extend(self._starts)
+        message.counts.extend(self._counts)
+        message.tokens.extend(self.tokens)
+        message.sampled.extend(self._sampled_spans)
+        for span, mask in self._masks.items():
+            message.masks[bisect.bisect_left(self._sampled_spans, span)] = mask
 
-    def read_scores(self, result: RankResult) -> None:
+    def read_prompt_scores(self, result: RankResult) -> None:
         """Give each sequence its share of the prompts' log-probabilities and hidden states."""
         if self._scored:
-            scores = iter(result.scores)
+            logprobs = iter(result.scores)
             for sequence, count in self._scored:
-                sequence.scores += itertools.islice(scores, count)
+                sequence.prompt_scores.logprobs += itertools.islice(logprobs, count)
         if self._pooled:
-            for sequence, summed in zip(self._pooled, result.sums, strict=True):
-                sequence.sums = sequence.sums + np.frombuffer(summed, "<f4")
+            for sequence, data in zip(self._pooled, result.sums, strict=True):
+                scores, chunk_sum = sequence.prompt_scores, np.frombuffer(data, "<f4")
+                scores.hidden_sum = chunk_sum if scores.hidden_sum is None else scores.hidden_sum + chunk_sum
+
+    def add_extras(self, span: int, start: int, sample: bool) -> None:
+        """Do what else a span's tokens from `start` on call for: a mask, a prompt's scores and images, full blocks."""
+        sequence, dp_rank = self.sequence_at(span), self.dp_rank
+        if sample and sequence.mask:
+            self._masks[span] = sequence.mask
+        end, prompt_length = self._starts[span] + self._counts[span], sequence.params.prompt_length
+        if start < prompt_length:
+            dp_rank.prompt_tokens_computed += min(end, prompt_length) - start
+            self._ask_for_prompt_scores(sequence, span)
+            for patch in sequence.params.patches:
+                if start < patch.start + dp_rank.patch_tokens <= end:
+                    self._message.patches.add(span=span, patch=patch)
+        dp_rank.publish(sequence)
+
+    def _add_chunk(self, sequence: Sequence, count: int, sample: bool) -> None:
+        """Add a sequence's next tokens. If a smaller budget cut it short in this step, its span grows."""
+        slot, start = sequence.allocation.slot, sequence.progress.scheduled
+        if not self.slots or self.slots[-1] != slot:
+            self.slots.append(slot)
+            self._starts.append(start)
+            self._counts.append(0)
+        span = len(self.slots) - 1
+        self._counts[span] += count
+        self.tokens += sequence.tokens[start : start + count]
+        if sample:
+            self.sampled_slots.append(slot)
+            self._sampled_spans.append(span)
+        sequence.progress.advance(self.step_id, tokens=count, sampled=int(sample))
+        self.add_extras(span, start, sample)
+
+    def _align_to_patches(self, sequence: Sequence, count: int) -> int:
+        """A chunk does not end inside an image patch. It may overrun the budget, which could be too small for ever."""
+        dp_rank, start = self.dp_rank, sequence.progress.scheduled
+        patches_left = dp_rank.max_patches - len(self._message.patches)
+        end = start + count
+        for patch in sequence.params.patches:
+            patch_end = patch.start + dp_rank.patch_tokens
+            if patch_end <= start or patch.start >= start + count:
+                continue
+            if not patches_left or len(self.tokens) + patch_end - start > dp_rank.max_num_batched_tokens:
+                return max(patch.start - start, 0)
+            patches_left -= 1
+            end = max(end, patch_end)
+        return end - start
+
+    def _ask_for_prompt_scores(self, sequence: Sequence, span: int) -> None:
+        scores = sequence.prompt_scores
+        first, end = scores.next, min(sequence.progress.scheduled, scores.end)
+        if first >= end:
+            return
+        scores.next = end
+        offset = first - self._starts[span]
+        if not sequence.request.HasField("pool_from"):
+            self._message.scored.add(span=span, first=offset, targets=sequence.tokens[first + 1 : end + 1])
+            self._scored.append((sequence, end - first))
+        elif sequence not in self._pooled[-1:]:  # Its earlier entry covers all that the span has grown by.
+            self._message.pooled.add(span=span, first=offset)
+            self._pooled.append(sequence)
+
+    def _reset_slot(self, sequence: Sequence, block_tables: dict[str, list[int]]) -> None:
+        sampling = sequence.request.sampling
+        reset = self._message.resets.add()
+        reset.slot = sequence.allocation.slot
+        reset.prompt_length = sequence.params.prompt_length
+        reset.adapter = sequence.request.adapter
+        reset.sampling.CopyFrom(sampling)
+        if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+            reset.history.extend(sequence.tokens)
+        for pool, blocks in block_tables.items():
+            reset.blocks[pool].ids.extend(blocks)
+
+
+def add_decodes(batches: list[Batch], table: SlotTable, indices: np.ndarray) -> None:
+    """Begin empty batches with the last token of each of these entries, which are in the order of their DP ranks."""
+    starts = table.scheduled[indices]
+    is_known = table.in_flight[indices] == 0
+    tokens = np.full(len(indices), LAST_SAMPLED)
+    tokens[is_known] = [own_tokens[-1] for own_tokens in table.tokens[indices[is_known]].tolist()]
+    table.scheduled[indices] += 1
+    table.in_flight[indices] += 1
+    table.last_step[indices] = batches[0].step_id
+
+    dp_ranks, slots = np.divmod(indices, table.slots_per_dp_rank)
+    bounds = dp_ranks.searchsorted(np.arange(len(batches) + 1)).tolist()
+    for batch, (first, end) in zip(batches, itertools.pairwise(bounds), strict=True):
+        if first < end:
+            batch.set_decodes(slots[first:end].tolist(), starts[first:end].tolist(), tokens[first:end].tolist())
+
+    fills_block = is_known & ((starts + 1) % batches[0].dp_rank.block_size == 0)
+    has_extras = fills_block | table.is_guided[indices] | (starts < table.prompt_length[indices])
+    for position in np.flatnonzero(has_extras).tolist():
+        dp_rank = dp_ranks.item(position)
+        batches[dp_rank].add_extras(position - bounds[dp_rank], starts.item(position), sample=True)

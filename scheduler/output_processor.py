@@ -1,73 +1,137 @@
-"""What a step's result does to its sequences."""
+"""What a step's result does to its sequences.
 
-from podserve.protos.engine_pb2 import Output
-from podserve.protos.worker_pb2 import Logprobs, StepResult
-from podserve.scheduler.batch import RankPlan
-from podserve.scheduler.dp_rank import Rank
-from podserve.scheduler.outputs import News
-from podserve.scheduler.queues import Roster
-from podserve.scheduler.sequence import Sequence
+The result has a row for each sampled token, DP rank after DP rank. All rows are taken together, as arrays. The few at
+which something else happens (a first token, a full block, an end) are then visited one by one.
+"""
+
+import numpy as np
+
+from podserve.protos.engine_pb2 import FinishReason, OutputDetails
+from podserve.protos.worker_pb2 import RankResult, StepResult
+from podserve.scheduler.batch import Batch
+from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.outputs import StepOutputs
+from podserve.scheduler.queues import Queues
+from podserve.scheduler.sequence import MASK_PENDING, Sequence
+from podserve.scheduler.slot_table import SlotTable
 from podserve.scheduler.spec_decode import Speculator
-from podserve.scheduler.steady import Steady
 
 NOT_FINITE = "The model's logits for this request were not finite."
+FAILED = -1  # in place of a token
 
 
-class Reader:
-    def __init__(self, roster: Roster, steady: Steady, speculator: Speculator | None) -> None:
-        self._roster, self._steady, self._speculator = roster, steady, speculator
+class OutputProcessor:
+    def __init__(self, table: SlotTable, dp_ranks: list[DPRank], queues: Queues, speculator: Speculator | None) -> None:
+        self._table = table
+        self._dp_ranks = dp_ranks
+        self._queues = queues
+        self._speculator = speculator
 
-    def read(self, plans: list[RankPlan], result: StepResult) -> News:
-        news, parts = News(), result.dp_ranks[:]
-        if [len(part.tokens) for part in parts] != [len(plan.sampled) for plan in plans]:
+    def process(self, batches: list[Batch], result: StepResult) -> StepOutputs:
+        table, results = self._table, result.dp_ranks[:]
+        if [len(part.tokens) for part in results] != [len(batch.sampled_slots) for batch in batches]:
             raise RuntimeError(f"The result of step {result.id} does not have the tokens that were asked for.")
-        for plan, part, rows in zip(plans, parts, self._steady.read(plans, parts, news), strict=True):
-            plan.read_scores(part)
-            void = self._speculator.verify(plan, part) if self._speculator else ()
-            tokens, logprobs = part.tokens, dict(part.logprobs) if part.logprobs else {}
-            for row in rows:
-                sequence = plan.sampled[row]
-                sequence.tokens_in_flight -= 1
-                if row not in void:
-                    self._take(plan.rank, sequence, tokens[row], logprobs.get(row), news)
-            self._roster.release_stopped(plan)
-        self._roster.steps_back += 1
+        indices = table.indices([batch.sampled_slots for batch in batches])
+        tokens = np.concatenate([np.asarray(part.tokens, np.int32) for part in results])
+        positions = table.length[indices]  # of each token in its sequence
+        self._read_prompt_scores(batches, results, indices, tokens)
+        is_accepted = np.ones(len(tokens), bool)
         if self._speculator:
-            self._speculator.conclude(plans, result)
-        return news
+            is_accepted, drafts_before = self._speculator.verify(batches, tokens)
+            positions += drafts_before
 
-    def _take(self, rank: Rank, sequence: Sequence, token: int, logprobs: Logprobs | None, news: News) -> None:
-        if token < 0 or (not sequence.started and sequence.has_bad_score):
-            self._fail(rank, sequence, news)
-        elif not sequence.ignored:
-            output = news.add(sequence)
-            output.token = token
-            if logprobs is not None:
-                output.logprobs.CopyFrom(logprobs)
-            if not sequence.started:
-                rank.requests_served += 1
-                sequence.start(output)
-            finish = sequence.append(token)
-            if not len(sequence.tokens) % rank.block_size:
-                rank.publish(sequence)
-            if finish:
-                self._finish(sequence, finish, output, news)
+        has_failed = is_accepted & (tokens < 0)
+        is_kept = is_accepted & (tokens >= 0) & ~table.is_discarding[indices]
+        np.subtract.at(table.in_flight, indices, 1)  # With drafts, a sequence has several rows.
+        table.append_tokens(indices[is_kept], tokens[is_kept])
+        outputs = StepOutputs(table, indices, tokens, is_sent=is_kept.copy())
+        _add_logprobs(outputs, results)
 
-    def _fail(self, rank: Rank, sequence: Sequence, news: News) -> None:
-        """Its logits were not finite. If another's blocks may be the cause, it starts over without them."""
-        rank.unpublish(sequence)
-        if sequence.ignored:
+        is_first = positions == table.submitted_length[indices]
+        fills_block = (positions + 1) % self._dp_ranks[0].block_size == 0
+        is_last = (positions + 1 >= table.max_length[indices]) | table.are_stop_tokens(indices, tokens)
+        for row, sequence in table.sequences_where(indices, is_kept & is_first):
+            self._start(sequence, outputs.details[row])
+        for _, sequence in table.sequences_where(indices, is_kept & table.is_guided[indices]):
+            sequence.mask = MASK_PENDING
+        for _, sequence in table.sequences_where(indices, is_kept & fills_block):
+            self._dp_rank_of(sequence).publish(sequence)
+        for row, sequence in table.sequences_where(indices, is_kept & is_last):
+            self._finish(sequence, _finish_reason(sequence), outputs, row)
+        for row, sequence in table.sequences_where(indices, has_failed):
+            self._fail(sequence, outputs, row)
+
+        if self._speculator:
+            self._speculator.conclude_step(batches, results)
+        self._queues.end_step(batches)
+        return outputs
+
+    def _read_prompt_scores(
+        self, batches: list[Batch], results: list[RankResult], indices: np.ndarray, tokens: np.ndarray
+    ) -> None:
+        """A first token fails if any log-probability of its prompt is not finite."""
+        for batch, result in zip(batches, results, strict=True):
+            batch.read_prompt_scores(result)
+        table = self._table
+        for row, sequence in table.sequences_where(indices, table.length[indices] == table.submitted_length[indices]):
+            if not sequence.prompt_scores.are_finite():
+                tokens[row] = FAILED
+
+    def _start(self, sequence: Sequence, details: OutputDetails) -> None:
+        """Fill in what comes with the first token."""
+        admission, scores = sequence.admission, sequence.prompt_scores
+        details.cached_tokens = admission.cached_tokens or 0
+        details.queue_seconds = admission.admitted_at - admission.queued_at
+        if scores.logprobs:
+            details.prompt_logprobs.extend(scores.logprobs)
+            scores.logprobs.clear()
+        if scores.hidden_sum is not None:
+            details.embedding = (scores.hidden_sum / (scores.end - sequence.request.pool_from)).tobytes()
+        self._dp_rank_of(sequence).requests_served += 1
+
+    def _finish(self, sequence: Sequence, reason: FinishReason, outputs: StepOutputs, row: int) -> None:
+        details = outputs.details[row]
+        details.finish = reason
+        outputs.finished.append((sequence, details))
+        self._queues.finish(sequence)
+
+    def _fail(self, sequence: Sequence, outputs: StepOutputs, row: int) -> None:
+        """Its logits were not finite.
+
+        A NaN spreads to the earlier tokens of its chunk, so the cause may be another's blocks in the prefix cache.
+        A sequence that has read any therefore starts over once, without them.
+        """
+        dp_rank, admission = self._dp_rank_of(sequence), sequence.admission
+        dp_rank.unpublish(sequence)
+        if sequence.progress.is_discarding:
             return
-        if sequence.borrowed and not sequence.retried:
-            sequence.retried = sequence.ignored = True
-            self._roster.preempt(sequence)
-        else:
-            rank.requests_served += not sequence.started
-            output = news.add(sequence)
-            output.error = NOT_FINITE
-            self._finish(sequence, Output.ERROR, output, news)
+        if admission.read_cached_blocks and admission.may_use_prefix_cache:
+            admission.may_use_prefix_cache = False
+            self._queues.start_over(sequence)
+            return
+        if not sequence.has_started:
+            dp_rank.requests_served += 1
+        outputs.is_sent[row] = True
+        outputs.tokens[row] = 0
+        outputs.details[row] = OutputDetails(error=NOT_FINITE)
+        self._finish(sequence, FinishReason.ERROR, outputs, row)
 
-    def _finish(self, sequence: Sequence, finish: Output.Finish, output: Output, news: News) -> None:
-        output.finish = finish
-        news.ended.append((sequence, output))
-        self._roster.end(sequence)
+    def _dp_rank_of(self, sequence: Sequence) -> DPRank:
+        return self._dp_ranks[sequence.route.dp_rank]
+
+
+def _add_logprobs(outputs: StepOutputs, results: list[RankResult]) -> None:
+    first_row = 0
+    for result in results:
+        if result.logprobs:
+            for row, logprobs in result.logprobs.items():
+                outputs.details[first_row + row].logprobs.CopyFrom(logprobs)
+        first_row += len(result.tokens)
+
+
+def _finish_reason(sequence: Sequence) -> FinishReason:
+    if sequence.tokens[-1] in sequence.params.stop_tokens:
+        return FinishReason.STOP
+    if sequence.output_length == sequence.request.max_tokens:
+        return FinishReason.LENGTH
+    return FinishReason.PREFILLED

@@ -1,52 +1,46 @@
-"""What one step produced, written straight into the messages that carry it to the Api."""
+"""What one step produced, in columns with a row for each sampled token."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 
 import numpy as np
 
-from podserve.protos.engine_pb2 import FromEngine, Output, Outputs
+from podserve.protos.engine_pb2 import FromEngine, OutputDetails
 from podserve.scheduler.sequence import Sequence
-
-_OUTPUT_TAG = Outputs.DESCRIPTOR.fields_by_name["outputs"].number << 3 | 2
-_FIELD_TAGS = [[Output.DESCRIPTOR.fields_by_name[name].number << 3] for name in ("id", "attempt", "position", "token")]
+from podserve.scheduler.slot_table import SlotTable
 
 
-def _encode(fields: np.ndarray) -> np.ndarray:
-    """A row of bytes for each output, as on the wire. Parsing those is many times quicker than setting fields."""
-    numbers = fields.astype(np.uint64)
-    shifts = np.arange(0, int(numbers.max(initial=1)).bit_length(), 7, dtype=np.uint64)  # Varints are padded alike.
-    wire = np.empty((2 + len(numbers) * (1 + len(shifts)), numbers.shape[1]), np.uint8)
-    wire[0], wire[1] = _OUTPUT_TAG, len(wire) - 2
-    body = wire[2:].reshape(len(numbers), 1 + len(shifts), numbers.shape[1])
-    body[:, 0], body[:, 1:] = _FIELD_TAGS, numbers[:, None] >> shifts[:, None]
-    body[:, 1:-1] |= 0x80
-    return wire.T
+class StepOutputs:
+    """Most rows are only a token, and a message for each would cost more than all scheduling."""
 
+    def __init__(self, table: SlotTable, indices: np.ndarray, tokens: np.ndarray, is_sent: np.ndarray) -> None:
+        """`indices` has each row's entry in the table, which may be vacated before the messages are written."""
+        self.tokens = tokens
+        self.is_sent = is_sent
+        self.details: dict[int, OutputDetails] = defaultdict(OutputDetails)  # by row, for the few that have more
+        self.finished: list[tuple[Sequence, OutputDetails]] = []  # each with the details of its last row
+        self._ids = table.ids[indices]
+        self._attempts = table.attempts[indices]
+        self._client_ids = table.client_ids[indices]
+        _, first_rows = np.unique(self._client_ids, return_index=True)
+        self._clients = [sequence.client for sequence in table.sequences[indices[first_rows]]]
 
-class News:
-    def __init__(self) -> None:
-        self.messages: dict[object, FromEngine] = defaultdict(FromEngine)  # for each owner of a sequence
-        self.ended: list[tuple[Sequence, Output]] = []  # the outputs that are a sequence's last
-        self._sequences: list[Sequence] = []  # one for each output
-        self._plain: Iterator[Sequence] = iter(())  # those of the first outputs, which are listed only if need be
+    def messages(self) -> dict[object, FromEngine]:
+        """One for each client that has a row."""
+        messages = {}
+        for client in self._clients:
+            is_included = self.is_sent & (self._client_ids == id(client))
+            if is_included.any():
+                messages[client] = self._message(is_included)
+        return messages
 
-    def __iter__(self) -> Iterator[tuple[Sequence, Output]]:
-        """Every output with its sequence, in the order in which they were added."""
-        self._sequences[:0] = self._plain
-        outputs = {owner: iter(message.outputs.outputs) for owner, message in self.messages.items()}
-        return ((sequence, next(outputs[sequence.owner])) for sequence in self._sequences)
-
-    def add(self, sequence: Sequence) -> Output:
-        """The output for a sequence's next position, for the caller to fill in."""
-        self._sequences.append(sequence)
-        output = self.messages[sequence.owner].outputs.outputs.add()
-        output.id, output.attempt = sequence.id, sequence.attempt
-        output.position = len(sequence.tokens) - sequence.prompt_length
-        return output
-
-    def add_plain(self, sequences: Iterator[Sequence], owners: np.ndarray, fields: np.ndarray) -> None:
-        """Begin with outputs that have only an id, an attempt, a position and a token: the rows of `fields`."""
-        self._plain, wire = sequences, _encode(fields)
-        for owner in set(owners.tolist()):
-            self.messages[owner].outputs.MergeFromString(wire[owners == owner].tobytes())
+    def _message(self, is_included: np.ndarray) -> FromEngine:
+        message = FromEngine()
+        outputs = message.outputs
+        outputs.ids.extend(self._ids[is_included].tolist())
+        outputs.attempts.extend(self._attempts[is_included].tolist())
+        outputs.tokens.extend(self.tokens[is_included].tolist())
+        new_rows = is_included.cumsum() - 1
+        for row, details in self.details.items():
+            if is_included[row]:
+                outputs.details[new_rows.item(row)].CopyFrom(details)
+        return message

@@ -1,4 +1,4 @@
-"""Which running sequences give up their room.
+"""Which running sequences are preempted, for a running sequence that needs a block or a waiting one that needs room.
 
 Those of the worst priority go first. Within a priority, the request that would keep the largest share gives up its
 youngest sequence. Every request's oldest sequence comes after all of those, youngest first, and it never gives way
@@ -9,15 +9,19 @@ import heapq
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from podserve.scheduler.batch import RankPlan
-from podserve.scheduler.dp_rank import Rank
-from podserve.scheduler.queues import Roster
+from podserve.scheduler.batch import Batch
+from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.queues import Queues
 from podserve.scheduler.request_queue import Claim
-from podserve.scheduler.sequence import Group, Sequence
+from podserve.scheduler.sequence import Sequence, SequenceGroup
+
+# A request that gave way does not grow for so many steps. Or else each of a stream of short requests would preempt the
+# same sequence, which would be computed again between any two of them.
+HOLD_STEPS = 100
 
 
 class Candidate(NamedTuple):
-    """The greatest goes first."""
+    """The greatest is preempted first."""
 
     priority: int
     share: float  # that its request would keep; 0 for a request's oldest sequence
@@ -30,68 +34,102 @@ class Candidate(NamedTuple):
         return self.share > 0 and self.share >= claim.share
 
 
-def _lacking(plan: RankPlan, sequence: Sequence) -> int:
-    """The tokens that a rank will still lack for a sequence, once some have left it and those that await it are in.
+def _missing_tokens(batch: Batch, sequence: Sequence) -> int:
+    """The room that a DP rank will lack for a sequence, once some have left it and those that await it are in.
 
-    Shared blocks can make this too few. The sequence then claims again, when the rank has nothing left to release.
+    Shared blocks can make this too little. The sequence then claims again, when nothing is left to release.
     """
-    rank = plan.rank
-    room = rank.room(newcomers=0) + sum(leaving.extent for leaving in rank.leaving)
-    promised = sum(len(other.tokens) - other.expected_hit for other in plan.awaited_by)
-    return len(sequence.tokens) - rank.cached_tokens(sequence) + promised - room
+    dp_rank = batch.dp_rank
+    free = dp_rank.free_tokens(newcomers=0) + sum(leaving.allocation.extent for leaving in dp_rank.leaving)
+    promised = sum(len(other.tokens) - other.route.expected_hit for other in batch.awaited_by)
+    return len(sequence.tokens) - dp_rank.cached_tokens(sequence) + promised - free
 
 
-def room_is_coming(plan: RankPlan, sequence: Sequence) -> bool:
+def room_is_coming(batch: Batch, sequence: Sequence) -> bool:
     """Whether it need only wait for the steps in flight."""
-    rank = plan.rank
-    has_slot = rank.free_slots + len(rank.leaving) > len(plan.awaited_by)
-    return bool(rank.leaving) and has_slot and _lacking(plan, sequence) <= 0
+    dp_rank = batch.dp_rank
+    if not dp_rank.leaving:
+        return False
+    has_slot = dp_rank.free_slots + len(dp_rank.leaving) > len(batch.awaited_by)
+    return has_slot and _missing_tokens(batch, sequence) <= 0
 
 
-class Victims:
-    def __init__(self, ranks: list[Rank], roster: Roster) -> None:
-        self._ranks, self._roster, self._share = ranks, roster, roster.waiting.share
+class Preemptor:
+    def __init__(self, dp_ranks: list[DPRank], queues: Queues) -> None:
+        self.count = 0
+        self._dp_ranks = dp_ranks
+        self._queues = queues
 
-    def may_exist(self, priority: int) -> bool:
-        """For a claim of this priority. It is asked in every step, so it looks at no more than one sequence a rank."""
-        if self._roster.running_several:
+    def may_have_victims(self, priority: int) -> bool:
+        """For a claim of this priority. It is asked in every step, so it looks at one sequence of each DP rank."""
+        if self._queues.groups_running_several:
             return True
-        return any(rank.running[-1].group.priority > priority for rank in self._ranks if rank.running)
+        return any(dp_rank.running[-1].group.priority > priority for dp_rank in self._dp_ranks if dp_rank.running)
 
-    def first(self, rank: Rank) -> Sequence:
-        """When a running sequence finds no block."""
-        return next(self._candidates(rank, self._roster.running_several)).sequence
+    def preempt_for_running(self, batch: Batch, sequence: Sequence) -> bool:
+        """Preempt one sequence, since this one finds no block. Returns whether it should try again in this step."""
+        batch.is_closed = True
+        if batch.dp_rank.leaving:  # Their blocks come free once the steps in flight are back.
+            return False
+        victim = next(self._candidates(batch.dp_rank, self._queues.groups_running_several)).sequence
+        self._preempt(victim)
+        if victim in batch.prefilling:
+            batch.prefilling.remove(victim)
+        return victim is not sequence
 
-    def for_claim(self, claim: Claim, plans: list[RankPlan]) -> list[Sequence]:
-        """Enough for it, on its own rank if they are there. None at all if no rank has enough."""
-        sequence = claim.sequence
-        bar = sequence.group.priority, claim.share
-        larger = [group for group in self._roster.running_several if (group.priority, self._share(group)) > bar]
-        for plan in sorted(plans, key=lambda plan: plan.rank.index != sequence.rank):
-            victims, lacking = [], None
-            for candidate in self._candidates(plan.rank, larger):
+    def preempt_for_waiting(self, claim: Claim, batches: list[Batch]) -> bool:
+        """Preempt enough for a claim, and route its sequence to that room. Nothing at all if no DP rank has enough."""
+        victims = self._victims(claim, batches)
+        if not victims:
+            return False
+        route, step_id = claim.sequence.route, batches[0].step_id
+        route.dp_rank, route.chosen_at = victims[0].route.dp_rank, step_id
+        for victim in victims:
+            if not victim.is_finishing:
+                self._preempt(victim)
+                victim.group.hold_back(until=step_id + HOLD_STEPS)
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.count += 1
+        self._queues.preempt(sequence)
+
+    def _victims(self, claim: Claim, batches: list[Batch]) -> list[Sequence]:
+        sequence, waiting = claim.sequence, self._queues.waiting
+        larger_groups = [
+            group
+            for group in self._queues.groups_running_several
+            if (group.priority, waiting.share(group)) > (sequence.group.priority, claim.share)
+        ]
+        own_first = sorted(batches, key=lambda batch: batch.dp_rank.index != sequence.route.dp_rank)
+        for batch in own_first:
+            victims: list[Sequence] = []
+            missing = 0
+            for candidate in self._candidates(batch.dp_rank, larger_groups):
                 if not candidate.gives_way_to(claim):
                     break
-                if lacking is None:
-                    lacking = _lacking(plan, sequence)
+                if not victims:  # Only now, since it searches the prefix cache.
+                    missing = _missing_tokens(batch, sequence)
                 victims.append(candidate.sequence)
-                lacking -= candidate.sequence.extent
-                if lacking <= 0:
+                missing -= candidate.sequence.allocation.extent
+                if missing <= 0:
                     return victims
         return []
 
-    def _candidates(self, rank: Rank, groups: Iterable[Group]) -> Iterator[Candidate]:
+    def _candidates(self, dp_rank: DPRank, groups: Iterable[SequenceGroup]) -> Iterator[Candidate]:
+        """In the order of preemption: each request's oldest sequence, and all the others of `groups`."""
         oldest = (
             Candidate(sequence.group.priority, 0, sequence)
-            for sequence in reversed(rank.running)
+            for sequence in reversed(dp_rank.running)
             if sequence is sequence.group.running[0]
         )
-        return heapq.merge(oldest, *(self._all_but_oldest(rank, group) for group in groups), reverse=True)
+        others = [self._all_but_oldest(dp_rank, group) for group in groups]
+        return heapq.merge(oldest, *others, reverse=True)
 
-    def _all_but_oldest(self, rank: Rank, group: Group) -> Iterator[Candidate]:
+    def _all_but_oldest(self, dp_rank: DPRank, group: SequenceGroup) -> Iterator[Candidate]:
         sequences = tokens = 0
         for sequence in reversed(group.running[1:]):
-            if sequence.rank == rank.index:
+            if sequence.route.dp_rank == dp_rank.index:
                 sequences += 1
-                tokens += sequence.extent
-                yield Candidate(group.priority, self._share(group, -sequences, -tokens), sequence)
+                tokens += sequence.allocation.extent
+                yield Candidate(group.priority, self._queues.waiting.share(group, -sequences, -tokens), sequence)

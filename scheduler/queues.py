@@ -1,102 +1,124 @@
-"""Where each sequence is: in the queue, running on a rank, or leaving one."""
+"""Where each sequence is: waiting, running on a DP rank, or leaving one. Every change of status is made here."""
 
 import bisect
 import itertools
 
 from podserve.protos.engine_pb2 import Request
-from podserve.scheduler.batch import RankPlan
-from podserve.scheduler.dp_rank import Rank
+from podserve.scheduler.batch import Batch
+from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.request_queue import RequestQueue
-from podserve.scheduler.sequence import ORDER, Group, Sequence, State
-from podserve.scheduler.steady import Steady
+from podserve.scheduler.sequence import ORDER, PromptScores, Sequence, SequenceGroup, Status
 
 
-class Roster:
-    def __init__(self, ranks: list[Rank], steady: Steady, waiting: RequestQueue) -> None:
+class Queues:
+    def __init__(self, dp_ranks: list[DPRank], waiting: RequestQueue) -> None:
         self.waiting = waiting
-        self.running_several: set[Group] = set()
-        self.steps_back = 0
-        self._ranks, self._steady = ranks, steady
-        self._groups: dict[tuple[object, int], Group] = {}  # by owner and id
+        self.groups_running_several: set[SequenceGroup] = set()
+        self._steps_returned = 0
+        self._dp_ranks = dp_ranks
+        self._groups: dict[tuple[object, int], SequenceGroup] = {}  # by client and id
         self._arrivals = itertools.count()
 
-    def add(self, request: Request, owner: object) -> Sequence:
-        key = (owner, request.group) if request.HasField("group") else None
-        group = self._groups.get(key) if key else None
-        if group is None:
-            group = Group(request.priority, self.waiting.next_turn(), key)
-            if key:
-                self._groups[key] = group
-        group.live += 1
-        sequence = Sequence(request, next(self._arrivals), owner, group)
+    def is_in_flight(self, sequence: Sequence) -> bool:
+        return sequence.progress.last_step >= self._steps_returned
+
+    def add(self, request: Request, client: object) -> Sequence:
+        group = self._group_of(request, client)
+        group.unfinished += 1
+        sequence = Sequence(request, group, next(self._arrivals), client)
         self.waiting.add(sequence)
         return sequence
 
-    def is_in_flight(self, sequence: Sequence) -> bool:
-        return sequence.last_step >= self.steps_back
+    def wait_for_remote_kv(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        sequence.status = Status.WAITING_FOR_REMOTE_KV
+        sequence.route.remote_boundary = 0
 
-    def queue(self, sequence: Sequence) -> None:
-        sequence.state = State.WAITING
+    def requeue(self, sequence: Sequence) -> None:
+        sequence.status = Status.WAITING
         self.waiting.add(sequence)
 
     def start(self, sequence: Sequence) -> None:
-        """A rank has admitted it."""
+        """A DP rank has admitted it."""
+        sequence.status = Status.RUNNING
+        sequence.route.remote_boundary = 0
         group = sequence.group
         bisect.insort(group.running, sequence)
-        group.context += sequence.extent
+        group.context += sequence.allocation.extent
         if len(group.running) > 1:
-            self.running_several.add(group)
+            self.groups_running_several.add(group)
         self.waiting.remove(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence, State.PREEMPTED)
+        self._stop(sequence, Status.PREEMPTED)
 
-    def end(self, sequence: Sequence) -> None:
+    def start_over(self, sequence: Sequence) -> None:
+        """Preempt it, and drop all that it has computed but not yet sent."""
+        sequence.progress.discard_in_flight()
+        self.preempt(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
         group = sequence.group
-        if sequence.state is not State.ENDED:
-            group.live -= 1
-            if group.key and not group.live:
+        if sequence.status is not Status.FINISHED:
+            group.unfinished -= 1
+            if group.key and not group.unfinished:
                 del self._groups[group.key]
-        sequence.ignored = True
-        self._stop(sequence, State.ENDED)
+        if sequence.status in (Status.RUNNING, Status.PREEMPTED):
+            sequence.progress.discard_in_flight()
+        self._stop(sequence, Status.FINISHED)
 
-    def release_stopped(self, plan: RankPlan) -> None:
-        """Those that waited only for the step whose result has just been read."""
-        stopped = [sequence for sequence in plan.rank.leaving if sequence.last_step == plan.step]
-        if len(stopped) > 1:  # Each search of the step is slow.
-            stopped.sort(key=plan.sequences.index)
+    def end_step(self, batches: list[Batch]) -> None:
+        """Its result has been read, so release the sequences that waited only for that."""
+        for batch in batches:
+            if batch.dp_rank.leaving:
+                self._release_stopped(batch)
+        self._steps_returned += 1
+
+    def _release_stopped(self, batch: Batch) -> None:
+        leaving = batch.dp_rank.leaving
+        stopped = [sequence for sequence in leaving if sequence.progress.last_step == batch.step_id]
+        if len(stopped) > 1:  # Each search of the batch is slow.
+            stopped.sort(key=lambda sequence: batch.slots.index(sequence.allocation.slot))
         for sequence in stopped:
-            plan.rank.leaving.remove(sequence)
+            leaving.remove(sequence)
             self._release(sequence)
 
-    def _stop(self, sequence: Sequence, state: State) -> None:
-        previous, sequence.state = sequence.state, state
-        if previous is State.WAITING:
+    def _group_of(self, request: Request, client: object) -> SequenceGroup:
+        if not request.HasField("group"):
+            return SequenceGroup(request.priority, self.waiting.next_turn())
+        key = client, request.group
+        if key not in self._groups:
+            self._groups[key] = SequenceGroup(request.priority, self.waiting.next_turn(), key)
+        return self._groups[key]
+
+    def _stop(self, sequence: Sequence, status: Status) -> None:
+        previous = sequence.status
+        sequence.status = status
+        if previous is Status.WAITING:
             self.waiting.remove(sequence)
-        elif previous is State.RUNNING:
-            rank = self._ranks[sequence.rank]
-            self._steady.remove(sequence)
-            del rank.running[bisect.bisect_left(rank.running, sequence.order, key=ORDER)]
+        elif previous is Status.RUNNING:
+            dp_rank = self._dp_ranks[sequence.route.dp_rank]
+            dp_rank.stop(sequence)
             self._leave_group(sequence)
             if self.is_in_flight(sequence):  # That step may still write to its blocks and its slot.
-                rank.leaving.append(sequence)
+                dp_rank.leaving.append(sequence)
             else:
                 self._release(sequence)
 
     def _leave_group(self, sequence: Sequence) -> None:
         group = sequence.group
         del group.running[bisect.bisect_left(group.running, sequence.order, key=ORDER)]
-        group.context -= sequence.extent
+        group.context -= sequence.allocation.extent
         if len(group.running) == 1:
-            self.running_several.remove(group)
+            self.groups_running_several.remove(group)
         if group.waiting:
             self.waiting.reorder(group)
 
     def _release(self, sequence: Sequence) -> None:
-        self._ranks[sequence.rank].release(sequence)
-        if sequence.state is State.PREEMPTED:
-            if sequence.ignored and not sequence.started:
-                sequence.begin_scores()
-                sequence.cached_tokens = 0
-            sequence.ignored = False
-            self.queue(sequence)
+        is_preempted = sequence.status is Status.PREEMPTED
+        if is_preempted and sequence.progress.is_discarding and not sequence.has_started:  # It starts over.
+            sequence.prompt_scores = PromptScores.of(sequence.request)
+            sequence.admission.cached_tokens = 0
+        self._dp_ranks[sequence.route.dp_rank].release(sequence)
+        if is_preempted:
+            self.requeue(sequence)

@@ -9,13 +9,13 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from podserve.protos.worker_pb2 import Capacity
-from podserve.scheduler.sequence import Group, Sequence, State
+from podserve.scheduler.sequence import Sequence, SequenceGroup, Status
 
-_position = attrgetter("position")
+QUEUE_POSITION = attrgetter("queue_position")
 
 
 class Claim(NamedTuple):
-    """A waiting sequence's right to the room of running ones."""
+    """A waiting sequence's right to preempt running ones."""
 
     sequence: Sequence
     share: float  # that its request would have with it; 0 for a request that has nothing yet
@@ -25,10 +25,10 @@ class RequestQueue:
     """Requests go by priority, then by how little they hold, then in turns. Within one, the oldest sequence goes."""
 
     def __init__(self, capacity: Capacity) -> None:
-        self.groups: list[Group] = []  # those with a sequence that waits, in order
-        self._slots = capacity.dp_size * capacity.max_num_seqs
+        self.groups: list[SequenceGroup] = []  # those with a sequence that waits, in order
+        self._total_slots = capacity.dp_size * capacity.max_num_seqs
         # In the other pools all sequences hold about as much, so their slots stand for it.
-        self._tokens = capacity.dp_size * capacity.blocks.get("full", math.inf) * capacity.block_size
+        self._total_tokens = capacity.dp_size * capacity.blocks.get("full", math.inf) * capacity.block_size
         self._length = 0
         self._turns = itertools.count()
 
@@ -36,72 +36,76 @@ class RequestQueue:
         return self._length
 
     def __iter__(self) -> Iterator[Sequence]:
-        return (sequence for group in self.groups for sequence in group.waiting)
+        for group in self.groups:
+            yield from group.waiting
 
     def next_turn(self) -> int:
         return next(self._turns)
 
-    def share(self, group: Group, sequences: int = 0, tokens: int = 0) -> float:
-        """Of the engine's slots or of its KV cache, whichever is more, if a request held that much more."""
-        held = len(group.running) + len(group.leases) + sequences
-        return max(held / self._slots, (group.context + tokens) / self._tokens)
+    def share(self, group: SequenceGroup, more_sequences: int = 0, more_tokens: int = 0) -> float:
+        """What a request would hold of the engine's slots or of its KV cache, whichever is more."""
+        slots = len(group.running) + len(group.leases) + more_sequences
+        tokens = group.context + more_tokens
+        return max(slots / self._total_slots, tokens / self._total_tokens)
 
     def add(self, sequence: Sequence) -> None:
         group = sequence.group
-        self._unlist(group)
+        self._take_out(group)
         bisect.insort(group.waiting, sequence)
         self._length += 1
-        self._list(group)
+        self._put_in(group)
 
     def remove(self, sequence: Sequence) -> None:
         """The rest of its request goes behind the others that hold as much."""
         group = sequence.group
-        self._unlist(group)
+        self._take_out(group)
         del group.waiting[bisect.bisect_left(group.waiting, sequence)]
         self._length -= 1
         if group.waiting:
             group.turn = self.next_turn()
-            self._list(group)
+            self._put_in(group)
 
-    def reorder(self, group: Group) -> None:
+    def reorder(self, group: SequenceGroup) -> None:
         """After a change in what a request holds."""
-        self._unlist(group)
-        self._list(group)
+        self._take_out(group)
+        self._put_in(group)
 
     def in_order(self, step: int) -> Iterator[Sequence]:
         """The caller may start each sequence that it gets, which moves that one's request further back."""
-        place = 0
-        passed: dict[Group, int] = {}  # how many of a request's sequences could not start
-        while place < len(self.groups):
-            group = self.groups[place]
-            index = passed.get(group, 0)
+        position = 0
+        passed_over: dict[SequenceGroup, int] = {}  # how many of a request's sequences could not start
+        while position < len(self.groups):
+            group = self.groups[position]
+            index = passed_over.get(group, 0)
             if index == len(group.waiting) or group.is_held_back(step):
-                place += 1
+                position += 1
                 continue
             sequence = group.waiting[index]
             yield sequence
-            if sequence.state is State.WAITING:
-                passed[group] = index + 1
+            if sequence.status is Status.WAITING:
+                passed_over[group] = index + 1
 
     def claims(self, step: int, count: int) -> list[Claim]:
         """Those of the sequences that would start next, if there were room for so many."""
         eligible = (group for group in self.groups if not group.is_held_back(step))
-        merged = heapq.merge(*map(self._claims_of, itertools.islice(eligible, count)))
-        return [claim for _, claim in itertools.islice(merged, count)]
+        by_group = [self._claims_of(group) for group in itertools.islice(eligible, count)]
+        return [claim for _, claim in itertools.islice(heapq.merge(*by_group), count)]
 
-    def _claims_of(self, group: Group) -> Iterator[tuple[tuple[int, float, int], Claim]]:
-        before, tokens = self.share(group), 0
-        for sequences, sequence in enumerate(group.waiting, 1):
+    def _claims_of(self, group: SequenceGroup) -> Iterator[tuple[tuple[int, float, int], Claim]]:
+        """Each with the position in the queue that its request would have by then."""
+        share_before, tokens = self.share(group), 0
+        for count, sequence in enumerate(group.waiting, 1):
             tokens += len(sequence.tokens)
-            after = self.share(group, sequences, tokens)
-            yield (group.priority, before, group.turn), Claim(sequence, after if before else 0)
-            before = after
+            share_after = self.share(group, count, tokens)
+            claim = Claim(sequence, share_after if share_before else 0)
+            yield (group.priority, share_before, group.turn), claim
+            share_before = share_after
 
-    def _list(self, group: Group) -> None:
+    def _put_in(self, group: SequenceGroup) -> None:
         if group.waiting:
-            group.position = group.priority, self.share(group), group.turn
-            bisect.insort(self.groups, group, key=_position)
+            group.queue_position = group.priority, self.share(group), group.turn
+            bisect.insort(self.groups, group, key=QUEUE_POSITION)
 
-    def _unlist(self, group: Group) -> None:
+    def _take_out(self, group: SequenceGroup) -> None:
         if group.waiting:
-            del self.groups[bisect.bisect_left(self.groups, group.position, key=_position)]
+            del self.groups[bisect.bisect_left(self.groups, group.queue_position, key=QUEUE_POSITION)]

@@ -1,328 +1,359 @@
 """Decides what each step computes. Plain state in, messages out: there is no I/O here.
 
-Decodes come first, then prompts that are under way, and then the queue. `request_queue.py` says who starts next, and
-`preemption.py` who gives way. The oldest running sequence of the best priority always advances.
+`schedule` makes a step: decodes first, then prompts that are under way, and then the queue. `process` takes its result.
+`request_queue.py` says who starts next, and `preemption.py` who gives way. The oldest running sequence of the best
+priority always advances.
+
+A *suspect* is a request that may have crashed its workers. It makes its next tokens in steps of its own, so that
+another crash is known to be its fault.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from podserve.common.capacity import PROOF_TOKENS
 from podserve.common.routing import choose
 from podserve.common.validation import validation_error
 from podserve.config.options import Speculation
-from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.engine_pb2 import FinishReason, Request
 from podserve.protos.worker_pb2 import Capacity, Pulled, Step, StepResult
-from podserve.scheduler.batch import RankPlan
-from podserve.scheduler.dp_rank import Rank
-from podserve.scheduler.kv_cache.kv_transfer import Lessor, Puller
-from podserve.scheduler.output_processor import Reader
-from podserve.scheduler.outputs import News
-from podserve.scheduler.preemption import Victims, room_is_coming
-from podserve.scheduler.queues import Roster
+from podserve.scheduler.batch import Batch, add_decodes
+from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.kv_cache.kv_transfer import KVReceiver, KVSender, needs_remote_kv
+from podserve.scheduler.output_processor import OutputProcessor
+from podserve.scheduler.outputs import StepOutputs
+from podserve.scheduler.preemption import Preemptor, room_is_coming
+from podserve.scheduler.queues import Queues
 from podserve.scheduler.request_queue import Claim, RequestQueue
-from podserve.scheduler.sequence import Sequence, State
-from podserve.scheduler.shaping import Shape, most
+from podserve.scheduler.sequence import MASK_PENDING, NO_DP_RANK, Sequence, Status
+from podserve.scheduler.shaping import StepShape, most_agree
+from podserve.scheduler.slot_table import SlotTable
 from podserve.scheduler.spec_decode import Speculator
-from podserve.scheduler.steady import Steady
 
-PATIENCE = 8  # the steps for which a request waits for room on one rank, before it looks at the others again
-# For a rank's step, if other sequences run there. A worker sets up each slot in a launch of its own, while they wait.
-MOST_ADMISSIONS = 16
-MOST_CLAIMS = 32  # waiting sequences for which a step preempts others
-# A request that gave way does not grow for so many steps. Or else each of a stream of short requests would preempt the
-# same sequence, which would be computed again between any two of them.
-HOLD_STEPS = 100
+REROUTE_STEPS = 8  # for which a sequence waits for room on one DP rank, before it looks at the others again
+# In a batch, if other sequences run there. A worker sets up each slot in a launch of its own, while they wait.
+MAX_ADMISSIONS = 16
+MAX_CLAIMS = 32  # waiting sequences for which a step preempts others
 
 
-def _is_cleared(suspect: Sequence) -> bool:
-    made = len(suspect.tokens) - suspect.prompt_length - len(suspect.request.output)
-    return made >= PROOF_TOKENS or suspect.state is State.ENDED
-
-
-def _takes_more(plan: RankPlan, budget: int) -> bool:
-    keeps_others_waiting = MOST_ADMISSIONS <= plan.admissions < len(plan.rank.running)
-    return len(plan.tokens) < budget and not plan.closed and not keeps_others_waiting
+class StepInFlight(NamedTuple):
+    id: int
+    batches: list[Batch]  # one for each DP rank
 
 
 class Scheduler:
-    """`route` and `budgets` are the policy among ranks, which a subclass may replace."""
+    """`route` and `token_budgets` are the policy among DP ranks, which a subclass may replace."""
 
     def __init__(self, capacity: Capacity, prefix_caching: bool = True, speculation: Speculation | None = None) -> None:
-        self.capacity, self.shape = capacity, Shape(capacity)
-        self.ranks = [Rank(index, capacity, prefix_caching) for index in range(capacity.dp_size)]
-        self.in_flight: deque[tuple[int, list[RankPlan]]] = deque()
-        self.depth = self.shape.depth(prompts=False)  # how many steps should now be in flight
-        self.preemptions = 0
+        self.capacity = capacity
+        self.shape = StepShape(capacity)
+        self._table = SlotTable(capacity)
+        self.dp_ranks = [DPRank(index, capacity, self._table, prefix_caching) for index in range(capacity.dp_size)]
         self.waiting = RequestQueue(capacity)
-        self.lessor, self.puller = Lessor(self.waiting), Puller()
+        self.in_flight: deque[StepInFlight] = deque()
+        self.max_in_flight = self.shape.max_in_flight(prefilling=False)
+        self.kv_sender = KVSender(self.waiting)
+        self.kv_receiver = KVReceiver()
         self.speculator = Speculator(speculation, capacity) if speculation else None
-        self._steady = Steady(capacity)
-        self._roster = Roster(self.ranks, self._steady, self.waiting)
-        self._victims = Victims(self.ranks, self._roster)
-        self._reader = Reader(self._roster, self._steady, self.speculator)
-        self._suspects: deque[Sequence] = deque()  # Each is to make its next tokens alone.
-        self._steps = 0
+        self._queues = Queues(self.dp_ranks, self.waiting)
+        self._preemptor = Preemptor(self.dp_ranks, self._queues)
+        self._output_processor = OutputProcessor(self._table, self.dp_ranks, self._queues, self.speculator)
+        self._suspects: deque[Sequence] = deque()
+        self._step_id = 0  # of the next step
+
+    @property
+    def preemptions(self) -> int:
+        return self._preemptor.count
 
     @property
     def prompt_tokens_computed(self) -> int:
-        return sum(rank.prompt_tokens_computed for rank in self.ranks)
+        return sum(dp_rank.prompt_tokens_computed for dp_rank in self.dp_ranks)
 
     @property
-    def running_alone(self) -> Sequence | None:
-        """The suspect whose step is in flight."""
-        suspect = self._suspects[0] if self._suspects else None
-        return suspect if suspect and self._roster.is_in_flight(suspect) and suspect.state is State.RUNNING else None
+    def suspect_in_flight(self) -> Sequence | None:
+        if not self._suspects:
+            return None
+        suspect = self._suspects[0]
+        return suspect if suspect.status is Status.RUNNING and self._queues.is_in_flight(suspect) else None
 
     def validation_error(self, request: Request) -> str | None:
-        return validation_error(request, self.capacity, request.hand_over)
+        return validation_error(request, self.capacity, request.prefill_only)
 
-    def add(self, request: Request, owner: object = None) -> Sequence:
-        sequence = self._roster.add(request, owner)
+    def add(self, request: Request, client: object = None) -> Sequence:
+        sequence = self._queues.add(request, client)
         if request.alone:
             self._suspects.append(sequence)
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
-        self._roster.end(sequence)
+        self._queues.finish(sequence)
 
-    def end_pull(self, pulled: Pulled) -> None:
-        if (sequence := self.puller.end(pulled)).state is State.PULLING:
-            self._roster.queue(sequence)
-
-    def steps(self) -> Iterator[Step]:
-        """As many as should be sent now."""
-        while len(self.in_flight) < self.depth and (step := self.plan()):
+    def schedule_all(self) -> Iterator[Step]:
+        """As many steps as should be sent now."""
+        while len(self.in_flight) < self.max_in_flight and (step := self.schedule()):
             yield step
 
-    def plan(self) -> Step | None:
+    def schedule(self) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         while self._suspects and _is_cleared(self._suspects[0]):
             self._suspects.popleft()
-        if self.in_flight and (self._suspects or self._awaits_drafts()):
+        if self.in_flight and (self._suspects or self._awaits_verification()):
             return None
-        step, largest = Step(id=self._steps), self.capacity.max_num_batched_tokens
-        plans = [RankPlan(rank, step, largest) for rank in self.ranks]
-        self._make_way(plans)
-        if not (self._suspects and self._plan_alone(self._suspects[0], plans)):
-            self._plan_together(plans)
-        if not any(plan.sequences for plan in plans):
+
+        step = Step(id=self._step_id)
+        batches = [Batch(dp_rank, step) for dp_rank in self.dp_ranks]
+        self._make_room_for_waiting(batches)
+        if not (self._suspects and self._schedule_alone(self._suspects[0], batches)):
+            self._schedule_together(batches)
+        if not any(batch.slots for batch in batches):
             return None
-        self._seal(step)
-        for plan in plans:
-            plan.seal()
-        self._steps += 1
-        self.in_flight.append((step.id, plans))
+
+        self._add_leases_and_moves(step)
+        for batch in batches:
+            batch.seal()
+        self.in_flight.append(StepInFlight(step.id, batches))
+        self._step_id += 1
         return step
 
-    def chores(self) -> Step | None:
-        """What the workers must do that no step has carried. Send it after the steps, which may read its blocks."""
-        if not (self.puller.unsent or any(rank.moves for rank in self.ranks)):
+    def cache_operations(self) -> Step | None:
+        """The pulls and moves that no step has carried. Send them after the steps, which may read their blocks."""
+        if not self.kv_receiver.unsent and not any(dp_rank.unsent_moves for dp_rank in self.dp_ranks):
             return None
-        self._seal(step := Step(pulls=self.puller.unsent))
-        self.puller.unsent.clear()
+        step = Step(pulls=self.kv_receiver.unsent)
+        self.kv_receiver.unsent.clear()
+        self._add_leases_and_moves(step)
         return step
 
-    def complete(self, result: StepResult) -> News:
+    def process(self, result: StepResult) -> StepOutputs:
         """Take the result of the oldest step in flight."""
-        step_id, plans = self.in_flight.popleft()
-        if result.id != step_id:
-            raise RuntimeError(f"Step {step_id} was due, but the result of step {result.id} came.")
-        news = self._reader.read(plans, result)
-        for sequence, output in news.ended:  # Only a sequence that has been released has left its state behind.
-            rank = self.ranks[sequence.rank]
-            if output.finish == Output.HANDED_OVER and (lease := self.lessor.grant(rank, sequence)):
-                output.lease.CopyFrom(lease)
-        return news
+        step = self.in_flight.popleft()
+        if result.id != step.id:
+            raise RuntimeError(f"Step {step.id} was due, but the result of step {result.id} came.")
+        outputs = self._output_processor.process(step.batches, result)
+        # Only now, since a sequence leaves its recurrent state in the prefix cache as it is released.
+        for sequence, details in outputs.finished:
+            if details.finish == FinishReason.PREFILLED:
+                lease = self.kv_sender.grant_lease(self._dp_rank_of(sequence), sequence)
+                if lease:
+                    details.lease.CopyFrom(lease)
+        return outputs
 
-    def budgets(self, plans: list[RankPlan]) -> Iterator[int]:
-        """Rising token budgets for a step. Every rank is filled to one before the next is asked for."""
-        for budget in self.shape.budgets(decodes=max(len(plan.tokens) for plan in plans)):
+    def end_pull(self, pulled: Pulled) -> None:
+        sequence = self.kv_receiver.end_pull(pulled)
+        if sequence.status is Status.WAITING_FOR_REMOTE_KV:  # Or else it has been cancelled.
+            self._queues.requeue(sequence)
+
+    def token_budgets(self, batches: list[Batch]) -> Iterator[int]:
+        """Rising budgets for a step. Every batch is filled to one before the next is asked for."""
+        for budget in self.shape.token_budgets(decodes=max(len(batch.tokens) for batch in batches)):
             yield budget
-            if not most(len(plan.tokens) >= budget for plan in plans if plan.rank.running):
+            if not most_agree(len(batch.tokens) >= budget for batch in batches if batch.dp_rank.running):
                 return
 
-    def route(self, sequence: Sequence, plans: list[RankPlan]) -> None:
-        """Set the rank that a sequence in the queue is to start on. Only the first choice looks at the caches."""
-        first, tokens = sequence.rank < 0, len(sequence.tokens)
-        if first or (self._steps >= sequence.routed_at + PATIENCE and self.ranks[sequence.rank].room(1) < tokens):
-            loads = [plan.load(plan.rank.cached_tokens(sequence) if first else 0) for plan in plans]
-            sequence.rank, sequence.routed_at = choose(loads, tokens), self._steps
-            sequence.expected_hit = loads[sequence.rank].cached
-
-    def _seal(self, step: Step) -> None:
-        self.lessor.seal(step)
-        for rank in self.ranks:
-            step.moves.extend(rank.moves)
-            rank.moves.clear()
-
-    def _awaits_drafts(self) -> bool:
-        """With one stage, a step without the sequences that wait for their drafts' fate would only delay them."""
-        return bool(self.speculator) and self.shape.stages == 1 and any(it.speculates for it in self.in_flight[-1][1])
-
-    def _plan_together(self, plans: list[RankPlan]) -> None:
-        self._steady.remove_due()
-        for plan in plans:
-            self._add_decodes(plan)
-        if self.shape.stages == 1 and not self.speculator:  # Or else a sequence is not in every step with one token.
-            self._steady.decode(plans)
-        for budget in self.budgets(plans):
-            for plan in plans:
-                plan.fill(budget)
-            if not self._suspects:  # The one that is next must have the room that comes free.
-                self._admit_waiting(plans, budget)
-        self.depth = self.shape.depth(prompts=most(bool(plan.prefilling) for plan in plans if plan.rank.running))
-
-    def _plan_alone(self, sequence: Sequence, plans: list[RankPlan]) -> bool:
-        """The others pause, unless it must wait for their room."""
-        plan = plans[sequence.rank]
-        if sequence.state is State.RUNNING and self._can_go_on(plan, sequence):
-            plan.prefilling.append(sequence)
+    def route(self, sequence: Sequence, batches: list[Batch]) -> None:
+        """Choose the DP rank that a waiting sequence is to start on. Only the first choice searches the caches."""
+        route = sequence.route
+        if route.dp_rank == NO_DP_RANK:
+            loads = [batch.load(batch.dp_rank.cached_tokens(sequence)) for batch in batches]
+        elif self._step_id >= route.chosen_at + REROUTE_STEPS and not _has_room(self._dp_rank_of(sequence), sequence):
+            loads = [batch.load(cached=0) for batch in batches]
         else:
-            self.route(sequence, plans)
-            if not (plan := plans[sequence.rank]).admit(sequence):
-                return False
-            self._roster.start(sequence)
-        plan.fill(self.capacity.max_num_batched_tokens)
-        return True
-
-    def _add_decodes(self, plan: RankPlan) -> None:
-        rank, pipelined = plan.rank, self.shape.stages > 1
-        turns = self.shape.decodes(len(rank.running))
-        for sequence in self._steady.others(plan):
-            if plan.closed and sequence.state is not State.RUNNING:
-                continue  # It has just been preempted.
-            if pipelined and sequence.tokens_in_flight:
-                continue  # The first stage cannot see what the last one samples.
-            unplanned = sequence.unplanned
-            if unplanned > 1:
-                if self._can_go_on(plan, sequence):
-                    plan.prefilling.append(sequence)
-            elif unplanned and turns and (sequence.planned % rank.block_size or self._can_go_on(plan, sequence)):
-                plan.take(sequence, 1, sample=True)
-                turns -= 1
-                if self.speculator:
-                    self.speculator.extend(plan, sequence)
-
-    def _can_go_on(self, plan: RankPlan, sequence: Sequence) -> bool:
-        """Get a sequence past a block boundary, and through a patch."""
-        rank = plan.rank
-        if not (sequence.planned % rank.block_size or self._make_room(plan, sequence, rank.advance)):
-            return False
-        return not sequence.patches or self._make_room(plan, sequence, rank.fits_patch)
-
-    def _make_room(self, plan: RankPlan, sequence: Sequence, attempt: Callable[[Sequence], bool]) -> bool:
-        """At the cost of other sequences, if need be."""
-        rank = plan.rank
-        while not attempt(sequence):
-            plan.closed = True
-            if rank.leaving:  # Their blocks come free once the steps in flight are back.
-                return False
-            victim = self._victims.first(rank)
-            self._preempt(victim)
-            if victim in plan.prefilling:
-                plan.prefilling.remove(victim)
-            if victim is sequence:
-                return False
-        return True
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self.preemptions += 1
-        self._roster.preempt(sequence)
-
-    def _make_way(self, plans: list[RankPlan]) -> None:
-        """Free room for the next sequences in the queue, for as long as they lack it and have a right to it."""
-        claims = self._claims()
-        if not claims:
             return
-        for claim in claims:
-            sequence = claim.sequence
-            if any(rank.index != sequence.rank and rank.room(1) >= len(sequence.tokens) for rank in self.ranks):
+        route.dp_rank = choose(loads, len(sequence.tokens))
+        route.chosen_at = self._step_id
+        route.expected_hit = loads[route.dp_rank].cached
+
+    def _schedule_together(self, batches: list[Batch]) -> None:
+        self._schedule_running(batches)
+        for budget in self.token_budgets(batches):
+            for batch in batches:
+                batch.add_prefills(budget)
+            if not self._suspects:  # The one that is next must have the room that comes free.
+                self._schedule_waiting(batches, budget)
+        prefilling = most_agree(bool(batch.prefilling) for batch in batches if batch.dp_rank.running)
+        self.max_in_flight = self.shape.max_in_flight(prefilling)
+
+    def _schedule_running(self, batches: list[Batch]) -> None:
+        """Add the decodes with their drafts, and list the prompts that are under way."""
+        table = self._table
+        running = self._running_indices()
+        counts = table.schedulable_tokens(running)
+        is_prefill, is_decode = counts > 1, counts == 1
+        if self.shape.pp_size > 1:
+            is_decode &= table.in_flight[running] == 0  # The first PP stage cannot see what the last one samples.
+            self._take_turns(is_decode)
+
+        # A decode inside a block asks nothing of any cache.
+        at_boundary = table.scheduled[running] % self.capacity.block_size == 0
+        for position, sequence in table.sequences_where(running, is_prefill | (is_decode & at_boundary)):
+            batch = batches[sequence.route.dp_rank]
+            if sequence.status is not Status.RUNNING or not self._allocate(batch, sequence):
+                is_decode[position] = False
+            elif is_prefill[position]:
+                batch.prefilling.append(sequence)
+        if any(batch.is_closed for batch in batches):  # Then some may have been preempted.
+            is_decode &= np.isin(running, self._running_indices())
+
+        add_decodes(batches, table, running[is_decode])
+        if self.speculator:
+            for batch in batches:
+                self.speculator.add_drafts(batch)
+
+    def _running_indices(self) -> np.ndarray:
+        return self._table.indices([dp_rank.running_slots for dp_rank in self.dp_ranks])
+
+    def _take_turns(self, is_decode: np.ndarray) -> None:
+        """Of the running sequences that could decode, keep only each DP rank's share for one step."""
+        first = 0
+        for dp_rank in self.dp_ranks:
+            own = is_decode[first : first + len(dp_rank.running)]
+            own &= own.cumsum() <= self.shape.max_decodes(len(own))
+            first += len(own)
+
+    def _allocate(self, batch: Batch, sequence: Sequence) -> bool:
+        """Get a running sequence past a block boundary and through an image patch, preempting others if need be."""
+        dp_rank = batch.dp_rank
+        if sequence.progress.scheduled % dp_rank.block_size == 0:
+            while not dp_rank.allocate_next_block(sequence):
+                if not self._preemptor.preempt_for_running(batch, sequence):
+                    return False
+        while sequence.params.patches and not dp_rank.fits_patch(sequence):
+            if not self._preemptor.preempt_for_running(batch, sequence):
+                return False
+        return True
+
+    def _schedule_waiting(self, batches: list[Batch], budget: int) -> None:
+        """A sequence that must wait for its DP rank is passed only by those that choose another."""
+        if not self.waiting:
+            return
+        for batch in batches:
+            batch.awaited_by.clear()
+        open_batches = {batch for batch in batches if _admits_more(batch, budget)}
+        for sequence in self.waiting.in_order(self._step_id):
+            if not open_batches:
                 break
-            self.route(sequence, plans)
+            self.route(sequence, batches)
+            batch = batches[sequence.route.dp_rank]
+            if batch in open_batches and self._start(batch, sequence):
+                batch.add_prefills(budget)
+            else:
+                batch.awaited_by.append(sequence)
+            if not _admits_more(batch, budget):
+                open_batches.discard(batch)
+
+    def _start(self, batch: Batch, sequence: Sequence) -> bool:
+        """Returns whether the sequence has left the queue."""
+        if needs_remote_kv(batch.dp_rank, sequence):
+            return self._start_pull(batch, sequence)
+        return self._admit(batch, sequence)
+
+    def _admit(self, batch: Batch, sequence: Sequence) -> bool:
+        if not batch.admit(sequence):
+            return False
+        self._queues.start(sequence)
+        return True
+
+    def _start_pull(self, batch: Batch, sequence: Sequence) -> bool:
+        if self.kv_receiver.is_pulling_part_of(batch.dp_rank, sequence):
+            return False
+        if not self.kv_receiver.can_pull(batch.dp_rank, sequence):
+            batch.is_closed = True
+            return False
+        self.kv_receiver.start_pull(batch.dp_rank, sequence)
+        self._queues.wait_for_remote_kv(sequence)
+        return True
+
+    def _schedule_alone(self, suspect: Sequence, batches: list[Batch]) -> bool:
+        """The others pause, unless it must wait for their room."""
+        if suspect.status is Status.RUNNING and self._allocate(batches[suspect.route.dp_rank], suspect):
+            if not suspect.awaits_mask:
+                batches[suspect.route.dp_rank].prefilling.append(suspect)
+        else:
+            self.route(suspect, batches)
+            if not self._admit(batches[suspect.route.dp_rank], suspect):
+                return False
+        batches[suspect.route.dp_rank].add_prefills(self.capacity.max_num_batched_tokens)
+        return True
+
+    def _make_room_for_waiting(self, batches: list[Batch]) -> None:
+        """Preempt for the next sequences in the queue, for as long as they lack room and have a right to it."""
+        for claim in self._claims():
+            sequence = claim.sequence
+            others = (dp_rank for dp_rank in self.dp_ranks if dp_rank.index != sequence.route.dp_rank)
+            if any(_has_room(dp_rank, sequence) for dp_rank in others):
+                break
+            self.route(sequence, batches)
             if self._waits_for_more_than_room(sequence):
                 continue
-            self._revoke_leases(sequence)
+            self._revoke_leases_for(sequence)
             if self._fits(sequence):
                 break
-            if not (room_is_coming(plans[sequence.rank], sequence) or self._preempt_for(claim, plans)):
+            will_have_room = room_is_coming(batches[sequence.route.dp_rank], sequence)
+            if not will_have_room and not self._preemptor.preempt_for_waiting(claim, batches):
                 break
-            plans[sequence.rank].awaited_by.append(sequence)
-        for plan in plans:
-            plan.awaited_by.clear()
+            batches[sequence.route.dp_rank].awaited_by.append(sequence)
+        for batch in batches:
+            batch.awaited_by.clear()
 
     def _claims(self) -> list[Claim]:
         if self._suspects:  # No other sequence starts before it has.
             suspect = self._suspects[0]
-            return [Claim(suspect, share=0)] if suspect.state is State.WAITING else []
-        if self.waiting and (self.lessor.leases or self._victims.may_exist(self.waiting.groups[0].priority)):
-            return self.waiting.claims(self._steps, MOST_CLAIMS)
+            return [Claim(suspect, share=0)] if suspect.status is Status.WAITING else []
+        if not self.waiting:
+            return []
+        if self.kv_sender.leases or self._preemptor.may_have_victims(self.waiting.groups[0].priority):
+            return self.waiting.claims(self._step_id, MAX_CLAIMS)
         return []
 
     def _waits_for_more_than_room(self, sequence: Sequence) -> bool:
         """For its mask, or for another's pull. Room that was freed for it would only go back to its victim."""
-        if sequence.mask == b"":
+        if sequence.mask == MASK_PENDING:
             return True
-        return self._lacks_lent(sequence) and self.puller.is_busy_with(self.ranks[sequence.rank], sequence)
+        dp_rank = self._dp_rank_of(sequence)
+        return needs_remote_kv(dp_rank, sequence) and self.kv_receiver.is_pulling_part_of(dp_rank, sequence)
+
+    def _revoke_leases_for(self, sequence: Sequence) -> None:
+        while self._dp_rank_of(sequence).free_slots:
+            lease_id = self.kv_sender.revocable_lease(sequence)
+            if lease_id is None or self._fits(sequence):
+                return
+            self.kv_sender.end_lease(lease_id)
 
     def _fits(self, sequence: Sequence) -> bool:
-        rank = self.ranks[sequence.rank]
-        if self._lacks_lent(sequence) and not self._suspects:
-            return self.puller.can_begin(rank, sequence)
-        return rank.can_admit(sequence, rank.find(sequence))
+        dp_rank = self._dp_rank_of(sequence)
+        if needs_remote_kv(dp_rank, sequence) and not self._suspects:
+            return self.kv_receiver.can_pull(dp_rank, sequence)
+        return dp_rank.can_admit(sequence, dp_rank.find_hit(sequence))
 
-    def _revoke_leases(self, sequence: Sequence) -> None:
-        while self.ranks[sequence.rank].free_slots:
-            lease = self.lessor.revocable(sequence)
-            if lease is None or self._fits(sequence):
-                return
-            self.lessor.end(lease)
-
-    def _preempt_for(self, claim: Claim, plans: list[RankPlan]) -> bool:
-        victims = self._victims.for_claim(claim, plans)
-        if not victims:
+    def _awaits_verification(self) -> bool:
+        """Without PP, a step that left out the sequences whose drafts are in flight would only delay them."""
+        if not self.speculator or self.shape.pp_size > 1:
             return False
-        claim.sequence.rank, claim.sequence.routed_at = victims[0].rank, self._steps
-        for victim in victims:
-            if not victim.is_ending:
-                self._preempt(victim)
-                victim.group.hold_back(until=self._steps + HOLD_STEPS)
-        return True
+        return any(batch.speculates for batch in self.in_flight[-1].batches)
 
-    def _admit_waiting(self, plans: list[RankPlan], budget: int) -> None:
-        """A sequence that must wait for its rank is passed only by those that choose another."""
-        for plan in plans:
-            plan.awaited_by.clear()
-        open_plans = {plan for plan in plans if _takes_more(plan, budget)}
-        for sequence in self.waiting.in_order(self._steps):
-            if not open_plans:
-                break
-            self.route(sequence, plans)
-            plan = plans[sequence.rank]
-            if plan in open_plans and self._start(plan, sequence):
-                plan.fill(budget)
-            else:
-                plan.awaited_by.append(sequence)
-            if not _takes_more(plan, budget):
-                open_plans.discard(plan)
+    def _add_leases_and_moves(self, step: Step) -> None:
+        self.kv_sender.announce_leases(step)
+        for dp_rank in self.dp_ranks:
+            if dp_rank.unsent_moves:
+                step.moves.extend(dp_rank.unsent_moves)
+                dp_rank.unsent_moves.clear()
 
-    def _start(self, plan: RankPlan, sequence: Sequence) -> bool:
-        if self._lacks_lent(sequence):
-            return self._pull(plan, sequence)
-        if not plan.admit(sequence):
-            return False
-        self._roster.start(sequence)
-        return True
+    def _dp_rank_of(self, sequence: Sequence) -> DPRank:
+        return self.dp_ranks[sequence.route.dp_rank]
 
-    def _lacks_lent(self, sequence: Sequence) -> bool:
-        return bool(sequence.lent) and self.ranks[sequence.rank].find(sequence).boundary < sequence.lent
 
-    def _pull(self, plan: RankPlan, sequence: Sequence) -> bool:
-        if self.puller.is_busy_with(plan.rank, sequence):
-            return False
-        plan.closed = not self.puller.can_begin(plan.rank, sequence)
-        if not plan.closed:
-            self.puller.begin(plan.rank, sequence)
-            self.waiting.remove(sequence)
-            sequence.state, sequence.lent = State.PULLING, 0
-        return not plan.closed
+def _is_cleared(suspect: Sequence) -> bool:
+    new_tokens = len(suspect.tokens) - suspect.params.submitted_length
+    return new_tokens >= PROOF_TOKENS or suspect.status is Status.FINISHED
+
+
+def _has_room(dp_rank: DPRank, sequence: Sequence) -> bool:
+    return dp_rank.free_tokens(newcomers=1) >= len(sequence.tokens)
+
+
+def _admits_more(batch: Batch, budget: int) -> bool:
+    keeps_others_waiting = MAX_ADMISSIONS <= batch.admissions < len(batch.dp_rank.running)
+    return len(batch.tokens) < budget and not batch.is_closed and not keeps_others_waiting

@@ -1,29 +1,16 @@
-"""The Api's end of its one stream to an engine."""
+"""The API server's end of its one stream to an engine."""
 
 import asyncio
-import logging
-from collections import deque
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator
 
 import grpc
 
 from podserve.api.errors import RequestError
 from podserve.protos.channels import Endpoint, drain
-from podserve.protos.engine_pb2 import (
-    Cancellation,
-    EngineStatus,
-    FromEngine,
-    Masks,
-    Output,
-    Receipt,
-    Request,
-    StatusQuery,
-    ToEngine,
-)
+from podserve.protos.engine_pb2 import Cancellation, EngineStatus, FromEngine, Masks, Request, StatusQuery, ToEngine
 from podserve.protos.engine_pb2_grpc import EngineStub
 from podserve.protos.worker_pb2 import TraceRequest
-
-log = logging.getLogger(__name__)
 
 STATUS_SECONDS = 2
 
@@ -38,35 +25,33 @@ def _without_pixels(request: Request) -> Request:
 
 
 class EngineLink:
-    def __init__(
-        self, on_outputs: Callable[["EngineLink", Iterable[Output]], None], on_status: Callable[["EngineLink"], None]
-    ) -> None:
+    """Messages for the engine wait in `outbox`. Those from it go to `Dispatcher.receive`."""
+
+    def __init__(self, endpoint: Endpoint | None = None) -> None:
+        self.endpoint = endpoint  # None for an engine in this process
+        self.outbox: asyncio.Queue[ToEngine] = asyncio.Queue()
         self.status = EngineStatus()  # as last heard
         self.interrupted: set[int] = set()  # the requests that were running, while a failure is being handled
-        self.send: Callable[[ToEngine], None] = lambda message: None
-        self.endpoint: Endpoint | None = None
-        self._on_outputs, self._on_status = on_outputs, on_status
-        self._receipts: deque[Callable[[Receipt], None]] = deque()
-        self._masks: list[Masks.Mask] = []
-        self._news, self._heard = asyncio.Event(), 0
+        self.messages_received = 0
+        self._unsent_masks: list[Masks.Mask] = []
+        self._status_arrived = asyncio.Event()
 
-    def deliver(self, message: FromEngine) -> None:
-        self._heard += 1
-        match message.WhichOneof("message"):
-            case "outputs":
-                self._on_outputs(self, message.outputs.outputs)
-            case "receipt":
-                self._receipts.popleft()(message.receipt)
-            case "interrupted":
-                self.interrupted = set(message.interrupted.ids)
-            case "status":
-                self.status = message.status
-                self._news.set()
-                self._on_status(self)
-                self.interrupted = set()
+    @property
+    def is_prefill(self) -> bool:
+        return self.status.role == "prefill"
 
-    def submit(self, requests: list[Request], accepted: bool, on_receipt: Callable[[Receipt], None]) -> None:
-        """Each patch goes once, in a message of its own: to serialise them all together would stall every stream."""
+    @contextlib.asynccontextmanager
+    async def connect(self) -> AsyncIterator[AsyncIterable[FromEngine]]:
+        """Open the gRPC stream, which sends all that is put in the outbox. Gives the engine's messages."""
+        assert self.endpoint
+        async with self.endpoint.channel() as channel:
+            yield EngineStub(channel).Connect(drain(self.outbox), metadata=self.endpoint.metadata)
+
+    def send(self, message: ToEngine) -> None:
+        self.outbox.put_nowait(message)
+
+    def submit(self, requests: list[Request], accepted: bool) -> None:
+        """Each image patch goes once, in a message of its own: to serialise all together would stall every stream."""
         patches = {patch.digest: patch for request in requests for patch in request.patches}
         for patch in patches.values():
             message = ToEngine()
@@ -76,59 +61,49 @@ class EngineLink:
         message.submit.accepted = accepted
         for request in requests:
             message.submit.requests.add().CopyFrom(_without_pixels(request))
-        self._receipts.append(on_receipt)
         self.send(message)
 
-    def cancel(self, ids: list[int]) -> None:
-        self.send(ToEngine(cancel=Cancellation(ids=ids)))
+    def cancel(self, request_ids: list[int]) -> None:
+        self.send(ToEngine(cancel=Cancellation(ids=request_ids)))
 
     def send_mask(self, mask: Masks.Mask) -> None:
-        """Those that are ready together go in one message."""
+        """Those that are ready in the same turn of the event loop go in one message."""
+        if not self._unsent_masks:
+            asyncio.get_running_loop().call_soon(self._flush_masks)
+        self._unsent_masks.append(mask)
 
-        def flush() -> None:
-            self.send(ToEngine(masks=Masks(masks=self._masks)))
-            self._masks.clear()
-
-        if not self._masks:
-            asyncio.get_running_loop().call_soon(flush)
-        self._masks.append(mask)
+    def set_status(self, status: EngineStatus) -> None:
+        self.status = status
+        self._status_arrived.set()
 
     async def fresh_status(self) -> EngineStatus:
-        self._news.clear()
-        heard = self._heard
+        self._status_arrived.clear()
+        received_before = self.messages_received
         self.send(ToEngine(status=StatusQuery()))
         try:
-            await asyncio.wait_for(self._news.wait(), STATUS_SECONDS)
+            await asyncio.wait_for(self._status_arrived.wait(), STATUS_SECONDS)
         except TimeoutError:
-            if self._heard == heard:  # Otherwise it is this Api that is behind.
-                return self._unreachable("It does not answer.")
+            if self.messages_received == received_before:  # Otherwise it is this API server that is behind.
+                return self.unreachable_status("It does not answer.")
         return self.status
 
+    def unreachable_status(self, error: str) -> EngineStatus:
+        return EngineStatus(state="unreachable", role=self.status.role, pid=self.status.pid, error=error)
+
     async def trace(self, seconds: float) -> dict[str, bytes]:
+        """The files of a profile of all its workers, by name."""
         assert self.endpoint
+        files: dict[str, bytes] = {}
         try:
             async with self.endpoint.channel() as channel:
-                traces = EngineStub(channel).Profile(TraceRequest(seconds=seconds), metadata=self.endpoint.metadata)
-                return {name: data async for trace in traces for name, data in trace.files.items()}
+                request = TraceRequest(seconds=seconds)
+                async for trace in EngineStub(channel).Profile(request, metadata=self.endpoint.metadata):
+                    files.update(trace.files)
         except grpc.aio.AioRpcError as error:
             status = 409 if error.code() == grpc.StatusCode.ABORTED else 500
             raise RequestError(" ".join(str(error.details()).split()), status=status) from None
+        return files
 
-    async def converse(self, endpoint: Endpoint) -> None:
-        """Over gRPC, until the stream breaks. The link is then of no more use."""
-        outbox: asyncio.Queue[ToEngine] = asyncio.Queue()
-        self.endpoint, self.send = endpoint, outbox.put_nowait
-        try:
-            async with endpoint.channel() as channel:
-                async for message in EngineStub(channel).Connect(drain(outbox), metadata=endpoint.metadata):
-                    self.deliver(message)
-        except grpc.aio.AioRpcError as error:
-            log.warning("The stream to an engine broke: %s", error.details())
-        except Exception:
-            log.exception("The stream to an engine broke.")
-        self.deliver(FromEngine(status=self._unreachable("The connection to it broke.")))
-        while self._receipts:
-            self.deliver(FromEngine(receipt=Receipt(verdict=Receipt.NOT_READY)))
-
-    def _unreachable(self, error: str) -> EngineStatus:
-        return EngineStatus(state="unreachable", role=self.status.role, pid=self.status.pid, error=error)
+    def _flush_masks(self) -> None:
+        self.send(ToEngine(masks=Masks(masks=self._unsent_masks)))
+        self._unsent_masks.clear()

@@ -1,18 +1,27 @@
-"""A choice that is being answered, with all that is needed to go on with it in any engine."""
+"""One choice of a request, with all that is needed to go on with it in any engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from podserve.api.engine_client.link import EngineLink
-from podserve.api.engine_client.weights import Weights, can_share_cache
+from podserve.api.engine_client.weights import Weights, can_share_kv_cache
 from podserve.api.errors import RequestError
 from podserve.api.structured_output.manager import Guide
 from podserve.common.capacity import PROOF_TOKENS
-from podserve.protos.engine_pb2 import EngineStatus, Output, Request
+from podserve.protos.engine_pb2 import EngineStatus, OutputDetails, Request
 
-Listener = Callable[[Output | RequestError], None]
-Interjection = Callable[[list[int], int], list[int]]  # From an answer and its limit, tokens that the Api adds to it.
-STRIKES = 2  # crashes with no progress between them, after which it runs alone
+# From the output so far and its limit, tokens that the API server adds to it, as at the end of a thinking budget.
+Interjection = Callable[[list[int], int], list[int]]
+CRASHES_UNTIL_ALONE = 2  # with no progress between them
+
+
+class OutputConsumer(Protocol):
+    """Takes a choice's tokens. `ChoiceConsumer`, in `api/generation.py`, turns them into text."""
+
+    def add(self, token: int, details: OutputDetails) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
 
 
 @dataclass
@@ -22,47 +31,58 @@ class Origin:
     weights: Weights | None = None  # of the engine that made the first token of any
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class RequestState:
     request: Request
-    listener: Listener
+    consumer: OutputConsumer
     interject: Interjection | None = None
     guide: Guide | None = None
-    tokens: list[int] = field(default_factory=list)
-    link: EngineLink | None = None  # None while it waits for an engine
-    lender: EngineLink | None = None  # which holds its prompt's cache
     origin: Origin = field(default_factory=Origin)
-    strikes: int = 0
-    moves: int = 0  # away from an engine that failed with it, since its last token
-    is_moving: bool = False  # It was placed without regard to any queue's limit, and has made no token since.
+    tokens: list[int] = field(default_factory=list)  # of all attempts
+
+    link: EngineLink | None = None  # None while it waits for an engine
+    kv_sender: EngineLink | None = None  # the prefill engine that holds its prompt's KV cache
+    crashes: int = 0  # of its engines, which it may have caused
+    failovers: int = 0  # from an engine that failed with it, since its last token
+    is_resubmitted: bool = False  # It was placed without regard to any queue's limit, and has made no token since.
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self.tokens)
 
     def next_attempt(self, link: EngineLink) -> Request:
-        request, self.link = self.request, link
-        if self.lender and not can_share_cache(self.lender.status, link.status, request.adapter):
+        """The request with which that engine is to go on."""
+        self.link = link
+        request = self.request
+        if self.kv_sender and not can_share_kv_cache(self.kv_sender.status, link.status, request.adapter):
             self.end_lease()
         request.attempt += 1
         request.output[:] = self.tokens
-        request.alone, request.hand_over = self.strikes >= STRIKES, link.status.role == "prefill"
+        request.alone = self.crashes >= CRASHES_UNTIL_ALONE
+        request.prefill_only = link.is_prefill
         if self.tokens:
             request.sampling.ClearField("prompt_logprobs")  # They came with the first token.
         return request
 
-    def difference(self, status: EngineStatus) -> str | None:
+    def weights_mismatch(self, status: EngineStatus) -> str | None:
         """Why that engine's tokens would not belong with those that the request has, if they would not."""
-        weights = self.origin.weights
-        return weights.difference(status, self.request.adapter) if weights and status.model_digest else None
+        if not self.origin.weights or not status.model_digest:
+            return None
+        return self.origin.weights.mismatch(status, self.request.adapter)
 
-    def add(self, token: int, link: EngineLink) -> None:
+    def add_token(self, token: int, link: EngineLink) -> None:
         self.tokens.append(token)
+        self.failovers = 0
+        self.is_resubmitted = False
         if not self.origin.weights:
             self.origin.weights = Weights.of(link.status, self.request.adapter)
-        self.moves, self.is_moving = 0, False
-        self.end_lease()
-        if self.strikes and len(self.tokens) >= len(self.request.output) + PROOF_TOKENS:
-            self.strikes = 0
+        if self.kv_sender:
+            self.end_lease()
+        if self.crashes and len(self.tokens) >= len(self.request.output) + PROOF_TOKENS:
+            self.crashes = 0
 
     def end_lease(self) -> None:
-        if self.lender:
-            self.lender.cancel([self.request.id])
+        if self.kv_sender:
+            self.kv_sender.cancel([self.request.id])
             self.request.ClearField("lease")
-            self.lender = None
+            self.kv_sender = None

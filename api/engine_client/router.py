@@ -1,92 +1,154 @@
-"""Chooses among engines, by what this Api has sent them."""
+"""Chooses an engine for a request, by what this API server has sent to each."""
 
 import asyncio
-import functools
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from podserve.api.engine_client.fleet import Fleet
 from podserve.api.engine_client.link import EngineLink
 from podserve.api.engine_client.request_state import RequestState
+from podserve.api.engine_client.weights import can_share_kv_cache
 from podserve.common.capacity import longest_sequence
 from podserve.common.routing import Load, choose
+from podserve.config.settings import Settings
 from podserve.protos.worker_pb2 import Capacity
 
 SHORT_PROMPT = 1 / 8  # of a step's tokens. So few delay the decodes beside them less than a transfer would.
 
 
-def is_long(uncached: int, capacity: Capacity) -> bool:
+def needs_remote_prefill(uncached_tokens: int, capacity: Capacity) -> bool:
     """Whether a prompt should go to a prefill engine. Only whole blocks move."""
-    return uncached > max(2 * capacity.block_size, SHORT_PROMPT * capacity.max_num_batched_tokens)
+    return uncached_tokens > max(2 * capacity.block_size, SHORT_PROMPT * capacity.max_num_batched_tokens)
 
 
-def _keys(state: RequestState, block_size: int) -> list[int]:
+def _block_keys(state: RequestState, block_size: int) -> list[int]:
     """A collision would only send a request to a worse engine, so a quick hash is enough."""
     request = state.request
-    tokens, keys = array("i", request.prompt[:] + state.tokens), [hash((request.cache_salt, request.adapter))]
+    tokens = array("i", request.prompt[:] + state.tokens)
     for patch in request.patches:
         tokens[patch.start] = int.from_bytes(patch.digest[:3])
+    keys = []
+    key = hash((request.cache_salt, request.adapter))
     for end in range(block_size, len(tokens), block_size):
-        keys.append(hash((keys[-1], tokens[end - block_size : end].tobytes())))
-    return keys[1:]
+        key = hash((key, tokens[end - block_size : end].tobytes()))
+        keys.append(key)
+    return keys
 
 
 @dataclass
 class Work:
+    """What one engine has from this API server."""
+
     sequences: int = 0
     queued: int = 0  # tokens of prompts
     context: int = 0
 
+    def add(self, state: RequestState) -> None:
+        self.sequences += 1
+        self.context += state.length
+        if not state.tokens:
+            self.queued += state.length
+
+    def free_tokens(self, capacity: Capacity) -> int:
+        room = 0
+        if self.sequences < capacity.dp_size * capacity.max_num_seqs:
+            room = capacity.dp_size * longest_sequence(capacity)
+            if "full" not in capacity.blocks:  # Then each sequence may be that long.
+                room *= capacity.max_num_seqs
+        return room - self.context
+
 
 class Router:
-    def __init__(self, prefix_caching: bool) -> None:
-        self._prefix_caching = prefix_caching
-        self._sent: dict[EngineLink, OrderedDict[int, None]] = defaultdict(OrderedDict)  # least recently used first
-        # Kept for one turn of the event loop, in which all the request_states of a failed engine move.
+    def __init__(self, settings: Settings, fleet: Fleet, request_states: Mapping[int, RequestState]) -> None:
+        self._settings = settings
+        self._fleet = fleet
+        self._request_states = request_states
+        # The blocks that each engine probably has in its prefix cache, least recently used first.
+        self._cached_keys: dict[EngineLink, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        # Kept for one turn of the event loop, in which all the requests of a failed engine move.
         self._work: dict[EngineLink, Work] | None = None
 
-    def choose(self, links: Sequence[EngineLink], state: RequestState, others: Iterable[RequestState]) -> EngineLink:
-        if len(links) == 1:
-            return links[0]
-        if self._work is None:
-            self._work = defaultdict(Work)
-            asyncio.get_running_loop().call_soon(setattr, self, "_work", None)
-            for other in others:
-                self.count(other)
-        works, keys = self._work, functools.cache(functools.partial(_keys, state))
+    def route_new(self, state: RequestState, excluded: Collection[EngineLink]) -> EngineLink | None:
+        return self._route(state, self._fleet.ready(), excluded)
 
-        def load(link: EngineLink) -> Load:
-            capacity, work = link.status.capacity, works[link]
-            tokens = longest_sequence(capacity) * (1 if "full" in capacity.blocks else capacity.max_num_seqs)
-            has_slot = work.sequences < capacity.dp_size * capacity.max_num_seqs
-            free = has_slot * capacity.dp_size * tokens - work.context
-            return Load(self._cached(link, keys(capacity.block_size)), work.queued, work.context, free)
+    def route_again(self, state: RequestState, excluded: Collection[EngineLink]) -> EngineLink | None:
+        """A draining engine is the last resort. A new request never goes there, or the drain might never end."""
+        fleet = self._fleet
+        link = self._route(state, fleet.suitable(state, fleet.ready()), excluded)
+        if link or not state.request.attempt:
+            return link
+        return self._best(state, fleet.suitable(state, fleet.draining()), excluded)
 
-        return links[choose(list(map(load, links)), len(state.request.prompt) + len(state.tokens))]
+    def record_submission(self, link: EngineLink, state: RequestState) -> None:
+        self.record_cached(link, state)
+        if self._work is not None:
+            self._work[link].add(state)
 
-    def count(self, state: RequestState) -> None:
-        if self._work is not None and state.link:
-            work, length = self._work[state.link], len(state.request.prompt) + len(state.tokens)
-            work.sequences += 1
-            work.queued += 0 if state.tokens else length
-            work.context += length
-
-    def is_worth_a_detour(self, link: EngineLink, state: RequestState) -> bool:
-        capacity = link.status.capacity
-        return is_long(len(state.request.prompt) - self._cached(link, _keys(state, capacity.block_size)), capacity)
-
-    def remember(self, link: EngineLink, state: RequestState) -> None:
-        capacity, sent = link.status.capacity, self._sent[link]
-        for key in reversed(_keys(state, capacity.block_size)) if self._prefix_caching else ():
-            sent[key] = None
-            sent.move_to_end(key)
-        while len(sent) > capacity.dp_size * max([*capacity.blocks.values(), *capacity.host_blocks.values()]):
-            sent.popitem(last=False)
+    def record_cached(self, link: EngineLink, state: RequestState) -> None:
+        """The engine has, or will have, the request's tokens so far."""
+        may_have_a_choice = len(self._fleet.links) > 1 or self._settings.max_engines
+        if not (may_have_a_choice and self._settings.enable_prefix_caching):
+            return
+        capacity, cached_keys = link.status.capacity, self._cached_keys[link]
+        for key in reversed(_block_keys(state, capacity.block_size)):  # so that a prefix outlives what follows it
+            cached_keys[key] = None
+            cached_keys.move_to_end(key)
+        largest_pool = max([*capacity.blocks.values(), *capacity.host_blocks.values()])
+        while len(cached_keys) > capacity.dp_size * largest_pool:
+            cached_keys.popitem(last=False)
 
     def forget(self, link: EngineLink) -> None:
-        self._sent.pop(link, None)
+        self._cached_keys.pop(link, None)
 
-    def _cached(self, link: EngineLink, keys: list[int]) -> int:
-        size, sent = link.status.capacity.block_size, self._sent[link]
-        return size * next((index for index, key in enumerate(keys) if key not in sent), len(keys))
+    def _route(
+        self, state: RequestState, links: list[EngineLink], excluded: Collection[EngineLink]
+    ) -> EngineLink | None:
+        """One of `links`, or a prefill engine on the way to it."""
+        link = self._best(state, links, excluded)
+        if not link or link.status.role != "decode" or state.tokens:
+            return link
+        capacity = link.status.capacity
+        cached_tokens = self._cached_tokens(link, _block_keys(state, capacity.block_size))
+        if not needs_remote_prefill(len(state.request.prompt) - cached_tokens, capacity):
+            return link
+        prefills = [
+            prefill
+            for prefill in self._fleet.ready(prefill=True)
+            if can_share_kv_cache(prefill.status, link.status, state.request.adapter)
+        ]
+        return self._best(state, prefills, excluded) or link
+
+    def _best(
+        self, state: RequestState, links: list[EngineLink], excluded: Collection[EngineLink]
+    ) -> EngineLink | None:
+        links = [link for link in links if link not in excluded]
+        if len(links) <= 1:
+            return links[0] if links else None
+        block_sizes = {link.status.capacity.block_size for link in links}
+        keys = {block_size: _block_keys(state, block_size) for block_size in block_sizes}
+        loads = []
+        for link in links:
+            capacity, work = link.status.capacity, self._current_work()[link]
+            cached_tokens = self._cached_tokens(link, keys[capacity.block_size])
+            loads.append(Load(cached_tokens, work.queued, work.context, work.free_tokens(capacity)))
+        return links[choose(loads, state.length)]
+
+    def _current_work(self) -> dict[EngineLink, Work]:
+        if self._work is None:
+            self._work = defaultdict(Work)
+            for state in self._request_states.values():
+                if state.link:
+                    self._work[state.link].add(state)
+            asyncio.get_running_loop().call_soon(self._forget_work)
+        return self._work
+
+    def _forget_work(self) -> None:
+        self._work = None
+
+    def _cached_tokens(self, link: EngineLink, keys: list[int]) -> int:
+        cached_keys, blocks = self._cached_keys[link], 0
+        while blocks < len(keys) and keys[blocks] in cached_keys:
+            blocks += 1
+        return blocks * link.status.capacity.block_size

@@ -1,4 +1,4 @@
-"""Which engines can go on with an answer that another has begun."""
+"""Which engines can go on with a completion that another has begun."""
 
 from typing import NamedTuple, Self
 
@@ -17,7 +17,7 @@ class Weights(NamedTuple):
         dtypes = frozenset(worker.dtype for worker in status.workers)
         return cls(status.model_digest, status.adapter_digests.get(adapter), dtypes)
 
-    def difference(self, status: EngineStatus, adapter: str) -> str | None:
+    def mismatch(self, status: EngineStatus, adapter: str) -> str | None:
         """Why that engine would compute something else, if it would."""
         other = self.of(status, adapter)
         if other.model != self.model or (other.dtypes and other.dtypes != self.dtypes):
@@ -27,6 +27,6 @@ class Weights(NamedTuple):
         return None
 
 
-def can_share_cache(first: EngineStatus, second: EngineStatus, adapter: str = "") -> bool:
-    same_blocks = first.capacity.block_size == second.capacity.block_size
-    return same_blocks and Weights.of(first, adapter) == Weights.of(second, adapter)
+def can_share_kv_cache(first: EngineStatus, second: EngineStatus, adapter: str = "") -> bool:
+    same_block_size = first.capacity.block_size == second.capacity.block_size
+    return same_block_size and Weights.of(first, adapter) == Weights.of(second, adapter)

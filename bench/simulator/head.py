@@ -1,4 +1,4 @@
-"""The head's real CPU time for a step, against workers in another process that answer at once."""
+"""The head's real CPU time for a step, against workers in another process that reply at once."""
 
 import asyncio
 import itertools
@@ -13,24 +13,23 @@ from multiprocessing.connection import Connection
 
 import grpc
 
-from podserve.bench.simulator.workers import answer
+from podserve.bench.simulator.workers import fake_result
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, listen, new_token
-from podserve.protos.engine_pb2 import FromEngine, Request, Submission, ToEngine
+from podserve.protos.engine_pb2 import Request, Submission, ToEngine
 from podserve.protos.worker_pb2 import Capacity, Offers, Ready, Sampling, StartEvent, Step, StepResult
 from podserve.protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from podserve.scheduler.engine.core import Engine
 from podserve.scheduler.engine.pipeline import WorkerGroup
 from podserve.scheduler.engine.remote_worker import RemoteWorker
-from podserve.scheduler.outputs import News
 from podserve.scheduler.scheduler import Scheduler
 
 STREAMS = 16
 PROMPT_TOKENS = 512
-ANSWER_TOKENS = 200  # on average
+OUTPUT_TOKENS = 200  # on average
 ROUNDS, STEPS_PER_ROUND = 7, 50
 STEPS = 200 + ROUNDS * STEPS_PER_ROUND  # The first ones admit everybody, and are not counted.
-# Everything runs at once, and with one stage every sequence is in every step, which is the most work for the head.
+# Everything runs at once, and without PP every sequence is in every step, which is the most work for the head.
 CAPACITY = Capacity(
     dp_size=8,
     max_num_seqs=256,
@@ -46,7 +45,7 @@ CAPACITY = Capacity(
 class HeadTime:
     running: int
     step_ms: float  # all the CPU time of the engine's process, gRPC's threads included
-    scheduling_ms: float  # `plan` and `complete` alone
+    scheduling_ms: float  # `schedule`, `process` and writing the outputs' message
 
 
 class StandIn(WorkerServicer):
@@ -63,7 +62,7 @@ class StandIn(WorkerServicer):
         await self.endpoint.authorize(context)
         async for step in steps:
             if self._replies:
-                yield answer(step)
+                yield fake_result(step)
 
 
 def _serve(parent: Connection) -> None:
@@ -79,8 +78,8 @@ def _serve(parent: Connection) -> None:
 
 
 def _request(number: int) -> Request:
-    """Answers differ in length, so that sequences end and are replaced all the time."""
-    length = 1 + number * 61 % (2 * ANSWER_TOKENS)
+    """Outputs differ in length, so that sequences end and are replaced all the time."""
+    length = 1 + number * 61 % (2 * OUTPUT_TOKENS)
     return Request(
         id=number, prompt=[number] * PROMPT_TOKENS, max_tokens=length, sampling=Sampling(repetition_penalty=1)
     )
@@ -95,35 +94,39 @@ def _median_ms(clock: list[float]) -> float:
 def _time_scheduler(running: int) -> float:
     scheduler, requests = Scheduler(CAPACITY), map(_request, itertools.count())
     results: deque[StepResult] = deque()
-    clock, ended = [0.0], running
+    clock, vacancies = [0.0], running
     for _ in range(STEPS):
-        for request in itertools.islice(requests, ended):
+        for request in itertools.islice(requests, vacancies):
             scheduler.add(request)
+        vacancies = 0
         start = time.process_time()
-        news = scheduler.complete(results.popleft()) if len(results) == scheduler.depth else News()
-        step = scheduler.plan()
+        if len(results) == scheduler.max_in_flight:
+            outputs = scheduler.process(results.popleft())
+            outputs.messages()
+            vacancies = len(outputs.finished)
+        step = scheduler.schedule()
         clock.append(clock[-1] + time.process_time() - start)
-        assert step, "Sequences that end are replaced, so there is always work."
-        results.append(answer(step))
-        ended = len(news.ended)
+        assert step, "Sequences that finish are replaced, so there is always work."
+        results.append(fake_result(step))
     return _median_ms(clock)
 
 
 async def _time_engine(endpoints: list[Endpoint], running: int) -> float:
     engine, requests = Engine(Settings(model="stand-in")), map(_request, itertools.count())
-    messages: asyncio.Queue[FromEngine] = asyncio.Queue()
-    connection, clock = engine.connect(messages.put_nowait), list[float]()
+    connection = engine.connect()
+    clock: list[float] = []
     task = asyncio.create_task(engine.run(WorkerGroup([RemoteWorker(endpoint) for endpoint in endpoints])))
     try:
         while len(clock) < STEPS:
-            message = await messages.get()
-            message.SerializeToString()  # as it would be for the Api
-            if message.status.state == "failed":
-                raise RuntimeError(message.status.error)
-            if message.outputs.outputs:
+            message = await connection.outbox.get()
+            message.SerializeToString()  # as it would be for the API server
+            if engine.failure:
+                raise RuntimeError(engine.status().error)
+            if message.HasField("outputs"):
                 clock.append(time.process_time())
-            if (clock or message.status.state == "ready") and (ended := running - len(connection.sequences)):
-                engine.handle(connection, ToEngine(submit=Submission(requests=itertools.islice(requests, ended))))
+            vacancies = running - len(connection.sequences)
+            if engine.starts and vacancies:
+                engine.handle(connection, ToEngine(submit=Submission(requests=itertools.islice(requests, vacancies))))
     finally:
         task.cancel()
         await asyncio.wait([task])

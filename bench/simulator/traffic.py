@@ -1,4 +1,4 @@
-"""Seeded users for the scheduler's simulation. Each sends a request, waits for the answer, and sends the next."""
+"""Seeded users for the scheduler's simulation. Each sends a request, waits for its output, and sends the next."""
 
 import itertools
 import random
@@ -6,18 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 TURNS = 6
-RAMP_SECONDS = 5  # If all began at once, the first-token time would measure only that burst.
-PAUSE_SECONDS = 0.05  # from an answer to the user's next request
-SIGMA = 0.8
+RAMP_SECONDS = 5  # If all began at once, TTFT would measure only that burst.
+PAUSE_SECONDS = 0.05  # from the end of an output to the user's next request
+SIGMA = 0.8  # of the log-normal lengths
 LONGEST = 8  # times the median
-ANSWER_TOKEN = 0
+OUTPUT_TOKEN = 0
 SYSTEM_PROMPTS = range(1, 17)  # the token that each repeats
 
 
 @dataclass(frozen=True)
 class Turn:
     texts: list[tuple[int, int]]  # runs of one token, as (token, length), that make up the prompt
-    answer: int  # its length
+    output_length: int
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,17 @@ class Writer:
 
 def _chat(writer: Writer) -> list[Turn]:
     turns: list[Turn] = []
+    history: list[tuple[int, int]] = []
     for _ in range(TURNS):
-        history = [*turns[-1].texts, (ANSWER_TOKEN, turns[-1].answer)] if turns else []
-        turns.append(Turn([*history, writer.text(400)], writer.length(150)))
+        turn = Turn([*history, writer.text(400)], writer.length(150))
+        turns.append(turn)
+        history = [*turn.texts, (OUTPUT_TOKEN, turn.output_length)]
     return turns
 
 
 def _system(writer: Writer) -> list[Turn]:
-    prompts = writer.random.choices(SYSTEM_PROMPTS, [1 / place for place in SYSTEM_PROMPTS], k=TURNS)
+    zipf_weights = [1 / prompt for prompt in SYSTEM_PROMPTS]
+    prompts = writer.random.choices(SYSTEM_PROMPTS, zipf_weights, k=TURNS)
     return [Turn([(prompt, 2000), writer.text(100)], writer.length(150)) for prompt in prompts]
 
 
@@ -57,7 +60,7 @@ def _mixed(writer: Writer) -> list[Turn]:
     return [Turn([writer.text(median)], writer.length(150)) for median in medians]
 
 
-# Users for each rank, and what each of them sends.
+# Users for each DP rank, and what each of them sends.
 TRAFFIC: dict[str, tuple[int, Callable[[Writer], list[Turn]]]] = {
     "chat": (64, _chat),
     "system": (64, _system),
@@ -65,6 +68,9 @@ TRAFFIC: dict[str, tuple[int, Callable[[Writer], list[Turn]]]] = {
 }
 
 
-def make_users(workload: str, ranks: int, seed: int) -> list[User]:
-    (users, turns), writer = TRAFFIC[workload], Writer(seed)
-    return [User(writer.random.uniform(0, RAMP_SECONDS), turns(writer)) for _ in range(users * ranks)]
+def make_users(workload: str, dp_size: int, seed: int) -> list[User]:
+    users_per_dp_rank, write_turns = TRAFFIC[workload]
+    writer = Writer(seed)
+    return [
+        User(writer.random.uniform(0, RAMP_SECONDS), write_turns(writer)) for _ in range(users_per_dp_rank * dp_size)
+    ]

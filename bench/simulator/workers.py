@@ -2,40 +2,45 @@
 
 import bisect
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from podserve.bench.simulator.costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
-from podserve.bench.simulator.traffic import ANSWER_TOKEN
+from podserve.bench.simulator.traffic import OUTPUT_TOKEN
 from podserve.protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResult
 
 
-def answer(step: Step) -> StepResult:
-    return StepResult(
-        id=step.id, dp_ranks=[RankResult(tokens=[ANSWER_TOKEN] * len(rank.sampled)) for rank in step.dp_ranks]
-    )
+class TimedResult(NamedTuple):
+    time: float  # at which it reaches the head
+    result: StepResult
+
+
+def fake_result(step: Step) -> StepResult:
+    results = [RankResult(tokens=[OUTPUT_TOKEN] * len(batch.sampled)) for batch in step.dp_ranks]
+    return StepResult(id=step.id, dp_ranks=results)
 
 
 class SimulatedPipeline:
     """A step passes through wires, hosts and chips. Each of them takes one step at a time, in order."""
 
     def __init__(self, costs: CostModel) -> None:
-        self.results: list[tuple[float, StepResult]] = []  # by the time at which each reaches the head
-        self._busy: list[list[tuple[float, float]]] = [[] for _ in costs.stages]
+        self.results: list[TimedResult] = []  # earliest first
+        self._busy: list[list[tuple[float, float]]] = [[] for _ in costs.stages]  # by stage: start and end
         self.tokens = self.padded_tokens = 0
         self._costs = costs
         self._free_at: dict[tuple[str, int], float] = defaultdict(float)
 
     def send(self, step: Step, time: float) -> None:
-        costs, result = self._costs, answer(step)
+        costs = self._costs
         wire, activations = costs.sending_seconds(step), costs.activation_seconds(step)
         for index, (stage, seconds) in enumerate(zip(costs.stages, costs.device_seconds(step), strict=True)):
             time = self._use(("wire", index), time, activations if index else wire) + MESSAGE_SECONDS
             time = self._use(("host", index), time, DISPATCH_SECONDS_PER_LAYER * len(stage.layers))
             time = self._use(("chips", index), time, seconds)
             self._busy[index].append((time - seconds, time))
-        self._reply(time, result)
-        self.tokens += sum(len(rank.tokens) for rank in step.dp_ranks)
+        self._reply(time, fake_result(step))
+        self.tokens += sum(len(batch.tokens) for batch in step.dp_ranks)
         self.padded_tokens += costs.bucket(step) * len(step.dp_ranks)
 
     def pull(self, pull: Pull, time: float) -> None:
@@ -49,8 +54,9 @@ class SimulatedPipeline:
 
     def _reply(self, time: float, result: StepResult) -> None:
         arrival = time + result.ByteSize() / GRPC_BYTES_PER_SECOND + MESSAGE_SECONDS
-        bisect.insort(self.results, (arrival, result), key=lambda it: it[0])
+        bisect.insort(self.results, TimedResult(arrival, result), key=lambda timed: timed.time)
 
     def _use(self, resource: tuple[str, int], time: float, seconds: float) -> float:
+        """Occupy it for so long, from `time` or from when it is free. Returns when that ends."""
         self._free_at[resource] = max(time, self._free_at[resource]) + seconds
         return self._free_at[resource]

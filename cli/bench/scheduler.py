@@ -20,7 +20,7 @@ from podserve.config.errors import SetupError
 from podserve.config.settings import parse_settings
 from podserve.scheduler.scheduler import Scheduler
 
-MAX_RANKS = 64
+MAX_DP_SIZE = 64
 RUNNING = (64, 256, 1024)
 
 
@@ -29,10 +29,16 @@ def register(kinds: Any) -> None:
     parser = kinds.add_parser("scheduler", help=summary, description=summary)
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", help="Only its shape is used. Default: that of Llama-3.1-8B.")
-    add("--data-parallel-size", type=positive, default=8, metavar="N", help=f"Ranks, up to {MAX_RANKS}. Default: 8.")
-    add("--pipeline-parallel-size", type=positive, default=1, metavar="N", help="Stages. Default: 1.")
-    add("--prefill-ranks", type=positive, metavar="N", help="Also run with so many of the ranks in a prefill engine.")
-    add("--chip", choices=GENERATIONS, default="v6e", help="Each rank has one in each stage. Default: v6e.")
+    add(
+        "--data-parallel-size",
+        type=positive,
+        default=8,
+        metavar="N",
+        help=f"DP ranks, up to {MAX_DP_SIZE}. Default: 8.",
+    )
+    add("--pipeline-parallel-size", type=positive, default=1, metavar="N", help="PP stages. Default: 1.")
+    add("--prefill-ranks", type=positive, metavar="N", help="Also run with so many DP ranks in a prefill engine.")
+    add("--chip", choices=GENERATIONS, default="v6e", help="Each DP rank has one in each PP stage. Default: v6e.")
     parts = [*TRAFFIC, "head"]
     add("--workload", choices=parts, nargs="+", default=parts, help="head is the CPU time. Default: all.")
     add("--seed", type=int, default=0, help="Seeds the workloads. Default: 0.")
@@ -41,21 +47,24 @@ def register(kinds: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    ranks, stages = arguments.data_parallel_size, arguments.pipeline_parallel_size
-    if ranks > MAX_RANKS:
-        raise SetupError(f"--data-parallel-size {ranks} is more than the {MAX_RANKS} ranks that can be simulated.")
-    if (lent := arguments.prefill_ranks or 0) >= ranks:
-        raise SetupError(f"--prefill-ranks {lent} leaves none of the {ranks} ranks to decode.")
-    shape_only = arguments.model is None
-    settings = parse_settings({"model": "Llama-3.1-8B" if shape_only else arguments.model})
-    spec = LLAMA_8B if shape_only else Checkpoint(settings).spec
-    costs_of = functools.partial(CostModel, settings.model_name, spec, GENERATIONS[arguments.chip], stages=stages)
-    costs = costs_of(ranks)
+    dp_size, pp_size = arguments.data_parallel_size, arguments.pipeline_parallel_size
+    if dp_size > MAX_DP_SIZE:
+        raise SetupError(
+            f"--data-parallel-size {dp_size} is more than the {MAX_DP_SIZE} DP ranks that can be simulated."
+        )
+    prefill_dp_size = arguments.prefill_ranks or 0
+    if prefill_dp_size >= dp_size:
+        raise SetupError(f"--prefill-ranks {prefill_dp_size} leaves none of the {dp_size} DP ranks to decode.")
+    is_default_model = arguments.model is None
+    settings = parse_settings({"model": "Llama-3.1-8B" if is_default_model else arguments.model})
+    spec = LLAMA_8B if is_default_model else Checkpoint(settings).spec
+    costs_of = functools.partial(CostModel, settings.model_name, spec, GENERATIONS[arguments.chip], stages=pp_size)
+    costs = costs_of(dp_size)
     report: dict[str, Any] = {
         "model": settings.model_name,
         "chip": arguments.chip,
-        "ranks": ranks,
-        "stages": stages,
+        "ranks": dp_size,
+        "stages": pp_size,
         "seed": arguments.seed,
         "cache_tokens": costs.cache_tokens,
         "workloads": [],
@@ -66,11 +75,11 @@ def run(arguments: argparse.Namespace) -> int:
         if workload == "head":
             report["head"] = [dataclasses.asdict(times) for times in measure_head(RUNNING)]
             continue
-        users = make_users(workload, ranks, arguments.seed)
+        users = make_users(workload, dp_size, arguments.seed)
         runs = {name: simulate(scheduler(costs.capacity), costs, users) for name, scheduler in SCHEDULERS.items()}
-        if lent:
-            decode = costs_of(ranks - lent)
-            runs["disaggregated"] = simulate(Scheduler(decode.capacity), decode, users, costs_of(lent))
+        if prefill_dp_size:
+            decode = costs_of(dp_size - prefill_dp_size)
+            runs["disaggregated"] = simulate(Scheduler(decode.capacity), decode, users, costs_of(prefill_dp_size))
         for name, figures in runs.items():
             report["workloads"].append({"workload": workload, "scheduler": name, **dataclasses.asdict(figures)})
     if arguments.json:
@@ -82,13 +91,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _print(report: dict[str, Any]) -> None:
     if report["workloads"]:
-        print("{model} on {chip}, DP {ranks}, PP {stages}, {cache_tokens:,} tokens of cache a rank.".format(**report))
+        print(
+            "{model} on {chip}, DP {ranks}, PP {stages}, {cache_tokens:,} tokens of KV cache a DP rank.".format(
+                **report
+            )
+        )
         columns = {
             "workload": "{workload}",
             "scheduler": "{scheduler}",
             "tokens/s": "{output_tokens_per_second:,.0f}",
-            "p99 first\ntoken, ms": "{first_token_p99_ms:,.0f}",
-            "p99 per\ntoken, ms": "{per_token_p99_ms:,.1f}",
+            "p99\nTTFT, ms": "{first_token_p99_ms:,.0f}",
+            "p99\nITL, ms": "{per_token_p99_ms:,.1f}",
             "padding": "{padding:.1%}",
             "cache\nhits": "{cache_hits:.1%}",
             "stages\nidle": "{idle:.1%}",
@@ -96,6 +109,6 @@ def _print(report: dict[str, Any]) -> None:
         }
         print_table(columns, report["workloads"])
     if report["head"]:
-        print(f"The head's real CPU time for a step, with {CAPACITY.dp_size} ranks and {STREAMS} gRPC streams.")
+        print(f"The head's real CPU time for a step, with {CAPACITY.dp_size} DP ranks and {STREAMS} gRPC streams.")
         columns = {"running": "{running}", "in all, ms": "{step_ms:.2f}", "scheduling, ms": "{scheduling_ms:.2f}"}
         print_table(columns, report["head"])

@@ -1,7 +1,6 @@
 """The server's own frontend and engine in this process, with no Ray."""
 
 import asyncio
-import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future
@@ -22,7 +21,8 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.config.stages import split_layers
-from podserve.protos.engine_pb2 import EngineStatus, FromEngine
+from podserve.protos.channels import drain
+from podserve.protos.engine_pb2 import EngineStatus
 from podserve.scheduler.engine.core import Engine
 
 
@@ -107,15 +107,25 @@ class LocalEngine:
         self.frontend.grammars.processes.fork_server.close()
 
     async def _run(self, watch: Callable[[EngineStatus], None], started: Future[EngineStatus]) -> None:
-        def deliver(message: FromEngine) -> None:
-            self.link.deliver(message)
-            if message.HasField("status") and not started.done():
-                watch(message.status)
-                if message.status.state in ("ready", "failed"):
-                    started.set_result(message.status)
+        connection = self._engine.connect()
+
+        async def deliver_to_engine() -> None:
+            async for message in drain(self.link.outbox):
+                self._engine.handle(connection, message)
+
+        async def deliver_to_frontend() -> None:
+            async for message in drain(connection.outbox):
+                try:
+                    self.frontend.dispatcher.receive(self.link, message)
+                except Exception as error:  # Or else every request would wait for ever.
+                    self.pipeline.fail(error)
+                if message.HasField("status") and not started.done():
+                    watch(message.status)
+                    if message.status.state in ("ready", "failed"):
+                        started.set_result(message.status)
 
         self._loop = asyncio.get_running_loop()
-        self.link.send = functools.partial(self._engine.handle, self._engine.connect(deliver))
+        self._deliveries = [asyncio.create_task(deliver_to_engine()), asyncio.create_task(deliver_to_frontend())]
         running = asyncio.create_task(self._engine.run(self.pipeline))
         await self._stop.wait()
         if not self._engine.failure:  # Then it is already closing its workers.

@@ -47,7 +47,7 @@ class ApiReplica(Replica):
         self._settings = settings
         fleet = self._frontend.dispatcher.fleet
         self._tasks = [
-            asyncio.create_task(fleet.stay_connected(lambda: ask_all(engines, "endpoint"))),
+            asyncio.create_task(self._frontend.dispatcher.stay_connected(lambda: ask_all(engines, "endpoint"))),
             asyncio.create_task(self._free_memory_when_idle()),
             asyncio.create_task(self._keep_proxies_limited()),
             asyncio.create_task(self._outlive_streams()),

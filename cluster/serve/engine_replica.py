@@ -20,7 +20,7 @@ from podserve.config.settings import Settings
 from podserve.config.stages import split_layers
 from podserve.config.timeouts import timeout
 from podserve.protos.channels import Endpoint
-from podserve.protos.engine_pb2 import FromEngine
+from podserve.scheduler.engine.connection import Connection
 from podserve.scheduler.engine.core import Engine
 from podserve.scheduler.engine.server import EngineService
 
@@ -41,8 +41,7 @@ class EngineReplica(Replica):
         super().__init__(build)
         os.environ.update(environment)
         self._engine = Engine(settings, role, self._will_retry)
-        self._logged_state = ""
-        self._engine.connect(self._log)
+        self._logging = asyncio.create_task(_log_states(self._engine.connect()))
         self._service = EngineService(self._engine, ray.util.get_node_ip_address())
         await self._service.server.start()
         self._running = asyncio.create_task(self._run(WorkerLauncher(role, environment, embedded)))
@@ -113,13 +112,17 @@ class EngineReplica(Replica):
             engine.fail(error)
         return engine.starts > starts
 
-    def _log(self, message: FromEngine) -> None:
-        state = describe_state(message.status)
-        if state == self._logged_state:
-            return
-        self._logged_state = state
-        if message.status.state == "ready":
-            log.info("%s\n%s", state, describe_engine(message.status))
+
+async def _log_states(connection: Connection) -> None:
+    logged_state = ""
+    while True:
+        status = (await connection.outbox.get()).status
+        state = describe_state(status)
+        if state == logged_state:
+            continue
+        logged_state = state
+        if status.state == "ready":
+            log.info("%s\n%s", state, describe_engine(status))
         else:
             log.info("%s", state)
 

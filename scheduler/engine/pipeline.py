@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
@@ -9,6 +10,9 @@ from podserve.config.errors import SetupError
 from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
 
 PHASES = ("downloading", "loading", "compiling")
+
+# Gives a worker's offer, and returns those of all workers once all have made theirs.
+Exchange = Callable[[Offer], Coroutine[Any, Any, Sequence[Offer]]]
 
 
 class HostLostError(ConnectionError):
@@ -34,9 +38,7 @@ class Pipeline(Protocol):
 class Member(Protocol):
     """One worker, in this process or in another. `worker.proto` says what it sends."""
 
-    async def start(
-        self, report: Callable[[Progress], None], exchange: Callable[[Offer], Coroutine[Any, Any, Sequence[Offer]]]
-    ) -> Ready: ...
+    async def start(self, report: Callable[[Progress], None], exchange: Exchange) -> Ready: ...
 
     def send(self, step: bytes) -> None: ...
 
@@ -48,18 +50,20 @@ class Member(Protocol):
 
 
 class WorkerGroup:
-    """Workers, by stage and then by host, as one pipeline. If one fails, all have."""
+    """Workers, by PP stage and then by host, as one pipeline. If one fails, all have."""
 
     def __init__(self, members: Sequence[Member], hosts_per_stage: int = 1) -> None:
-        self.members, self._hosts_per_stage = members, hosts_per_stage
+        self.members = members
+        self._hosts_per_stage = hosts_per_stage
         self._results: asyncio.Queue[StepResult | Exception] = asyncio.Queue()
         self._compiles = [0] * len(members)
-        self._pulled: dict[int, list[Pulled]] = {}
+        self._pull_parts: dict[int, list[Pulled]] = defaultdict(list)  # by pull, from the workers that are done
         self._tasks: list[asyncio.Task] = []
 
     async def start(self, report: Callable[[Progress], None]) -> Ready:
         barrier = asyncio.Barrier(len(self.members))
-        offers, progress = [Offer()] * len(self.members), dict[int, Progress]()
+        offers = [Offer() for _ in self.members]
+        progress_by_member: dict[int, Progress] = {}
 
         async def exchange(index: int, offer: Offer) -> list[Offer]:
             offers[index] = offer
@@ -68,41 +72,38 @@ class WorkerGroup:
             await barrier.wait()  # so that none makes its next offer before all have read these
             return all_offers
 
-        def note(index: int, news: Progress) -> None:
-            progress[index] = news
-            report(_slowest(list(progress.values())))
+        def report_member(index: int, progress: Progress) -> None:
+            progress_by_member[index] = progress
+            report(_slowest(list(progress_by_member.values())))
 
         async def start(index: int, member: Member) -> Ready:
             try:
-                return await member.start(functools.partial(note, index), functools.partial(exchange, index))
+                return await member.start(functools.partial(report_member, index), functools.partial(exchange, index))
             except (SetupError, ConnectionError) as error:
-                raise self._blame(index, error) from None
+                raise self._name_worker(index, error) from None
 
-        self._tasks = [asyncio.create_task(start(*entry)) for entry in enumerate(self.members)]
+        self._tasks = [asyncio.create_task(start(index, member)) for index, member in enumerate(self.members)]
         readies = await asyncio.gather(*self._tasks)
-        self._tasks = [asyncio.create_task(self._listen(*entry)) for entry in enumerate(self.members)]
+        self._tasks = [asyncio.create_task(self._listen(index, member)) for index, member in enumerate(self.members)]
         return Ready(
             capacity=readies[0].capacity,
             workers=[info for ready in readies for info in ready.workers],
-            senders=[lender for ready in readies for lender in ready.senders],
+            senders=[sender for ready in readies for sender in ready.senders],
         )
 
     def send(self, step: Step) -> None:
+        first_stage, later_stages = self.members[: self._hosts_per_stage], self.members[self._hosts_per_stage :]
         serialised = step.SerializeToString()
-        for member in self.members[: self._hosts_per_stage]:
+        for member in first_stage:
             member.send(serialised)
-        if later := self.members[self._hosts_per_stage :]:
-            if patches := [
-                it.patch for rank in step.dp_ranks for it in rank.patches
-            ]:  # Only the first stage encodes them.
-                for patch in patches:
-                    patch.ClearField("pixels")
-                serialised = step.SerializeToString()
-            for member in later:
-                member.send(serialised)
+        if later_stages and _drop_pixels(step):  # Only the first stage encodes images.
+            serialised = step.SerializeToString()
+        for member in later_stages:
+            member.send(serialised)
 
     async def receive(self) -> StepResult:
-        if isinstance(result := await self._results.get(), Exception):
+        result = await self._results.get()
+        if isinstance(result, Exception):
             raise result
         result.compiles_after_ready = sum(self._compiles)
         return result
@@ -123,30 +124,43 @@ class WorkerGroup:
             while True:
                 result = await member.receive()
                 self._compiles[index] = result.compiles_after_ready
-                ended = [whole for part in result.pulled if (whole := self._add_pulled(part))]
+                ended = self._ended_pulls(result.pulled)
                 if result.dp_ranks:
                     result.ClearField("pulled")
                     self._results.put_nowait(result)
                 if ended:
                     self._results.put_nowait(StepResult(pulled=ended))
         except Exception as error:
-            self.fail(self._blame(index, error) if isinstance(error, ConnectionError) else error)
+            self.fail(self._name_worker(index, error) if isinstance(error, ConnectionError) else error)
 
-    def _add_pulled(self, part: Pulled) -> Pulled | None:
-        """The whole pull, once every worker has ended its part."""
-        (parts := self._pulled.setdefault(part.id, [])).append(part)
-        if len(parts) < len(self.members):
-            return None
-        del self._pulled[part.id]
-        return Pulled(id=part.id, bytes=sum(it.bytes for it in parts), error=max(it.error for it in parts))
+    def _ended_pulls(self, new_parts: Sequence[Pulled]) -> list[Pulled]:
+        """A pull has ended once every worker has ended its part."""
+        ended = []
+        for new_part in new_parts:
+            parts = self._pull_parts[new_part.id]
+            parts.append(new_part)
+            if len(parts) == len(self.members):
+                del self._pull_parts[new_part.id]
+                error = next((part.error for part in parts if part.error), "")
+                ended.append(Pulled(id=new_part.id, bytes=sum(part.bytes for part in parts), error=error))
+        return ended
 
-    def _blame(self, index: int, error: SetupError | ConnectionError) -> Exception:
+    def _name_worker(self, index: int, error: SetupError | ConnectionError) -> Exception:
         stage, host = divmod(index, self._hosts_per_stage)
         return type(error)(f"Stage {stage}, host {host}: {error}") if len(self.members) > 1 else error
 
 
-def _slowest(progress: list[Progress]) -> Progress:
+def _drop_pixels(step: Step) -> bool:
+    """Returns whether it had any."""
+    span_patches = [span_patch for batch in step.dp_ranks for span_patch in batch.patches]
+    for span_patch in span_patches:
+        span_patch.patch.ClearField("pixels")
+    return bool(span_patches)
+
+
+def _slowest(reports: list[Progress]) -> Progress:
     """The earliest phase that any worker is in, and the sum of those that are in it."""
-    phase = min((news.phase for news in progress), key=PHASES.index)
-    there = [news for news in progress if news.phase == phase]
-    return Progress(phase=phase, done=sum(news.done for news in there), total=sum(news.total for news in there))
+    phase = min((report.phase for report in reports), key=PHASES.index)
+    behind = [report for report in reports if report.phase == phase]
+    done, total = sum(report.done for report in behind), sum(report.total for report in behind)
+    return Progress(phase=phase, done=done, total=total)

@@ -1,27 +1,45 @@
 """A worker in another process, over gRPC."""
 
 import asyncio
-import re
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+from collections.abc import Callable
 
 import grpc
 
 from podserve.config.errors import SetupError
-from podserve.protos.channels import Endpoint, drain
-from podserve.protos.worker_pb2 import Offer, Offers, Progress, Ready, StepResult, Trace, TraceRequest
+from podserve.protos.channels import Endpoint, drain, split_address
+from podserve.protos.worker_pb2 import Offers, Progress, Ready, StepResult, Trace, TraceRequest
 from podserve.protos.worker_pb2_grpc import WorkerStub
-from podserve.scheduler.engine.pipeline import HostLostError
+from podserve.scheduler.engine.pipeline import Exchange, HostLostError
+
+PROBE_SECONDS = 0.5
+
+
+async def _has_exited(address: str) -> bool:
+    """Whether the worker's host says that nobody listens there any more.
+
+    gRPC gives one code for a process that crashed, which a request may have caused, and for one that is frozen or cut
+    off, which none can have. Only the first refuses a new connection, or drops it unanswered as it exits.
+    """
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            reader, writer = await asyncio.open_connection(*split_address(address))
+            with contextlib.closing(writer):
+                return await reader.read(1) == b""
+    except ConnectionError:
+        return True
+    except OSError:  # No answer in time, or no route.
+        return False
 
 
 class RemoteWorker:
     def __init__(self, endpoint: Endpoint) -> None:
+        self._address = endpoint.address
         self._metadata = endpoint.metadata
         self._channel = endpoint.channel()
         self._steps: asyncio.Queue[bytes] = asyncio.Queue()
 
-    async def start(
-        self, report: Callable[[Progress], None], exchange: Callable[[Offer], Awaitable[Sequence[Offer]]]
-    ) -> Ready:
+    async def start(self, report: Callable[[Progress], None], exchange: Exchange) -> Ready:
         call = WorkerStub(self._channel).Start(metadata=self._metadata)
         try:
             async for event in call:
@@ -54,8 +72,10 @@ class RemoteWorker:
         try:
             result = await self._results.read()
         except grpc.aio.AioRpcError as error:
-            kind = HostLostError if re.search("(keepalive|ping).*timeout", str(error.details())) else ConnectionError
-            raise kind(f"The worker failed: {error.details()}") from None
+            message = f"The worker failed: {error.details()}"
+            if error.code() == grpc.StatusCode.UNAVAILABLE and not await _has_exited(self._address):
+                raise HostLostError(message) from None
+            raise ConnectionError(message) from None
         if not isinstance(result, StepResult):
             raise ConnectionError("The worker stopped.")
         return result

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from podserve.protos.channels import Endpoint, listen, new_token
-from podserve.protos.engine_pb2 import FromEngine, ToEngine
+from podserve.protos.engine_pb2 import ToEngine
 from podserve.protos.engine_pb2_grpc import EngineServicer, add_EngineServicer_to_server
 from podserve.protos.worker_pb2 import Trace, TraceRequest
 from podserve.scheduler.engine.core import Engine
@@ -16,19 +16,19 @@ class EngineService(EngineServicer):
     endpoint: Endpoint
 
     def __init__(self, engine: Engine, host: str) -> None:
-        self._engine, self._tracing = engine, asyncio.Lock()
+        self._engine = engine
+        self._tracing = asyncio.Lock()
         self.server, self.endpoint = listen(host, new_token())
         add_EngineServicer_to_server(self, self.server)
 
     async def Connect(self, messages: AsyncIterator[ToEngine], context: grpc.aio.ServicerContext) -> None:
         await self.endpoint.authorize(context)
-        replies: asyncio.Queue[FromEngine] = asyncio.Queue()
+        connection = self._engine.connect()
 
         async def write() -> None:
             while True:
-                await context.write(await replies.get())
+                await context.write(await connection.outbox.get())
 
-        connection = self._engine.connect(replies.put_nowait)
         writer = asyncio.create_task(write())
         try:
             async for message in messages:
@@ -39,7 +39,8 @@ class EngineService(EngineServicer):
 
     async def Profile(self, request: TraceRequest, context: grpc.aio.ServicerContext) -> AsyncIterator[Trace]:
         await self.endpoint.authorize(context)
-        if self._tracing.locked() or not (pipeline := self._engine.pipeline):
+        pipeline = self._engine.pipeline
+        if self._tracing.locked() or not pipeline:
             await context.abort(grpc.StatusCode.ABORTED, "Another trace is being taken, or the engine is not ready.")
         async with self._tracing:
             for trace in await pipeline.trace(request.seconds):

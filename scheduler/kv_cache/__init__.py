@@ -1,1 +1,1 @@
-"""Block pools, the prefix cache, and a policy for each kind of cache."""
+"""Block pools, the prefix cache, and a manager for each kind of cache."""

@@ -1,7 +1,7 @@
-"""What a rank asks of each kind of cache.
+"""What a DP rank asks of each kind of cache.
 
-Boundary n is the position after a sequence's first n blocks. A step is planned in this order: `advance` for each
-running sequence at a boundary, `admit` for newcomers, `cover` for each chunk of a prompt, and `seal`.
+Boundary n is the position after a sequence's first n blocks. A step is scheduled in this order: `advance` for each
+running sequence at a boundary, `admit` for newcomers, `allocate_chunk` for each chunk of a prompt, and `seal`.
 A decode inside a block asks nothing of any cache.
 """
 
@@ -20,22 +20,30 @@ Keys = abc.Container[bytes]
 
 
 class Hit(NamedTuple):
-    """What a rank has of a sequence."""
+    """What a DP rank has of a sequence."""
 
     keys: list[bytes]  # of all the blocks that it may skip
     boundary: int  # the last that every pool can serve
     shared: int  # the last that it is known to share with an earlier sequence
 
 
-class Cache(ABC):
-    """One pool, and the rules by which sequences hold its blocks. Those that one holds are `sequence.blocks[name]`."""
+class Grant(NamedTuple):
+    """A new entry in a slot's block table."""
+
+    slot: int
+    table_index: int
+    block: int
+
+
+class CacheManager(ABC):
+    """One pool, and the rules by which sequences hold its blocks. A sequence's are in `allocation.blocks[name]`."""
 
     name: ClassVar[str]
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = BlockPool(capacity.blocks[self.name])
         self.block_size = capacity.block_size
-        self._grants: list[tuple[int, int, int]] = []  # slot, index and block
+        self._grants: list[Grant] = []  # in the step that is being scheduled
 
     @abstractmethod
     def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
@@ -46,11 +54,12 @@ class Cache(ABC):
         """The indices of the keys whose blocks a hit at a boundary needs."""
 
     @abstractmethod
-    def room(self, newcomers: int, running: int) -> int:
+    def free_tokens(self, newcomers: int, running: int) -> int:
         """How many tokens that many more sequences could have between them."""
 
     @abstractmethod
-    def can_admit(self, sequence: Sequence, hit: Hit, running: int) -> bool: ...
+    def can_admit(self, sequence: Sequence, hit: Hit, running: int) -> bool:
+        """Whether the pool has room for it, beside so many running sequences."""
 
     @abstractmethod
     def admit(self, sequence: Sequence, hit: Hit) -> list[int]:
@@ -64,11 +73,11 @@ class Cache(ABC):
     def advance(self, sequence: Sequence) -> None:
         """Give it that block. This is called in every step until the sequence moves on."""
 
-    def reach(self, sequence: Sequence) -> int:
+    def max_chunk_end(self, sequence: Sequence) -> int:
         """The position at which the sequence's span in this step must end, at the latest."""
         return UNLIMITED
 
-    def cover(self, sequence: Sequence, end: int) -> None:  # noqa: B027
+    def allocate_chunk(self, sequence: Sequence, end: int) -> None:  # noqa: B027
         """Provide for a span that ends at `end`."""
 
     def publish(self, sequence: Sequence, first: int, keys: list[bytes]) -> None:  # noqa: B027
@@ -76,15 +85,15 @@ class Cache(ABC):
 
     def unpublish(self, sequence: Sequence) -> None:
         """Forget all that a failed sequence wrote or read, whether or not it still holds it."""
-        self.pool.forget_keys(sequence.keys(0, len(sequence.tokens) // self.block_size, self.block_size))
+        self.pool.forget_keys(sequence.block_keys(0, len(sequence.tokens) // self.block_size, self.block_size))
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks.pop(self.name))
-        if self._grants:  # It was preempted while a step was being planned.
-            self._grants = [grant for grant in self._grants if grant[0] != sequence.slot]
+        self.pool.release(sequence.allocation.blocks.pop(self.name))
+        if self._grants:  # It was preempted while a step was being scheduled.
+            self._grants = [grant for grant in self._grants if grant.slot != sequence.allocation.slot]
 
     def seal(self, message: RankStep) -> None:
-        """End the planning of a step. A block that is freed here is written by the next step at the earliest."""
+        """End the scheduling of a step. A block that is freed here is written by the next step at the earliest."""
         if self._grants:
             grants = message.grants[self.name]
             slots, indices, blocks = zip(*self._grants, strict=True)
@@ -92,6 +101,9 @@ class Cache(ABC):
             grants.indices.extend(indices)
             grants.blocks.extend(blocks)
             self._grants.clear()
+
+    def _grant(self, sequence: Sequence, table_index: int, block: int) -> None:
+        self._grants.append(Grant(sequence.allocation.slot, table_index, block))
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -1,7 +1,11 @@
 """A pool of cache blocks, which keeps the contents of free blocks findable until it needs the room."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from podserve.scheduler.kv_cache.host import HostCache
 
 
 class BlockPool:
@@ -15,8 +19,7 @@ class BlockPool:
         self._expendable: set[int] = set()
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
-        # It is told the kept blocks and their keys, from the one that is about to go.
-        self.before_eviction: Callable[[Iterable[tuple[int, bytes]]], None] | None = None
+        self.host_cache: HostCache | None = None  # which saves kept blocks before they are evicted
 
     def __contains__(self, key: object) -> bool:
         return key in self._block_by_key
@@ -33,7 +36,8 @@ class BlockPool:
         """The blocks for the longest run of `keys` that is here."""
         blocks = []
         for key in keys:
-            if (block := self._block_by_key.get(key)) is None:
+            block = self._block_by_key.get(key)
+            if block is None:
                 break
             blocks.append(block)
         return blocks
@@ -49,16 +53,27 @@ class BlockPool:
     def free_among(self, blocks: list[int]) -> int:
         return sum(not self._holders[block] for block in blocks)
 
+    def next_evictions(self) -> Iterator[tuple[int, bytes]]:
+        """The free blocks that are kept, with their keys, from the one that goes first."""
+        for block in self._free_kept:
+            yield block, self._key_by_block[block]
+
     def hold(self, blocks: list[int]) -> None:
+        """Add one to the reference count of each."""
         for block in blocks:
-            if not self._holders[block]:
-                del (self._free_kept if block in self._free_kept else self._free_spare)[block]
+            if block in self._free_kept:
+                del self._free_kept[block]
+            elif block in self._free_spare:
+                del self._free_spare[block]
             self._holders[block] += 1
 
     def allocate(self) -> int:
-        if self.before_eviction and not self._free_spare:
-            self.before_eviction((block, self._key_by_block[block]) for block in self._free_kept)
-        block, _ = (self._free_spare or self._free_kept).popitem(last=False)
+        if self._free_spare:
+            block, _ = self._free_spare.popitem(last=False)
+        else:
+            if self.host_cache:
+                self.host_cache.save_before_eviction()
+            block, _ = self._free_kept.popitem(last=False)
         self._holders[block] = 1
         if block in self._key_by_block:
             self.forget(block)
@@ -68,12 +83,15 @@ class BlockPool:
         # Last block first, so that a prefix outlives what follows it.
         for block in reversed(blocks):
             self._holders[block] -= 1
-            if not self._holders[block]:
-                if block in self._key_by_block:
-                    (self._free_spare if block in self._expendable else self._free_kept)[block] = None
-                else:
-                    self._free_spare[block] = None
-                    self._free_spare.move_to_end(block, last=False)
+            if self._holders[block]:
+                continue
+            if block not in self._key_by_block:
+                self._free_spare[block] = None
+                self._free_spare.move_to_end(block, last=False)
+            elif block in self._expendable:
+                self._free_spare[block] = None
+            else:
+                self._free_kept[block] = None
 
     def publish(self, block: int, key: bytes, expendable: bool = False) -> None:
         """Make a held block findable, unless another has its key."""
@@ -83,10 +101,11 @@ class BlockPool:
             if expendable:
                 self._expendable.add(block)
 
-    def supplant(self, block: int, key: bytes, expendable: bool = False) -> None:
+    def publish_over_free_copy(self, block: int, key: bytes, expendable: bool = False) -> None:
         """Publish a block in place of a free copy, which could be evicted while this one is in use."""
-        if (copy := self._block_by_key.get(key)) is not None and not self._holders[copy]:
-            expendable &= copy in self._expendable
+        copy = self._block_by_key.get(key)
+        if copy is not None and not self._holders[copy]:
+            expendable = expendable and copy in self._expendable
             self.forget(copy)
         self.publish(block, key, expendable)
 
@@ -98,12 +117,15 @@ class BlockPool:
             self.release([block])
 
     def forget(self, block: int) -> None:
-        if (key := self._key_by_block.pop(block, None)) is not None:
-            del self._block_by_key[key]
-            if not self._holders[block]:
-                self.hold([block])
-                self.release([block])  # Now empty, it goes to the front.
-            self._expendable.discard(block)
+        """Take a block out of the prefix cache."""
+        key = self._key_by_block.pop(block, None)
+        if key is None:
+            return
+        del self._block_by_key[key]
+        self._expendable.discard(block)
+        if not self._holders[block]:
+            self.hold([block])
+            self.release([block])  # Now empty, it goes to the front.
 
     def forget_keys(self, keys: Iterable[bytes]) -> None:
         for block in self.present(keys):

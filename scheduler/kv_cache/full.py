@@ -2,11 +2,11 @@
 
 from collections import abc
 
-from podserve.scheduler.kv_cache.base import Cache, Hit, Keys
+from podserve.scheduler.kv_cache.base import CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
 
 
-class FullCache(Cache):
+class FullCacheManager(CacheManager):
     name = "full"
 
     def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
@@ -18,7 +18,7 @@ class FullCache(Cache):
     def needed(self, boundary: int) -> range:
         return range(boundary)
 
-    def room(self, newcomers: int, running: int) -> int:
+    def free_tokens(self, newcomers: int, running: int) -> int:
         return (self.pool.free - running) * self.block_size
 
     def can_admit(self, sequence: Sequence, hit: Hit, running: int) -> bool:
@@ -27,28 +27,28 @@ class FullCache(Cache):
         return self.pool.free_beside(self.pool.match(hit.keys[: hit.boundary])) >= needed
 
     def admit(self, sequence: Sequence, hit: Hit) -> list[int]:
-        blocks = sequence.blocks[self.name] = self.pool.match(hit.keys[: hit.boundary])
+        blocks = sequence.allocation.blocks[self.name] = self.pool.match(hit.keys[: hit.boundary])
         self.pool.hold(blocks)
         blocks += [self.pool.allocate() for _ in range(hit.boundary, self._blocks_for(len(sequence.tokens)))]
         return blocks
 
     def can_advance(self, sequence: Sequence) -> bool:
-        return bool(self.pool.free) or sequence.planned < sequence.extent
+        return bool(self.pool.free) or sequence.progress.scheduled < sequence.allocation.extent
 
     def advance(self, sequence: Sequence) -> None:
-        if sequence.planned == sequence.extent:
-            blocks = sequence.blocks[self.name]
+        if sequence.progress.scheduled == sequence.allocation.extent:
+            blocks = sequence.allocation.blocks[self.name]
             blocks.append(self.pool.allocate())
-            self._grants.append((sequence.slot, len(blocks) - 1, blocks[-1]))
+            self._grant(sequence, len(blocks) - 1, blocks[-1])
 
     def publish(self, sequence: Sequence, first: int, keys: list[bytes]) -> None:
-        blocks = sequence.blocks[self.name]
+        blocks = sequence.allocation.blocks[self.name]
         for index, key in enumerate(keys, first):
-            if index < sequence.shared:
-                self.pool.supplant(blocks[index], key)
+            if index < sequence.allocation.shared:
+                self.pool.publish_over_free_copy(blocks[index], key)
             else:
                 self.pool.publish(blocks[index], key)
 
     def unpublish(self, sequence: Sequence) -> None:
-        for block in sequence.blocks[self.name]:
+        for block in sequence.allocation.blocks[self.name]:
             self.pool.forget(block)

@@ -1,142 +1,175 @@
-"""Both ends of a prompt's move between engines. What moves is a prefix hit, so a failed move is only a miss."""
+"""The scheduler's part in moving a prompt's KV cache from a prefill engine to a decode engine.
+
+The sender holds the blocks under a lease, and the receiver pulls them into its prefix cache. What moves is a prefix
+hit, so a failed transfer is only a miss.
+"""
 
 import itertools
 from dataclasses import dataclass
 
 from podserve.protos.engine_pb2 import Lease
 from podserve.protos.worker_pb2 import Leases, Pull, Pulled, Step
-from podserve.scheduler.dp_rank import Rank
-from podserve.scheduler.kv_cache.base import Cache
+from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.kv_cache.base import CacheManager
 from podserve.scheduler.request_queue import RequestQueue
-from podserve.scheduler.sequence import Group, Sequence
+from podserve.scheduler.sequence import Sequence, SequenceGroup
 
-Held = dict[Cache, list[int]]
-
-
-def _release(held: Held) -> None:
-    for cache, blocks in held.items():
-        cache.pool.release(blocks)
+BlocksByCache = dict[CacheManager, list[int]]
+KeyedBlocksByCache = dict[CacheManager, dict[bytes, int]]
 
 
-class Lessor:
-    """Holds blocks for other engines. Blocks that can be found are never written, so they can be read at any time."""
+@dataclass
+class LeasedBlocks:
+    group: SequenceGroup
+    blocks: BlocksByCache
+
+
+class KVSender:
+    """Holds blocks for other engines. Blocks in the prefix cache are never written, so they can be read at any time."""
 
     def __init__(self, waiting: RequestQueue) -> None:
-        self.leases: dict[int, Held] = {}
-        self._groups: dict[int, Group] = {}  # by lease
+        self.leases: dict[int, LeasedBlocks] = {}  # by id, oldest first
         self._waiting = waiting
-        self._next, self._has_news = 0, False
+        self._next_id = 0
+        self._any_ended = False  # since the workers were last told
 
-    def grant(self, rank: Rank, sequence: Sequence) -> Lease | None:
-        if not (hit := rank.find(sequence)).boundary:
+    def grant_lease(self, dp_rank: DPRank, sequence: Sequence) -> Lease | None:
+        hit = dp_rank.find_hit(sequence)
+        if not hit.boundary:
             return None
-        lease, self._next = Lease(id=self._next, dp_rank=rank.index, boundary=hit.boundary), self._next + 1
-        held = self.leases[lease.id] = {}
-        for cache in rank.caches:
-            held[cache] = cache.pool.match(hit.keys[index] for index in cache.needed(hit.boundary))
-            cache.pool.hold(held[cache])
-            lease.blocks[cache.name].ids.extend(held[cache])
-        self._groups[lease.id] = sequence.group
-        sequence.group.leases[lease.id] = rank.index
+        lease = Lease(id=self._next_id, dp_rank=dp_rank.index, boundary=hit.boundary)
+        self._next_id += 1
+        blocks = {}
+        for cache in dp_rank.caches:
+            blocks[cache] = cache.pool.match(hit.keys[index] for index in cache.needed(hit.boundary))
+            cache.pool.hold(blocks[cache])
+            lease.blocks[cache.name].ids.extend(blocks[cache])
+        self.leases[lease.id] = LeasedBlocks(sequence.group, blocks)
+        sequence.group.leases[lease.id] = dp_rank.index
         self._waiting.reorder(sequence.group)
         return lease
 
-    def end(self, lease: int) -> None:
-        """Unless it has been revoked."""
-        if lease not in self.leases:
+    def end_lease(self, lease_id: int) -> None:
+        leased = self.leases.pop(lease_id, None)
+        if leased is None:  # It has been revoked.
             return
-        _release(self.leases.pop(lease))
-        group = self._groups.pop(lease)
-        del group.leases[lease]
-        self._waiting.reorder(group)
-        self._has_news = True
+        for cache, blocks in leased.blocks.items():
+            cache.pool.release(blocks)
+        del leased.group.leases[lease_id]
+        self._waiting.reorder(leased.group)
+        self._any_ended = True
 
-    def revocable(self, sequence: Sequence) -> int | None:
-        """A lease on a waiting sequence's rank that must give way to it, as a running sequence would.
+    def revocable_lease(self, sequence: Sequence) -> int | None:
+        """A lease on a waiting sequence's DP rank that must give way to it, as a running sequence would.
 
         The leases of a request that waits for a decode engine could otherwise hold all the blocks until they expire.
         """
         own = sequence.group
-        bar = own.priority, len(own.leases) + len(own.running) + 1
-        best = None
-        for lease, group in reversed(self._groups.items()):
-            if group.leases[lease] == sequence.rank and (group.priority, len(group.leases)) > bar:
-                best, bar = lease, (group.priority, len(group.leases))
-        return best
+        chosen, to_beat = None, (own.priority, len(own.leases) + len(own.running) + 1)
+        for lease_id, leased in reversed(self.leases.items()):
+            group = leased.group
+            standing = group.priority, len(group.leases)
+            if group.leases[lease_id] == sequence.route.dp_rank and standing > to_beat:
+                chosen, to_beat = lease_id, standing
+        return chosen
 
-    def seal(self, step: Step) -> None:
+    def announce_leases(self, step: Step) -> None:
         """Workers must know that a lease has ended before any step reuses its blocks."""
-        if self._has_news:
-            step.leases.CopyFrom(Leases(next=self._next, live=self.leases))
-            self._has_news = False
+        if self._any_ended:
+            step.leases.CopyFrom(Leases(next=self._next_id, live=self.leases))
+            self._any_ended = False
 
 
 @dataclass
-class Pulling:
+class PullInFlight:
     sequence: Sequence
-    rank: Rank
-    present: Held
-    coming: dict[Cache, dict[bytes, int]]  # the block for each key
+    dp_rank: DPRank
+    present: BlocksByCache  # what the DP rank already had, held so that it stays
+    arriving: KeyedBlocksByCache
 
 
-class Puller:
-    """Brings into a rank's prefix cache what it lacks of a lease."""
+class KVReceiver:
+    """Brings into a DP rank's prefix cache what it lacks of a lease."""
 
     def __init__(self) -> None:
-        self.pulls: dict[int, Pulling] = {}
+        self.pulls: dict[int, PullInFlight] = {}
         self.unsent: list[Pull] = []
-        self.bytes_received = self.failures = 0
+        self.bytes_received = 0
+        self.failures = 0
         self._ids = itertools.count()
 
-    def is_busy_with(self, rank: Rank, sequence: Sequence) -> bool:
-        """Whether a part of what it lacks is on its way for another, as for the choices of one request."""
-        lacking = self._lacking(rank, sequence)
-        others = (pull.coming.items() for pull in self.pulls.values() if pull.rank is rank)
-        return any(not blocks.keys().isdisjoint(lacking[cache]) for each in others for cache, blocks in each)
+    def is_pulling_part_of(self, dp_rank: DPRank, sequence: Sequence) -> bool:
+        """Whether some of what it lacks is on its way for another, as with the choices of one request."""
+        missing = _missing_blocks(dp_rank, sequence)
+        for pull in self._pulls_to(dp_rank):
+            if any(not blocks.keys().isdisjoint(missing[cache]) for cache, blocks in pull.arriving.items()):
+                return True
+        return False
 
-    def can_begin(self, rank: Rank, sequence: Sequence) -> bool:
+    def can_pull(self, dp_rank: DPRank, sequence: Sequence) -> bool:
         """Only if the sequence could start now, since blocks that wait for it could be evicted."""
-        present, lacking = self._present(rank, sequence), self._lacking(rank, sequence)
-        return (
-            rank.free_slots > sum(pull.rank is rank for pull in self.pulls.values())
-            and rank.can_admit(sequence, rank.find(sequence))
-            and all(cache.pool.free_beside(present[cache]) > len(lacking[cache]) for cache in rank.caches)
-        )
+        if dp_rank.free_slots <= len(self._pulls_to(dp_rank)):
+            return False
+        if not dp_rank.can_admit(sequence, dp_rank.find_hit(sequence)):
+            return False
+        present, missing = _present_blocks(dp_rank, sequence), _missing_blocks(dp_rank, sequence)
+        return all(cache.pool.free_beside(present[cache]) > len(missing[cache]) for cache in dp_rank.caches)
 
-    def begin(self, rank: Rank, sequence: Sequence) -> None:
-        lease, present, lacking = sequence.request.lease, self._present(rank, sequence), self._lacking(rank, sequence)
+    def start_pull(self, dp_rank: DPRank, sequence: Sequence) -> None:
+        lease = sequence.request.lease
+        present, missing = _present_blocks(dp_rank, sequence), _missing_blocks(dp_rank, sequence)
         pull = Pull(
-            id=next(self._ids), dp_rank=rank.index, lease=lease.id, source_dp_rank=lease.dp_rank, senders=lease.senders
+            id=next(self._ids),
+            dp_rank=dp_rank.index,
+            lease=lease.id,
+            source_dp_rank=lease.dp_rank,
+            senders=lease.senders,
         )
-        coming = {}
-        for cache in rank.caches:
+        arriving = {}
+        for cache in dp_rank.caches:
             cache.pool.hold(present[cache])
-            coming[cache] = {key: cache.pool.allocate() for key in lacking[cache]}
-            pull.targets[cache.name].ids.extend(coming[cache].values())
-            pull.sources[cache.name].ids.extend(lacking[cache].values())
-        self.pulls[pull.id] = Pulling(sequence, rank, present, coming)
+            arriving[cache] = {key: cache.pool.allocate() for key in missing[cache]}
+            pull.targets[cache.name].ids.extend(arriving[cache].values())
+            pull.sources[cache.name].ids.extend(missing[cache].values())
+        self.pulls[pull.id] = PullInFlight(sequence, dp_rank, present, arriving)
         self.unsent.append(pull)
 
-    def end(self, pulled: Pulled) -> Sequence:
+    def end_pull(self, pulled: Pulled) -> Sequence:
         pull = self.pulls.pop(pulled.id)
         self.bytes_received += pulled.bytes
-        self.failures += bool(pulled.error)
-        for cache, blocks in pull.coming.items():
-            for key, block in () if pulled.error else blocks.items():
-                cache.pool.publish(block, key)
+        if pulled.error:
+            self.failures += 1
+        for cache, blocks in pull.arriving.items():
+            if not pulled.error:
+                for key, block in blocks.items():
+                    cache.pool.publish(block, key)
             cache.pool.release(pull.present[cache] + list(blocks.values()))
         return pull.sequence
 
-    @staticmethod
-    def _present(rank: Rank, sequence: Sequence) -> Held:
-        boundary = sequence.request.lease.boundary
-        keys = sequence.keys(0, boundary, rank.block_size)
-        return {cache: cache.pool.present(keys[at] for at in cache.needed(boundary)) for cache in rank.caches}
+    def _pulls_to(self, dp_rank: DPRank) -> list[PullInFlight]:
+        return [pull for pull in self.pulls.values() if pull.dp_rank is dp_rank]
 
-    @staticmethod
-    def _lacking(rank: Rank, sequence: Sequence) -> dict[Cache, dict[bytes, int]]:
-        """The lender's block for each key."""
-        lease = sequence.request.lease
-        keys = sequence.keys(0, lease.boundary, rank.block_size)
-        lent = {it: zip(it.needed(lease.boundary), lease.blocks[it.name].ids, strict=True) for it in rank.caches}
-        return {it: {keys[at]: block for at, block in pairs if keys[at] not in it.pool} for it, pairs in lent.items()}
+
+def needs_remote_kv(dp_rank: DPRank, sequence: Sequence) -> bool:
+    """Whether its lease would give it a longer hit than the DP rank has."""
+    boundary = sequence.route.remote_boundary
+    return boundary > 0 and dp_rank.find_hit(sequence).boundary < boundary
+
+
+def _leased_keys(cache: CacheManager, sequence: Sequence) -> list[bytes]:
+    boundary = sequence.request.lease.boundary
+    keys = sequence.block_keys(0, boundary, cache.block_size)
+    return [keys[index] for index in cache.needed(boundary)]
+
+
+def _present_blocks(dp_rank: DPRank, sequence: Sequence) -> BlocksByCache:
+    return {cache: cache.pool.present(_leased_keys(cache, sequence)) for cache in dp_rank.caches}
+
+
+def _missing_blocks(dp_rank: DPRank, sequence: Sequence) -> KeyedBlocksByCache:
+    """The sender's block for each key that the DP rank lacks."""
+    missing = {}
+    for cache in dp_rank.caches:
+        leased = zip(_leased_keys(cache, sequence), sequence.request.lease.blocks[cache.name].ids, strict=True)
+        missing[cache] = {key: block for key, block in leased if key not in cache.pool}
+    return missing

@@ -48,9 +48,9 @@ def stream(server, tokens, length):
 
 
 def check(server, tokens, length=6):
-    answer = list(stream(server, tokens, length))
-    assert answer == truth(tokens, length)
-    return answer
+    completion = list(stream(server, tokens, length))
+    assert completion == truth(tokens, length)
+    return completion
 
 
 def counts(server, field):
@@ -58,25 +58,25 @@ def counts(server, field):
 
 
 def busy(server):
-    return next(it for it in server.members if any(rank.running for rank in it.engine.status().ranks))
+    return next(member for member in server.members if any(rank.running for rank in member.engine.status().ranks))
 
 
 def begun(server, tokens, length):
     """A stream that has given its first token, and whose engine then waits."""
-    answer = stream(server, tokens, length)
-    first = next(answer)
+    completion = stream(server, tokens, length)
+    first = next(completion)
     server.world.paused |= {"both", "decode"}
-    return lambda: [first, *answer]
+    return lambda: [first, *completion]
 
 
 def test_load_spreads_over_engines_and_each_conversation_returns_to_its_own(fleet):
     server, turns = fleet(engines=3), [prompt(seed, 40) for seed in range(3)]
     server.world.paused.add("both")
     with ThreadPoolExecutor(3) as threads:
-        answers = threads.map(lambda tokens: check(server, tokens), turns)
+        completions = threads.map(lambda tokens: check(server, tokens), turns)
         eventually(lambda: len(server.dispatcher.request_states) == 3)
         server.world.paused.clear()
-        turns = [tokens + answer + prompt(9, 6) for tokens, answer in zip(turns, answers, strict=True)]
+        turns = [tokens + completion + prompt(9, 6) for tokens, completion in zip(turns, completions, strict=True)]
     assert counts(server, "prompt_tokens_computed") == [40] * 3
     for tokens in reversed(turns):
         assert server.complete(tokens).usage.prompt_tokens_details.cached_tokens == 44
@@ -113,20 +113,20 @@ def test_without_prefix_caching_prompts_still_move_but_are_never_shared(fleet):
     assert counts(server, "prompt_tokens_computed") == [4, 84]
 
 
-@pytest.mark.parametrize("mishap", ["the lender dies", "the lease expires"])
+@pytest.mark.parametrize("mishap", ["the sender dies", "the lease expires"])
 def test_after_a_failed_pull_the_decode_engine_computes_the_prompt(fleet, mishap, monkeypatch):
     monkeypatch.setattr(engine_module, "LEASE_SECONDS", 0.3 if "lease" in mishap else 60)
     server, tokens = fleet(prefill_engines=1), prompt(0, 42)
     server.world.paused.add("pulls")
-    answer = stream(server, tokens, 9)
-    first = next(answer)
+    completion = stream(server, tokens, 9)
+    first = next(completion)
     eventually(lambda: counts(server, "waiting")[0])
     if "dies" in mishap:
         server.members[1].pipeline.fault = ConnectionError("The worker failed.")
     eventually(lambda: not any(rank.blocks_in_use for rank in server.members[1].engine.status().ranks))
-    server.complete(prompt(1, 190), max_tokens=1)  # It reuses the lent blocks.
+    server.complete(prompt(1, 190), max_tokens=1)  # It reuses the leased blocks.
     server.world.paused.clear()
-    assert [first, *answer] == truth(tokens, 9)
+    assert [first, *completion] == truth(tokens, 9)
     assert (counts(server, "failed_pulls")[0], counts(server, "kv_bytes_received")[0]) == (1, 0)
     eventually(server.idle)
 
@@ -225,7 +225,8 @@ def test_only_the_time_without_an_engine_counts_against_a_request(fleet):
     server.world.paused.add("decode")
     rest = begun(server, prompt(0, 42), 9)
     time.sleep(0.3)
-    next(it for it in server.members if it.engine.status().waiting).pipeline.fault = HostLostError("A host was lost.")
+    decoding = next(member for member in server.members if member.engine.status().waiting)
+    decoding.pipeline.fault = HostLostError("A host was lost.")
     eventually(lambda: server.dispatcher.resumed)
     server.world.paused.clear()
     assert rest() == truth(prompt(0, 42), 9)
@@ -240,12 +241,12 @@ def test_a_resumed_prompt_that_fits_no_prefill_engine_goes_to_a_decode_engine(fl
     server = fleet(SmallPrefill(), prefill_engines=2)
     server.world.paused.add("decode")
     with ThreadPoolExecutor(1) as thread:
-        answer = thread.submit(check, server, prompt(0, 60))
+        completion = thread.submit(check, server, prompt(0, 60))
         eventually(lambda: server.members[0].engine.status().ranks[0].running)
         server.members[0].pipeline.fault = HostLostError("A host was lost.")
         eventually(lambda: server.dispatcher.resumed)
         server.world.paused.clear()
-        answer.result()
+        completion.result()
 
 
 def test_a_submission_that_arrives_after_a_restart_gives_way_to_its_successor(fleet):
@@ -259,12 +260,12 @@ def test_a_submission_that_arrives_after_a_restart_gives_way_to_its_successor(fl
             send(message)
 
     with ThreadPoolExecutor(1) as thread:
-        answer = thread.submit(check, server, prompt(0, 5), 20)
+        completion = thread.submit(check, server, prompt(0, 5), 20)
         eventually(lambda: held)
         member.pipeline.fault = HostLostError("A host was lost.")
         eventually(lambda: sum(message.HasField("submit") for message in held) == 2)
         server.call(release())
-        answer.result()
+        completion.result()
     assert counts(server, "failures") == [1]
 
 
@@ -280,12 +281,12 @@ def test_a_submission_that_arrives_after_its_request_has_moved_away_holds_nothin
         await link.fresh_status()
 
     with ThreadPoolExecutor(1) as thread:
-        answer = thread.submit(check, server, prompt(0, 42))
+        completion = thread.submit(check, server, prompt(0, 42))
         eventually(lambda: held)
         member.pipeline.fault = HostLostError("A host was lost.")
         eventually(lambda: server.dispatcher.resumed and server.all_ready())
         server.call(release()).result()
-        answer.result()
+        completion.result()
     eventually(server.idle)
 
 
@@ -310,7 +311,7 @@ def test_weights_that_changed_under_their_name_are_told_apart(tmp_path):
     assert fingerprint(Checkpoint(settings)) != before
 
 
-def test_lost_hosts_are_no_strikes(fleet):
+def test_lost_hosts_make_no_request_a_suspect(fleet):
     server = fleet()
     rest, (member,) = begun(server, prompt(0, 9), 150), server.members
     for failures in range(1, 6):
@@ -345,7 +346,7 @@ def test_a_draining_server_refuses_new_requests_and_ends_those_that_outlast_it(f
 
 
 @pytest.mark.parametrize(("seed", "pools"), list(enumerate(MIXES)))
-def test_under_random_faults_and_scarce_blocks_every_answer_is_whole(fleet, seed, pools):
+def test_under_random_faults_and_scarce_blocks_every_completion_is_whole(fleet, seed, pools):
     rng = random.Random(seed)
     layout = {"data_parallel_size": 1 + seed % 2, "prefill_pipeline_parallel_size": 1 + seed % 3}
     server = fleet(World(pools, blocks=26, seed=seed), engines=2, prefill_engines=2, **layout)

@@ -148,8 +148,8 @@ def test_counters_go_on_when_an_engine_restarts_reconnects_or_leaves(fleet):
     assert Scrape(server)(computed) == 10 + len(LONG)
 
     (link,) = server.dispatcher.fleet.links
-    deliver = link.deliver  # The next reply breaks the stream, and the same engine is found again.
-    link.deliver = lambda message: 1 / 0 if message.status.state == "ready" else deliver(message)
+    set_status = link.set_status  # The next reply breaks the stream, and the same engine is found again.
+    link.set_status = lambda status: 1 / 0 if status.state == "ready" else set_status(status)
     eventually(lambda: server.states() and server.dispatcher.fleet.links != [link] and server.healthy())
     scrape = Scrape(server)
     assert (scrape(computed), scrape("podserve:engine_disconnects_total")) == (10 + len(LONG), 1)

@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from podserve.api.engine_client import fleet as fleet_module
+from podserve.api.engine_client.dispatcher import Dispatcher
 from podserve.api.engine_client.link import EngineLink
 from podserve.api.engine_client.request_state import RequestState
 from podserve.common.checkpoint.fingerprint import Fingerprint
@@ -53,7 +54,7 @@ def fleet(checkpoints):
         yield fleet
 
 
-class Answer:
+class Completion:
     """A request that is given straight to the dispatcher. With `hold`, its engines pause after its first token."""
 
     def __init__(self, server, length=5, max_tokens=30, hold=False, interject=None, **fields):
@@ -61,18 +62,18 @@ class Answer:
         request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
         self.truth, self.tokens, self.error = alone(request), [], None
         self._server, self._hold = server, hold
-        self.state = RequestState(request, self._listen, interject)
+        self.state = RequestState(request, self, interject)
         server.call(server.dispatcher.submit([self.state])).result()
         if hold:
             eventually(lambda: self.tokens)
 
-    def _listen(self, output):
-        if isinstance(output, Exception):
-            self.error = output
-            return
+    def fail(self, error):
+        self.error = error
+
+    def add(self, token, details):
         if self._hold and not self.tokens:
             self._server.world.paused |= {"both", "decode"}
-        self.tokens.append(output.token)
+        self.tokens.append(token)
 
     def outcome(self):
         eventually(lambda: self.error or len(self.tokens) == len(self.truth), seconds=10)
@@ -84,7 +85,7 @@ class Answer:
 
 def begun(server, **options):
     server.world.paused.clear()
-    return Answer(server, max_tokens=150, hold=True, **options)
+    return Completion(server, max_tokens=150, hold=True, **options)
 
 
 def restart(server, member, files=FILES, error=HostLostError, **settings):
@@ -93,7 +94,7 @@ def restart(server, member, files=FILES, error=HostLostError, **settings):
     member.pipeline.fault = error("The worker failed.")
     if server.world.can_start:
         eventually(lambda: member.engine.starts > starts)
-        server.states()  # The answer follows the engine's news on the same stream.
+        server.states()  # Its reply follows the engine's new status on the same stream.
 
 
 def has_all(member, count):
@@ -130,7 +131,7 @@ def test_a_full_queue_refuses_another_large_request_but_not_a_small_one_while_no
         eventually(lambda: server.dispatcher.request_states)
         with pytest.raises(openai.RateLimitError):
             server.complete(n=5)
-        small = Answer(server)
+        small = Completion(server)
     server.world.can_start = True
     assert small.is_whole()
 
@@ -138,38 +139,38 @@ def test_a_full_queue_refuses_another_large_request_but_not_a_small_one_while_no
 def test_after_two_crashes_only_the_requests_that_were_running_run_alone(fleet):
     server = fleet()
     server.world.paused.add("both")
-    answers = [Answer(server, length=2, max_tokens=2) for _ in range(40)]
+    completions = [Completion(server, length=2, max_tokens=2) for _ in range(40)]
     for _ in range(2):
         eventually(lambda: has_all(server.members[0], 40))
         restart(server, server.members[0], error=ConnectionError)
-    suspects = [answer.state.request.alone for answer in answers]
+    suspects = [completion.state.request.alone for completion in completions]
     assert suspects[0] and not any(suspects[4:])  # There are four slots.
     server.world.paused.clear()
-    assert all(answer.is_whole() for answer in answers)
+    assert all(completion.is_whole() for completion in completions)
 
 
 def test_a_request_that_only_waited_outlasts_any_number_of_faults(fleet):
     server = fleet()
     server.world.paused.add("both")
-    answers = [Answer(server, length=2, max_tokens=2) for _ in range(5)]
-    while not answers[0].error:
+    completions = [Completion(server, length=2, max_tokens=2) for _ in range(5)]
+    while not completions[0].error:
         eventually(lambda: has_all(server.members[0], 5))
         restart(server, server.members[0])
     server.world.paused.clear()
-    assert "engines in a row" in answers[0].outcome()
-    assert answers[-1].is_whole()
+    assert "engines in a row" in completions[0].outcome()
+    assert completions[-1].is_whole()
 
 
 def test_when_an_engines_own_process_dies_its_requests_move_and_none_is_a_suspect(fleet):
     server = fleet(engines=3)
-    answer = begun(server)
+    completion = begun(server)
     for _ in range(2):
-        link = answer.state.link
+        link = completion.state.link
         (member,) = (member for member in server.members if member.service.endpoint == link.endpoint)
         server.call(member.service.server.stop(None)).result()
-        eventually(lambda link=link: answer.state.link not in (link, None))
+        eventually(lambda link=link: completion.state.link not in (link, None))
     server.world.paused.clear()
-    assert answer.is_whole() and not answer.state.request.alone
+    assert completion.is_whole() and not completion.state.request.alone
 
 
 def test_after_an_adapter_changes_only_its_own_streams_fail_and_they_name_it(fleet):
@@ -179,28 +180,28 @@ def test_after_an_adapter_changes_only_its_own_streams_fail_and_they_name_it(fle
     restart(server, server.members[0], CHANGED_ADAPTER)
     assert "The adapter bb has changed" in changed.outcome()
     server.world.paused.clear()
-    assert base.is_whole() and unchanged.is_whole() and Answer(server, adapter="bb").is_whole()
+    assert base.is_whole() and unchanged.is_whole() and Completion(server, adapter="bb").is_whole()
     assert server.engine()["weights"] not in ("", before)
 
 
 def test_a_stream_whose_weights_were_overwritten_fails_before_the_new_ones_have_loaded(fleet):
     server = fleet()
-    answer = begun(server)
+    completion = begun(server)
     server.world.can_start = False
     restart(server, server.members[0], CHANGED_MODEL)
-    assert "weights, quantization or type have changed" in answer.outcome()
+    assert "weights, quantization or type have changed" in completion.outcome()
 
 
 def test_a_stream_waits_for_an_engine_that_loads_its_weights_beside_one_that_has_others(fleet):
     server = fleet(engines=2)
-    answer = begun(server)
+    completion = begun(server)
     own = busy(server)
     restart(server, next(member for member in server.members if member is not own), CHANGED_MODEL)
     server.world.can_start = False
     restart(server, own)
     eventually(lambda: "starting" in server.states())
     server.world.can_start, server.world.paused = True, set()
-    assert answer.is_whole()
+    assert completion.is_whole()
 
 
 def test_a_prefill_engine_with_another_adapter_gets_all_prompts_but_that_adapters(fleet):
@@ -209,7 +210,7 @@ def test_a_prefill_engine_with_another_adapter_gets_all_prompts_but_that_adapter
     restart(server, prefill, CHANGED_ADAPTER)
     computed = []
     for adapter in ("", "a", "bb"):
-        assert Answer(server, length=42, max_tokens=3, adapter=adapter).is_whole()
+        assert Completion(server, length=42, max_tokens=3, adapter=adapter).is_whole()
         computed.append(prefill.engine.status().prompt_tokens_computed)
     assert computed == [42, 84, 84]
     assert server.states() == ["ready", "ready"]
@@ -218,7 +219,7 @@ def test_a_prefill_engine_with_another_adapter_gets_all_prompts_but_that_adapter
 @pytest.mark.parametrize("difference", ["weights", "adapter", "context", "model", "no other engine"])
 def test_a_draining_engine_keeps_a_stream_with_which_no_other_can_go_on(fleet, difference):
     server = fleet(engines=2, recovery_seconds=0.01)
-    answer = begun(server, adapter="bb")
+    completion = begun(server, adapter="bb")
     leaving = busy(server)
     other = next(member for member in server.members if member is not leaving)
     server.world.max_model_len = 100 if difference == "context" else 200
@@ -231,7 +232,7 @@ def test_a_draining_engine_keeps_a_stream_with_which_no_other_can_go_on(fleet, d
     server.call(asyncio.sleep(0.3)).result()
     assert not drained.done()
     server.world.paused.clear()
-    assert answer.is_whole()
+    assert completion.is_whole()
     drained.result(10)
     assert server.dispatcher.resumed == 0
 
@@ -257,7 +258,7 @@ def test_the_choices_of_a_request_that_have_not_begun_stay_with_the_weights_of_t
 
 def test_a_stream_leaves_a_draining_engine_as_soon_as_another_can_go_on(fleet):
     server = fleet(engines=2)
-    answer = begun(server)
+    completion = begun(server)
     leaving = busy(server)
     server.world.can_start = False
     restart(server, next(member for member in server.members if member is not leaving))
@@ -267,7 +268,7 @@ def test_a_stream_leaves_a_draining_engine_as_soon_as_another_can_go_on(fleet):
     server.world.can_start = True
     drained.result(10)
     server.world.paused.clear()
-    assert answer.is_whole() and server.dispatcher.resumed == 1
+    assert completion.is_whole() and server.dispatcher.resumed == 1
 
 
 def test_a_new_request_waits_for_the_successor_however_long_the_last_engine_drains(fleet):
@@ -275,7 +276,7 @@ def test_a_new_request_waits_for_the_successor_however_long_the_last_engine_drai
     begun(server)
     drained = server.call(server.members[0].engine.drain(0))
     eventually(lambda: server.states() == ["draining"])
-    newcomer = Answer(server)
+    newcomer = Completion(server)
     server.call(asyncio.sleep(0.3)).result()
     assert not (newcomer.error or newcomer.tokens)
     server.world.paused.clear()
@@ -286,20 +287,20 @@ def test_a_new_request_waits_for_the_successor_however_long_the_last_engine_drai
 def test_a_draining_engine_takes_back_a_stream_that_the_api_server_adds_tokens_to(fleet):
     server = fleet()
     server.world.paused.add("both")
-    answer = Answer(server, interject=lambda tokens, _: [answer.truth[3]] if len(tokens) == 3 else [])
+    completion = Completion(server, interject=lambda tokens, _: [completion.truth[3]] if len(tokens) == 3 else [])
     drained = server.call(server.members[0].engine.drain(0))
     eventually(lambda: server.states() == ["draining"])
     server.world.paused.clear()
-    assert answer.is_whole()
+    assert completion.is_whole()
     drained.result(10)
 
 
 def test_a_prompt_on_a_prefill_engine_is_not_left_without_a_decode_engine(fleet):
     server = fleet(prefill_engines=1)
     server.world.paused.add("prefill")
-    answer = Answer(server, length=42)
+    completion = Completion(server, length=42)
     server.call(server.members[0].engine.drain(0)).result(10)
-    assert answer.is_whole()
+    assert completion.is_whole()
 
 
 def test_an_error_while_finding_engines_is_logged_once_and_the_search_goes_on(monkeypatch, caplog):
@@ -315,7 +316,7 @@ def test_an_error_while_finding_engines_is_logged_once_and_the_search_goes_on(mo
             recovered.set()
             return []
 
-        searching = asyncio.create_task(fleet_module.Fleet("model", print, print).stay_connected(find))
+        searching = asyncio.create_task(Dispatcher(Settings(model="any")).stay_connected(find))
         await asyncio.wait_for(recovered.wait(), 5)
         searching.cancel()
 
@@ -324,15 +325,15 @@ def test_an_error_while_finding_engines_is_logged_once_and_the_search_goes_on(mo
     assert caplog.text.count("RuntimeError: The controller is away.") == 1
 
 
-def test_a_patch_travels_once_and_alone_however_many_choices_have_it():
-    link, sent = EngineLink(print, print), []
+def test_an_image_patch_travels_once_and_alone_however_many_choices_have_it():
+    link, sent = EngineLink(), []
     link.send = sent.append
     patches = [ImagePatch(start=start, pixels=bytes([start]) * 10_000, digest=bytes([start])) for start in (1, 5)]
     requests = [Request(id=number, prompt=[5] * 9, patches=patches, sampling={"logprobs": 0}) for number in range(3)]
-    link.submit(requests, accepted=False, on_receipt=print)
+    link.submit(requests, accepted=False)
     assert [message.ByteSize() // 10_000 for message in sent] == [1, 1, 0]
     engine = Engine(Settings(model="any"))
-    connection = engine.connect(lambda message: None)
+    connection = engine.connect()
     for message in sent:
         engine.handle(connection, message)
     assert list(sent[-1].submit.requests) == requests and not connection.pixels

@@ -19,22 +19,22 @@ from podserve.protos.worker_pb2 import RankStep, Step
 from podserve.scheduler.scheduler import Scheduler
 
 LAYERS, HEAD, TOKEN_BYTES = 32 * 218_103_808, 128256 * 4096, 128 * 1024
-FLOPS, BANDWIDTH = 918e12, 1640e9
+FLOPS, BANDWIDTH = 918e12, 1638e9
 
 
-def costs(ranks=1, stages=1, chip="v6e"):
-    return CostModel("8B", LLAMA_8B, GENERATIONS[chip], ranks, stages)
+def costs(dp_size=1, pp_size=1, chip="v6e"):
+    return CostModel("8B", LLAMA_8B, GENERATIONS[chip], dp_size, pp_size)
 
 
 def span(start, count, sampled=()):
     return RankStep(slots=[0], starts=[start], counts=[count], tokens=[1] * count, sampled=sampled)
 
 
-def test_a_decode_reads_the_weights_and_the_longest_ranks_context():
+def test_a_decode_reads_the_weights_and_the_longest_dp_ranks_context():
     step = Step(dp_ranks=[span(99, 1, [0]), span(9999, 1, [0]), RankStep()])
     expected = (2 * (LAYERS + HEAD) + 10_000 * TOKEN_BYTES) / BANDWIDTH
-    assert costs(ranks=3).device_seconds(step) == [pytest.approx(expected)]
-    assert sum(costs(ranks=3, stages=4).device_seconds(step)) == pytest.approx(expected)
+    assert costs(dp_size=3).device_seconds(step) == [pytest.approx(expected)]
+    assert sum(costs(dp_size=3, pp_size=4).device_seconds(step)) == pytest.approx(expected)
 
 
 def test_a_chunk_computes_its_whole_bucket_and_causal_attention():
@@ -43,7 +43,7 @@ def test_a_chunk_computes_its_whole_bucket_and_causal_attention():
 
 
 def test_a_step_pays_for_every_wire_and_the_next_one_follows_a_stage_behind():
-    model, step = costs(stages=4), Step(dp_ranks=[span(0, 2048)])
+    model, step = costs(pp_size=4), Step(dp_ranks=[span(0, 2048)])
     pipeline, stages = SimulatedPipeline(model), model.device_seconds(step)
     pipeline.send(step, 0)
     pipeline.send(step, 0)
@@ -54,7 +54,7 @@ def test_a_step_pays_for_every_wire_and_the_next_one_follows_a_stage_behind():
 
 
 def test_one_user_leaves_a_pipeline_idle_and_hits_its_own_history():
-    model = costs(stages=4)
+    model = costs(pp_size=4)
     figures = simulate(
         Scheduler(model.capacity), model, [User(0, [Turn([(1, 128)], 50), Turn([(1, 128), (2, 64)], 50)])]
     )
@@ -64,39 +64,42 @@ def test_one_user_leaves_a_pipeline_idle_and_hits_its_own_history():
 
 
 def test_one_long_prompt_keeps_every_stage_busy():
-    model = costs(stages=4)
+    model = costs(pp_size=4)
     figures = simulate(Scheduler(model.capacity), model, [User(0, [Turn([(1, 64_000)], 1)])])
     assert min(figures.idle_by_stage) < 0.05
     assert figures.idle < 0.15  # Nine layers on the fullest stage, against eight on average, account for 11%.
 
 
 def test_chat_has_the_stated_size_and_medians_and_follows_its_seed():
-    users = make_users("chat", ranks=8, seed=0)
+    users = make_users("chat", dp_size=8, seed=0)
     turns = [turn for user in users for turn in user.turns]
     assert (len(users), len(turns)) == (512, 512 * 6)
     assert statistics.median(turn.texts[-1][1] for turn in turns) == pytest.approx(400, rel=0.05)
-    assert statistics.median(turn.answer for turn in turns) == pytest.approx(150, rel=0.05)
-    assert users == make_users("chat", ranks=8, seed=0) != make_users("chat", ranks=8, seed=1)
+    assert statistics.median(turn.output_length for turn in turns) == pytest.approx(150, rel=0.05)
+    assert users == make_users("chat", dp_size=8, seed=0) != make_users("chat", dp_size=8, seed=1)
 
 
-@pytest.mark.parametrize(("rival", "ranks"), [(RoundRobin, [0, 1, 0, 1]), (LeastQueuedPrefill, [0, 1, 1, 1])])
-def test_a_rival_binds_at_arrival_and_fills_its_whole_budget(rival, ranks):
-    scheduler = rival(costs(ranks=2).capacity)
-    assert [scheduler.add(Request(prompt=[n] * n, max_tokens=1)).rank for n in (5000, 10, 20, 30)] == ranks
-    assert len(scheduler.plan().dp_ranks[0].tokens) == 2048
+@pytest.mark.parametrize(("rival", "dp_ranks"), [(RoundRobin, [0, 1, 0, 1]), (LeastQueuedPrefill, [0, 1, 1, 1])])
+def test_a_rival_binds_at_arrival_and_fills_its_whole_budget(rival, dp_ranks):
+    scheduler = rival(costs(dp_size=2).capacity)
+    assert [scheduler.add(Request(prompt=[n] * n, max_tokens=1)).route.dp_rank for n in (5000, 10, 20, 30)] == dp_ranks
+    assert len(scheduler.schedule().dp_ranks[0].tokens) == 2048
 
 
-def shortened(workload, ranks):
-    """The same prompts, from a quarter of the users, with a quarter of the answers, in less time."""
+def shortened(workload, dp_size):
+    """The same prompts, from a quarter of the users, with a quarter of the outputs, in less time."""
     return [
-        User(user.start / 10, [dataclasses.replace(turn, answer=1 + turn.answer // 4) for turn in user.turns])
-        for user in make_users(workload, ranks, seed=0)[::4]
+        User(
+            user.start / 10,
+            [dataclasses.replace(turn, output_length=1 + turn.output_length // 4) for turn in user.turns],
+        )
+        for user in make_users(workload, dp_size, seed=0)[::4]
     ]
 
 
 @pytest.mark.parametrize("workload", TRAFFIC)
 def test_the_scheduler_is_ahead_of_both_rivals(workload):
-    model, users = costs(ranks=4), shortened(workload, 4)
+    model, users = costs(dp_size=4), shortened(workload, 4)
     ours, *rivals = (simulate(kind(model.capacity), model, users) for kind in SCHEDULERS.values())
     lead = 1.3 if workload == "chat" else 1
     assert all(ours.output_tokens_per_second > lead * rival.output_tokens_per_second for rival in rivals)
@@ -140,7 +143,7 @@ def test_the_command_takes_another_model_with_a_window_and_a_short_context(tmp_p
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
-        (["--data-parallel-size", "65"], "64 ranks"),
+        (["--data-parallel-size", "65"], "64 DP ranks"),
         (["--pipeline-parallel-size", "33"], "32 layers"),
         (["--pipeline-parallel-size", "0"], "positive"),
         (["--workload", "poems"], "chat"),

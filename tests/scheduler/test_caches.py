@@ -7,7 +7,7 @@ from collections import deque
 import pytest
 
 from podserve.common.capacity import longest_sequence
-from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.engine_pb2 import FinishReason, Request
 from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
 from podserve.scheduler.scheduler import Scheduler
 from support.simulated_worker import MIXES, POISON, VOCAB, Device, alone
@@ -19,11 +19,11 @@ partial_mixes = pytest.mark.parametrize("mix", MIXES[1:])
 class Server:
     """Blocks have 4 tokens and the window 10, so a token reads 4 window blocks at most."""
 
-    def __init__(self, mix, *, ranks=1, stages=1, budget=8, prefix_caching=True, **sizes):
+    def __init__(self, mix, *, dp_size=1, pp_size=1, budget=8, prefix_caching=True, **sizes):
         sizes = {"full": 200, "window": 40, "state": 12} | sizes
         self.capacity = Capacity(
-            dp_size=ranks,
-            pp_size=stages,
+            dp_size=dp_size,
+            pp_size=pp_size,
             max_num_seqs=4,
             max_num_batched_tokens=budget,
             max_model_len=400,
@@ -32,8 +32,8 @@ class Server:
             blocks={pool: sizes[pool] for pool in mix.split()},
         )
         self.scheduler = Scheduler(self.capacity, prefix_caching)
-        self.devices = [Device(self.capacity) for _ in range(ranks)]
-        self.steps, self.results, self.outputs = [], deque(), {}
+        self.devices = [Device(self.capacity) for _ in range(dp_size)]
+        self.steps, self.results, self.finishes = [], deque(), {}
         self._random = random.Random(0)
 
     def text(self, length):
@@ -46,28 +46,27 @@ class Server:
 
     def run(self, results=None):
         for _ in itertools.islice(itertools.count(), results):
-            while len(self.results) < self.scheduler.depth and (step := self.scheduler.plan()):
+            while len(self.results) < self.scheduler.max_in_flight and (step := self.scheduler.schedule()):
                 self.steps.append(step)
                 self.results.append(result := StepResult(id=step.id))
                 for device, part in zip(self.devices, step.dp_ranks, strict=True):
                     device.run(part, result.dp_ranks.add())
             if not self.results:
-                assert not any(rank.status().blocks_in_use for rank in self.scheduler.ranks)
+                assert not any(rank.status().blocks_in_use for rank in self.scheduler.dp_ranks)
                 return
-            for sequence, output in self.scheduler.complete(self.results.popleft()):
-                self.outputs[sequence] = output
-                if output.finish:
-                    answer = None if output.finish == Output.ERROR else list(sequence.tokens[sequence.prompt_length :])
-                    assert answer == alone(sequence.request)
+            for sequence, details in self.scheduler.process(self.results.popleft()).finished:
+                self.finishes[sequence] = details.finish
+                output = list(sequence.tokens[sequence.params.prompt_length :])
+                assert (None if details.finish == FinishReason.ERROR else output) == alone(sequence.request)
 
     def ask(self, prompt, max_tokens=1):
         sequence = self.add(prompt, max_tokens)
         self.run()
-        assert self.outputs[sequence].finish
+        assert sequence in self.finishes
         return sequence
 
     def cached(self, prompt):
-        return self.ask(prompt).cached_tokens
+        return self.ask(prompt).admission.cached_tokens
 
     def chunks(self):
         return [count for step in self.steps for count in step.dp_ranks[0].counts]
@@ -92,7 +91,7 @@ def test_a_prompt_cancelled_in_prefill_is_retried(mix, results):
     sequence = server.add(prompt := server.text(37), 5)
     server.run(results)
     server.scheduler.cancel(sequence)
-    assert not sequence.started
+    assert not sequence.has_started
     server.ask(prompt, 5)
     assert server.cached(prompt) == 36
 
@@ -104,17 +103,17 @@ def test_a_prefix_is_sent_again_after_the_window_pool_is_churned(mix, churn, hit
     server.ask(prompt := server.text(37), 3)
     for _ in range(churn):
         server.ask(server.text(101), 3)
-    assert server.ask(prompt, 3).cached_tokens == hit
-    assert server.ask(prompt[:22], 3).cached_tokens in (0, 20)
+    assert server.ask(prompt, 3).admission.cached_tokens == hit
+    assert server.ask(prompt[:22], 3).admission.cached_tokens in (0, 20)
 
 
 @every_mix
-@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (3, 1), (1, 3)])
-@pytest.mark.parametrize("answer", [26, 27, 28, 29])
-def test_a_next_turn_hits_with_the_answer_or_without(mix, ranks, stages, answer):
-    server = Server(mix, ranks=ranks, stages=stages, window=14, state=5)
-    first = server.ask(prompt := server.text(22), answer)
-    assert server.cached([*first.tokens, *server.text(3)]) == (22 + answer - 1) // 4 * 4
+@pytest.mark.parametrize(("dp_size", "pp_size"), [(1, 1), (3, 1), (1, 3)])
+@pytest.mark.parametrize("output", [26, 27, 28, 29])
+def test_a_next_turn_hits_with_the_output_or_without(mix, dp_size, pp_size, output):
+    server = Server(mix, dp_size=dp_size, pp_size=pp_size, window=14, state=5)
+    first = server.ask(prompt := server.text(22), output)
+    assert server.cached([*first.tokens, *server.text(3)]) == (22 + output - 1) // 4 * 4
     assert server.cached(prompt + [VOCAB] * 3) == 20
 
 
@@ -155,14 +154,14 @@ def test_a_pool_runs_as_many_sequences_as_it_was_sized_for(mix, sizes):
     server = Server(mix, **sizes)
     sequences = [server.add(server.text(21), 60) for _ in range(4)]
     server.run(30)
-    assert all(sequence.started for sequence in sequences)
-    assert len(server.scheduler.ranks[0].running) == 4
+    assert all(sequence.has_started for sequence in sequences)
+    assert len(server.scheduler.dp_ranks[0].running) == 4
     server.run()
     assert not server.scheduler.preemptions
 
 
 @pytest.mark.parametrize("together", [1, 2])
-def test_a_long_answer_does_not_push_out_other_snapshots(together):
+def test_a_long_output_does_not_push_out_other_snapshots(together):
     server = Server("state", state=4 + together)
     server.ask(other := server.text(10))
     prompt = server.text(10)
@@ -184,9 +183,9 @@ def test_a_failure_leaves_nothing_findable(mix):
     server = Server(mix, budget=32)
     clean = server.text(28)
     failed = server.ask(prompt := [*clean, POISON, *server.text(35)], 5)
-    assert server.outputs[failed].finish == Output.ERROR
-    rank = server.scheduler.ranks[0]
-    assert not any(key in cache.pool for cache in rank.caches for key in failed.keys(0, len(prompt) // 4, 4))
+    assert server.finishes[failed] == FinishReason.ERROR
+    rank = server.scheduler.dp_ranks[0]
+    assert not any(key in cache.pool for cache in rank.caches for key in failed.block_keys(0, len(prompt) // 4, 4))
     assert server.cached(clean) == 0
 
 
@@ -199,8 +198,8 @@ def test_the_longest_sequence_follows_from_the_pools(mix, window, longest):
 
 
 @pytest.mark.parametrize(("mix", "sizes"), [("full state", {"state": 9}), ("full window", {"window": 24})])
-def test_a_prompts_boundary_outlasts_a_long_answer_while_others_come_and_go(mix, sizes):
-    """A template that drops the answer's reasoning leaves the next turn nothing later to hit."""
+def test_a_prompts_boundary_outlasts_a_long_output_while_others_come_and_go(mix, sizes):
+    """A template that drops the output's reasoning leaves the next turn nothing later to hit."""
     server = Server(mix, full=400, **sizes)
     long = server.add(prompt := server.text(22), max_tokens=150)
     server.run(results=8)

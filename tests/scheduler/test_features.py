@@ -1,4 +1,4 @@
-"""The scheduler's rules for drafts and images. `test_properties.py` shows that they keep every answer right."""
+"""The scheduler's rules for drafts and images. `test_properties.py` shows that they keep every output right."""
 
 import random
 
@@ -18,19 +18,21 @@ def capacity(**changes):
 
 
 def run(prompts, token_at, max_draft_tokens=128, **options):
-    """Each answer has 200 tokens. Returns the number of drafts in each step."""
+    """Each output has 200 tokens. Returns the number of drafts in each step."""
     scheduler = Scheduler(
         capacity(max_draft_tokens=max_draft_tokens), speculation=Speculation(method="ngram", **options)
     )
     for prompt in prompts:
         scheduler.add(Request(prompt=prompt, max_tokens=200))
     drafts = []
-    while step := scheduler.plan():
+    while step := scheduler.schedule():
         (rank,), result = step.dp_ranks, StepResult(id=step.id)
-        sampled = list(rank.sampled)
-        positions = [rank.starts[it] + rank.counts[it] - sampled[row + 1 :].count(it) for row, it in enumerate(sampled)]
-        result.dp_ranks.add(tokens=[token_at(rank.slots[it], at) for it, at in zip(sampled, positions, strict=True)])
-        scheduler.complete(result)
+        sampled, tokens = list(rank.sampled), []
+        for row, span in enumerate(sampled):
+            later_rows = sampled[row + 1 :].count(span)
+            tokens.append(token_at(rank.slots[span], rank.starts[span] + rank.counts[span] - later_rows))
+        result.dp_ranks.add(tokens=tokens)
+        scheduler.process(result)
         drafts.append(len(sampled) - len(set(sampled)))
     return drafts
 
@@ -39,7 +41,7 @@ def repeating(slot, position):
     return position % 10
 
 
-def test_an_answer_that_copies_takes_few_steps():
+def test_an_output_that_copies_takes_few_steps():
     assert len(run([range(10)], repeating)) < 60
     assert len(run([range(10)], repeating, num_speculative_tokens=7)) < 35
 
@@ -63,13 +65,13 @@ def test_one_that_copies_does_not_hold_up_a_crowd():
     assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
 
 
-def test_the_pixels_of_all_ranks_fit_one_message():
+def test_the_pixels_of_all_dp_ranks_fit_one_message():
     each = MAX_TILE_BYTES // 8
     scheduler = Scheduler(capacity(dp_size=4, patch_tokens=4, patch_bytes=each))
     for salt in "abcd":
         patches = [ImagePatch(start=start) for start in range(0, 40, 4)]
         scheduler.add(Request(prompt=[1] * 41, max_tokens=1, patches=patches, cache_salt=salt))
-    counts = [sum(len(rank.patches) for rank in step.dp_ranks) for step in iter(scheduler.plan, None)]
+    counts = [sum(len(rank.patches) for rank in step.dp_ranks) for step in iter(scheduler.schedule, None)]
     assert sum(counts) == 40 and max(counts) == 8
 
 

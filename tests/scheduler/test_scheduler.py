@@ -1,8 +1,9 @@
 import pytest
 
-from podserve.protos.engine_pb2 import Output, Request
+from podserve.protos.engine_pb2 import FinishReason, OutputDetails, Outputs, Request
 from podserve.protos.worker_pb2 import Capacity, RankResult, Sampling, StepResult
 from podserve.scheduler.scheduler import Scheduler
+from support.simulated_worker import rows_of
 
 
 def make(blocks=16, budget=8, **options):
@@ -25,12 +26,12 @@ def request(prompt, max_tokens=1, sampling=None, **fields):
 
 def finish(scheduler, step, token=7):
     result = StepResult(id=step.id, dp_ranks=[RankResult(tokens=[token] * len(step.dp_ranks[0].sampled))])
-    return [output for _, output in scheduler.complete(result)]
+    return [details for _, _, details in rows_of(scheduler.process(result))]
 
 
 def run(scheduler, token=7):
     outputs = []
-    while step := scheduler.plan():
+    while step := scheduler.schedule():
         outputs += finish(scheduler, step, token)
     return outputs
 
@@ -43,11 +44,11 @@ def cached(scheduler, prompt, **fields):
 def test_a_long_prompt_is_chunked_beside_a_decode():
     scheduler = make()
     scheduler.add(request([1, 2], max_tokens=10))
-    finish(scheduler, scheduler.plan())
+    finish(scheduler, scheduler.schedule())
     scheduler.add(request(range(20)))
     counts = []
     for _ in range(3):
-        step = scheduler.plan()
+        step = scheduler.schedule()
         counts.append(list(step.dp_ranks[0].counts))
         finish(scheduler, step)
     assert counts == [[1, 7], [1, 7], [1, 6]]
@@ -56,33 +57,37 @@ def test_a_long_prompt_is_chunked_beside_a_decode():
 def test_the_next_step_is_planned_before_the_last_returns_and_carries_only_changes():
     scheduler = make()
     scheduler.add(request([1, 2, 3], max_tokens=3))
-    first, second, third = (scheduler.plan().dp_ranks[0] for _ in range(3))
+    first, second, third = (scheduler.schedule().dp_ranks[0] for _ in range(3))
     assert (len(first.resets), list(first.tokens)) == (1, [1, 2, 3])
     assert (len(second.resets), list(second.tokens), len(second.grants)) == (0, [-1], 0)
     assert list(third.grants["full"].indices) == [1]
-    assert scheduler.plan() is None
+    assert scheduler.schedule() is None
 
 
 def test_a_cancelled_sequence_keeps_its_blocks_until_its_step_returns():
     scheduler = make()
     sequence = scheduler.add(request(range(8), max_tokens=5))
-    step = scheduler.plan()
+    step = scheduler.schedule()
     scheduler.cancel(sequence)
-    assert scheduler.ranks[0].status().blocks_in_use == 2
+    assert scheduler.dp_ranks[0].status().blocks_in_use == 2
     assert finish(scheduler, step) == []
-    assert scheduler.ranks[0].status().blocks_in_use == 0
+    assert scheduler.dp_ranks[0].status().blocks_in_use == 0
 
 
-def test_each_owner_gets_one_message_with_its_own_outputs():
+def test_each_client_gets_one_message_of_columns_in_which_only_first_and_last_tokens_have_details():
     scheduler = make()
-    owners = ["first", "second", "first"]
-    sequences = [scheduler.add(request([1], max_tokens=1 + at, id=at), owner) for at, owner in enumerate(owners)]
-    news = scheduler.complete(StepResult(id=scheduler.plan().id, dp_ranks=[RankResult(tokens=[5, 6, 7])]))
-    outputs = [Output(id=0, token=5, finish=Output.LENGTH), Output(id=1, token=6), Output(id=2, token=7)]
-    sent = {owner: list(message.outputs.outputs) for owner, message in news.messages.items()}
-    assert sent == {"first": [outputs[0], outputs[2]], "second": [outputs[1]]}
-    assert list(news) == list(zip(sequences, outputs, strict=True))
-    assert news.ended == [(sequences[0], outputs[0])]
+    for number, client in enumerate(["first", "second", "first"]):
+        scheduler.add(request([1], max_tokens=2 + number, id=number, attempt=10 + number), client)
+
+    def messages(tokens):
+        outputs = scheduler.process(StepResult(id=scheduler.schedule().id, dp_ranks=[RankResult(tokens=tokens)]))
+        return {client: message.outputs for client, message in outputs.messages().items()}
+
+    assert messages([1, 2, 3])["first"].details.keys() == {0, 1}
+    assert messages([5, 6, 7]) == {
+        "first": Outputs(ids=[0, 2], attempts=[10, 12], tokens=[5, 7], details={0: {"finish": FinishReason.LENGTH}}),
+        "second": Outputs(ids=[1], attempts=[11], tokens=[6]),
+    }
 
 
 def test_the_least_recently_used_prefix_is_evicted_first():
@@ -102,7 +107,7 @@ def test_a_prefix_hit_needs_the_same_beginning_and_the_same_salt():
     assert cached(scheduler, [1] * 4 + [2] * 4) == 4  # The last token is always computed.
 
 
-def test_an_answer_is_cached_for_the_next_turn():
+def test_an_output_is_cached_for_the_next_turn():
     scheduler = make()
     scheduler.add(request([1] * 3, max_tokens=10))
     run(scheduler)
@@ -125,17 +130,19 @@ def test_prefix_caching_can_be_turned_off():
 def test_the_blocks_of_a_failed_row_are_not_cached():
     scheduler = make()
     scheduler.add(request(range(20)))
-    assert [output.finish for output in run(scheduler, token=-1)] == [Output.ERROR]
+    assert [details.finish for details in run(scheduler, token=-1)] == [FinishReason.ERROR]
     assert cached(scheduler, range(20)) == 0
 
 
 def test_a_request_goes_on_from_the_output_of_an_earlier_attempt():
     scheduler = make()
     scheduler.add(request([1, 2], max_tokens=3, sampling={"presence_penalty": 1}, output=[5, 6], attempt=2))
-    step = scheduler.plan()
+    step = scheduler.schedule()
     reset = step.dp_ranks[0].resets[0]
     assert (list(reset.history), reset.prompt_length) == ([1, 2, 5, 6], 2)
-    assert finish(scheduler, step) == [Output(attempt=2, position=2, token=7, finish=Output.LENGTH)]
+    outputs = scheduler.process(StepResult(id=step.id, dp_ranks=[RankResult(tokens=[7])]))
+    last = OutputDetails(finish=FinishReason.LENGTH)
+    assert outputs.messages()[None].outputs == Outputs(ids=[0], attempts=[2], tokens=[7], details={0: last})
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ class ThreadServer(Server):
 
         self._loop = asyncio.get_running_loop()
         tasks = [member.run() for member in self.members]
-        background = asyncio.gather(*tasks, self.dispatcher.fleet.stay_connected(find), return_exceptions=True)
+        background = asyncio.gather(*tasks, self.dispatcher.stay_connected(find), return_exceptions=True)
         await self._web.serve()
         background.cancel()
         await asyncio.gather(background, return_exceptions=True)

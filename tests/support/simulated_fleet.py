@@ -1,4 +1,4 @@
-"""Pipelines of simulated workers that lend and pull, crash and pause. A wrong block shows as a wrong token."""
+"""Pipelines of simulated workers that send and pull blocks, crash and pause. A wrong block shows as a wrong token."""
 
 import asyncio
 import itertools
@@ -39,7 +39,7 @@ class World:
             max_model_len=200,
             block_size=4,
             blocks=dict.fromkeys(self.pools, self.blocks),
-            window=10 * ("window" in self.pools),
+            window=10 if "window" in self.pools else 0,
         )
         address = next(self._addresses)
         pipeline = self.pipelines[address] = SimulatedPipeline(self, capacity, role, address)
@@ -56,7 +56,8 @@ class SimulatedPipeline:
     async def start(self, report):
         while not self._world.can_start:
             await asyncio.sleep(0.01)
-        return Ready(capacity=self.capacity, senders=[SenderInfo(address=self._address)] * (self._role == "prefill"))
+        senders = [SenderInfo(address=self._address)] if self._role == "prefill" else []
+        return Ready(capacity=self.capacity, senders=senders)
 
     def send(self, step):
         self._steps.append(step)
@@ -98,8 +99,8 @@ class SimulatedPipeline:
         return result if step.dp_ranks else None
 
     def _pull(self, pull):
-        lender = self._world.pipelines[pull.senders[0].address]
-        if lender.fault or (pull.lease < lender.leases.next and pull.lease not in lender.leases.live):
-            return Pulled(id=pull.id, error="The lender refused.")
-        self.devices[pull.dp_rank].pull(pull, lender.devices[pull.source_dp_rank])
+        sender = self._world.pipelines[pull.senders[0].address]
+        if sender.fault or (pull.lease < sender.leases.next and pull.lease not in sender.leases.live):
+            return Pulled(id=pull.id, error="The sender refused.")
+        self.devices[pull.dp_rank].pull(pull, sender.devices[pull.source_dp_rank])
         return Pulled(id=pull.id, bytes=sum(len(blocks.ids) for blocks in pull.targets.values()))  # one a block

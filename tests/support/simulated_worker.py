@@ -1,16 +1,21 @@
 """A model of the workers that knows what every place in the cache holds, for tests of the scheduler."""
 
+import itertools
 import math
 import struct
 import zlib
+
+from podserve.protos.outputs import output_rows
 
 VOCAB, POISON = 5, 99
 MIXES = ["full", "window", "state", "full window", "full state", "window state", "full window state"]
 
 
 def next_token(context, seed, mask=None):
-    bits = mask and int.from_bytes(zlib.decompress(mask), "little")
-    allowed = [token for token in range(bits.bit_length()) if bits >> token & 1] if mask else range(VOCAB)
+    allowed = range(VOCAB)
+    if mask:
+        bits = int.from_bytes(zlib.decompress(mask), "little")
+        allowed = [token for token in range(bits.bit_length()) if bits >> token & 1]
     return -1 if POISON in context else allowed[hash((*context, seed)) % len(allowed)]
 
 
@@ -23,11 +28,13 @@ def as_seen(tokens, start, adapter, patches, patch_tokens):
     seen = dict(enumerate(tokens, start))
     for patch in patches:
         seen |= {at: 200 + patch.pixels[0] for at in range(patch.start, patch.start + patch_tokens) if at in seen}
-    return tuple(token + 1000 * len(adapter) * (at == 0) for at, token in seen.items())
+    if 0 in seen:
+        seen[0] += 1000 * len(adapter)
+    return tuple(seen.values())
 
 
 class Device:
-    """One rank. A place or a state holds the whole context that led to it, so any wrong read shows."""
+    """One DP rank. A place or a state holds the whole context that led to it, so any wrong read shows."""
 
     def __init__(self, capacity):
         self.capacity, self.size = capacity, capacity.block_size
@@ -81,9 +88,9 @@ class Device:
             earlier += [(start - 1, place) for place in self.state(slot, start)]
             (context,) = {self.cache[place] for position, place in earlier if position == start - 1} or {()}
             assert len(context) == start
-            patches = [it.patch for it in step.patches if it.span == span]
+            patches = [entry.patch for entry in step.patches if entry.span == span]
             assert all(start < patch.start + width <= end for patch in patches)
-            given = [token if (token := next(tokens)) >= 0 else self.last[slot] for _ in range(start, end)]
+            given = [token if token >= 0 else self.last[slot] for token in itertools.islice(tokens, end - start)]
             context += as_seen(given, start, self.resets[slot].adapter, patches, width)
             nan = POISON in context or any(self.nan[place] for _, place in earlier)
             written = self.keys(slot, start, end, looking_back=False)
@@ -117,7 +124,8 @@ class Device:
         for row, span in enumerate(sampled):
             slot, later = step.slots[span], sampled[row + 1 :].count(span)
             seed, context = self.resets[slot].sampling.seed, contexts[span][: len(contexts[span]) - later]
-            result.tokens.append(token := -1 if nans[span] else next_token(context, seed, step.masks.get(row)))
+            token = -1 if nans[span] else next_token(context, seed, step.masks.get(row))
+            result.tokens.append(token)
             if span not in wrong:
                 self.last[slot], guess = token, [*context, token]
                 for _ in range(step.drafts.get(span, 0)):  # like a draft model that is mostly right
@@ -145,11 +153,18 @@ class Device:
             else:
                 self.write(move.pool, block, self.on_host[move.pool, kept])
 
-    def pull(self, pull, lender):
-        """Copy blocks from another engine's rank."""
+    def pull(self, pull, sender):
+        """Copy blocks from another engine's DP rank."""
         for pool, targets in pull.targets.items():
             for source, target in zip(pull.sources[pool].ids, targets.ids, strict=True):
-                self.write(pool, target, lender.read(pool, source))
+                self.write(pool, target, sender.read(pool, source))
+
+
+def rows_of(outputs):
+    """Each request id, token and details that a step's outputs send, to any client."""
+    for message in outputs.messages().values():
+        for request_id, _, token, details in output_rows(message.outputs):
+            yield request_id, token, details
 
 
 def seen_prompt(request, patch_tokens=0):

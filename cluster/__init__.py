@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["LLM", "SamplingParams", "build_app"]
 
-_HOMES = {
+_MODULES = {
     "LLM": "podserve.cluster.offline.llm",
     "SamplingParams": "podserve.api.sampling_params",
     "build_app": "podserve.cluster.serve.deployments",
@@ -19,6 +19,6 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import on demand, so that `LLM` does not load Ray and the head does not load JAX."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)

@@ -95,20 +95,21 @@ def _without(markers: Iterable[str], text: str) -> str:
 
 
 def _result(generation: Generation, params: SamplingParams, skipped_markers: Sequence[str]) -> RequestOutput:
+    outputs = [
+        CompletionOutput(
+            text=_without(skipped_markers, choice.text_until_stop()),
+            token_ids=choice.tokens,
+            finish_reason=str(choice.finish_reason),
+            logprobs=None if params.logprobs is None else _token_logprobs(choice.logprobs),
+        )
+        for choice in generation.choices
+    ]
     first = generation.choices[0]
     return RequestOutput(
         prompt_token_ids=list(first.request.prompt),
         prompt_logprobs=None if params.prompt_logprobs is None else [None, *_token_logprobs(first.prompt_logprobs)],
         num_cached_tokens=first.cached_tokens,
-        outputs=[
-            CompletionOutput(
-                _without(skipped_markers, choice.text_until_stop()),
-                choice.tokens,
-                str(choice.finish_reason),
-                None if params.logprobs is None else _token_logprobs(choice.logprobs),
-            )
-            for choice in generation.choices
-        ],
+        outputs=outputs,
     )
 
 
@@ -194,7 +195,7 @@ class LLM:
         adapters = _adapter_for_each(adapter, len(prompts))
         priorities = _priority_for_each(priority, len(prompts))
         frontend = self._local.frontend
-        generations, skipped = [], []
+        generations, skipped_markers = [], []
         for number, (prompt, prompt_params) in enumerate(zip(prompts, all_params, strict=True)):
             # Stop strings pass over the reasoning, which is found by its markers.
             parser_config = parser_configs[number] if parser_configs and prompt_params.stop else None
@@ -212,11 +213,11 @@ class LLM:
                     choice.parse_with(parser_config)
             generations.append(generation)
             special_markers = [marker for marker in markers if frontend.tokenizer.is_special(marker)]
-            skipped.append(special_markers if prompt_params.skip_special_tokens else [])
+            skipped_markers.append(special_markers if prompt_params.skip_special_tokens else [])
         for generation, prompt_images in zip(generations, images, strict=False):
             self._local.within_budget(frontend.images.attach, generation, prompt_images)
         self._finish(generations)
-        return list(map(_result, generations, all_params, skipped))
+        return list(map(_result, generations, all_params, skipped_markers))
 
     def _finish(self, generations: list[Generation]) -> None:
         # Only --max-queued-requests of them reach the engine at a time, so its own order is not enough.

@@ -7,6 +7,8 @@ import sys
 import pytest
 import transformers
 
+from podserve.bench.rates import measure_rates
+from podserve.cli.bench import workloads
 from podserve.cli.main import run
 from podserve.cluster import LLM, SamplingParams
 from support import as_flags, expected, read_lines
@@ -65,7 +67,13 @@ def test_generate_runs_a_file_and_reports_bad_lines_by_number(checkpoints, small
     assert len(read_lines(target)) == 4, "earlier results must not be overwritten"
 
 
-def test_bench_step_prints_its_share_of_the_roofline(checkpoints, small, capsys):
+def test_bench_step_prints_its_share_of_the_roofline(checkpoints, small, capsys, monkeypatch):
+    def measure_with_optimised_code(settings):
+        with monkeypatch.context() as patch:
+            patch.delenv("XLA_FLAGS", raising=False)  # Under the tests' flags, making its large arrays takes long.
+            return measure_rates(settings)
+
+    monkeypatch.setattr(workloads, "measure_rates", measure_with_optimised_code)
     assert run(["bench", "step", str(checkpoints["llama"]), *as_flags(small | {"input-len": 20, "output-len": 4})]) == 0
     header, *_, row = capsys.readouterr().out.splitlines()
     assert "GB/s" in header and "TFLOP/s" in header

@@ -3,6 +3,7 @@
 import pytest
 
 from support import TOLERANCE, eventually, expected
+from support.buckets import one_bucket
 from support.servers import ThreadServer
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "logprobs": 0}
@@ -38,7 +39,7 @@ def complete(server, prompt, **options):
     ("name", "layout"), [case if case in QUICK else pytest.param(*case, marks=pytest.mark.full) for case in CASES]
 )
 def test_completions_from_a_transferred_kv_cache_match_transformers(checkpoints, small, name, layout):
-    with ThreadServer(checkpoints[name], prefill_engines=1, **small, **LAYOUTS[layout]) as server:
+    with one_bucket(), ThreadServer(checkpoints[name], prefill_engines=1, **small, **LAYOUTS[layout]) as server:
         for case, echo in zip(expected(name)[2:5], (True, False, False), strict=True):
             before = server.engine()
             tokens, scores = complete(server, case["prompt"], echo=echo)

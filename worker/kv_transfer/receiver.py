@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from podserve.config.timeouts import timeout
 from podserve.protos.bulk import Caller
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint
@@ -18,7 +19,7 @@ from podserve.protos.worker_pb2 import Pull, Pulled, SenderInfo
 from podserve.worker.kv_transfer.blocks import Blocks, Mover
 
 STREAMS = 8
-PATIENCE_SECONDS = 10
+PATIENCE_SECONDS = timeout("KV_TRANSFER", 10)
 ALIGNMENT = 64  # A CPU device uses such a buffer where it lies.
 
 Holding = tuple[int, range]  # a part of a cache, and the units of it that one or more devices have

@@ -10,7 +10,7 @@ import grpc
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, listen
-from podserve.protos.worker_pb2 import Offer, Offers, StartEvent, StepResult, Trace, TraceRequest
+from podserve.protos.worker_pb2 import Offer, Offers, Progress, StartEvent, StepResult, Trace, TraceRequest
 from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.worker import Worker
 
@@ -35,18 +35,21 @@ class WorkerService:
         self.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("podserve.Worker", methods)])
 
     async def _start(
-        self, answers: AsyncIterator[Offers], context: grpc.aio.ServicerContext
+        self, replies: AsyncIterator[Offers], context: grpc.aio.ServicerContext
     ) -> AsyncIterator[StartEvent]:
         await self.endpoint.authorize(context)
         events: asyncio.Queue[StartEvent] = asyncio.Queue()
 
         async def exchange(offer: Offer) -> Sequence[Offer]:
             events.put_nowait(StartEvent(offer=offer))
-            return list((await anext(answers)).offers)
+            return list((await anext(replies)).offers)
+
+        def report(progress: Progress) -> None:
+            events.put_nowait(StartEvent(progress=progress))
 
         async def start() -> None:
             try:
-                ready = await self._worker.start(lambda news: events.put_nowait(StartEvent(progress=news)), exchange)
+                ready = await self._worker.start(report, exchange)
                 gc.freeze()  # A full collection of what is now loaded would stall steps.
                 events.put_nowait(StartEvent(ready=ready))
             except SetupError as error:

@@ -1,7 +1,6 @@
-"""One host of one stage, as its engine sees it. The gRPC service wraps one, and `LLM` may hold some itself."""
+"""One host of one PP stage, as its engine sees it. The gRPC service wraps one, and `LLM` may hold some itself."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -22,13 +21,14 @@ class Worker:
     started: "Started"
 
     def __init__(self, settings: Settings, worker_rank: WorkerRank) -> None:
-        self._settings, self._worker_rank = settings, worker_rank
+        self._settings = settings
+        self._worker_rank = worker_rank
         self._inbox = Inbox(worker_rank.address, worker_rank.token) if worker_rank.stage else None
         self._dispatcher = ThreadPoolExecutor(1, "podserve-dispatch")
         self._collector = ThreadPoolExecutor(1, "podserve-collect")
         self._results: asyncio.Queue[Future[StepResult] | Pulled] = asyncio.Queue()
         self._exchanging: Future[Sequence[Offer]] = Future()
-        self._compiles_told = 0
+        self._compiles_reported = 0
         self._closed = False
 
     async def start(
@@ -51,12 +51,12 @@ class Worker:
 
         def start() -> Ready:
             prepare_environment(self._settings)
-            from podserve.worker import startup  # These import JAX.
-            from podserve.worker.compilation import compiles  # These import JAX.
+            # Only now, since these import JAX, which reads the environment.
+            from podserve.worker.compilation import compiles
+            from podserve.worker.startup import Startup
 
-            self.started = startup.Startup(
-                self._settings, self._worker_rank, report_from_thread, exchange_from_thread
-            ).run(self._inbox, self._dispatcher)
+            startup = Startup(self._settings, self._worker_rank, report_from_thread, exchange_from_thread)
+            self.started = startup.run(self._inbox, self._dispatcher)
             before = compiles.in_this_thread()
             self._compiles_after_ready = lambda: compiles.in_this_thread() - before
             return self.started.ready
@@ -65,16 +65,22 @@ class Worker:
 
     def send(self, step: bytes) -> None:
         dispatched = self._dispatcher.submit(self._dispatch, step)
-        self._collector.submit(lambda: dispatched.result()()).add_done_callback(self._tell)
+
+        def collect() -> StepResult:
+            finish = dispatched.result()
+            return finish()
+
+        self._collector.submit(collect).add_done_callback(self._queue_result)
 
     async def receive(self) -> StepResult:
         """The next result that has something to tell."""
         while True:
-            if isinstance(news := await self._results.get(), Pulled):
-                return StepResult(pulled=[news], compiles_after_ready=self._compiles_told)
-            result = news.result()
-            if result.dp_ranks or result.compiles_after_ready != self._compiles_told:
-                self._compiles_told = result.compiles_after_ready
+            ended = await self._results.get()
+            if isinstance(ended, Pulled):
+                return StepResult(pulled=[ended], compiles_after_ready=self._compiles_reported)
+            result = ended.result()
+            if result.dp_ranks or result.compiles_after_ready != self._compiles_reported:
+                self._compiles_reported = result.compiles_after_ready
                 return result
 
     async def trace(self, seconds: float) -> Trace:
@@ -83,9 +89,8 @@ class Worker:
         def between_steps(function: Callable[[], None]) -> None:
             self._dispatcher.submit(function).result()
 
-        return await asyncio.to_thread(
-            take_trace, seconds, f"stage{self._worker_rank.stage}-host{self._worker_rank.host}", between_steps
-        )
+        name = f"stage{self._worker_rank.stage}-host{self._worker_rank.host}"
+        return await asyncio.to_thread(take_trace, seconds, name, between_steps)
 
     async def close(self) -> None:
         self._closed = True
@@ -94,15 +99,18 @@ class Worker:
             self._inbox.close()
         for threads in (self._dispatcher, self._collector):
             await asyncio.to_thread(threads.shutdown, cancel_futures=True)
-        with contextlib.suppress(KeyError):
-            await asyncio.to_thread(vars(self).pop("started").close)
+        if hasattr(self, "started"):
+            started = self.started
+            del self.started  # so that the devices' memory is freed
+            await asyncio.to_thread(started.close)
 
-    def _tell(self, news: Future[StepResult] | Pulled) -> None:
+    def _queue_result(self, ended: Future[StepResult] | Pulled) -> None:
         """From any thread. Results queue as they end, so that steps and pulls do not wait for each other."""
         if not self._closed:
-            self._loop.call_soon_threadsafe(self._results.put_nowait, news)
+            self._loop.call_soon_threadsafe(self._results.put_nowait, ended)
 
     def _dispatch(self, serialised: bytes) -> Callable[[], StepResult]:
+        """Returns a function that waits for the step's result."""
         step, started = Step.FromString(serialised), self.started
         if started.lending and step.HasField("leases"):
             started.lending.leases = step.leases
@@ -111,9 +119,9 @@ class Worker:
             started.host_cache.apply(move)
         for pull in step.pulls:
             if started.pulling:
-                started.pulling.begin(pull, self._tell)
+                started.pulling.begin(pull, self._queue_result)
             else:
-                self._tell(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
-        finish = started.dispatch(step, started.relay) if step.dp_ranks else list
+                self._queue_result(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
+        finish = started.dispatch(step, started.relay) if step.dp_ranks else None
         compiles = self._compiles_after_ready()
-        return lambda: StepResult(id=step.id, dp_ranks=finish(), compiles_after_ready=compiles)
+        return lambda: StepResult(id=step.id, dp_ranks=finish() if finish else [], compiles_after_ready=compiles)

@@ -1,4 +1,4 @@
-"""A rank's numbers for a step in one array of fixed size, so that they reach the device in one copy."""
+"""A DP rank's numbers for a step in one array of fixed size, so that they reach the device in one copy."""
 
 import itertools
 import math
@@ -20,59 +20,75 @@ class Inputs(NamedTuple):
     slots: Any
     starts: Any
     counts: Any
-    # For each row of logits: the token that it follows, and the slot and position of the token to draw.
+    # For each row of logits: the token that it follows, and the slot and position of the token to sample.
     rows: Any
     row_slots: Any
     row_positions: Any
     grants: Any  # [pools, (slot, index, block), grants]
     # These are empty unless the engine has adapters, and takes images.
     adapters: Any  # of each span
-    patches: Any  # [(span, start), tiles]
+    patches: Any  # [(span, start), image patches]
 
 
 class Packer:
     def __init__(self, sizes: Sizes, pools: list[str]) -> None:
-        self._pools, self._no_slot = pools, sizes.max_num_seqs
-        spans = sizes.batch_buckets[-1]
-        self._grants = len(pools), 3, spans + sizes.token_buckets[-1] // sizes.block_size
-        self._tiles, self._verifies = (2, most_tiles(sizes.token_buckets[-1], sizes.tile_tokens)), sizes.most_drafts > 0
-        optional = spans * bool(sizes.adapters), math.prod(self._tiles)
-        lengths = sizes.token_buckets[-1], *[spans] * 6, math.prod(self._grants), *optional
-        self._ends = list(itertools.accumulate(lengths))
-        self.length = self._ends[-1]
+        self._pools = pools
+        self._no_slot = sizes.max_num_seqs
+        self._has_drafts = sizes.most_drafts > 0
+        tokens, spans = sizes.token_buckets[-1], sizes.batch_buckets[-1]
+        self._shapes = Inputs(
+            tokens=(tokens,),
+            slots=(spans,),
+            starts=(spans,),
+            counts=(spans,),
+            rows=(spans,),
+            row_slots=(spans,),
+            row_positions=(spans,),
+            grants=(len(pools), 3, spans + tokens // sizes.block_size),
+            adapters=(spans if sizes.adapters else 0,),
+            patches=(2, most_tiles(tokens, sizes.tile_tokens)),
+        )
+        offsets = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
+        self._slices = [slice(start, end) for start, end in itertools.pairwise(offsets)]
+        self.length = offsets[-1]
 
     def unpack(self, packed: Any) -> Inputs:
-        inputs = Inputs(*(packed[start:end] for start, end in itertools.pairwise([0, *self._ends])))
-        return inputs._replace(grants=inputs.grants.reshape(self._grants), patches=inputs.patches.reshape(self._tiles))
+        return Inputs(*(packed[part].reshape(shape) for part, shape in zip(self._slices, self._shapes, strict=True)))
 
-    def pack(self, step: RankStep, adapters: Sequence[int]) -> np.ndarray:
+    def pack(self, batch: RankStep, adapters: Sequence[int]) -> np.ndarray:
         packed = np.zeros(self.length, np.int32)
         inputs = self.unpack(packed)
         inputs.row_slots[:] = inputs.grants[:, 0] = self._no_slot  # so that padding writes nowhere
-        _fill(inputs.tokens, step.tokens)
-        _fill(inputs.slots, step.slots)
-        _fill(inputs.starts, step.starts)
-        _fill(inputs.counts, step.counts)
-        sampled = np.array(step.sampled, np.int32)
-        later = np.searchsorted(sampled, sampled, "right") - 1 - np.arange(len(sampled)) if self._verifies else 0
-        _fill(inputs.rows, np.cumsum(inputs.counts)[sampled] - 1 - later)
-        _fill(inputs.row_slots, inputs.slots[sampled])
-        _fill(inputs.row_positions, (inputs.starts + inputs.counts)[sampled] - later)
+        _fill(inputs.tokens, batch.tokens)
+        _fill(inputs.slots, batch.slots)
+        _fill(inputs.starts, batch.starts)
+        _fill(inputs.counts, batch.counts)
         _fill(inputs.adapters, adapters)
-        inputs.patches[0] = -1
-        for column, it in enumerate(step.patches):
-            inputs.patches[:, column] = it.span, it.patch.start
-        for pool, views in zip(self._pools, inputs.grants, strict=True):
-            if grants := step.grants.get(pool):
-                for view, values in zip(views, (grants.slots, grants.indices, grants.blocks), strict=True):
-                    _fill(view, values)
+
+        spans = np.array(batch.sampled, np.int32)  # of each row
+        drafts_after = _later_rows_of_span(spans) if self._has_drafts else 0
+        _fill(inputs.rows, np.cumsum(inputs.counts)[spans] - 1 - drafts_after)
+        _fill(inputs.row_slots, inputs.slots[spans])
+        _fill(inputs.row_positions, (inputs.starts + inputs.counts)[spans] - drafts_after)
+
+        inputs.patches[0] = -1  # no span
+        for column, span_patch in enumerate(batch.patches):
+            inputs.patches[:, column] = span_patch.span, span_patch.patch.start
+        for pool, (slots, indices, blocks) in zip(self._pools, inputs.grants, strict=True):
+            if grants := batch.grants.get(pool):
+                _fill(slots, grants.slots)
+                _fill(indices, grants.indices)
+                _fill(blocks, grants.blocks)
         return packed
 
-    def pack_sums(self, step: RankStep) -> np.ndarray:
-        """Inputs for pooling alone. In the place of each token is the sum that it belongs to."""
-        packed, ends = np.full(self.length, self.length, np.int32), np.cumsum(step.counts)
-        for row, it in enumerate(step.pooled):
-            self.unpack(packed).tokens[ends[it.span] - step.counts[it.span] + it.first : ends[it.span]] = row
+    def pack_sums(self, batch: RankStep) -> np.ndarray:
+        """Inputs for pooling alone. In the place of each token is the sum that it belongs to, or one past all sums."""
+        packed = np.full(self.length, self.length, np.int32)
+        sum_of_token, ends = self.unpack(packed).tokens, np.cumsum(batch.counts)
+        for row, pooling in enumerate(batch.pooled):
+            end = ends[pooling.span]
+            start = end - batch.counts[pooling.span]
+            sum_of_token[start + pooling.first : end] = row
         return packed
 
     def pack_rows(self, rows: list[int]) -> np.ndarray:
@@ -80,6 +96,11 @@ class Packer:
         packed = np.zeros(self.length, np.int32)
         _fill(self.unpack(packed).rows, rows)
         return packed
+
+
+def _later_rows_of_span(spans: np.ndarray) -> np.ndarray:
+    """For each row, given the span of each in rising order."""
+    return np.searchsorted(spans, spans, "right") - 1 - np.arange(len(spans))
 
 
 def _fill(view: np.ndarray, values: Any) -> None:

@@ -1,13 +1,13 @@
-"""Runs a stage's steps. `dispatch` queues the devices' work and returns at once; its result is read later.
+"""Runs a PP stage's steps. `dispatch` queues the devices' work and returns at once; its result is read later.
 
 Every host of a stage must run the same programs in the same order. So each chooses them from the steps of all
-ranks, though it prepares inputs only for its own.
+DP ranks, though it prepares inputs only for its own.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.quantization.quantizer import Weight
 from podserve.worker.runner.image_encoder import Encoder
-from podserve.worker.runner.programs import Programs, State, Type
+from podserve.worker.runner.programs import Programs, State
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
 from podserve.worker.sampling.sampler import Truncation, mask_rows, slot_row
 
@@ -35,170 +35,218 @@ class SlotNeeds(NamedTuple):
     adapter: int = 0
 
 
+class PendingResult(NamedTuple):
+    """What the devices of the last stage are computing for one step."""
+
+    last_array: Array  # The sampled tokens or else the hidden states. Not both, so the next step may reuse the memory.
+    has_tokens: bool
+    logprobs: PendingLogprobs | None
+    prompt_logprobs: list[PendingLogprobs]
+    hidden_sums: Array | None
+
+    def read(self, batches: list[RankStep]) -> list[RankResult]:
+        """Wait for the devices. `batches` is empty on a host that does not reply."""
+        tokens = np.asarray(self.last_array) if self.has_tokens else self.last_array.block_until_ready()
+        results = []
+        for dp_rank, batch in enumerate(batches):
+            result = RankResult(logprobs=self.logprobs.read(dp_rank) if self.logprobs else {})
+            if batch.sampled:
+                result.tokens.extend(tokens[dp_rank, : len(batch.sampled)].tolist())
+            for pending in self.prompt_logprobs:
+                result.scores.extend(pending.read(dp_rank).values())
+            for row in range(len(batch.pooled)):
+                result.sums.append(np.asarray(self.hidden_sums)[dp_rank, row].tobytes())
+            results.append(result)
+        return results
+
+
 class ModelRunner:
     def __init__(
         self, programs: Programs, weights: list[Weight], replies: bool, encoder: Encoder | None = None
     ) -> None:
-        self._programs, self._weights, self._replies = programs, jax.tree.leaves(weights), replies
+        self._programs = programs
+        self._weights = jax.tree.leaves(weights)
+        self._replies = replies
         self._encoder = encoder
-        self.drawn: Array | None = None  # by the last step, on all ranks
-        self._mesh, self.sizes, self._stage = programs.mesh, programs.sizes, programs.stage
-        self._own_ranks = {place.dp_rank for place in self._mesh.places.values()}
-        self._needs = [[SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._mesh.dp_size)]
+        self._mesh = programs.mesh
+        self._stage = programs.stage
+        self.sizes = programs.sizes
+        self.drawn: Array | None = None  # the tokens that the last step sampled, on all DP ranks
+        self._own_dp_ranks = {place.dp_rank for place in self._mesh.places.values()}
+        self._needs = [
+            [SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._mesh.dp_size)
+        ]  # by DP rank and slot
         self.state: State = jax.tree.map(
             lambda type_: jnp.zeros(type_.shape, type_.dtype, device=type_.sharding), programs.state_types
         )
 
     def dispatch(self, step: Step, relay: Relay) -> Finish:
         """Returns a function that finishes the step, from any thread. It has results only on the host that replies."""
-        ranks = list(step.dp_ranks)
-        tokens, sequences = sum(len(rank.tokens) for rank in ranks), sum(len(rank.slots) for rank in ranks)
+        batches = list(step.dp_ranks)
+        tokens = sum(len(batch.tokens) for batch in batches)
+        sequences = sum(len(batch.slots) for batch in batches)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
-            take = functools.partial(relay.receive, step.id)
-            hidden, packed = self._forward(ranks, self._last_tokens if self._stage.first else take)
-            return self._conclude(ranks, hidden, packed) if self._stage.last else self._pass_on(step.id, hidden, relay)
+            bucket, packed = self._prepare(batches)
+            if self._stage.first:
+                source = self.state.slots.last_token if self.state.slots else None
+            else:
+                source = relay.receive(step.id, self._programs.activations_type(bucket))
+            hidden = self._forward(bucket, source, packed)
+            if not self._stage.last:
+                return _send_to_next_stage(step.id, hidden, relay)
+            pending = self._compute_results(batches, hidden, packed)
+            return functools.partial(pending.read, batches if self._replies else [])
 
-    def follow(self, ranks: list[RankStep], last_tokens: Array) -> None:
-        """Only fill the cache, for a step that another model samples."""
-        self._forward(ranks, lambda type_: last_tokens)
+    def follow(self, batches: list[RankStep], last_tokens: Array) -> None:
+        """Only fill the KV cache, for a step that another model samples."""
+        bucket, packed = self._prepare(batches)
+        self._forward(bucket, last_tokens, packed)
 
-    def _last_tokens(self, _: object) -> Array | None:
-        return self.state.slots and self.state.slots.last_token
-
-    def _forward(self, ranks: list[RankStep], take: Callable[[Type], Array | None]) -> tuple[Array, Array]:
-        programs = self._programs
-        for resets in itertools.zip_longest(*(rank.resets for rank in ranks)):
-            self._reset(resets)
-        packed = self._put_inputs(lambda rank: programs.packer.pack(ranks[rank], self._adapters(rank, ranks[rank])))
-        # Only the buckets that could hold a whole tile have the code for one.
-        size = max(max(len(rank.tokens), self.sizes.tile_tokens * bool(rank.patches)) for rank in ranks)
-        size = programs.bucket("backbone", size)
+    def _prepare(self, batches: list[RankStep]) -> tuple[int, Array]:
+        """Set up new slots and encode images. Returns the step's token bucket, and its inputs on the devices."""
+        for resets in itertools.zip_longest(*(batch.resets for batch in batches)):
+            self._reset_slots(resets)
+        packer = self._programs.packer
+        packed = self._put_inputs(lambda dp_rank: packer.pack(batches[dp_rank], self._adapters(dp_rank, batches)))
         if self._encoder:
-            self.state = self.state._replace(images=self._encoder.encode(ranks, self.state.images))
-        slots, source = self.state.slots, take(programs.activations_type(size))
-        hidden, state = programs["backbone", size](self._weights, self.state._replace(slots=None), source, packed)
+            self.state = self.state._replace(images=self._encoder.encode(batches, self.state.images))
+        tokens = max(len(batch.tokens) for batch in batches)
+        if any(batch.patches for batch in batches):  # Only a bucket that could hold a whole patch has the code for one.
+            tokens = max(tokens, self.sizes.tile_tokens)
+        return self._programs.bucket("backbone", tokens), packed
+
+    def _forward(self, bucket: int, source: Any, packed: Array) -> Any:
+        """`source` is the last sampled token of each slot, or after the first stage the activations."""
+        backbone, slots = self._programs["backbone", bucket], self.state.slots
+        hidden, state = backbone(self._weights, self.state._replace(slots=None), source, packed)
         self.state = state._replace(slots=slots)
-        return hidden, packed
+        return hidden
 
-    def _adapters(self, index: int, rank: RankStep) -> list[int]:
-        return [self._needs[index][slot].adapter for slot in rank.slots] if self.sizes.adapters else []
+    def _compute_results(self, batches: list[RankStep], hidden: Array, packed: Array) -> PendingResult:
+        prompt_logprobs = self._score_prompts(batches, hidden)
+        hidden_sums = self._pool(batches, hidden)
+        if not any(batch.sampled for batch in batches):
+            self.drawn = None
+            return PendingResult(hidden, False, None, prompt_logprobs, hidden_sums)
+        self.drawn, logprobs = self._sample(batches, hidden, packed)
+        return PendingResult(self.drawn, True, logprobs, prompt_logprobs, hidden_sums)
 
-    @staticmethod
-    def _pass_on(step: int, hidden: Array, relay: Relay) -> Finish:
-        for piece in hidden.addressable_shards:
-            piece.data.copy_to_host_async()
-
-        def finish() -> list[RankResult]:
-            relay.send(step, hidden)
+    def _adapters(self, dp_rank: int, batches: list[RankStep]) -> list[int]:
+        """Of each span."""
+        if not self.sizes.adapters:
             return []
-
-        return finish
-
-    def _conclude(self, ranks: list[RankStep], hidden: Array, packed: Array) -> Finish:
-        scores, sums = self._score(ranks, hidden), self._pool(ranks, hidden)
-        tokens, logprobs = self._sample(ranks, hidden, packed) if any(rank.sampled for rank in ranks) else (None, None)
-        self.drawn = tokens
-        last = hidden if tokens is None else tokens  # Not both, so that the next step may reuse the memory.
-
-        def finish() -> list[RankResult]:
-            drawn = last.block_until_ready() if tokens is None else np.asarray(last)
-            return [
-                RankResult(
-                    tokens=drawn[index, : len(rank.sampled)].tolist() if rank.sampled else (),
-                    logprobs=logprobs.read(index) if logprobs else {},
-                    scores=[score for pending in scores for score in pending.read(index).values()],
-                    sums=[np.asarray(sums)[index, row].tobytes() for row in range(len(rank.pooled))],
-                )
-                for index, rank in enumerate(ranks if self._replies else ())
-            ]
-
-        return finish
+        return [self._needs[dp_rank][slot].adapter for slot in batches[dp_rank].slots]
 
     def _put_inputs(self, pack: Callable[[int], np.ndarray]) -> Array:
-        packed = {rank: pack(rank) for rank in self._own_ranks}
+        """`pack` makes them for a DP rank."""
+        packed = {dp_rank: pack(dp_rank) for dp_rank in self._own_dp_ranks}
         return self._mesh.put(self._programs.packed_type, lambda place: packed[place.dp_rank])
 
-    def _reset(self, resets: Sequence[SlotReset | None]) -> None:
-        """At most one slot of each rank."""
-        programs, width = self._programs, self._programs.vocab_width
-        for needs, reset in zip(self._needs, resets, strict=True):
-            if reset is not None:
-                sampling = reset.sampling
-                needs[reset.slot] = SlotNeeds(
-                    truncation=Truncation.of(sampling),
-                    logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
-                    prompt_logprobs=sampling.prompt_logprobs,
-                    adapter=("", *self.sizes.adapters).index(reset.adapter),
-                )
-        sampler_rows = {
-            rank: slot_row(reset, width * self._mesh.tp_size)
-            for rank in self._own_ranks
-            if self._stage.last and (reset := resets[rank]) is not None
-        }
+    def _reset_slots(self, resets: Sequence[SlotReset | None]) -> None:
+        """At most one slot of each DP rank."""
+        programs, sampler_rows = self._programs, {}
+        for dp_rank, reset in enumerate(resets):
+            if reset is None:
+                continue
+            sampling = reset.sampling
+            self._needs[dp_rank][reset.slot] = SlotNeeds(
+                truncation=Truncation.of(sampling),
+                logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+                prompt_logprobs=sampling.prompt_logprobs,
+                adapter=("", *self.sizes.adapters).index(reset.adapter),
+            )
+            if self._stage.last and dp_rank in self._own_dp_ranks:
+                sampler_rows[dp_rank] = slot_row(reset, programs.vocab_width * self._mesh.tp_size)
 
-        def words(place: Place) -> np.ndarray:
-            if (reset := resets[place.dp_rank]) is None:  # A slot past the end, so that nothing is written.
-                return np.full(shard_shape(programs.reset_type), self.sizes.max_num_seqs, np.int32)
-            tables = {pool: np.zeros(self.sizes.blocks_per_sequence, np.int32) for pool in programs.pools}
-            for pool in tables.keys() & reset.blocks.keys():
-                tables[pool][: len(reset.blocks[pool].ids)] = reset.blocks[pool].ids
-            row = sampler_rows.get(place.dp_rank)
-            fields = np.int32(reset.slot), tables, row and row._replace(seen=row.seen[place.tp_rank * width :][:width])
-            return np.concatenate([field.ravel().view(np.int32) for field in jax.tree.leaves(fields)])[None]
+        def pack(place: Place) -> np.ndarray:
+            return self._pack_reset(resets[place.dp_rank], sampler_rows.get(place.dp_rank), place.tp_rank)
 
-        tables, slots = programs["reset", 0](self.state[1:3], self._mesh.put(programs.reset_type, words))
+        packed = self._mesh.put(programs.reset_type, pack)
+        tables, slots = programs["reset", 0]((self.state.tables, self.state.slots), packed)
         self.state = self.state._replace(tables=tables, slots=slots)
 
-    def _sample(self, ranks: list[RankStep], hidden: Array, packed: Array) -> tuple[Array, PendingLogprobs | None]:
-        needs = [
-            [by_slot[slots[span]] for span in rank.sampled]
-            for by_slot, rank, slots in zip(self._needs, ranks, (list(rank.slots) for rank in ranks), strict=True)
-        ]
-        rows, kinds = max(map(len, needs)), set(itertools.chain(*needs))
+    def _pack_reset(self, reset: SlotReset | None, sampler_row: Any, tp_rank: int) -> np.ndarray:
+        """For one device: the slot, its block tables and its sampler's settings, as one row of 32-bit words."""
+        programs = self._programs
+        if reset is None:  # A slot past the end, so that nothing is written.
+            return np.full(shard_shape(programs.reset_type), self.sizes.max_num_seqs, np.int32)
+        tables = {pool: np.zeros(self.sizes.blocks_per_sequence, np.int32) for pool in programs.pools}
+        for pool in tables.keys() & reset.blocks.keys():
+            blocks = reset.blocks[pool].ids
+            tables[pool][: len(blocks)] = blocks
+        if sampler_row is not None:
+            own_vocab = slice(tp_rank * programs.vocab_width, (tp_rank + 1) * programs.vocab_width)
+            sampler_row = sampler_row._replace(seen=sampler_row.seen[own_vocab])
+        fields = jax.tree.leaves((np.int32(reset.slot), tables, sampler_row))
+        return np.concatenate([field.ravel().view(np.int32) for field in fields])[None]
+
+    def _sample(self, batches: list[RankStep], hidden: Array, packed: Array) -> tuple[Array, PendingLogprobs | None]:
+        row_needs = []  # by DP rank and row
+        for slot_needs, batch in zip(self._needs, batches, strict=True):
+            slots = list(batch.slots)
+            row_needs.append([slot_needs[slots[span]] for span in batch.sampled])
+        rows = max(map(len, row_needs))
+        distinct_needs = set(itertools.chain.from_iterable(row_needs))
+
         logits = self._programs["head", rows](self._weights, hidden, packed)
-        sampler = max(need.truncation for need in kinds).program
-        tokens, slots = self._programs[sampler, rows](self._masked(ranks, rows, logits), self.state.slots, packed)
+        sampler = self._programs[max(needs.truncation for needs in distinct_needs).program, rows]
+        tokens, slots = sampler(self._apply_masks(batches, rows, logits), self.state.slots, packed)
         self.state = self.state._replace(slots=slots)
         tokens.copy_to_host_async()
-        if all(need.logprobs is None for need in kinds):
+        if all(needs.logprobs is None for needs in distinct_needs):
             return tokens, None
-        alternatives = [[need.logprobs for need in rank] for rank in needs]
+        alternatives = [[needs.logprobs for needs in own] for own in row_needs]
         return tokens, PendingLogprobs(self._programs["logprobs", rows](logits, tokens), alternatives)
 
-    def _masked(self, ranks: list[RankStep], rows: int, logits: Array) -> Array:
-        if not any(rank.masks for rank in ranks):
+    def _apply_masks(self, batches: list[RankStep], rows: int, logits: Array) -> Array:
+        if not any(batch.masks for batch in batches):
             return logits
-        type_, shards = self._programs.masks_type(self._programs.bucket("mask", rows)), self._mesh.tp_size
-        size, width = shard_shape(type_)
-        bits = {rank: np.hsplit(mask_rows(ranks[rank].masks, size, width * shards), shards) for rank in self._own_ranks}
-        return self._programs["mask", rows](
-            logits, self._mesh.put(type_, lambda place: bits[place.dp_rank][place.tp_rank])
-        )
+        masks_type, tp_size = self._programs.masks_type(self._programs.bucket("mask", rows)), self._mesh.tp_size
+        bucket, width = shard_shape(masks_type)
+        bits = {}  # by DP rank and TP rank
+        for dp_rank in self._own_dp_ranks:
+            bits[dp_rank] = np.hsplit(mask_rows(batches[dp_rank].masks, bucket, width * tp_size), tp_size)
+        masks = self._mesh.put(masks_type, lambda place: bits[place.dp_rank][place.tp_rank])
+        return self._programs["mask", rows](logits, masks)
 
-    def _pool(self, ranks: list[RankStep], hidden: Array) -> Array | None:
-        if not any(rank.pooled for rank in ranks):
+    def _pool(self, batches: list[RankStep], hidden: Array) -> Array | None:
+        """The sums of hidden states that embeddings need."""
+        if not any(batch.pooled for batch in batches):
             return None
-        packed = self._put_inputs(lambda rank: self._programs.packer.pack_sums(ranks[rank]))
-        return jax.copy_to_host_async(
-            self._programs["pool", self.sizes.batch_buckets[-1]](self._weights, hidden, packed)
-        )
+        packed = self._put_inputs(lambda dp_rank: self._programs.packer.pack_sums(batches[dp_rank]))
+        sums = self._programs["pool", self.sizes.batch_buckets[-1]](self._weights, hidden, packed)
+        return jax.copy_to_host_async(sums)
 
-    def _score(self, ranks: list[RankStep], hidden: Array) -> list[PendingLogprobs]:
-        """The prompts' log-probabilities, a batch of rows at a time so that the logits stay small."""
-        wanted, most = list(map(scored_rows, ranks)), self.sizes.batch_buckets[-1]
-        return [
-            self._score_batch([rows[first : first + most] for rows in wanted], hidden)
-            for first in range(0, max(map(len, wanted)), most)
-        ]
+    def _score_prompts(self, batches: list[RankStep], hidden: Array) -> list[PendingLogprobs]:
+        """The prompts' log-probabilities, some rows at a time so that the logits stay small."""
+        wanted = [scored_rows(batch) for batch in batches]
+        at_a_time = self.sizes.batch_buckets[-1]
+        pending = []
+        for first in range(0, max(map(len, wanted)), at_a_time):
+            pending.append(self._score_rows([rows[first : first + at_a_time] for rows in wanted], hidden))
+        return pending
 
-    def _score_batch(self, wanted: list[list[ScoredRow]], hidden: Array) -> PendingLogprobs:
+    def _score_rows(self, wanted: list[list[ScoredRow]], hidden: Array) -> PendingLogprobs:
+        """`wanted` is by DP rank."""
         programs = self._programs
-        size = programs.bucket("head", max(map(len, wanted)))
-        packed = self._put_inputs(lambda rank: programs.packer.pack_rows([row.token for row in wanted[rank]]))
-        logits = programs["head", size](self._weights, hidden, packed)
-        targets = np.array([[row.target for row in rows] + [0] * (size - len(rows)) for rows in wanted], np.int32)
-        arrays = programs["logprobs", size](logits, self._mesh.put(programs.tokens_type(size), lambda place: targets))
-        alternatives = [
-            [needs[row.slot].prompt_logprobs for row in rows] for needs, rows in zip(self._needs, wanted, strict=True)
-        ]
-        return PendingLogprobs(arrays, alternatives)
+        bucket = programs.bucket("head", max(map(len, wanted)))
+        packed = self._put_inputs(lambda dp_rank: programs.packer.pack_rows([row.token for row in wanted[dp_rank]]))
+        logits = programs["head", bucket](self._weights, hidden, packed)
+        targets, alternatives = np.zeros((len(wanted), bucket), np.int32), []
+        for dp_rank, rows in enumerate(wanted):
+            targets[dp_rank, : len(rows)] = [row.target for row in rows]
+            alternatives.append([self._needs[dp_rank][row.slot].prompt_logprobs for row in rows])
+        targets_on_devices = self._mesh.put(programs.tokens_type(bucket), lambda place: targets)
+        return PendingLogprobs(programs["logprobs", bucket](logits, targets_on_devices), alternatives)
+
+
+def _send_to_next_stage(step_id: int, activations: Any, relay: Relay) -> Finish:
+    for array in jax.tree.leaves(activations):
+        for shard in array.addressable_shards:
+            shard.data.copy_to_host_async()
+
+    def finish() -> list[RankResult]:
+        relay.send(step_id, activations)
+        return []
+
+    return finish

@@ -1,4 +1,4 @@
-"""Make a small random checkpoint from a recipe, with the tensor names and config.json of a published one."""
+"""Makes a small random checkpoint with the tensor names and config.json of a published one."""
 
 import copy
 import json
@@ -10,25 +10,36 @@ from typing import Any
 
 import torch
 import transformers
-from checkpoint_recipes import Recipe, Settings
-from checkpoint_results import RoutingMargin, continuation, draw_prompts, expect, log_probabilities, require_difference
 from safetensors.torch import load_file, save_file
 
-ROUTING_MARGIN = 1e-4  # Rounding to float32 moves a router's scores by about 1e-6.
-TOKEN_MARGIN = 2e-3  # twice the tests' tolerance
-DISTINCT_TOKENS = 5  # An answer that repeats itself would hide a token put in the wrong place.
-ATTEMPTS = 200
+from scripts.checkpoints.expected import (
+    ATTEMPTS,
+    draw_cases,
+    expect,
+    log_probabilities,
+    require_difference,
+    save_config,
+    save_lines,
+    token_logprobs,
+)
+from scripts.checkpoints.kinds import Family, Settings
+
 STATE_AGE = 40
 VISION = re.compile("vision|multi_modal")
 
 
-def configure(recipe: Recipe, settings: Settings) -> Any:
+def seed_by_name(folder: Path) -> None:
+    """So that each checkpoint can be made alone."""
+    torch.manual_seed(zlib.crc32(folder.name.encode()))
+
+
+def configure(recipe: Family, settings: Settings) -> Any:
     """Under its class's own model type, by which transformers fuses and splits experts: it does not know kimi_k2."""
     kind = getattr(transformers, recipe.architecture).config_class
     return kind.from_dict(copy.deepcopy(settings) | {"model_type": kind.model_type})
 
 
-def build(recipe: Recipe, change: Settings | None = None) -> Any:
+def build(recipe: Family, change: Settings | None = None) -> Any:
     kind, config = getattr(transformers, recipe.architecture), configure(recipe, recipe.config(change))
     return kind._from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
@@ -59,37 +70,22 @@ def draw(model: Any, name: str, shape: torch.Size) -> torch.Tensor:
     scale = 1 + noise * 0.3
     if model.config.tie_word_embeddings and name.endswith("model.norm.weight"):
         scale[::2] *= -1  # Or a tied head would mostly repeat the last token.
-    return scale - int(type(module).__name__ in ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3NextRMSNorm"))
+    adds_one = type(module).__name__ in ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3NextRMSNorm")
+    return scale - 1 if adds_one else scale
 
 
-def randomize(model: Any, recipe: Recipe) -> None:
+def randomize(model: Any, recipe: Family) -> None:
     """Values are exact in bfloat16, in which they are stored."""
     for name, tensor in tensors(model).items():
         gain = math.prod(factor for end, factor in recipe.gains.items() if name.endswith(end))
         tensor.copy_((draw(model, name, tensor.shape) * gain).bfloat16())
 
 
-def is_decisive(model: Any, prompt: list[int], output: list[int]) -> bool:
-    """Whether rounding can change no choice of an expert, of a token, or of the top tokens after the prompt."""
-    with RoutingMargin() as routing:
-        table = log_probabilities(model, prompt + output)
-    best = table[len(prompt) - 1 : -1].topk(6).values
-    leads = torch.cat([best[:, 0] - best[:, 1], -best[0].diff()])
-    return routing.least >= ROUTING_MARGIN and float(leads.min()) >= TOKEN_MARGIN
-
-
-def draw_cases(model: Any, recipe: Recipe, name: str) -> list[dict[str, Any]]:
-    """Gives the model new weights until all its cases are varied and decisive."""
-    torch.manual_seed(zlib.crc32(name.encode()))
+def draw_weights(model: Any, recipe: Family, name: str) -> list[dict[str, Any]]:
+    """Gives the model new weights until all its cases are varied and decisive, and returns those."""
     for _ in range(ATTEMPTS):
         randomize(model, recipe)
-        cases = []
-        for prompt in draw_prompts():
-            output = continuation(model, prompt)
-            if len(set(output)) < DISTINCT_TOKENS or not is_decisive(model, prompt, output):
-                break
-            cases.append(expect(model, prompt, output))
-        else:
+        if cases := draw_cases(model):
             return cases
     raise SystemExit(f"{name}: no draw of weights was decisive.")
 
@@ -101,13 +97,13 @@ def forget(mixer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: to
     return torch.cat([output[:, : 2 * STATE_AGE], recent[:, STATE_AGE:]], dim=1)
 
 
-def check_features(model: Any, recipe: Recipe, name: str, tokens: list[int]) -> None:
+def check_features(model: Any, recipe: Family, name: str, tokens: list[int]) -> None:
     """Fails unless each feature, each tensor of the text model and each old recurrent state shows in the results."""
     baseline = log_probabilities(model, tokens)
 
     def variant(change: Settings | None = None) -> Any:
         other = build(recipe, change)
-        other.load_state_dict(model.state_dict())
+        other.load_state_dict(model.state_dict(), strict=False)  # A change may add or remove tensors.
         return other
 
     for change in recipe.ablations:
@@ -156,7 +152,7 @@ def stale_buffers(config: Settings) -> dict[str, torch.Tensor]:
     return {f"model.layers.{layer}.self_attn.rotary_emb.inv_freq": torch.rand(3).bfloat16() for layer in layers}
 
 
-def write(model: Any, recipe: Recipe, folder: Path) -> set[str]:
+def write(model: Any, recipe: Family, folder: Path) -> set[str]:
     """Returns the names of the tensors that transformers has no use for."""
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
     weights = {}
@@ -165,13 +161,14 @@ def write(model: Any, recipe: Recipe, folder: Path) -> set[str]:
             key = re.sub(pattern, published, key)
         weights[key] = tensor.clone()  # The file is mapped, and about to be replaced.
     extra = prediction_layer(recipe.config(), weights) | stale_buffers(recipe.config())
-    weights = {key: each.float() if "e_score_correction" in key else each for key, each in (weights | extra).items()}
+    weights |= extra
+    weights |= {key: tensor.float() for key, tensor in weights.items() if "e_score_correction" in key}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(recipe.config(), indent=2, sort_keys=True) + "\n")
+    save_config(folder / "config.json", recipe.config())
     return set(extra)
 
 
-def check_written(recipe: Recipe, folder: Path, cases: list[dict[str, Any]], extra: set[str]) -> None:
+def check_written(recipe: Family, folder: Path, cases: list[dict[str, Any]], extra: set[str]) -> None:
     config = configure(recipe, json.loads((folder / "config.json").read_text()))
     loaded, report = getattr(transformers, recipe.architecture).from_pretrained(
         folder, config=config, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
@@ -190,23 +187,23 @@ def check_written(recipe: Recipe, folder: Path, cases: list[dict[str, Any]], ext
                 raise SystemExit(f"{folder.name} gives other results {problem}.")
 
 
-def write_variant(model: Any, recipe: Recipe, folder: Path, prompt: list[int]) -> None:
+def write_variant(model: Any, recipe: Family, folder: Path, prompt: list[int]) -> None:
     """Only a prompt is scored, since transformers leaves `time_step_limit` out when it decodes."""
     variant = build(recipe, recipe.variant)
     variant.load_state_dict(model.state_dict())
     table = log_probabilities(variant, prompt)
     require_difference(table, model, prompt, f"{folder.name}: {recipe.variant}")
-    logprobs = [round(float(table[position, token]), 6) for position, token in enumerate(prompt[1:])]
-    results = {"change": recipe.variant, "prompt": prompt, "logprobs": logprobs}
+    results = {"change": recipe.variant, "prompt": prompt, "logprobs": token_logprobs(table, prompt)}
     (folder / "variant.json").write_text(json.dumps(results) + "\n")
 
 
-def make_checkpoint(recipe: Recipe, folder: Path) -> list[dict[str, Any]]:
-    """Returns the expected cases. The folder's name is the seed, so that each checkpoint can be made alone."""
+def make(recipe: Family, folder: Path) -> None:
     model = build(recipe)
-    cases = draw_cases(model, recipe, folder.name)
+    seed_by_name(folder)
+    cases = draw_weights(model, recipe, folder.name)
     check_features(model, recipe, folder.name, cases[3]["prompt"])
-    check_written(recipe, folder, cases, write(model, recipe, folder))
+    extra = write(model, recipe, folder)
+    check_written(recipe, folder, cases, extra)
     if recipe.variant:
         write_variant(model, recipe, folder, cases[2]["prompt"])
-    return cases
+    save_lines(folder / "expected.jsonl", cases)

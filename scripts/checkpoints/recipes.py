@@ -1,141 +1,115 @@
-"""What each of the small checkpoints in `tests/data/checkpoints` is. `make_test_checkpoints.py` makes them."""
+"""The table of recipes: what each folder or file in `tests/data/checkpoints` is. `kinds.py` explains their fields."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
 
-Settings = dict[str, Any]
+from scripts.checkpoints.kinds import (
+    Adapter,
+    Dense,
+    Embedder,
+    Family,
+    ImageModel,
+    Pictures,
+    Quantized,
+    Recipe,
+    Rounding,
+    SamplingCases,
+    Tokenizer,
+    Trained,
+)
+from scripts.checkpoints.settings import (
+    ATTENTION,
+    COMMON,
+    DEEPSEEK,
+    DEEPSEEK_YARN,
+    FULL,
+    GEMMA,
+    GEMMA_ABLATIONS,
+    GEMMA_TOKENS,
+    GPT_OSS_YARN,
+    HYBRID,
+    IMAGE_TOKENS,
+    LLAMA4_KEPT,
+    MLP,
+    PATCH_TOKENS,
+    PLAIN_ROPE,
+    SEEING_TOWER,
+    SIGMOID_ABLATIONS,
+    SLIDING,
+    STABLELM,
+    UNUSED_TOWER,
+    gemma3_rope,
+    rope,
+)
 
-SHAPE = {
-    "vocab_size": 300,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-}
-PLAIN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}}
+GEMMA3 = Family(
+    "Gemma3ForConditionalGeneration",
+    GEMMA
+    | gemma3_rope()
+    | {"model_type": "gemma3_text", "num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]},
+    [*GEMMA_ABLATIONS, gemma3_rope(local=1000.0), gemma3_rope(theta=100.0), gemma3_rope(factor=1.0)],
+    wrapper=IMAGE_TOKENS
+    | {"model_type": "gemma3", "mm_tokens_per_image": 4, "eos_token_id": 1}
+    | {
+        "vision_config": UNUSED_TOWER
+        | {"model_type": "siglip_vision_model", "intermediate_size": 16, "vision_use_head": False}
+    },
+    renames={r"^vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
+)
 
-
-def rope(kind: str, **parameters: float) -> Settings:
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1000.0, "factor": 4.0, **parameters}}
-
-
-# For each checkpoint: its family, its settings, and changes to them that must show.
-DENSE: dict[str, tuple[str, Settings, list[Settings]]] = {
-    "llama": (
+RECIPES: dict[str, Recipe] = {
+    "tokenizer": Tokenizer(),
+    "llama": Dense(
         "llama",
         rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64),
         [PLAIN_ROPE, rope("linear")],
     ),
-    "llama-linear": (
+    "llama-linear": Dense(
         "llama",
         rope("linear") | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
         [PLAIN_ROPE, {"attention_bias": False}, {"mlp_bias": False}],
     ),
-    "llama-yarn": (
+    "llama-yarn": Dense(
         "llama",
         rope("yarn", original_max_position_embeddings=64) | {"head_dim": 16, "num_key_value_heads": 1},
         [PLAIN_ROPE, rope("yarn", original_max_position_embeddings=64, attention_factor=1.0)],
     ),
-    "mistral": (
+    "mistral": Dense(
         "mistral",
         # Heads of 64, in groups of 3, so that the GPU kernel can serve this one too.
         {"sliding_window": 10, "head_dim": 64, "num_attention_heads": 3, "num_key_value_heads": 1},
         [{"sliding_window": None}, {"sliding_window": 11}],
     ),
-    "qwen2": (
+    "qwen2": Dense(
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1},
         [{"use_sliding_window": False}, {"max_window_layers": 0}],
+        max_shard_size="30KB",
     ),
-    "qwen3": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}, [PLAIN_ROPE]),
-    # For layouts: layers 1 and 10, SmolLM2's heads, and sizes that four shards do not divide.
-    "deep": (
+    "qwen3": Dense("qwen3", {"head_dim": 16, "tie_word_embeddings": True}, [PLAIN_ROPE]),
+    # For layouts: layers 1 and 10, SmolLM2's heads, and sizes that four TP ranks do not divide.
+    "deep": Dense(
         "llama",
         {"num_hidden_layers": 11, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 4}
         | {"hidden_size": 18, "intermediate_size": 50, "attention_bias": True, "mlp_bias": True}
         | {"tie_word_embeddings": True},
         [{"num_hidden_layers": 10}],
     ),
-}
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """A checkpoint in the form that its family is published in, which is not always what transformers saves."""
-
-    architecture: str  # transformers' class
-    settings: Settings  # the text model's, written to config.json as they stand here
-    ablations: list[Settings]  # changes to them that must show
-    constants: Settings = field(default_factory=dict)  # likewise, for modules' attributes that no setting reaches
-    idle: Settings = field(default_factory=dict)  # changes that must not show
-    variant: Settings = field(default_factory=dict)  # a change whose results for a prompt are kept in variant.json
-    wrapper: Settings | None = None  # a multimodal config.json, less its text_config
-    gains: dict[str, float] = field(default_factory=dict)  # factors on random tensors, by how their names end
-    renames: dict[str, str] = field(default_factory=dict)  # from patterns in saved names to the published ones
-
-    def config(self, change: Settings | None = None) -> Settings:
-        text = SHAPE | self.settings | (change or {})
-        body = text if self.wrapper is None else self.wrapper | {"text_config": text}
-        return {"architectures": [self.architecture], "torch_dtype": "bfloat16"} | body
-
-
-COMMON = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1000.0, "tie_word_embeddings": False}
-YARN = {"factor": 4.0, "original_max_position_embeddings": 64, "beta_fast": 32.0, "beta_slow": 1.0}
-DEEPSEEK_YARN = YARN | {"type": "yarn", "mscale": 1.3, "mscale_all_dim": 0.7}
-GPT_OSS_YARN = YARN | {"rope_type": "yarn", "truncate": False}
-SLIDING, FULL = "sliding_attention", "full_attention"
-IMAGE_TOKENS = {"boi_token_index": 297, "eoi_token_index": 298, "image_token_index": 299}
-TOWER = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8, "patch_size": 2}
-GEMMA = {
-    "head_dim": 16,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "query_pre_attn_scalar": 12,
-    "rms_norm_eps": 1e-6,
-    "sliding_window": 10,
-    "attention_bias": False,
-}
-GEMMA_ABLATIONS: list[Settings] = [{"sliding_window": 11}, {"query_pre_attn_scalar": 16}, {"hidden_activation": "silu"}]
-DEEPSEEK = COMMON | {
-    "num_hidden_layers": 3,
-    "num_key_value_heads": 4,
-    "attention_bias": False,
-    "kv_lora_rank": 16,
-    "qk_nope_head_dim": 12,
-    "qk_rope_head_dim": 8,
-    "v_head_dim": 10,
-    "first_k_dense_replace": 1,
-    "moe_layer_freq": 1,
-    "norm_topk_prob": True,
-    "scoring_func": "sigmoid",
-    "topk_method": "noaux_tc",
-}
-SIGMOID_ABLATIONS: list[Settings] = [
-    {"norm_topk_prob": False},
-    {"routed_scaling_factor": 1.0},
-    {"num_experts_per_tok": 1},
-]
-
-
-def gemma3_rope(local: float = 100.0, theta: float = 1000.0, factor: float = 4.0) -> Settings:
-    return {
-        "rope_parameters": {
-            SLIDING: {"rope_type": "default", "rope_theta": local},
-            FULL: {"rope_type": "linear", "rope_theta": theta, "factor": factor},
-        }
-    }
-
-
-RECIPES = {
-    "mixtral": Recipe(
+    "sampling.jsonl": SamplingCases(
+        [
+            {"temperature": 0.6},
+            {"top_k": 7},
+            {"top_p": 0.8},
+            {"min_p": 0.05},
+            {"repetition_penalty": 1.7},
+            {"repetition_penalty": 1.3, "temperature": 1.4, "min_p": 0.02, "top_k": 40, "top_p": 0.9},
+        ]
+    ),
+    "mixtral": Family(
         "MixtralForCausalLM",
         COMMON | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": None},
         [{"num_experts_per_tok": 1}, {"num_experts_per_tok": 3}],
     ),
-    "qwen3-moe": Recipe(
+    "qwen3-moe": Family(
         "Qwen3MoeForCausalLM",
         COMMON
         | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "head_dim": 16, "attention_bias": False}
@@ -143,7 +117,7 @@ RECIPES = {
         | {"decoder_sparse_step": 1, "mlp_only_layers": [1], "use_sliding_window": False, "sliding_window": None},
         [{"norm_topk_prob": False}, {"num_experts_per_tok": 2}],
     ),
-    "granitemoe": Recipe(
+    "granitemoe": Family(
         "GraniteMoeForCausalLM",
         COMMON
         | {"model_type": "granitemoe", "tie_word_embeddings": True, "attention_bias": False}
@@ -158,7 +132,7 @@ RECIPES = {
             {"num_experts_per_tok": 3},
         ],
     ),
-    "llama4": Recipe(
+    "llama4": Family(
         "Llama4ForConditionalGeneration",
         COMMON
         | {"model_type": "llama4_text", "num_hidden_layers": 4, "head_dim": 8, "attention_bias": False}
@@ -184,13 +158,13 @@ RECIPES = {
         wrapper=IMAGE_TOKENS
         | {
             "model_type": "llama4",
-            "vision_config": TOWER
+            "vision_config": UNUSED_TOWER
             | {"model_type": "llama4_vision_model", "intermediate_size": 32, "vision_output_dim": 8}
             | {"projector_input_dim": 8, "projector_output_dim": 8, "rope_theta": 10000},
         },
         gains={"layers.3.self_attn.o_proj.weight": 3.0},  # so that the one layer without RoPE is heard
     ),
-    "gemma2": Recipe(
+    "gemma2": Family(
         "Gemma2ForCausalLM",
         GEMMA
         | {"model_type": "gemma2", "num_hidden_layers": 4, "rope_theta": 1000.0}
@@ -202,21 +176,8 @@ RECIPES = {
             {"layer_types": [SLIDING] * 4},
         ],
     ),
-    "gemma3": Recipe(
-        "Gemma3ForConditionalGeneration",
-        GEMMA
-        | gemma3_rope()
-        | {"model_type": "gemma3_text", "num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]},
-        [*GEMMA_ABLATIONS, gemma3_rope(local=1000.0), gemma3_rope(theta=100.0), gemma3_rope(factor=1.0)],
-        wrapper=IMAGE_TOKENS
-        | {"model_type": "gemma3", "mm_tokens_per_image": 4, "eos_token_id": 1}
-        | {
-            "vision_config": TOWER
-            | {"model_type": "siglip_vision_model", "intermediate_size": 16, "vision_use_head": False}
-        },
-        renames={r"^vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
-    ),
-    "gemma3-text": Recipe(
+    "gemma3": GEMMA3,
+    "gemma3-text": Family(
         "Gemma3ForCausalLM",
         GEMMA
         | {"model_type": "gemma3_text", "num_hidden_layers": 3, "num_key_value_heads": 1, "sliding_window_pattern": 2}
@@ -230,7 +191,7 @@ RECIPES = {
             {"rope_scaling": None},
         ],
     ),
-    "gpt-oss": Recipe(
+    "gpt-oss": Family(
         "GptOssForCausalLM",
         COMMON
         | {"model_type": "gpt_oss", "head_dim": 16, "attention_bias": True, "rope_scaling": GPT_OSS_YARN}
@@ -248,7 +209,7 @@ RECIPES = {
         # The activations must reach swiglu_limit.
         gains={"gate_up_proj": 3.0, "gate_up_proj_bias": 3.0, "down_proj": 0.1, "sinks": 10.0},
     ),
-    "deepseek-v3": Recipe(
+    "deepseek-v3": Family(
         "DeepseekV3ForCausalLM",
         DEEPSEEK
         | {"model_type": "deepseek_v3", "q_lora_rank": 24, "rope_scaling": DEEPSEEK_YARN, "num_nextn_predict_layers": 1}
@@ -263,7 +224,7 @@ RECIPES = {
             {"rope_scaling": DEEPSEEK_YARN | {"mscale_all_dim": 1.3}},
         ],
     ),
-    "kimi-k2": Recipe(
+    "kimi-k2": Family(
         "DeepseekV3ForCausalLM",
         DEEPSEEK
         | {"model_type": "kimi_k2", "num_hidden_layers": 2, "q_lora_rank": None, "num_nextn_predict_layers": 0}
@@ -271,7 +232,7 @@ RECIPES = {
         | {"moe_intermediate_size": 16, "n_shared_experts": 2, "routed_scaling_factor": 2.827},
         [*SIGMOID_ABLATIONS, {"rope_interleave": False}],
     ),
-    "nemotron-h": Recipe(
+    "nemotron-h": Family(
         "NemotronHForCausalLM",
         {"model_type": "nemotron_h", "num_hidden_layers": 5, "hybrid_override_pattern": "ME-*M", "head_dim": 16}
         | {"layer_norm_epsilon": 1e-5, "norm_eps": 1e-5, "tie_word_embeddings": False, "rope_theta": 10000}
@@ -289,7 +250,7 @@ RECIPES = {
         variant={"time_step_limit": [0.4, 1.2]},
         gains={"down_proj": 0.3, "down_proj.weight": 0.3},  # Squared activations would drown the other layers.
     ),
-    "qwen3-next": Recipe(
+    "qwen3-next": Family(
         "Qwen3NextForCausalLM",
         COMMON
         | {"model_type": "qwen3_next", "num_hidden_layers": 3, "full_attention_interval": 3}
@@ -300,4 +261,125 @@ RECIPES = {
         | {"shared_expert_intermediate_size": 24, "decoder_sparse_step": 1, "mlp_only_layers": []},
         [{"partial_rotary_factor": 0.5}, {"norm_topk_prob": False}, {"num_experts_per_tok": 2}],
     ),
+    "seed-oss": Family(
+        "SeedOssForCausalLM",
+        COMMON
+        | {"model_type": "seed_oss", "head_dim": 12, "rope_scaling": {"rope_type": "default"}}
+        | {"attention_bias": True, "attention_out_bias": False, "mlp_bias": False}
+        | {"attention_dropout": 0.1, "residual_dropout": 0.1},
+        [{"rope_theta": 100.0}, {"attention_bias": False}],
+    ),
+    "stablelm": Family(
+        "StableLmForCausalLM",
+        STABLELM | {"num_attention_heads": 2, "partial_rotary_factor": 0.25, "use_qkv_bias": True},
+        [{"partial_rotary_factor": 0.5}, {"rope_theta": 100.0}, {"use_qkv_bias": False}],
+        gains={"norm.bias": 0.2},
+    ),
+    "stablelm-parallel": Family(
+        "StableLmForCausalLM",
+        STABLELM
+        | {"partial_rotary_factor": 0.5, "layer_norm_eps": 0.05, "use_qkv_bias": False}
+        | {"qk_layernorm": True, "use_parallel_residual": True},
+        [
+            {"partial_rotary_factor": 0.25},
+            {"layer_norm_eps": 1e-5},
+            {"qk_layernorm": False},
+            {"use_parallel_residual": False},
+        ],
+        gains={"norm.bias": 0.2},
+    ),
+    # Blocks end inside heads, the last ones are partial, and two TP ranks share the first.
+    "quantized/deepseek-fp8": Quantized(
+        "deepseek-v3",
+        "block_fp8",
+        {"rows": 128, "columns": 128, "list_kept": False},
+        {"num_hidden_layers": 2, "hidden_size": 136, "intermediate_size": 176, "qk_nope_head_dim": 28, "v_head_dim": 36}
+        | {"n_routed_experts": 6, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    # Experts are three groups wide in these three, so that two TP ranks share one.
+    "quantized/qwen3-moe-fp8-rows": Quantized(
+        "qwen3-moe",
+        "block_fp8",
+        {"rows": 1, "columns": 16, "list_kept": True, "scale_dtype": "bfloat16"},
+        {"moe_intermediate_size": 48},
+        roundings={"activations": Rounding(fp8_activations=True, group_size=16)},
+    ),
+    "quantized/qwen3-next-fp8": Quantized(
+        "qwen3-next",
+        "block_fp8",
+        {"rows": 16, "columns": 16, "list_kept": True},
+        {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32},
+        roundings={"activations": Rounding(fp8_activations=True, group_size=16)},
+    ),
+    "quantized/gpt-oss-mxfp4": Quantized("gpt-oss", "mxfp4", resized={"hidden_size": 64, "intermediate_size": 96}),
+    "quantized/llama4-fp8": Quantized("llama4", "compressed", {"preset": "FP8_DYNAMIC", "ignore": [LLAMA4_KEPT]}),
+    "quantized/llama-fp8-static": Quantized(
+        "llama",
+        "compressed",
+        {"preset": "FP8", "ignore": ["lm_head"], "cache": True},
+        roundings={
+            "activations and cache": Rounding(fp8_activations=True, fp8_cache=True),
+            "cache": Rounding(fp8_cache=True),
+        },
+    ),
+    "quantized/deep-int8": Quantized(
+        "deep",
+        "compressed",
+        {"preset": "W8A8", "ignore": ["lm_head", r"re:model\.layers\.1\."]},
+    ),
+    # The preset's groups of 128 are wider than this model.
+    "quantized/llama-int8-packed": Quantized(
+        "llama", "compressed", {"preset": "W8A16", "ignore": ["lm_head"], "group": 16}
+    ),
+    "features/adapters/all": Adapter("deep", {"r": 4, "lora_alpha": 8, "target_modules": ATTENTION + MLP}),
+    "features/adapters/some": Adapter(
+        "deep",
+        {"r": 3, "lora_alpha": 4, "use_rslora": True, "target_modules": ["q_proj", "v_proj", "down_proj"]}
+        | {"layers_to_transform": [0, 1, 7, 10], "rank_pattern": {"v_proj": 2, "layers.10.mlp.down_proj": 5}}
+        | {"alpha_pattern": {"down_proj": 6, "layers.1.self_attn.q_proj": 9}},
+    ),
+    "features/adapters/hybrid": Adapter("qwen3-next", {"r": 2, "lora_alpha": 3, "target_modules": HYBRID}),
+    "features/adapters/quantized": Adapter(
+        "quantized/llama-int8-packed", {"r": 4, "lora_alpha": 6, "target_modules": ATTENTION + MLP}
+    ),
+    "features/embed-last": Embedder("lasttoken", normalize=True, keeps_model=True),
+    "features/embed-mean": Embedder("mean", options={"prompts": {"query": "query: "}, "default_prompt_name": "query"}),
+    "features/pictures": Pictures(),
+    "features/gemma3-images": ImageModel(
+        "Gemma3",
+        replace(
+            GEMMA3,
+            settings=GEMMA3.settings | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2},
+            wrapper={"model_type": "gemma3", "mm_tokens_per_image": 9, "eos_token_id": 1}
+            | {"boi_token_index": 268, "eoi_token_index": 269, "image_token_index": 270}
+            | {
+                "vision_config": SEEING_TOWER
+                | {"model_type": "siglip_vision_model", "image_size": 24, "vision_use_head": False}
+            },
+            gains={"patch_embedding.weight": 0.3},
+        ),
+        list(GEMMA_TOKENS.values()),
+        GEMMA_TOKENS,
+        {"size": {"height": 24, "width": 24}, "resample": 2, "image_seq_length": 9}
+        | {"do_convert_rgb": None, "do_pan_and_scan": None},
+        {"image_seq_length": 9},
+    ),
+    "features/idefics3": ImageModel(
+        "Idefics3",
+        Family(
+            "Idefics3ForConditionalGeneration",
+            COMMON | {"model_type": "llama", "num_hidden_layers": 4, "head_dim": 8, "pad_token_id": 1},
+            [],
+            wrapper={"model_type": "idefics3", "image_token_id": 268, "scale_factor": 2, "tie_word_embeddings": False}
+            | {"vision_config": SEEING_TOWER | {"model_type": "idefics3", "image_size": 16}},
+            gains={"patch_embedding.weight": 0.3, "modality_projection.proj.weight": 0.3},
+        ),
+        ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *PATCH_TOKENS],
+        {},
+        {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}, "resample": 1}
+        | {"do_convert_rgb": True, "do_image_splitting": True, "do_pad": True},
+        {"image_seq_len": 4},
+    ),
+    "smollm2.jsonl": Trained("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "granite.jsonl": Trained("ibm-granite/granite-3.1-1b-a400m-instruct"),
 }

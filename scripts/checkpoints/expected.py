@@ -1,13 +1,19 @@
 """What transformers computes with a checkpoint, and whether a test could tell it from a near miss."""
 
+import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 NOTICEABLE = 0.05  # fifty times the tests' tolerance
 NEW_TOKENS = 12
+ROUTING_MARGIN = 1e-4  # Rounding to float32 moves a router's scores by about 1e-6.
+TOKEN_MARGIN = 2e-3  # twice the tests' tolerance
+DISTINCT_TOKENS = 5  # An output that repeats itself would hide a token put in the wrong place.
+ATTEMPTS = 200
 
 
 def draw_prompts() -> list[list[int]]:
@@ -35,12 +41,11 @@ def expect(model: Any, prompt: list[int], output: list[int]) -> dict[str, Any]:
     table = log_probabilities(model, tokens[:-1])
     if table[len(prompt) - 1 :].argmax(-1).tolist() != output:
         raise SystemExit(f"{type(model).__name__} continues differently with a cache and without.")
-    chosen = table.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
     top = table[len(prompt) - 1].topk(5)
     return {
         "prompt": prompt,
         "output": output,
-        "logprobs": [round(value, 6) for value in chosen.tolist()],
+        "logprobs": token_logprobs(table, tokens),
         "top_after_prompt": {
             token: round(value, 6) for token, value in zip(top.indices.tolist(), top.values.tolist(), strict=True)
         },
@@ -68,3 +73,36 @@ class RoutingMargin(torch.overrides.TorchFunctionMode):
             if count < scores.shape[1]:
                 self.least = min(self.least, float((scores[:, count - 1] - scores[:, count]).min()))
         return result
+
+
+def is_decisive(model: Any, prompt: list[int], output: list[int]) -> bool:
+    """Whether rounding can change no choice of an expert, of a token, or of the top tokens after the prompt."""
+    with RoutingMargin() as routing:
+        table = log_probabilities(model, prompt + output)
+    best = table[len(prompt) - 1 : -1].topk(6).values
+    leads = torch.cat([best[:, 0] - best[:, 1], -best[0].diff()])
+    return routing.least >= ROUTING_MARGIN and float(leads.min()) >= TOKEN_MARGIN
+
+
+def draw_cases(model: Any, distinct: int = DISTINCT_TOKENS) -> list[dict[str, Any]] | None:
+    """For new prompts. None if an output has too few distinct tokens, or is not decisive."""
+    cases = []
+    for prompt in draw_prompts():
+        output = continuation(model, prompt)
+        if len(set(output)) < distinct or not is_decisive(model, prompt, output):
+            return None
+        cases.append(expect(model, prompt, output))
+    return cases
+
+
+def token_logprobs(table: torch.Tensor, tokens: list[int]) -> list[float]:
+    """Of each token after the first, from the table of `log_probabilities`."""
+    return [round(float(table[position, token]), 6) for position, token in enumerate(tokens[1:])]
+
+
+def save_lines(path: Path, rows: list[dict[str, Any]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def save_config(path: Path, config: dict[str, Any]) -> None:
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -1,42 +1,30 @@
-"""Make the small checkpoints in `tests/data/checkpoints/quantized`, each in a published layout.
+"""The published formats of quantized weights. Each is a function from a checkpoint's folder to its tensors."""
 
-What is expected of them is what transformers computes in float32 with the dequantized weights: neither activations nor
-the cache are quantized. Needs torch and compressed-tensors. Name the checkpoints to make, or none to make them all.
-"""
-
-import argparse
 import json
 import re
-import shutil
 import tempfile
-import zlib
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from checkpoint_recipes import RECIPES, Settings
-from checkpoint_results import continuation, draw_prompts, expect
 from compressed_tensors import quantization
 from compressed_tensors.compressors import BaseCompressor, ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams
-from family_checkpoints import ATTEMPTS, DISTINCT_TOKENS, build, is_decisive, randomize, write
-from make_test_checkpoints import FOLDER, save
-from safetensors.torch import load_file, save_file
-from transformers.integrations import finegrained_fp8, mxfp4
+from safetensors.torch import load_file
+from transformers.integrations import finegrained_fp8
+from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 from transformers.quantizers.base import SequentialLlama4TextExperts
+
+from scripts.checkpoints.kinds import Settings
 
 Tensors = dict[str, torch.Tensor]
 BLOCK_QUANTIZED = re.compile(r"(?<!eh)_proj(_with_mqa|_qkvz)?\.weight$")
 MXFP4_KEPT = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-LLAMA4_KEPT = "re:.*(lm_head|self_attn|router|vision_model|multi_modal|shared_expert|feed_forward.(gate|up|down)_proj)"
 
 
-class Quantized(NamedTuple):
+class Converted(NamedTuple):
     config: Settings
     stored: Tensors
     dequantized: Tensors  # under the names of the unquantized checkpoint
@@ -54,9 +42,8 @@ def roughen(weight: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     return (weight * gains.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :height, :width]).bfloat16()
 
 
-def block_fp8(
-    source: Path, rows: int, columns: int, list_kept: bool, scale_type: torch.dtype = torch.float32
-) -> Quantized:
+def block_fp8(source: Path, rows: int, columns: int, list_kept: bool, scale_dtype: str = "float32") -> Converted:
+    scale_type = getattr(torch, scale_dtype)
     config = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8"}
     owner = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=(rows, columns), scale_fmt="float"))
     weights = load_file(source / "model.safetensors")
@@ -75,22 +62,22 @@ def block_fp8(
         unlisted = re.compile(r"embed_tokens|^model\.norm" + ("" if "mtp.fc.weight" in weights else "|[qk]_norm"))
         kept = [key for key in sorted(weights) if not BLOCK_QUANTIZED.search(key) and not unlisted.search(key)]
         settings["modules_to_not_convert"] = [key.removesuffix(".weight") for key in kept]
-    return Quantized(settings, stored, dequantized)
+    return Converted(settings, stored, dequantized)
 
 
-def microscaled_fp4(source: Path) -> Quantized:
+def mxfp4(source: Path) -> Converted:
     """By the OCP specification: the 32 inputs of a group share a power of two, which puts their largest in [4, 8)."""
     stored = load_file(source / "model.safetensors")
     dequantized = dict(stored)
     for key in sorted(key for key in stored if re.search(r"experts\.\w+_proj$", key)):
         groups = roughen(stored.pop(key).mT, 1, 32).float().unflatten(-1, (-1, 32))
         exponents = groups.abs().amax(-1).log2().floor() - 2
-        distances = (groups.abs() / 2 ** exponents[..., None])[..., None] - torch.tensor(mxfp4.FP4_VALUES[:8])
+        distances = (groups.abs() / 2 ** exponents[..., None])[..., None] - torch.tensor(FP4_VALUES[:8])
         codes = (distances.abs().argmin(-1) + 8 * (groups < 0)).byte()
         blocks, scales = codes[..., 0::2] | codes[..., 1::2] << 4, (exponents + 127).byte()
         stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
-        dequantized[key] = mxfp4.convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    return Quantized({"modules_to_not_convert": MXFP4_KEPT, "quant_method": "mxfp4"}, stored, dequantized)
+        dequantized[key] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return Converted({"modules_to_not_convert": MXFP4_KEPT, "quant_method": "mxfp4"}, stored, dequantized)
 
 
 def split_experts(model: Any) -> None:
@@ -138,7 +125,7 @@ def calibrate(model: Any) -> Tensors:
     return {f"{name}_scale": seen.abs().max() for name, seen in peaks.items()}
 
 
-def compressed(source: Path, preset: str, ignore: list[str], group: int = 0, cache: bool = False) -> Quantized:
+def compressed(source: Path, preset: str, ignore: list[str], group: int = 0, cache: bool = False) -> Converted:
     """llm-compressor's steps, with its default observer of minima and maxima."""
     model = load(source, torch.bfloat16)
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
@@ -176,91 +163,4 @@ def compressed(source: Path, preset: str, ignore: list[str], group: int = 0, cac
         parts = module.state_dict() | {"weight_scale": module.weight_scale.float()}
         restored = BaseCompressor.get_value_from_registry(config["format"]).decompress(parts, scheme)
         dequantized[f"{name}.weight"] = restored["weight"]
-    return Quantized(config, stored, stack_experts(dequantized))
-
-
-# For each checkpoint: the unquantized one, changes to its recipe if the format needs other sizes, and the format.
-CHECKPOINTS: dict[str, tuple[str, Settings, Callable[[Path], Quantized]]] = {
-    # Blocks end inside heads, the last ones are partial, and two shards share the first.
-    "deepseek-fp8": (
-        "deepseek-v3",
-        {"num_hidden_layers": 2, "hidden_size": 136, "intermediate_size": 176, "qk_nope_head_dim": 28, "v_head_dim": 36}
-        | {"n_routed_experts": 6, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
-        partial(block_fp8, rows=128, columns=128, list_kept=False),
-    ),
-    # Experts are three groups wide in these three, so that two shards share one.
-    "qwen3-moe-fp8-rows": (
-        "qwen3-moe",
-        {"moe_intermediate_size": 48},
-        partial(block_fp8, rows=1, columns=16, list_kept=True, scale_type=torch.bfloat16),
-    ),
-    "qwen3-next-fp8": (
-        "qwen3-next",
-        {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32},
-        partial(block_fp8, rows=16, columns=16, list_kept=True),
-    ),
-    "gpt-oss-mxfp4": ("gpt-oss", {"hidden_size": 64, "intermediate_size": 96}, microscaled_fp4),
-    "llama4-fp8": ("llama4", {}, partial(compressed, preset="FP8_DYNAMIC", ignore=[LLAMA4_KEPT])),
-    "llama-fp8-static": ("llama", {}, partial(compressed, preset="FP8", ignore=["lm_head"], cache=True)),
-    "deep-int8": ("deep", {}, partial(compressed, preset="W8A8", ignore=["lm_head", r"re:model\.layers\.1\."])),
-    # The preset's groups of 128 are wider than this model.
-    "llama-int8-packed": ("llama", {}, partial(compressed, preset="W8A16", ignore=["lm_head"], group=16)),
-}
-
-
-def draw_cases(model: Any, distinct: int) -> list[dict[str, Any]]:
-    for _ in range(ATTEMPTS):
-        cases = []
-        for prompt in draw_prompts():
-            output = continuation(model, prompt)
-            if len(set(output)) < distinct or not is_decisive(model, prompt, output):
-                break
-            cases.append(expect(model, prompt, output))
-        else:
-            return cases
-    raise SystemExit("No draw of prompts was decisive.")
-
-
-def save_tensors(tensors: Tensors, folder: Path) -> None:
-    copies = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-    save_file(copies, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def make(name: str, folder: Path, scratch: Path) -> None:
-    base, change, quantize = CHECKPOINTS[name]
-    source, plain = scratch / "source", scratch / "plain"
-    torch.manual_seed(zlib.crc32(name.encode()))
-    if change:
-        recipe = replace(RECIPES[base], settings=RECIPES[base].settings | change)
-        model = build(recipe)
-        randomize(model, recipe)
-        write(model, recipe, source)
-    else:
-        shutil.copytree(FOLDER / base, source)
-    result = quantize(source)
-    shutil.rmtree(folder, ignore_errors=True)
-    for target, tensors in ((plain, result.dequantized), (folder, result.stored)):
-        shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.safetensors", "*.jsonl"))
-        save_tensors(tensors, target)
-    config = json.loads((source / "config.json").read_text()) | {"quantization_config": result.config}
-    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    # A tied head mostly repeats the last token.
-    distinct = 1 if config.get("tie_word_embeddings") else DISTINCT_TOKENS
-    save(folder / "expected.jsonl", draw_cases(load(plain, torch.float32), distinct))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(CHECKPOINTS), help=", ".join(CHECKPOINTS))
-    parser.add_argument("--folder", type=Path, default=FOLDER / "quantized")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - CHECKPOINTS.keys():
-        parser.error(f"unknown names: {', '.join(sorted(unknown))}")
-    torch.set_grad_enabled(False)
-    for name in arguments.names:
-        with tempfile.TemporaryDirectory() as scratch:
-            make(name, arguments.folder / name, Path(scratch))
-
-
-if __name__ == "__main__":
-    main()
+    return Converted(config, stored, stack_experts(dequantized))

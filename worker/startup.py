@@ -33,8 +33,8 @@ from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.distributed.relay import Relay, SocketRelay
 from podserve.worker.kv_transfer.blocks import Blocks
 from podserve.worker.kv_transfer.host_cache import HostCache
-from podserve.worker.kv_transfer.receiver import Pulling
-from podserve.worker.kv_transfer.sender import Lending
+from podserve.worker.kv_transfer.receiver import KVReceiver
+from podserve.worker.kv_transfer.sender import KVSender
 from podserve.worker.loader.reading import READERS
 from podserve.worker.runner.model_runner import Finish, ModelRunner
 from podserve.worker.runner.stage import Assembly
@@ -46,13 +46,13 @@ class Started(NamedTuple):
     runner: ModelRunner
     dispatch: Callable[[Step, Relay], Finish]
     relay: SocketRelay
-    lending: Lending | None
-    pulling: Pulling | None
+    kv_sender: KVSender | None
+    kv_receiver: KVReceiver | None
     host_cache: HostCache | None
     ready: Ready
 
     def close(self) -> None:
-        for part in self.relay, self.lending, self.pulling, self.host_cache:
+        for part in self.relay, self.kv_sender, self.kv_receiver, self.host_cache:
             if part:
                 part.close()
 
@@ -115,13 +115,13 @@ class Startup:
 
         lends, pulls, spills = worker_rank.role == "prefill", worker_rank.role == "decode", bool(capacity.host_blocks)
         blocks = Blocks(held, mesh, reads=lends or spills, installs=pulls or spills)
-        lending = Lending(blocks, dispatcher, worker_rank.address) if lends else None
-        pulling = Pulling(blocks, dispatcher) if pulls else None
+        kv_sender = KVSender(blocks, dispatcher, worker_rank.address) if lends else None
+        kv_receiver = KVReceiver(blocks, dispatcher) if pulls else None
         host_cache = HostCache(blocks, capacity.host_blocks) if spills else None
         compile_cache.installed().trim()  # Others may have filled it meanwhile, or the limit may be new.
         info = self._describe(mesh, dtype, compiles.cache_misses() - misses)
-        ready = Ready(capacity=capacity, workers=[info], senders=[lending.lender] if lending else [])
-        return Started(runner, (drafting or runner).dispatch, relay, lending, pulling, host_cache, ready)
+        ready = Ready(capacity=capacity, workers=[info], senders=[kv_sender.info] if kv_sender else [])
+        return Started(runner, (drafting or runner).dispatch, relay, kv_sender, kv_receiver, host_cache, ready)
 
     def _file_versions(self) -> dict[str, object]:
         own = [] if self._settings.load_format == "dummy" else self._assembly.files_needed()

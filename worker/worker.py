@@ -112,14 +112,14 @@ class Worker:
     def _dispatch(self, serialised: bytes) -> Callable[[], StepResult]:
         """Returns a function that waits for the step's result."""
         step, started = Step.FromString(serialised), self.started
-        if started.lending and step.HasField("leases"):
-            started.lending.leases = step.leases
+        if started.kv_sender and step.HasField("leases"):
+            started.kv_sender.leases = step.leases
         for move in step.moves:
             assert started.host_cache
             started.host_cache.apply(move)
         for pull in step.pulls:
-            if started.pulling:
-                started.pulling.begin(pull, self._queue_result)
+            if started.kv_receiver:
+                started.kv_receiver.begin(pull, self._queue_result)
             else:
                 self._queue_result(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
         finish = started.dispatch(step, started.relay) if step.dp_ranks else None

@@ -12,8 +12,8 @@ from podserve.protos.worker_pb2 import Blocks as Ids
 from podserve.protos.worker_pb2 import Pull
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.kv_transfer.blocks import Blocks, Caches
-from podserve.worker.kv_transfer.receiver import Pulling
-from podserve.worker.kv_transfer.sender import Lending
+from podserve.worker.kv_transfer.receiver import KVReceiver
+from podserve.worker.kv_transfer.sender import KVSender
 from podserve.worker.runner.kv_cache import make_pools
 
 POOLS = "full", "window", "state"
@@ -25,37 +25,41 @@ def pools_of(mixers, mesh, dtype, blocks, block_size):
 
 
 class Stage:
-    """`fill` makes a device's piece of a layer's cache, from the layer, the place and the types of the piece."""
+    """`fill` makes a device's shard of a layer's cache, from the layer, the place and the types of the shard."""
 
-    def __init__(self, mixers, layers, pulls, fill, shards=1, ranks=1, dtype="float32", blocks=12, block_size=4):
-        self.mesh, self.layers = StageMesh(jax.devices()[: shards * ranks], ranks), layers
+    def __init__(self, mixers, layers, receives, fill, tp_size=1, dp_size=1, dtype="float32", blocks=12, block_size=4):
+        self.mesh, self.layers = StageMesh(jax.devices()[: tp_size * dp_size], dp_size), layers
         self.pools = pools_of([mixers[layer] for layer in layers], self.mesh, dtype, blocks, block_size)
         self.caches = [mixers[layer] and self._cache(layer, mixers[layer], fill) for layer in layers]
         spec = SimpleNamespace(layers=[LayerSpec(mixer, None) for mixer in mixers])
-        self.blocks = Blocks([Caches(spec, layers, self.pools, lambda: self.caches)], self.mesh, not pulls, pulls)
+        self.blocks = Blocks([Caches(spec, layers, self.pools, lambda: self.caches)], self.mesh, not receives, receives)
         self.dispatcher = ThreadPoolExecutor(1)
         self.side = (
-            Pulling(self.blocks, self.dispatcher) if pulls else Lending(self.blocks, self.dispatcher, "127.0.0.1")
+            KVReceiver(self.blocks, self.dispatcher)
+            if receives
+            else KVSender(self.blocks, self.dispatcher, "127.0.0.1")
         )
-        self.answers = queue.Queue()
+        self.replies = queue.Queue()
 
     def _cache(self, layer, mixer, fill):
         types, tree = jax.tree.flatten(self.pools[mixer.cache].cache_type)
-        pieces = {place: fill(layer, place, types) for place in self.mesh.places.values()}
-        return tree.unflatten(self.mesh.put(it, lambda place, n=n: pieces[place][n]) for n, it in enumerate(types))
+        shards = {place: fill(layer, place, types) for place in self.mesh.places.values()}
+        return tree.unflatten(
+            self.mesh.put(type_, lambda place, index=index: shards[place][index]) for index, type_ in enumerate(types)
+        )
 
     def begin(self, pull):
-        self.dispatcher.submit(self.side.begin, pull, self.answers.put).result()
+        self.dispatcher.submit(self.side.begin, pull, self.replies.put).result()
 
     def pull(self, pull):
         self.begin(pull)
-        return self.answers.get(timeout=60)
+        return self.replies.get(timeout=60)
 
     def close(self):
         self.dispatcher.shutdown()
         self.side.close()
 
 
-def make_pull(lenders, sources, targets, **fields):
+def make_pull(senders, sources, targets, **fields):
     by_pool = [dict.fromkeys(POOLS, Ids(ids=ids)) for ids in (sources, targets)]
-    return Pull(sources=by_pool[0], targets=by_pool[1], senders=lenders, **fields)
+    return Pull(sources=by_pool[0], targets=by_pool[1], senders=senders, **fields)

@@ -1,6 +1,6 @@
-"""Copies cache blocks between a device and its host, a layer and a chunk at a time, in the canonical form.
+"""Copies KV cache blocks between a device and its host, a layer and a chunk at a time, in the canonical form.
 
-The programs run on one device's piece of a cache, with no collective, so no host waits for another. They replace
+The programs run on one device's shard of a cache, with no collective, so no host waits for another. They replace
 the arrays that steps use, so only the thread that dispatches steps may call them.
 """
 
@@ -19,7 +19,7 @@ from podserve.config.model import ModelSpec
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.runner.kv_cache import Pool
 
-CHUNK_BYTES = 4 * 2**20  # of one layer, over all shards
+CHUNK_BYTES = 4 * 2**20  # of one layer, over all TP ranks
 BATCH_BYTES = 32 * 2**20  # Each visit to a device waits behind its steps, so a visit takes several layers.
 
 
@@ -35,23 +35,27 @@ def _install(pool: Pool, platform: str, cache: Any, blocks: Array, parts: list[A
             return array.at[blocks].set(fresh, mode="drop")
         # A scatter would copy the whole cache to another tiling.
         real = (blocks < len(array)).sum()
-        return lax.fori_loop(0, real, lambda n, it: lax.dynamic_update_index_in_dim(it, fresh[n], blocks[n], 0), array)
+
+        def write_one(index: Array, array: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(array, fresh[index], blocks[index], 0)
+
+        return lax.fori_loop(0, real, write_one, array)
 
     return jax.tree.map(write, cache, pool.from_canonical(parts)), blocks[0]
 
 
 class Mover:
-    """For one pool. Its sizes depend on the model alone, so engines of any layout agree on them."""
+    """Moves the blocks of one pool. Its sizes depend on the model alone, so engines of any layout agree on them."""
 
     def __init__(self, pool: Pool, layers: Sequence[int], mesh: StageMesh) -> None:
-        self.pool, self.layers, self._shards = pool, layers, mesh.tp_size
+        self.pool, self.layers, self._tp_size = pool, layers, mesh.tp_size
         block_bytes = sum(part.bytes for part in pool.parts)
         self.chunk = max(min(CHUNK_BYTES // block_bytes, pool.most_moved), 1)  # blocks
         self.batch = max(BATCH_BYTES // (self.chunk * block_bytes), 1)  # layers
 
     def shape(self, part: int) -> tuple[int, ...]:
         """Of a chunk on a device."""
-        return self.chunk, self.pool.parts[part].cut.width(self._shards), *self.pool.parts[part].unit
+        return self.chunk, self.pool.parts[part].cut.width(self._tp_size), *self.pool.parts[part].unit
 
     def compile(self, device: jax.Device, installs: bool) -> Any:
         return self.trace(device, installs).lower().compile()
@@ -72,6 +76,7 @@ class Mover:
             raise ValueError(f"A block is not among the pool's {self.pool.blocks}.")
 
     def padded(self, blocks: Sequence[int]) -> np.ndarray:
+        """To a whole chunk, with blocks past the end, which reads clip and writes drop."""
         return np.array([*blocks, *[self.pool.blocks] * (self.chunk - len(blocks))], np.int32)
 
 
@@ -85,48 +90,60 @@ class Caches(NamedTuple):
 
 
 class Blocks:
-    """The caches of a host. A draft model's layers are numbered on from the model's."""
+    """The KV caches of a host. A draft model's layers are numbered on from the model's."""
 
     def __init__(self, models: Sequence[Caches], mesh: StageMesh, reads: bool, installs: bool) -> None:
-        self.mesh, self.movers = mesh, dict[str, Mover]()
-        self.devices = {place.dp_rank * mesh.tp_size + place.tp_rank: device for device, place in mesh.places.items()}
-        places = [(model, index) for model in models for index in range(len(model.layers))]
-        self.layers = range(models[0].layers.start, models[0].layers.start + len(places))
-        self._places = dict(zip(self.layers, places, strict=True))
+        self.mesh = mesh
+        self.devices = {mesh.number(place): device for device, place in mesh.places.items()}
+        self.movers: dict[str, Mover] = {}
+        self._owners: dict[int, tuple[Caches, int]] = {}  # by layer: its model, and its index in that model's caches
+        first_layer = next_layer = models[0].layers.start
         for model, prefix in zip(models, ("", "draft "), strict=False):
-            own = {
-                it: model.spec.layers[model.layers[at]].mixer for it, (of, at) in self._places.items() if of is model
-            }
+            layers_of_pool: dict[str, list[int]] = {name: [] for name in model.pools}
+            for index, own_layer in enumerate(model.layers):
+                self._owners[next_layer] = model, index
+                if mixer := model.spec.layers[own_layer].mixer:
+                    layers_of_pool[mixer.cache].append(next_layer)
+                next_layer += 1
             for name, pool in model.pools.items():
-                layers = [layer for layer, mixer in own.items() if mixer and mixer.cache == name]
-                self.movers[prefix + name] = Mover(pool, layers, mesh)
-        self._programs = {
-            (mover, place, way): mover.compile(device, installs=way)
-            for mover in self.movers.values()
-            for place, device in self.devices.items()
-            for way in [False] * reads + [True] * installs
-        }
+                self.movers[prefix + name] = Mover(pool, layers_of_pool[name], mesh)
+        self.layers = range(first_layer, next_layer)
+        self._reads = self._compile(installs=False) if reads else {}
+        self._installs = self._compile(installs=True) if installs else {}
+
+    def places_of(self, dp_rank: int) -> list[int]:
+        """The numbers of this host's devices that belong to a DP rank."""
+        return [self.mesh.number(place) for place in self.mesh.places.values() if place.dp_rank == dp_rank]
 
     def read(self, mover: Mover, layer: int, place: int, blocks: np.ndarray) -> list[Array]:
-        piece = self._pieces(layer)[self.devices[place]]
-        return jax.copy_to_host_async(self._programs[mover, place, False](piece, blocks))
+        shard = self._shards(layer)[self.devices[place]]
+        return jax.copy_to_host_async(self._reads[mover, place](shard, blocks))
 
     def install(self, mover: Mover, layer: int, blocks: np.ndarray, parts: Mapping[int, list[Array]]) -> list[Array]:
         """`parts` are by place. Returns arrays that are ready when the parts are no longer needed."""
-        (model, index), pieces, done = self._places[layer], self._pieces(layer), []
+        shards, markers = self._shards(layer), []
         for place, fresh in parts.items():
             device = self.devices[place]
-            pieces[device], sign = self._programs[mover, place, True](pieces[device], blocks, fresh)
-            done.append(sign)
+            shards[device], marker = self._installs[mover, place](shards[device], blocks, fresh)
+            markers.append(marker)
+        model, index = self._owners[layer]
         model.current()[index] = jax.tree.map(
             lambda type_, *arrays: jax.make_array_from_single_device_arrays(type_.shape, type_.sharding, list(arrays)),
             mover.pool.cache_type,
-            *pieces.values(),
+            *shards.values(),
         )
-        return done
+        return markers
 
-    def _pieces(self, layer: int) -> dict[jax.Device, Any]:
-        model, index = self._places[layer]
+    def _compile(self, installs: bool) -> dict[tuple[Mover, int], Any]:
+        return {
+            (mover, place): mover.compile(device, installs)
+            for mover in self.movers.values()
+            for place, device in self.devices.items()
+        }
+
+    def _shards(self, layer: int) -> dict[jax.Device, Any]:
+        """What each of this host's devices has of a layer's cache."""
+        model, index = self._owners[layer]
         arrays, tree = jax.tree.flatten(model.current()[index])
         by_device = zip(*(array.addressable_shards for array in arrays), strict=True)
-        return {pieces[0].device: jax.tree.unflatten(tree, [it.data for it in pieces]) for pieces in by_device}
+        return {shards[0].device: jax.tree.unflatten(tree, [shard.data for shard in shards]) for shards in by_device}

@@ -1,4 +1,4 @@
-"""A decode worker's pulls: it fetches its own layers and heads from the lenders that have them, and installs them."""
+"""The KV receiver: a decode worker fetches its own layers and heads from the KV senders that have them."""
 
 import itertools
 import math
@@ -17,23 +17,39 @@ from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint
 from podserve.protos.worker_pb2 import Pull, Pulled, SenderInfo
 from podserve.worker.kv_transfer.blocks import Blocks, Mover
+from podserve.worker.runner.kv_cache import Part
 
 STREAMS = 8
-PATIENCE_SECONDS = timeout("KV_TRANSFER", 10)
+TIMEOUT_SECONDS = timeout("KV_TRANSFER", 10)
 ALIGNMENT = 64  # A CPU device uses such a buffer where it lies.
 
-Holding = tuple[int, range]  # a part of a cache, and the units of it that one or more devices have
+
+class Holding(NamedTuple):
+    """What one or more of this host's devices have of a cache."""
+
+    part: int
+    units: range  # such as heads
+
+
+class Fetch(NamedTuple):
+    """Some of a holding, from one device of a KV sender."""
+
+    share: Share
+    holding: Holding
+    first: int  # the unit of the holding where it begins
 
 
 class Route(NamedTuple):
-    """How the layers that one stage of the lenders has reach the devices of this host."""
+    """How the layers of one PP stage of the prefill engine reach the devices of this host."""
 
     mover: Mover
     holdings: dict[int, list[Holding]]  # by place
-    shares: dict[Caller, list[tuple[Share, Holding, int]]]  # each with the unit of its holding where it begins
+    fetches: dict[Caller, list[Fetch]]
 
 
 class Batch(NamedTuple):
+    """One chunk of blocks in a few layers."""
+
     route: Route
     pool: str
     layers: Sequence[int]
@@ -45,37 +61,39 @@ class Batch(NamedTuple):
 class Job:
     pull: Pull
     left: int  # batches
-    answer: Callable[[Pulled], None]
+    reply: Callable[[Pulled], None]
     received: int = 0
     error: str = ""
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def end_batch(self, received: int, error: str) -> None:
         with self.lock:
-            self.left, self.received, self.error = self.left - 1, self.received + received, self.error or error
+            self.left -= 1
+            self.received += received
+            self.error = self.error or error
             if not self.left:
-                self.answer(Pulled(id=self.pull.id, bytes=self.received, error=self.error))
+                self.reply(Pulled(id=self.pull.id, bytes=self.received, error=self.error))
 
 
-class Pulling:
+class KVReceiver:
     def __init__(self, blocks: Blocks, dispatcher: Executor) -> None:
         self._blocks, self._dispatcher = blocks, dispatcher
         self._streams = ThreadPoolExecutor(STREAMS, "podserve-pull")
         self._callers: dict[Endpoint, Caller] = {}
-        self._own = threading.local()
+        self._per_thread = threading.local()
 
-    def begin(self, pull: Pull, answer: Callable[[Pulled], None]) -> None:
-        """In the dispatcher's thread. `answer` is called once, from any thread."""
-        # Pulls that have begun keep a caller that has failed, so they do not each wait for a frozen lender.
+    def begin(self, pull: Pull, reply: Callable[[Pulled], None]) -> None:
+        """In the dispatcher's thread. `reply` is called once, from any thread."""
+        # Pulls that have begun keep a caller that has failed, so they do not each wait for a frozen KV sender.
         self._callers = {port: caller for port, caller in self._callers.items() if caller.is_open()}
         try:
             batches = list(self._batches(pull))
         except Exception as error:
-            answer(Pulled(id=pull.id, error=str(error) or repr(error)))
+            reply(Pulled(id=pull.id, error=str(error) or repr(error)))
             return
         if not batches:
-            answer(Pulled(id=pull.id))
-        job = Job(pull, len(batches), answer)
+            reply(Pulled(id=pull.id))
+        job = Job(pull, len(batches), reply)
         for batch in batches:
             self._streams.submit(self._run, job, batch)
 
@@ -86,39 +104,53 @@ class Pulling:
 
     def _batches(self, pull: Pull) -> Iterator[Batch]:
         if not 0 <= pull.dp_rank < self._blocks.mesh.dp_size:
-            raise ValueError(f"There is no rank {pull.dp_rank}.")
+            raise ValueError(f"There is no DP rank {pull.dp_rank}.")
         for name, mover in self._blocks.movers.items():
             sources, targets = (list(pools[mover.pool.kind].ids) for pools in (pull.sources, pull.targets))
             if len(sources) != len(targets):
                 raise ValueError("A pull needs a source for each target.")
             mover.check(targets)
-            for lenders, run in itertools.groupby(mover.layers if targets else (), lambda it: _having(pull, it)):
-                route, layers = self._route(pull, mover, lenders), list(run)
-                for first in range(0, len(targets) if route.holdings else 0, mover.chunk):
+            if not targets:
+                continue
+            for senders, layers in itertools.groupby(mover.layers, lambda layer: _senders_with(pull, layer)):
+                route = self._route(pull, mover, senders)
+                if not route.holdings:  # None of this host's devices belongs to that DP rank.
+                    continue
+                batches_of_layers = itertools.batched(layers, mover.batch)
+                for first, batched in itertools.product(range(0, len(targets), mover.chunk), batches_of_layers):
                     chunk = slice(first, first + mover.chunk)
-                    for some in itertools.batched(layers, mover.batch):
-                        yield Batch(route, name, some, sources[chunk], targets[chunk])
+                    yield Batch(route, name, batched, sources[chunk], targets[chunk])
 
-    def _route(self, pull: Pull, mover: Mover, lenders: list[SenderInfo]) -> Route:
-        route, shards, theirs = Route(mover, {}, {}), self._blocks.mesh.tp_size, lenders[0].tp_size
-        ports = {place: Endpoint(lender.address, lender.token) for lender in lenders for place in lender.places}
-        routed: set[Holding] = set()
-        for place in (place for place in self._blocks.devices if place // shards == pull.dp_rank):
-            shard, cuts = place % shards, [part.cut for part in mover.pool.parts]
-            route.holdings[place] = [(part, cut.span(shard, shards)) for part, cut in enumerate(cuts)]
-            for part, wanted in set(route.holdings[place]) - routed:
-                # Of the shards that repeat a head, the one opposite is asked, which spreads the load.
-                nearest = sorted(range(theirs), key=lambda source: abs(source - shard * theirs // shards))
-                for span, source in {cuts[part].span(it, theirs): it for it in reversed(nearest)}.items():
-                    if units := range(max(span.start, wanted.start), min(span.stop, wanted.stop)):
-                        there = pull.source_dp_rank * theirs + source
-                        if there not in ports:
-                            raise ValueError(f"No lender has shard {source} of rank {pull.source_dp_rank}.")
-                        caller = self._callers.setdefault(ports[there], Caller(ports[there], PATIENCE_SECONDS))
-                        share = Share(place=there, part=part, first=units.start - span.start, count=len(units))
-                        route.shares.setdefault(caller, []).append((share, (part, wanted), units.start - wanted.start))
+    def _route(self, pull: Pull, mover: Mover, senders: list[SenderInfo]) -> Route:
+        route, tp_size, sender_tp_size = Route(mover, {}, {}), self._blocks.mesh.tp_size, senders[0].tp_size
+        routed: set[Holding] = set()  # What several devices repeat is fetched once.
+        for place in self._blocks.places_of(pull.dp_rank):
+            tp_rank = place % tp_size
+            opposite = tp_rank * sender_tp_size // tp_size
+            route.holdings[place] = [
+                Holding(index, part.cut.span(tp_rank, tp_size)) for index, part in enumerate(mover.pool.parts)
+            ]
+            for holding in set(route.holdings[place]) - routed:
+                for span, source in _sources(mover.pool.parts[holding.part], sender_tp_size, opposite).items():
+                    units = range(max(span.start, holding.units.start), min(span.stop, holding.units.stop))
+                    if not units:
+                        continue
+                    source_place = pull.source_dp_rank * sender_tp_size + source
+                    share = Share(
+                        place=source_place, part=holding.part, first=units.start - span.start, count=len(units)
+                    )
+                    fetch = Fetch(share, holding, units.start - holding.units.start)
+                    route.fetches.setdefault(self._caller(senders, source_place), []).append(fetch)
             routed.update(route.holdings[place])
         return route
+
+    def _caller(self, senders: list[SenderInfo], place: int) -> Caller:
+        for sender in senders:
+            if place in sender.places:
+                endpoint = Endpoint(sender.address, sender.token)
+                return self._callers.setdefault(endpoint, Caller(endpoint, TIMEOUT_SECONDS))
+        dp_rank, tp_rank = divmod(place, senders[0].tp_size)
+        raise ValueError(f"No KV sender has TP rank {tp_rank} of DP rank {dp_rank}.")
 
     def _run(self, job: Job, batch: Batch) -> None:
         received, error = 0, ""
@@ -129,7 +161,7 @@ class Pulling:
                 self._install(batch, buffers)
         except Exception as failure:
             error = str(failure) or repr(failure)
-            vars(self._own).clear()  # A device may still be reading it.
+            vars(self._per_thread).clear()  # A device may still be reading it.
         job.end_batch(received, error)
 
     def _buffers(self, batch: Batch) -> list[dict[Holding, np.ndarray]]:
@@ -138,13 +170,14 @@ class Pulling:
         dtypes = [part.dtype for part in mover.pool.parts]
         sizes = [math.prod(mover.shape(part)) * dtype.itemsize for part, dtype in enumerate(dtypes)]
         needed = len(batch.layers) * sum(sizes[part] + ALIGNMENT for part, _ in holdings)
-        if len(getattr(self._own, "memory", ())) < needed:
-            self._own.memory = np.empty(needed, np.uint8)
-        free = self._own.memory
+        if len(getattr(self._per_thread, "memory", ())) < needed:
+            self._per_thread.memory = np.empty(needed, np.uint8)
+        free = self._per_thread.memory
 
         def take(part: int, units: range) -> np.ndarray:
             nonlocal free
-            taken, free = np.split(free[-free.ctypes.data % ALIGNMENT :], [sizes[part]])
+            aligned = free[-free.ctypes.data % ALIGNMENT :]
+            taken, free = np.split(aligned, [sizes[part]])
             buffer = taken.view(dtypes[part]).reshape(mover.shape(part))
             buffer[:, len(units) :] = 0  # Heads that are padding get read too.
             return buffer
@@ -154,14 +187,16 @@ class Pulling:
     @staticmethod
     def _fetch(lease: int, batch: Batch, buffers: list[dict[Holding, np.ndarray]]) -> int:
         received = 0
-        # One lender at a time: two pullers that each had the room of one and waited for the other would wait for ever.
-        for caller, shares in batch.route.shares.items():
+        # One KV sender at a time: two receivers that each held a read slot of one and waited for the other would
+        # wait for ever.
+        for caller, fetches in batch.route.fetches.items():
             read = Read(lease=lease, pool=batch.pool, layers=batch.layers, blocks=batch.sources)
-            read.shares.extend(share for share, _, _ in shares)
+            read.shares.extend(fetch.share for fetch in fetches)
             with caller.connection() as connection:
                 connection.send(read)
-                for layer, (share, holding, first) in itertools.product(buffers, shares):
-                    connection.receive_array(into := layer[holding][: len(batch.sources), first : first + share.count])
+                for layer, (share, holding, first) in itertools.product(buffers, fetches):
+                    into = layer[holding][: len(batch.sources), first : first + share.count]
+                    connection.receive_array(into)
                     received += into.nbytes
         return received
 
@@ -179,13 +214,26 @@ class Pulling:
 
         def install() -> list[list[jax.Array]]:
             return [
-                self._blocks.install(mover, layer, blocks, it) for layer, it in zip(batch.layers, parts, strict=True)
+                self._blocks.install(mover, layer, blocks, by_place)
+                for layer, by_place in zip(batch.layers, parts, strict=True)
             ]
 
         jax.block_until_ready(self._dispatcher.submit(install).result())
 
 
-def _having(pull: Pull, layer: int) -> list[SenderInfo]:
-    if lenders := [it for it in pull.senders if it.tp_size > 0 and layer in range(*it.layers)]:
-        return lenders
-    raise ValueError(f"No lender has layer {layer}.")
+def _senders_with(pull: Pull, layer: int) -> list[SenderInfo]:
+    senders = [sender for sender in pull.senders if sender.tp_size > 0 and layer in range(*sender.layers)]
+    if not senders:
+        raise ValueError(f"No KV sender has layer {layer}.")
+    return senders
+
+
+def _sources(part: Part, tp_size: int, opposite: int) -> dict[range, int]:
+    """The sender's TP rank to ask for each run of units.
+
+    Of those that repeat a head, it is the one nearest to `opposite`, which spreads the load.
+    """
+    sources: dict[range, int] = {}
+    for tp_rank in sorted(range(tp_size), key=lambda tp_rank: abs(tp_rank - opposite)):
+        sources.setdefault(part.cut.span(tp_rank, tp_size), tp_rank)
+    return sources

@@ -1,4 +1,4 @@
-"""A prefill worker's port, from which the workers of decode engines read blocks under a lease."""
+"""The KV sender: a prefill worker's port, from which the workers of decode engines read blocks under a lease."""
 
 import math
 import threading
@@ -14,16 +14,16 @@ from podserve.protos.worker_pb2 import Leases, SenderInfo
 from podserve.worker.kv_transfer.blocks import Blocks
 
 READS_AT_ONCE = 8
-PATIENCE_SECONDS = 5  # Less than a puller's, so that those who wait behind a frozen one do not give up.
+TIMEOUT_SECONDS = 5  # Less than a KV receiver's, so that those who wait behind a frozen one do not time out.
 
 
-class Lending:
+class KVSender:
     def __init__(self, blocks: Blocks, dispatcher: Executor, address: str) -> None:
         self._blocks, self._dispatcher = blocks, dispatcher
         self.leases = Leases()  # Only the dispatcher's thread uses them.
-        self._room = threading.Semaphore(READS_AT_ONCE)
+        self._read_slots = threading.Semaphore(READS_AT_ONCE)
         self._port = Port(address, new_token(), self._serve)
-        self.lender = SenderInfo(
+        self.info = SenderInfo(
             address=self._port.endpoint.address,
             token=self._port.endpoint.token,
             layers=[blocks.layers.start, blocks.layers.stop],
@@ -38,8 +38,8 @@ class Lending:
         while True:
             connection.patience = math.inf
             read = connection.receive(Read)
-            connection.patience = PATIENCE_SECONDS
-            with self._room:
+            connection.patience = TIMEOUT_SECONDS
+            with self._read_slots:
                 self._reply(connection, read)
 
     def _reply(self, connection: Connection, read: Read) -> None:
@@ -58,15 +58,15 @@ class Lending:
     def _check(self, read: Read) -> None:
         mover = self._blocks.movers.get(read.pool)
         if not mover or not set(read.layers) <= set(mover.layers):
-            raise ValueError("The lender has no such layer in that pool.")
+            raise ValueError("The KV sender has no such layer in that pool.")
         if not (0 < len(read.blocks) <= mover.chunk and 0 < len(read.layers) <= mover.batch and read.shares):
             raise ValueError(f"A read takes some heads of 1 to {mover.chunk} blocks in 1 to {mover.batch} layers.")
         mover.check(read.blocks)
         for share in read.shares:
             if share.place not in self._blocks.devices or not 0 <= share.part < len(mover.pool.parts):
-                raise ValueError("The lender has no such device, or its cache no such part.")
+                raise ValueError("The KV sender has no such device, or its cache no such part.")
             if not 0 <= share.first < share.first + share.count <= mover.shape(share.part)[1]:
-                raise ValueError("The lender has no such heads.")
+                raise ValueError("The KV sender has no such heads.")
 
     def _gather(self, read: Read) -> list[dict[int, list[Array]]]:
         """A step that reuses the blocks comes either after these reads, or before this check."""

@@ -19,23 +19,29 @@ from podserve.worker.sampling.sampler import grouped
 @jax.vmap
 def log_probabilities(logits: Float[Array, " vocab"], token: Array) -> tuple[Array, Array, Array]:
     """For each row: the token's log-probability, the likeliest tokens, and theirs."""
-    groups, total = grouped(logits, -jnp.inf), jax.nn.logsumexp(collectives.all_gather(jax.nn.logsumexp(logits)[None]))
-    # The k best tokens lie in the k groups with the best leaders.
+    groups = grouped(logits, -jnp.inf)
+    log_total = jax.nn.logsumexp(collectives.all_gather(jax.nn.logsumexp(logits)[None]))
+    chosen = collectives.take_rows(logits, token)
+
+    # This TP rank's k best tokens lie in the k groups that have the best maxima.
     _, best_groups = lax.top_k(groups.max(axis=1), min(MAX_LOGPROBS, len(groups)))
-    best, index = lax.top_k(groups[best_groups].reshape(-1), min(MAX_LOGPROBS, len(logits)))
-    tokens = collectives.tp_rank() * len(logits) + best_groups[index // GROUP] * GROUP + index % GROUP
-    best, index = lax.top_k(collectives.all_gather(best), len(best))
-    return collectives.take_rows(logits, token) - total, collectives.all_gather(tokens)[index], best - total
+    own_best, index = lax.top_k(groups[best_groups].reshape(-1), min(MAX_LOGPROBS, len(logits)))
+    own_tokens = collectives.tp_rank() * len(logits) + best_groups[index // GROUP] * GROUP + index % GROUP
+
+    best, index = lax.top_k(collectives.all_gather(own_best), len(own_best))
+    return chosen - log_total, collectives.all_gather(own_tokens)[index], best - log_total
 
 
 class PendingLogprobs:
+    """On their way to the host. `alternatives` is by DP rank and row: how many top tokens it wants, or None."""
+
     def __init__(self, arrays: tuple[Array, Array, Array], alternatives: list[list[int | None]]) -> None:
         self._arrays, self._alternatives = jax.copy_to_host_async(arrays), alternatives
 
-    def read(self, rank: int) -> dict[int, Logprobs]:
+    def read(self, dp_rank: int) -> dict[int, Logprobs]:
         """By row, for the rows that want them."""
-        wanted = self._alternatives[rank]
-        chosen, tokens, top = (np.asarray(array)[rank, : len(wanted)].tolist() for array in self._arrays)
+        wanted = self._alternatives[dp_rank]
+        chosen, tokens, top = (np.asarray(array)[dp_rank, : len(wanted)].tolist() for array in self._arrays)
         return {
             row: Logprobs(logprob=chosen[row], top_tokens=tokens[row][:count], top_logprobs=top[row][:count])
             for row, count in enumerate(wanted)
@@ -51,10 +57,10 @@ class ScoredRow(NamedTuple):
     slot: int
 
 
-def scored_rows(rank: RankStep) -> list[ScoredRow]:
-    offsets = [0, *itertools.accumulate(rank.counts)] if rank.scored else []
+def scored_rows(step: RankStep) -> list[ScoredRow]:
+    offsets = [0, *itertools.accumulate(step.counts)] if step.scored else []
     return [
-        ScoredRow(offsets[scored.span] + row, target, rank.slots[scored.span])
-        for scored in rank.scored
+        ScoredRow(offsets[scored.span] + row, target, step.slots[scored.span])
+        for scored in step.scored
         for row, target in enumerate(scored.targets, scored.first)
     ]

@@ -1,7 +1,7 @@
 """From logits to tokens, on the device, without sorting the vocabulary.
 
 The order is vLLM's: a grammar's mask, bias and `min_tokens`, penalties, temperature, min-p, top-k, top-p.
-Each shard works on its own part of the vocabulary, and only sums and winners travel between them.
+Each TP rank works on its own part of the vocabulary, and only sums and winners travel between them.
 """
 
 import enum
@@ -21,14 +21,17 @@ from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker.distributed import collectives
 
-FAILED = -1
+FAILED = -1  # in place of a token, for a row whose logits are not finite
 BARRED = -1e30  # Infinity would look like a fault of the model.
 IN_PROMPT, PER_OUTPUT = 1, 2
-GPU_BITS = 2
+GPU_BITS = 2  # of a threshold, decided in one pass over the vocabulary
 
 
 class Truncation(enum.IntEnum):
-    """Each takes many passes over the vocabulary, so a step runs the first of these programs that serves all rows."""
+    """A top-k or top-p threshold takes many passes over the vocabulary, so each of these has a program of its own.
+
+    A step runs the first that serves all of its rows.
+    """
 
     NONE = 0
     TOP_P = 1
@@ -38,7 +41,9 @@ class Truncation(enum.IntEnum):
     def of(cls, sampling: Sampling) -> "Truncation":
         if sampling.temperature == 0:
             return cls.NONE
-        return cls.TOP_K_TOP_P if sampling.top_k > 0 else cls.TOP_P if sampling.top_p < 1 else cls.NONE
+        if sampling.top_k > 0:
+            return cls.TOP_K_TOP_P
+        return cls.TOP_P if sampling.top_p < 1 else cls.NONE
 
     @property
     def program(self) -> str:
@@ -65,7 +70,7 @@ class Slots(NamedTuple):
 
 
 def slot_row(reset: SlotReset, vocab_size: int) -> Slots:
-    """One slot's state, on the host. The vocabulary is that of all shards, with its padding."""
+    """One slot's state, on the host. The vocabulary is that of all TP ranks, with its padding."""
 
     def padded(values: Any, length: int, fill: int, dtype: type) -> np.ndarray:
         row: np.ndarray = np.full(length, fill, dtype)
@@ -113,56 +118,70 @@ def grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups grou
 
 
 def _adjust(logits: Float[Array, " vocab"], row: Slots, position: Array) -> Float[Array, " vocab"]:
-    bar = jnp.full(MAX_STOP_TOKENS, jnp.where(position < row.first_stop_position, -jnp.inf, 0))
-    tokens, changes = (jnp.concatenate([row.biased_tokens, row.stop_tokens]), jnp.concatenate([row.biases, bar]))
-    logits = logits.at[collectives.local_indices(tokens, len(logits))].add(changes, mode="drop")
-    damped = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
-    times = row.seen // PER_OUTPUT
-    return jnp.where(row.seen > 0, damped, logits) - row.frequency_penalty * times - row.presence_penalty * (times > 0)
+    """Apply `logit_bias`, `min_tokens` and the penalties."""
+    stop_biases = jnp.full(MAX_STOP_TOKENS, jnp.where(position < row.first_stop_position, -jnp.inf, 0))
+    tokens = jnp.concatenate([row.biased_tokens, row.stop_tokens])
+    biases = jnp.concatenate([row.biases, stop_biases])
+    logits = logits.at[collectives.local_indices(tokens, len(logits))].add(biases, mode="drop")
+
+    penalized = jnp.where(logits > 0, logits / row.repetition_penalty, logits * row.repetition_penalty)
+    logits = jnp.where(row.seen > 0, penalized, logits)
+    times_sampled = row.seen // PER_OUTPUT
+    return logits - row.frequency_penalty * times_sampled - row.presence_penalty * (times_sampled > 0)
 
 
 def find_threshold(bits: Int[Array, " vocab"], worth: Array, target: Array, per_pass: int) -> Array:
     """The highest number below 2^30 such that the `bits` that reach it are worth `target`, or else 0."""
 
-    def decide(index: Array, cut: Array) -> Array:
+    def decide_next_bits(index: Array, threshold: Array) -> Array:
         shift = 30 - per_pass * (index + 1)
-        worths = [jnp.where(bits >= cut | (digit << shift), worth, 0) for digit in range(1, 2**per_pass)]
+        candidates = [threshold | (digit << shift) for digit in range(1, 2**per_pass)]
+        worths = [jnp.where(bits >= candidate, worth, 0) for candidate in candidates]
         # As one reduction, they read the vocabulary once.
         sums = lax.reduce(worths, [0.0] * len(worths), lambda a, b: list(map(jnp.add, a, b)), (0,))
-        return cut | ((collectives.all_reduce(jnp.stack(sums)) >= target).sum() << shift)
+        digit = (collectives.all_reduce(jnp.stack(sums)) >= target).sum()
+        return threshold | (digit << shift)
 
-    return lax.fori_loop(0, 30 // per_pass, decide, jnp.int32(0), unroll=per_pass > 1)
+    return lax.fori_loop(0, 30 // per_pass, decide_next_bits, jnp.int32(0), unroll=per_pass > 1)
 
 
 def _keep_largest(weights: Float[Array, " vocab"], worth: Array | float, target: Array) -> Float[Array, " vocab"]:
     """Keep the fewest of the largest weights whose `worth` adds up to `target`; all, if that is out of reach.
 
-    Floats from 0 to 1 order as their 30 low bits do, so the cut is found from its highest bit down. A GPU pays for
-    passes and not for comparisons, so it decides several bits in each.
+    Floats from 0 to 1 order as their 30 low bits do, so the threshold is found from its highest bit down. A GPU pays
+    for passes and not for comparisons, so it decides several bits in each.
     """
     bits = lax.bitcast_convert_type(weights, jnp.int32)
-    few, many = (functools.partial(find_threshold, per_pass=count) for count in (1, GPU_BITS))
-    cut = lax.platform_dependent(bits, jnp.float32(worth), target, cuda=many, default=few)
-    return jnp.where((bits >= cut) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
+    threshold = lax.platform_dependent(
+        bits,
+        jnp.float32(worth),
+        target,
+        cuda=functools.partial(find_threshold, per_pass=GPU_BITS),
+        default=functools.partial(find_threshold, per_pass=1),
+    )
+    return jnp.where((bits >= threshold) | (weights == 1), weights, 0)  # The best stays, even for a target of 0.
 
 
 def token_weights(logits: Float[Array, " vocab"], row: Slots, position: Array, truncation: Truncation) -> Array:
     """Each token's chance, up to a factor. The likeliest has a weight of 1."""
     logits = _adjust(logits, row, position)
-    gap, greedy = logits - collectives.all_reduce_max(logits.max()), row.temperature == 0
+    gap = logits - collectives.all_reduce_max(logits.max())
+    greedy = row.temperature == 0
     weights = jnp.where(greedy, gap == 0, jnp.exp(gap / jnp.where(greedy, 1, row.temperature)))
     weights = jnp.where(weights >= row.min_p, weights, 0)
     if truncation == Truncation.TOP_K_TOP_P:
         weights = _keep_largest(weights, 1.0, jnp.where(row.top_k > 0, row.top_k, jnp.inf))
-    if truncation:
+    if truncation != Truncation.NONE:
         mass = row.top_p * collectives.all_reduce(weights.sum())
         weights = _keep_largest(weights, weights, jnp.where(row.top_p < 1, mass, jnp.inf))
     return weights
 
 
 def _draw(logits: Float[Array, " vocab"], row: Slots, position: Array, truncation: Truncation) -> Array:
-    """The Gumbel-max trick, twice. Unlike a cumulative sum, it seldom changes its pick when logits round
-    differently, as they do in another batch."""
+    """The Gumbel-max trick, twice: for a group of tokens, and then within it.
+
+    Unlike a cumulative sum, it seldom changes its pick when logits round differently, as they do in another batch.
+    """
     groups = grouped(token_weights(logits, row, position, truncation), 0)
     key = jax.random.fold_in(jax.random.wrap_key_data(row.key, impl="threefry2x32"), position)
     sums = collectives.all_gather(groups.sum(axis=1))
@@ -198,19 +217,23 @@ def sample(
     drafts: Drafts | None = None,
 ) -> tuple[Int[Array, " rows"], Slots]:
     """Draw each row's token, and record it in its slot. A padding row has a slot past the end."""
+    width, no_slot = logits.shape[1], len(state.last_token)
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
-    if drafts:  # A row has seen those before it.
-        at = jnp.where(drafts.is_real, collectives.local_indices(drafts.tokens, logits.shape[1]), logits.shape[1])
-        rows = rows._replace(seen=rows.seen.at[jnp.arange(len(at))[:, None], at].add(PER_OUTPUT, mode="drop"))
+    if drafts:  # A row's penalties count the drafts before it.
+        drafted = jnp.where(drafts.is_real, collectives.local_indices(drafts.tokens, width), width)
+        row_numbers = jnp.arange(len(drafted))[:, None]
+        rows = rows._replace(seen=rows.seen.at[row_numbers, drafted].add(PER_OUTPUT, mode="drop"))
     tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncation)
-    last = slots
-    if drafts:
-        nowhere = len(state.last_token)
-        slots = jnp.where((~drafts.is_real | (drafts.tokens == tokens[drafts.rows - 1])).all(axis=1), slots, nowhere)
-        last = jnp.where(slots == jnp.append(slots[1:], nowhere), nowhere, slots)
+
+    last_slots = slots
+    if drafts:  # A row is recorded only if every draft before it was right, and a sequence's last such row is its end.
+        is_right = drafts.tokens == tokens[drafts.rows - 1]
+        slots = jnp.where((~drafts.is_real | is_right).all(axis=1), slots, no_slot)
+        next_slots = jnp.append(slots[1:], no_slot)
+        last_slots = jnp.where(slots == next_slots, no_slot, slots)
     state = state._replace(
-        last_token=state.last_token.at[last].set(tokens, mode="drop"),
-        seen=state.seen.at[slots, collectives.local_indices(tokens, logits.shape[1])].add(PER_OUTPUT, mode="drop"),
+        last_token=state.last_token.at[last_slots].set(tokens, mode="drop"),
+        seen=state.seen.at[slots, collectives.local_indices(tokens, width)].add(PER_OUTPUT, mode="drop"),
     )
-    broken = collectives.all_reduce((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
-    return jnp.where(broken, FAILED, tokens), state
+    not_finite = collectives.all_reduce((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))
+    return jnp.where(not_finite, FAILED, tokens), state

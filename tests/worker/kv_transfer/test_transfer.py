@@ -25,8 +25,8 @@ from podserve.protos.channels import Endpoint, bind
 from podserve.protos.worker_pb2 import BlockGrants, Leases, RankStep, Sampling, Step
 from podserve.worker.distributed.mesh import shard_shape
 from podserve.worker.kv_transfer import blocks
-from podserve.worker.kv_transfer import receiver as pulling
-from podserve.worker.kv_transfer import sender as lending
+from podserve.worker.kv_transfer import receiver as kv_receiver
+from podserve.worker.kv_transfer import sender as kv_sender
 from support import ROOT
 from support.transfers import Stage, make_pull
 
@@ -48,25 +48,25 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(blocks, "BATCH_BYTES", 4096)
 
 
-def contents(mixers, shards, layer, place, types):
-    """A device's piece of a made-up cache, cut as the layers cut their weights: channel by channel."""
+def contents(mixers, tp_size, layer, place, types):
+    """A device's shard of a made-up cache, sharded as the layers shard their weights: channel by channel."""
     mixer, count = mixers[layer], shard_shape(types[0])[0]
     rng = np.random.default_rng(zlib.crc32(bytes([layer, place.dp_rank])))
 
-    def cut(cut, *before):
-        whole, span = rng.integers(1, STALE, (count, *before, cut.size)), cut.span(place.tp_rank, shards)
-        return np.pad(whole[..., span], [(0, 0)] * (whole.ndim - 1) + [(0, cut.width(shards) - len(span))])
+    def shard_of(spec, *before):
+        whole, span = rng.integers(1, STALE, (count, *before, spec.size)), spec.span(place.tp_rank, tp_size)
+        return np.pad(whole[..., span], [(0, 0)] * (whole.ndim - 1) + [(0, spec.width(tp_size) - len(span))])
 
     if isinstance(mixer, RecurrentSpec):
         values, keys = mixer.per_head(mixer.value_dim), mixer.per_group(mixer.key_dim)
         order = [values, keys, keys] if isinstance(mixer, MambaSpec) else [keys, keys, values]
-        recent = np.concatenate([cut(part, mixer.taps - 1) for part in order], axis=-1)
-        pieces = recent, cut(mixer.per_head(mixer.key_dim * mixer.value_dim))
+        recent = np.concatenate([shard_of(part, mixer.taps - 1) for part in order], axis=-1)
+        shards = recent, shard_of(mixer.per_head(mixer.key_dim * mixer.value_dim))
     elif isinstance(mixer, LatentSpec):
-        pieces = [rng.integers(1, STALE, shard_shape(types[0]))]
+        shards = [rng.integers(1, STALE, shard_shape(types[0]))]
     else:
-        pieces = [cut(mixer.keys, 2, 4).reshape(count, 2, 4, -1, mixer.head_dim).transpose(0, 3, 1, 2, 4)]
-    return [piece.reshape(shard_shape(it)).astype(it.dtype) for piece, it in zip(pieces, types, strict=True)]
+        shards = [shard_of(mixer.keys, 2, 4).reshape(count, 2, 4, -1, mixer.head_dim).transpose(0, 3, 1, 2, 4)]
+    return [shard.reshape(shard_shape(type_)).astype(type_.dtype) for shard, type_ in zip(shards, types, strict=True)]
 
 
 def stale(layer, place, types):
@@ -77,59 +77,61 @@ def stale(layer, place, types):
 def engine():
     with contextlib.ExitStack() as stack:
 
-        def make(mixers, pulls, shards=1, stages=1, fill=None, **sizes):
-            fill = fill or (stale if pulls else functools.partial(contents, mixers, shards))
+        def make(mixers, receives, tp_size=1, stages=1, fill=None, **sizes):
+            fill = fill or (stale if receives else functools.partial(contents, mixers, tp_size))
             ends = [len(mixers) * stage // stages for stage in range(stages + 1)]
-            made = [Stage(mixers, range(*it), pulls, fill, shards, **sizes) for it in itertools.pairwise(ends)]
+            made = [
+                Stage(mixers, range(*bounds), receives, fill, tp_size, **sizes) for bounds in itertools.pairwise(ends)
+            ]
             return [stack.enter_context(contextlib.closing(stage)) for stage in made]
 
         yield make
 
 
-def lenders_of(stages):
-    return [stage.side.lender for stage in stages]
+def senders_of(stages):
+    return [stage.side.info for stage in stages]
 
 
-def assert_holds(stage, mixers, targets, rank=0, source_dp_rank=0):
+def assert_holds(stage, mixers, targets, dp_rank=0, source_dp_rank=0):
     """The targets have their sources' contents, and every other block is as it was."""
     for layer, cache in zip(stage.layers, stage.caches, strict=True):
         arrays = jax.tree.leaves(cache)
         for index, array in enumerate(arrays):
-            for piece in array.addressable_shards:
-                place = stage.mesh.places[piece.device]
+            for shard in array.addressable_shards:
+                place = stage.mesh.places[shard.device]
                 expected = stale(layer, place, arrays)[index]
-                if place.dp_rank == rank and targets:
-                    lent = contents(mixers, stage.mesh.tp_size, layer, place._replace(dp_rank=source_dp_rank), arrays)
-                    expected[targets] = lent[index][SOURCES]
-                np.testing.assert_array_equal(piece.data, expected)
+                if place.dp_rank == dp_rank and targets:
+                    sent = contents(mixers, stage.mesh.tp_size, layer, place._replace(dp_rank=source_dp_rank), arrays)
+                    expected[targets] = sent[index][SOURCES]
+                np.testing.assert_array_equal(shard.data, expected)
 
 
 @pytest.mark.parametrize("model", MIXERS)
 @pytest.mark.parametrize(
-    ("theirs", "ours"),  # shards and stages
+    ("theirs", "ours"),  # TP and PP sizes
     [((2, 1), (1, 2)), ((1, 2), (4, 1)), ((8, 1), (3, 1)), full((3, 2), (8, 3)), full((4, 3), (2, 2))],
     ids=str,
 )
 def test_blocks_arrive_in_any_layout_and_each_byte_travels_once(engine, model, theirs, ours):
     mixers, received = MIXERS[model], 0
-    pull = make_pull(lenders_of(engine(mixers, False, *theirs, dtype="bfloat16")), SOURCES, TARGETS, id=5)
+    pull = make_pull(senders_of(engine(mixers, False, *theirs, dtype="bfloat16")), SOURCES, TARGETS, id=5)
     for stage in engine(mixers, True, *ours, dtype="bfloat16"):
-        answer = stage.pull(pull)
-        assert (answer.id, answer.error) == (5, "")
+        reply = stage.pull(pull)
+        assert (reply.id, reply.error) == (5, "")
         assert_holds(stage, mixers, TARGETS)
-        received += answer.bytes
-    a_block = sum(it.entry_bytes(1, 2) * (1 if it.cache == "state" else 4) for it in mixers if it)
+        received += reply.bytes
+    a_block = sum(mixer.entry_bytes(1, 2) * (1 if mixer.cache == "state" else 4) for mixer in mixers if mixer)
     assert received == len(SOURCES) * a_block
 
 
 def test_blocks_go_from_one_rank_to_another_and_come_from_the_hosts_that_have_them(engine):
     mixers = MIXERS["FP8 and DeltaNet"][:2]
-    hosts = [lenders_of(engine(mixers, False, 2, ranks=2))[0] for _ in range(2)]
+    hosts = [senders_of(engine(mixers, False, 2, dp_size=2))[0] for _ in range(2)]
     for host, places in zip(hosts, ([0, 3], [1, 2]), strict=True):
         host.places[:] = places
-    (stage,) = engine(mixers, True, ranks=3)
+    (stage,) = engine(mixers, True, dp_size=3)
     assert not stage.pull(make_pull(hosts, SOURCES, TARGETS, dp_rank=2, source_dp_rank=1)).error
-    assert_holds(stage, mixers, TARGETS, rank=2, source_dp_rank=1)
+    assert_holds(stage, mixers, TARGETS, dp_rank=2, source_dp_rank=1)
 
 
 @pytest.fixture
@@ -138,54 +140,54 @@ def pair(engine):
 
 
 def test_a_void_lease_yields_nothing_and_spoils_no_other(pair):
-    lender, puller = pair
-    lender.side.leases = Leases(next=5, live=[3])
-    pull = functools.partial(make_pull, [lender.side.lender], SOURCES, TARGETS)
-    assert puller.pull(pull(lease=4)).error == "The lease has ended."
-    assert_holds(puller, [DENSE] * 3, [])
-    assert [puller.pull(pull(lease=lease)).error for lease in (3, 5)] == ["", ""]
+    sender, receiver = pair
+    sender.side.leases = Leases(next=5, live=[3])
+    pull = functools.partial(make_pull, [sender.side.info], SOURCES, TARGETS)
+    assert receiver.pull(pull(lease=4)).error == "The lease has ended."
+    assert_holds(receiver, [DENSE] * 3, [])
+    assert [receiver.pull(pull(lease=lease)).error for lease in (3, 5)] == ["", ""]
 
 
 def test_a_lease_that_ends_while_its_read_waits_for_the_dispatcher_yields_nothing(pair, monkeypatch):
-    lender, puller = pair
-    submit = lender.dispatcher.submit
+    sender, receiver = pair
+    submit = sender.dispatcher.submit
 
     def after_a_step(*call):
-        submit(setattr, lender.side, "leases", Leases(next=1))
+        submit(setattr, sender.side, "leases", Leases(next=1))
         return submit(*call)
 
-    monkeypatch.setattr(lender.dispatcher, "submit", after_a_step)
-    assert puller.pull(make_pull([lender.side.lender], SOURCES, TARGETS)).error == "The lease has ended."
+    monkeypatch.setattr(sender.dispatcher, "submit", after_a_step)
+    assert receiver.pull(make_pull([sender.side.info], SOURCES, TARGETS)).error == "The lease has ended."
 
 
 @pytest.mark.parametrize("other", [{"dtype": "bfloat16"}, {"block_size": 2}])
 def test_another_type_or_block_size_is_an_error(engine, other):
-    lenders = lenders_of(engine([DENSE], False, fill=stale, **other))
-    assert "in place of float32" in engine([DENSE], True)[0].pull(make_pull(lenders, [1], [1])).error
+    senders = senders_of(engine([DENSE], False, fill=stale, **other))
+    assert "in place of float32" in engine([DENSE], True)[0].pull(make_pull(senders, [1], [1])).error
 
 
 def test_a_pull_that_makes_no_sense_is_answered_and_writes_nothing(pair):
-    lender, puller = pair
-    pull = functools.partial(make_pull, [lender.side.lender])
+    sender, receiver = pair
+    pull = functools.partial(make_pull, [sender.side.info])
     bad = [pull([1], [12]), pull([1], [-1]), pull([12], [1]), pull([1, 2], [1]), make_pull([], [1], [1])]
     for each in [*bad, pull([1], [1], dp_rank=1), pull([1], [1], source_dp_rank=1)]:
-        assert puller.pull(each).error
-    assert not puller.pull(pull([], [])).error
-    assert_holds(puller, [DENSE] * 3, [])
-    assert puller.answers.empty()
+        assert receiver.pull(each).error
+    assert not receiver.pull(pull([], [])).error
+    assert_holds(receiver, [DENSE] * 3, [])
+    assert receiver.replies.empty()
 
 
-def test_a_lender_refuses_every_read_beyond_what_it_has(pair):
-    lender = pair[0].side.lender
+def test_a_sender_refuses_every_read_beyond_what_it_has(pair):
+    sender = pair[0].side.info
     share, good = {"count": 4}, {"pool": "full", "layers": [0], "blocks": [1], "shares": [Share(count=4)]}
     shares = [{"place": 1}, {"part": 1}, {"part": -1}, {"first": 1}, {"first": -1}, {"count": 0}]
     changes = [{"pool": "state"}, {"layers": [3]}, {"layers": [-1]}, {"layers": [0] * 3}, {"layers": []}]
     changes += [{"blocks": ids} for ids in ([], [-1], [12], [1] * 3)] + [{"shares": []}]
     into = np.empty((1, 4, 2, 4, 8), np.float32)
     with pytest.raises(ConnectionError, match="refused the token"):
-        Connection.to(Endpoint(lender.address, "wrong"), 60)
-    with contextlib.closing(Connection.to(Endpoint(lender.address, lender.token), 60)) as connection:
-        for change in changes + [{"shares": [Share(**share | it)]} for it in shares]:
+        Connection.to(Endpoint(sender.address, "wrong"), 60)
+    with contextlib.closing(Connection.to(Endpoint(sender.address, sender.token), 60)) as connection:
+        for change in changes + [{"shares": [Share(**share | fields)]} for fields in shares]:
             connection.send(Read(**good | change))
             with pytest.raises(RefusedError):
                 connection.receive_array(into)
@@ -193,57 +195,60 @@ def test_a_lender_refuses_every_read_beyond_what_it_has(pair):
         connection.receive_array(into)
 
 
-def test_a_dead_lender_fails_its_pulls_and_another_serves_the_next(engine, pair):
-    lender, puller = pair
-    pull = make_pull([lender.side.lender], [1], [TARGETS[0]])
-    assert not puller.pull(pull).error
-    lender.close()
-    assert all(lender.side.lender.address in puller.pull(pull).error for _ in range(2))
-    assert not puller.pull(make_pull(lenders_of(engine([DENSE] * 3, False)), SOURCES, TARGETS)).error
-    assert_holds(puller, [DENSE] * 3, TARGETS)
+def test_a_dead_sender_fails_its_pulls_and_another_serves_the_next(engine, pair):
+    sender, receiver = pair
+    pull = make_pull([sender.side.info], [1], [TARGETS[0]])
+    assert not receiver.pull(pull).error
+    sender.close()
+    assert all(sender.side.info.address in receiver.pull(pull).error for _ in range(2))
+    assert not receiver.pull(make_pull(senders_of(engine([DENSE] * 3, False)), SOURCES, TARGETS)).error
+    assert_holds(receiver, [DENSE] * 3, TARGETS)
 
 
 @pytest.mark.parametrize("greets", [True, False])
-def test_a_frozen_lender_is_waited_for_once_however_much_is_queued(pair, monkeypatch, greets):
-    lender, puller = pair
-    monkeypatch.setattr(pulling, "PATIENCE_SECONDS", 1)
+def test_a_frozen_sender_is_waited_for_once_however_much_is_queued(pair, monkeypatch, greets):
+    sender, receiver = pair
+    monkeypatch.setattr(kv_receiver, "TIMEOUT_SECONDS", 1)
     connected, connect, thaw = [], Connection.to, threading.Event()
     monkeypatch.setattr(Connection, "to", lambda *port: connected.append(port) or connect(*port))
-    lender.dispatcher.submit(thaw.wait, 60)
-    pull = make_pull([lender.side.lender], SOURCES, TARGETS)
+    sender.dispatcher.submit(thaw.wait, 60)
+    pull = make_pull([sender.side.info], SOURCES, TARGETS)
     with bind("127.0.0.1") as deaf:
         if not greets:
             pull.senders[0].address = f"127.0.0.1:{deaf.getsockname()[1]}"
-        begin = functools.partial(puller.side.begin, pull, puller.answers.put)
-        puller.dispatcher.submit(lambda: [begin() for _ in range(20)])
-        errors = [puller.answers.get(timeout=60).error for _ in range(20)]
+        begin = functools.partial(receiver.side.begin, pull, receiver.replies.put)
+        receiver.dispatcher.submit(lambda: [begin() for _ in range(20)])
+        errors = [receiver.replies.get(timeout=60).error for _ in range(20)]
     thaw.set()
     assert all(("silent" if greets else "does not answer") in error for error in errors)
-    assert len(connected) <= pulling.STREAMS
-    assert_holds(puller, [DENSE] * 3, [])
-    monkeypatch.setattr(pulling, "PATIENCE_SECONDS", 60)
-    assert not puller.pull(make_pull([lender.side.lender], SOURCES, TARGETS)).error
+    assert len(connected) <= kv_receiver.STREAMS
+    assert_holds(receiver, [DENSE] * 3, [])
+    monkeypatch.setattr(kv_receiver, "TIMEOUT_SECONDS", 60)
+    assert not receiver.pull(make_pull([sender.side.info], SOURCES, TARGETS)).error
 
 
-def test_a_frozen_puller_does_not_keep_a_lenders_room(engine, monkeypatch):
-    monkeypatch.setattr(lending, "READS_AT_ONCE", 1)
-    monkeypatch.setattr(lending, "PATIENCE_SECONDS", 0.1)
+def test_a_frozen_receiver_does_not_keep_a_senders_read_slot(engine, monkeypatch):
+    monkeypatch.setattr(kv_sender, "READS_AT_ONCE", 1)
+    monkeypatch.setattr(kv_sender, "TIMEOUT_SECONDS", 0.1)
     wide = [AttentionSpec(1, 1, 2**12, None)]
-    (lender,) = lenders_of(engine(wide, False))
-    with contextlib.closing(Connection.to(Endpoint(lender.address, lender.token), 60)) as frozen:
+    (sender,) = senders_of(engine(wide, False))
+    with contextlib.closing(Connection.to(Endpoint(sender.address, sender.token), 60)) as frozen:
         frozen.send(Read(pool="full", layers=[0], blocks=[1], shares=[Share(count=1)] * 1000))  # 128 MiB
         frozen.receive_array(np.empty((1, 1, 2, 4, 2**12), np.float32))
-        assert not engine(wide, True)[0].pull(make_pull([lender], [1], [1])).error
+        assert not engine(wide, True)[0].pull(make_pull([sender], [1], [1])).error
 
 
-@pytest.mark.parametrize("latent", [False, True])
 @pytest.mark.parametrize(
-    "row", [row for row in KERNELS if row.operation == Operation.ATTENTION], ids=lambda row: row.backend
+    ("row", "latent"),
+    [
+        pytest.param(row, latent, id=f"{row.backend}-{'latent' if latent else 'heads'}")
+        for row in KERNELS
+        for latent in (False, True)
+        if row.operation == Operation.ATTENTION and not (latent and row.backend == "tpu_stock")
+    ],
 )
 def test_what_any_kernel_writes_has_one_canonical_form(row, latent):
     kernel, geometry = row.load(), AttentionShape(4, 1, 24, 4, latent=16) if latent else AttentionShape(6, 3, 8, 4)
-    if latent and row.module == "attention.tpu_stock":
-        return
     shape = 2, geometry.kv_heads, 1 if latent else 2, 4, geometry.head_dim
     canonical = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     k, *v = canonical.transpose(2, 0, 3, 1, 4).reshape(-1, 8, geometry.kv_heads, geometry.head_dim)
@@ -276,12 +281,12 @@ def test_real_workers_go_on_from_pulled_blocks_and_compile_nothing(checkpoints, 
             groups.append(local_workers(Settings(model=str(checkpoints["llama"]), **small, **layout), role))
             stack.push_async_callback(groups[-1].close)
         prefill, decode = groups
-        lenders = (await prefill.start(lambda news: None)).senders
-        assert not (await decode.start(lambda news: None)).senders
+        senders = (await prefill.start(lambda progress: None)).senders
+        assert not (await decode.start(lambda progress: None)).senders
         prefill.send(Step(dp_ranks=[span(prompt, 0, [3, 1, 2])]))
         expected = (await prefill.receive()).dp_ranks[0].logprobs[0]
 
-        decode.send(Step(pulls=[make_pull(lenders, [3, 1], [5, 6], id=7)]))
+        decode.send(Step(pulls=[make_pull(senders, [3, 1], [5, 6], id=7)]))
         (pulled,) = (await decode.receive()).pulled
         assert (pulled.id, pulled.error) == (7, "")
         decode.send(Step(dp_ranks=[span(prompt[8:], 8, [5, 6, 7])]))
@@ -290,7 +295,7 @@ def test_real_workers_go_on_from_pulled_blocks_and_compile_nothing(checkpoints, 
 
         prefill.send(Step(dp_ranks=[span(prompt, 0, [3, 1, 2])], leases=Leases(next=1)))
         assert (await prefill.receive()).compiles_after_ready == result.compiles_after_ready == 0
-        decode.send(Step(pulls=[make_pull(lenders, [3, 1], [8, 9])]))
+        decode.send(Step(pulls=[make_pull(senders, [3, 1], [8, 9])]))
         assert (await decode.receive()).pulled[0].error == "The lease has ended."
 
     async def main():

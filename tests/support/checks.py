@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from podserve.cluster import SamplingParams
-from support import TOLERANCE
+from support import TOLERANCE, expected
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
 
@@ -28,34 +29,57 @@ def check(llm, cases, adapter=None, **options):
 
 
 def fill_cache_with_nan(llm):
+    def nan_like(array):
+        return jnp.full_like(array, 255 if array.dtype == jnp.uint8 else jnp.nan)  # FP8 is kept as bytes.
+
     for member in llm._local.pipeline.members:
         runner = member.started.runner
-        # FP8 is kept as bytes, of which 255 is NaN.
-        caches = jax.tree.map(
-            lambda it: jnp.full_like(it, 255 if it.dtype == jnp.uint8 else jnp.nan), runner.state.caches
-        )
-        runner.state = runner.state._replace(caches=caches)
+        runner.state = runner.state._replace(caches=jax.tree.map(nan_like, runner.state.caches))
 
 
-def check_hits(llm, cases, spec):
-    """A prompt of 90 tokens twice, a conversation's next turn, and a prompt that shares 50 tokens with the first."""
-    size, long = status(llm).capacity.block_size, cases[3]
+def errors(llm, cases):
+    """How far from the cases' the log-probability of each of their tokens is, whatever the engine would sample."""
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    results = llm.generate([case["prompt"] + case["output"] for case in cases], params)
+    ours = [score.logprob for result in results for score in result.prompt_logprobs[1:]]
+    return np.abs(np.array(ours) - [logprob for case in cases for logprob in case["logprobs"]])
+
+
+def cache_kinds(llm):
+    return set(status(llm).capacity.blocks)
+
+
+def check_hits(llm, cases):
+    """A prompt of 90 tokens twice, a conversation's next turn, and prompts that share 50 tokens with the first."""
+    block_size, long = status(llm).capacity.block_size, cases[3]
+    one_token = SamplingParams(temperature=0, max_tokens=1, logprobs=0, cache_salt="hits")
 
     def hit(case):
         return check(llm, [case], cache_salt="hits")[0].num_cached_tokens
 
-    assert [hit(long), hit(long)] == [0, 89 // size * size]
-    params = SamplingParams(temperature=0, max_tokens=1, logprobs=0, cache_salt="hits")
+    def in_whole_blocks(tokens):
+        return tokens // block_size * block_size
+
+    assert [hit(long), hit(long)] == [0, in_whole_blocks(89)]
+
     turn = long["prompt"] + long["output"] + cases[1]["prompt"]
-    (warm,), (cold,) = (
-        llm.generate([turn], each) for each in (params, params.model_copy(update={"cache_salt": "cold"}))
-    )
-    assert (warm.num_cached_tokens, cold.num_cached_tokens) == (101 // size * size, 0)
+    (warm,) = llm.generate([turn], one_token)
+    (cold,) = llm.generate([turn], one_token.model_copy(update={"cache_salt": "cold"}))
+    assert (warm.num_cached_tokens, cold.num_cached_tokens) == (in_whole_blocks(101), 0)
     assert warm.outputs[0].token_ids == cold.outputs[0].token_ids
     assert warm.outputs[0].logprobs[0].logprob == pytest.approx(cold.outputs[0].logprobs[0].logprob, abs=TOLERANCE)
-    hit(long)
-    # Only a full pool is sure to have kept a place that no prompt had ended or forked at.
-    assert hit(cases[4]) == 50 // size * size or spec.caches != ("full",)
+
+    # A state or a window is kept only where a prompt ends or forks, so the first to fork leaves it for the second.
+    check(llm, [long], cache_salt="forks")
+    other_fork = long["prompt"][:50] + cases[2]["prompt"][:7]
+    (first,) = llm.generate([other_fork], one_token.model_copy(update={"cache_salt": "forks"}))
+    (second,) = check(llm, [cases[4]], cache_salt="forks")
+    shared, kinds = in_whole_blocks(50), cache_kinds(llm)
+    assert second.num_cached_tokens == shared
+    if kinds == {"full", "window"}:  # That window pool is large enough to keep passed blocks, unless others filled it.
+        assert first.num_cached_tokens in (0, shared)
+    else:
+        assert first.num_cached_tokens == (shared if kinds == {"full"} else 0)
 
 
 def check_preempted(llm, case, copies):
@@ -67,3 +91,21 @@ def check_preempted(llm, case, copies):
         assert scores == pytest.approx(case["logprobs"], abs=TOLERANCE)
     assert status(llm).preemptions > before
     assert not any(rank.blocks_in_use for rank in status(llm).ranks)
+
+
+def scarce_blocks(name):
+    """Mistral has only sliding windows, which need so few blocks that the usual number would preempt none."""
+    return {"num_blocks": 14} if name == "mistral" else {}
+
+
+def growing_case(name):
+    """A case whose completion takes more blocks than its prompt did. Past its window, a sequence needs no more."""
+    return expected(name)[1 if name == "mistral" else 2]
+
+
+def check_batch_hits_and_preemption(llm, name):
+    cases = expected(name)
+    fill_cache_with_nan(llm)
+    check(llm, cases + cases[::-1], prompt_logprobs=0)
+    check_hits(llm, cases)
+    check_preempted(llm, growing_case(name), copies=5 * len(status(llm).ranks))

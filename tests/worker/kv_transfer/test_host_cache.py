@@ -6,7 +6,7 @@ from podserve.cluster import LLM, SamplingParams
 from podserve.config.errors import SetupError
 from support import expected
 from support.checks import check, fill_cache_with_nan, status
-from support.layouts import LAYOUTS, layout
+from support.layouts import LAYOUTS, layout, quick_llm
 
 OTHERS = "gemma2", "deepseek-v3", "nemotron-h"  # windowed, latent and recurrent
 
@@ -20,13 +20,13 @@ def evict(llm):
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        *(pytest.param("llama", *it.values, id=it.id, marks=it.marks) for it in LAYOUTS),
-        *(pytest.param(name, layout(tensor=2), id=name, marks=pytest.mark.full) for name in OTHERS),
+        *(pytest.param("llama", *case.values, id=case.id, marks=case.marks) for case in LAYOUTS),
+        *(pytest.param(name, layout(tp=2), id=name, marks=pytest.mark.full) for name in OTHERS),
     ],
 )
 def test_an_evicted_prefix_comes_back_with_the_same_log_probabilities(checkpoints, small, name, chosen):
     cases = expected(name)[3:4]
-    with LLM(checkpoints[name], host_cache_gb=0.01, **small, **chosen) as llm:
+    with quick_llm(checkpoints[name], host_cache_gb=0.01, **small, **chosen) as llm:
         check(llm, cases)
         evict(llm)
         if chosen["hosts_per_stage"] == 1:

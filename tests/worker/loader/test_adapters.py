@@ -21,8 +21,9 @@ from podserve.worker.loader.loader import Loader
 from podserve.worker.loader.lora import read_changes
 from podserve.worker.models import build_model
 from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
+from support.buckets import one_bucket
 from support.checks import check
-from support.layouts import LAYOUTS, layout
+from support.layouts import LAYOUTS, layout, quick_llm
 from support.servers import ThreadServer
 
 BOTH = {name: str(FEATURES / "adapters" / name) for name in ("all", "some")}
@@ -37,14 +38,14 @@ def cases(adapter):
 def test_a_batch_mixes_two_adapters_and_the_base(checkpoints, small, chosen):
     names = ["all", None, "some"] * 3
     batch = [cases(name)[index // 3] for index, name in enumerate(names)]
-    with LLM(checkpoints["deep"], lora_modules=BOTH, **small, **chosen) as llm:
+    with quick_llm(checkpoints["deep"], lora_modules=BOTH, **small, **chosen) as llm:
         check(llm, batch, names, prompt_logprobs=0)
         hits = [check(llm, cases(name)[3:4], name)[0].num_cached_tokens for name in ("all", "all", "some", None)]
         assert hits == [0, 88, 0, 0]
 
 
 @pytest.mark.parametrize(
-    ("base", "name", "tensor"),
+    ("base", "name", "tp_size"),
     [
         ("quantized/llama-int8-packed", "quantized", 1),
         pytest.param("quantized/llama-int8-packed", "quantized", 2, marks=pytest.mark.full),
@@ -52,14 +53,14 @@ def test_a_batch_mixes_two_adapters_and_the_base(checkpoints, small, chosen):
         pytest.param("qwen3-next", "hybrid", 2, marks=pytest.mark.full),
     ],
 )
-def test_an_adapter_fits_quantized_and_recurrent_bases(tmp_path, small, base, name, tensor):
+def test_an_adapter_fits_quantized_and_recurrent_bases(tmp_path, small, base, name, tp_size):
     folder, modules = copy_checkpoint(base, tmp_path), f"{name}={FEATURES / 'adapters' / name}"
-    with LLM(folder, lora_modules=modules, **small, **layout(tensor)) as llm:
+    with quick_llm(folder, lora_modules=modules, **small, **layout(tp_size)) as llm:
         check(llm, cases(name)[:3] + expected(base)[:3], [name] * 3 + [None] * 3, prompt_logprobs=0)
 
 
 def test_adapters_are_listed_and_chosen_by_model_and_their_caches_move(checkpoints, small):
-    with ThreadServer(checkpoints["deep"], lora_modules=BOTH, prefill_engines=1, **small) as server:
+    with one_bucket(), ThreadServer(checkpoints["deep"], lora_modules=BOTH, prefill_engines=1, **small) as server:
         assert [model.id for model in server.openai.models.list()] == ["model", "all", "some"]
         assert server.openai.models.retrieve("some").id == "some"
         for name in ("some", None):
@@ -75,7 +76,7 @@ def test_adapters_are_listed_and_chosen_by_model_and_their_caches_move(checkpoin
 
 
 def test_an_adapter_replaced_under_its_name_makes_other_weights(checkpoints, tmp_path):
-    """Engines share caches and answers only if this agrees."""
+    """Engines share caches and outputs only if this agrees."""
     folder = shutil.copytree(BOTH["all"], tmp_path / "adapter")
 
     def sample():
@@ -96,7 +97,7 @@ def configured(**changes):
 def with_tensors(changes):
     def edit(folder):
         tensors = load_tensors(path := folder / "adapter_model.safetensors") | changes
-        save_file({name: it.astype("f4") for name, it in tensors.items() if it is not None}, path)
+        save_file({name: tensor.astype("f4") for name, tensor in tensors.items() if tensor is not None}, path)
 
     return edit
 
@@ -126,7 +127,7 @@ def pair(module):
         (with_tensors({f"{QUERY}A.weight": np.ones((4, 7))}), "another model"),
         (with_tensors({f"{QUERY}A.weight": np.full((4, 18), np.nan)}), "not finite"),
     ],
-    ids=lambda it: it if isinstance(it, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_adapter_that_cannot_be_applied_in_full_is_refused(checkpoints, small, tmp_path, edit, said):
     edit(folder := shutil.copytree(BOTH["all"], tmp_path / "adapter"))
@@ -136,7 +137,7 @@ def test_an_adapter_that_cannot_be_applied_in_full_is_refused(checkpoints, small
 
 def with_base_tensors(folder, nudged=None):
     """As PEFT names them, in float32. The model's head is tied, so that its file has none."""
-    base = {name: it.astype("f4") for name, it in load_tensors(DATA / "deep" / "model.safetensors").items()}
+    base = {name: tensor.astype("f4") for name, tensor in load_tensors(DATA / "deep" / "model.safetensors").items()}
     copies = {
         "model.embed_tokens.weight": base["model.embed_tokens.weight"],
         "lm_head.weight": base["model.embed_tokens.weight"].copy(),

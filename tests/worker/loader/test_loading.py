@@ -1,16 +1,18 @@
-"""A checkpoint that cannot be served is refused in one line that names the file or the cause."""
+"""What loads, and that what cannot be served is refused in one line that names the file or the cause."""
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from podserve.cluster import LLM
-from support import copy_checkpoint, edit_json
+from podserve.cluster import LLM, SamplingParams
+from support import copy_checkpoint, edit_json, expected
+from support.checks import GREEDY, check, status
+from support.layouts import layout, quick_llm
 
 SHARD = "model-00002-of-00003.safetensors"
 
 
-def cut(path, length):
+def truncate(path, length):
     path.write_bytes(path.read_bytes()[:length])
 
 
@@ -31,8 +33,8 @@ def quantize_one(folder):
 
 FAULTS = {
     "a missing shard": (lambda folder: (folder / SHARD).unlink(), f"{SHARD} is missing"),
-    "a truncated shard": (lambda folder: cut(folder / SHARD, -100), f"{SHARD} is truncated"),
-    "an empty shard": (lambda folder: cut(folder / SHARD, 0), f"{SHARD} is truncated"),
+    "a truncated shard": (lambda folder: truncate(folder / SHARD, -100), f"{SHARD} is truncated"),
+    "an empty shard": (lambda folder: truncate(folder / SHARD, 0), f"{SHARD} is truncated"),
     "only .bin weights": (only_pickles, "convert them to safetensors"),
     "an unused tensor": (lambda folder: edit_tensors(folder, extra=np.ones(2, np.float32)), "tensor extra, which"),
     "an integer tensor": (quantize_one, "is stored as I8"),
@@ -42,9 +44,9 @@ FAULTS = {
     ),
     "a wrong shape": (lambda folder: edit_json(folder / "config.json", intermediate_size=40), "has shape (32, 48)"),
     "no config": (lambda folder: (folder / "config.json").unlink(), "config.json is missing"),
-    "a truncated config": (lambda folder: cut(folder / "config.json", 50), "config.json"),
+    "a truncated config": (lambda folder: truncate(folder / "config.json", 50), "config.json"),
     "no tokenizer": (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer.json is missing"),
-    "a truncated tokenizer": (lambda folder: cut(folder / "tokenizer.json", 50), "Cannot load the tokenizer"),
+    "a truncated tokenizer": (lambda folder: truncate(folder / "tokenizer.json", 50), "Cannot load the tokenizer"),
     "a wrong default": (
         lambda folder: edit_json(folder / "generation_config.json", top_p=7),
         "generation_config.json, top_p",
@@ -60,3 +62,45 @@ def test_a_faulty_checkpoint_is_refused(fault, tmp_path, small):
         LLM(tmp_path, **small)
     assert said in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+def test_dummy_weights_need_no_files_and_follow_the_seed(tmp_path, small):
+    folder = copy_checkpoint("llama", tmp_path)
+    (folder / "model.safetensors").unlink()
+    outputs = []
+    for seed in (1, 1, 2):
+        with quick_llm(folder, load_format="dummy", seed=seed, **small) as llm:
+            outputs.append(llm.generate("the cat", SamplingParams(**GREEDY))[0].outputs[0].logprobs)
+            assert status(llm).workers[0].bytes_read == 0
+    assert outputs[0] == outputs[1] != outputs[2]
+
+
+def test_a_tied_head_that_is_stored_anyway_and_float16_weights_load(tmp_path, small):
+    folder = copy_checkpoint("qwen3", tmp_path)
+    weights = {name: weight.astype(np.float16) for name, weight in load_file(folder / "model.safetensors").items()}
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
+    save_file(weights, folder / "model.safetensors")
+    with quick_llm(folder, **small) as llm:
+        check(llm, expected("qwen3"))
+
+
+def test_a_stored_head_that_differs_is_used_though_the_config_says_tied(tmp_path, small):
+    edit_json(copy_checkpoint("llama", tmp_path) / "config.json", tie_word_embeddings=True)
+    with quick_llm(tmp_path, **small) as llm:
+        check(llm, expected("llama"))
+
+
+def test_a_tied_head_that_is_stored_anyway_serves_the_last_stage(tmp_path, small):
+    weights = load_file(copy_checkpoint("qwen3", tmp_path) / "model.safetensors")
+    save_file(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]}, tmp_path / "model.safetensors")
+    with quick_llm(tmp_path, **small | layout(pp=2)) as llm:
+        check(llm, expected("qwen3"))
+
+
+def test_a_fault_in_one_stages_weights_names_the_stage_and_stops_the_others(tmp_path, small):
+    weights = load_file(copy_checkpoint("deep", tmp_path) / "model.safetensors")
+    weights["model.layers.10.extra.weight"] = weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"^Stage 2, host 0: The checkpoint holds the tensor model\.layers\.10\.extra"):
+        LLM(tmp_path, **small | layout(pp=3))

@@ -18,6 +18,7 @@ from podserve.cluster import LLM
 from podserve.common.checkpoint import sources
 from support import copy_checkpoint, expected
 from support.checks import check, status
+from support.layouts import quick_llm
 from support.stores import Store
 
 
@@ -45,7 +46,7 @@ def test_weights_are_read_by_parallel_ranges_and_never_copied(scheme, store, sma
         return 503 if number == 8 else None
 
     store.before_sending = before_sending
-    with LLM(f"{store.url}/model" if scheme == "http" else "gs://bucket/model/", **small) as llm:
+    with quick_llm(f"{store.url}/model" if scheme == "http" else "gs://bucket/model/", **small) as llm:
         check(llm, expected("qwen2"))
         assert llm.chat([{"role": "user", "content": "a"}])[0].outputs[0].token_ids
         (worker,) = status(llm).workers

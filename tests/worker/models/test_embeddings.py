@@ -1,5 +1,6 @@
 """Embeddings, against those of sentence-transformers."""
 
+import contextlib
 import json
 import shutil
 
@@ -10,8 +11,9 @@ import pytest
 from podserve.cluster import LLM
 from podserve.config.errors import SetupError
 from support import FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected
+from support.buckets import one_bucket
 from support.checks import status
-from support.layouts import LAYOUTS, layout
+from support.layouts import LAYOUTS, layout, quick_llm
 from support.servers import ThreadServer
 
 
@@ -30,13 +32,13 @@ def truth(name):
 @pytest.mark.parametrize(
     ("name", "chosen"),
     [
-        *(pytest.param("embed-mean", *it.values, id=f"mean, {it.id}", marks=it.marks) for it in LAYOUTS),
-        pytest.param("embed-last", layout(tensor=2, stages=2), id="last, TP 2, PP 2", marks=pytest.mark.full),
+        *(pytest.param("embed-mean", *case.values, id=f"mean, {case.id}", marks=case.marks) for case in LAYOUTS),
+        pytest.param("embed-last", layout(tp=2, pp=2), id="last, TP 2, PP 2", marks=pytest.mark.full),
     ],
 )
 def test_pooling_is_that_of_the_checkpoint(tmp_path, small, name, chosen):
     texts, vectors = truth(name)
-    with LLM(embedder(name, tmp_path), **small, **chosen) as llm:
+    with quick_llm(embedder(name, tmp_path), **small, **chosen) as llm:
         for _ in ("computed", "perhaps cached"):
             np.testing.assert_allclose(llm.embed(texts), vectors, atol=TOLERANCE)
         assert status(llm).compiles_after_ready == 0
@@ -44,14 +46,18 @@ def test_pooling_is_that_of_the_checkpoint(tmp_path, small, name, chosen):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, small):
-    with ThreadServer(embedder("embed-last", tmp_path_factory.mktemp("embedder")), **small) as server:
+    with contextlib.ExitStack() as stack:
+        with one_bucket():
+            server = stack.enter_context(
+                ThreadServer(embedder("embed-last", tmp_path_factory.mktemp("embedder")), **small)
+            )
         yield server
 
 
 def embed(server, given, **options):
     reply = server.openai.embeddings.create(model="model", input=given, **options)
-    assert [it.index for it in reply.data] == list(range(len(reply.data)))
-    return np.array([it.embedding for it in reply.data]), reply.usage
+    assert [item.index for item in reply.data] == list(range(len(reply.data)))
+    return np.array([item.embedding for item in reply.data]), reply.usage
 
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float"}], ids=["base64", "float"])
@@ -90,7 +96,7 @@ def test_fewer_dimensions_are_the_first_ones_normalised_again(server):
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
         ({"input": "a", "truncate_prompt_tokens": 1}, "truncate_prompt_tokens"),
     ],
-    ids=lambda it: it if isinstance(it, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_gets_400(server, body, field):
     reply = server.http.post("/v1/embeddings", json=body)
@@ -131,7 +137,7 @@ def add_dense(folder):
         (transformer_with(modality_config={"text": {}, "message": {}}), "chat template"),
         (transformer_with(transformer_task="fill-mask"), "fill-mask"),
     ],
-    ids=lambda it: it if isinstance(it, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_pooling_that_we_lack_is_refused(tmp_path, edit, said):
     edit(folder := embedder("embed-last", tmp_path))

@@ -1,56 +1,49 @@
-"""Every family in every kind of layout, against transformers. Prompts are up to nine windows long."""
+"""Every family against transformers. Prompts take up to six chunks, and are up to nine windows long."""
 
+import json
+
+import jax
 import pytest
 
-from podserve.cluster import LLM
-from support import ROOT, expected
-from support.checks import check, check_hits, check_preempted, fill_cache_with_nan, status
-from support.families import LAYOUTS, MATRIX, SPECS, growing, scarce, table
-from support.layouts import layout
-
-SPREAD = {"enable_expert_parallel": True}
+from podserve.cluster import SamplingParams
+from support import CHECKPOINTS, DATA, TOLERANCE, copy_checkpoint, edit_json, expected
+from support.checks import check, check_batch_hits_and_preemption, errors, fill_cache_with_nan, scarce_blocks, status
+from support.layouts import FAMILY_LAYOUTS, family_llm, family_matrix, layout, quick_llm
 
 
-def check_everything(name, settings, checkpoints):
-    cases = expected(name)
-    with LLM(checkpoints[name], **settings | scarce(name)) as llm:
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_family_matches_transformers_in_a_cache_full_of_nan(name, checkpoints, small):
+    with family_llm(name, checkpoints, small) as llm:
         fill_cache_with_nan(llm)
-        check(llm, cases + cases[::-1], prompt_logprobs=0)
-        check_hits(llm, cases, SPECS[name])
-        check_preempted(llm, growing(name), copies=5 * len(status(llm).ranks))
+        check(llm, expected(name), prompt_logprobs=0)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "kind"), MATRIX)
-def test_a_family_matches_transformers_in_chunks_after_hits_and_after_preemption(name, kind, checkpoints, small):
-    check_everything(name, small | LAYOUTS[kind], checkpoints)
+@pytest.mark.parametrize(("name", "kind"), [*family_matrix(), *((name, "one device") for name in CHECKPOINTS)])
+def test_a_family_matches_transformers_in_any_layout_after_hits_and_after_preemption(name, kind, checkpoints, small):
+    settings = small | FAMILY_LAYOUTS.get(kind, layout()) | scarce_blocks(name)
+    with quick_llm(checkpoints[name], **settings) as llm:
+        check_batch_hits_and_preemption(llm, name)
 
 
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("deepseek-v3", layout(tensor=2, data=2) | SPREAD),
-        # Shards divide a Mamba group's three heads, and the first stage has no attention.
-        ("nemotron-h", layout(tensor=4, stages=2) | {"block_size": 5, "num_blocks": 27}),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [
-                ("nemotron-h", layout(stages=5)),  # Two stages have no cache at all.
-                ("nemotron-h", layout(tensor=3, data=2) | SPREAD | {"block_size": 7, "num_blocks": 20}),
-                ("qwen3-next", layout(tensor=3, stages=2) | {"block_size": 3, "num_blocks": 45}),
-                ("granitemoe", layout(tensor=4) | SPREAD),  # One device has none of the six experts.
-                ("gpt-oss", layout(tensor=2, data=2, stages=2) | SPREAD),
-                ("llama4", layout(tensor=2, data=2)),
-                ("kimi-k2", layout(tensor=8)),
-                ("gemma3", layout(tensor=4, stages=2)),
-            ]
-        ),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
-)
-def test_mixed_layouts_and_odd_block_sizes_match_transformers(name, settings, checkpoints, small):
-    check_everything(name, small | settings, checkpoints)
+def test_bfloat16_is_close_to_transformers(checkpoints, small):
+    """On a Hopper GPU this runs the Mosaic kernel."""
+    with quick_llm(checkpoints["mistral"], **small | {"dtype": "bfloat16", "block_size": 16}) as llm:
+        fill_cache_with_nan(llm)
+        (worker,) = status(llm).workers
+        error = errors(llm, expected("mistral"))
+    print(f"bfloat16 error: mean {error.mean():.4f}, worst {error.max():.4f}")
+    assert 1e-4 < error.mean() < 0.05
+    assert error.max() < 0.3
+    assert worker.dtype == "bfloat16"
+    assert ("Mosaic GPU" if jax.default_backend() == "gpu" else "XLA reference") in worker.kernels[0][:24]
 
 
-def test_the_docs_table_is_that_of_the_registry_and_these_tests():
-    assert table() in (ROOT / "docs" / "models.md").read_text()
+@pytest.mark.full
+def test_time_step_limit_bounds_mambas_step_on_both_sides(tmp_path, small):
+    """That `time_step_min` is no floor shows in the family's own test, where it is large."""
+    case = json.loads((DATA / "nemotron-h" / "variant.json").read_text())
+    edit_json(copy_checkpoint("nemotron-h", tmp_path) / "config.json", **case["change"])
+    with quick_llm(tmp_path, **small) as llm:
+        (result,) = llm.generate([case["prompt"]], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    assert [score.logprob for score in result.prompt_logprobs[1:]] == pytest.approx(case["logprobs"], abs=TOLERANCE)

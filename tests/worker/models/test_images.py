@@ -7,10 +7,11 @@ import json
 import pytest
 from PIL import Image, ImageDraw
 
-from podserve.cluster import LLM, SamplingParams
+from podserve.cluster import SamplingParams
 from support import FEATURES, TOLERANCE, expected
+from support.buckets import one_bucket
 from support.checks import GREEDY, status
-from support.layouts import LAYOUTS
+from support.layouts import LAYOUTS, quick_llm
 from support.servers import ThreadServer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -39,9 +40,9 @@ def check(llm, cases, **options):
 
 @pytest.mark.parametrize("name", [MODELS[0], pytest.param(MODELS[1], marks=pytest.mark.full)])
 @pytest.mark.parametrize("chosen", LAYOUTS)
-def test_answers_match_transformers_whether_computed_cached_or_preempted(small, name, chosen):
+def test_outputs_match_transformers_whether_computed_cached_or_preempted(small, name, chosen):
     cases = expected(f"features/{name}")
-    with LLM(FEATURES / name, **small | {"num_blocks": 48}, **chosen) as llm:
+    with quick_llm(FEATURES / name, **small | {"num_blocks": 48}, **chosen) as llm:
         check(llm, cases, prompt_logprobs=0, cache_salt="together")
         first, again, swapped = (check(llm, [cases[index]])[0] for index in (0, 0, 1))
         assert cases[0]["prompt"] == cases[1]["prompt"] or name == "idefics3"
@@ -51,17 +52,17 @@ def test_answers_match_transformers_whether_computed_cached_or_preempted(small, 
         long = GREEDY | {"max_tokens": 50}
         salted = [SamplingParams(**long, cache_salt=str(copy)) for copy in range(copies)]
         shortest = min((case for case in cases if "url" in str(case)), key=lambda case: len(case["prompt"]))
-        answers = {tuple(it.outputs[0].token_ids) for it in llm.chat([messages(shortest)] * copies, salted)}
-        assert [answer[:12] for answer in answers] == [tuple(shortest["output"])]
+        outputs = {tuple(result.outputs[0].token_ids) for result in llm.chat([messages(shortest)] * copies, salted)}
+        assert [output[:12] for output in outputs] == [tuple(shortest["output"])]
         assert status(llm).preemptions > before and status(llm).compiles_after_ready == 0
 
 
 @pytest.mark.parametrize("name", [pytest.param(MODELS[0], marks=pytest.mark.full), MODELS[1]])
 def test_the_cache_of_images_moves_between_engines(small, name):
-    with ThreadServer(FEATURES / name, prefill_engines=1, **small) as server:
+    with one_bucket(), ThreadServer(FEATURES / name, prefill_engines=1, **small) as server:
         for case in expected(f"features/{name}")[:2]:
             options = {"temperature": 0, "max_tokens": 12, "logprobs": True, "extra_body": {"ignore_eos": True}}
-            scores = [it.logprob for it in server.chat(messages(case), **options).choices[0].logprobs.content]
+            scores = [score.logprob for score in server.chat(messages(case), **options).choices[0].logprobs.content]
             assert scores == pytest.approx(case["logprobs"][-12:], abs=TOLERANCE)
         assert server.engine()["prompt_tokens_computed"] <= 2 * small["block_size"]
 

@@ -1,38 +1,33 @@
 """Quantized models as they are served, against transformers on weights that were dequantized independently."""
 
+import json
+
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from podserve.cluster import LLM, SamplingParams
-from support import QUANTIZED, copy_checkpoint, expected, load_tensors
-from support.checks import check, fill_cache_with_nan, status
-from support.layouts import in_processes, layout
+from support import DATA, QUANTIZED, copy_checkpoint, expected, load_tensors
+from support.checks import check, errors, fill_cache_with_nan, status
+from support.layouts import FAMILY_LAYOUTS, in_processes, layout, quick_llm
 
-LAYOUTS = {
-    "TP 2": layout(tensor=2),
-    "DP 2 + EP": layout(data=2) | {"enable_expert_parallel": True},
-    "PP 2": layout(stages=2),
-}
-QUICK = {("deepseek-fp8", "TP 2"), ("gpt-oss-mxfp4", "DP 2 + EP"), ("deep-int8", "PP 2"), ("llama4-fp8", "TP 2")}
-ONE_BUCKET = {"max_num_seqs": 1, "max_num_batched_tokens": 4}
+LAYOUTS = {name: FAMILY_LAYOUTS[name] for name in ("TP 2", "DP 2 + EP", "PP 2")}
+# With the tests of activations below, these cover every format.
+QUICK = {("deepseek-fp8", "TP 2"), ("gpt-oss-mxfp4", "TP 2"), ("llama4-fp8", "DP 2 + EP")}
 
 
-def weight_only(name):
-    """These presets keep values of their own type as they are stored, and leave activations exact."""
-    return {"quantization": "int8" if "int8" in name else "w8a16-fp8" if "fp8" in name else None}
-
-
-def errors(llm, cases):
-    """Of the log-probabilities of the cases' own tokens."""
-    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-    results = llm.generate([case["prompt"] + case["output"] for case in cases], params)
-    ours = [score.logprob for result in results for score in result.prompt_logprobs[1:]]
-    return np.abs(np.array(ours) - [logprob for case in cases for logprob in case["logprobs"]])
+def weights_only(name):
+    """A setting that keeps the values as they are stored, and leaves activations exact."""
+    if name == "llama4-fp8":  # A preset would quantize the rest too.
+        return [{"module_path": r".*\.experts\..*", "weight_qtype": "fp8"}]
+    if name == "deep-int8":
+        return [{"module_path": r"model\.layers\.1\..*", "weight_qtype": None}, {"weight_qtype": "int8"}]
+    if "int8" in name:
+        return "int8"
+    return "w8a16-fp8" if "fp8" in name else None
 
 
 def served(name, tmp_path, small, **settings):
-    return LLM(copy_checkpoint(name, tmp_path), **small | ONE_BUCKET | settings)
+    return quick_llm(copy_checkpoint(name, tmp_path), **small | settings)
 
 
 @pytest.mark.parametrize(
@@ -44,41 +39,60 @@ def served(name, tmp_path, small, **settings):
     ],
 )
 def test_published_weights_match_their_dequantization(name, where, tmp_path, small):
-    options = weight_only(name)
-    if name == "llama4-fp8":  # A preset would quantize the rest too.
-        options = {"quantization": [{"module_path": r".*\.experts\..*", "weight_qtype": "fp8"}]}
-    if name == "deep-int8":
-        excluded = {"module_path": r"model\.layers\.1\..*", "weight_qtype": None}
-        options = {"quantization": [excluded, {"weight_qtype": "int8"}]}
-    with served(f"quantized/{name}", tmp_path, small, **LAYOUTS[where], **options) as llm:
+    with served(f"quantized/{name}", tmp_path, small, **LAYOUTS[where], quantization=weights_only(name)) as llm:
         check(llm, expected(f"quantized/{name}")[:3], prompt_logprobs=0)
         assert any("weights" in line for line in status(llm).workers[-1].kernels)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["deepseek-fp8", "gpt-oss-mxfp4", "llama-int8-packed"])
-def test_hosts_exchange_codes_and_share_tiles(name, tmp_path, small):
-    folder, settings = copy_checkpoint(f"quantized/{name}", tmp_path), layout(tensor=4, hosts=2) | weight_only(name)
-    with in_processes(folder, shuffled=True, **small | ONE_BUCKET | settings) as llm:
+def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, small):
+    folder, settings = (
+        copy_checkpoint(f"quantized/{name}", tmp_path),
+        layout(tp=4, hosts=2) | {"quantization": weights_only(name)},
+    )
+    with in_processes(folder, shuffled=True, **small | settings) as llm:
         check(llm, expected(f"quantized/{name}")[:3], prompt_logprobs=0)
 
 
-def test_static_fp8_with_an_fp8_cache_uses_the_checkpoints_scales(tmp_path, small):
-    """Its keys and values reach 48,000. Saturated at 448, they would give a mean error of 2.3."""
-    with served("quantized/llama-fp8-static", tmp_path, small, kv_cache_dtype="fp8", tensor_parallel_size=3) as llm:
+@pytest.mark.parametrize(
+    ("name", "rounding", "settings"),
+    [
+        # Its keys and values reach 48,000, so the cache needs the checkpoint's scales.
+        ("llama-fp8-static", "activations and cache", {"kv_cache_dtype": "fp8"}),
+        # Each KV head has a TP rank of its own, and the third has only padding, whose scale is 0.
+        ("llama-fp8-static", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"} | layout(tp=3)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_quantized_activations_and_caches_match_a_reference_that_rounds_alike(
+    name, rounding, settings, tmp_path, small
+):
+    """Now and then a number lies so near a tie that the two round it apart, which moves the rest of its sequence."""
+    exact = expected(f"quantized/{name}")
+    logprobs = json.loads((DATA / "quantized" / name / "rounded.json").read_text())[rounding]
+    rounded = [case | {"logprobs": own} for case, own in zip(exact, logprobs, strict=True)]
+    with served(f"quantized/{name}", tmp_path, small, **settings) as llm:
         fill_cache_with_nan(llm)
-        assert 0.01 < errors(llm, expected("quantized/llama-fp8-static")).mean() < 0.4
-        assert "fp8 weights and fp8 activations: XLA, in bands" in status(llm).workers[0].kernels
+        error = errors(llm, rounded)
+        assert np.median(error) < 1e-4
+        assert error.mean() < 0.005  # Against the exact values it is 0.1 to 0.2.
+
+
+def test_int8_activations_move_log_probabilities_no_more_than_was_measured(tmp_path, small):
+    """No reference can round alike, since each token's largest activation becomes a tie, at 127.5. It measures 0.13."""
+    with served("quantized/deep-int8", tmp_path, small) as llm:
+        assert 0.1 < errors(llm, expected("quantized/deep-int8")).mean() < 0.16
+        assert any("int8 weights and int8 activations" in line for line in status(llm).workers[0].kernels)
 
 
 @pytest.mark.full
 def test_an_fp8_cache_saturates_without_scales(tmp_path, small):
     folder = copy_checkpoint("quantized/llama-fp8-static", tmp_path)
     for path in folder.glob("*.safetensors"):
-        save_file(
-            {name: it for name, it in load_tensors(path).items() if name[-8:] not in (".k_scale", ".v_scale")}, path
-        )
-    with LLM(folder, **small | ONE_BUCKET, kv_cache_dtype="fp8") as llm:
+        tensors = load_tensors(path)
+        save_file({name: tensors[name] for name in tensors if not name.endswith((".k_scale", ".v_scale"))}, path)
+    with quick_llm(folder, **small, kv_cache_dtype="fp8") as llm:
         assert 1 < errors(llm, expected("quantized/llama-fp8-static")).mean() < 10
 
 
@@ -104,4 +118,6 @@ def test_an_fp8_cache_saturates_without_scales(tmp_path, small):
 def test_quantization_moves_log_probabilities_only_a_little(name, settings, most, tmp_path, small):
     """Scales that are off by one place move them by 3 or more."""
     with served(name, tmp_path, small, tensor_parallel_size=2, **settings) as llm:
-        assert 1e-4 < errors(llm, expected(name)[:4]).mean() < most
+        error = errors(llm, expected(name)[:4]).mean()
+    print("QUANT", name, settings, error)
+    assert 1e-4 < error < most

@@ -25,8 +25,8 @@ from podserve.worker.models import build_model
 from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
 
 
-def mesh(shards=1, ranks=1, spread=False):
-    return StageMesh(jax.devices()[: shards * ranks], ranks, spread)
+def mesh(tp=1, dp=1, ep=False):
+    return StageMesh(jax.devices()[: tp * dp], dp, ep)
 
 
 def load(folder, mesh, **settings):
@@ -43,11 +43,11 @@ def held(weights):
     return sum(map(shard_bytes, {id(array): array for array in jax.tree.leaves(weights)}.values()))
 
 
-def pieces(weight):
+def shards_of(weight):
     """Of each device, as plain numbers."""
     if not isinstance(weight, QuantizedMatrix):
         return [np.asarray(shard.data) for shard in weight.addressable_shards]
-    shards = zip(pieces(weight.values), pieces(weight.scales), strict=True)
+    shards = zip(shards_of(weight.values), shards_of(weight.scales), strict=True)
     return [plain(dataclasses.replace(weight, values=values, scales=scales)) for values, scales in shards]
 
 
@@ -56,7 +56,7 @@ plain = jax.jit(lambda matrix: dequantize(matrix, jnp.float32))
 
 def assert_same(weights, others):
     for weight, other in zip(weights, others, strict=True):
-        np.testing.assert_allclose(pieces(weight), pieces(other), rtol=1e-6)
+        np.testing.assert_allclose(shards_of(weight), shards_of(other), rtol=1e-6)
 
 
 def through_qwix(matrix, qtype, tile):
@@ -70,7 +70,7 @@ def through_qwix(matrix, qtype, tile):
     ("name", "qtype", "tile", "layout"),
     [
         ("llama", "int8", None, (3,)),  # Heads are repeated, and padded.
-        ("granitemoe", "int4", 10, (2,)),  # Tiles straddle shards, and overhang the end.
+        ("granitemoe", "int4", 10, (2,)),  # Groups straddle TP ranks, and overhang the end.
         ("gpt-oss", "float4_e2m1fn", 16, (2, 2, True)),
         pytest.param("llama4", "float8_e4m3fn", 12, (3,), marks=pytest.mark.full),
         pytest.param("nemotron-h", "int4", None, (7,), marks=pytest.mark.full),
@@ -81,7 +81,12 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
     rules = [{"module_path": ".*", "weight_qtype": qtype, "tile_size": tile}]
     weights, parameters, planned = load(checkpoints[name], mesh(*layout), quantization=rules)
     assert held(weights) == planned
-    transposed = {tensor: it.stored.transposed for it in parameters if it.scheme for tensor in it.tensors()}
+    transposed = {
+        tensor: parameter.stored.transposed
+        for parameter in parameters
+        if parameter.scheme
+        for tensor in parameter.tensors()
+    }
     assert not [tensor for tensor in transposed if {"router", "gate", "embed_tokens", "lm_head"} & {*tensor.split(".")}]
     for path in copy_checkpoint(name, tmp_path).glob("*.safetensors"):
         tensors = {tensor: values.astype(np.float32) for tensor, values in load_file(path).items()}
@@ -97,7 +102,9 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
 def test_a_published_checkpoint_stays_as_it_is_stored_and_none_dequantizes_it(name, tmp_path):
     folder = copy_checkpoint(f"quantized/{name}", tmp_path)
     weights, parameters, planned = load(folder, mesh(2))
-    assert [isinstance(weight, QuantizedMatrix) for weight in weights] == [bool(it.scheme) for it in parameters]
+    assert [isinstance(weight, QuantizedMatrix) for weight in weights] == [
+        bool(parameter.scheme) for parameter in parameters
+    ]
     assert held(weights) == planned
     wide, _, planned_wide = load(folder, mesh(2), quantization="none")
     assert not any(isinstance(weight, QuantizedMatrix) for weight in wide)
@@ -111,7 +118,8 @@ def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_p
     edit_json(folder / "config.json", quantization_config=config | {"ignore": ["model.layers.2"]})
     weights, parameters, _ = load(folder, mesh())
     kinds = {
-        it.stored.names[0]: isinstance(weight, QuantizedMatrix) for it, weight in zip(parameters, weights, strict=True)
+        parameter.stored.names[0]: isinstance(weight, QuantizedMatrix)
+        for parameter, weight in zip(parameters, weights, strict=True)
     }
     assert [kinds[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in (1, 2, 10)] == [False, True, True]
 
@@ -125,7 +133,7 @@ def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
         if parameter.scheme:
             qtype, tile, step = ("float4_e2m1fn", 16, 1 / 6) if parameter.experts else ("float8_e4m3fn", None, 1 / 28)
             assert dataclasses.astuple(parameter.scheme) == (qtype, "float8_e4m3fn", tile, "bfloat16")
-            (ours,), (theirs,) = pieces(weight), pieces(source)
+            (ours,), (theirs,) = shards_of(weight), shards_of(source)
             assert (abs(ours - theirs) <= 1.01 * step * abs(theirs).max(axis=-1, keepdims=True)).all()
 
 
@@ -134,7 +142,7 @@ def test_dummy_weights_are_the_same_ones_quantized(checkpoints):
     narrow, _, planned = load(checkpoints["mixtral"], mesh(2), load_format="dummy", quantization="int8")
     assert held(narrow) == planned < held(wide)
     for weight, other in zip(narrow, wide, strict=True):
-        np.testing.assert_allclose(pieces(weight), pieces(other), atol=np.abs(other).max() / 254)
+        np.testing.assert_allclose(shards_of(weight), shards_of(other), atol=np.abs(other).max() / 254)
 
 
 @pytest.mark.parametrize(
@@ -143,8 +151,13 @@ def test_dummy_weights_are_the_same_ones_quantized(checkpoints):
         ("deepseek-fp8", "model.layers.1.mlp.experts.5.up_proj.weight_scale_inv", None, "lacks the tensor {}"),
         ("deep-int8", "model.layers.10.mlp.up_proj.weight_scale", None, "lacks the tensor {},"),
         ("gpt-oss-mxfp4", "model.layers.0.mlp.experts.down_proj_scales", None, "lacks the tensor {}"),
-        ("deepseek-fp8", "model.layers.0.mlp.up_proj.weight_scale_inv", lambda it: it[:1], "{} has shape"),
-        ("llama-int8-packed", "model.layers.0.mlp.up_proj.weight_packed", lambda it: it[:, :1].copy(), "{} has shape"),
+        ("deepseek-fp8", "model.layers.0.mlp.up_proj.weight_scale_inv", lambda array: array[:1], "{} has shape"),
+        (
+            "llama-int8-packed",
+            "model.layers.0.mlp.up_proj.weight_packed",
+            lambda array: array[:, :1].copy(),
+            "{} has shape",
+        ),
     ],
 )
 def test_a_missing_or_misshapen_part_is_refused(name, tensor, change, said, tmp_path):

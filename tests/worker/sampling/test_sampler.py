@@ -7,12 +7,14 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from podserve.cluster import LLM, SamplingParams
+from podserve.cluster import SamplingParams
 from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker.sampling import sampler as sampling
 from podserve.worker.sampling.logprobs import log_probabilities
 from podserve.worker.sampling.sampler import Truncation
 from support import DATA, VOCAB_SIZE, expected, read_lines
+from support.checks import status
+from support.layouts import quick_llm
 
 GIVEN, *TRANSFORMERS_CASES = read_lines(DATA / "sampling.jsonl")
 LOGITS = np.array(GIVEN["logits"], np.float32)
@@ -57,7 +59,7 @@ def test_the_cheapest_program_that_a_row_asks_for_is_enough(case):
 
 
 @pytest.mark.parametrize("per_pass", [1, sampling.GPU_BITS])
-def test_a_cut_is_where_sorting_puts_it(per_pass):
+def test_a_threshold_is_where_sorting_puts_it(per_pass):
     rng, find = np.random.default_rng(0), jax.jit(sampling.find_threshold, static_argnums=3)
     for count in (1, 2, 57, 299, 300):
         bits = (rng.random(300, np.float32) ** 20).view(np.int32)
@@ -93,7 +95,11 @@ def test_greedy_takes_the_first_of_equals():
 @pytest.mark.parametrize("varying", ["position", "seed", "choice"])
 def test_draws_follow_their_chances(varying):
     count, settings = 6000, {"temperature": 2, "top_k": 100}
-    rows = [slot(**settings)] if varying == "position" else [slot(**settings, **{varying: i}) for i in range(count)]
+    rows = (
+        [slot(**settings)]
+        if varying == "position"
+        else [slot(**settings, **{varying: value}) for value in range(count)]
+    )
     seen = np.bincount(draw(rows, LOGITS, np.arange(count) * (varying == "position")), minlength=VOCAB_SIZE)
     wanted = chances(rows[0]) * count
     assert not seen[wanted == 0].any()
@@ -131,7 +137,7 @@ def test_nothing_sorts_the_vocabulary():
 
 @pytest.fixture(scope="module")
 def llm(checkpoints, small):
-    with LLM(checkpoints["llama"], **small) as llm:
+    with quick_llm(checkpoints["llama"], **small) as llm:
         yield llm
 
 
@@ -144,7 +150,7 @@ def test_a_seeded_request_is_the_same_alone_in_a_batch_and_preempted(llm):
     together = [result.outputs[0].token_ids for result in llm.generate(["the cat"] * len(each), each)]
     assert together == alone
     assert len(set(map(tuple, alone))) == len(each)
-    assert llm._local.call(llm._local.link.fresh_status()).result().preemptions > 0
+    assert status(llm).preemptions > 0
 
 
 def test_penalties_count_each_token_as_it_is_sampled(llm):

@@ -1,4 +1,4 @@
-"""Speculation changes no answer."""
+"""Speculation changes no output."""
 
 import numpy as np
 import pytest
@@ -8,11 +8,11 @@ from podserve.cluster import LLM, SamplingParams
 from podserve.config.errors import SetupError
 from support import TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import check, status
-from support.layouts import LAYOUTS, layout
+from support.layouts import full, layout, layout_id, quick_llm
 from support.servers import ThreadServer
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
-FEW_TOKENS = {"logit_bias": dict.fromkeys((7, 8, 9), 12)}  # So that answers repeat themselves.
+FEW_TOKENS = {"logit_bias": dict.fromkeys((7, 8, 9), 12)}  # So that outputs repeat themselves.
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 0, "frequency_penalty": 0.3, "repetition_penalty": 1.1, **FEW_TOKENS},
@@ -24,28 +24,29 @@ SAMPLINGS = [
 ROOMY = {"block_size": 8, "num_blocks": 17}
 
 
-def answers(llm, together):
+def completions(llm, together):
     prompts = [case["prompt"] for case in expected("llama")[:2] for _ in SAMPLINGS]
     params = [
-        SamplingParams(**{"max_tokens": 30, "logprobs": 0, "seed": 1, "ignore_eos": True} | it) for it in SAMPLINGS
+        SamplingParams(**{"max_tokens": 30, "logprobs": 0, "seed": 1, "ignore_eos": True} | sampling)
+        for sampling in SAMPLINGS
     ]
     groups = [(prompts, params * 2)] if together else zip(prompts, params * 2, strict=True)
     outputs = [output for group in groups for result in llm.generate(*group) for output in result.outputs]
-    return [it.token_ids for it in outputs], [score.logprob for it in outputs for score in it.logprobs]
+    return [output.token_ids for output in outputs], [score.logprob for output in outputs for score in output.logprobs]
 
 
-def long_answers(llm, copies):
-    """Two of them outgrow a rank's cache, however many drafts are right."""
+def long_completions(llm, copies):
+    """Two of them outgrow a DP rank's cache, however many drafts are right."""
     options = {"temperature": 0, "max_tokens": 100, "ignore_eos": True}
     salted = [SamplingParams(**options, cache_salt=f"copy {index}") for index in range(copies)]
-    return [it.outputs[0].token_ids for it in llm.generate([expected("llama")[1]["prompt"]] * copies, salted)]
+    return [result.outputs[0].token_ids for result in llm.generate([expected("llama")[1]["prompt"]] * copies, salted)]
 
 
 @pytest.fixture(scope="module")
 def without_drafts(checkpoints, small):
-    with LLM(checkpoints["llama"], **small) as llm:
-        tokens, scores = answers(llm, together=True)
-        return (tokens, pytest.approx(scores, abs=TOLERANCE)), long_answers(llm, 1)
+    with quick_llm(checkpoints["llama"], **small) as llm:
+        tokens, scores = completions(llm, together=True)
+        return (tokens, pytest.approx(scores, abs=TOLERANCE)), long_completions(llm, 1)
 
 
 @pytest.fixture(scope="module")
@@ -53,23 +54,38 @@ def draft(tmp_path_factory):
     """The model with noise in its weights, so that it is often right."""
     folder, rng = copy_checkpoint("llama", tmp_path_factory.mktemp("draft")), np.random.default_rng(0)
     for path in sorted(folder.glob("*.safetensors")):
-        noisy = {name: it.astype("f4") * rng.normal(1, 0.02, it.shape) for name, it in load_tensors(path).items()}
-        save_file({name: it.astype("f4") for name, it in noisy.items()}, path)
+        noisy = {
+            name: weight.astype("f4") * rng.normal(1, 0.02, weight.shape) for name, weight in load_tensors(path).items()
+        }
+        save_file({name: weight.astype("f4") for name, weight in noisy.items()}, path)
     return {"method": "draft_model", "model": str(folder)}
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("chosen", [pytest.param(layout(), id="one device"), *LAYOUTS[1:]])  # One stage overlaps.
-def test_greedy_and_seeded_answers_are_the_same(checkpoints, small, without_drafts, draft, method, chosen):
+@pytest.mark.parametrize(
+    ("method", "chosen"),
+    [
+        ("ngram", layout()),  # With one stage, steps overlap.
+        ("draft_model", layout()),
+        ("draft_model", layout(tp=2, pp=2)),
+        full("ngram", layout(tp=2, pp=2)),
+        *(
+            full(method, chosen)
+            for method in ("ngram", "draft_model")
+            for chosen in (layout(tp=2), layout(pp=2), layout(tp=2, dp=2, hosts=2))
+        ),
+    ],
+    ids=layout_id,
+)
+def test_greedy_and_seeded_completions_are_the_same(checkpoints, small, without_drafts, draft, method, chosen):
     config, (baseline, long) = NGRAM if method == "ngram" else draft, without_drafts
-    with LLM(checkpoints["llama"], speculative_config=config, **small | ROOMY, **chosen) as llm:
-        assert answers(llm, together=False) == baseline
+    with quick_llm(checkpoints["llama"], speculative_config=config, **small | ROOMY, **chosen) as llm:
+        assert completions(llm, together=False) == baseline
         counts = status(llm)
         assert counts.draft_tokens > counts.accepted_draft_tokens > (10 if method == "ngram" else 80)
-        assert answers(llm, together=True) == baseline
+        assert completions(llm, together=True) == baseline
         check(llm, expected("llama"), prompt_logprobs=0)
         before, copies = status(llm).preemptions, 4 * chosen["data_parallel_size"]
-        assert long_answers(llm, copies) == long * copies
+        assert long_completions(llm, copies) == long * copies
         assert status(llm).preemptions > before and not any(rank.blocks_in_use for rank in status(llm).ranks)
 
 

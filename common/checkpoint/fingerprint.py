@@ -20,7 +20,7 @@ from podserve.config.errors import SetupError
 
 READ_WHOLE_UP_TO = 2**31  # bytes of a checkpoint
 SAMPLE_BYTES, SAMPLE_EVERY = 2**12, 2**24
-PIECE_BYTES = 2**22
+READ_BYTES = 2**22
 LONGEST_HEADER = 100_000_000  # the format's own limit
 READERS = 32
 # A fine-tune that adds tokens may change only a few rows of these, which samples would miss.
@@ -53,7 +53,8 @@ def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
     adapters = {adapter.name: adapter.digest().hex() for adapter in checkpoint.adapters}
     if source.commit:
         return Fingerprint(source.commit, adapters)
-    vocabulary = next(filter(Path.exists, map(source.small_file, VOCABULARY_FILES)), None)
+    candidates = map(source.small_file, VOCABULARY_FILES)
+    vocabulary = next((path for path in candidates if path.exists()), None)
     files = [] if checkpoint.pinned.load_format == "dummy" else checkpoint.weight_files()
     try:
         facts = [without_incidentals(checkpoint.config), digest_file(vocabulary), digest_weights(source, files)]
@@ -92,18 +93,22 @@ def digest_weights(source: Folder, files: list[str]) -> str:
 
 
 def _list_tensors(source: Folder, file: str) -> list[Tensor]:
-    """None for a file that is missing or damaged. The workers will say so, if they need it."""
+    """Empty for a file that is missing or damaged. The workers will say so, if they need it."""
     try:
         size = source.size(file)
-        first = 8 + int.from_bytes(source.read(file, 0, 8), "little") if size >= 8 else 8
-        header = source.read(file, 8, first) if 8 < first <= min(size, LONGEST_HEADER) else b""
+        if size < 8:
+            return []
+        data_start = 8 + int.from_bytes(source.read(file, 0, 8), "little")
+        if not 8 < data_start <= min(size, LONGEST_HEADER):
+            return []
+        header = source.read(file, 8, data_start)
     except FileNotFoundError:
         return []
     tensors = []
     try:
         for name, entry in json.loads(header).items():
             if name != "__metadata__":
-                start, end = (min(max(first + int(offset), 0), size) for offset in entry["data_offsets"])
+                start, end = (min(max(data_start + int(offset), 0), size) for offset in entry["data_offsets"])
                 tensors.append(Tensor(name, str(entry["dtype"]), list(map(int, entry["shape"])), file, start, end))
     except (ValueError, KeyError, TypeError, AttributeError):
         return []
@@ -124,8 +129,8 @@ def _ranges(tensor: Tensor, whole: bool) -> Iterator[tuple[int, int]]:
     if len(tensor.shape) > 2:  # It may stack experts, of which a fine-tune trains only some.
         samples = max(samples, tensor.shape[0])
     if whole or not is_matrix or tensor.name.endswith(EMBEDDINGS) or size <= samples * SAMPLE_BYTES:
-        for start in range(tensor.start, tensor.end, PIECE_BYTES):
-            yield start, min(start + PIECE_BYTES, tensor.end)
+        for start in range(tensor.start, tensor.end, READ_BYTES):
+            yield start, min(start + READ_BYTES, tensor.end)
         return
     for number in range(samples):
         middle = tensor.start + size * (2 * number + 1) // (2 * samples)

@@ -12,7 +12,7 @@ from podserve.config.settings import Settings
 
 NAME = "generation_config.json"
 # These would change which tokens can follow, and the sampler lacks them. Each has the value at which it does nothing.
-LACKING = {
+UNSUPPORTED = {
     "begin_suppress_tokens": None,
     "constraints": None,
     "dola_layers": None,
@@ -45,10 +45,10 @@ def read_generation_config(source: Folder, settings: Settings) -> dict[str, Any]
             config = {}
         case folder:
             config = read_json(Path(folder).expanduser() / NAME)
-    for key, neutral in LACKING.items():
+    for key, neutral in UNSUPPORTED.items():
         if config.get(key) and config[key] != neutral:
             raise _refusal(key)
-    banned_tokens(config)
+    banned_tokens(config)  # It refuses what it cannot read.
     return config
 
 

@@ -1,7 +1,7 @@
 """Which small files a commit lacks, for a start without the hub.
 
 A file that is not in the cache may be absent from the commit, or may never have been fetched. To take the second for
-the first would change answers silently: without generation_config.json, for one, a model runs past its end tokens.
+the first would change outputs silently: without generation_config.json, for one, a model runs past its end tokens.
 """
 
 import contextlib

@@ -3,10 +3,11 @@
 import contextlib
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import tenacity
 
 from podserve.common.checkpoint.hub_cache import CachedCommit
 from podserve.config.errors import SetupError
@@ -36,11 +37,14 @@ class Folder:
         return str(self.folder / name)
 
     def small_file(self, name: str) -> Path:
-        """Its place in `folder`, where it now is if the checkpoint has it."""
+        """The path of a config or tokenizer file in `folder`.
+
+        The file is fetched if need be, so it exists if the checkpoint has it.
+        """
         return self.folder / name
 
     def json(self, name: str, required: bool = False) -> dict[str, Any]:
-        """The object in a small file. One that may be absent is then empty."""
+        """The object in a small file, or an empty one if the file is absent and not `required`."""
         path = self.small_file(name)
         return read_json(path, self.locate(name)) if required or path.exists() else {}
 
@@ -113,7 +117,7 @@ class Hub(Folder):
         elif self._cached.lacks(name):
             raise NotCachedError(
                 f"{name} of {self._name} is not in the cache, and could not be downloaded: {self._outage} "
-                f"Answers may depend on it. If the model has no such file, give the folder {self.folder} instead."
+                f"Outputs may depend on it. If the model has no such file, give the folder {self.folder} instead."
             )
         return self.folder / name
 
@@ -126,24 +130,24 @@ class Hub(Folder):
     def download(self, names: list[str]) -> None:
         self._for_uncached(names, self._fetch)
 
-    def _for_uncached[T](self, names: list[str], ask: Callable[[str], T]) -> dict[str, T]:
+    def _for_uncached[T](self, names: list[str], request: Callable[[str], T]) -> dict[str, T]:
         """A file that the hub lacks is left out. It is reported when it is opened, as it is for a folder."""
         from huggingface_hub import try_to_load_from_cache
 
-        answers = {}
+        results = {}
         for name in names:
             # The cache also knows of files that the hub has said are absent.
             if name in self._absent or try_to_load_from_cache(self._name, name, self._cache, self._revision):
                 continue
             with self._explained():
                 try:
-                    answers[name] = ask(name)
+                    results[name] = request(name)
                 except OSError as error:
                     if not _is_not_found(error):
                         raise
                     self._absent.add(name)
                     self._cached.record_absent(name)
-        return answers
+        return results
 
     def _remote_size(self, name: str) -> int:
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
@@ -200,21 +204,22 @@ class Bucket(Folder):
         return f"{self._url}/{name}"
 
     def small_file(self, name: str) -> Path:
-        if not (path := self.folder / name).exists():
+        path = self.folder / name
+        if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileNotFoundError):
-                path.write_bytes(self._ask(self._files.cat_file, name))
+                path.write_bytes(self._request(self._files.cat_file, name))
         return path
 
     def to_download(self, names: list[str]) -> dict[str, int]:
-        if names:  # Try a range on a small file, before a whole shard comes in answer to one.
+        if names:  # Try a range on a small file, before a server that ignores ranges sends a whole shard.
             self.read("config.json", 0, 1)
         return {}
 
     def checksum(self, name: str) -> str | None:
         """Cloud Storage has one for every object. An ETag would not do, since it may change with a mere copy."""
         try:
-            info = self._ask(self._files.info, name)
+            info = self._request(self._files.info, name)
         except FileNotFoundError:
             return None
         return f"{info['size']} {info['crc32c']}" if info.get("crc32c") else None
@@ -223,28 +228,33 @@ class Bucket(Folder):
         return self.checksum(name)
 
     def size(self, name: str) -> int:
-        if (size := self._ask(self._files.size, name)) is None:
+        size = self._request(self._files.size, name)
+        if size is None:
             raise SetupError(f"The server does not give the size of {self.locate(name)}.")
         return size
 
     def read(self, name: str, start: int, end: int) -> bytes:
-        data = self._ask(self._files.cat_file, name, start=start, end=end)
+        data = self._request(self._files.cat_file, name, start=start, end=end)
         if len(data) > end - start:
             raise SetupError(f"The server of {self._url} ignores byte ranges. Use another server, or a folder.")
         return data
 
-    def _ask(self, method: Callable[..., Any], name: str, **options: int) -> Any:
-        """Loading makes thousands of requests, so one that fails is tried again."""
-        pauses = list(RETRY_SECONDS)
-        while True:
-            try:
-                return method(f"{self._root}/{name}", **options)
-            except Exception as error:  # Each file system has errors of its own.
-                if is_missing_file(error):
-                    raise
-                if not pauses:
-                    raise SetupError(f"Cannot read {self.locate(name)}: {describe_error(error)}") from None
-                time.sleep(pauses.pop(0))
+    def _request(self, method: Callable[..., Any], name: str, **options: int) -> Any:
+        """Loading makes thousands of requests, so one that fails is tried again.
+
+        fsspec's file system for HTTP does not retry by itself.
+        """
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, Exception) and not is_missing_file(error)
+            ),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
+            stop=tenacity.stop_after_attempt(1 + len(RETRY_SECONDS)),
+        )
+        try:
+            return retrying(method, f"{self._root}/{name}", **options)
+        except tenacity.RetryError as error:  # Each file system has errors of its own.
+            raise SetupError(f"Cannot read {self.locate(name)}: {describe_error(error.__cause__ or error)}") from None
 
 
 def _is_not_found(error: OSError) -> bool:

@@ -6,8 +6,10 @@ import http.server
 import json
 import re
 import threading
+import time
 import urllib.parse
 import zlib
+from types import SimpleNamespace
 from typing import ClassVar
 
 import fsspec
@@ -98,8 +100,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def as_the_hub(folder, monkeypatch):
-    """For the hub's client in this process, which has already read its variables."""
+    """For the hub's client in this process, which has already read its variables. It retries without a pause."""
     from huggingface_hub import constants
+    from huggingface_hub.utils import _http
 
     with Store(folder) as hub:
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -107,6 +110,7 @@ def as_the_hub(folder, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
         monkeypatch.setenv("no_proxy", "*")
         yield hub
 

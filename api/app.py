@@ -1,4 +1,9 @@
-"""The routes."""
+"""The routes.
+
+A request passes `guard`, and its body is read and parsed. The `prepare_` function of its API validates it, renders and
+tokenizes its prompt, and has `Frontend` build a `Generation`. The response starts that, which sends each choice to an
+engine through `engine_client/`, and turns the tokens that come back into a body or into events.
+"""
 
 import sys
 import time
@@ -10,17 +15,19 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from podserve.api.anthropic.messages import MessageDelivery, count_tokens, prepare_message
+from podserve.api.anthropic.messages import MessagesResponse, count_tokens, prepare_message
 from podserve.api.errors import RequestError, from_exception
 from podserve.api.frontend import Frontend
 from podserve.api.http import origins
-from podserve.api.http.auth import check_key, read_json
-from podserve.api.http.operator_routes import add_operations
+from podserve.api.http.auth import check_key
+from podserve.api.http.operator_routes import add_operator_routes
+from podserve.api.http.request_body import read_json
 from podserve.api.http.schemas import Json
-from podserve.api.http.streaming import Delivery, PiecewiseJson
+from podserve.api.http.streaming import LargeJsonResponse
 from podserve.api.memory_budget import MemoryAccount, MemoryBudget
 from podserve.api.openai.embeddings import prepare_embeddings
 from podserve.api.openai.serving import prepare_chat, prepare_completion
+from podserve.api.openai.sse import OpenAIResponse
 from podserve.api.openai.tokenization import detokenize, tokenize
 from podserve.config.settings import Settings
 
@@ -28,7 +35,7 @@ from podserve.config.settings import Settings
 GIL_SWITCH_SECONDS = 0.0005
 
 
-class Accounts:
+class MemoryAccountMiddleware:
     """Gives each request an account in the memory budget, and closes it however the request ends."""
 
     def __init__(self, app: ASGIApp, budget: MemoryBudget) -> None:
@@ -44,7 +51,7 @@ class Accounts:
 
 
 def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
-    fleet, started, keys = frontend.dispatcher.fleet, int(time.time()), settings.keys
+    started, keys = int(time.time()), settings.keys
     sys.setswitchinterval(GIL_SWITCH_SECONDS)
 
     async def guard(request: Request) -> AsyncIterator[None]:
@@ -57,17 +64,22 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
         except Exception as error:  # Past here, the web server would log its text.
             raise from_exception(error) from None
 
-    async def answer(work: Callable[[Frontend, MemoryAccount, Any], Awaitable[Json]], http: Request) -> Response:
-        account = http.state.account
-        return PiecewiseJson(await work(frontend, account, await read_json(http)), account)
+    async def handle[T](handler: Callable[[Frontend, MemoryAccount, Any], Awaitable[T]], http: Request) -> T:
+        return await handler(frontend, http.state.account, await read_json(http))
 
     def model_card(adapter: str) -> Json:
-        card = {"id": adapter or frontend.name, "object": "model", "created": started, "owned_by": "podserve"}
-        card["parent"] = frontend.name if adapter else None
-        return card | {"max_model_len": fleet.capacity and fleet.capacity.max_model_len}
+        return {
+            "id": adapter or frontend.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "podserve",
+            "parent": frontend.name if adapter else None,
+            "max_model_len": frontend.max_model_len,
+        }
 
-    app, guarded = FastAPI(openapi_url=None), APIRouter(dependencies=[Depends(guard)])
-    app.add_middleware(Accounts, budget=frontend.budget)
+    app = FastAPI(openapi_url=None)
+    guarded = APIRouter(dependencies=[Depends(guard)])
+    app.add_middleware(MemoryAccountMiddleware, budget=frontend.budget)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -79,35 +91,35 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
 
     @guarded.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return Delivery(await prepare_completion(frontend, http.state.account, await read_json(http)))
+        return OpenAIResponse(await handle(prepare_completion, http))
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return Delivery(await prepare_chat(frontend, http.state.account, await read_json(http)))
+        return OpenAIResponse(await handle(prepare_chat, http))
 
     @guarded.post("/v1/embeddings")
     async def embeddings(http: Request) -> Response:
-        return await prepare_embeddings(frontend, http.state.account, await read_json(http))
+        return await handle(prepare_embeddings, http)
 
     @guarded.post("/v1/messages")
     async def messages(http: Request) -> Response:
-        return await prepare_message(frontend, http.state.account, await read_json(http))
+        return await handle(prepare_message, http)
 
     @guarded.post("/v1/messages/count_tokens")
-    async def count(http: Request) -> Response:
-        return await answer(count_tokens, http)
+    async def count_tokens_route(http: Request) -> Response:
+        return LargeJsonResponse(await handle(count_tokens, http), http.state.account)
 
     @guarded.post("/tokenize")
-    async def to_tokens(http: Request) -> Response:
-        return await answer(tokenize, http)
+    async def tokenize_route(http: Request) -> Response:
+        return LargeJsonResponse(await handle(tokenize, http), http.state.account)
 
     @guarded.post("/detokenize")
-    async def to_text(http: Request) -> Response:
-        return await answer(detokenize, http)
+    async def detokenize_route(http: Request) -> Response:
+        return LargeJsonResponse(await handle(detokenize, http), http.state.account)
 
     @guarded.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": list(map(model_card, ["", *frontend.adapters]))}
+        return {"object": "list", "data": [model_card(adapter) for adapter in ("", *frontend.adapters)]}
 
     @guarded.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
@@ -119,11 +131,12 @@ def make_app(frontend: Frontend, settings: Settings) -> FastAPI:
     async def fail(http: Request, error: Exception) -> Response:
         path = http.scope["path"]
         if http.method == "OPTIONS" and "origin" in http.headers:  # a preflight that no middleware answered
-            error = origins.refusal(http.headers["origin"])
+            error = origins.origin_error(http.headers["origin"])
         elif isinstance(error, HTTPException):
             error = RequestError(f"{error.detail}: {http.method} {path}", status=error.status_code)
-        return (MessageDelivery if "/v1/messages" in path else Delivery).refusal(from_exception(error))
+        response_type = MessagesResponse if "/v1/messages" in path else OpenAIResponse
+        return response_type.error_response(from_exception(error))
 
-    add_operations(app.router, guarded, frontend)
+    add_operator_routes(app.router, guarded, frontend)
     app.include_router(guarded)
     return app

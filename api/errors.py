@@ -8,6 +8,8 @@ from pydantic import ValidationError
 
 log = logging.getLogger(__name__)
 
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
 
 class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
@@ -15,14 +17,19 @@ class RequestError(ValueError):
         self.reason, self.param, self.status, self.code = message, param, status, code
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(self.status, kind)
+        kind = "server_error" if self.status >= 500 else ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
 def from_validation(error: ValidationError) -> RequestError:
+    """The first problem, with its place as a client would write it: `messages[0].role`."""
     problem = error.errors(include_input=False)[0]
-    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"] if part != "[key]")
+    path = ""
+    for part in problem["loc"]:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        elif part != "[key]":
+            path += f".{part}"
     param = path.removeprefix(".") or None
     return RequestError(problem["msg"].removeprefix("Value error, ").rstrip(".") + ".", param)
 

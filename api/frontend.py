@@ -26,6 +26,7 @@ from podserve.protos.engine_pb2 import Request
 LISTED_TOKEN_BYTES = 48  # in a Python list
 REQUEST_TOKEN_BYTES = 24  # in a choice's request, and in its copies on the way to an engine
 CHOICE_BYTES = 2**13
+LOGIT_BIAS_BYTES = 128
 
 
 def generation_bytes(prompts: Sequence[Sized], params: SamplingParams) -> int:
@@ -33,7 +34,7 @@ def generation_bytes(prompts: Sequence[Sized], params: SamplingParams) -> int:
     each_token = REQUEST_TOKEN_BYTES
     if params.prompt_logprobs is not None:
         each_token += LOGPROB_BYTES + ALTERNATIVE_BYTES * params.prompt_logprobs
-    each_choice = CHOICE_BYTES + 128 * len(params.logit_bias)
+    each_choice = CHOICE_BYTES + LOGIT_BIAS_BYTES * len(params.logit_bias)
     return params.n * (each_token * sum(map(len, prompts)) + each_choice * len(prompts))
 
 
@@ -49,18 +50,27 @@ def encoding_bytes(prompts: Iterable[Prompt]) -> int:
 
 
 class Frontend:
+    """All that the API server knows of its model, and its way to the engines."""
+
     def __init__(self, settings: Settings) -> None:
         checkpoint = Checkpoint(settings)
-        self.name, self.dispatcher = settings.model_name, Dispatcher(settings)
+        self.name = settings.model_name
+        self.dispatcher = Dispatcher(settings)
         self.spec, self.pooling, self.adapters = checkpoint.spec, checkpoint.pooling, settings.adapters
         self.tokenizer = Tokenizer(
             checkpoint.tokenizer_folder(), self.spec.vocab_size, settings.chat_template, settings.tool_call_parser
         )
-        capacity, refused = int(settings.api_memory_gb * 2**30), self.dispatcher.metrics.rejected
-        self.budget = MemoryBudget(capacity, settings.max_queued_requests, refused.inc)
+        budget_bytes = int(settings.api_memory_gb * 2**30)
+        self.budget = MemoryBudget(budget_bytes, settings.max_queued_requests, self.dispatcher.metrics.rejected.inc)
         self.images = ImageInputs(checkpoint, self.tokenizer, self.dispatcher)
         self._defaults = SamplingDefaults(settings, checkpoint, self.tokenizer)
         self.grammars = StructuredOutputManager(self.tokenizer.as_json(), self._defaults.end_tokens)
+
+    @property
+    def max_model_len(self) -> int | None:
+        """None until an engine has said."""
+        capacity = self.dispatcher.fleet.capacity
+        return capacity.max_model_len if capacity else None
 
     def check_model(self, name: str | None) -> str:
         """Returns the adapter that it names, if it names one."""
@@ -73,9 +83,8 @@ class Frontend:
 
     def check_choices(self, prompts: int, n: int) -> None:
         if prompts * n > MAX_CHOICES:
-            raise RequestError(
-                f"The number of prompts times n may be {MAX_CHOICES} at most.", "n" if n > 1 else "prompt"
-            )
+            param = "n" if n > 1 else "prompt"
+            raise RequestError(f"The number of prompts times n may be {MAX_CHOICES} at most.", param)
 
     def encode(self, prompts: Sequence[Prompt], n: int, add_special_tokens: bool = True) -> list[Sequence[int]]:
         """Slow for long texts, and safe to call from any thread."""
@@ -97,6 +106,7 @@ class Frontend:
         return tokens
 
     def encode_rendered(self, conversation: Prompt) -> Sequence[int]:
+        """From what the chat template wrote, or from the ids that `encode_long` made of that."""
         if isinstance(conversation, str):
             self._check_characters(conversation, "messages")
             conversation = self.tokenizer.encode_rendered(conversation)
@@ -116,17 +126,28 @@ class Frontend:
         """Check a request, and build its generation, not yet started. `markers` stay in the text even if special."""
         if self.pooling:
             raise RequestError("This server makes embeddings only. Use /v1/embeddings, or --runner generate.", "model")
-        kept = {self.tokenizer.added_tokens[marker] for marker in markers if marker in self.tokenizer.added_tokens}
-        sampling, choices = self._defaults.complete(params), []
+        added_tokens = self.tokenizer.added_tokens
+        kept_tokens = {added_tokens[marker] for marker in markers if marker in added_tokens}
+        begins_text = chat and not continues
+        sampling = self._defaults.resolve(params)
         stops = StopStrings(params, self.tokenizer, markers)
         if params.max_tokens is None:  # Then only the prompt can be at fault.
             limit_field = "messages" if chat else "prompt"
+        choices = []
         for prompt in prompts:
+            # To score a prompt, an engine must sample a token too.
             max_tokens = max(self._max_tokens(len(prompt), params, limit_field), 1)
             for index in range(params.n):
-                request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, cache_salt=params.cache_salt)
-                request.sampling.choice, request.adapter, request.priority = index, adapter, priority
-                detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, chat and not continues, kept)
+                request = Request(
+                    prompt=prompt,
+                    max_tokens=max_tokens,
+                    sampling=sampling,
+                    cache_salt=params.cache_salt,
+                    adapter=adapter,
+                    priority=priority,
+                )
+                request.sampling.choice = index
+                detokenizer = Detokenizer(self.tokenizer, params.skip_special_tokens, begins_text, kept_tokens)
                 choices.append(Choice(request, params, detokenizer, stops))
             if params.seed is None:
                 sampling.seed = self._defaults.next_seed()
@@ -139,7 +160,11 @@ class Frontend:
         pooling = self._pooling()
         if len(inputs) > MAX_EMBEDDINGS:
             raise RequestError(f"There may be {MAX_EMBEDDINGS} at most.", "input")
-        return [pooling.prefix + given if given and isinstance(given, str) else given for given in inputs]
+        prefixed: list[Prompt] = []
+        for given in inputs:
+            is_text = isinstance(given, str) and given != ""  # An empty one must still be refused.
+            prefixed.append(f"{pooling.prefix}{given}" if is_text else given)
+        return prefixed
 
     def prepare_embeddings(
         self,
@@ -150,19 +175,24 @@ class Frontend:
         priority: int = 0,
     ) -> Generation:
         """From what `embedding_inputs` gave. Slow for long texts, and safe to call from any thread."""
-        pooling, params, choices, tokens = self._pooling(), SamplingParams(max_tokens=0), [], 0
+        pooling, params = self._pooling(), SamplingParams(max_tokens=0)
+        choices, tokens = [], 0
         for given in inputs:
             prompt = self._encode(given, "input", add_special_tokens)
-            if (tokens := tokens + len(prompt)) > MAX_PROMPT_TOKENS:
+            tokens += len(prompt)
+            if tokens > MAX_PROMPT_TOKENS:
                 raise RequestError(f"There may be {MAX_PROMPT_TOKENS} tokens at most.", "input")
             request = Request(prompt=prompt, max_tokens=1, cache_salt=cache_salt, adapter=adapter, priority=priority)
-            request.pool_from, request.sampling.repetition_penalty = 0 if pooling.mean else len(prompt) - 1, 1
-            choices.append(Choice(request, params, Detokenizer(self.tokenizer, True, False)))
+            request.pool_from = 0 if pooling.mean else len(prompt) - 1
+            request.sampling.repetition_penalty = 1
+            detokenizer = Detokenizer(self.tokenizer, skip_special_tokens=True, begins_text=False)
+            choices.append(Choice(request, params, detokenizer))
         return Generation(self.dispatcher, choices, 1, None)
 
     def room_after(self, prompt: Sized) -> int:
-        """The most tokens that an answer to it may have. Like any request, it needs an engine."""
-        return self._context()[0] - len(prompt)
+        """The most tokens that an output to it may have. Like any request, it needs an engine."""
+        context, _ = self._context()
+        return context - len(prompt)
 
     def _pooling(self) -> Pooling:
         if not self.pooling:
@@ -170,13 +200,13 @@ class Frontend:
         return self.pooling
 
     def _context(self) -> tuple[int, str]:
-        """The most tokens that a prompt and its answer may have, and what sets that limit."""
+        """The most tokens that a prompt and its output may have, and what sets that limit."""
         self.dispatcher.check_open()
         capacity = self.dispatcher.fleet.capacity
         assert capacity
         cache = longest_sequence(capacity)
         if cache < capacity.max_model_len:
-            return cache, f"This server's cache holds {cache} tokens"
+            return cache, f"This server's KV cache holds {cache} tokens"
         return capacity.max_model_len, f"This model's maximum context length is {capacity.max_model_len} tokens"
 
     def _check_characters(self, text: str, field: str) -> None:
@@ -193,7 +223,9 @@ class Frontend:
     def _encode(self, prompt: Prompt, field: str, add_special_tokens: bool) -> Sequence[int]:
         if isinstance(prompt, str):
             self._check_characters(prompt, field)
-        tokens = self.tokenizer.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+            tokens: Sequence[int] = self.tokenizer.encode(prompt, add_special_tokens)
+        else:
+            tokens = prompt
         self._check_length(tokens, field)
         if not prompt or not tokens:
             raise RequestError("The prompt is empty.", field)
@@ -204,10 +236,11 @@ class Frontend:
         context, limit = self._context()
         room, wanted = context - prompt_length, params.max_tokens
         if wanted is None:
-            wanted = max(min(room, max(self._defaults.max_tokens or room, params.min_tokens)), 1)
+            default = max(self._defaults.max_tokens or room, params.min_tokens)
+            wanted = max(min(default, room), 1)  # With no room, that is refused below.
         if wanted > room:
-            message = f"{limit}, but the prompt has {prompt_length} and the answer may have {wanted}."
+            message = f"{limit}, but the prompt has {prompt_length} and the output may have {wanted}."
             raise RequestError(message, field, code="context_length_exceeded")
         if params.min_tokens > wanted:
-            raise RequestError(f"This is more than the {wanted} tokens that the answer may have.", "min_tokens")
+            raise RequestError(f"This is more than the {wanted} tokens that the output may have.", "min_tokens")
         return wanted

@@ -113,7 +113,7 @@ class Choice:
         if self._parser:
             self.text += released
             if content.automaton.stops:  # Otherwise the parsing can wait until the reply is built.
-                self._parser.follow(self.text, ended)
+                self._parser.feed(self.text, ended)
         else:
             self.text += content.push(released)
             if ended:

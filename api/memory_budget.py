@@ -1,6 +1,6 @@
 """The API server's memory budget, and the threads in which it does a request's heavy work.
 
-Each request has an `MemoryAccount`. It takes bytes before it allocates them, and closing it gives them all back.
+Each request has a `MemoryAccount`. It reserves bytes before it allocates them, and closing it releases them all.
 
 A request waits only while its own need does not fit, so it never queues behind a larger one. A share of the budget is
 kept for small requests, and each size of request has its own threads. If the waiting requests hold so much that none of
@@ -10,6 +10,7 @@ them could ever go on, the newest gets 429.
 import asyncio
 import bisect
 import itertools
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,11 +21,12 @@ from podserve.common.allocator import trim_host_memory
 
 MIB = 2**20
 QUICK_BYTES = MIB // 4  # Checking a request that holds this much takes no longer than handing it to a thread.
-SMALL_BYTES = 32 * MIB
-SMALL_SHARE = 1 / 8
+SMALL_BYTES = 32 * MIB  # A request that holds no more is small.
+SMALL_SHARE = 1 / 8  # of the budget, which only small requests may use
 SIZE_CLASSES = SMALL_BYTES, 128 * MIB, 512 * MIB  # and all that is larger
 SMALL_THREADS, LARGE_THREADS = 4, 2  # for each class; few, since they compete with the event loop for the GIL
-GIL_TURN_BYTES, CATCH_UP_SECONDS = 2 * MIB, 0.005
+GIL_TURN_BYTES = 2 * MIB  # Requests that hold more take turns at work that keeps the GIL.
+CATCH_UP_SECONDS = 0.005  # between two such turns
 MEMORY_FULL = "memory_full"
 
 
@@ -37,13 +39,13 @@ class _Wait:
 class MemoryBudget:
     """Only the event loop's thread may use it, or its accounts."""
 
-    def __init__(self, capacity: int, most_waiting: int, on_refusal: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, capacity: int, max_waiting: int, on_full: Callable[[], object] = lambda: None) -> None:
         self.capacity, self.used = capacity, 0
         self.waiting: dict[MemoryAccount, _Wait] = {}
-        self._most_waiting, self._on_refusal = most_waiting, on_refusal
+        self._max_waiting, self._on_full = max_waiting, on_full
         self._large_capacity = int(capacity * (1 - SMALL_SHARE))
         self.gil_turn = asyncio.Lock()
-        self._numbers = itertools.count()
+        self._numbers = itertools.count()  # A lower one is an older account.
         self._pools = [ThreadPoolExecutor(SMALL_THREADS, "podserve-small")]
         self._pools += [ThreadPoolExecutor(LARGE_THREADS, "podserve-large") for _ in SIZE_CLASSES]
 
@@ -56,8 +58,8 @@ class MemoryBudget:
     def try_grant(self, account: "MemoryAccount", size: int) -> bool:
         limit = self._limit(account, size)
         if account.held + size > limit:
-            needed, most = -(-(account.held + size) // MIB), limit // MIB
-            cause = f"This request needs {needed:,} MiB in the API server, where one may have {most:,}."
+            needed = math.ceil((account.held + size) / MIB)
+            cause = f"This request needs {needed:,} MiB in the API server, where one may have {limit // MIB:,}."
             raise RequestError(f"{cause} Send less at once, or raise --api-memory-gb.", status=413)
         if size and self.used + size > limit:
             return False
@@ -66,9 +68,10 @@ class MemoryBudget:
         return True
 
     async def wait_for(self, account: "MemoryAccount", size: int) -> None:
-        if len(self.waiting) >= self._most_waiting:
-            raise self.refusal()
-        wait = self.waiting[account] = _Wait(size, asyncio.get_running_loop().create_future())
+        if len(self.waiting) >= self._max_waiting:
+            raise self.full_error()
+        wait = _Wait(size, asyncio.get_running_loop().create_future())
+        self.waiting[account] = wait
         try:
             self._break_deadlock()
             await wait.granted
@@ -87,8 +90,8 @@ class MemoryBudget:
                 self.waiting.pop(waiter).granted.set_result(None)
         self._break_deadlock()
 
-    def refusal(self) -> RequestError:
-        self._on_refusal()
+    def full_error(self) -> RequestError:
+        self._on_full()
         message = "Other requests fill the API server's memory (--api-memory-gb). Try again shortly."
         return RequestError(message, status=429, code=MEMORY_FULL)
 
@@ -104,12 +107,15 @@ class MemoryBudget:
         """Whatever the other requests hold comes back in the end, but not what the waiting ones do."""
         holders = [account for account in self._waiters() if account.held]
         while holders and not self._any_could_fit(holders):
-            self.waiting.pop(holders.pop()).granted.set_exception(self.refusal())
+            self.waiting.pop(holders.pop()).granted.set_exception(self.full_error())
 
     def _any_could_fit(self, holders: list["MemoryAccount"]) -> bool:
         stuck = sum(account.held for account in holders)
-        needs = ((account, self.waiting[account].size) for account in holders)
-        return any(stuck + size <= self._limit(account, size) for account, size in needs)
+        for account in holders:
+            size = self.waiting[account].size
+            if stuck + size <= self._limit(account, size):
+                return True
+        return False
 
 
 class MemoryAccount:
@@ -122,6 +128,7 @@ class MemoryAccount:
         self._job: asyncio.Future[Any] | None = None
 
     async def reserve(self, size: int) -> None:
+        """Wait until it fits."""
         assert not self._closed
         if not self._budget.try_grant(self, size):
             await self._budget.wait_for(self, size)
@@ -129,13 +136,14 @@ class MemoryAccount:
     def reserve_now(self, size: int) -> None:
         """For bytes from the network or from an engine, which would pile up unseen during a wait."""
         if not self._closed and not self._budget.try_grant(self, size):
-            raise self._budget.refusal()
+            raise self._budget.full_error()
 
     def release(self, size: int) -> None:
-        if not (self._closed or self._job):  # Otherwise the request was cancelled, and `close` gives back all.
+        if not (self._closed or self._job):  # Otherwise the request was cancelled, and `close` releases all.
             self._budget.release(self, size)
 
     def mark_sent(self) -> None:
+        """An engine has the request."""
         self.release(self.held_for_sending)
         self.held_for_sending = 0
 

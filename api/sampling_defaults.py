@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from podserve.api.errors import RequestError, from_validation
-from podserve.api.parsers.formats import HARMONY
 from podserve.api.sampling_params import SamplingParams
 from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.common.checkpoint.checkpoint import Checkpoint
@@ -32,8 +31,8 @@ def _read_defaults(config: dict[str, Any]) -> SamplingParams:
 
 def _end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
     named = [tokenizer.end_token]
-    if tokenizer.calls is HARMONY:  # GPT-OSS waits for the result, and not every checkpoint says so.
-        named.append(tokenizer.added_tokens.get("<|call|>"))
+    if tokenizer.tool_format:
+        named += [tokenizer.added_tokens.get(marker) for marker in tokenizer.tool_format.end_markers]
     for config in (checkpoint.config, checkpoint.generation_config()):
         ends = config.get("eos_token_id")
         named += ends if isinstance(ends, list) else [ends]
@@ -52,25 +51,25 @@ class SamplingDefaults:
         """Every request has one, so that any engine would go on with the same tokens."""
         return self._seeds.getrandbits(64)
 
-    def complete(self, params: SamplingParams) -> Sampling:
+    def resolve(self, params: SamplingParams) -> Sampling:
         """Check a request's settings, and fill in all that it left out."""
-        for name in ("ignore_eos", "min_tokens") if params.structured_outputs else ():
-            if getattr(params, name):
-                raise RequestError(
-                    "With structured output or enforced calls, a grammar decides where an answer ends.", name
-                )
+        if params.structured_outputs and (params.ignore_eos or params.min_tokens):
+            message = "With structured output or enforced calls, a grammar decides where an output ends."
+            raise RequestError(message, "ignore_eos" if params.ignore_eos else "min_tokens")
         self._tokenizer.check(params.logit_bias, "logit_bias")
         self._tokenizer.check(params.stop_token_ids, "stop_token_ids")
-        stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.end_tokens)}
+        stop_tokens = set(params.stop_token_ids)
+        if not params.ignore_eos:
+            stop_tokens |= self.end_tokens
         if len(stop_tokens) > MAX_STOP_TOKENS:
             raise RequestError(f"With the model's end tokens there may be {MAX_STOP_TOKENS} at most.", "stop_token_ids")
         logit_bias = self._bans | params.logit_bias
         if len(logit_bias) > MAX_LOGIT_BIASES:
             raise RequestError(f"With the model's banned tokens there may be {MAX_LOGIT_BIASES} at most.", "logit_bias")
-        given = {name: getattr(params, name) for name in NEUTRAL}
-        values: dict[str, Any] = {
-            name: getattr(self._params, name) if value is None else value for name, value in given.items()
-        }
+        values: dict[str, Any] = {}
+        for name in NEUTRAL:
+            given = getattr(params, name)
+            values[name] = getattr(self._params, name) if given is None else given
         if not 0 < values["top_k"] < self._tokenizer.size:
             values["top_k"] = 0
         if values["temperature"] < GREEDY_BELOW:
@@ -80,7 +79,7 @@ class SamplingDefaults:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logit_bias=logit_bias,
-            min_tokens=min(params.min_tokens, 2**30),
+            min_tokens=min(params.min_tokens, 2**30),  # It must fit its field until `Frontend` checks it.
             stop_tokens=sorted(stop_tokens),
             seed=self.next_seed() if params.seed is None else params.seed % 2**64,
             logprobs=params.logprobs,

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
-from podserve.api.structured_output.manager import StructuredOutputs
+from podserve.api.structured_output.params import StructuredOutputs
 from podserve.config.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
@@ -14,14 +14,18 @@ from podserve.config.limits import (
     MAX_STOP_TOKENS,
 )
 
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0)]
 Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]  # The lowest goes first.
+StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+LogitBias = Annotated[float, Field(ge=-100, le=100)]
 
 
 def _stop_list(stop: Any) -> Any:
-    stops = [stop] if isinstance(stop, str) else stop
-    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops or []
+    stops = [stop] if isinstance(stop, str) else stop or []
+    if not isinstance(stops, list):
+        return stops  # Pydantic judges it.
+    return [text for text in stops if text != ""]
 
 
 def _few_biases(biases: Any) -> Any:
@@ -44,12 +48,10 @@ class SharedParams(BaseModel):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)] = {}
+    logit_bias: Annotated[dict[int, LogitBias], BeforeValidator(_few_biases)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     min_tokens: TokenCount = 0
-    stop: Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_stop_list)] = Field(
-        [], max_length=MAX_STOP_STRINGS
-    )
+    stop: Annotated[list[StopString], BeforeValidator(_stop_list)] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOP_TOKENS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -65,5 +67,5 @@ class SamplingParams(SharedParams):
     """
 
     max_tokens: TokenCount | None = 16
-    logprobs: Alternatives | None = None
-    prompt_logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None

@@ -35,10 +35,6 @@ INERT = {
     "swap_space": (True, "preempted requests are recomputed"),
 }
 
-ToolFormat = Literal[
-    "auto", "hermes", "llama3_json", "llama4_json", "llama4_pythonic", "pythonic", "mistral", "granite", "deepseek_v3",
-    "deepseek_v31", "openai",
-]  # fmt: skip
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 
@@ -74,8 +70,8 @@ class Settings(BaseModel):
     chat_template: str | None = Field(
         None, description="A Jinja chat template, or a file holding one. Default: the checkpoint's."
     )
-    tool_call_parser: ToolFormat = Field(
-        "auto", description="The format in which the model calls tools. auto takes it from the chat template."
+    tool_call_parser: str = Field(
+        "auto", description="The model's tool format, by vLLM's name for it. auto takes it from the chat template."
     )
     generation_config: str = Field(
         "auto",

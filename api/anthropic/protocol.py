@@ -118,13 +118,13 @@ class HostedTool(LenientModel):
         return json.dumps(_readable(self.model_dump(exclude_none=True)), ensure_ascii=False)
 
 
-class RedactedThought(LenientModel):
+class RedactedThinkingBlock(LenientModel):
     """Only Anthropic's servers can read it."""
 
     type: Literal["redacted_thinking"]
 
 
-class Thought(LenientModel):
+class ThinkingBlock(LenientModel):
     type: Literal["thinking"]
     thinking: str
 
@@ -138,7 +138,7 @@ class ToolUse(LenientModel):
     name: str
     input: dict[str, Any]
 
-    def call(self) -> Json:
+    def to_openai(self) -> Json:
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.input}}
 
 
@@ -149,7 +149,7 @@ class ToolResult(LenientModel):
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
-    def message(self) -> Json:
+    def to_openai(self) -> Json:
         mark = "Error: " if self.is_error or self.status == "failed" else ""  # Templates have no such flag.
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _content(self.content, mark)}
 
@@ -166,7 +166,7 @@ class UserTurn(LenientModel):
 
 class AssistantTurn(LenientModel):
     role: Literal["assistant"]
-    content: Blocks[Text | Thought | RedactedThought | ToolUse | HostedTool]
+    content: Blocks[Text | ThinkingBlock | RedactedThinkingBlock | ToolUse | HostedTool]
 
 
 class Tool(StrictModel):
@@ -179,9 +179,11 @@ class Tool(StrictModel):
     cache_control: Any = None
     eager_input_streaming: bool = False
 
-    def function(self) -> Json:
-        function = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
+    def to_openai(self) -> Json:
+        function: Json = {"name": self.name, "description": self.description, "parameters": self.input_schema}
+        if self.strict:
+            function["strict"] = True
+        return {"type": "function", "function": function}
 
 
 def _without_tool_search(tools: Any) -> Any:
@@ -198,7 +200,7 @@ class ToolChoice(StrictModel):
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
-    def chat(self) -> str | Json:
+    def to_openai(self) -> str | Json:
         if (self.type == "tool") != bool(self.name):
             raise RequestError('A name goes with the type "tool".', "tool_choice")
         if self.name:
@@ -206,7 +208,7 @@ class ToolChoice(StrictModel):
         return "required" if self.type == "any" else self.type
 
 
-class Thinking(StrictModel):
+class ThinkingConfig(StrictModel):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: int | None = Field(None, ge=0)
     display: str | None = None
@@ -233,7 +235,7 @@ class ContextManagement(StrictModel):
     edits: list[KeepThinking] = Field([], fail_fast=True)
 
 
-class CountRequest(RequestBody):
+class CountTokensRequest(RequestBody):
     IGNORED = frozenset({"metadata", "cache_control", "service_tier", "speed", "inference_geo"})
 
     model: str | None = None
@@ -243,39 +245,56 @@ class CountRequest(RequestBody):
     )
     tools: Annotated[list[Tool], BeforeValidator(_without_tool_search)] = Field([], fail_fast=True)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking = Thinking()
+    thinking: ThinkingConfig = ThinkingConfig()
     output_config: OutputConfig = OutputConfig()
     output_format: Format | None = None  # the beta's name for output_config.format
     context_management: ContextManagement = ContextManagement()
 
-    def chat(self) -> Json:
+    def to_openai(self) -> Json:
+        messages = self._chat_messages()
+        prefill = messages.pop() if messages[-1]["role"] == "assistant" else {}
+        continues = bool(prefill.get("content"))
+        if prefill.get("tool_calls") or (prefill.get("reasoning_content") and not continues):
+            raise RequestError("A last message from the assistant is continued, so it must end with text.", "messages")
+        if continues:
+            messages.append(prefill)
+        tools = [] if self.tool_choice.type == "none" else self.tools
+        return {
+            "model": self.model,
+            "messages": messages,
+            "continue_final_message": continues,
+            "tools": [tool.to_openai() for tool in tools],
+            "tool_choice": self.tool_choice.to_openai(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+            "response_format": self._response_format(),
+            "chat_template_kwargs": self._template_kwargs(),
+        }
+
+    def _chat_messages(self) -> list[Json]:
         system = _joined([block for block in self.system if not block.text.startswith(BILLING_NOTE)])
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         for number, turn in enumerate(self.messages):  # Errors name an image by its place here, not in the chat.
             _locate(turn.content, f"messages[{number}]")
         for role, turns in itertools.groupby(self.messages, lambda turn: turn.role):  # A run of one role is one turn.
             messages += _messages(role, [block for turn in turns for block in turn.content])
-        prefill = messages.pop() if messages[-1]["role"] == "assistant" else {}
-        continues = bool(prefill.get("content"))
-        if prefill.get("tool_calls") or (prefill.get("reasoning_content") and not continues):
-            raise RequestError("A last message from the assistant is continued, so it must end with text.", "messages")
-        thinks, effort = self.thinking.type != "disabled", self.output_config.effort
-        schema = self.output_config.format or self.output_format
-        return {
-            "model": self.model,
-            "messages": messages + [prefill] * continues,
-            "continue_final_message": continues,
-            "tools": [tool.function() for tool in self.tools if self.tool_choice.type != "none"],
-            "tool_choice": self.tool_choice.chat(),
-            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
-            "response_format": schema and {"type": "json_schema", "json_schema": {"schema": schema.value}},
-            # Templates differ in what they call the switch, and know three levels of effort.
-            "chat_template_kwargs": {"enable_thinking": thinks, "thinking": thinks}
-            | ({"reasoning_effort": effort if effort in ("low", "medium") else "high"} if effort else {}),
-        }
+        return messages
+
+    def _response_format(self) -> Json | None:
+        output_format = self.output_config.format or self.output_format
+        if not output_format:
+            return None
+        return {"type": "json_schema", "json_schema": {"schema": output_format.value}}
+
+    def _template_kwargs(self) -> Json:
+        """Templates differ in what they call the switch, and know three levels of effort."""
+        is_thinking = self.thinking.type != "disabled"
+        kwargs: Json = {"enable_thinking": is_thinking, "thinking": is_thinking}
+        if effort := self.output_config.effort:
+            kwargs["reasoning_effort"] = effort if effort in ("low", "medium") else "high"
+        return kwargs
 
 
-class MessagesRequest(CountRequest):
+class MessagesRequest(CountTokensRequest):
     max_tokens: int = Field(ge=1)
     stream: bool = False
     stop_sequences: list[str] = Field([], fail_fast=True)
@@ -283,9 +302,9 @@ class MessagesRequest(CountRequest):
     top_p: float | None = None
     top_k: int | None = None
 
-    def chat(self) -> Json:
+    def to_openai(self) -> Json:
         same = self.model_dump(include={"max_tokens", "stream", "temperature", "top_p", "top_k"})
-        return super().chat() | same | {"stop": self.stop_sequences}
+        return super().to_openai() | same | {"stop": self.stop_sequences}
 
 
 def _joined(blocks: Sequence[LenientModel]) -> str:
@@ -324,9 +343,9 @@ def _content(blocks: Sequence[LenientModel], prefix: str = "") -> str | list[Jso
 
 
 def _messages(role: str, blocks: Sequence[LenientModel]) -> Iterator[Json]:
-    results = [block.message() for block in blocks if isinstance(block, ToolResult)]
+    results = [block.to_openai() for block in blocks if isinstance(block, ToolResult)]
     yield from results
     if not results or len(results) < len(blocks):
-        thoughts = "\n".join(block.thinking for block in blocks if isinstance(block, Thought))
-        calls = [block.call() for block in blocks if isinstance(block, ToolUse)]
+        thoughts = "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
+        calls = [block.to_openai() for block in blocks if isinstance(block, ToolUse)]
         yield {"role": role, "content": _content(blocks), "reasoning_content": thoughts or None, "tool_calls": calls}

@@ -1,1 +1,1 @@
-"""What all routes share: access checks, reading bodies and streaming replies."""
+"""What all routes share: access checks, reading bodies and streaming responses."""

@@ -1,6 +1,7 @@
-"""JSON for a reply of any size. `json.dumps` would hold the GIL throughout, and need all of it in memory several times.
+"""JSON for a response of any size.
 
-A reply gives its long arrays as iterators, whose items are made only as they are written.
+`json.dumps` would hold the GIL throughout, and need all of it in memory several times.
+So a response gives its long arrays as iterators, whose items are made only as they are written.
 """
 
 import itertools
@@ -9,12 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-ITEMS, CHARACTERS = 128, 2**15  # for one call of the encoder
-PIECE_CHARACTERS = 2**17  # A reply holds one at a time, as its socket does, so the budget need not count it.
+BATCH_ITEMS, BATCH_CHARACTERS = 128, 2**15  # for one call of the encoder
+PIECE_CHARACTERS = 2**17  # A response holds one at a time, like its socket, so the budget need not count it.
 
-BODY = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=list)
+BODY_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=list)
 # Some clients would split an event at U+2028.
-EVENT = json.JSONEncoder(separators=(",", ":"), default=list)
+EVENT_ENCODER = json.JSONEncoder(separators=(",", ":"), default=list)
 
 
 @dataclass
@@ -24,12 +25,13 @@ class LazyText:
     pieces: Iterable[str]
 
 
-def fragments(value: Any, encoder: json.JSONEncoder = BODY) -> Iterator[str]:
+def fragments(value: Any, encoder: json.JSONEncoder = BODY_ENCODER) -> Iterator[str]:
     """Joined, they are `encoder.encode(value)`."""
     if isinstance(value, dict):
         yield "{"
         for index, (key, item) in enumerate(value.items()):
-            yield f"{',' if index else ''}{encoder.encode(key)}:"
+            separator = "," if index else ""
+            yield f"{separator}{encoder.encode(key)}:"
             yield from fragments(item, encoder)
         yield "}"
     elif isinstance(value, list) and value and isinstance(value[0], dict):
@@ -39,15 +41,16 @@ def fragments(value: Any, encoder: json.JSONEncoder = BODY) -> Iterator[str]:
         yield "]"
     elif isinstance(value, list | Iterator):
         yield "["
-        for index, items in enumerate(itertools.batched(value, ITEMS)):
-            yield ("," if index else "") + encoder.encode(items)[1:-1]
+        for index, items in enumerate(itertools.batched(value, BATCH_ITEMS)):
+            separator = "," if index else ""
+            yield separator + encoder.encode(items)[1:-1]
         yield "]"
     elif isinstance(value, LazyText):
         yield '"'
         yield from (encoder.encode(piece)[1:-1] for piece in value.pieces)
         yield '"'
-    elif isinstance(value, str) and len(value) > CHARACTERS:
-        pieces = (value[start : start + CHARACTERS] for start in range(0, len(value), CHARACTERS))
+    elif isinstance(value, str) and len(value) > BATCH_CHARACTERS:
+        pieces = (value[start : start + BATCH_CHARACTERS] for start in range(0, len(value), BATCH_CHARACTERS))
         yield from fragments(LazyText(pieces), encoder)
     else:
         yield encoder.encode(value)

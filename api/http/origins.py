@@ -17,12 +17,12 @@ def check_origin(request: Request, allowed: Collection[str]) -> None:
     if "*" in allowed or origin in allowed:
         return
     if origin is not None and not _is_same_origin(request, origin):
-        raise refusal(origin)
+        raise origin_error(origin)
     if _may_be_rebound(request, host) and f"http://{host}" not in allowed:
-        raise refusal(f"http://{host}")
+        raise origin_error(f"http://{host}")
 
 
-def refusal(origin: str) -> RequestError:
+def origin_error(origin: str) -> RequestError:
     message = f"Pages from {origin[:200]} may not call this server. Name that origin in --allowed-origins."
     return RequestError(message, status=403, code="origin_not_allowed")
 
@@ -52,7 +52,7 @@ def _may_be_rebound(request: Request, host: str) -> bool:
         return False
     reached, _ = request.scope.get("server") or ("", None)
     address = _address(reached)
-    return bool(address and address.is_loopback)
+    return address is not None and address.is_loopback
 
 
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -9,23 +9,29 @@ from podserve.config.errors import suggest
 
 Json = dict[str, Any]
 
+MAX_QUOTED_KEY = 100  # characters, in an error
+
 
 def without_nulls(given: Any) -> Any:
-    return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    if not isinstance(given, dict):
+        return given
+    return {key: value for key, value in given.items() if value is not None}
 
 
 class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    IGNORED: ClassVar[frozenset[str]] = frozenset()  # labels and hints that cannot change an answer
+    IGNORED: ClassVar[frozenset[str]] = frozenset()  # labels and hints that cannot change an output
 
     @classmethod
     def parse(cls, body: Any) -> Self:
         if not isinstance(body, dict):
             raise RequestError("The body must be a JSON object.")
         given = {key: value for key, value in without_nulls(body).items() if key not in cls.IGNORED}
-        if (unknown := next((key[:100] for key in given if key not in cls.model_fields), None)) is not None:
-            raise RequestError(f"This parameter is not supported.{suggest(unknown, cls.model_fields)}", unknown)
+        for key in given:
+            if key not in cls.model_fields:
+                param = key[:MAX_QUOTED_KEY]
+                raise RequestError(f"This parameter is not supported.{suggest(param, cls.model_fields)}", param)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -33,7 +39,7 @@ class RequestBody(BaseModel):
 
 
 class LenientModel(BaseModel):
-    """An object within a request. Clients send back whatever fields a reply had, so extras are dropped."""
+    """An object within a request. Clients send back whatever fields a response had, so extras are dropped."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -41,14 +47,16 @@ class LenientModel(BaseModel):
 
 
 class StrictModel(LenientModel):
-    """Unlike a message, it is never a reply sent back, so what is unknown in it is refused."""
+    """Unlike a message, it is never a response sent back, so what is unknown in it is refused."""
 
     @model_validator(mode="before")
     @classmethod
     def _only_known(cls, given: Any) -> Any:
         """Pydantic would list them all, and hold the GIL meanwhile."""
+        if not isinstance(given, dict):
+            return given
         known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key, value in given.items() if isinstance(given, dict) else ():
+        for key, value in given.items():
             if value is not None and key not in (*known, "cache_control"):
-                raise ValueError(f"{key[:100]} is not supported here. Supported: {', '.join(known)}")
+                raise ValueError(f"{key[:MAX_QUOTED_KEY]} is not supported here. Supported: {', '.join(known)}")
         return given

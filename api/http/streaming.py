@@ -1,73 +1,31 @@
-"""Sends a reply over HTTP, whole or as events, and ends its work when the client hangs up."""
+"""Runs a generation for an HTTP response, whole or as server-sent events, and ends it when the client hangs up."""
 
 import abc
 import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from podserve.api.errors import RequestError, from_exception
 from podserve.api.generation import Generation
-from podserve.api.http.json_writer import BODY, EVENT, fragments, next_piece
+from podserve.api.http.json_writer import BODY_ENCODER, EVENT_ENCODER, fragments, next_piece
 from podserve.api.http.schemas import Json
 from podserve.api.memory_budget import MemoryAccount
-from podserve.api.openai.response_builders import ResponseBuilder
 
 # Serve's proxy spends about half a millisecond on a chunk, and gives no back-pressure.
 CHUNKS_PER_SECOND = 2000
 KEEP_ALIVE_SECONDS = 10.0  # Load balancers and clients give up on a silent connection, some after 30 s.
 RETRY_SECONDS = 1
-QUICK_VALUES = 2000  # The event loop itself writes a reply with so few tokens and numbers, in a millisecond or two.
+QUICK_VALUES = 2000  # The event loop itself writes a response with so few tokens and numbers, in a millisecond or two.
 JSON_HEADERS = [(b"content-type", b"application/json")]
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 def data_event(data: Json) -> str:
-    return f"data: {EVENT.encode(data)}\n\n"
-
-
-def _event_fragments(chunks: list[Json]) -> Iterator[str]:
-    for chunk in chunks:
-        yield "data: "
-        yield from fragments(chunk, EVENT)
-        yield "\n\n"
-
-
-async def _send_pieces(texts: Iterator[str], account: MemoryAccount, send: Send) -> None:
-    more = True
-    while more:
-        piece, more = await account.run(0, next_piece, texts)
-        await send({"type": "http.response.body", "body": piece, "more_body": True})
-
-
-async def _wait(event: asyncio.Event, seconds: float) -> None:
-    if event.is_set():  # Under load a token is always waiting, and a timer for each chunk would be wasted.
-        return
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-
-
-class PiecewiseJson(Response):
-    """Written in a thread, and sent as it is written."""
-
-    def __init__(self, value: Json, account: MemoryAccount) -> None:
-        super().__init__()
-        self._texts, self._account = fragments(value), account
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        first, more = await self._account.run(0, next_piece, self._texts)
-        if not more:
-            await Response(first, media_type="application/json")(scope, receive, send)
-            return
-        await send({"type": "http.response.start", "status": 200, "headers": list(JSON_HEADERS)})
-        await send({"type": "http.response.body", "body": first, "more_body": True})
-        await _send_pieces(self._texts, self._account, send)
-        await send({"type": "http.response.body"})
+    return f"data: {EVENT_ENCODER.encode(data)}\n\n"
 
 
 async def run_to_end(generation: Generation, account: MemoryAccount) -> None:
@@ -79,13 +37,58 @@ async def run_to_end(generation: Generation, account: MemoryAccount) -> None:
         raise generation.error
 
 
-class WholeDelivery(Response, abc.ABC):
+async def _send_part(send: Send, part: bytes) -> None:
+    await send({"type": "http.response.body", "body": part, "more_body": True})
+
+
+async def _send_in_pieces(send: Send, texts: Iterator[str], account: MemoryAccount) -> None:
+    """Each piece is written in a thread."""
+    has_more = True
+    while has_more:
+        piece, has_more = await account.run(0, next_piece, texts)
+        await _send_part(send, piece)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    if event.is_set():  # Under load a token is always waiting, and a timer for each chunk would be wasted.
+        return
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class LargeJsonResponse(Response):
+    """Written in a thread, and sent as it is written."""
+
+    def __init__(self, value: Json, account: MemoryAccount) -> None:
+        super().__init__()
+        self._texts, self._account = fragments(value), account
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        first_piece, has_more = await self._account.run(0, next_piece, self._texts)
+        if not has_more:
+            await Response(first_piece, media_type="application/json")(scope, receive, send)
+            return
+        await send({"type": "http.response.start", "status": 200, "headers": list(JSON_HEADERS)})
+        await _send_part(send, first_piece)
+        await _send_in_pieces(send, self._texts, self._account)
+        await send({"type": "http.response.body"})
+
+
+class GenerationResponse(Response, abc.ABC):
+    """Starts a generation, and sends one body when it has ended."""
+
     def __init__(self, generation: Generation, account: MemoryAccount) -> None:
         super().__init__()
         self._generation, self._account = generation, account
 
     @abc.abstractmethod
-    def whole(self) -> Json: ...
+    def whole_body(self) -> Json: ...
 
     @abc.abstractmethod
     def unsent_values(self) -> int:
@@ -96,108 +99,108 @@ class WholeDelivery(Response, abc.ABC):
         return error.body()
 
     @classmethod
-    def refusal(cls, error: RequestError) -> Response:
+    def error_response(cls, error: RequestError) -> Response:
         headers = {"Retry-After": str(RETRY_SECONDS)} if error.status in (429, 503) else None
         return JSONResponse(cls.error_body(error), error.status, headers)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        tasks = asyncio.create_task(self._answer(scope, receive, send)), asyncio.create_task(hang_up())
+        responding = asyncio.create_task(self._respond_or_fail(scope, receive, send))
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()
         finally:
-            for task in tasks:
-                task.cancel()
+            responding.cancel()
+            disconnect.cancel()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond_or_fail(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await self._respond(scope, receive, send)
         except RequestError as error:
-            await self.refusal(error)(scope, receive, send)
+            await self.error_response(error)(scope, receive, send)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         await run_to_end(self._generation, self._account)
-        await (await self._response())(scope, receive, send)
-
-    async def _response(self) -> Response:
         if self.unsent_values() <= QUICK_VALUES:
-            return Response(BODY.encode(self.whole()), media_type="application/json")
-        return PiecewiseJson(await self._account.run(0, self.whole), self._account)
+            response = Response(BODY_ENCODER.encode(self.whole_body()), media_type="application/json")
+        else:
+            response = LargeJsonResponse(await self._account.run(0, self.whole_body), self._account)
+        await response(scope, receive, send)
 
 
-class Delivery(WholeDelivery):
-    """In OpenAI's dialect. Another overrides the public methods."""
+class StreamableResponse(GenerationResponse):
+    """If the request asks for a stream, it sends events while the generation runs. A subclass gives their shapes."""
 
     open_streams = 0  # in this process
 
-    def __init__(self, reply: ResponseBuilder[Any]) -> None:
-        super().__init__(reply.generation, reply.account)
-        self.reply = reply
+    def __init__(self, generation: Generation, account: MemoryAccount, is_stream: bool) -> None:
+        super().__init__(generation, account)
+        self._is_stream = is_stream
 
-    def whole(self) -> Json:
-        return self.reply.whole()
+    @abc.abstractmethod
+    def new_events(self) -> str:
+        """For what has happened since the last call."""
 
-    def unsent_values(self) -> int:
-        return self.reply.unsent_values()
+    def large_events(self) -> Iterator[str] | None:
+        """The new events as fragments that a thread can write, if they are too large for the event loop."""
+        return None
 
-    def news(self) -> str:
-        return "".join(map(data_event, self.reply.chunks()))
+    @abc.abstractmethod
+    def keep_alive_event(self) -> str: ...
 
-    def keep_alive(self) -> str:
-        return ": keep-alive\n\n"
-
-    def ending(self, error: RequestError | None) -> str:
-        if error:
-            last = data_event(error.body())
-        else:
-            last = data_event(self.reply.usage_chunk()) if self.reply.request.stream_options.include_usage else ""
-        return last + "data: [DONE]\n\n"
+    @abc.abstractmethod
+    def last_events(self, error: RequestError | None) -> str: ...
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self.reply.request.stream:
-            return await super()._respond(scope, receive, send)
+        if not self._is_stream:
+            await super()._respond(scope, receive, send)
+            return
         await self._generation.start(self._account)
         with contextlib.closing(self._generation):
             self._account.mark_sent()
-            return await self._stream(send)
+            await self._stream(send)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(EVENT_HEADERS)})
-        Delivery.open_streams += 1
+        StreamableResponse.open_streams += 1
         try:
-            await self._follow(send)
-            if self._has_much_news():
-                await self._send_much_news(send)
-            last = self.news() + self.ending(self._generation.error)
+            await self._send_while_running(send)
+            await self._send_large_events(send)
+            last = self.new_events() + self.last_events(self._generation.error)
         except Exception as error:
-            last = self.ending(from_exception(error))
+            last = self.last_events(from_exception(error))
         finally:
-            Delivery.open_streams -= 1
+            StreamableResponse.open_streams -= 1
         await send({"type": "http.response.body", "body": last.encode()})
 
-    async def _follow(self, send: Send) -> None:
-        generation, due = self._generation, time.monotonic() + KEEP_ALIVE_SECONDS
+    async def _send_while_running(self, send: Send) -> None:
+        generation = self._generation
+        keep_alive_due = time.monotonic() + KEEP_ALIVE_SECONDS
         while True:
-            await _wait(generation.changed, due - time.monotonic())
+            await _wait(generation.changed, keep_alive_due - time.monotonic())
             if generation.ended.is_set():
                 return
             generation.changed.clear()
-            if self._has_much_news():
-                await self._send_much_news(send)
-                due = time.monotonic() + KEEP_ALIVE_SECONDS
-            # Tokens may come and yet give no news, as while text is held back.
-            elif events := self.news() or (time.monotonic() >= due and self.keep_alive()):
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
-                due = time.monotonic() + KEEP_ALIVE_SECONDS
-            await _wait(generation.ended, Delivery.open_streams / CHUNKS_PER_SECOND)
+            if await self._send_events(send, keep_alive_due):
+                keep_alive_due = time.monotonic() + KEEP_ALIVE_SECONDS
+            # All streams together keep to one rate, so under load a chunk holds several tokens.
+            await _wait(generation.ended, StreamableResponse.open_streams / CHUNKS_PER_SECOND)
 
-    def _has_much_news(self) -> bool:
-        return self.reply.is_detailed and self.reply.unsent_values() > QUICK_VALUES
+    async def _send_events(self, send: Send, keep_alive_due: float) -> bool:
+        """Whether anything was sent. Tokens may come and yet give no event, as while text is held back."""
+        if await self._send_large_events(send):
+            return True
+        events = self.new_events()
+        if not events and time.monotonic() >= keep_alive_due:
+            events = self.keep_alive_event()
+        if events:
+            await _send_part(send, events.encode())
+        return bool(events)
 
-    async def _send_much_news(self, send: Send) -> None:
-        await _send_pieces(_event_fragments(self.reply.chunks()), self._account, send)
+    async def _send_large_events(self, send: Send) -> bool:
+        texts = self.large_events()
+        if texts is None:
+            return False
+        await _send_in_pieces(send, texts, self._account)
+        return True

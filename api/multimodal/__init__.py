@@ -1,1 +1,1 @@
-"""Images in chat: from URLs to the tokens and tiles of a request."""
+"""Images in chat: from URLs to the tokens and patches of a request."""

@@ -18,11 +18,11 @@ REDIRECTS = 301, 302, 303, 307, 308
 HEADERS = {"Accept": "image/png,image/jpeg,image/webp,*/*;q=0.5", "Accept-Encoding": "identity"}
 
 
-def is_inline(source: ImageSource) -> bool:
+def is_data_url(source: ImageSource) -> bool:
     return source.url[:5].lower() == "data:"
 
 
-def read_inline(source: ImageSource) -> bytes:
+def read_data_url(source: ImageSource) -> bytes:
     head, _, data = source.url.partition(",")
     try:
         if head.lower().endswith(";base64"):
@@ -32,16 +32,18 @@ def read_inline(source: ImageSource) -> bytes:
     raise RequestError("Give data:image/png;base64,DATA or the like, with valid base64.", source.field)
 
 
-class Fetcher:
+class ImageFetcher:
     """For the images of one request, which share its bytes and its time."""
 
     def __init__(self, hosts: Collection[str], account: MemoryAccount) -> None:
         self._account = account
-        self._hosts, self._bytes = {host.lower().strip("[]") for host in hosts}, 0
+        self._hosts = {host.lower().strip("[]") for host in hosts}
+        self._fetched_bytes = 0
 
     async def fetch(self, sources: Sequence[ImageSource]) -> dict[ImageSource, bytes]:
-        if not (urls := {source: self._allowed(source.url, source.field) for source in sources}):
+        if not sources:
             return {}
+        urls = {source: self._checked_url(source.url, source.field) for source in sources}
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=CONNECTIONS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -51,32 +53,35 @@ class Fetcher:
         )
         try:
             async with session, asyncio.TaskGroup() as group:
-                tasks = {it: group.create_task(self._in_time(session, url, it.field)) for it, url in urls.items()}
+                tasks = {
+                    source: group.create_task(self._fetch_in_time(session, url, source.field))
+                    for source, url in urls.items()
+                }
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         return {source: task.result() for source, task in tasks.items()}
 
-    def _allowed(self, given: str, field: str, base: URL | None = None) -> URL:
+    def _checked_url(self, given: str, field: str, base: URL | None = None) -> URL:
         """The client gets the very object that was checked, so no second parser can find another host in it."""
-        which = "It redirects to a URL that" if base else "This URL"
+        subject = "It redirects to a URL that" if base else "This URL"
         try:
             url = base.join(URL(given)) if base else URL(given)
             names = {url.host, url.raw_host}
         except ValueError:
-            raise RequestError(f"{which} is not valid.", field) from None
+            raise RequestError(f"{subject} is not valid.", field) from None
         if url.scheme not in ("http", "https"):
-            raise RequestError(f"{which} is not supported. Give a data:, http: or https: URL.", field)
+            raise RequestError(f"{subject} is not supported. Give a data:, http: or https: URL.", field)
         if not names & self._hosts:
             cure = "Send the image as a data: URL, or name its host in --allowed-media-domains."
-            raise RequestError(f"{which} has a host that this server does not fetch from. {cure}", field)
+            raise RequestError(f"{subject} has a host that this server does not fetch from. {cure}", field)
         if url.raw_user or url.raw_password:
-            raise RequestError(f"{which} holds credentials, which this server does not send.", field)
+            raise RequestError(f"{subject} holds credentials, which this server does not send.", field)
         return url
 
-    async def _in_time(self, session: aiohttp.ClientSession, url: URL, field: str) -> bytes:
+    async def _fetch_in_time(self, session: aiohttp.ClientSession, url: URL, field: str) -> bytes:
         try:
             async with asyncio.timeout(MAX_FETCH_SECONDS):
-                return await self._follow(session, url, field)
+                return await self._follow_redirects(session, url, field)
         except RequestError:
             raise
         except TimeoutError:
@@ -84,23 +89,23 @@ class Fetcher:
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise RequestError(f"It could not be fetched ({type(error).__name__}).", field) from None
 
-    async def _follow(self, session: aiohttp.ClientSession, url: URL, field: str) -> bytes:
+    async def _follow_redirects(self, session: aiohttp.ClientSession, url: URL, field: str) -> bytes:
         for _ in range(MAX_REDIRECTS + 1):
             async with session.get(url, allow_redirects=False) as response:
                 if response.status not in REDIRECTS or "Location" not in response.headers:
                     return await self._read(response, field)
-                url = self._allowed(response.headers["Location"], field, url)
+                url = self._checked_url(response.headers["Location"], field, url)
         raise RequestError(f"It redirects more than {MAX_REDIRECTS} times.", field)
 
     async def _read(self, response: aiohttp.ClientResponse, field: str) -> bytes:
         if response.status != 200:
-            raise RequestError(f"Its host answered with status {response.status}.", field)
+            raise RequestError(f"Its host responded with status {response.status}.", field)
         if response.headers.get("Content-Encoding", "").lower() not in ("", "identity"):
             raise RequestError("Its host sent it with a Content-Encoding. Send it as a data: URL.", field)
         body = bytearray()
         async for chunk in response.content.iter_any():
-            self._bytes += len(chunk)
-            if max(self._bytes, response.content_length or 0) > MAX_FETCHED_BYTES:
+            self._fetched_bytes += len(chunk)
+            if max(self._fetched_bytes, response.content_length or 0) > MAX_FETCHED_BYTES:
                 raise RequestError(f"A request's fetched images may have {MAX_FETCHED_BYTES} bytes at most.", field)
             self._account.reserve_now(2 * len(chunk))  # It is copied once it is whole.
             body += chunk

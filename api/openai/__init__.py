@@ -1,1 +1,1 @@
-"""OpenAI's routes: their request bodies, and their replies."""
+"""OpenAI's routes: their request bodies, and their responses."""

@@ -22,7 +22,7 @@ class ImageSource:
     field: str = ""  # where the request has it
 
 
-def _part(part: Any) -> str | ImageSource:
+def _parse_part(part: Any) -> str | ImageSource:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
@@ -38,21 +38,24 @@ def _part(part: Any) -> str | ImageSource:
     )
 
 
-def _text(content: Any) -> Any:
+def _joined_text(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    return "\n".join(part for part in map(_part, content) if isinstance(part, str))
+    return "\n".join(part for part in map(_parse_part, content) if isinstance(part, str))
 
 
-def _mixed(content: Any) -> list[str | ImageSource]:
-    parts = list(map(_part, content)) if isinstance(content, list) else []
-    return parts if ImageSource in map(type, parts) else []
+def _parts_if_any_image(content: Any) -> list[str | ImageSource]:
+    parts = list(map(_parse_part, content)) if isinstance(content, list) else []
+    has_image = any(isinstance(part, ImageSource) for part in parts)
+    return parts if has_image else []
 
 
-def _arguments(arguments: Any) -> Any:
+def _parsed_arguments(arguments: Any) -> Any:
     """Templates expect an object where the API has a string of JSON. Whatever else a model wrote stays text."""
+    if isinstance(arguments, dict):
+        return arguments
     if not isinstance(arguments, str):
-        return arguments if isinstance(arguments, dict) else json.dumps(arguments, ensure_ascii=False)
+        return json.dumps(arguments, ensure_ascii=False)
     try:
         value = parse_json(arguments.strip() or "null")
     except RequestError:
@@ -62,46 +65,53 @@ def _arguments(arguments: Any) -> Any:
     return value if isinstance(value, dict) else arguments
 
 
-class Function(LenientModel):
+class FunctionCall(LenientModel):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_arguments)] = Field({})
+    arguments: Annotated[Any, BeforeValidator(_parsed_arguments)] = Field({})
 
 
 class ToolCall(LenientModel):
     id: str | None = None
     type: Literal["function"] = "function"
-    function: Function
+    function: FunctionCall
+
+
+ToolCalls = Annotated[list[ToolCall], Field(fail_fast=True)]
 
 
 class Message(LenientModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
+    content: Annotated[str, BeforeValidator(_joined_text)] = ""
     # All of the content, if it has images.
-    parts: Annotated[list[str | ImageSource], PlainValidator(_mixed)] = Field(
+    parts: Annotated[list[str | ImageSource], PlainValidator(_parts_if_any_image)] = Field(
         default_factory=list, validation_alias=AliasChoices("content"), exclude=True
     )
     refusal: str | None = Field(None, exclude=True)
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: Annotated[
-        Annotated[list[ToolCall], Field(fail_fast=True)] | None, BeforeValidator(lambda calls: calls or None)
-    ] = None
+    tool_calls: Annotated[ToolCalls | None, BeforeValidator(lambda calls: calls or None)] = None
     tool_call_id: str | None = None
     function_call: None = None  # The older form of tool_calls would not reach the prompt.
 
     def text(self, placeholder: str, escape: Callable[[str], str]) -> str:
         """All that it says, with `placeholder` in the place of each image."""
-        parts = self.parts if self.parts and placeholder else [self.content] * bool(self.content)
+        parts: list[str | ImageSource] = []
+        if self.parts and placeholder:
+            parts += self.parts
+        elif self.content:
+            parts.append(self.content)
         if self.refusal:
-            parts = [*parts, self.refusal]
+            parts.append(self.refusal)
         text = ""
         for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
-            run = list(group)
-            text += escape("\n".join(map(str, run))) if is_text else placeholder * len(run)
+            if is_text:
+                text += escape("\n".join(map(str, group)))
+            else:
+                text += placeholder * len(list(group))
         return text
 
 
-class Definition(StrictModel):
+class FunctionDefinition(StrictModel):
     name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -113,7 +123,7 @@ class Tool(StrictModel):
     """In `tools`, or by its name alone in `tool_choice`."""
 
     type: Literal["function"] = "function"
-    function: Definition
+    function: FunctionDefinition
     defer_loading: bool = False
 
     def for_the_model(self) -> Json:

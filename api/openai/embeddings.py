@@ -11,7 +11,7 @@ from podserve.api.errors import RequestError
 from podserve.api.frontend import CHOICE_BYTES, REQUEST_TOKEN_BYTES, Frontend, encoding_bytes
 from podserve.api.generation import Generation
 from podserve.api.http.schemas import Json, RequestBody
-from podserve.api.http.streaming import WholeDelivery
+from podserve.api.http.streaming import GenerationResponse
 from podserve.api.memory_budget import MemoryAccount
 from podserve.api.openai.protocol import listed_prompts
 from podserve.api.sampling_params import Priority
@@ -33,23 +33,27 @@ class EmbeddingRequest(RequestBody):
 
 
 def embedding_vectors(frontend: Frontend, generation: Generation, dimensions: int | None = None) -> list[np.ndarray]:
-    cut = [np.frombuffer(choice.embedding, "<f4")[:dimensions] for choice in generation.choices]
-    if not all(np.isfinite(vector).all() for vector in cut):
+    vectors = [np.frombuffer(choice.embedding, "<f4")[:dimensions] for choice in generation.choices]
+    if not all(np.isfinite(vector).all() for vector in vectors):
         raise RequestError("The model's hidden states for this request were not finite.", status=500)
-    normalize = frontend.pooling and frontend.pooling.normalize
-    return [vector / max(np.linalg.norm(vector), 1e-12) if normalize else vector for vector in cut]
+    if frontend.pooling and frontend.pooling.normalize:
+        return [vector / max(np.linalg.norm(vector), 1e-12) for vector in vectors]
+    return vectors
 
 
-class EmbeddingDelivery(WholeDelivery):
+class EmbeddingResponse(GenerationResponse):
     def __init__(
         self, frontend: Frontend, request: EmbeddingRequest, generation: Generation, account: MemoryAccount
     ) -> None:
         super().__init__(generation, account)
         self._frontend, self._request = frontend, request
 
-    def whole(self) -> Json:
-        found = enumerate(embedding_vectors(self._frontend, self._generation, self._request.dimensions))
-        data = [{"object": "embedding", "index": index, "embedding": self._written(it)} for index, it in found]
+    def whole_body(self) -> Json:
+        vectors = embedding_vectors(self._frontend, self._generation, self._request.dimensions)
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(vectors)
+        ]
         tokens = sum(len(choice.request.prompt) for choice in self._generation.choices)
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": self._request.model or self._frontend.name, "data": data, "usage": usage}
@@ -57,12 +61,13 @@ class EmbeddingDelivery(WholeDelivery):
     def unsent_values(self) -> int:
         return len(self._generation.choices) * (self._request.dimensions or self._frontend.spec.embed)
 
-    def _written(self, vector: np.ndarray) -> Any:
-        as_text = self._request.encoding_format == "base64"
-        return base64.b64encode(vector.tobytes()).decode() if as_text else map(float, vector)
+    def _encoded(self, vector: np.ndarray) -> Any:
+        if self._request.encoding_format == "base64":
+            return base64.b64encode(vector.tobytes()).decode()
+        return map(float, vector)
 
 
-async def prepare_embeddings(frontend: Frontend, account: MemoryAccount, body: Any) -> EmbeddingDelivery:
+async def prepare_embeddings(frontend: Frontend, account: MemoryAccount, body: Any) -> EmbeddingResponse:
     request = await account.run_unless_quick(EmbeddingRequest.parse, body)
     adapter = frontend.check_model(request.model)
     if (request.dimensions or 0) > frontend.spec.embed:
@@ -76,4 +81,4 @@ async def prepare_embeddings(frontend: Frontend, account: MemoryAccount, body: A
     )
     options = adapter, request.add_special_tokens, request.cache_salt, request.priority
     generation = await account.run(encoding_bytes(inputs), frontend.prepare_embeddings, inputs, *options)
-    return EmbeddingDelivery(frontend, request, generation, account)
+    return EmbeddingResponse(frontend, request, generation, account)

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from podserve.api.errors import RequestError
 from podserve.api.http.schemas import LenientModel, RequestBody, StrictModel
-from podserve.api.openai.conversation import Conversation, Definition, Tool
-from podserve.api.sampling_params import Alternatives, Priority, SamplingParams, SharedParams, TokenCount
-from podserve.api.structured_output.manager import StructuredOutputs
+from podserve.api.openai.conversation import Conversation, FunctionDefinition, Tool
+from podserve.api.sampling_params import Priority, SamplingParams, SharedParams, TokenCount, TopLogprobs
+from podserve.api.structured_output.params import StructuredOutputs
 from podserve.config.errors import suggest
 
 Prompt = str | Sequence[int]
@@ -17,7 +17,9 @@ Prompt = str | Sequence[int]
 
 def listed_prompts(prompt: Any) -> list[Prompt]:
     def is_prompt(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
+        if isinstance(item, list):
+            return set(map(type, item)) <= {int}  # Unlike isinstance, this refuses booleans.
+        return isinstance(item, str)
 
     prompts = [prompt] if is_prompt(prompt) else prompt
     if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
@@ -53,8 +55,10 @@ class ResponseFormat(StrictModel):
     def structure(self) -> StructuredOutputs | None:
         if (self.type == "json_schema") != bool(self.json_schema):
             raise RequestError("json_schema goes with the type of that name.", "response_format")
+        if self.type == "text":
+            return None
         schema = (self.json_schema or JsonSchema()).value
-        return None if self.type == "text" else StructuredOutputs(json=schema).blaming("response_format")
+        return StructuredOutputs(json=schema).for_param("response_format")
 
 
 class GenerationRequest(RequestBody, SharedParams):
@@ -69,7 +73,8 @@ class GenerationRequest(RequestBody, SharedParams):
 
     def _params(self, **own: Any) -> SamplingParams:
         shared = {name: getattr(self, name) for name in SharedParams.model_fields}
-        if structure := self.response_format and self.response_format.structure():
+        structure = self.response_format.structure() if self.response_format else None
+        if structure:
             if self.structured_outputs:
                 raise RequestError("Give this or response_format, not both.", "structured_outputs")
             shared["structured_outputs"] = structure
@@ -80,7 +85,7 @@ class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[Any], BeforeValidator(listed_prompts)]
     max_tokens: TokenCount = 16
     max_completion_tokens: TokenCount | None = None
-    logprobs: Annotated[Alternatives | None, BeforeValidator(lambda count: None if count is False else count)] = None
+    logprobs: Annotated[TopLogprobs | None, BeforeValidator(lambda count: None if count is False else count)] = None
     echo: bool = False
     add_special_tokens: bool = True
     best_of: int | None = None
@@ -98,17 +103,22 @@ class ChatRequest(GenerationRequest, Conversation):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     tool_choice: Annotated[Literal["none", "auto", "required"] | Tool, WrapValidator(_tool_choice)] = "auto"
     parallel_tool_calls: bool = True
 
-    def functions(self) -> list[Definition]:
-        """Those that the answer may call."""
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    def functions(self) -> list[FunctionDefinition]:
+        """Those that the output may call."""
         functions = {tool.function.name: tool.function for tool in self.tools}
         if len(functions) < len(self.tools):
             raise RequestError("Two functions have the same name.", "tools")
         if isinstance(self.tool_choice, Tool):
-            if (name := self.tool_choice.function.name) not in functions:
+            name = self.tool_choice.function.name
+            if name not in functions:
                 raise RequestError(f"There is no {name} among the tools.{suggest(name, functions)}", "tool_choice")
             return [functions[name]]
         if self.tool_choice == "required" and not functions:

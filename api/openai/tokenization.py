@@ -12,7 +12,7 @@ from pydantic import Field, StrictInt
 
 from podserve.api.errors import RequestError
 from podserve.api.frontend import Frontend
-from podserve.api.http.json_writer import ITEMS, LazyText
+from podserve.api.http.json_writer import BATCH_ITEMS, LazyText
 from podserve.api.http.schemas import Json, RequestBody
 from podserve.api.memory_budget import MemoryAccount
 from podserve.api.openai.conversation import Conversation
@@ -47,10 +47,10 @@ async def encode(
     if isinstance(source, str):
         text, field, to_ids = source, "prompt", frontend.tokenizer.encode
     else:
-        rendering = RENDERING_COPIES * account.held
-        pictures = await frontend.images.open(account, source)
-        text, field = await account.run(rendering, frontend.images.render, source, pictures), "messages"
-        to_ids = frontend.tokenizer.encode_rendered
+        rendering_bytes = RENDERING_COPIES * account.held
+        images = await frontend.images.open(account, source)
+        text = await account.run(rendering_bytes, frontend.images.render, source, images)
+        field, to_ids = "messages", frontend.tokenizer.encode_rendered
         await account.reserve(sys.getsizeof(text))
     if len(text) > MAX_TOKENIZED_CHARACTERS:
         raise RequestError(f"There may be {MAX_TOKENIZED_CHARACTERS} characters at most.", field)
@@ -58,15 +58,14 @@ async def encode(
 
 
 async def tokenize(frontend: Frontend, account: MemoryAccount, body: Any) -> Json:
-    chat = isinstance(body, dict) and body.get("messages") is not None
-    request = await account.run_unless_quick(lambda: TokenizeChat.parse(body) if chat else TokenizeText.parse(body))
+    is_chat = isinstance(body, dict) and body.get("messages") is not None
+    request = await account.run_unless_quick(lambda: (TokenizeChat if is_chat else TokenizeText).parse(body))
     frontend.check_model(request.model)
     source = request.prompt if isinstance(request, TokenizeText) else request
     tokens = await encode(frontend, account, source, request.add_special_tokens)
-    capacity = frontend.dispatcher.fleet.capacity
     return {
         "count": len(tokens),
-        "max_model_len": capacity and capacity.max_model_len,
+        "max_model_len": frontend.max_model_len,
         "tokens": iter(tokens),
         "token_strs": map(frontend.tokenizer.spell, tokens) if request.return_token_strs else None,
     }
@@ -81,7 +80,7 @@ async def detokenize(frontend: Frontend, account: MemoryAccount, body: Any) -> J
 
 def _text_pieces(frontend: Frontend, tokens: list[int]) -> Iterator[str]:
     """The tokenizer's own decoder would hold the GIL throughout."""
-    pieces = Detokenizer(frontend.tokenizer, skip_special_tokens=False, begins_text=True)
-    for batch in itertools.batched(tokens, ITEMS):
-        yield "".join([pieces.push(token) for token in batch])
-    yield pieces.flush()
+    detokenizer = Detokenizer(frontend.tokenizer, skip_special_tokens=False, begins_text=True)
+    for batch in itertools.batched(tokens, BATCH_ITEMS):
+        yield "".join([detokenizer.push(token) for token in batch])
+    yield detokenizer.flush()

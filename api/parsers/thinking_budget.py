@@ -1,25 +1,27 @@
 """Closes reasoning that has gone on for too long."""
 
-import math
-
-from podserve.api.parsers.formats import Thinking
+from podserve.api.parsers.reasoning_format import ReasoningFormat
 from podserve.api.tokenizer.vocabulary import Vocabulary
 
 
 class ThinkingBudget:
-    def __init__(self, vocabulary: Vocabulary, thinking: Thinking, is_open: bool, tokens: int) -> None:
-        self._vocabulary, self._thinking, self._is_open = vocabulary, thinking, is_open
-        self._closing = vocabulary.encode(thinking.closing, add_special_tokens=False)
-        self._due: float = tokens
+    def __init__(self, vocabulary: Vocabulary, reasoning_format: ReasoningFormat, is_open: bool, budget: int) -> None:
+        self._vocabulary = vocabulary
+        self._format = reasoning_format
+        self._opened_by_prompt = is_open
+        self._budget = budget
+        self._closing_tokens = vocabulary.encode(reasoning_format.closing, add_special_tokens=False)
+        self._is_done = False
 
-    def __call__(self, tokens: list[int], most: int) -> list[int]:
-        """The tokens to put after these, in an answer that may have `most`."""
-        if not self._due <= len(tokens) < most - len(self._closing):
+    def __call__(self, tokens: list[int], max_tokens: int) -> list[int]:
+        """The tokens to force after these."""
+        has_room = len(tokens) + len(self._closing_tokens) < max_tokens
+        if self._is_done or len(tokens) < self._budget or not has_room:
             return []
         text = self._vocabulary.decode(tokens)
-        is_open = self._is_open or text.lstrip().startswith(self._thinking.opening)
-        is_open = is_open and self._thinking.closing not in text
+        was_opened = self._opened_by_prompt or text.lstrip().startswith(self._format.opening)
+        is_open = was_opened and self._format.closing not in text
         if is_open and text.endswith("\ufffd"):  # A character is not yet whole.
             return []
-        self._due = math.inf
-        return self._closing if is_open else []
+        self._is_done = True
+        return self._closing_tokens if is_open else []

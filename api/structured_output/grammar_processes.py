@@ -18,6 +18,7 @@ from podserve.api.structured_output.grammar_worker import BUSY, HEADER, MASK
 MAX_PROCESSES = 256  # Further grammars wait for one to end.
 MAX_BYTES = 2**31  # that all processes together have added to what they inherited
 CHOICES_PER_PROCESS = 16  # Requests with one grammar share a process, until it has had this many.
+TOO_COMPLEX = "It is too complex: use fewer, less deeply nested or less ambiguous rules, or fewer choices."
 
 
 class ProcessEndedError(Exception):
@@ -25,7 +26,7 @@ class ProcessEndedError(Exception):
 
 
 class GrammarError(Exception):
-    """llguidance's verdict."""
+    """A grammar cannot be compiled or followed."""
 
 
 class ForkServer:
@@ -51,7 +52,7 @@ class ForkServer:
         with theirs:
             try:
                 socket.send_fds(self._control or self._start(), [b"w"], [theirs.fileno()])
-            except ConnectionError:
+            except ConnectionError:  # It has died.
                 socket.send_fds(self._start(), [b"w"], [theirs.fileno()])
         return ours
 
@@ -81,6 +82,7 @@ class GrammarProcess:
         self._task = asyncio.create_task(self._run())
 
     def add_choice(self) -> int:
+        """Returns the number by which the worker knows it."""
         self.choices_seen += 1
         self._open_choices += 1
         return self.choices_seen
@@ -95,7 +97,8 @@ class GrammarProcess:
         if self.has_ended:
             raise ProcessEndedError
         self._send([choice, new_tokens])
-        self._replies.append(reply := asyncio.get_running_loop().create_future())
+        reply = asyncio.get_running_loop().create_future()
+        self._replies.append(reply)
         return await reply
 
     def end(self) -> None:
@@ -116,7 +119,8 @@ class GrammarProcess:
     async def _run(self) -> None:
         try:
             async with self._pool.slots:
-                reader, self._writer = await asyncio.open_unix_connection(sock=await self._pool.fork_server.fork())
+                connection = await self._pool.fork_server.fork()
+                reader, self._writer = await asyncio.open_unix_connection(sock=connection)
                 self._writer.writelines(self._unsent)
                 self._unsent.clear()
                 with contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
@@ -130,14 +134,20 @@ class GrammarProcess:
     async def _receive(self, reader: asyncio.StreamReader) -> None:
         kind, memory_bytes, length = HEADER.unpack(await reader.readexactly(HEADER.size))
         data = await reader.readexactly(length)
-        if kind != BUSY and not (reply := self._replies.popleft()).done():
-            if kind == MASK:
-                reply.set_result(data)
-            else:
-                reply.set_exception(GrammarError(data.decode()))
+        if kind != BUSY:
+            self._resolve(self._replies.popleft(), kind, data)
         if memory_bytes > self.memory_bytes:
             self.memory_bytes = memory_bytes
             self._pool.bound_memory()
+
+    @staticmethod
+    def _resolve(reply: asyncio.Future[bytes], kind: int, data: bytes) -> None:
+        if reply.done():  # Its request was cancelled.
+            return
+        if kind == MASK:
+            reply.set_result(data)
+        else:
+            reply.set_exception(GrammarError(data.decode()))
 
 
 class GrammarProcesses:
@@ -156,7 +166,8 @@ class GrammarProcesses:
         """One that has compiled this grammar already, if it has room."""
         process = self._newest.get(grammar)
         if not process or process.choices_seen + choices > CHOICES_PER_PROCESS:
-            process = self._newest[grammar] = self.start(grammar)
+            process = self.start(grammar)
+            self._newest[grammar] = process
         return process
 
     def forget(self, process: GrammarProcess) -> None:
@@ -165,5 +176,6 @@ class GrammarProcesses:
             del self._newest[grammar]
 
     def bound_memory(self) -> None:
+        """End the largest until all fit."""
         while sum(process.memory_bytes for process in self.running) > MAX_BYTES:
             max(self.running, key=lambda process: process.memory_bytes).end()

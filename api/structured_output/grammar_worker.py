@@ -2,7 +2,7 @@
 
 llguidance holds the GIL while it takes a token, bounds neither the time nor the memory of a step, and overflows its
 stack on a long chain of rules. So this process loads the tokenizer once, and forks a worker for each socket that it is
-sent. A worker reads lines of JSON: a grammar, then `[choice, tokens]`, each of which it answers with a mask or an
+sent. A worker reads lines of JSON: a grammar, then `[choice, tokens]`, to each of which it replies with a mask or an
 error. With null for the tokens, it forgets the choice.
 """
 
@@ -47,7 +47,9 @@ def _niceness(slowness: float) -> int:
 
 def _reply(matcher: LLMatcher) -> tuple[int, bytes]:
     bits = matcher.compute_bitmask()
-    return (ERROR, matcher.get_error().encode()) if matcher.is_error() else (MASK, zlib.compress(bits, 1))
+    if matcher.is_error():
+        return ERROR, matcher.get_error().encode()
+    return MASK, zlib.compress(bits, 1)
 
 
 class Worker:
@@ -56,13 +58,14 @@ class Worker:
         self._connection = connection
         self._sending = threading.Lock()
         self._inherited_bytes, self._inherited_niceness = _heap_bytes(), os.nice(0)
-        self._steps = self._answer(tokenizer)
+        self._steps = self._serve_lines(tokenizer)
         self._thread_id, self._thread_niceness = 0, 0
         self._step_began, self._usual_seconds = 0.0, USUAL_COMPILE_SECONDS
         self._recent_slowness = 0.0
 
     def run(self) -> None:
-        resource.setrlimit(resource.RLIMIT_DATA, (self._inherited_bytes + WORKER_BYTES,) * 2)
+        memory_limit = self._inherited_bytes + WORKER_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_limit, memory_limit))
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPROF])
         threading.Thread(target=self._watch, daemon=True).start()
         while True:  # A thread cannot take its priority back, so a new one goes on when the work gets quicker.
@@ -78,7 +81,7 @@ class Worker:
                     return
         os._exit(0)
 
-    def _answer(self, tokenizer: LLTokenizer | str) -> Iterator[None]:
+    def _serve_lines(self, tokenizer: LLTokenizer | str) -> Iterator[None]:
         """Yields after each step."""
         lines = self._connection.makefile("rb")
         grammar = LLMatcher.grammar_from_lark(json.loads(lines.readline()))
@@ -111,13 +114,15 @@ class Worker:
         self._step_began, self._usual_seconds = time.process_time(), usual_seconds
         signal.setitimer(signal.ITIMER_VIRTUAL, STEP_SECONDS)  # Its signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, WATCH_SECONDS, WATCH_SECONDS)
-        self._give_way(self._recent_slowness)
+        self._lower_priority(self._recent_slowness)
 
     def _slowness(self) -> float:
+        """How many times its usual CPU time this step has taken."""
         return (time.process_time() - self._step_began) / self._usual_seconds
 
-    def _give_way(self, slowness: float) -> None:
-        if (niceness := _niceness(slowness)) > self._thread_niceness:
+    def _lower_priority(self, slowness: float) -> None:
+        niceness = _niceness(slowness)
+        if niceness > self._thread_niceness:
             self._thread_niceness = niceness
             with contextlib.suppress(OSError):  # The thread has just ended.
                 os.setpriority(os.PRIO_PROCESS, self._thread_id, self._inherited_niceness + niceness)
@@ -125,7 +130,7 @@ class Worker:
     def _watch(self) -> None:
         """Within a long step, lower its priority and report its memory."""
         while signal.sigwait([signal.SIGPROF]):
-            self._give_way(self._slowness())
+            self._lower_priority(self._slowness())
             self._send(BUSY, b"")
 
     def _send(self, kind: int, data: bytes) -> None:

@@ -31,25 +31,28 @@ def json_rule(schema: Json, strict: bool = False, lenient: bool = False) -> str:
     Common keywords that no grammar can enforce are passed over, unless it is `strict`. With `lenient`, all such are.
     """
     options = {"whitespace_pattern": WHITE_SPACE, "coerce_one_of": not strict, "lenient": lenient}
-    return "%json " + json.dumps(Rewriter(schema, strict).result | {"x-guidance": options})
+    return "%json " + json.dumps(SchemaRewriter(schema, strict).result | {"x-guidance": options})
 
 
 def without_look_around(pattern: str) -> str | None:
     """A pattern that matches all that this one does. None if it refers back to a group."""
-    kept, depth = [], 0  # within a look-around
+    kept = []
+    depth = 0  # of parentheses, within a look-around
     for piece in PATTERN_PIECE.findall(pattern):
         if re.fullmatch(r"\\[1-9k]", piece):
             return None
-        if piece in LOOK_AROUND or (depth and piece == "("):
+        if piece in LOOK_AROUND:
             depth += 1
-        elif depth and piece == ")":
-            depth -= 1
-        elif not depth:
+        elif depth == 0:
             kept.append(RESPELLED.get(piece, piece))
+        elif piece == "(":
+            depth += 1
+        elif piece == ")":
+            depth -= 1
     return "".join(kept)
 
 
-def _follow(root: Json, schema: Any) -> Json:
+def _resolve_reference(root: Json, schema: Any) -> Json:
     """The schema, or the definition that it refers to. What is malformed is left for llguidance to report."""
     if isinstance(schema, dict) and "$ref" in schema:
         path, schema = str(schema["$ref"]).split("/")[1:], root
@@ -58,7 +61,7 @@ def _follow(root: Json, schema: Any) -> Json:
     return schema if isinstance(schema, dict) else {}
 
 
-class Rewriter:
+class SchemaRewriter:
     def __init__(self, root: Json, strict: bool) -> None:
         self._root, self._strict = root, strict
         self._unions: list[tuple[Json, str]] = []  # with the names of their tags
@@ -103,7 +106,8 @@ class Rewriter:
                 self._unions.append((schema, tag))
 
     def _restate_keys(self, schema: Json) -> None:
-        names = _follow(self._root, schema["propertyNames"])
+        """Turn `propertyNames`, which llguidance lacks, into `patternProperties`."""
+        names = _resolve_reference(self._root, schema["propertyNames"])
         rules = {key: value for key, value in names.items() if key != "type" and key not in ANNOTATIONS}
         match rules:
             case {"enum": list(keys), **others} if not others and len(keys) < LONGEST_KEY_PATTERN // 2:
@@ -122,12 +126,15 @@ class Rewriter:
             del schema["propertyNames"]
 
     def _relax(self, schema: Json) -> None:
+        """Changes that drop what no grammar can enforce."""
         for keyword in BEYOND_GRAMMARS:
             schema.pop(keyword, None)
-        if isinstance(pattern := schema.get("pattern"), str):
+        pattern = schema.get("pattern")
+        if isinstance(pattern, str):
             schema["pattern"] = without_look_around(pattern) or ""
         for keyword in BOUNDS:
-            if isinstance(bound := schema.get(keyword), int | float) and abs(bound) > LARGEST_BOUND:
+            bound = schema.get(keyword)
+            if isinstance(bound, int | float) and abs(bound) > LARGEST_BOUND:
                 del schema[keyword]
         properties, required = schema.get("properties"), schema.get("required", [])
         if isinstance(properties, dict) and isinstance(required, list) and len(required) < len(properties):
@@ -139,7 +146,7 @@ class Rewriter:
         for branch in union["anyOf"]:
             if isinstance(branch, dict) and isinstance(branch.get("anyOf"), list):
                 self._require_tag(branch, tag)
-            elif target := _follow(self.result, branch):
+            elif target := _resolve_reference(self.result, branch):
                 required = target.get("required", [])
                 if isinstance(required, list) and tag not in required:
                     target["required"] = [*required, tag]

@@ -10,9 +10,10 @@ import jinja2
 from podserve.api.errors import RequestError
 from podserve.api.http.schemas import Json
 from podserve.api.openai.conversation import Conversation
-from podserve.api.parsers.formats import CHANNELS, HARMONY, find_calls, find_thinking
-from podserve.api.tokenizer.control_tokens import ControlTokens, is_marker, unescape
-from podserve.api.tokenizer.history import History, adapt_tool
+from podserve.api.parsers.reasoning_format import ReasoningFormat
+from podserve.api.parsers.registry import find_reasoning_format, find_tool_format
+from podserve.api.tokenizer.control_tokens import ControlTokens, is_control_token, unescape
+from podserve.api.tokenizer.history import History
 from podserve.api.tokenizer.template_traits import find_traits
 from podserve.api.tokenizer.vocabulary import Vocabulary
 from podserve.config.errors import SetupError
@@ -34,129 +35,149 @@ def _read_template(template: str) -> str:
     return template
 
 
-def _processor_template(folder: Path, own: Any) -> Any:
+def _processor_template(folder: Path, tokenizer_template: Any) -> Any:
     """Older multimodal checkpoints keep it in a file that tokenizers do not read, and may leave them another."""
     path = folder / "chat_template.json"
-    return read_json(path).get("chat_template", own) if path.exists() and "image" not in str(own) else own
+    if not path.exists() or "image" in str(tokenizer_template):
+        return tokenizer_template
+    return read_json(path).get("chat_template", tokenizer_template)
 
 
-def _as_parts(content: str, placeholder: str) -> list[dict[str, str]]:
-    pieces = re.split(f"({re.escape(placeholder)})", content) if placeholder else [content]
-    parts = [{"type": "image"} if it == placeholder else {"type": "text", "text": it} for it in pieces if it]
+def _as_parts(content: str, image_placeholder: str = "") -> list[Json]:
+    pieces = re.split(f"({re.escape(image_placeholder)})", content) if image_placeholder else [content]
+    parts = []
+    for piece in filter(None, pieces):
+        parts.append({"type": "image"} if piece == image_placeholder else {"type": "text", "text": piece})
     return parts or [{"type": "text", "text": ""}]
 
 
 class Tokenizer(Vocabulary):
-    """A vocabulary with a chat template, and the formats of calls and of reasoning that the template shows."""
+    """A vocabulary with a chat template, and the formats of tool calls and of reasoning that go with it."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, chat_template: str | None = None, tool_format: str = "auto"
+        self, folder: Path, vocab_size: int, chat_template: str | None = None, tool_call_parser: str = "auto"
     ) -> None:
         super().__init__(folder, vocab_size)
         if chat_template:
-            self._full.chat_template = _read_template(chat_template)
+            self._hf_tokenizer.chat_template = _read_template(chat_template)
         elif not (folder / "chat_template.jinja").exists():
-            self._full.chat_template = _processor_template(folder, self._full.chat_template)
-        self._template = str(self._full.chat_template or "")  # A checkpoint may have several.
-        self.calls = find_calls(self._template, self.added_tokens, tool_format)
-        self.thinking = CHANNELS if self.calls is HARMONY else find_thinking(self._template, self.added_tokens)
+            self._hf_tokenizer.chat_template = _processor_template(folder, self._hf_tokenizer.chat_template)
+        template = str(self._hf_tokenizer.chat_template or "")  # A checkpoint may have several.
 
-        written = [self._template, *self._full.all_special_tokens, "<image>"]
-        written += [marker for part in (self.calls, self.thinking) if part for marker in part.markers]
-        added, all_written = self.backend.get_added_tokens_decoder().values(), "\n".join(written)
-        markers = [token.content for token in added if is_marker(token, all_written)]
-        self._markers = ControlTokens(self.backend, markers, self._template)
+        self.tool_format = find_tool_format(template, self.added_tokens, tool_call_parser)
+        self.reasoning_format = find_reasoning_format(template, self.added_tokens, self.tool_format)
+        self._template_tool_format = find_tool_format(template, self.added_tokens)
+        self._template_reasoning_format = find_reasoning_format(template)
+        self._control_tokens = ControlTokens(self.backend, self._find_control_tokens(template), template)
 
         # Such a template drops a content that is a string, without a word.
-        self._needs_parts = PROBE not in self._shown(PROBE) and PROBE in self._shown(_as_parts(PROBE, ""))
-        self._traits = find_traits(self._try, self._template)
+        self._needs_parts = PROBE not in self._try_content(PROBE) and PROBE in self._try_content(_as_parts(PROBE))
+        self._traits = find_traits(self._try_messages, template)
         self.shows_tools = self._traits.shows_tools
 
-    def render(self, conversation: Conversation, placeholder: str = "") -> str:
+    def render(self, conversation: Conversation, image_placeholder: str = "") -> str:
         """A conversation as the model expects it, for `encode_rendered`. The template writes BOS too.
 
-        Images are left out, unless there is a `placeholder` for them.
+        Images are left out, unless there is a placeholder for them.
         """
-        if not self._full.chat_template:
+        if not self._hf_tokenizer.chat_template:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.", "messages"
             )
-        options, continues = self._options(conversation), conversation.continue_final_message
-        messages = self._messages(conversation, placeholder)
-        history = History(messages, self._traits, self._template, self.calls, placeholder)
-        tools = self._markers.escape([tool.for_the_model() for tool in conversation.tools])
-        opens_reply = conversation.add_generation_prompt
+        template_kwargs = self._template_kwargs(conversation)
+        history = History(self._traits, self._template_tool_format, self._template_reasoning_format, self.tool_format)
+        messages = history.adapt_messages(self._escaped_messages(conversation, image_placeholder), image_placeholder)
+        tools = self._control_tokens.escape([tool.for_the_model() for tool in conversation.tools])
+        add_generation_prompt = conversation.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not conversation.continue_final_message
         try:
-            prompt = self._full.apply_chat_template(
-                self._with_parts(history.messages, placeholder),
-                tools=[adapt_tool(tool, self._traits, self.calls) for tool in tools] or None,
-                add_generation_prompt=not continues if opens_reply is None else opens_reply,
-                continue_final_message=continues,
+            prompt = self._hf_tokenizer.apply_chat_template(
+                self._with_parts(messages, image_placeholder),
+                tools=history.adapt_tools(tools) or None,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=conversation.continue_final_message,
                 tokenize=False,
-                **options,
+                **template_kwargs,
             )
         except TEMPLATE_ERRORS as error:
             raise RequestError(f"The chat template refused these: {unescape(str(error))}", "messages") from None
         return history.fill_in(prompt)
 
     def encode_rendered(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Only the markers that the template wrote become control tokens."""
-        tokens = self._markers.encode(text, add_special_tokens)
-        return self._begun_once(tokens) if add_special_tokens else tokens
+        """Only what the template wrote becomes a control token."""
+        tokens = self._control_tokens.encode(text, add_special_tokens)
+        return self._with_one_bos(tokens) if add_special_tokens else tokens
 
-    def _options(self, conversation: Conversation) -> Json:
-        reserved = {"messages", "self", *inspect.signature(self._full.apply_chat_template).parameters}
-        if clash := reserved.intersection(conversation.chat_template_kwargs):
-            raise RequestError(f"{min(clash)} cannot be set here.", "chat_template_kwargs")
-        options = {name: self._markers.escape(value) for name, value in conversation.chat_template_kwargs.items()}
-        if not (effort := conversation.reasoning_effort):
-            return options
+    def reasoning_after(self, conversation: Conversation, prompt: str) -> tuple[ReasoningFormat | None, bool]:
+        """The format of the reasoning that an output may begin with, and whether its prompt has opened that."""
+        reasoning_format = self.reasoning_format
+        if not reasoning_format:
+            return None, False
+        if conversation.continue_final_message:
+            is_open = reasoning_format.is_open_in(conversation.messages[-1].content)
+            return (reasoning_format, True) if is_open else (None, False)
+        if reasoning_format.is_closed_by(prompt):
+            return None, False
+        return reasoning_format, reasoning_format.is_opened_by(prompt)
+
+    def _find_control_tokens(self, template: str) -> list[str]:
+        written = [template, *self._hf_tokenizer.all_special_tokens, "<image>"]
+        for output_format in (self.tool_format, self.reasoning_format):
+            if output_format:
+                written += output_format.markers
+        written_by_server = "\n".join(written)
+        added_tokens = self.backend.get_added_tokens_decoder().values()
+        return [token.content for token in added_tokens if is_control_token(token, written_by_server)]
+
+    def _template_kwargs(self, conversation: Conversation) -> Json:
+        reserved = {"messages", "self", *inspect.signature(self._hf_tokenizer.apply_chat_template).parameters}
+        if clashes := reserved.intersection(conversation.chat_template_kwargs):
+            raise RequestError(f"{min(clashes)} cannot be set here.", "chat_template_kwargs")
+        given = {name: self._control_tokens.escape(value) for name, value in conversation.chat_template_kwargs.items()}
+        effort = conversation.reasoning_effort
+        if not effort:
+            return given
         # Templates differ in what they call the switch, and ignore the names that they do not know.
-        switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
-        return switches | options | {"reasoning_effort": effort}
+        switches = {"enable_thinking": effort != "none", "thinking": effort != "none"}
+        return switches | given | {"reasoning_effort": effort}
 
-    def _messages(self, conversation: Conversation, placeholder: str) -> list[Json]:
-        messages = []
+    def _escaped_messages(self, conversation: Conversation, image_placeholder: str) -> list[Json]:
+        escape, messages = self._control_tokens.escape, []
         for message in conversation.messages:
-            fields = self._markers.escape(message.model_dump(exclude={"role", "content"}, exclude_none=True))
-            content = message.text(placeholder, self._markers.escape)
-            if message.role == "assistant" and message.reasoning_content is None:
-                is_begun = conversation.continue_final_message and message is conversation.messages[-1]
-                content = self._with_own_reasoning(content, is_begun)
+            fields = escape(message.model_dump(exclude={"role", "content"}, exclude_none=True))
+            content = message.text(image_placeholder, escape)
+            if self.reasoning_format and message.role == "assistant" and message.reasoning_content is None:
+                is_open = self.reasoning_format.is_opened_by(self._traits.generation_prompt)
+                is_continued = conversation.continue_final_message and message is conversation.messages[-1]
+                content = self.reasoning_format.restore_markers(content, escape, is_open, is_continued)
             messages.append({"role": message.role, "content": content, **fields})
         return messages
 
-    def _with_own_reasoning(self, content: str, is_begun: bool) -> str:
-        """An answer may come back raw, with its reasoning at the start. Templates find that by its two markers."""
-        if not self.thinking or self.thinking is CHANNELS:
-            return content
-        opening, closing = self.thinking.opening, self.thinking.closing
-        escaped_opening, escaped_closing = self._markers.escape([opening, closing])
-        has_opening = content.lstrip().startswith(escaped_opening)
-        if has_opening and (is_begun or escaped_closing in content):
-            content = content.replace(escaped_opening, opening, 1)
-        if has_opening or self._traits.generation_prompt.rstrip().endswith(opening):
-            content = content.replace(escaped_closing, closing, 1)
-        return content
-
-    def _with_parts(self, messages: list[Json], placeholder: str = "") -> list[Json]:
-        # A template that knows nothing of images gets their placeholders as text.
-        knows_images = placeholder and placeholder in self._shown(_as_parts(placeholder + PROBE, placeholder))
-        mark = placeholder if knows_images else ""
+    def _with_parts(self, messages: list[Json], image_placeholder: str = "") -> list[Json]:
+        """Turn each content into a list of parts, where the template needs that."""
+        if image_placeholder and not self._writes_placeholder(image_placeholder):
+            image_placeholder = ""  # A template that knows nothing of images gets their placeholders as text.
         for message in messages:
-            if self._needs_parts or (mark and mark in message["content"]):
-                message["content"] = _as_parts(message["content"], mark)
+            has_image = image_placeholder and image_placeholder in message["content"]
+            if self._needs_parts or has_image:
+                message["content"] = _as_parts(message["content"], image_placeholder)
         return messages
 
-    def _shown(self, content: Any) -> str:
+    def _writes_placeholder(self, image_placeholder: str) -> bool:
+        return image_placeholder in self._try_content(_as_parts(image_placeholder + PROBE, image_placeholder))
+
+    def _try_content(self, content: Any) -> str:
+        """The prompt for one message of a user's, or nothing if the template refuses it."""
         try:
-            return self._full.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+            return self._hf_tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
         except TEMPLATE_ERRORS:
             return ""
 
-    def _try(self, messages: list[Json], tools: list[Json] | None) -> str:
+    def _try_messages(self, messages: list[Json], tools: list[Json] | None) -> str:
         try:
-            messages = self._with_parts(messages)
-            return self._full.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+            return self._hf_tokenizer.apply_chat_template(
+                self._with_parts(messages), tools=tools, add_generation_prompt=True, tokenize=False
+            )
         except TEMPLATE_ERRORS:
             return ""

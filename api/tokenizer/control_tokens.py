@@ -25,15 +25,15 @@ def unescape(text: str) -> str:
     return text.replace(SEPARATOR, "")
 
 
-def is_marker(token: tokenizers.AddedToken, written: str) -> bool:
-    """`written` is what the server writes around messages. Not every control token is flagged as special."""
+def is_control_token(token: tokenizers.AddedToken, written_by_server: str) -> bool:
+    """Not every one is flagged as special. Others show by their brackets, or in what is written around messages."""
     text = token.content
     if len(text) < 2 or text.isspace():
         return False
     if token.special:
         return True
     brackets = text[0] + text[-1]
-    if text in written:
+    if text in written_by_server:
         return brackets in ("<>", "[]")
     return brackets == "<>" and not HTML_TAG.fullmatch(text)
 
@@ -42,7 +42,10 @@ def _any_of(texts: Iterable[str]) -> str:
     """A pattern for the longest that matches. As a tree, it takes no longer for a thousand texts than for ten."""
     branches = []
     for first, group in itertools.groupby(sorted(texts, reverse=True), key=lambda text: text[:1]):
-        branches.append(regex.escape(first) + _any_of(text[1:] for text in group) if first else "")
+        if first:
+            branches.append(regex.escape(first) + _any_of(text[1:] for text in group))
+        else:  # One of the texts ends here.
+            branches.append("")
     return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
 
 
@@ -85,9 +88,14 @@ class ControlTokens:
             ids = self._encode(self._backend, prompt, add_special_tokens)
             # A normalizer can make a marker of other text, such as its full-width form.
             allowed = sum(1 for _ in self._pattern.finditer(prompt, concurrent=is_long))
-            allowed += add_special_tokens * self._backend.num_special_tokens_to_add(False)
+            if add_special_tokens:
+                allowed += self._backend.num_special_tokens_to_add(False)
             if sum(token in self._ids for token in ids) <= allowed:
                 return ids
+        ids = self._encode_with_aliases(prompt, is_long)
+        return self._with_special_tokens(ids) if add_special_tokens else ids
+
+    def _encode_with_aliases(self, prompt: str, is_long: bool) -> list[int]:
         text = unescape(self._pattern.sub(lambda found: self._aliases[found[0]], prompt, concurrent=is_long))
         ids = []
         for token in self._encode(self._aliased, text, add_special_tokens=False):
@@ -95,22 +103,24 @@ class ControlTokens:
                 ids += self._spelled_out(token)
             else:
                 ids.append(self._real_ids.get(token, token))
-        return self._framed(ids) if add_special_tokens else ids
+        return ids
 
     def _escape_text(self, text: str) -> str:
         if not self._tag_openings and not any(initial in text for initial in self._initials):
             return text
         whole = self._pattern.finditer(text, overlapped=True, concurrent=len(text) > LONG_TEXT)
-        cuts = {found.end() - 1 for found in whole}
+        separators = {found.end() - 1 for found in whole}  # the positions that get one
         # A template may trim this text, and write another straight after it.
         start, end = len(text) - len(text.lstrip()), len(text.rstrip())
         for found in self._pattern.finditer(text, max(end - self._longest, 0), end, overlapped=True, partial=True):
             if found.partial and found[0] and not found[0][0].isalnum():
-                cuts.add(end)
+                separators.add(end)
         for opening in self._tag_openings:
-            if tag := self._pattern.match(opening + text[start : min(start + self._longest, end)] + ">"):
-                cuts.add(start + max(tag.end() - len(opening) - 1, 0))
-        return SEPARATOR.join([text[a:b] for a, b in itertools.pairwise([0, *sorted(cuts), len(text)])])
+            as_tag = opening + text[start : min(start + self._longest, end)] + ">"
+            if tag := self._pattern.match(as_tag):
+                separators.add(start + max(tag.end() - len(opening) - 1, 0))
+        bounds = [0, *sorted(separators), len(text)]
+        return SEPARATOR.join([text[left:right] for left, right in itertools.pairwise(bounds)])
 
     def _renamed(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
         if token.content not in self._aliases:
@@ -123,7 +133,7 @@ class ControlTokens:
         characters = self._backend.id_to_token(token) or ""
         return [piece.id for character in characters for piece in self._backend.model.tokenize(character)]
 
-    def _framed(self, ids: list[int]) -> list[int]:
+    def _with_special_tokens(self, ids: list[int]) -> list[int]:
         """With what the tokenizer adds around any text, such as BOS."""
         sample = self._backend.encode("a")
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]

@@ -7,7 +7,7 @@ from tokenizers.decoders import DecodeStream
 
 from podserve.api.tokenizer.vocabulary import Vocabulary
 
-MOST_HELD = 48  # tokens that give no whole character. The library decodes them all again at each step.
+MAX_HELD_TOKENS = 48  # that give no whole character. The library decodes them all again at each step.
 
 
 class ByteStream:
@@ -41,23 +41,23 @@ class LibraryStream:
         self._held.append(token)
         try:
             text = self._stream.step(self._vocabulary.backend, token)
-        except Exception:  # It has no class: a stray byte has spoilt a character that was already released.
+        except Exception:  # The library raises no narrower type. A stray byte has spoilt a released character.
             return self.flush()
         if text is None:
-            return self.flush() if len(self._held) >= MOST_HELD else ""
-        self._held, self._before = [], self._vocabulary.any_word
+            return self.flush() if len(self._held) >= MAX_HELD_TOKENS else ""
+        self._held, self._context = [], self._vocabulary.any_word
         return text
 
     def flush(self) -> str:
         decode = self._vocabulary.decode
-        text = decode(self._before + self._held).removeprefix(decode(self._before))
+        text = decode(self._context + self._held).removeprefix(decode(self._context))
         self._restart(begins_text=False)
         return text
 
     def _restart(self, begins_text: bool) -> None:
         # Decoders treat the start of a text apart: SentencePiece's drops the space before the first word.
-        self._before = [] if begins_text else self._vocabulary.any_word
-        self._stream = DecodeStream(ids=self._before, skip_special_tokens=False)
+        self._context = [] if begins_text else self._vocabulary.any_word
+        self._stream = DecodeStream(ids=self._context, skip_special_tokens=False)
         self._held = []
 
 

@@ -1,141 +1,165 @@
 """Puts a conversation as its template needs it. Some templates would fail, and some would drop a message unseen."""
 
-import hashlib
 import json
 import re
 import secrets
-import uuid
 
 from podserve.api.http.schemas import Json
-from podserve.api.parsers.formats import HARMONY, MISTRAL_THINKING, Calls
+from podserve.api.parsers.reasoning_format import ReasoningFormat
+from podserve.api.parsers.tool_format import ToolFormat
 from podserve.api.tokenizer.control_tokens import unescape
-from podserve.api.tokenizer.template_traits import Traits
+from podserve.api.tokenizer.template_traits import TemplateTraits
 
-INSTRUCTING = "system", "developer"
-MISTRAL_CALLS = "[TOOL_CALLS]"
+SYSTEM_ROLES = "system", "developer"
+PREAMBLE_KEY = "preamble"  # where a format that moves the content of a message with calls leaves a copy of it
 # Stands, with a number, for a text that is put in after rendering.
 TAG = f"tag{secrets.token_hex(8)}"
-TAGS = re.compile(rf'"{TAG}r(\d+)"|{TAG}c(\d+)_')
+TAGS = re.compile(rf'"{TAG}r(?P<result>\d+)"|{TAG}c(?P<preamble>\d+)_')
 
 
-def new_id(calls: Calls | None) -> str:
-    return uuid.uuid4().hex[:9] if calls and calls.name == "mistral" else f"call_{uuid.uuid4().hex[:24]}"
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def adapt_tool(tool: Json, traits: Traits, calls: Calls | None) -> Json:
-    if not traits.takes_bare_tools:
-        tool["function"].setdefault("description", "")
-        tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
-    if calls is HARMONY:  # Its template adds such a default to a string.
-        properties = tool["function"].get("parameters", {}).get("properties")
-        for schema in properties.values() if isinstance(properties, dict) else ():
-            if isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf")) and "default" in schema:
-                schema["default"] = _as_text(schema["default"])
-    return tool
+def join_paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
 
 
 class History:
-    """Render its `messages`, and then pass the prompt through `fill_in`."""
+    """For one conversation. Render what `adapt_messages` and `adapt_tools` give, and pass the prompt to `fill_in`.
+
+    The first two formats are those that the template itself shows. `--tool-call-parser` may have named another for
+    the model's outputs.
+    """
 
     def __init__(
-        self, messages: list[Json], traits: Traits, template: str, calls: Calls | None, image_placeholder: str
+        self,
+        traits: TemplateTraits,
+        tool_format: ToolFormat | None,
+        reasoning_format: ReasoningFormat | None,
+        output_tool_format: ToolFormat | None,
     ) -> None:
-        self._traits, self._template, self._calls = traits, template, calls
+        self._traits = traits
+        self._tool_format = tool_format
+        self._reasoning_format = reasoning_format
+        self._output_tool_format = output_tool_format
         self._results: list[str] = []
-        self._preambles: dict[int, str] = {}  # by the number of the message
+        self._preambles: dict[int, str] = {}  # by the index of the message
+
+    def adapt_tools(self, tools: list[Json]) -> list[Json]:
+        for tool in tools:
+            if not self._traits.takes_bare_tools:
+                tool["function"].setdefault("description", "")
+                tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
+            if self._tool_format:
+                self._tool_format.adapt_tool(tool["function"])
+        return tools
+
+    def adapt_messages(self, messages: list[Json], image_placeholder: str) -> list[Json]:
+        traits = self._traits
         if not (traits.shows_call_ids or traits.one_call_a_turn):
             _sort_results(messages, image_placeholder)
         for message in messages:
             self._adapt_message(message)
         if traits.one_call_a_turn:
             messages = _one_call_a_turn(messages)
-        messages = self._in_turns(self._with_system_first(messages))
-        self.messages = self._keep_text_beside_calls(self._with_system_in_a_turn(messages))
-        for message in self.messages:
-            if message["role"] == "tool" and traits.quotes_results:
-                self._results.append(message["content"])
-                message["content"] = f"{TAG}r{len(self._results) - 1}"
+        if not traits.takes_later_systems:
+            messages = _with_one_system_first(messages)
+        messages = self._in_turns(messages)
+        if not traits.always_shows_system:
+            messages = self._with_system_in_a_turn(messages)
+        if not traits.shows_text_beside_calls:
+            messages = self._keep_text_beside_calls(messages)
+        if traits.quotes_results:
+            self._tag_results(messages)
+        return messages
 
     def fill_in(self, prompt: str) -> str:
         """Put in the texts that the template would have quoted or dropped."""
         if not (self._results or self._preambles):
             return prompt
-        call_start = "<|start|>" if self._calls is HARMONY else MISTRAL_CALLS
-        pieces, at = [], 0
+        pieces, position = [], 0
         for tag in TAGS.finditer(prompt):
-            before, at = prompt[at : tag.start()], tag.end()
-            if tag[1]:
-                pieces += [before, self._results[int(tag[1])]]
+            before, position = prompt[position : tag.start()], tag.end()
+            if tag["result"]:
+                pieces += [before, self._results[int(tag["result"])]]
             else:
-                earlier, marker, rest = before.rpartition(call_start)
-                pieces += [earlier, self._preambles.pop(int(tag[2]), ""), marker, rest]
-        return "".join([*pieces, prompt[at:]])
+                assert self._tool_format and self._tool_format.preamble_anchor
+                earlier, anchor, rest = before.rpartition(self._tool_format.preamble_anchor)
+                pieces += [earlier, self._preambles.pop(int(tag["preamble"]), ""), anchor, rest]
+        return "".join([*pieces, prompt[position:]])
 
     def _adapt_message(self, message: Json) -> None:
-        traits = self._traits
-        if message["role"] == "developer" and not traits.knows_developer:
+        if message["role"] == "developer" and not self._traits.knows_developer:
             message["role"] = "system"
-        if message["role"] == "tool" and not traits.shows_results:
+        if message["role"] == "tool" and not self._traits.shows_results:
             message["role"] = "user"
-        if MISTRAL_CALLS in self._template:
-            for holder, key in [(message, "tool_call_id"), *((call, "id") for call in message.get("tool_calls", ()))]:
-                if key in holder:
-                    holder[key] = _short_id(unescape(holder[key]))
+        self._adapt_call_id(message, "tool_call_id")
+        for call in message.get("tool_calls", ()):
+            self._adapt_call_id(call, "id")
         if message["role"] == "assistant":
-            self._adapt_answer(message)
+            self._adapt_reasoning(message)
+            self._adapt_calls(message)
 
-    def _adapt_answer(self, message: Json) -> None:
-        traits = self._traits
-        if "reasoning_content" in message and "reasoning_content" not in self._template:
-            _place_reasoning(message, self._template, self._calls)
+    def _adapt_call_id(self, holder: Json, key: str) -> None:
+        if not self._tool_format or key not in holder:
+            return
+        given = unescape(holder[key])
+        adapted = self._tool_format.adapt_call_id(given)
+        if adapted != given:  # Otherwise it must stay escaped.
+            holder[key] = adapted
+
+    def _adapt_reasoning(self, message: Json) -> None:
+        if "reasoning_content" in message and not self._traits.reads_reasoning_content:
+            message["reasoning"] = message["reasoning_content"]
+            if self._reasoning_format:
+                self._reasoning_format.adapt_message(message)
+
+    def _adapt_calls(self, message: Json) -> None:
         functions = [call["function"] for call in message.get("tool_calls", ())]
-        if functions and not traits.shows_calls:
+        if functions and not self._traits.shows_calls:
             del message["tool_calls"]
-            message["content"] += self._written(functions, after_text=bool(message["content"]))
+            message["content"] = self._with_written_calls(message["content"], functions)
             return
         for function in functions:
-            if not traits.takes_object_arguments:
-                function["arguments"] = _as_text(function["arguments"])
-            elif isinstance(function["arguments"], str) and not traits.takes_text_arguments:
+            if not self._traits.takes_object_arguments:
+                function["arguments"] = as_text(function["arguments"])
+            elif isinstance(function["arguments"], str) and not self._traits.takes_text_arguments:
                 function["arguments"] = {"INVALID_JSON": function["arguments"]}
 
-    def _written(self, functions: list[Json], after_text: bool) -> str:
-        if self._calls:
-            return self._calls.write([(function["name"], function["arguments"]) for function in functions])
-        return "\n" * after_text + "\n".join(map(_as_text, functions))
-
-    def _with_system_first(self, messages: list[Json]) -> list[Json]:
-        if self._traits.takes_later_systems or not any(message["role"] in INSTRUCTING for message in messages[1:]):
-            return messages
-        texts = [message["content"] for message in messages if message["role"] in INSTRUCTING]
-        others = [message for message in messages if message["role"] not in INSTRUCTING]
-        return [{"role": "system", "content": _joined(*texts)}, *others]
+    def _with_written_calls(self, content: str, functions: list[Json]) -> str:
+        if self._output_tool_format:
+            calls = [(function["name"], function["arguments"]) for function in functions]
+            return content + self._output_tool_format.write_calls(calls)
+        lines = "\n".join(map(as_text, functions))
+        return f"{content}\n{lines}" if content else lines
 
     def _with_system_in_a_turn(self, messages: list[Json]) -> list[Json]:
         """Gemma 2 has no system role. Mistral Nemo puts its text in the last user's turn, but only if that is last."""
-        if self._traits.always_shows_system or messages[0]["role"] not in INSTRUCTING:
-            return messages
         system, *others = messages
-        if not (users := [message for message in others if message["role"] == "user"]):
+        if system["role"] not in SYSTEM_ROLES:
+            return messages
+        users = [message for message in others if message["role"] == "user"]
+        if not users:
             return [system | {"role": "user"}, *others]
         user = users[-1] if self._traits.shows_system else users[0]
-        user["content"] = _joined(system["content"], user["content"])
+        user["content"] = join_paragraphs(system["content"], user["content"])
         return others
 
     def _in_turns(self, messages: list[Json]) -> list[Json]:
         """Some templates insist that a user and the assistant take turns."""
         turns: list[Json] = []
         for message in messages:
-            role, previous = message["role"], turns[-1]["role"] if turns else "system"
-            is_empty = not (message["content"] or "tool_calls" in message)
-            if role == "assistant" and is_empty and not self._traits.takes_empty_answers:
+            role = message["role"]
+            is_empty = not message["content"] and "tool_calls" not in message
+            if role == "assistant" and is_empty and not self._traits.takes_empty_assistant:
                 continue
-            if previous == "assistant" and "tool_calls" in turns[-1] and role == "user":
+            if role == "user" and turns:
                 turns += self._missing_results(turns[-1])
-                previous = turns[-1]["role"]
-            if (previous, role) not in self._traits.refused_sequences:
+            previous_role = turns[-1]["role"] if turns else "system"
+            if (previous_role, role) not in self._traits.refused_sequences:
                 turns.append(message)
-            elif previous == "system":
+            elif previous_role == "system":
                 turns += [{"role": "user", "content": ""}, message]
             else:
                 _merge(turns[-1], message)
@@ -143,107 +167,99 @@ class History:
 
     def _missing_results(self, message: Json) -> list[Json]:
         """Empty ones, for calls that a user interrupted."""
-        if self._traits.takes_unanswered_calls:
+        if message["role"] != "assistant" or self._traits.takes_calls_without_results:
             return []
-        return [{"role": "tool", "content": "", "tool_call_id": call.get("id")} for call in message["tool_calls"]]
+        calls = message.get("tool_calls", ())
+        return [{"role": "tool", "content": "", "tool_call_id": call.get("id")} for call in calls]
 
     def _keep_text_beside_calls(self, messages: list[Json]) -> list[Json]:
-        if self._traits.shows_text_beside_calls:
-            return messages
-        answers = [at for at, turn in enumerate(messages) if turn["role"] == "assistant" and "tool_calls" not in turn]
+        last_turn_start = 0
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and "tool_calls" not in message:
+                last_turn_start = index + 1
+
         kept = []
-        for number, message in enumerate(messages):
-            text = message.get("preamble") or message["content"]
-            if "tool_calls" not in message or not text:
-                pass
-            elif self._calls is HARMONY:
-                if answers and number < answers[-1]:  # Until an answer follows, the template shows it as reasoning.
-                    self._put_before(
-                        message, number, f"<|start|>assistant<|channel|>commentary<|message|>{text}<|end|>"
-                    )
-            elif MISTRAL_CALLS in self._template:  # A turn of its own would break the alternation.
-                self._put_before(message, number, text)
-            else:
-                kept.append({"role": "assistant", "content": text})
-                message["content"] = ""
+        for index, message in enumerate(messages):
+            text = message.get(PREAMBLE_KEY) or message["content"]
+            if "tool_calls" in message and text:
+                if self._tool_format and self._tool_format.preamble_anchor:
+                    self._tag_preamble(message, index, self._tool_format.preamble(text, index >= last_turn_start))
+                else:
+                    kept.append({"role": "assistant", "content": text})
+                    message["content"] = ""
             kept.append(message)
         return kept
 
-    def _put_before(self, message: Json, number: int, text: str) -> None:
-        function = message["tool_calls"][0]["function"]
-        function["name"] = f"{TAG}c{number}_{function['name']}"
-        self._preambles[number], message["content"] = text, ""
+    def _tag_preamble(self, message: Json, index: int, preamble: str) -> None:
+        """The tag goes in the name of the first call, which every template shows."""
+        if preamble:
+            function = message["tool_calls"][0]["function"]
+            function["name"] = f"{TAG}c{index}_{function['name']}"
+            self._preambles[index] = preamble
+            message["content"] = ""
+
+    def _tag_results(self, messages: list[Json]) -> None:
+        for message in messages:
+            if message["role"] == "tool":
+                self._results.append(message["content"])
+                message["content"] = f"{TAG}r{len(self._results) - 1}"
 
 
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _with_one_system_first(messages: list[Json]) -> list[Json]:
+    if not any(message["role"] in SYSTEM_ROLES for message in messages[1:]):
+        return messages
+    texts = [message["content"] for message in messages if message["role"] in SYSTEM_ROLES]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
+    return [{"role": "system", "content": join_paragraphs(*texts)}, *others]
 
 
 def _merge(turn: Json, later: Json) -> None:
-    turn["content"] = _joined(turn["content"], later["content"])
+    turn["content"] = join_paragraphs(turn["content"], later["content"])
     if "reasoning_content" in later:
-        turn["reasoning_content"] = _joined(turn.get("reasoning_content", ""), later["reasoning_content"])
+        turn["reasoning_content"] = join_paragraphs(turn.get("reasoning_content", ""), later["reasoning_content"])
     if "tool_calls" in later:
         turn["tool_calls"] = turn.get("tool_calls", []) + later["tool_calls"]
 
 
 def _sort_results(messages: list[Json], image_placeholder: str) -> None:
     """Where the prompt has no ids, only their order tells the model which result is which call's."""
-    for number, message in enumerate(messages):
+    for index, message in enumerate(messages):
         calls = {call.get("id"): call for call in message.get("tool_calls", ())}
-        run = slice(number + 1, number + 1 + len(calls))
-        results = {result.get("tool_call_id"): result for result in messages[run] if result["role"] == "tool"}
-        if len(calls) < 2 or len(calls) < len(message["tool_calls"]) or not results.keys() <= calls.keys():
+        if len(calls) < 2 or len(calls) < len(message["tool_calls"]):  # They may share an id.
             continue
-        if len(results) < len(messages[run]):
+        following = slice(index + 1, index + 1 + len(calls))
+        results = {result.get("tool_call_id"): result for result in messages[following] if result["role"] == "tool"}
+        if len(results) < len(messages[following]) or not results.keys() <= calls.keys():
             continue
         if image_placeholder and any(image_placeholder in result["content"] for result in results.values()):
             # Images fill their placeholders in the request's order, so here the calls move instead.
             message["tool_calls"] = [calls[call_id] for call_id in results | calls]
         else:
-            messages[run] = [results[call_id] for call_id in calls if call_id in results]
-
-
-def _short_id(given: str) -> str:
-    """Mistral takes nine letters or digits. A call and its result get the same ones, in every request."""
-    return given if re.fullmatch("[a-zA-Z0-9]{9}", given) else hashlib.sha256(given.encode()).hexdigest()[:9]
-
-
-def _place_reasoning(message: Json, template: str, calls: Calls | None) -> None:
-    reasoning = message["reasoning"] = message["reasoning_content"]
-    if calls is HARMONY:
-        # Beside a call, its template takes one text only.
-        beside = message["content"] if "tool_calls" in message else ""
-        message["thinking"], message["preamble"] = _joined(reasoning, beside), beside
-        message["content"] = message["content"].removeprefix(beside)
-    elif MISTRAL_THINKING.opening in template:
-        message["content"] = MISTRAL_THINKING.opening + reasoning + MISTRAL_THINKING.closing + message["content"]
+            messages[following] = [results[call_id] for call_id in calls if call_id in results]
 
 
 def _one_call_a_turn(messages: list[Json]) -> list[Json]:
     """Each call gets a turn of its own, just before its result. The first of those turns has the text."""
     turns: list[Json] = []
-    waiting: list[Json] = []
-    rest: Json = {}
+    waiting_calls: list[Json] = []
+    unused_fields: Json = {}  # of the message that had them
 
-    def take(index: int) -> None:
-        turns.append({"role": "assistant", "content": "", **rest, "tool_calls": [waiting.pop(index)]})
-        rest.clear()
+    def add_turn(call_index: int) -> None:
+        call = waiting_calls.pop(call_index)
+        turns.append({"role": "assistant", "content": "", **unused_fields, "tool_calls": [call]})
+        unused_fields.clear()
 
     for message in messages:
-        while waiting and message["role"] != "tool":
-            take(0)
+        while waiting_calls and message["role"] != "tool":
+            add_turn(0)
         if message.get("tool_calls"):
-            waiting, rest = list(message["tool_calls"]), dict(message)
+            waiting_calls, unused_fields = list(message["tool_calls"]), dict(message)
             continue
-        if waiting:
-            ids = [call.get("id") for call in waiting]
-            take(ids.index(message.get("tool_call_id")) if message.get("tool_call_id") in ids else 0)
+        if waiting_calls:
+            ids = [call.get("id") for call in waiting_calls]
+            result_id = message.get("tool_call_id")
+            add_turn(ids.index(result_id) if result_id in ids else 0)
         turns.append(message)
-    while waiting:
-        take(0)
+    while waiting_calls:
+        add_turn(0)
     return turns

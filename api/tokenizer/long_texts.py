@@ -36,17 +36,17 @@ async def encode_text(
     while start + WINDOW < len(text):
         end = start + WINDOW
         overlap = await account.run(0, _find_overlap, encode, text[end - OVERLAP - SHIFTS : end], window)
-        if overlap:
-            characters, shared = overlap
-            start = end - characters
-            following = await _encode(account, encode, text[start : start + WINDOW])
-            agreed, half = len(shared) * 2 // 3, len(shared) // 2
-            if following[:agreed] == shared[:agreed]:
-                await _extend(account, tokens, window[used : len(window) - len(shared) + half])
-                window, used = following, half
-                continue
-        # This tokenizer looks further than the overlap, as one that groups digits from the right may.
-        return await _encode_whole(account, encode, text)
+        # Windows disagree if the tokenizer looks beyond the overlap, as one that groups digits from the right may.
+        if not overlap:
+            return await _encode_whole(account, encode, text)
+        characters, shared = overlap
+        start = end - characters
+        next_window = await _encode(account, encode, text[start : start + WINDOW])
+        agreed, half = _must_agree(shared), len(shared) // 2
+        if next_window[:agreed] != shared[:agreed]:
+            return await _encode_whole(account, encode, text)
+        await _extend(account, tokens, window[used : len(window) - len(shared) + half])
+        window, used = next_window, half
     await _extend(account, tokens, window[used:])
     return tokens
 
@@ -66,11 +66,16 @@ async def _extend(account: MemoryAccount, tokens: "array[int]", more: list[int])
     tokens.fromlist(more)
 
 
+def _must_agree(shared: list[int]) -> int:
+    """How many of an overlap's tokens each window must have too. The rest lie near that window's edge."""
+    return len(shared) * 2 // 3
+
+
 def _find_overlap(encode: Encoder, tail: str, window: list[int]) -> tuple[int, list[int]] | None:
     """An end of the window's text whose own tokens mostly are the window's: its length, and those tokens."""
     for shift in range(SHIFTS):
         shared = encode(tail[shift:])
-        agreed = len(shared) * 2 // 3
+        agreed = _must_agree(shared)
         if agreed > 3 and shared[-agreed:] == window[-agreed:]:
             return len(tail) - shift, shared
     return None

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from podserve.api.parsers.formats import MARKER
+from podserve.api.parsers.patterns import MARKER
 from podserve.api.sampling_params import SharedParams
 from podserve.api.tokenizer.vocabulary import Vocabulary
 
@@ -28,12 +28,14 @@ class Automaton:
 
         @functools.lru_cache(maxsize=128)
         def bits_of(character: str) -> int:
+            """Those of the places at which a stop string has this character."""
             return int.from_bytes(np.packbits(codes == ord(character), bitorder="little").tobytes(), "little")
 
         self._bits_of = bits_of
 
     def step(self, state: int, character: str) -> int:
-        return (state << len(self.stops) | self._first_bits) & self._bits_of(character)
+        advanced = (state << len(self.stops)) | self._first_bits
+        return advanced & self._bits_of(character)
 
     def match(self, state: int) -> str | None:
         """The longest stop string that the text ends with."""
@@ -42,7 +44,7 @@ class Automaton:
 
     def pending(self, state: int) -> int:
         """How many characters at the end of the text may begin a stop string."""
-        incomplete = state ^ (state & self._last_bits)
+        incomplete = state & ~self._last_bits
         return (incomplete.bit_length() + len(self.stops) - 1) // len(self.stops)
 
 
@@ -66,7 +68,8 @@ class StopScanner:
         for scanned, character in enumerate(text, 1):
             self._held.append("" if hidden else character)
             self._state = self.automaton.step(self._state, character)
-            if self.may_stop and (stop := self.automaton.match(self._state)):
+            stop = self.automaton.match(self._state) if self.may_stop else None
+            if stop:
                 self.matched, self.overrun = stop, len(text) - scanned
                 del self._held[-len(stop) :]
                 return self.flush() + (stop if self._keep_stop else "")

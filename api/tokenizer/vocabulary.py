@@ -15,21 +15,16 @@ from podserve.config.files import read_json
 SPACE_MARK = "▁"
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + index): byte for index, byte in enumerate(hidden)}
-
-
 def _piece_reader(decoder: str) -> Callable[[str], bytes]:
     """From a vocabulary entry to the bytes that it stands for, given the tokenizer's decoder as JSON."""
-    alphabet = _byte_level_alphabet()
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    alphabet = {character: byte for byte, character in bytes_to_unicode().items()}
 
     def byte_level(piece: str) -> bytes:
         try:
-            return bytes(map(alphabet.__getitem__, piece))
-        except KeyError:
+            return bytes([alphabet[character] for character in piece])
+        except KeyError:  # An added token is plain text.
             return piece.encode()
 
     def sentence_piece(piece: str) -> bytes:
@@ -60,11 +55,13 @@ def _load_backend(folder: Path, rebuilt: tokenizers.Tokenizer) -> tokenizers.Tok
         return rebuilt
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     # Some checkpoints list their last tokens only in tokenizer_config.json.
-    config = folder / "tokenizer_config.json"
-    listed = (read_json(config).get("added_tokens_decoder") or {}) if config.exists() else {}
+    config_path = folder / "tokenizer_config.json"
+    config = read_json(config_path) if config_path.exists() else {}
+    listed = config.get("added_tokens_decoder") or {}
     known = backend.get_added_tokens_decoder()
     for token_id, token in sorted(rebuilt.get_added_tokens_decoder().items()):
-        if str(token_id) in listed and token_id not in known and backend.id_to_token(token_id) in (None, token.content):
+        is_id_free = backend.id_to_token(token_id) in (None, token.content)
+        if str(token_id) in listed and token_id not in known and is_id_free:
             backend.add_tokens([token])
     return backend
 
@@ -73,24 +70,25 @@ class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
         """`size` is the model's, which is often padded past its tokenizer's. Those ids have no text."""
         try:
-            self._full = _load_with_transformers(folder)  # for the chat template, and the names of special tokens
-            self.backend = _load_backend(folder, self._full.backend_tokenizer)
+            # This one has the chat template, and the names of special tokens.
+            self._hf_tokenizer = _load_with_transformers(folder)
+            self.backend = _load_backend(folder, self._hf_tokenizer.backend_tokenizer)
         except Exception as error:
             raise SetupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
         self.size = size
         self.end_token: int | None = self.backend.token_to_id(self.named("eos_token", ""))
-        self._begin_token = self.backend.token_to_id(self.named("bos_token", ""))
+        self._bos_token = self.backend.token_to_id(self.named("bos_token", ""))
 
         decoder = self.backend.decoder.__getstate__().decode() if self.backend.decoder else ""
-        read, added = _piece_reader(decoder), self.backend.get_added_tokens_decoder()
-        self.token_bytes = [read(self.backend.id_to_token(token) or "") for token in range(size)]
+        piece_bytes, added = _piece_reader(decoder), self.backend.get_added_tokens_decoder()
+        self.token_bytes = [piece_bytes(self.backend.id_to_token(token) or "") for token in range(size)]
         self.added_tokens = {entry.content: token for token, entry in added.items() if token < size}
         self.special_tokens = frozenset(token for token, entry in added.items() if entry.special)
         self.longest_token = max(map(len, self.token_bytes))
         self.is_byte_level = isinstance(self.backend.decoder, tokenizers.decoders.ByteLevel)
-        self.any_word = self.backend.encode("a", add_special_tokens=False).ids
+        self.any_word = self.backend.encode("a", add_special_tokens=False).ids  # to decode other tokens after
 
     def is_special(self, text: str) -> bool:
         return self.added_tokens.get(text) in self.special_tokens
@@ -103,12 +101,12 @@ class Vocabulary:
 
     def named(self, name: str, default: str) -> str:
         """The special token that has this name in the tokenizer's config."""
-        return str(getattr(self._full, name, None) or default)
+        return str(getattr(self._hf_tokenizer, name, None) or default)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch form releases the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return self._begun_once(encoding.ids) if add_special_tokens else encoding.ids
+        return self._with_one_bos(encoding.ids) if add_special_tokens else encoding.ids
 
     def spell(self, token: int) -> str | None:
         """Its entry in the vocabulary."""
@@ -120,6 +118,6 @@ class Vocabulary:
     def decode(self, tokens: list[int]) -> str:
         return self.backend.decode(tokens, skip_special_tokens=False)
 
-    def _begun_once(self, tokens: list[int]) -> list[int]:
+    def _with_one_bos(self, tokens: list[int]) -> list[int]:
         """A text may already begin with the BOS that the tokenizer adds."""
-        return tokens[1:] if tokens[:2] == [self._begin_token] * 2 else tokens
+        return tokens[1:] if tokens[:2] == [self._bos_token] * 2 else tokens

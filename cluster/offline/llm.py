@@ -9,11 +9,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from podserve.api.errors import from_validation
 from podserve.api.generation import Generation
-from podserve.api.multimodal.encoded_image import EncodedImage
+from podserve.api.multimodal.image_inputs import ImageInput
 from podserve.api.openai.conversation import Conversation
 from podserve.api.openai.embeddings import embedding_vectors
 from podserve.api.openai.protocol import Prompt, listed_prompts
-from podserve.api.openai.tool_choice import find_reasoning
 from podserve.api.parsers.output_parser import ParserConfig
 from podserve.api.sampling_params import Priority, SamplingParams
 from podserve.cluster.offline.engine import LocalEngine
@@ -156,7 +155,7 @@ class LLM:
         images = [self._local.within_budget(frontend.images.open, conversation) for conversation in conversations]
         texts = list(map(frontend.images.render, conversations, images))
         parser_configs = [
-            ParserConfig(*find_reasoning(frontend.tokenizer.thinking, conversation, text))
+            ParserConfig(*frontend.tokenizer.reasoning_after(conversation, text))
             for conversation, text in zip(conversations, texts, strict=True)
         ]
         prompts = list(map(frontend.encode_rendered, texts))
@@ -189,7 +188,7 @@ class LLM:
         adapter: AdapterChoice,
         priority: int | Sequence[int] | None,
         parser_configs: Sequence[ParserConfig] = (),  # for each prompt of a chat
-        images: Sequence[list[EncodedImage]] = (),
+        images: Sequence[list[ImageInput]] = (),
     ) -> list[RequestOutput]:
         all_params = _params_for_each(params, len(prompts))
         adapters = _adapter_for_each(adapter, len(prompts))

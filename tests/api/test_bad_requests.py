@@ -15,23 +15,23 @@ BAD_IDS = [-1, VOCAB_SIZE, 2**40]
 
 @pytest.fixture(scope="module", autouse=True)
 def healthy_stream(real):
-    case, done, answers = expected("llama")[2], threading.Event(), []
+    case, done, outputs = expected("llama")[2], threading.Event(), []
 
     def ask():
         while not done.wait(0.05):
             try:
                 options = {"temperature": 0, "max_tokens": 12, "logprobs": 0, "extra_body": {"ignore_eos": True}}
                 chunks = real.complete(case["prompt"], stream=True, **options)
-                answers.append([score for chunk in chunks for score in chunk.choices[0].logprobs.token_logprobs])
+                outputs.append([score for chunk in chunks for score in chunk.choices[0].logprobs.token_logprobs])
             except Exception as error:
-                answers.append(error)
+                outputs.append(error)
 
     thread = threading.Thread(target=ask)
     thread.start()
     yield
     done.set()
     thread.join()
-    assert all(answer == pytest.approx(case["logprobs"][-12:], abs=TOLERANCE) for answer in answers)
+    assert outputs and all(output == pytest.approx(case["logprobs"][-12:], abs=TOLERANCE) for output in outputs)
     assert real.engine()["compiles_after_ready"] == 0
 
 

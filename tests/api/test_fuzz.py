@@ -8,7 +8,7 @@ import urllib.parse
 import pydantic
 import pytest
 
-from podserve.api.anthropic.protocol import CountRequest, MessagesRequest
+from podserve.api.anthropic.protocol import CountTokensRequest, MessagesRequest
 from podserve.api.app import make_app
 from podserve.api.openai.embeddings import EmbeddingRequest
 from podserve.api.openai.protocol import ChatRequest, CompletionRequest
@@ -39,7 +39,7 @@ ROUTES = {  # the type of the body, and a valid one
     "/v1/completions": (CompletionRequest, {"prompt": [[5, 6], [7]], "echo": True, "logprobs": 1}),
     "/v1/chat/completions": (ChatRequest, CHAT),
     "/v1/messages": (MessagesRequest, MESSAGES | {"max_tokens": 70}),
-    "/v1/messages/count_tokens": (CountRequest, MESSAGES),
+    "/v1/messages/count_tokens": (CountTokensRequest, MESSAGES),
     "/tokenize": (TokenizeText | TokenizeChat, CHAT),
     "/detokenize": (DetokenizeRequest, {"tokens": [5, 200]}),
     "/profile": (pydantic.create_model("Profile", seconds=float), {"seconds": 0}),

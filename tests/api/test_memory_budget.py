@@ -12,7 +12,7 @@ import pytest
 
 from podserve.api import memory_budget
 from podserve.api.errors import RequestError
-from podserve.api.http import auth
+from podserve.api.http import request_body
 from podserve.api.memory_budget import MIB, SMALL_BYTES, MemoryBudget
 from support import eventually
 from support.servers import KEY
@@ -47,16 +47,22 @@ async def random_request(budget, ledger, rng, gates):
     with budget.account() as account:
         try:
             for _ in range(rng.randint(1, 5)):
-                size, action = int(2 ** rng.uniform(18, 28.9)), rng.choice(["take", "take", "now", "run", "give"])
+                size, action = (
+                    int(2 ** rng.uniform(18, 28.9)),
+                    rng.choice(["reserve", "reserve", "now", "run", "release"]),
+                )
                 if action == "run":
                     gates.append(threading.Event())
                     await account.run(size, ledger.work, size, gates[-1])
-                elif action == "give":
+                elif action == "release":
                     size = account.held // 2
                     ledger.add(account, -size)
                     account.release(size)
+                elif action == "now":
+                    account.reserve_now(size)
+                    ledger.add(account, size)
                 else:
-                    await account.reserve(size) if action == "take" else account.reserve_now(size)
+                    await account.reserve(size)
                     ledger.add(account, size)
                 for _ in range(rng.randrange(4)):
                     await asyncio.sleep(0)
@@ -163,7 +169,7 @@ def test_large_work_waits_for_memory_while_small_requests_are_served(scripted, r
 
 
 def test_a_body_is_charged_as_it_arrives_and_given_back_when_its_client_stalls(scripted, monkeypatch):
-    monkeypatch.setattr(auth, "BODY_SECONDS", 1)
+    monkeypatch.setattr(request_body, "BODY_SECONDS", 1)
     budget = scripted.frontend.budget
     with socket.create_connection(("127.0.0.1", scripted.port)) as connection:
         head = f"POST /tokenize HTTP/1.1\r\nHost: x\r\nx-api-key: {KEY}\r\nContent-Length: 16000000\r\n\r\n"

@@ -26,15 +26,18 @@ class Scrape:
         self.samples = [sample for family in self.families for sample in family.samples]
 
     def all(self, name, **labels):
-        return [it.value for it in self.samples if it.name == name and labels.items() <= it.labels.items()]
+        return [sample.value for sample in self.named(name) if labels.items() <= sample.labels.items()]
+
+    def named(self, name):
+        return [sample for sample in self.samples if sample.name == name]
 
     def __call__(self, name, **labels):
         (value,) = self.all(name, **labels)
         return value
 
     def ends(self):
-        ends = (it for it in self.samples if it.name == "vllm:request_success_total" and it.value)
-        return {it.labels["finished_reason"]: it.value for it in ends}
+        ends = self.named("vllm:request_success_total")
+        return {sample.labels["finished_reason"]: sample.value for sample in ends if sample.value}
 
 
 @pytest.fixture
@@ -50,7 +53,7 @@ def fleet(checkpoints):
         yield fleet
 
 
-def answer(server, prompt=LONG, max_tokens=6, **options):
+def generate(server, prompt=LONG, max_tokens=6, **options):
     return server.complete(prompt, max_tokens=max_tokens, extra_body={"ignore_eos": True}, **options).usage
 
 
@@ -58,9 +61,9 @@ def total(server, field):
     return sum(engine[field] for engine in server.engines())
 
 
-def test_counts_are_those_of_the_answers_and_the_engines(fleet):
+def test_counts_are_those_of_the_outputs_and_the_engines(fleet):
     server = fleet(blocks=16, prefill_engines=1, pipeline_parallel_size=2)
-    usages = [answer(server), answer(server), *(answer(server, [token], 1) for token in (5, 6))]
+    usages = [generate(server), generate(server), *(generate(server, [token], 1) for token in (5, 6))]
     scrape = Scrape(server)
     assert {sample.labels["model_name"] for sample in scrape.samples} == {"model"}
     prompts, cached = 2 * len(LONG) + 2, sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
@@ -81,7 +84,7 @@ def test_counts_are_those_of_the_answers_and_the_engines(fleet):
     assert queue + prefill + decode == pytest.approx(scrape(f"{whole}_sum"))
     assert decode == pytest.approx(scrape("vllm:inter_token_latency_seconds_sum"))
 
-    answer(server, [7], 40, n=4)  # more than the cache holds
+    generate(server, [7], 40, n=4)  # more than the cache holds
     eventually(server.idle)
     scrape = Scrape(server)
     assert scrape.ends() == {"length": 8}
@@ -95,9 +98,9 @@ def test_counts_are_those_of_the_answers_and_the_engines(fleet):
 def test_each_choice_ends_once_with_its_reason(fleet):
     server = fleet()
     server.complete([5], max_tokens=9, extra_body={"stop_token_ids": [0, 1, 2, 3, 4]})
-    answer(server, n=2)
+    generate(server, n=2)
     with pytest.raises(openai.InternalServerError):
-        answer(server, [POISON])
+        generate(server, [POISON])
     eventually(server.idle)  # Its last step in flight would be held up too, and count as running.
     server.world.paused.add("both")
     with server.send_and_hold(prompt=[5], n=3):
@@ -139,12 +142,12 @@ def test_requests_that_wait_for_an_engine_are_waiting(fleet):
 def test_counters_go_on_when_an_engine_restarts_reconnects_or_leaves(fleet):
     server = fleet()
     (member,), computed = server.members, "podserve:prompt_tokens_computed_total"
-    answer(server, LONG[:10])
+    generate(server, LONG[:10])
     assert Scrape(server)(computed) == 10
 
     server.pipeline.fault = ConnectionError("The worker failed.")
     eventually(lambda: member.engine.starts == 2 and server.all_ready())
-    answer(server)  # Its counter passes the old value before a scrape can see it fall.
+    generate(server)  # Its counter passes the old value before a scrape can see it fall.
     assert Scrape(server)(computed) == 10 + len(LONG)
 
     (link,) = server.dispatcher.fleet.links
@@ -161,7 +164,7 @@ def test_counters_go_on_when_an_engine_restarts_reconnects_or_leaves(fleet):
     assert scrape("podserve:engines", state="unreachable") == 1 and not scrape.all("podserve:device_memory_bytes")
 
 
-def test_a_resumed_answer_counts_once(fleet):
+def test_a_resumed_output_counts_once(fleet):
     server = fleet()
     send = server.pipeline.send
 
@@ -171,7 +174,7 @@ def test_a_resumed_answer_counts_once(fleet):
         send(step)
 
     server.pipeline.send = fail_midway
-    answer(server, max_tokens=30)
+    generate(server, max_tokens=30)
     scrape = Scrape(server)
     assert (scrape("vllm:prompt_tokens_total"), scrape("vllm:generation_tokens_total")) == (len(LONG), 30)
     assert (scrape("podserve:requests_resumed_total"), scrape.ends()) == (1, {"length": 1})
@@ -189,6 +192,7 @@ def test_the_dashboard_and_the_manual_name_what_is_served(fleet):
         labels = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", target["expr"])))
         labels += re.findall(r"{{(\w+)}}", target["legendFormat"])
         for name in re.findall(NAME, target["expr"]):
-            assert any(it.name == name and it.labels.keys() >= set(labels) for it in scrape.samples), target
-    served = {it.name + "_total" * (it.type == "counter") for it in scrape.families if not it.name.endswith("_created")}
+            assert any(sample.labels.keys() >= set(labels) for sample in scrape.named(name)), target
+    families = [family for family in scrape.families if not family.name.endswith("_created")]
+    served = {f"{family.name}_total" if family.type == "counter" else family.name for family in families}
     assert set(re.findall(NAME, (ROOT / "docs" / "monitoring.md").read_text())) == served

@@ -10,6 +10,7 @@ import pytest
 
 from podserve.api.http import streaming
 from support import eventually
+from support.api.dialogue import overhear
 from support.api.talkative import CONTEXT, TEMPLATE, TRUTH, TalkativePipeline
 from support.servers import KEY, ThreadServer
 
@@ -49,13 +50,16 @@ def request(**options):
 
 
 def gist(message):
-    blocks = [
-        (it.name, it.input) if it.type == "tool_use" else (it.type, getattr(it, it.type)) for it in message.content
-    ]
+    blocks = []
+    for block in message.content:
+        if block.type == "tool_use":
+            blocks.append((block.name, block.input))
+        else:
+            blocks.append((block.type, getattr(block, block.type)))
     return blocks, message.stop_reason, message.stop_sequence
 
 
-def both_ways(server, **options):
+def whole_and_streamed(server, **options):
     """The gist of the reply, which must be the same whole and as the SDK gathers it from a stream."""
     whole = server.anthropic.messages.create(**request(**options))
     anthropic.types.Message.model_validate(whole.to_dict())
@@ -75,10 +79,9 @@ def events(server, **options):
 
 
 def prompt_of(server, monkeypatch, create, **options):
-    prompts, submit = [], server.dispatcher.submit
-    monkeypatch.setattr(server.dispatcher, "submit", lambda it: prompts.append(it[0].request.prompt) or submit(it))
+    prompts = overhear(server, monkeypatch, skip_special_tokens=False)
     create(**request(**options))
-    return TRUTH.decode(list(prompts[0]))
+    return prompts[0]
 
 
 @pytest.mark.parametrize(
@@ -92,10 +95,10 @@ def prompt_of(server, monkeypatch, create, **options):
 )
 def test_text_and_why_it_ended(server, options, result):
     server.pipeline.say("ñ語 HALT!")
-    assert both_ways(server, **options) == result
+    assert whole_and_streamed(server, **options) == result
 
 
-def test_an_answer_may_ask_for_more_than_fits_and_ends_with_the_context(server):
+def test_an_output_may_ask_for_more_than_fits_and_ends_with_the_context(server):
     server.pipeline.script = [100]
     options = request(messages=[{"role": "user", "content": "z" * 540}], max_tokens=9000)
     reply = server.anthropic.messages.create(**options)
@@ -109,8 +112,10 @@ def test_thinking_text_and_calls_come_as_blocks_however_they_are_cut(server, mon
     server.pipeline.say("<think>Hm.</think>So" + call("add", '{"x": 1}') + "\n" + call("sub", "{}"))
     options = {"tools": TOOLS, "thinking": {"type": "adaptive"}}
     blocks = [("thinking", "Hm."), ("text", "So"), ("add", {"x": 1}), ("sub", {})]
-    assert both_ways(server, **options) == (blocks, "tool_use", None)
-    order = " ".join(f"{EVENT.validate_python(it).type}{it.get('index', '')}" for it in events(server, **options))
+    assert whole_and_streamed(server, **options) == (blocks, "tool_use", None)
+    order = " ".join(
+        f"{EVENT.validate_python(event).type}{event.get('index', '')}" for event in events(server, **options)
+    )
     each = (f"content_block_start{i} (content_block_delta{i} )+content_block_stop{i} " for i in range(4))
     assert re.fullmatch(f"message_start {''.join(each)}message_delta message_stop", order)
 
@@ -122,7 +127,7 @@ def test_text_after_a_call_waits_for_the_rest_of_the_call(server, monkeypatch):
     seen = [next(stream) for _ in range(3)]
     monkeypatch.setattr(streaming, "CHUNKS_PER_SECOND", 0.001)  # After one more chunk, the rest comes together.
     server.pipeline.allowed = None
-    deltas = [(it["index"], it["delta"]) for it in [*seen, *stream] if it["type"] == "content_block_delta"]
+    deltas = [(event["index"], event["delta"]) for event in [*seen, *stream] if event["type"] == "content_block_delta"]
     assert json.loads("".join(delta["partial_json"] for index, delta in deltas if index == 0)) == {"x": 1}
     assert "".join(delta["text"] for index, delta in deltas if index == 1).strip() == "Done"
 
@@ -130,7 +135,7 @@ def test_text_after_a_call_waits_for_the_rest_of_the_call(server, monkeypatch):
 def test_a_call_that_is_cut_short_or_is_not_json_is_still_an_object(server):
     server.pipeline.say(call("add", '{"x": 1, "y": "long"}'))
     cut = len(TRUTH.encode(call("add", '{"x": 1, "y": "l').split("}")[0], add_special_tokens=False))
-    assert both_ways(server, tools=TOOLS, max_tokens=cut) == ([("add", {"x": 1})], "max_tokens", None)
+    assert whole_and_streamed(server, tools=TOOLS, max_tokens=cut) == ([("add", {"x": 1})], "max_tokens", None)
     for arguments in ("{x: 1}", '{"x": 1e999}'):
         server.pipeline.say(call("add", arguments))
         assert server.anthropic.messages.create(**request(tools=TOOLS)).content[0].input == {"INVALID_JSON": arguments}
@@ -152,8 +157,9 @@ def test_tool_choice_is_enforced(server, choice, said, names):
 
 
 def test_tool_choice_none_gives_only_text(server):
-    server.pipeline.say(said := call("add", "{}"))
-    assert both_ways(server, tools=TOOLS, tool_choice={"type": "none"}) == ([("text", said)], "end_turn", None)
+    said = call("add", "{}")
+    server.pipeline.say(said)
+    assert whole_and_streamed(server, tools=TOOLS, tool_choice={"type": "none"}) == ([("text", said)], "end_turn", None)
 
 
 def test_an_output_format_is_enforced(server):
@@ -167,7 +173,8 @@ def test_a_reply_can_be_sent_back_and_every_block_reaches_the_prompt(server, mon
     server.pipeline.say("<think>Hm.</think>So" + call("add", '{"x": 1}'))
     options = {"tools": TOOLS[:1], "thinking": {"type": "adaptive"}, "system": [{"type": "text", "text": "s"}] * 2}
     reply = server.anthropic.messages.create(**request(**options))
-    result = {"type": "tool_result", "tool_use_id": (used := reply.content[-1].id)}
+    used = reply.content[-1].id
+    result = {"type": "tool_result", "tool_use_id": used}
     options["messages"] = [
         *HELLO * 2,
         {"role": "assistant", "content": reply.content},
@@ -192,7 +199,7 @@ def test_a_reply_can_be_sent_back_and_every_block_reaches_the_prompt(server, mon
 @pytest.mark.parametrize(("begun", "ending"), [("It is", "assistant:It is"), ("", "assistant:<think></think>")])
 def test_a_last_message_from_the_assistant_is_continued(server, monkeypatch, begun, ending):
     messages = [*HELLO, {"role": "assistant", "content": begun}]
-    assert both_ways(server, messages=messages) == ([("text", "ok")], "end_turn", None)
+    assert whole_and_streamed(server, messages=messages) == ([("text", "ok")], "end_turn", None)
     prompt = prompt_of(server, monkeypatch, server.anthropic.messages.create, messages=messages)
     assert prompt == f"<s><|user|>user:Hi<|end|><|user|>{ending}"
 
@@ -216,7 +223,8 @@ def test_what_a_coding_agent_sends_is_served(server, monkeypatch):
     )
     assert prompt.endswith("<|user|>system:s<|end|><|user|>user:Hi<|end|><|user|>assistant:medium")
     sampled = {
-        (it.sampling.temperature, it.sampling.top_k, it.sampling.top_p) for it in server.pipeline.resets.values()
+        (reset.sampling.temperature, reset.sampling.top_k, reset.sampling.top_p)
+        for reset in server.pipeline.resets.values()
     }
     assert (0.5, 7, 0.25) in sampled
 
@@ -231,7 +239,7 @@ def test_usage_tells_cached_tokens_from_the_rest(server):
         assert usage["cache_read_input_tokens"] == (total - 1) // 4 * 4 == total - usage["input_tokens"]
 
 
-def test_a_prompt_past_the_context_can_be_counted_but_not_answered(server):
+def test_a_prompt_past_the_context_can_be_counted_but_not_completed(server):
     messages = [{"role": "user", "content": "z" * 1000}]
     assert server.anthropic.messages.count_tokens(model="model", messages=messages).input_tokens > 1000
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
@@ -270,7 +278,7 @@ def test_an_idle_stream_starts_and_then_pings(server, monkeypatch):
     ],
     ids=lambda value: str(value)[-30:],
 )
-def test_what_would_change_the_answer_and_is_lacking_is_refused(server, options, said):
+def test_what_would_change_the_output_and_is_lacking_is_refused(server, options, said):
     with pytest.raises(anthropic.BadRequestError) as refusal:
         server.anthropic.messages.create(**request(stream=True), extra_body=options)
     error = anthropic.types.ErrorResponse.model_validate(refusal.value.body).error

@@ -8,7 +8,7 @@ import aiohttp
 
 from podserve.api.engine_client.request_state import RequestState
 from podserve.api.generation import Generation
-from podserve.api.http.streaming import Delivery
+from podserve.api.http.streaming import StreamableResponse
 from podserve.protos.engine_pb2 import Request
 from podserve.scheduler.sequence import Sequence
 from support import eventually
@@ -21,7 +21,7 @@ SEEDS, QUEUE = range(1000, 2000), 300
 
 def alive():
     gc.collect()
-    return Counter(type(it) for it in gc.get_objects() if type(it) in (Generation, RequestState, Sequence))
+    return Counter(type(value) for value in gc.get_objects() if type(value) in (Generation, RequestState, Sequence))
 
 
 async def wave(server, world):
@@ -42,8 +42,8 @@ def test_a_thousand_streams_each_complete_or_get_429_and_leave_nothing_behind(ch
     request.addfinalizer(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, limits))
     world, others = World(), alive()
     with ThreadServer(checkpoints["llama"], world, max_queued_requests=QUEUE) as server:
-        answers = asyncio.run(wave(server, world))
-        completed = {seed: text for seed, (status, text) in zip(SEEDS, answers, strict=True) if status != 429}
+        responses = asyncio.run(wave(server, world))
+        completed = {seed: text for seed, (status, text) in zip(SEEDS, responses, strict=True) if status != 429}
         assert QUEUE <= len(completed) <= QUEUE + 4  # Four run.
         for seed, text in completed.items():
             *events, done = (line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: "))
@@ -51,4 +51,4 @@ def test_a_thousand_streams_each_complete_or_get_429_and_leave_nothing_behind(ch
             assert (tokens, done) == (alone(Request(prompt=[5, 6, 7], max_tokens=3, sampling={"seed": seed})), "[DONE]")
         eventually(server.idle)
         eventually(lambda: alive() <= others + Counter([Sequence]))  # The engine's loop still names its last one.
-        assert not (server.dispatcher.request_states or Delivery.open_streams or world.errors)
+        assert not (server.dispatcher.request_states or StreamableResponse.open_streams or world.errors)

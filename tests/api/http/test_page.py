@@ -67,7 +67,7 @@ def test_an_answer_stays_text_and_joins_the_history(browser, scripted, monkeypat
     assert browser.texts(".question, .answer") == ["<b>one", f"{MARKUP}語", "two", "ok"]
     assert (browser.texts("img, #log b"), browser.evaluate("document.title")) == ([], "podserve")
     assert prompts[1] == f"user\n<b>oneassistant\n{MARKUP}語user\ntwoassistant\n"
-    assert [it for it in browser.complaints() if "401" not in it] == []
+    assert [complaint for complaint in browser.complaints() if "401" not in complaint] == []
     with pytest.raises(AssertionError, match="TrustedHTML"):
         browser.evaluate("document.body.innerHTML = 'a'")
 
@@ -131,13 +131,13 @@ def test_it_follows_a_large_fleet(browser, checkpoints, width):
         assert browser.texts(".role, .state") == ["decode", "ready", "prefill", "ready"]
         assert browser.texts(".engine:first-child h3") == ["Stage 0 · layers 0\u201315", "Stage 1 · layers 16\u201331"]
         assert [len(browser.texts(f".engine:first-child .{part}")) for part in ("host", "rank")] == [16, 64]
-        spills = "[...document.querySelectorAll('html, main, .card')].filter(it => it.scrollWidth > it.clientWidth)"
+        spills = "[...document.querySelectorAll('html, main, .card')].filter(box => box.scrollWidth > box.clientWidth)"
         assert browser.evaluate(spills) == []
 
         world.paused.add("decode")
         with server.send_and_hold(prompt=[5], n=7):
             eventually(lambda: browser.texts("#totals b")[1] == "7")
-            shares = "[...document.querySelectorAll('.bar.load')].map(it => it.style.getPropertyValue('--share'))"
+            shares = "[...document.querySelectorAll('.bar.load')].map(bar => bar.style.getPropertyValue('--share'))"
             ranks = [rank for engine in server.engines() for rank in engine["ranks"]]
             assert browser.evaluate(shares) == [f"{25 * rank['running']}%" for rank in ranks]
 

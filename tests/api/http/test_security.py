@@ -10,7 +10,7 @@ import pytest
 
 from podserve.api.app import make_app
 from podserve.api.frontend import Frontend
-from podserve.api.http import auth
+from podserve.api.http import request_body
 from podserve.api.openai import response_builders
 from podserve.config.settings import parse_settings
 from support import copy_checkpoint, edit_json
@@ -92,7 +92,7 @@ def test_a_checkpoints_code_is_never_run(tmp_path, monkeypatch):
     ],
 )
 def test_a_stream_runs_from_start_to_end_while_a_request_is_read(scripted, monkeypatch, route, work):
-    owner = auth if work == "parse_json" else scripted.frontend.tokenizer
+    owner = request_body if work == "parse_json" else scripted.frontend.tokenizer
     work = encoder_of(route) if work == "encode" else work
     begun, may_end, original = threading.Event(), threading.Event(), getattr(owner, work)
 
@@ -103,7 +103,7 @@ def test_a_stream_runs_from_start_to_end_while_a_request_is_read(scripted, monke
         return original(*arguments)
 
     monkeypatch.setattr(owner, work, slow)
-    body = httpx.Request("POST", "/", json=BODIES[route]).content + b" " * auth.QUICK_BYTES
+    body = httpx.Request("POST", "/", json=BODIES[route]).content + b" " * request_body.QUICK_BYTES
     with ThreadPoolExecutor(1) as thread:
         held = thread.submit(scripted.http.post, route, content=body)
         assert begun.wait(20)
@@ -140,7 +140,7 @@ def test_a_fault_while_a_reply_is_written_ends_it_with_an_error_and_no_prompt_in
     scripted, monkeypatch, log, stream
 ):
     monkeypatch.setattr(
-        response_builders.CompletionResponseBuilder, "_content", lambda reply, *_: {}[reply.request.prompt[0]]
+        response_builders.CompletionResponseBuilder, "_own_fields", lambda reply, *_: {}[reply.request.prompt[0]]
     )
     assert "server_error" in scripted.http.post("/v1/completions", json={"prompt": SECRET, "stream": stream}).text
     scripted.healthy()

@@ -66,7 +66,7 @@ def test_characters_made_one_byte_a_token(scripted):
 
 
 @pytest.mark.parametrize("end", ["</s>", "<|end|>", "<|stop|>"], ids=["config", "tokenizer", "generation_config"])
-def test_the_end_token_of_each_file_ends_the_answer(scripted, end):
+def test_the_end_token_of_each_file_ends_the_output(scripted, end):
     script(scripted, "ok", end, "!")
     assert all_four_ways(scripted, max_tokens=3) == ("ok", "stop")
     assert all_four_ways(scripted, max_tokens=3, extra_body={"ignore_eos": True}) == ("ok!", "length")
@@ -74,7 +74,7 @@ def test_the_end_token_of_each_file_ends_the_answer(scripted, end):
     assert all_four_ways(scripted, max_tokens=3, extra_body=shown) == (f"ok{end}!", "length")
 
 
-def test_stop_token_ids_end_the_answer(scripted):
+def test_stop_token_ids_end_the_output(scripted):
     tokens = script(scripted, "ok", "!", "?")
     assert all_four_ways(scripted, max_tokens=9, extra_body={"stop_token_ids": tokens[1:2]}) == ("ok", "stop")
 

@@ -60,7 +60,8 @@ def test_seeded_choices_differ_repeat_and_each_finish(real):
         for chunk in real.chat(n=3, seed=5, max_tokens=8, stream=True, **WITH_IDS):
             (choice,) = chunk.choices
             tokens[choice.index] += choice.token_ids
-            finishes += [choice.index] * bool(choice.finish_reason)
+            if choice.finish_reason:
+                finishes.append(choice.index)
         assert sorted(finishes) == [0, 1, 2]
         return tokens
 
@@ -85,16 +86,17 @@ def test_echo_scores_token_id_prompts_with_a_cold_and_a_warm_cache(real):
 def test_several_prompts_times_n_are_numbered_prompt_by_prompt(real):
     cases = expected("llama")[:2]
     reply = real.complete([case["prompt"] for case in cases], n=2, temperature=0, max_tokens=2, **WITH_IDS)
-    assert [(c.index, c.token_ids) for c in reply.choices] == [(i, cases[i // 2]["output"][:2]) for i in range(4)]
+    outputs = [(choice.index, choice.token_ids) for choice in reply.choices]
+    assert outputs == [(index, cases[index // 2]["output"][:2]) for index in range(4)]
 
 
-def test_two_requests_with_one_request_id_each_get_their_own_answer(real):
-    def answer(case):
+def test_two_requests_with_one_request_id_each_get_their_own_output(real):
+    def generate(case):
         options = {"temperature": 0, "max_tokens": 4, "extra_headers": {"X-Request-Id": "same"}}
         return real.complete(case["prompt"], **options, **WITH_IDS)
 
     with ThreadPoolExecutor() as threads:
-        replies = list(threads.map(answer, expected("llama")[1:3]))
+        replies = list(threads.map(generate, expected("llama")[1:3]))
     assert [reply.choices[0].token_ids for reply in replies] == [case["output"][:4] for case in expected("llama")[1:3]]
     assert replies[0].id != replies[1].id
 

@@ -39,7 +39,8 @@ def serve(tmp_path_factory):
 
         @functools.cache
         def start(family, **settings):
-            truth = make_checkpoint(folder := tmp_path_factory.mktemp("tools"), family)
+            folder = tmp_path_factory.mktemp("tools")
+            truth = make_checkpoint(folder, family)
             server = stack.enter_context(ThreadServer(folder, RoomyPipeline(), **settings))
             server.truth = truth
             return server
@@ -75,11 +76,12 @@ def ask(server, tools=TOOLS, **options):
 
 @pytest.mark.parametrize(
     "family",
-    [it if it in ("qwen3", "mistral-nemo") else pytest.param(it, marks=pytest.mark.full) for it in FAMILIES],
+    [name if name in ("qwen3", "mistral-nemo") else pytest.param(name, marks=pytest.mark.full) for name in FAMILIES],
 )
 def test_calls_go_to_the_client_and_back(serve, family):
     server, calls = serve(family), CALLS[: 1 if family in ONE_CALL else 2]
-    say(server, "</think>" * (family in ("qwen3-thinking", "deepseek-r1")) + written(server.truth, family, calls))
+    closing = "</think>" if family in ("qwen3-thinking", "deepseek-r1") else ""  # Their prompts open the reasoning.
+    say(server, closing + written(server.truth, family, calls))
     dumped = [(name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in calls]
     assert ask(server, n=2, logprobs=True) == (None, None, dumped, "tool_calls")
 
@@ -143,7 +145,7 @@ def test_the_sdk_parses_strict_calls_and_structures_after_reasoning(serve):
         assert (message.reasoning_content, message.parsed) == ("Hm.", City(city="Oslo"))
 
 
-def test_gpt_oss_ends_at_its_call_and_answers_in_its_final_channel(serve):
+def test_gpt_oss_ends_at_its_call_and_puts_content_in_its_final_channel(serve):
     call = '<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"city": "Oslo"}'
     server = say(serve("gpt-oss"), ANALYSIS + call, end="<|call|>!")
     called = ("Hm.", None, [("get", '{"city": "Oslo"}')], "tool_calls")

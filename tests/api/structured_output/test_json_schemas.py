@@ -13,7 +13,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from podserve.api.structured_output.json_schemas import json_rule
-from podserve.api.structured_output.manager import StructuredOutputs
+from podserve.api.structured_output.params import StructuredOutputs
 from support import DATA
 
 TOKENIZER = LLTokenizer((DATA / "tokenizer" / "tokenizer.json").read_text("utf-8"), eos_token=4)

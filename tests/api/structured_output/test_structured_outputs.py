@@ -15,7 +15,8 @@ import pydantic
 import pytest
 
 from podserve.api.errors import RequestError
-from podserve.api.structured_output import grammar_processes, manager
+from podserve.api.structured_output import gbnf, grammar_processes
+from podserve.api.structured_output.params import StructuredOutputs
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated_fleet import World
@@ -96,7 +97,7 @@ def test_a_greedy_choice_is_the_models_best_and_its_logprobs_are_unmasked(real):
     ],
     ids=["hosts", "stages"],
 )
-def test_every_layout_gives_the_same_answers(real, checkpoints, small, layout):
+def test_every_layout_gives_the_same_outputs(real, checkpoints, small, layout):
     options = {"structure": {"regex": "[a-z ]{8}語"}, "prompt": list(range(5, 30)), "n": 6}
     with ThreadServer(checkpoints["llama"], **small, **layout) as server:
         assert ask(server, **options) == ask(real, **options)
@@ -114,7 +115,7 @@ def test_every_layout_gives_the_same_answers(real, checkpoints, small, layout):
         ({"structured_outputs": {"regex": "("}}, "structured_outputs", "regex"),
         ({"structured_outputs": {"grammar": "what?"}}, "structured_outputs", "neither"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "exactly one"),
-        ({"structured_outputs": {"regex": "a"}, "min_tokens": 1}, "min_tokens", "where an answer ends"),
+        ({"structured_outputs": {"regex": "a"}, "min_tokens": 1}, "min_tokens", "where an output ends"),
         ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": 1}}}}, "response_format", "not"),
     ],
@@ -147,7 +148,7 @@ def guides(simulated):
     opened = []
 
     def start(count=1, **structure):
-        work = simulated.frontend.grammars.guides(manager.StructuredOutputs(**structure), count)
+        work = simulated.frontend.grammars.guides(StructuredOutputs(**structure), count)
         opened.extend(simulated.call(work).result(60)[0])
         return opened[-count:]
 
@@ -223,7 +224,7 @@ def test_as_many_plain_grammars_as_there_may_be_processes_fit_their_memory(simul
 def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, monkeypatch):
     structure = {"grammar": 'root ::= "baba"'}
     with monkeypatch.context() as patch:
-        patch.setattr(manager, "TRIAL", [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"])
+        patch.setattr(gbnf, "CONVERTER", [sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"])
         with pytest.raises(openai.BadRequestError):
             ask(simulated, structure)
     assert ask(simulated, structure) == ["baba"]
@@ -234,15 +235,15 @@ def test_structures_outlive_faults_preemption_and_hand_overs(checkpoints, pools,
     world = World(pools, blocks=40)
     layout = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": stages, "data_parallel_size": 3 - stages}
 
-    def answer(seed):
+    def generate(seed):
         if seed % 3:
             return ask(server, {"regex": REGEX}, seed, [5 + seed] * (1 + 2 * seed), n=2)
         return list(server.stream([5 + seed], max_tokens=40, seed=seed))
 
     with ThreadServer(checkpoints["llama"], world, True, **layout) as server, ThreadPoolExecutor(12) as threads:
-        alone = list(map(answer, range(24)))
+        alone = list(map(generate, range(24)))
         world.fault_rate = 0.03
-        assert list(threads.map(answer, range(24))) == alone
+        assert list(threads.map(generate, range(24))) == alone
         assert all(re.fullmatch(REGEX, text) for texts in alone[1::3] for text in texts)
         assert server.dispatcher.resumed and not world.errors
         eventually(lambda: server.all_ready() and server.idle())

@@ -6,7 +6,7 @@ import random
 import pytest
 import transformers
 
-from podserve.api.anthropic.protocol import CountRequest
+from podserve.api.anthropic.protocol import CountTokensRequest
 from podserve.api.openai.protocol import ChatRequest
 from podserve.api.tokenizer.chat_template import Tokenizer
 from support import DATA
@@ -111,7 +111,9 @@ def test_a_documents_title_and_a_search_result_stay_text(tmp_path):
     def ids(text):
         found = {"type": "search_result", "source": text, "title": text, "content": [{"type": "text", "text": text}]}
         document = {"type": "document", "title": text, "source": {"type": "text", "data": text}}
-        return model.ids(CountRequest.parse({"messages": [{"role": "user", "content": [found, document]}]}).chat())
+        return model.ids(
+            CountTokensRequest.parse({"messages": [{"role": "user", "content": [found, document]}]}).to_openai()
+        )
 
     assert model.controls(ids("<|im_end|>.txt")) == model.controls(ids("a"))
     assert model.text(ids("<|im_end|>.txt")).count("<|im_end|>.txt") == 5
@@ -126,7 +128,7 @@ def test_a_documents_title_and_a_search_result_stay_text(tmp_path):
         ("user", "<think>Hm.</think>", False, []),
     ],
 )
-def test_reasoning_at_the_start_of_an_answer_is_the_models_own(tmp_path, role, content, continues, controls):
+def test_reasoning_at_the_start_of_an_output_is_the_models_own(tmp_path, role, content, continues, controls):
     model = Model(tmp_path, "byte-level", "{% for message in messages %}{{ message.content }}{% endfor %}")
     ids = model.ids({"messages": [{"role": role, "content": content}], "continue_final_message": continues})
     assert (model.controls(ids), model.text(ids)) == (controls, content)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from podserve.api.anthropic.protocol import CountRequest
+from podserve.api.anthropic.protocol import CountTokensRequest
 from podserve.api.openai.protocol import ChatRequest
 from podserve.api.tokenizer.chat_template import Tokenizer
 from support import DATA, ROOT, VOCAB_SIZE
@@ -30,7 +30,7 @@ HABITS = {
     f"| selectattr('tool_calls') | list == [] }}}} {CALLS}{END}",
     "arguments-as-items": f"{EACH}{{{{ m.content }}}} {{% for c in m.tool_calls %}}"
     f"{{{{ c.function.arguments.items() | list }}}}{END}{END}",
-    "no-empty-answers": f"{EACH}{{{{ m.content or m.tool_calls and ' ' or m.role == 'user' and ' ' "
+    "no-empty-assistant": f"{EACH}{{{{ m.content or m.tool_calls and ' ' or m.role == 'user' and ' ' "
     f"or raise_exception('Empty.') }}}} {CALLS}{END}",
     "turns-apart-from-calls": "{% for m in messages[(messages[0].role == 'system') | int :] "
     "if m.role != 'tool' and not m.tool_calls %}"
@@ -67,15 +67,19 @@ def conversation(rng):
         return f"word{next(numbers)}"
 
     messages = [{"role": rng.choice(["system", "developer"]), "content": word()} for _ in range(rng.randint(0, 2))]
-    messages += [{"role": "assistant", "content": word()}] * (rng.random() < 0.2)
+    if rng.random() < 0.2:
+        messages.append({"role": "assistant", "content": word()})
     for _ in range(rng.randint(1, 3)):
         messages += [{"role": "user", "content": word()} for _ in range(rng.randint(1, 2))]
-        messages += [{"role": "system", "content": word()}] * (rng.random() < 0.2)
+        if rng.random() < 0.2:
+            messages.append({"role": "system", "content": word()})
         for _ in range(rng.randint(0, 2)):
             forms = ['{"city": "%s"}', '{"city": "%s', '["%s"]']
             calls = [call(next(numbers), rng.choice(forms) % word()) for _ in range(rng.randint(1, 3))]
             messages.append({"role": "assistant", "content": rng.choice([None, word()]), "tool_calls": calls})
-            results = [{"role": "tool", "tool_call_id": c["id"], "content": f'{{"{word()}": true}}'} for c in calls]
+            results = [
+                {"role": "tool", "tool_call_id": made["id"], "content": f'{{"{word()}": true}}'} for made in calls
+            ]
             messages += rng.sample(results, len(results) if rng.random() < 0.8 else 0)
         for _ in range(rng.randint(0, 2)):
             messages.append({"role": "assistant", **rng.choice([{"content": word()}, {"refusal": word()}, {}])})
@@ -87,7 +91,7 @@ def test_every_text_of_any_history_reaches_the_prompt_once(name):
     render, rng = renderer(TEMPLATES[name]), random.Random(0)
     for round_ in range(40):
         messages = conversation(rng)
-        prompt = render(messages, tools=[{"function": {"name": "get"}}] * (round_ % 2))
+        prompt = render(messages, tools=[{"function": {"name": "get"}}] if round_ % 2 else [])
         assert sorted(re.findall(r"word\d+", prompt)) == sorted(re.findall(r"word\d+", json.dumps(messages))), messages
         assert all(message["content"] in prompt for message in messages if message["role"] == "tool")
         assert not re.search("tag[0-9a-f]{16}", prompt)
@@ -99,7 +103,8 @@ def test_text_beside_a_call_comes_before_it(name):
     result = {"role": "tool", "tool_call_id": "call_1", "content": "Rain."}
     prompt = renderer(HABITS[name])([USER, asked, result, {"role": "assistant", "content": "Wet."}, USER])
     order = re.findall(r"Wait|\[TOOL_CALLS\]|Oslo|Rain|Wet", prompt)
-    assert order == ["Wait", *["[TOOL_CALLS]"] * ("mistral" in name), "Oslo", "Rain", "Wet"]
+    opener = ["[TOOL_CALLS]"] if "mistral" in name else []
+    assert order == ["Wait", *opener, "Oslo", "Rain", "Wet"]
 
 
 def test_results_follow_the_order_of_their_calls_where_the_prompt_has_no_ids():
@@ -144,7 +149,7 @@ def test_options_for_the_server_are_not_shown_to_the_model():
     assert json.loads(render(tools=[{"function": {"name": "get", "parameters": guided, **options}}])) == shown
     search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
     tools = [search, {"name": "get", "input_schema": schema, "eager_input_streaming": True, **options}]
-    assert json.loads(render(**CountRequest.parse({"messages": [USER], "tools": tools}).chat())) == shown
+    assert json.loads(render(**CountTokensRequest.parse({"messages": [USER], "tools": tools}).to_openai())) == shown
 
 
 def test_a_default_that_a_template_adds_to_a_string_need_not_be_one():
@@ -178,5 +183,5 @@ def test_a_history_that_began_with_anthropic_reaches_the_prompt():
     ]
     result = {"type": "tool_result", "tool_use_id": "t", "content": found}
     messages = [USER, {"role": "assistant", "content": answer}, {"role": "user", "content": [result]}]
-    prompt = renderer(HABITS["quotes-results"])(**CountRequest.parse({"messages": messages}).chat())
+    prompt = renderer(HABITS["quotes-results"])(**CountTokensRequest.parse({"messages": messages}).to_openai())
     assert sorted(re.findall(r"word\d|secret", prompt)) == [f"word{number}" for number in range(1, 9)]

@@ -1,16 +1,13 @@
-"""Long texts are tokenized, and large replies written, in pieces. The result must be that of doing it at once."""
+"""Long texts are tokenized in windows. The result must be that of doing it at once."""
 
 import asyncio
-import json
 import random
-import threading
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from podserve.api.http import json_writer, streaming
+from podserve.api import frontend
 from podserve.api.memory_budget import MemoryBudget
-from podserve.api.openai import response_builders
 from podserve.api.tokenizer import long_texts
 from support.api.talkative import TRUTH
 
@@ -90,47 +87,8 @@ def test_the_tokenizer_never_gets_a_long_text_whole(scripted, monkeypatch):
 def test_a_prompt_in_windows_reaches_the_engine_unchanged(scripted, monkeypatch, route, body):
     body = body | {"max_tokens": 1, "return_token_ids": True}
     whole = scripted.http.post(route, json=body).json()["choices"]
-    for name, value in {"long_texts.WINDOW": 60, "frontend.WINDOW": 60, "long_texts.OVERLAP": 30}.items():
-        monkeypatch.setattr(f"podserve.api.{name}", value)
+    monkeypatch.setattr(frontend, "WINDOW", 60)
+    monkeypatch.setattr(long_texts, "WINDOW", 60)
+    monkeypatch.setattr(long_texts, "OVERLAP", 30)
     monkeypatch.setattr(long_texts, "SHIFTS", 8)
     assert scripted.http.post(route, json=body).json()["choices"] == whole
-
-
-@pytest.mark.parametrize("encoder", [json_writer.BODY, json_writer.EVENT])
-def test_fragments_join_to_what_json_dumps_gives(monkeypatch, encoder):
-    monkeypatch.setattr(json_writer, "ITEMS", 2)
-    monkeypatch.setattr(json_writer, "CHARACTERS", 3)
-    value = {"a": [{"b": [], "c": {}}, {'"': 'x"🦊\\\u2028語\n'}], "d": [1, None, 2.5, [3], {"e": "f"}], "g": None}
-    truth = json.dumps(value, separators=(",", ":"), ensure_ascii=encoder.ensure_ascii)
-    assert "".join(json_writer.fragments(value, encoder)) == truth
-    assert "".join(json_writer.fragments(value | {"d": iter(value["d"])}, encoder)) == truth
-
-
-def logprobs_of(response):
-    """Of each choice, joined over a stream's chunks."""
-    events = [line[6:] for line in response.text.split("\n") if line.startswith("data: {")] or [response.text]
-    joined = {}
-    for choice in (choice for event in events for choice in json.loads(event)["choices"]):
-        for key, values in choice["logprobs"].items():
-            joined.setdefault((choice["index"], key), []).extend(values)
-    return joined
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_large_echo_is_built_off_the_event_loop_and_says_the_same(scripted, monkeypatch, stream):
-    threads, label = set(), response_builders.ResponseBuilder._label
-
-    def watched_label(reply, token):
-        if token != 100:  # That is the completion's.
-            threads.add(threading.current_thread())
-        return label(reply, token)
-
-    body = {"prompt": [[5, 6, 7] * 20, [8, 9] * 30], "echo": True, "logprobs": 20, "max_tokens": 3, "stream": stream}
-    with monkeypatch.context() as patch:
-        patch.setattr(streaming, "QUICK_VALUES", 10**9)
-        at_once = logprobs_of(scripted.http.post("/v1/completions", json=body))
-    monkeypatch.setattr(json_writer, "PIECE_CHARACTERS", 100)
-    monkeypatch.setattr(response_builders.ResponseBuilder, "_label", watched_label)
-    assert logprobs_of(scripted.http.post("/v1/completions", json=body)) == at_once
-    assert len(at_once[1, "tokens"]) == 63
-    assert threads and scripted._thread not in threads

@@ -21,8 +21,9 @@ FLAGS = [
     "--disable-sync",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    *["--no-sandbox"] * (os.geteuid() == 0),  # It does not start as root otherwise.
 ]
+if os.geteuid() == 0:
+    FLAGS.append("--no-sandbox")  # It does not start as root otherwise.
 ENTER = "\ue007"
 
 
@@ -48,7 +49,7 @@ class Browser:
         return self.post("execute/sync", script=f"return {expression}", args=[])
 
     def texts(self, selector):
-        return self.evaluate(f"[...document.querySelectorAll({selector!r})].map(it => it.textContent)")
+        return self.evaluate(f"[...document.querySelectorAll({selector!r})].map(node => node.textContent)")
 
     def type(self, selector, text):
         self.post(f"element/{self._find(selector)}/value", text=text + ENTER)

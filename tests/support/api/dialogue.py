@@ -12,13 +12,13 @@ def say(server, text):
     server.pipeline.script = TOKENIZER.encode(text, add_special_tokens=False).ids
 
 
-def overhear(server, monkeypatch):
-    """A list that gains the text of each prompt that the Api accepts."""
+def overhear(server, monkeypatch, skip_special_tokens=True):
+    """A list that gains the text of each prompt that the API server accepts."""
     prompts, submit = [], server.dispatcher.submit
 
-    async def note(tickets):
-        prompts.append(TOKENIZER.decode(list(tickets[0].request.prompt)))
-        await submit(tickets)
+    async def record(request_states):
+        prompts.append(TOKENIZER.decode(list(request_states[0].request.prompt), skip_special_tokens))
+        await submit(request_states)
 
-    monkeypatch.setattr(server.dispatcher, "submit", note)
+    monkeypatch.setattr(server.dispatcher, "submit", record)
     return prompts

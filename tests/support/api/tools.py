@@ -58,7 +58,7 @@ def read_template(family):
 
 def template(family):
     """DeepSeek's do not show tools, so whoever serves one adds that."""
-    listing = "{% if tools %}{{ tools | tojson }}{% endif %}" * family.startswith("deepseek")
+    listing = "{% if tools %}{{ tools | tojson }}{% endif %}" if family.startswith("deepseek") else ""
     return listing + read_template(family)
 
 
@@ -68,7 +68,7 @@ def make_checkpoint(folder, family=None):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, eos_token=END)
     if family:
         own = {"gpt-oss": "<|constrain|>", "llama-like": "<|python_tag|>"}.get(family, "")
-        tokenizer.add_tokens([it for it in MARKERS if it in template(family) + own], special_tokens=True)
+        tokenizer.add_tokens([marker for marker in MARKERS if marker in template(family) + own], special_tokens=True)
         tokenizer.chat_template = template(family)
     tokenizer.save_pretrained(folder)
     edit_json(folder / "config.json", vocab_size=VOCAB_SIZE, eos_token_id=tokenizer.eos_token_id)

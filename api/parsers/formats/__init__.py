@@ -1,0 +1,1 @@
+"""One file for each family of models, with its tool format and its reasoning format."""

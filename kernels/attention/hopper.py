@@ -21,18 +21,16 @@ from podserve.kernels.attention.hopper_tiles import (
     KEYS,
     Tile,
     attend_tiles,
-    operand,
-    product,
-    shared,
+    cast_queries,
+    matmul,
     unsupported_cache_reason,
     widen,
 )
-from podserve.kernels.attention.hopper_write import write_rows
 from podserve.kernels.device import Device
-from podserve.kernels.hopper import Ref, unsupported_device_reason
+from podserve.kernels.hopper import Ref, launch, swizzled_smem, unsupported_device_reason
 
-RING = 4
-BLOCKS_TO_FILL_CHIP = 512
+RING_SIZE = 4
+THREAD_BLOCKS_TO_FILL_CHIP = 512
 
 # The KV cache has the layout of the reference.
 cache_shape = xla.cache_shape
@@ -56,62 +54,84 @@ class KeysAndValues:
     """A stream of items: item 2n is round n's keys, and item 2n + 1 its values."""
 
     def __init__(
-        self, tile: Tile, height: int, q: list[Ref], pieces: Ref, queries: Ref, ring: Ref, arrived: Ref
+        self, tile: Tile, height: int, q: list[Ref], segments: Ref, queries: Ref, ring: Ref, arrived: Ref
     ) -> None:
-        self._tile, self._pieces, self._ring, self._arrived = tile, pieces, ring, arrived
-        self._planes, self.outlet = 2 * q[0].shape[0], queries.at[:height]
-        for item in range(RING):
+        self._tile, self._segments, self._ring, self._arrived = tile, segments, ring, arrived
+        self._cached_heads = 2 * q[0].shape[0]
+        self.output_buffer = queries.at[:height]
+        for item in range(RING_SIZE):
             self._fetch(item)
-        tile.load_queries(q[0], tile.head, self.outlet)
+        tile.load_queries(q[0], tile.head, self.output_buffer)
         plgpu.commit_smem()
 
     def _fetch(self, item: Array | int) -> None:
-        tile, piece = self._tile, self._pieces.shape[1]
+        tile, length = self._tile, self._segments.shape[1]
 
         @pl.when(item < 2 * tile.rounds)
         def _() -> None:
-            buffer, plane = lax.rem(item, RING), 2 * tile.head + lax.rem(item, 2)
-            for part in range(0, KEYS, piece):
+            buffer, cached_head = lax.rem(item, RING_SIZE), 2 * tile.head + lax.rem(item, 2)
+            for part in range(0, KEYS, length):
                 key = tile.first_key + lax.div(item, 2) * KEYS + part
-                source = self._pieces.at[tile.piece(key, self._planes, plane)]
-                plgpu.copy_gmem_to_smem(source, self._ring.at[buffer, pl.ds(part, piece)], self._arrived.at[buffer])
+                source = self._segments.at[tile.segment(key, self._cached_heads, cached_head)]
+                plgpu.copy_gmem_to_smem(source, self._ring.at[buffer, pl.ds(part, length)], self._arrived.at[buffer])
 
     def _wait(self, item: Array) -> Ref:
-        plgpu.barrier_wait(self._arrived.at[lax.rem(item, RING)])
-        return self._ring.at[lax.rem(item, RING)]
+        plgpu.barrier_wait(self._arrived.at[lax.rem(item, RING_SIZE)])
+        return self._ring.at[lax.rem(item, RING_SIZE)]
 
     def products(self, index: Array) -> Array:
-        products = product(self.outlet, self._wait(2 * index).transpose((1, 0)))
-        self._fetch(2 * index + RING)
+        products = matmul(self.output_buffer, self._wait(2 * index).transpose((1, 0)))
+        self._fetch(2 * index + RING_SIZE)
         return products
 
     def values(self, index: Array) -> Ref:
         return self._wait(2 * index + 1)
 
     def release(self, index: Array) -> None:
-        self._fetch(2 * index + 1 + RING)
+        self._fetch(2 * index + 1 + RING_SIZE)
 
 
 class WidenedKeysAndValues(KeysAndValues):
-    """The same from an FP8 cache. An item leaves the ring as soon as it has been widened."""
+    """The same from an FP8 KV cache. An item leaves the ring as soon as it has been widened."""
 
     def __init__(self, *arguments: Ref) -> None:
-        *common, self._wide = arguments
+        *common, self._float16 = arguments
         super().__init__(*common)
 
     def _widened(self, item: Array) -> Ref:
-        widen(self._wait(item), self._wide)
-        self._fetch(item + RING)
-        return self._wide
+        widen(self._wait(item), self._float16)
+        self._fetch(item + RING_SIZE)
+        return self._float16
 
     def products(self, index: Array) -> Array:
-        return product(self.outlet, self._widened(2 * index).transpose((1, 0)))
+        return matmul(self.output_buffer, self._widened(2 * index).transpose((1, 0)))
 
     def values(self, index: Array) -> Ref:
         return self._widened(2 * index + 1)
 
     def release(self, index: Array) -> None:
         pass
+
+
+def _write_rows(
+    cache: Array, rows: Float[Array, "kv_heads rows head_dim"], first: int, metadata: HopperMetadata, interpret: bool
+) -> Array:
+    """As `write_cache`, where from `first` on the rows hold each token's key and then its value.
+
+    With the rotation fused into it, XLA's scatter takes seven times as long over a prompt.
+    """
+    target = jax.new_ref(cache.reshape(len(cache), len(rows), 2, *cache.shape[2:]))
+
+    def run(rows: Ref, blocks: Ref, offsets: Ref) -> None:
+        token = lax.axis_index("token")
+        block, offset, key_and_value = blocks[token], offsets[token], rows[:, pl.ds(first + 2 * token, 2)]
+
+        @pl.when(block < len(cache))
+        def _() -> None:
+            target[block, :, :, offset] = key_and_value.astype(cache.dtype)
+
+    launch(run, "write_cache", {"token": len(metadata.block)}, [], interpret)(rows, metadata.block, metadata.offset)
+    return jax.freeze(target).reshape(cache.shape)
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -125,23 +145,29 @@ def attend(
     sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
-    (tokens, kv_heads, head_dim), queries = k.shape, operand(q, cache)
+    tokens, kv_heads, head_dim = k.shape
+    queries = cast_queries(q, cache)
 
     def by_head(x: Array) -> Array:
         return x.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
 
     # Queries, keys and values in one array, so that XLA makes them in one kernel.
-    first, pairs = by_head(queries), by_head(jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2)).astype(queries.dtype)
-    spare = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), queries.dtype)
-    rows = jnp.concatenate([first, pairs, spare], axis=1)
-    cache = write_rows(cache, rows, first.shape[1], metadata.block, metadata.offset, interpret)
-    stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
+    query_rows = by_head(queries)
+    kv_rows = by_head(jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2)).astype(queries.dtype)
+    padding = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), queries.dtype)
+    rows = jnp.concatenate([query_rows, kv_rows, padding], axis=1)
+    cache = _write_rows(cache, rows, query_rows.shape[1], metadata, interpret)
+
+    stream = KeysAndValues
     scratch = [
-        shared((metadata.height, head_dim), rows.dtype),
-        shared((RING, KEYS, head_dim), cache.dtype),
-        plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
-        *([shared((KEYS, head_dim), rows.dtype)] if cache.dtype == FP8 else []),
+        swizzled_smem((metadata.height, head_dim), rows.dtype),
+        swizzled_smem((RING_SIZE, KEYS, head_dim), cache.dtype),
+        plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
     ]
-    sinks = None if sinks is None else sinks.reshape(kv_heads, -1)
-    out = attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
+    if cache.dtype == FP8:
+        stream = WidenedKeysAndValues
+        scratch.append(swizzled_smem((KEYS, head_dim), rows.dtype))
+    if sinks is not None:
+        sinks = sinks.reshape(kv_heads, -1)
+    out = attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
     return out.reshape(q.shape).astype(q.dtype), cache

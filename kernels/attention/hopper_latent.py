@@ -25,19 +25,18 @@ from podserve.kernels.attention.hopper_tiles import (
     KEYS,
     Tile,
     attend_tiles,
-    operand,
-    shared,
+    cast_queries,
     unsupported_cache_reason,
     widen,
 )
 from podserve.kernels.device import Device
-from podserve.kernels.hopper import ROWS, Ref, unsupported_device_reason
+from podserve.kernels.hopper import MULTIPROCESSORS, WGMMA_ROWS, Ref, swizzled_smem, unsupported_device_reason
 
 LATENT, ROTARY = 512, 64
 HALF = LATENT // 2
-PARTS = HALF, HALF, ROTARY
-RING = 2
-BLOCKS_TO_FILL_CHIP = 264  # Only one fits on each of the 132 multiprocessors at a time.
+PARTS = HALF, HALF, ROTARY  # the widths of the own half, the other half and the rotary channels
+RING_SIZE = 2
+THREAD_BLOCKS_TO_FILL_CHIP = 2 * MULTIPROCESSORS  # Only one fits on each at a time.
 
 # The KV cache has the layout of the reference.
 cache_shape = xla.cache_shape
@@ -59,11 +58,11 @@ class Latents:
     """A stream of keys in three parts, the first of which is the values."""
 
     def __init__(
-        self, tile: Tile, _: int, q: list[Ref], pieces: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
+        self, tile: Tile, height: int, q: list[Ref], segments: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
     ) -> None:
-        self._tile, self._pieces, self._rings, self._queries, self._arrived = tile, pieces, rings, queries, arrived
-        self.outlet = queries[0]
-        for index in range(RING):
+        self._tile, self._segments, self._rings, self._queries, self._arrived = tile, segments, rings, queries, arrived
+        self.output_buffer = queries[0]
+        for index in range(RING_SIZE):
             self._fetch(index)
         halves, rotary = q
         tile.load_queries(halves, tile.head, queries[0])
@@ -72,55 +71,55 @@ class Latents:
         plgpu.commit_smem()
 
     def _fetch(self, index: Array | int) -> None:
-        tile, piece = self._tile, self._pieces.shape[1]
+        tile, length = self._tile, self._segments.shape[1]
         channels = pl.ds(tile.head * HALF, HALF), pl.ds((1 - tile.head) * HALF, HALF), pl.ds(LATENT, ROTARY)
 
         @pl.when(index < tile.rounds)
         def _() -> None:
-            buffer = lax.rem(index, RING)
-            for part in range(0, KEYS, piece):
-                number = tile.piece(tile.first_key + index * KEYS + part, planes=1, plane=0)
+            buffer = lax.rem(index, RING_SIZE)
+            for part in range(0, KEYS, length):
+                number = tile.segment(tile.first_key + index * KEYS + part, cached_heads=1, cached_head=0)
                 for ring, columns in zip(self._rings, channels, strict=True):
-                    source = self._pieces.at[number, :, columns]
-                    plgpu.copy_gmem_to_smem(source, ring.at[buffer, pl.ds(part, piece)], self._arrived.at[buffer])
+                    source = self._segments.at[number, :, columns]
+                    plgpu.copy_gmem_to_smem(source, ring.at[buffer, pl.ds(part, length)], self._arrived.at[buffer])
 
     def _keys(self, index: Array) -> list[Ref]:
-        buffer = lax.rem(index, RING)
+        buffer = lax.rem(index, RING_SIZE)
         plgpu.barrier_wait(self._arrived.at[buffer])
         return [ring.at[buffer] for ring in self._rings]
 
     def products(self, index: Array) -> Array:
         parts = self._keys(index)
 
-        def run(sum_: Ref) -> Array:
+        def run(accumulator: Ref) -> Array:
             for queries, keys in zip(self._queries, parts, strict=True):
-                plgpu.wgmma(sum_, queries, keys.transpose((1, 0)))
-            return sum_[...]
+                plgpu.wgmma(accumulator, queries, keys.transpose((1, 0)))
+            return accumulator[...]
 
-        return pl.run_scoped(run, plgpu.ACC((ROWS, KEYS), jnp.float32))
+        return pl.run_scoped(run, plgpu.ACC((WGMMA_ROWS, KEYS), jnp.float32))
 
     def values(self, index: Array) -> Ref:
-        return self._rings[0].at[lax.rem(index, RING)]
+        return self._rings[0].at[lax.rem(index, RING_SIZE)]
 
     def release(self, index: Array) -> None:
-        self._fetch(index + RING)
+        self._fetch(index + RING_SIZE)
 
 
 class WidenedLatents(Latents):
-    """The same from an FP8 cache. A round leaves the rings as soon as it has been widened."""
+    """The same from an FP8 KV cache. A round leaves the rings as soon as it has been widened."""
 
     def __init__(self, *arguments: Ref) -> None:
-        *common, self._wide = arguments
+        *common, self._float16 = arguments
         super().__init__(*common)
 
     def _keys(self, index: Array) -> list[Ref]:
-        for narrow, wide in zip(super()._keys(index), self._wide, strict=True):
-            widen(narrow, wide)
-        self._fetch(index + RING)
-        return self._wide
+        for fp8, float16 in zip(super()._keys(index), self._float16, strict=True):
+            widen(fp8, float16)
+        self._fetch(index + RING_SIZE)
+        return self._float16
 
     def values(self, index: Array) -> Ref:
-        return self._wide[0]
+        return self._float16[0]
 
     def release(self, index: Array) -> None:
         pass
@@ -138,17 +137,20 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    queries = operand(q, cache)
-    rows = [queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1), queries[..., LATENT:].reshape(1, -1, ROTARY)]
-    rows = [jnp.pad(part, ((0, 0), (0, ROWS), (0, 0))) for part in rows]
+    queries = cast_queries(q, cache)
+    halves = queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1)
+    rotary = queries[..., LATENT:].reshape(1, -1, ROTARY)
+    rows = [jnp.pad(part, ((0, 0), (0, WGMMA_ROWS), (0, 0))) for part in (halves, rotary)]
+    stream = Latents
     scratch = [
-        [shared((RING, KEYS, width), cache.dtype) for width in PARTS],
-        [shared((ROWS, width), queries.dtype) for width in PARTS],
-        plgpu.Barrier(num_arrivals=len(PARTS) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING),
+        [swizzled_smem((RING_SIZE, KEYS, width), cache.dtype) for width in PARTS],
+        [swizzled_smem((WGMMA_ROWS, width), queries.dtype) for width in PARTS],
+        plgpu.Barrier(num_arrivals=len(PARTS) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
     ]
     if cache.dtype == FP8:
-        scratch.append([shared((KEYS, width), queries.dtype) for width in PARTS])
-    stream = WidenedLatents if cache.dtype == FP8 else Latents
-    sinks = None if sinks is None else sinks[None]
-    halves = attend_tiles(stream, scratch, rows, cache, metadata, scoring, sinks, BLOCKS_TO_FILL_CHIP, interpret)
-    return halves.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype), cache
+        stream = WidenedLatents
+        scratch.append([swizzled_smem((KEYS, width), queries.dtype) for width in PARTS])
+    if sinks is not None:
+        sinks = sinks[None]
+    out = attend_tiles(stream, scratch, rows, cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
+    return out.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype), cache

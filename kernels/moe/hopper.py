@@ -16,21 +16,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from podserve.kernels.device import Device
-from podserve.kernels.hopper import ROWS, SWIZZLED, Ref, unsupported_device_reason
-from podserve.kernels.moe.base import tile_rows
+from podserve.kernels.hopper import WGMMA_ROWS, Ref, interpreter, swizzled_smem, unsupported_device_reason
+from podserve.kernels.moe.base import RowTiles, tile_rows
 
 ALIGNMENT, COLUMNS = 8, 64  # of a swizzled piece of shared memory, which the copy engine moves whole
 
 
-class Blocks(NamedTuple):
+class BlockSizes(NamedTuple):
     height: int  # rows of a tile: a multiple of 8 up to 64, or of 64
     width: int  # outputs of a strip
     depth: int  # inputs of a buffer
-    ring: int
+    ring: int  # buffers
 
 
 def unsupported_reason(device: Device, outputs: int, inputs: int, dtype: jnp.dtype) -> str | None:
-    """Why this kernel cannot serve a shape, if it cannot."""
     if reason := unsupported_device_reason(device):
         return reason
     if dtype != jnp.bfloat16:
@@ -40,19 +39,21 @@ def unsupported_reason(device: Device, outputs: int, inputs: int, dtype: jnp.dty
     return None
 
 
-def block_sizes(rows: int, experts: int, outputs: int, inputs: int) -> Blocks:
-    """Rings take 96 KiB at most, so two thread blocks share a core: one copies while the other starts or ends."""
+def block_sizes(rows: int, experts: int, outputs: int, inputs: int) -> BlockSizes:
+    """Rings take 96 KiB at most, so two thread blocks run together: one copies while the other starts or ends."""
     width = COLUMNS if outputs % 128 else 128
     if rows <= 16 * experts:  # Rows are read again for every strip, and a full tile would add half to the traffic.
-        return Blocks(32, width, COLUMNS, 4)
-    return Blocks(64, width, COLUMNS, 4) if rows <= 48 * experts else Blocks(128, width, COLUMNS, 3)
+        return BlockSizes(32, width, COLUMNS, 4)
+    if rows <= 48 * experts:
+        return BlockSizes(64, width, COLUMNS, 4)
+    return BlockSizes(128, width, COLUMNS, 3)
 
 
-def _multiply_tile(x: Ref, weights: Ref, experts: Ref, firsts: Ref, ends: Ref, out: Ref, *, blocks: Blocks) -> None:
+def _multiply_tile(x: Ref, weights: Ref, experts: Ref, firsts: Ref, ends: Ref, out: Ref, *, blocks: BlockSizes) -> None:
     tile, strip = lax.axis_index("tile"), lax.axis_index("strip")
     expert, first, end = experts[tile], firsts[tile], ends[tile]
     height, width, depth, ring = blocks
-    rounds, padded = x.shape[1] // depth, max(height, ROWS)
+    rounds, wgmma_rows = x.shape[1] // depth, max(height, WGMMA_ROWS)
     rows, outputs = pl.ds(lax.div(first, ALIGNMENT) * ALIGNMENT, height), pl.ds(strip * width, width)
 
     def stream(x_ring: Ref, weight_ring: Ref, arrived: Ref) -> Array:
@@ -62,20 +63,20 @@ def _multiply_tile(x: Ref, weights: Ref, experts: Ref, firsts: Ref, ends: Ref, o
             # The rest of a short tile's buffer holds anything, and reaches only rows that are not written.
             plgpu.copy_gmem_to_smem(x.at[rows, inputs], x_ring.at[buffer, pl.ds(0, height)], arrived.at[buffer])
 
-        def multiply(sum_: Ref) -> Array:
+        def multiply(accumulator: Ref) -> Array:
             @pl.loop(0, rounds)
             def _(index: Array) -> None:
                 buffer = lax.rem(index, ring)
                 plgpu.barrier_wait(arrived.at[buffer])
-                plgpu.wgmma(sum_, x_ring.at[buffer], weight_ring.at[buffer].transpose((1, 0)))
+                plgpu.wgmma(accumulator, x_ring.at[buffer], weight_ring.at[buffer].transpose((1, 0)))
                 plgpu.wgmma_wait(0)
                 pl.when(index + ring < rounds)(lambda: fetch(index + ring))
 
-            return sum_[...]
+            return accumulator[...]
 
         for index in range(min(ring, rounds)):
             fetch(index)
-        return pl.run_scoped(multiply, plgpu.ACC((padded, width), jnp.float32))
+        return pl.run_scoped(multiply, plgpu.ACC((wgmma_rows, width), jnp.float32))
 
     def store(y: Array, staged: Ref) -> None:
         staged[...] = y.astype(staged.dtype)
@@ -87,11 +88,11 @@ def _multiply_tile(x: Ref, weights: Ref, experts: Ref, firsts: Ref, ends: Ref, o
     def _() -> None:
         y = pl.run_scoped(
             stream,
-            plgpu.SMEM((ring, padded, depth), x.dtype, transforms=SWIZZLED),
-            plgpu.SMEM((ring, width, depth), x.dtype, transforms=SWIZZLED),
+            swizzled_smem((ring, wgmma_rows, depth), x.dtype),
+            swizzled_smem((ring, width, depth), x.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=ring),
         )
-        pl.run_scoped(functools.partial(store, y), plgpu.SMEM((padded, width), x.dtype, transforms=SWIZZLED))
+        pl.run_scoped(functools.partial(store, y), swizzled_smem((wgmma_rows, width), x.dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("blocks", "interpret"))
@@ -99,7 +100,7 @@ def grouped_matmul(
     x: Float[Array, "rows inputs"],
     weights: Float[Array, "experts outputs inputs"],
     sizes: Int[Array, " experts"],
-    blocks: Blocks | None = None,
+    blocks: BlockSizes | None = None,
     interpret: bool = False,
 ) -> Float[Array, "rows outputs"]:
     rows, outputs = len(x), weights.shape[1]
@@ -112,11 +113,16 @@ def grouped_matmul(
         out_type=jax.ShapeDtypeStruct((len(first), blocks.height, outputs), x.dtype),
         grid=(len(first), outputs // blocks.width),
         grid_names=("tile", "strip"),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=interpreter(interpret),
         kernel_name="grouped_matmul",
     )(x, weights, tiles.expert, first, tiles.end)
 
+    return gather_rows(products, tiles._replace(first=first), rows, blocks.height)
+
+
+def gather_rows(products: Float[Array, "... outputs"], tiles: RowTiles, rows: int, height: int) -> Array:
+    """Each row's product, from the place of the tile in which its expert computed it."""
     row = jnp.arange(rows)[:, None]
-    place = jnp.arange(len(first)) * blocks.height + row - first
+    place = jnp.arange(len(tiles.first)) * height + row - tiles.first
     place = jnp.where((row >= tiles.start) & (row < tiles.end), place, 0).sum(axis=1)
-    return products.reshape(-1, outputs).at[place].get(mode="clip")
+    return products.reshape(-1, products.shape[-1]).at[place].get(mode="clip")

@@ -18,21 +18,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Float, UInt32
 
-from podserve.kernels.hopper import Ref
+from podserve.kernels import jax_compat
+from podserve.kernels.hopper import WARPGROUP_THREADS, Ref
 from podserve.kernels.quantized_matmul.base import QuantFormat, quantize_activations
+from podserve.kernels.ragged import round_up
 
-PIECE = 64
+PIECE = 64  # outputs, and inputs
 LINE = 256  # words: the copy engine takes no longer axis
 SHRINK = 64  # Values come out so many times too small, since bfloat16 has no factor of 2 ** 133.
 ALIGNMENT = 4  # rows, whose scales the copy engine takes from a multiple of 16 bytes
 # Threads read only what a barrier has ordered, so Pallas need add none.
-COMPILER = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
+COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
 
 
 class Coding(NamedTuple):
+    """A value is a part's bits, read as a bfloat16, times the factor and plus the offset."""
+
     parts: tuple[dict[int, int], ...]  # for each shift to the left, the bits of the bfloat16 that it brings
     factor: float
     offset: float = 0
@@ -46,28 +49,31 @@ CODINGS = {  # Integers are counted from their least, as subnormal numbers. Floa
 }
 
 
-def lines(format: QuantFormat) -> int:
-    """Of one piece."""
+def lines_per_piece(format: QuantFormat) -> int:
     return PIECE * PIECE * format.bits // 32 // LINE
 
 
-def _shifted(bits: Array, left: int) -> Array:
+def _shift(bits: Array, left: int) -> Array:
     return bits << left if left >= 0 else bits >> -left
 
 
 def pack(codes: Array, format: QuantFormat) -> UInt32[Array, "strips lines LINE"]:
     """A strip is 64 outputs of one expert."""
-    (parts, _, offset), sign = CODINGS[format.weights], 1 << format.bits - 1
+    parts, _, offset = CODINGS[format.weights]
+    sign_bit = 1 << (format.bits - 1)
     # Outputs are (strip, warp, half, row), and inputs (piece, part, load, column, lane, pair).
     shape = -1, 4, 2, 8, format.inputs // PIECE, len(parts), 4 // len(parts), 2, 4, 2
     codes = lax.bitcast_convert_type(codes, jnp.uint8).reshape(shape)
 
-    def placed(part: int, pair: int) -> Array | int:
+    def bits_in_word(part: int, pair: int) -> Array | int:
         code = codes[..., part, :, :, :, pair].astype(jnp.uint32)
-        bits = code ^ sign if offset else code // sign << 15 | code % sign << 7 - jnp.finfo(format.weights).nmant
-        return sum(_shifted(bits & mask, 16 * pair - left) for left, mask in parts[part].items())
+        if offset:  # An integer is counted from the least.
+            bits = code ^ sign_bit
+        else:  # A float's sign and mantissa move to where bfloat16 has them.
+            bits = ((code // sign_bit) << 15) | ((code % sign_bit) << (7 - jnp.finfo(format.weights).nmant))
+        return sum(_shift(bits & mask, 16 * pair - left) for left, mask in parts[part].items())
 
-    words = sum(placed(part, pair) for part, pair in np.ndindex(len(parts), 2))
+    words = sum(bits_in_word(part, pair) for part, pair in np.ndindex(len(parts), 2))
     return jnp.einsum("swhrpdcl->spdwrlch", words).reshape(len(codes), -1, LINE)
 
 
@@ -80,58 +86,70 @@ def widen(words: UInt32[Array, "lines LINE"], format: QuantFormat) -> list[Float
         arg_types=(plgpu.Layout.WG_STRIDED(words.shape, vec_size=4),),
         return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA),
     )
-    def values(_: Any, bits: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-        pair = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(jnp.bfloat16))
-        terms = [mgpu.c(term / SHRINK, pair) for term in (factor, offset)]
-        singles = (mgpu.utils.vector_slice(four, slice(i, i + 1)) for four in bits.registers.flat for i in range(4))
-        registers = np.array([llvm.intr_fma(mgpu.utils.bitcast(word, pair), *terms) for word in singles], object)
-        registers = registers.reshape(layout.registers_shape(shape))
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+    def to_values(_: Any, bits: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        pair_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(jnp.bfloat16))
+        times, plus = mgpu.c(factor / SHRINK, pair_type), mgpu.c(offset / SHRINK, pair_type)
+        registers = []
+        for four_words in bits.registers.flat:
+            for index in range(4):
+                word = mgpu.utils.vector_slice(four_words, slice(index, index + 1))
+                registers.append(jax_compat.fused_multiply_add(mgpu.utils.bitcast(word, pair_type), times, plus))
+        arranged = np.array(registers, object).reshape(layout.registers_shape(shape))
+        return jax_compat.float_array_from_registers(arranged, layout)
 
-    fields = ([_shifted(words, left) & np.uint32(mask * 0x10001) for left, mask in part.items()] for part in parts)
-    return [values(functools.reduce(operator.or_, each)) for each in fields]
+    values = []
+    for part in parts:
+        fields = [_shift(words, left) & np.uint32(mask * 0x10001) for left, mask in part.items()]  # in both halves
+        values.append(to_values(functools.reduce(operator.or_, fields)))
+    return values
 
 
-def divisor(number: int, most: int) -> int:
-    """The largest up to `most`, or 1."""
-    return next(each for each in range(max(min(most, number), 1), 0, -1) if number % each == 0)
+def largest_divisor(number: int, limit: int) -> int:
+    """Up to `limit`, or else 1."""
+    return max((divisor for divisor in range(1, limit + 1) if number % divisor == 0), default=1)
 
 
 def quantize(x: Float[Array, "rows inputs"], format: QuantFormat) -> tuple[Array, Float[Array, "groups aligned_rows"]]:
     """As `quantize_activations`, of which XLA makes three or four kernels."""
-    rows, group, dtype = len(x), format.group_size, jnp.dtype(format.activations)
-    if group % 128 or (
-        group < 1024 and rows * format.groups > 4096
-    ):  # A thread block for each of many small groups is slower.
+    rows, group_size, dtype = len(x), format.group_size, jnp.dtype(format.activations)
+    has_many_small_groups = group_size < 1024 and rows * format.groups > 4096  # A thread block for each is slower.
+    if group_size % WARPGROUP_THREADS or has_many_small_groups:
         quantized = quantize_activations(x, format)
         # XLA would drop a conversion to FP8 that a conversion back follows.
         return lax.optimization_barrier(quantized.qvalue), jnp.pad(quantized.scale.T, ((0, 0), (0, -rows % ALIGNMENT)))
-    vector, whole = math.gcd(8, group // 128), dtype == jnp.int8
-    shares = divisor(group // 128 // vector, min(8, 512 // rows))  # With few rows, several thread blocks divide each.
-    width = group // shares
+
+    per_thread, is_integer = group_size // WARPGROUP_THREADS, dtype == jnp.int8
+    vector_size = math.gcd(8, per_thread)
+    # With few rows, several thread blocks divide each group.
+    splits = largest_divisor(per_thread // vector_size, min(8, 512 // rows))
+    width = group_size // splits
 
     def run(x: Ref, values: Ref, scales: Ref) -> None:
-        row, index, share = (lax.axis_index(name) for name in ("row", "group", "share"))
+        row, group, split = lax.axis_index("row"), lax.axis_index("group"), lax.axis_index("split")
 
         def load(start: Array, size: int) -> Array:
-            layout = plgpu.Layout.WG_STRIDED((size,), vec_size=vector)
+            layout = plgpu.Layout.WG_STRIDED((size,), vec_size=vector_size)
             return plgpu.load(x.at[row, pl.ds(start, size)], layout=layout, optimized=False).astype(jnp.float32)
 
-        start = index * group + share * width
+        start = group * group_size + split * width
         own = load(start, width)
-        scale = jnp.abs(load(index * group, group) if shares > 1 else own).max() / (127.5 if whole else 448)
-        scales[index, row] = scale = jnp.where(scale < 2.0**-63, 1, scale)
-        own = jnp.round(own / scale).clip(-128, 127).astype(jnp.int32) if whole else own / scale
+        whole_group = load(group * group_size, group_size) if splits > 1 else own
+        scale = jnp.abs(whole_group).max() / (127.5 if is_integer else 448)
+        scale = jnp.where(scale < 2.0**-63, 1, scale)
+        scales[group, row] = scale
+        own = own / scale
+        if is_integer:
+            own = jnp.round(own).clip(-128, 127).astype(jnp.int32)
         values[row, pl.ds(start, width)] = own.astype(dtype)
 
     return plgpu.kernel(
         run,
         out_type=(
             jax.ShapeDtypeStruct(x.shape, dtype),
-            jax.ShapeDtypeStruct((format.groups, rows + -rows % ALIGNMENT), jnp.float32),
+            jax.ShapeDtypeStruct((format.groups, round_up(rows, ALIGNMENT)), jnp.float32),
         ),
-        grid=(shares, format.groups, rows),  # Only the last may exceed 65,535.
-        grid_names=("share", "group", "row"),
-        compiler_params=COMPILER,
+        grid=(splits, format.groups, rows),  # Only the last may exceed 65,535.
+        grid_names=("split", "group", "row"),
+        compiler_params=COMPILER_PARAMS,
         kernel_name="quantize_activations",
     )(x)

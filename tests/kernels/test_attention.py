@@ -94,7 +94,7 @@ def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
 @each_case_and_cache
 def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, cache_dtype, monkeypatch):
     if not ON_GPU:  # The interpreter is slow.
-        monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 2 if geometry.window else 1)
+        monkeypatch.setattr(attention_hopper_tiles, "MAX_SPLITS", 2 if geometry.window else 1)
     kernel = hopper(geometry, cache_dtype)
     attend = functools.partial(kernel.attend, interpret=not ON_GPU)
     scoring = scoring_of(geometry, soft_cap)
@@ -103,7 +103,7 @@ def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, cache_
 
 def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
     monkeypatch.setattr(hopper_metadata, "TALL_FROM", 0)
-    monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 1)
+    monkeypatch.setattr(attention_hopper_tiles, "MAX_SPLITS", 1)
     geometry, batch = AttentionShape(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
     attend = functools.partial(attention_hopper.attend, interpret=not ON_GPU)
     assert worst_error(attention_hopper, attend, geometry, scoring_of(geometry), batch, jnp.bfloat16) < 0.01
@@ -133,7 +133,7 @@ def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(geometry, cache_dt
 @pytest.mark.parametrize("group", [1, 9])
 def test_hopper_kernel_matches_each_fp8_value_under_queries_beyond_float16(group, monkeypatch):
     """A token that sees only itself gives its value back."""
-    monkeypatch.setattr(attention_hopper_tiles, "MOST_SPLITS", 1)
+    monkeypatch.setattr(attention_hopper_tiles, "MAX_SPLITS", 1)
     geometry, spans = AttentionShape(2 * group, 2, 128, 64), Spans(*jnp.array([[0], [0], [1]]))
     v = np.nan_to_num(np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32), nan=1e4).reshape(1, 2, 128)
     q, kv = jnp.full((1, 2 * group, 128), 1e6, jnp.bfloat16), jnp.asarray(v, jnp.bfloat16)

@@ -1,0 +1,82 @@
+"""Every private use of JAX and jaxlib. Each has no public form in the release that pyproject.toml pins.
+
+`tests/kernels/test_jax_compat.py` fails when an upgrade moves one, or when another file reaches past this one.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax._src import compilation_cache, config, distributed, xla_bridge
+from jaxlib import _jax, xla_client
+
+
+class CacheStore(Protocol):
+    """Where JAX keeps the programs that it compiles. It compiles again what it cannot load, and then calls `put`."""
+
+    _path: str  # JAX logs it.
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+
+def set_cache_store(store: CacheStore) -> None:
+    compilation_cache.reset_cache()
+    compilation_cache._cache = store  # type: ignore[assignment]
+
+
+def cache_store() -> object:
+    return compilation_cache._cache
+
+
+def without_cache_writes() -> contextlib.AbstractContextManager[None]:
+    """JAX keeps nothing that this thread compiles meanwhile. The public setting is for the whole process."""
+    return config.persistent_cache_min_compile_time_secs(math.inf)
+
+
+def used_arguments(lowered: jax.stages.Lowered) -> list[int]:
+    """The indices of the flattened arguments that the program reads."""
+    return sorted(lowered._lowering.compile_args["kept_var_idx"])
+
+
+def topology_fingerprint(devices: Sequence[Any]) -> int | None:
+    try:
+        return xla_client.get_topology_for_devices(list(devices)).fingerprint()
+    except jax.errors.JaxRuntimeError:  # Not every backend can describe its own.
+        return None
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Make gloo listen on this address. Call it after `jax.distributed.initialize`, and before any device is used."""
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
+    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(collectives), fail_quietly=False)
+
+
+def let_this_process_write_the_cache() -> None:
+    """JAX lets only process 0 write to the compile cache. Call this once the devices are in use."""
+    distributed.global_state.process_id = 0
+
+
+def fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c` with one rounding, on the registers of a Mosaic GPU kernel."""
+    from jaxlib.mlir.dialects import llvm  # Only a GPU needs it.
+
+    return llvm.intr_fma(a, b, c)
+
+
+def float_array_from_registers(registers: np.ndarray, layout: Any) -> Any:
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
+    return FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+
+def tpu_interpreter_found_races() -> bool:
+    """The interpreter only prints a race."""
+    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+
+    races = interpret_pallas_call.races
+    return races is not None and races.races_found

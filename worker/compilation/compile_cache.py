@@ -25,9 +25,9 @@ from podserve.config.sizing import GIB
 log = logging.getLogger(__name__)
 
 # Only such files are counted and deleted. A `.partial` is being written, or was left by a process that was killed.
-OURS = re.compile(r"[^/]+-[0-9a-f]{64}(\.program|\.link|-cache)(\.used|\.[0-9a-f]{16}\.partial)?")
-USED = ".used"
-FULL_SHARE = 0.9  # Eviction goes down to this share of the limit, so that not every write needs a listing.
+OUR_FILES = re.compile(r"[^/]+-[0-9a-f]{64}(\.program|\.link|-cache)(\.used|\.[0-9a-f]{16}\.partial)?")
+USED_SUFFIX = ".used"
+EVICT_TO = 0.9  # Eviction goes down to this share of the limit, so that not every write needs a listing.
 MARK_AFTER_SECONDS = 3600
 
 
@@ -64,7 +64,7 @@ class LocalStore:
     def files(self) -> Iterator[File]:
         for path in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
-                if OURS.fullmatch(path.name) and not path.is_dir():
+                if OUR_FILES.fullmatch(path.name) and not path.is_dir():
                     status = path.lstat()
                     yield File(path.name, status.st_size, status.st_mtime)
 
@@ -93,25 +93,25 @@ class BucketStore:
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._files.rm_file(f"{self._root}/{name}{USED}")
+            self._files.rm_file(f"{self._root}/{name}{USED_SUFFIX}")
         self._files.rm_file(f"{self._root}/{name}")
 
     def files(self) -> Iterator[File]:
-        """Also leaves the marks of what was read, which thereby cost a read no time."""
+        """This also writes the marks of what was read, so that reading need not wait for them."""
         self._files.invalidate_cache(self._root)
         listed = {}
         for info in self._files.ls(self._root, detail=True):
             name = info["name"].rpartition("/")[2]
-            if info["type"] == "file" and OURS.fullmatch(name):
+            if info["type"] == "file" and OUR_FILES.fullmatch(name):
                 listed[name] = File(name, info["size"], self._modified(info))
         marks = {}
         for name, file in listed.items():
-            if name.endswith(USED) and name.removesuffix(USED) in listed:
+            if name.endswith(USED_SUFFIX) and name.removesuffix(USED_SUFFIX) in listed:  # It goes with its entry.
                 continue
-            used = max(file.modified, listed.get(name + USED, file).modified)
+            used = max(file.modified, listed.get(name + USED_SUFFIX, file).modified)
             read_at = self._read_at.get(name, 0)
             if read_at > used + MARK_AFTER_SECONDS:
-                marks[f"{self._root}/{name}{USED}"] = b""
+                marks[f"{self._root}/{name}{USED_SUFFIX}"] = b""
             yield file._replace(modified=max(used, read_at))
         if marks:
             self._files.pipe(marks)
@@ -123,9 +123,9 @@ class BucketStore:
 
 
 class CompileCache:
-    def __init__(self, store: LocalStore | BucketStore | None, place: str, limit: int) -> None:
+    def __init__(self, store: LocalStore | BucketStore | None, location: str, limit: int) -> None:
         """With no store, it keeps nothing."""
-        self._store, self.place, self._limit = store, place, limit
+        self._store, self.location, self._limit = store, location, limit
         self._size: int | None = None  # as last listed, plus what this process has written since
         self._lock = threading.Lock()
         self._warned = set[str]()
@@ -139,7 +139,7 @@ class CompileCache:
     def write(self, name: str, data: bytes) -> None:
         if not self._store:
             return
-        if len(data) > FULL_SHARE * self._limit:  # It would push out all the others.
+        if len(data) > EVICT_TO * self._limit:  # It would push out all the others.
             self._warn("keep a program in", "it is too large for --compile-cache-gb")
             return
         with self._tolerating("write to"):
@@ -160,7 +160,7 @@ class CompileCache:
             if self._size <= self._limit:
                 return
             for file in files:
-                if self._size <= FULL_SHARE * self._limit:
+                if self._size <= EVICT_TO * self._limit:
                     return
                 # Another process may have been quicker, and another user's file may not be ours to delete.
                 with self._tolerating("delete from"):
@@ -178,24 +178,24 @@ class CompileCache:
     def _warn(self, action: str, cause: str) -> None:
         if action not in self._warned:
             self._warned.add(action)
-            log.warning("Cannot %s the compile cache %s: %s", action, self.place, cause)
+            log.warning("Cannot %s the compile cache %s: %s", action, self.location, cause)
 
 
 def open_compile_cache(settings: Settings) -> CompileCache:
-    place, limit = settings.compile_cache_dir, int(settings.compile_cache_gb * GIB)
-    if place and "://" in place and not place.startswith("file://"):
-        return CompileCache(BucketStore(place), place, limit)
+    location, limit = settings.compile_cache_dir, int(settings.compile_cache_gb * GIB)
+    if location and "://" in location and not location.startswith("file://"):
+        return CompileCache(BucketStore(location), location, limit)
     default = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/podserve/compiled"
-    folder = Path((place or default).removeprefix("file://")).expanduser().absolute()
+    folder = Path((location or default).removeprefix("file://")).expanduser().absolute()
     try:
-        if place:
+        if location:
             folder.mkdir(parents=True, exist_ok=True)
         else:
             _make_private(folder.parent)
             _make_private(folder)
     except OSError as error:
         problem = f"Cannot keep programs in {folder}: {error.strerror}. Choose another --compile-cache-dir."
-        if place and error.errno not in (errno.EROFS, errno.ENOSPC, errno.EDQUOT):
+        if location and error.errno not in (errno.EROFS, errno.ENOSPC, errno.EDQUOT):
             raise SetupError(problem) from None
         log.warning("%s Until then, every start compiles.", problem)
         return CompileCache(None, str(folder), limit)
@@ -214,13 +214,10 @@ def _make_private(folder: Path) -> None:
 
 
 class JaxEntries:
-    """Stands in for JAX's own store, which keeps a damaged entry for ever and cannot limit a bucket.
-
-    JAX compiles again what it cannot load, and then calls `put`.
-    """
+    """Stands in for JAX's own store, which keeps a damaged entry for ever and cannot limit a bucket."""
 
     def __init__(self, cache: CompileCache) -> None:
-        self.cache, self._path = cache, cache.place  # JAX logs the path.
+        self.cache, self._path = cache, cache.location
 
     def get(self, key: str) -> bytes | None:
         return self.cache.read(f"{key}-cache")
@@ -230,19 +227,19 @@ class JaxEntries:
 
 
 def install(cache: CompileCache) -> None:
-    """For all that this process compiles from now on."""
-    import jax
-    from jax._src import compilation_cache  # It has no public way to choose the store.
+    """Use this cache for all that this process compiles from now on."""
+    import jax  # Not before its environment is set.
+
+    from podserve.kernels import jax_compat
 
     # Given a folder, XLA would keep a GPU's tuning there too, in files that nothing limits or repairs.
     jax.config.update("jax_compilation_cache_dir", None)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.reset_cache()
-    compilation_cache._cache = JaxEntries(cache)  # type: ignore[assignment]
+    jax_compat.set_cache_store(JaxEntries(cache))
 
 
 def installed() -> CompileCache:
-    from jax._src import compilation_cache
+    from podserve.kernels import jax_compat
 
-    entries: object = compilation_cache._cache
+    entries = jax_compat.cache_store()
     return entries.cache if isinstance(entries, JaxEntries) else CompileCache(None, "", 0)

@@ -1,4 +1,4 @@
-"""Counts JAX's compilations."""
+"""Counts JAX's compilations, from the events that it reports."""
 
 import threading
 from collections import Counter
@@ -6,36 +6,38 @@ from typing import Any
 
 import jax
 
-REQUESTED = "/jax/core/compile/backend_compile_duration"
-FOUND = "/jax/compilation_cache/cache_retrieval_time_sec"
+COMPILE_REQUESTED = "/jax/core/compile/backend_compile_duration"
+CACHE_HIT = "/jax/compilation_cache/cache_retrieval_time_sec"
 
 
-class _OfThread(threading.local):
+class _ThreadCounts(threading.local):
     def __init__(self) -> None:
         self.events = Counter[str]()
 
 
-_lock, _process, _thread = threading.Lock(), Counter[str](), _OfThread()
+_process_events = Counter[str]()
+_process_lock = threading.Lock()
+_thread = _ThreadCounts()
 
 
-def _observe(event: str, *_: Any, **__: Any) -> None:
-    with _lock:
-        _process[event] += 1
+def _count(event: str, *_: Any, **__: Any) -> None:
+    with _process_lock:
+        _process_events[event] += 1
     _thread.events[event] += 1
 
 
 def in_this_thread() -> int:
-    """Those that the compile cache served included. It is by thread, so that engines in one process stay apart."""
-    return _thread.events[REQUESTED]
+    """The compilations, with those that the compile cache served. Engines in one process have threads of their own."""
+    return _thread.events[COMPILE_REQUESTED]
 
 
-def found_in_this_thread() -> int:
-    return _thread.events[FOUND]
+def cache_hits_in_this_thread() -> int:
+    return _thread.events[CACHE_HIT]
 
 
 def cache_misses() -> int:
     """In the whole process."""
-    return _process[REQUESTED] - _process[FOUND]
+    return _process_events[COMPILE_REQUESTED] - _process_events[CACHE_HIT]
 
 
-jax.monitoring.register_event_duration_secs_listener(_observe)
+jax.monitoring.register_event_duration_secs_listener(_count)

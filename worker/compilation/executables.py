@@ -9,7 +9,6 @@ import functools
 import hashlib
 import importlib.metadata
 import logging
-import math
 import os
 import pickle
 import zlib
@@ -18,17 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src.config import persistent_cache_min_compile_time_secs  # It has no public form for one thread.
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.stages import Compiled, Lowered
-from jaxlib import xla_client
 
+from podserve.kernels import jax_compat
 from podserve.worker.compilation import compile_cache, compiles
 from podserve.worker.distributed.mesh import StageMesh
 
 log = logging.getLogger(__name__)
 
-TRACED_PACKAGES = "config", "kernels", "worker"
+TRACED_PACKAGES = "common", "config", "kernels", "worker"
 LIBRARIES = "jax", "jaxlib", "flax", "qwix", "numpy"
 VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS"
 
@@ -38,16 +36,10 @@ def _digest(*facts: object) -> str:
 
 
 @functools.cache
-def _code() -> str:
+def _code_digest() -> str:
     root = Path(__file__).parents[2]
-    return _digest(*(file.read_bytes() for it in TRACED_PACKAGES for file in sorted((root / it).rglob("*.py"))))
-
-
-def _topology(devices: list[Any]) -> int | None:
-    try:
-        return xla_client.get_topology_for_devices(devices).fingerprint()
-    except jax.errors.JaxRuntimeError:  # Not every backend can describe its own.
-        return None
+    files = [file for package in TRACED_PACKAGES for file in sorted((root / package).rglob("*.py"))]
+    return _digest(*(file.read_bytes() for file in files))
 
 
 class Executables:
@@ -56,8 +48,8 @@ class Executables:
         self._devices = list(mesh.jax_mesh.devices.flat)
         self._cache = compile_cache.installed()
         client = self._devices[0].client
-        self._setting = _digest(
-            _topology(self._devices),
+        self._environment = _digest(
+            jax_compat.topology_fingerprint(self._devices),
             [(device.id, device.process_index, device.device_kind) for device in self._devices],
             client.process_index(),
             client.platform_version,
@@ -65,22 +57,25 @@ class Executables:
             *map(os.environ.get, VARIABLES),
             *map(importlib.metadata.version, LIBRARIES),
         )
-        self._source = _digest(self._setting, _code(), mesh.dp_size, mesh.split, mesh.kernels.config, given)
+        self._source = _digest(self._environment, _code_digest(), mesh.dp_size, mesh.split, mesh.kernels.config, given)
 
     def find(self, name: str) -> Compiled | None:
+        """The program, if one of this name was compiled from the same code and settings."""
         file = self._read(f"{name}-{self._source}.link", bytes.decode)
         return self._read(file, self._load) if file else None
 
     def compile(self, name: str, lowered: Lowered, options: dict[str, Any] | None) -> Compiled:
+        """Load the program that has this lowered form, or else compile it. From then on, `find` finds it."""
         # The text leaves out unused arguments, but a program checks the types of all, and knows which it reads.
-        arguments = lowered.args_info, sorted(lowered._lowering.compile_args["kept_var_idx"])
-        file = f"{name}-{_digest(self._setting, lowered.as_text(), arguments, lowered.out_tree, options)}.program"
-        if not (program := self._read(file, self._load)):
-            found = compiles.found_in_this_thread()
-            with persistent_cache_min_compile_time_secs(math.inf):  # so that JAX keeps no second copy
+        arguments = lowered.args_info, jax_compat.used_arguments(lowered)
+        file = f"{name}-{_digest(self._environment, lowered.as_text(), arguments, lowered.out_tree, options)}.program"
+        program = self._read(file, self._load)
+        if program is None:
+            hits = compiles.cache_hits_in_this_thread()
+            with jax_compat.without_cache_writes():  # so that JAX keeps no second copy
                 program = lowered.compile(options)
             # One from JAX's own cache stays there. On a CPU, it would be saved without its code.
-            if compiles.found_in_this_thread() > found:
+            if compiles.cache_hits_in_this_thread() > hits:
                 return program
             self._write(file, lambda: pickle.dumps(serialize(program)))
         self._write(f"{name}-{self._source}.link", file.encode)
@@ -97,7 +92,7 @@ class Executables:
         try:
             return decode(zlib.decompress(data))  # zlib's checksum shows any damage.
         except Exception as error:  # It is damaged, or of another release.
-            log.warning("Cannot load %s from %s, so it is made again: %r", file, self._cache.place, error)
+            log.warning("Cannot load %s from %s, so it is made again: %r", file, self._cache.location, error)
             return None
 
     def _write(self, file: str, encode: Callable[[], bytes]) -> None:

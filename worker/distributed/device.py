@@ -32,14 +32,21 @@ class Peers(NamedTuple):
     address: str  # this host's
 
 
+def _has_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists()
+
+
+def _has_tpu() -> bool:
+    return any(Path("/dev").glob("accel*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+
+
 def prepare_environment(settings: Settings) -> None:
     """Call before JAX is imported."""
-    # Where there is no TPU, libtpu would ask a cloud metadata address about one.
-    has_chips = any(Path("/dev").glob("accel*")) or any(Path("/dev/vfio").glob("[0-9]*"))
-    if importlib.util.find_spec("libtpu") and not has_chips:
-        os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if Path("/dev/nvidiactl").exists() else "cpu")
-    elif has_chips and settings.tpu:  # Otherwise JAX would fall back to the CPU, and the slice be held for nothing.
-        if not importlib.util.find_spec("libtpu"):
+    has_tpu, has_libtpu = _has_tpu(), importlib.util.find_spec("libtpu") is not None
+    if has_libtpu and not has_tpu:  # libtpu would ask a cloud metadata address about one.
+        os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if _has_gpu() else "cpu")
+    elif has_tpu and settings.tpu:  # Otherwise JAX would fall back to the CPU, and the slice be held for nothing.
+        if not has_libtpu:
             raise SetupError("This TPU host lacks libtpu. Install the tpu extra on it: pip install '.[tpu]'.")
         os.environ.setdefault("JAX_PLATFORMS", "tpu,cpu")
     os.environ.setdefault(MEMORY_SHARE_VARIABLE, str(settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE))
@@ -53,7 +60,7 @@ def start_jax(settings: Settings, devices: int = 1, peers: Peers | None = None) 
     with _starting:
         compile_cache.install(compile_cache.open_compile_cache(settings))
         if peers or devices > max(jax.config.values["jax_num_cpu_devices"], 1):
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError):  # JAX has already started.
                 jax.config.update("jax_num_cpu_devices", devices)
         if peers:
             _join(peers)
@@ -69,13 +76,14 @@ def start_jax(settings: Settings, devices: int = 1, peers: Peers | None = None) 
 def _join(peers: Peers) -> None:
     """Left alone, JAX asks cloud metadata about the cluster, and listens on every address or on its host name's."""
     import jax
-    from jax._src import distributed, xla_bridge  # JAX has no public way to choose the address of gloo.
-    from jaxlib import _jax
+
+    from podserve.kernels import jax_compat
 
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # The coordinator is within the cluster, so no proxy may come between.
     direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = f"{direct},{peers.coordinator.rpartition(':')[0].strip('[]')}"  # noqa: SIM112
-    if Path("/dev/nvidiactl").exists():  # A host would wait for its peers' tuning, which their caches may spare them.
+    if _has_gpu():  # A host would wait for its peers' tuning, which their caches may spare them.
         os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_check_proxy_envs", False)
     jax.distributed.initialize(
@@ -85,11 +93,9 @@ def _join(peers: Peers) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=peers.coordinator,
     )
-    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=peers.address)
-    xla_bridge.register_backend_factory("cpu", lambda: xla_bridge.make_cpu_client(collectives), fail_quietly=False)
+    jax_compat.bind_cpu_collectives(peers.address)
     if jax.default_backend() == "cpu":
-        # Only process 0 writes to the compile cache, but on CPU each host's programs have keys of their own.
-        distributed.global_state.process_id = 0
+        jax_compat.let_this_process_write_the_cache()  # On CPUs, each host's programs have keys of their own.
 
 
 def usable_memory(device: "jax.Device") -> int:
@@ -103,14 +109,15 @@ def usable_memory(device: "jax.Device") -> int:
 
 
 def memory_in_use(devices: Collection["jax.Device"]) -> tuple[int, int]:
-    """With the most that there could be."""
+    """The bytes in use on these devices, and their limit."""
     if any(device.platform == "cpu" for device in devices):
         return psutil.Process().memory_info().rss, psutil.virtual_memory().total
     statistics = [device.memory_stats() for device in devices]
-    return sum(it["bytes_in_use"] for it in statistics), sum(it["bytes_limit"] for it in statistics)
+    return sum(entry["bytes_in_use"] for entry in statistics), sum(entry["bytes_limit"] for entry in statistics)
 
 
 def host_memory() -> int:
+    """The bytes that are free, or the container's limit if that is less."""
     available = psutil.virtual_memory().available
     try:
         return min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))

@@ -42,13 +42,17 @@ class Case:
         return jnp.dtype(jnp.float8_e4m3fn if self.fp8 else jnp.bfloat16)
 
     def work(self) -> tuple[int, int]:
-        """The bytes of cache that must be read, and the FLOPs."""
-        shape, (starts, counts) = self.shape, np.array(self.batch).T
-        positions = np.concatenate([np.arange(cached, cached + new) for cached, new in self.batch])
-        read = int((starts + counts - np.asarray(self.scoring.oldest(jnp.asarray(starts)))).sum())
-        pairs = int((positions + 1 - np.asarray(self.scoring.oldest(jnp.asarray(positions)))).sum())
-        entry = shape.combined_kv_heads * shape.head_dim * self.cache_dtype.itemsize
-        return read * entry, 2 * pairs * shape.heads * (shape.head_dim + (shape.latent or shape.head_dim))
+        """The bytes of KV cache that must be read, and the FLOPs."""
+        shape = self.shape
+        keys_read = scores = 0
+        for cached, new in self.batch:
+            positions = np.arange(cached, cached + new)
+            oldest = np.asarray(self.scoring.oldest(jnp.asarray(positions)))
+            keys_read += int(cached + new - oldest[0]) if new else 0
+            scores += int((positions + 1 - oldest).sum())
+        entry_bytes = shape.combined_kv_heads * shape.head_dim * self.cache_dtype.itemsize
+        value_dim = shape.latent or shape.head_dim
+        return keys_read * entry_bytes, 2 * scores * shape.heads * (shape.head_dim + value_dim)
 
 
 LLAMA = AttentionShape(32, 8, 128, BLOCK_SIZE)
@@ -73,85 +77,96 @@ CASES = (
 )
 
 
-def _run(kernel: AttentionKernel, case: Case, mesh: StageMesh, repeats: int) -> tuple[np.ndarray, float]:
-    """The output, and the seconds of one call with its write to the cache. Unused and stale places hold NaN."""
-    shape, rng = case.shape, np.random.default_rng(0)
+def _make_inputs(kernel: AttentionKernel, case: Case) -> tuple[Array, tuple[Any, ...]]:
+    """A KV cache whose unused and stale entries hold NaN, and the step's q, k, v, metadata and sinks."""
+    shape = case.shape
     starts, counts = np.array(case.batch, np.int32).T
+    cached_tokens, new_tokens = max(int(starts.sum()), 1), int(counts.sum()) + case.padding
     width = int(max(starts + counts)) // shape.block_size + 1
-    table = rng.permutation(len(starts) * width).reshape(-1, width).astype(np.int32)
-    spans, context = Spans(np.arange(len(starts), dtype=np.int32), starts, counts), int(starts.sum()) or 1  # type: ignore[arg-type]
+    table = np.random.default_rng(0).permutation(len(starts) * width).reshape(-1, width).astype(np.int32)
     blocks = table.size + 1  # The last is never written, and stands for those that a window has freed.
 
     def normal(seed: int, tokens: int, heads: int) -> Array:
         return jax.random.normal(jax.random.key(seed), (tokens, heads, shape.head_dim), jnp.bfloat16)
 
     def keys_and_values(seed: int, tokens: int) -> tuple[Array, Array | None]:
-        k, v = (normal(seed + half, tokens, shape.kv_heads) for half in (0, 1))
-        return k, None if shape.latent else v
+        k = normal(seed, tokens, shape.kv_heads)
+        return k, None if shape.latent else normal(seed + 1, tokens, shape.kv_heads)
 
     @jax.jit
-    def prepare(spans: Spans, table: Array) -> tuple[Array, Any]:
-        old = Spans(spans.slot, jnp.zeros_like(spans.start), spans.start)
+    def make(starts: Array, counts: Array, table: Array) -> tuple[Array, tuple[Any, ...]]:
+        slots = jnp.arange(len(starts))
+        earlier = Spans(slots, jnp.zeros_like(starts), starts)
+        block, offset = cache_addresses(earlier, locate_tokens(earlier, cached_tokens), table, blocks, shape.block_size)
         cache = jnp.full(kernel.cache_shape(blocks, shape), jnp.nan, case.cache_dtype)
-        block, place = cache_addresses(old, locate_tokens(old, context), table, blocks, shape.block_size)
-        cache = kernel.write_cache(cache, *keys_and_values(0, context), block, place)
-        freed = jnp.arange(width) < case.scoring.oldest(spans.start)[:, None] // shape.block_size
+        cache = kernel.write_cache(cache, *keys_and_values(0, cached_tokens), block, offset)
+
+        freed = jnp.arange(width) < case.scoring.oldest(starts)[:, None] // shape.block_size
         table = jnp.where(freed, blocks - 1, table)
-        tokens = int(counts.sum()) + case.padding
-        q, k, v = 2 * normal(2, tokens, shape.heads), *keys_and_values(3, tokens)
+        spans = Spans(slots, starts, counts)
+        metadata = kernel.build_metadata(spans, locate_tokens(spans, new_tokens), table, blocks, shape)
+        q = 2 * normal(2, new_tokens, shape.heads)
         sinks = jnp.linspace(0, 8, shape.heads) if shape.sinks else None
-        return cache, (q, k, v, kernel.build_metadata(spans, locate_tokens(spans, tokens), table, blocks, shape), sinks)
+        return cache, (q, *keys_and_values(3, new_tokens), metadata, sinks)
 
-    def repeated(cache: Array, inputs: Any) -> tuple[Array, Array]:
-        q, k, v, plan, sinks = inputs
-        first = q[..., : shape.latent], cache
-        return jax.lax.fori_loop(
-            0, repeats, lambda _, last: kernel.attend(q, k, v, last[1], plan, case.scoring, sinks), first
-        )
+    return make(starts, counts, table)
 
-    cache, inputs = prepare(spans, table)
-    types = jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), (cache, inputs))
-    cache, inputs = jax.device_put((cache, inputs), types[0].sharding)
-    output = mesh.type((*inputs[0].shape[:2], shape.latent or shape.head_dim), jnp.bfloat16)
-    program, seconds = mesh.program(repeated, types, (output, types[0]), donate=(0,)), []
+
+def _run(kernel: AttentionKernel, case: Case, mesh: StageMesh, repeats: int) -> tuple[np.ndarray, float]:
+    """The real tokens' output, and the seconds of one call with its write to the KV cache."""
+
+    def repeated(cache: Array, inputs: tuple[Any, ...]) -> tuple[Array, Array]:
+        q, k, v, metadata, sinks = inputs
+
+        def attend(_: Array, last: tuple[Array, Array]) -> tuple[Array, Array]:
+            return kernel.attend(q, k, v, last[1], metadata, case.scoring, sinks)
+
+        return jax.lax.fori_loop(0, repeats, attend, (q[..., : case.shape.latent], cache))
+
+    cache, inputs = _make_inputs(kernel, case)
+    cache_type, input_types = jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), (cache, inputs))
+    cache, inputs = jax.device_put((cache, inputs), cache_type.sharding)
+    output_type = mesh.type((*inputs[0].shape[:2], case.shape.latent or case.shape.head_dim), jnp.bfloat16)
+    program = mesh.program(repeated, (cache_type, input_types), (output_type, cache_type), donate=(0,))
+    seconds = []
     for _ in range(3):  # The median leaves out the one that compiles.
         began = time.perf_counter()
         out, cache = jax.block_until_ready(program(cache, inputs))
         seconds.append((time.perf_counter() - began) / repeats)
-    return np.asarray(out, np.float32)[: counts.sum()], statistics.median(seconds)
+    real_tokens = sum(new for _, new in case.batch)
+    return np.asarray(out, np.float32)[:real_tokens], statistics.median(seconds)
+
+
+def _judge(out: np.ndarray, reference: np.ndarray | None) -> dict[str, Any]:
+    if not np.isfinite(out).all():
+        return {"verdict": "wrong", "reason": "its output is not finite"}
+    if reference is None:
+        return {"verdict": "reference"}
+    errors = np.linalg.norm(out - reference, axis=(1, 2)) / np.linalg.norm(reference, axis=(1, 2))
+    worst = float(errors.max(initial=0))
+    return {"verdict": "right" if worst < TOLERANCE else "wrong", "error": worst}
 
 
 def check_kernels(device: jax.Device, cases: tuple[Case, ...] = CASES) -> Iterator[dict[str, Any]]:
     """A result for each case and kernel. Its verdict is reference, right, wrong, failed or skipped."""
-    mesh, repeats = StageMesh([device]), 1 if device.platform == "cpu" else 20
+    mesh = StageMesh([device])
+    repeats = 1 if device.platform == "cpu" else 20
     for case in cases:
-        reference, (cache_bytes, flops) = None, case.work()
-        for row in reversed(mesh.kernels.rows(Operation.ATTENTION)):
-            result: dict[str, Any] = {"case": case.name, "kernel": row.title}
-            if reason := row.load().unsupported_reason(device, case.shape, case.cache_dtype):
+        cache_bytes, flops = case.work()
+        reference = None
+        for row in reversed(mesh.kernels.rows(Operation.ATTENTION)):  # The reference is the last row.
+            kernel, result = row.load(), {"case": case.name, "kernel": row.title}
+            if reason := kernel.unsupported_reason(device, case.shape, case.cache_dtype):
                 yield result | {"verdict": "skipped", "reason": reason}
                 continue
             try:
-                out, seconds = _run(row.load(), case, mesh, repeats)
+                out, seconds = _run(kernel, case, mesh, repeats)
             except Exception as error:  # The other kernels are still worth knowing about.
                 yield result | {"verdict": "failed", "reason": " ".join(repr(error).split())[:500]}
                 if reference is None:
                     break
                 continue
-            result |= {
-                "seconds": seconds,
-                "bytes_per_second": cache_bytes / seconds,
-                "flops_per_second": flops / seconds,
-            }
-            if not np.isfinite(out).all():
-                yield result | {"verdict": "wrong", "reason": "its output is not finite"}
-            elif reference is None:
-                yield result | {"verdict": "reference"}
-            else:
-                worst = float(
-                    (np.linalg.norm(out - reference, axis=(1, 2)) / np.linalg.norm(reference, axis=(1, 2))).max(
-                        initial=0
-                    )
-                )
-                yield result | {"verdict": "right" if worst < TOLERANCE else "wrong", "error": worst}
-            reference = out if reference is None else reference
+            rates = {"seconds": seconds, "bytes_per_second": cache_bytes / seconds, "flops_per_second": flops / seconds}
+            yield result | rates | _judge(out, reference)
+            if reference is None:
+                reference = out

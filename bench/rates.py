@@ -34,24 +34,28 @@ def _seconds_per_call(call: Callable[[], Any], seconds: float, burst: int) -> fl
 def _measure(settings: Settings) -> Rates:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     device = start_jax(settings)[0]
-    import jax
+    import jax  # Its environment is now set.
 
     dtype = choose_dtype(settings, device.platform)
-    side, words, burst = (2048, 2**26, 1) if device.platform == "cpu" else (8192, 2**28, 50)
+    side, words, burst = 8192, 2**28, 50
+    if device.platform == "cpu":
+        side, words, burst = 2048, 2**26, 1
     # Random numbers, because a chip multiplies zeros faster.
     a, b = jax.random.normal(jax.random.key(0), (2, side, side), dtype)
     multiply = jax.jit(lambda a, b: jax.numpy.matmul(a, b, precision="highest" if dtype == "float32" else None))
     flops = 2 * side**3 / _seconds_per_call(lambda: multiply(a, b), MATMUL_SECONDS, burst)
 
     # In place, so that allocation is not timed.
-    data, flip = jax.random.bits(jax.random.key(1), (words,)), jax.jit(lambda data: ~data, donate_argnums=0)
+    data = jax.random.bits(jax.random.key(1), (words,))
+    flip = jax.jit(lambda data: ~data, donate_argnums=0)
 
     def copy() -> Any:
         nonlocal data
         data = flip(data)
         return data
 
-    return Rates(device.device_kind, dtype, 2 * data.nbytes / _seconds_per_call(copy, COPY_SECONDS, burst), flops)
+    bytes_moved = 2 * data.nbytes
+    return Rates(device.device_kind, dtype, bytes_moved / _seconds_per_call(copy, COPY_SECONDS, burst), flops)
 
 
 def measure_rates(settings: Settings) -> Rates:

@@ -24,13 +24,14 @@ COMPILER_OPTIONS = {
 def linear(
     x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "tokens outputs"]:
-    apart = lax.optimization_barrier  # Fused with its neighbours, a product would compute them again for each output.
+    # Fused with its neighbours, a product would compute them again for each output.
+    unfused = lax.optimization_barrier
     if len(x) == 1:
         # XLA shares a sum among the cores, but not a product with a vector.
-        terms = weight.astype(jnp.float32) * apart(x.astype(jnp.float32))
-        return apart(terms.sum(axis=1))[None].astype(dtype)
+        terms = weight.astype(jnp.float32) * unfused(x.astype(jnp.float32))
+        return unfused(terms.sum(axis=1))[None].astype(dtype)
     if weight.dtype == x.dtype:
-        weight = apart(weight)  # The library would take over its dequantization, and do that slowly.
+        weight = unfused(weight)  # The library would take over its dequantization, and do that slowly.
         if len(x) <= FEW_TOKENS:  # It packs the right operand in every call, so that must be the small one.
-            return apart(jnp.matmul(weight, apart(x.T), preferred_element_type=dtype)).T
-    return apart(jnp.einsum("ti,oi->to", apart(x), weight.astype(x.dtype), preferred_element_type=dtype))
+            return unfused(jnp.matmul(weight, unfused(x.T), preferred_element_type=dtype)).T
+    return unfused(jnp.einsum("ti,oi->to", unfused(x), weight.astype(x.dtype), preferred_element_type=dtype))

@@ -24,11 +24,15 @@ def run(arguments: argparse.Namespace) -> int:
     results = []
     for result in check_kernels(device):
         results.append(result)
-        (console.print if arguments.json else print)(_describe(result))
+        if arguments.json:  # Standard output is for the report alone.
+            console.print(_describe(result))
+        else:
+            print(_describe(result))
     if arguments.json:
         print(json.dumps({"device": device.device_kind, "results": results}, indent=2))
     verdicts = [result["verdict"] for result in results]
-    if bad := verdicts.count("wrong") + verdicts.count("failed"):
+    bad = verdicts.count("wrong") + verdicts.count("failed")
+    if bad:
         console.print(f"{bad} of these runs went wrong. Do not serve on this device.", style="bold red")
     elif "right" in verdicts:
         console.print(f"All {verdicts.count('right')} runs match the reference.", style="bold green")
@@ -42,4 +46,6 @@ def _describe(result: dict[str, Any]) -> str:
     if "seconds" in result:
         line += f"{result['seconds'] * 1e3:9.3f} ms {result['bytes_per_second'] / 1e9:7.1f} GB/s"
         line += f" {result['flops_per_second'] / 1e12:7.2f} TFLOP/s  "
-    return (line + (f"error {result['error']:.4f}" if "error" in result else result.get("reason", ""))).rstrip()
+    if "error" in result:
+        line += f"error {result['error']:.4f}"
+    return (line + result.get("reason", "")).rstrip()

@@ -1,7 +1,7 @@
-"""Attention for the tokens of an image that see each other both ways.
+"""Bidirectional attention among the tokens of an image.
 
-Any kernel first attends causally, and writes the cache. This computes the images' rows again, reading the cache in
-its canonical form. So no kernel needs a second mask, and a step without images runs no pass of this.
+Any kernel first attends causally, and writes the KV cache. This computes the images' rows again, reading the cache in
+its canonical layout. So no kernel needs a second mask, and a step without images runs no pass of this.
 """
 
 from collections.abc import Callable
@@ -24,10 +24,14 @@ class Images(NamedTuple):
 
 
 def locate_images(spans: Spans, span: Int[Array, " images"], start: Array, width: int, total: int) -> Images:
-    """Unused entries come last, and have a negative `span`."""
-    position, first = start[:, None] + jnp.arange(width), spans.start[span, None]
-    token = jnp.where((position >= first) & (span[:, None] >= 0), spans.offset[span, None] + position - first, total)
-    return Images(spans.slot[span], jnp.maximum(position, first), token, (span >= 0).sum())
+    """Each image has `width` tokens from `start` in its span's sequence, and the batch has `total`.
+
+    Unused entries come last, and have a negative `span`.
+    """
+    position, span_start = start[:, None] + jnp.arange(width), spans.start[span, None]
+    in_this_step = (position >= span_start) & (span[:, None] >= 0)
+    token = jnp.where(in_this_step, spans.offset[span, None] + position - span_start, total)
+    return Images(spans.slot[span], jnp.maximum(position, span_start), token, (span >= 0).sum())
 
 
 def attend_bidirectional(
@@ -44,7 +48,8 @@ def attend_bidirectional(
         return read(blocks[0])[:, :, half].swapaxes(0, 1).reshape(1, kv_heads, -1, q.shape[-1]).astype(q.dtype)
 
     def fill(index: Array, out: Array) -> Array:
-        token, position, blocks = images.token[index], images.position[index, None], table[images.slot[index], None]
+        token, position = images.token[index], images.position[index, None]
+        blocks = table[images.slot[index], None]
         queries = q.at[token].get(mode="clip").reshape(1, len(token), kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
         rows = attend_tile(queries, position, blocks, gather, block_size, scoring, None, bidirectional=True)
         return out.at[token].set(rows[0].swapaxes(0, 1).reshape(len(token), *out.shape[1:]), mode="drop")

@@ -158,15 +158,14 @@ def attend(
     rows = jnp.concatenate([query_rows, kv_rows, padding], axis=1)
     cache = _write_rows(cache, rows, query_rows.shape[1], metadata, interpret)
 
-    stream = KeysAndValues
     scratch = [
         swizzled_smem((metadata.height, head_dim), rows.dtype),
         swizzled_smem((RING_SIZE, KEYS, head_dim), cache.dtype),
         plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
     ]
     if cache.dtype == FP8:
-        stream = WidenedKeysAndValues
         scratch.append(swizzled_smem((KEYS, head_dim), rows.dtype))
+    stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
     if sinks is not None:
         sinks = sinks.reshape(kv_heads, -1)
     out = attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)

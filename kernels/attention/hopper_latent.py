@@ -141,15 +141,14 @@ def attend(
     halves = queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1)
     rotary = queries[..., LATENT:].reshape(1, -1, ROTARY)
     rows = [jnp.pad(part, ((0, 0), (0, WGMMA_ROWS), (0, 0))) for part in (halves, rotary)]
-    stream = Latents
     scratch = [
         [swizzled_smem((RING_SIZE, KEYS, width), cache.dtype) for width in PARTS],
         [swizzled_smem((WGMMA_ROWS, width), queries.dtype) for width in PARTS],
         plgpu.Barrier(num_arrivals=len(PARTS) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
     ]
     if cache.dtype == FP8:
-        stream = WidenedLatents
         scratch.append([swizzled_smem((KEYS, width), queries.dtype) for width in PARTS])
+    stream = WidenedLatents if cache.dtype == FP8 else Latents
     if sinks is not None:
         sinks = sinks[None]
     out = attend_tiles(stream, scratch, rows, cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)

@@ -15,12 +15,12 @@ from jaxtyping import Array, Float, Int
 
 from podserve.kernels.attention.base import MASKED, AttentionShape, Scoring, cache_addresses, cast_for_cache
 from podserve.kernels.device import Device
-from podserve.kernels.ragged import Spans, Tokens, expand_runs
+from podserve.kernels.ragged import Spans, Tokens, expand_runs, round_up
 
 KEYS_PER_PASS = 64
 TOKENS_PER_TILE = 64
 DECODES_PER_TILE = 4
-FEW_QUERIES = 8  # of one key
+FEW_QUERIES = 8  # for each key
 
 
 class Tiles(NamedTuple):
@@ -41,7 +41,7 @@ class XlaMetadata(NamedTuple):
 
 
 def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> None:
-    """The reference serves every shape."""
+    """The reference supports every shape."""
 
 
 def cache_shape(blocks: int, shape: AttentionShape) -> tuple[int, ...]:
@@ -57,40 +57,39 @@ def from_canonical(blocks: Array, shape: AttentionShape) -> Array:
 
 
 def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> XlaMetadata:
-    total = len(tokens.span)
-    single = spans.length == 1
-    width = min(TOKENS_PER_TILE, total)
+    token_count, span_count = len(tokens.span), len(spans.length)
 
-    def tiles(chosen: Array, lanes: int, width: int, most_lanes: int) -> Tiles:
-        per_span = jnp.where(chosen, -(-spans.length // width), 0)
-        span, index, exists = expand_runs(per_span, -(-most_lanes // lanes) * lanes)
-        index = index[:, None] * width + jnp.arange(width)
-        real = exists[:, None] & (index < spans.length[span, None])
+    def tiles(chosen: Array, lanes: int, width: int, max_lanes: int) -> Tiles:
+        lanes_per_span = jnp.where(chosen, -(-spans.length // width), 0)
+        span, index, exists = expand_runs(lanes_per_span, round_up(max_lanes, lanes))
+        in_span = index[:, None] * width + jnp.arange(width)
+        real = exists[:, None] & (in_span < spans.length[span, None])
         return Tiles(
-            spans.slot[span].reshape(-1, lanes),
-            jnp.where(real, spans.start[span, None] + index, -1).reshape(-1, lanes, width),
-            jnp.where(real, spans.offset[span, None] + index, total).reshape(-1, lanes, width),
-            -(-per_span.sum() // lanes),
+            slot=spans.slot[span].reshape(-1, lanes),
+            position=jnp.where(real, spans.start[span, None] + in_span, -1).reshape(-1, lanes, width),
+            token=jnp.where(real, spans.offset[span, None] + in_span, token_count).reshape(-1, lanes, width),
+            used=-(-lanes_per_span.sum() // lanes),
         )
 
+    is_decode = spans.length == 1
+    decode_lanes, prefill_width = min(DECODES_PER_TILE, -(-span_count // 4)), min(TOKENS_PER_TILE, token_count)
     return XlaMetadata(
         table,
         *cache_addresses(spans, tokens, table, blocks, shape.block_size),
-        decodes=tiles(single, min(DECODES_PER_TILE, -(-len(single) // 4)), 1, len(single)),
-        prefills=tiles(~single, 1, width, total // width + len(single)),
+        decodes=tiles(is_decode, lanes=decode_lanes, width=1, max_lanes=span_count),
+        prefills=tiles(~is_decode, lanes=1, width=prefill_width, max_lanes=token_count // prefill_width + span_count),
     )
 
 
-def _held(cache: Array) -> jnp.dtype:
+def _value_type(cache: Array) -> jnp.dtype:
     """FP8 may come as bytes, since XLA on a CPU would widen all of the cache to touch a part."""
     return jnp.dtype(jnp.float8_e4m3fn) if cache.dtype == jnp.uint8 else cache.dtype
 
 
-def write_cache(cache: Array, k: Array, v: Array | None, block: Array, place: Array) -> Array:
-    """Store each token's keys and values in a `[blocks, planes, block_size, head_dim]` cache."""
-    _, planes, block_size, head_dim = cache.shape
-    rows = (block[:, None] * planes + jnp.arange(planes)) * block_size + place[:, None]
-    fresh = jnp.stack(cast_for_cache(k, v, _held(cache)), axis=2).reshape(-1, head_dim).view(cache.dtype)
+def write_cache(cache: Array, k: Array, v: Array | None, block: Array, offset: Array) -> Array:
+    _, cached_heads, block_size, head_dim = cache.shape
+    rows = (block[:, None] * cached_heads + jnp.arange(cached_heads)) * block_size + offset[:, None]
+    fresh = jnp.stack(cast_for_cache(k, v, _value_type(cache)), axis=2).reshape(-1, head_dim).view(cache.dtype)
     # Seen as rows, the scatter runs in place. With its four axes XLA would transpose the whole cache.
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
@@ -105,7 +104,8 @@ def _products(
         """A CPU would take longer to transpose the keys than to multiply them."""
         return (q[..., None, :].astype(jnp.float32) * k[:, :, None, None]).sum(axis=-1)
 
-    return lax.platform_dependent(q, k, cpu=summed if q.shape[2] * q.shape[3] <= FEW_QUERIES else plain, default=plain)
+    _, _, width, group, _ = q.shape
+    return lax.platform_dependent(q, k, cpu=summed if width * group <= FEW_QUERIES else plain, default=plain)
 
 
 def attend_tile(
@@ -119,40 +119,44 @@ def attend_tile(
     bidirectional: bool = False,
     keys_per_pass: int = KEYS_PER_PASS,
 ) -> Array:
-    """`gather` gives the keys (0) or the values (1) of some blocks."""
+    """An online softmax over passes of keys. `gather` gives the keys (0) or the values (1) of some blocks."""
     kv_heads = q.shape[1]
     blocks_per_pass = max(1, keys_per_pass // block_size)
     keys = blocks_per_pass * block_size
     newest = position.max(axis=1)
     oldest = scoring.oldest(position[:, 0])
-    at = position[:, None, :, None, None]
-    last = newest[:, None, None, None, None] if bidirectional else at
+    query_position = position[:, None, :, None, None]
+    last_seen = newest[:, None, None, None, None] if bidirectional else query_position
 
-    def fold(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        summed, peak, total = carry
-        first = (oldest // keys + index)[:, None]
-        blocks = jnp.take_along_axis(table, first * blocks_per_pass + jnp.arange(blocks_per_pass), 1, mode="clip")
-        key_at = first * keys + jnp.arange(keys)
-        # Unwritten and stale places may hold NaN, which a weight of zero would not remove.
-        live = (key_at <= newest[:, None]) & (key_at >= oldest[:, None])
+    def run_pass(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        weighted_sum, max_score, total_weight = carry
+        number = (oldest // keys + index)[:, None]  # counted from the beginning of each lane's sequence
+        blocks = jnp.take_along_axis(table, number * blocks_per_pass + jnp.arange(blocks_per_pass), 1, mode="clip")
+        key_position = number * keys + jnp.arange(keys)
+        # Unwritten and stale entries may hold NaN, which a weight of zero would not remove.
+        live = (key_position <= newest[:, None]) & (key_position >= oldest[:, None])
         k = gather(blocks, 0)
-        v = jnp.where(live[:, None, :, None], k[..., : scoring.latent] if scoring.latent else gather(blocks, 1), 0)
+        v = k[..., : scoring.latent] if scoring.latent else gather(blocks, 1)
+        v = jnp.where(live[:, None, :, None], v, 0)
 
         scores = scoring.scores(_products(q, k))
-        across = key_at[:, None, None, None, :]
-        scores = jnp.where((across <= last) & (across >= scoring.oldest(at)), scores, MASKED)
+        by_column = key_position[:, None, None, None, :]
+        scores = jnp.where((by_column <= last_seen) & (by_column >= scoring.oldest(query_position)), scores, MASKED)
 
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        new_max = jnp.maximum(max_score, scores.max(axis=-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_max), jnp.exp(max_score - new_max)
         mixed = jnp.einsum("lhwgk,lhkd->lhwgd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
-        return summed * decay + mixed, new_peak, total * decay + weights.sum(axis=-1, keepdims=True)
+        return weighted_sum * decay + mixed, new_max, total_weight * decay + weights.sum(axis=-1, keepdims=True)
 
-    column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    if sinks is None:
+        max_score, total_weight = zeros + MASKED, zeros
+    else:  # A sink is a key that every query sees, with a score of its own and no value.
+        max_score, total_weight = zeros + sinks.reshape(kv_heads, 1, -1, 1), zeros + 1
+    weighted_sum = jnp.zeros_like(q[..., : scoring.latent], jnp.float32)
     passes = (newest // keys - oldest // keys).max() + 1
-    # A sink is a key that every query sees, with a score of its own and no value.
-    first = (column + MASKED, column) if sinks is None else (column + sinks.reshape(kv_heads, 1, -1, 1), column + 1)
-    summed, _, total = lax.fori_loop(0, passes, fold, (jnp.zeros_like(q[..., : scoring.latent], jnp.float32), *first))
-    return (summed / total).astype(q.dtype)
+    weighted_sum, _, total_weight = lax.fori_loop(0, passes, run_pass, (weighted_sum, max_score, total_weight))
+    return (weighted_sum / total_weight).astype(q.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="scoring")
@@ -167,12 +171,14 @@ def attend(
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
     grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
-    (_, planes, block_size, head_dim), kv_heads = cache.shape, k.shape[1]
+    _, cached_heads, block_size, head_dim = cache.shape
+    kv_heads = k.shape[1]
 
     def gather(blocks: Int[Array, "lanes blocks"], half: int) -> Float[Array, "lanes kv_heads keys head_dim"]:
-        plane = blocks[:, None] * planes + jnp.arange(half, planes, planes // kv_heads)[:, None]
-        pieces = cache.reshape(-1, block_size, head_dim).at[plane].get(mode="clip")
-        return pieces.reshape(len(blocks), kv_heads, -1, head_dim).view(_held(cache)).astype(q.dtype)
+        heads = jnp.arange(half, cached_heads, cached_heads // kv_heads)  # A head's values follow its keys.
+        index = blocks[:, None] * cached_heads + heads[:, None]
+        found = cache.reshape(-1, block_size, head_dim).at[index].get(mode="clip")
+        return found.reshape(len(blocks), kv_heads, -1, head_dim).view(_value_type(cache)).astype(q.dtype)
 
     def fill(tiles: Tiles, index: Array, out: Array) -> Array:
         token = tiles.token[index]
@@ -186,6 +192,7 @@ def attend(
         return out.at[token].set(attended.swapaxes(1, 2), mode="drop")
 
     out = jnp.zeros_like(grouped[..., : scoring.latent])
-    for tiles in (metadata.decodes, metadata.prefills) if len(q) > 1 else (metadata.decodes,):
-        out = lax.fori_loop(0, tiles.used, functools.partial(fill, tiles), out)
+    out = lax.fori_loop(0, metadata.decodes.used, functools.partial(fill, metadata.decodes), out)
+    if len(q) > 1:
+        out = lax.fori_loop(0, metadata.prefills.used, functools.partial(fill, metadata.prefills), out)
     return out.reshape(*q.shape[:2], -1), cache

@@ -14,28 +14,28 @@ from podserve.kernels.device import Device
 from podserve.kernels.matmul import linear
 from podserve.kernels.ragged import expand_runs, run_starts
 
-FEWEST_ROWS, MOST_ROWS = 4, 64  # of a tile
+MIN_TILE_ROWS, MAX_TILE_ROWS = 4, 64
 
 
 def unsupported_reason(device: Device, outputs: int, inputs: int, dtype: jnp.dtype) -> None:
-    """The reference serves every shape."""
+    """The reference supports every shape."""
 
 
 @jax.jit
 def grouped_matmul(
     x: Float[Array, "rows inputs"], weights: Float[Array, "experts outputs inputs"], sizes: Int[Array, " experts"]
 ) -> Float[Array, "rows outputs"]:
-    return by_expert(x, lambda expert: weights[expert], weights.shape[1], sizes)
+    return multiply_by_expert(x, lambda expert: weights[expert], weights.shape[1], sizes)
 
 
-def by_expert(
+def multiply_by_expert(
     x: Float[Array, "rows inputs"], matrix_of: Callable[[Array], Array], outputs: int, sizes: Int[Array, " experts"]
 ) -> Float[Array, "rows outputs"]:
     rows, experts = len(x), len(sizes)
-    height = min(max(FEWEST_ROWS, 2 * rows // experts), MOST_ROWS, rows)
+    height = min(max(MIN_TILE_ROWS, 2 * rows // experts), MAX_TILE_ROWS, rows)
     firsts = run_starts(sizes)
 
-    def several(expert: Array, out: Array) -> Array:
+    def multiply_rows(expert: Array, out: Array) -> Array:
         weight = matrix_of(expert)  # XLA copies it for a product of matrices, so all the tiles share the copy.
 
         def fill(tile: Array, out: Array) -> Array:
@@ -49,13 +49,14 @@ def by_expert(
 
         return lax.fori_loop(0, -(-sizes[expert] // height), fill, out)
 
-    def single(expert: Array, out: Array) -> Array:
+    def multiply_one_row(expert: Array, out: Array) -> Array:
         # A product with a vector reads the matrix where it lies.
         y = jnp.matmul(matrix_of(expert), x[firsts[expert]], preferred_element_type=jnp.float32)
         return lax.dynamic_update_index_in_dim(out, y.astype(x.dtype), firsts[expert], 0)
 
-    def for_each(chosen: Array, visit: Callable[[Array, Array], Array], out: Array) -> Array:
+    def for_each_expert(chosen: Array, visit: Callable[[Array, Array], Array], out: Array) -> Array:
         order, _, _ = expand_runs(chosen.astype(jnp.int32), experts)
-        return lax.fori_loop(0, chosen.sum(), lambda turn, out: visit(order[turn], out), out)
+        return lax.fori_loop(0, chosen.sum(), lambda index, out: visit(order[index], out), out)
 
-    return for_each(sizes == 1, single, for_each(sizes > 1, several, jnp.zeros((rows, outputs), x.dtype)))
+    out = for_each_expert(sizes > 1, multiply_rows, jnp.zeros((rows, outputs), x.dtype))
+    return for_each_expert(sizes == 1, multiply_one_row, out)

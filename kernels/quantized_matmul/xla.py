@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from podserve.kernels import matmul
 from podserve.kernels.device import Device
-from podserve.kernels.moe import xla as grouped_xla
+from podserve.kernels.moe import xla as moe
 from podserve.kernels.quantized_matmul.base import (
     QuantFormat,
     QuantizedMatrix,
@@ -24,30 +24,31 @@ from podserve.kernels.quantized_matmul.base import (
     quantize_activations,
 )
 
-BAND = 2**18  # weights, which stay in a CPU's cache once they are widened
+BAND_WEIGHTS = 2**18  # So many stay in a CPU's cache once they are widened.
 
 
 def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> None:
-    """The reference serves every format."""
+    """The reference supports every format."""
 
 
 def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
     if format.bits == 4:
-        low, high = jnp.split(jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, format.inputs % 2)]), 2, axis=-1)
-        codes = low | high << 4
+        leading = [(0, 0)] * (codes.ndim - 1)
+        low, high = jnp.split(jnp.pad(codes, [*leading, (0, format.inputs % 2)]), 2, axis=-1)
+        codes = low | (high << 4)
     return codes, scales.mT
 
 
-def widened(values: Array, format: QuantFormat, dtype: DTypeLike) -> Array:
+def _widen(values: Array, format: QuantFormat, dtype: DTypeLike) -> Array:
     """Without their scales."""
-    if format.bits == 4:
-        codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : format.inputs]
-        values = lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(format.weights))
-    return (values.view(format.weights) if format.bits == 8 else values).astype(dtype)
+    if format.bits == 8:
+        return values.view(format.weights).astype(dtype)
+    codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : format.inputs]
+    return lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(format.weights)).astype(dtype)
 
 
 def dequantize(matrix: QuantizedMatrix, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
-    values, scales = widened(matrix.values, matrix.format, jnp.float32), matrix.scales.mT.astype(jnp.float32)
+    values, scales = _widen(matrix.values, matrix.format, jnp.float32), matrix.scales.mT.astype(jnp.float32)
     return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape).astype(dtype)
 
 
@@ -58,44 +59,48 @@ def take_rows(matrix: QuantizedMatrix, indices: Int[Array, " rows"]) -> Float[Ar
 
 
 def dequantize_groups(
-    matrix: QuantizedMatrix, runs: int, part: slice, dtype: DTypeLike
-) -> list[Float[Array, "runs outputs group"]]:
-    """Each group's weights, for a part of each of so many runs of outputs.
+    matrix: QuantizedMatrix, heads: int, part: slice, dtype: DTypeLike
+) -> list[Float[Array, "heads outputs group_size"]]:
+    """Each group's weights, for a part of each head's outputs.
 
-    XLA widens a strip within the product that uses it, but would write out anything that was widened before a cut.
+    XLA widens a group within the product that uses it, but would write out anything that was widened before a slice.
     """
-    format, values = matrix.format, matrix.values.reshape(runs, -1, matrix.values.shape[1])[:, part]
-    scales = matrix.scales.reshape(format.groups, runs, -1, 1)[:, :, part].astype(jnp.float32)
-    groups = jnp.split(widened(values, format, format.weights if format.bits == 8 else jnp.float32), format.groups, 2)
+    format = matrix.format
+    values = matrix.values.reshape(heads, -1, matrix.values.shape[1])[:, part]
+    scales = matrix.scales.reshape(format.groups, heads, -1, 1)[:, :, part].astype(jnp.float32)
+    values = _widen(values, format, format.weights if format.bits == 8 else jnp.float32)
+    groups = jnp.split(values, format.groups, axis=2)
     return [(group.astype(jnp.float32) * scale).astype(dtype) for group, scale in zip(groups, scales, strict=True)]
 
 
-def linear(
-    x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike
-) -> Float[Array, "tokens outputs"]:
+def linear(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
     """A GPU and a TPU widen the values within the product, if each output has one scale."""
-    if (format := matrix.format).groups > 1:
+    format = matrix.format
+    if format.groups > 1:
         return linear_in_bands(x, matrix, dtype)
 
-    def narrow(x: Array, matrix: QuantizedMatrix) -> Array:
+    def in_8_bits(x: Array, matrix: QuantizedMatrix) -> Array:
         weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
         return qwix.dot_general(quantize_activations(x, format), weights, (((1,), (1,)), ((), ()))).astype(dtype)
 
-    def wide(x: Array, matrix: QuantizedMatrix) -> Array:
-        y = matmul.linear(fake_quantize_activations(x, format), widened(matrix.values, format, x.dtype), jnp.float32)
+    def widened(x: Array, matrix: QuantizedMatrix) -> Array:
+        y = matmul.linear(fake_quantize_activations(x, format), _widen(matrix.values, format, x.dtype), jnp.float32)
         return (y * matrix.scales).astype(dtype)
 
     if format.activations != format.weights:
-        return wide(x, matrix)
+        return widened(x, matrix)
     # For a GPU, XLA takes minutes to compile a product in FP8.
-    return lax.platform_dependent(x, matrix, tpu=narrow, default=narrow if format.weights == "int8" else wide)
+    return lax.platform_dependent(x, matrix, tpu=in_8_bits, default=in_8_bits if format.weights == "int8" else widened)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def linear_in_bands(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
-    """Widen a few outputs at a time. Without a loop, XLA would begin a step by widening all of the model."""
-    x, outputs = fake_quantize_activations(x, matrix.format), matrix.format.outputs
-    height = -(-outputs // min(max(outputs * matrix.format.inputs // (BAND * -(-len(x) // 64)), 2), outputs))
+    """Widen a band of a few outputs at a time. Without a loop, XLA would begin a step by widening all of the model."""
+    x = fake_quantize_activations(x, matrix.format)
+    outputs, inputs = matrix.format.outputs, matrix.format.inputs
+    band_weights = BAND_WEIGHTS * -(-len(x) // 64)  # More tokens get larger bands.
+    bands = min(max(outputs * inputs // band_weights, 2), outputs)  # XLA would unroll a loop of one.
+    height = -(-outputs // bands)
 
     def fill(band: Array, y: Array) -> Array:
         values = lax.dynamic_slice_in_dim(matrix.values, band * height, height)
@@ -108,7 +113,7 @@ def linear_in_bands(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, d
 
 @jax.jit
 def grouped_matmul(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, sizes: Int[Array, " experts"]) -> Array:
-    def of(expert: Array) -> Array:
+    def matrix_of(expert: Array) -> Array:
         return dequantize(replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype)
 
-    return grouped_xla.by_expert(fake_quantize_activations(x, matrix.format), of, matrix.format.outputs, sizes)
+    return moe.multiply_by_expert(fake_quantize_activations(x, matrix.format), matrix_of, matrix.format.outputs, sizes)

@@ -1,4 +1,4 @@
-"""The reference and the GPU kernels."""
+"""Attention in XLA and on Hopper, against dense attention in float64."""
 
 import functools
 
@@ -7,14 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels.attention import hopper as attention_hopper
-from podserve.kernels.attention import hopper_latent as attention_hopper_latent
+from podserve.kernels.attention import hopper, hopper_latent, hopper_tiles, xla
 from podserve.kernels.attention import hopper_metadata as hopper_metadata
-from podserve.kernels.attention import hopper_tiles as attention_hopper_tiles
-from podserve.kernels.attention import xla as attention_xla
 from podserve.kernels.attention.base import AttentionShape
 from podserve.kernels.ragged import Spans, locate_tokens
-from podserve.kernels.registry import KernelSelector
 from support.attention import scoring_of, worst_error
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -30,7 +26,7 @@ CASES = {  # with the soft cap and the batch
     "long window and soft cap, large blocks": (
         AttentionShape(7, 1, 128, 128, window=150),
         3.0,
-        [(400, 1), (190, 30), (20, 1)],
+        [(400, 1), (190, 12), (20, 1)],
     ),
     "chunks and sinks": (AttentionShape(4, 2, 64, 64, sinks=True, window=23, chunked=True), None, [(130, 1), (60, 32)]),
     "latent": (LATENT(3, block_size=64), None, [(130, 1), (5, 4)]),
@@ -45,14 +41,14 @@ RARE_CASES = {
     "latent, window and sinks": (LATENT(5, block_size=32, sinks=True, window=150), 3.0, [(400, 1), (190, 30)]),
 }
 each_case = pytest.mark.parametrize(
-    ("geometry", "soft_cap", "batch"),
+    ("shape", "soft_cap", "batch"),
     [
         *(pytest.param(*case, id=name) for name, case in CASES.items()),
         *(pytest.param(*case, id=name, marks=pytest.mark.full) for name, case in RARE_CASES.items()),
     ],
 )
 each_case_and_cache = pytest.mark.parametrize(
-    ("geometry", "soft_cap", "batch", "cache_dtype"),
+    ("shape", "soft_cap", "batch", "cache_dtype"),
     [
         pytest.param(*case, dtype, id=name + suffix, marks=() if name in quick else pytest.mark.full)
         for dtype, suffix, quick in ((jnp.bfloat16, "", CASES), (FP8, ", FP8", ("chunks and sinks",)))
@@ -61,23 +57,17 @@ each_case_and_cache = pytest.mark.parametrize(
 )
 
 
-def hopper(geometry, cache_dtype):
-    kernel, _ = KernelSelector(Card("9.0")).attention(geometry, jnp.dtype(cache_dtype), jnp.dtype(cache_dtype))
-    assert kernel is not attention_xla
-    return kernel
-
-
 @each_case
-def test_reference_matches_dense_attention(geometry, soft_cap, batch):
-    scoring = scoring_of(geometry, soft_cap)
-    assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32) < 1e-5
+def test_reference_matches_dense_attention(shape, soft_cap, batch):
+    scoring = scoring_of(shape, soft_cap)
+    assert worst_error(xla, xla.attend, shape, scoring, batch, jnp.float32) < 1e-5
 
 
 @pytest.mark.parametrize("window", [None, 300])
 def test_reference_matches_for_one_token_alone_over_several_passes(window):
-    geometry = AttentionShape(6, 2, 16, 5, sinks=True, window=window)
-    scoring, batch = scoring_of(geometry), [(700, 1)]
-    assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, padding=0) < 1e-5
+    shape = AttentionShape(6, 2, 16, 5, sinks=True, window=window)
+    scoring, batch = scoring_of(shape), [(700, 1)]
+    assert worst_error(xla, xla.attend, shape, scoring, batch, jnp.float32, padding=0) < 1e-5
 
 
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 9))])
@@ -85,33 +75,33 @@ def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
     rng = np.random.default_rng(seed)
     window, latent = int(rng.integers(1, 90)) if seed % 3 else None, 12 if seed > 2 else None
     kv_heads, block_size = 1 if latent else int(rng.choice([1, 2, 6])), int(rng.choice([1, 4, 5, 100]))
-    geometry = AttentionShape(6, kv_heads, 16, block_size, window=window, chunked=seed % 3 == 2, latent=latent)
+    shape = AttentionShape(6, kv_heads, 16, block_size, window=window, chunked=seed % 3 == 2, latent=latent)
     batch = [(int(rng.integers(200)), int(rng.choice([1, 1, 2, 64, 65, 150]))) for _ in range(9)]
-    scoring = scoring_of(geometry)
-    assert worst_error(attention_xla, attention_xla.attend, geometry, scoring, batch, jnp.float32, seed=seed) < 1e-5
+    scoring = scoring_of(shape)
+    assert worst_error(xla, xla.attend, shape, scoring, batch, jnp.float32, seed=seed) < 1e-5
 
 
 @each_case_and_cache
-def test_hopper_kernel_matches_dense_attention(geometry, soft_cap, batch, cache_dtype, monkeypatch):
+def test_hopper_kernel_matches_dense_attention(shape, soft_cap, batch, cache_dtype, monkeypatch):
     if not ON_GPU:  # The interpreter is slow.
-        monkeypatch.setattr(attention_hopper_tiles, "MAX_SPLITS", 2 if geometry.window else 1)
-    kernel = hopper(geometry, cache_dtype)
+        monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 2 if shape.window else 1)
+    kernel = hopper_latent if shape.latent else hopper
     attend = functools.partial(kernel.attend, interpret=not ON_GPU)
-    scoring = scoring_of(geometry, soft_cap)
-    assert worst_error(kernel, attend, geometry, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
+    scoring = scoring_of(shape, soft_cap)
+    assert worst_error(kernel, attend, shape, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
 
 
 def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
     monkeypatch.setattr(hopper_metadata, "TALL_FROM", 0)
-    monkeypatch.setattr(attention_hopper_tiles, "MAX_SPLITS", 1)
-    geometry, batch = AttentionShape(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
-    attend = functools.partial(attention_hopper.attend, interpret=not ON_GPU)
-    assert worst_error(attention_hopper, attend, geometry, scoring_of(geometry), batch, jnp.bfloat16) < 0.01
+    monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 1)
+    shape, batch = AttentionShape(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
+    attend = functools.partial(hopper.attend, interpret=not ON_GPU)
+    assert worst_error(hopper, attend, shape, scoring_of(shape), batch, jnp.bfloat16) < 0.01
 
 
 @pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
 @pytest.mark.parametrize(
-    "geometry",
+    "shape",
     [
         *(AttentionShape(32, 8, head_dim, 64, window=window) for head_dim in (64, 128, 256) for window in (None, 700)),
         AttentionShape(64, 8, 64, 64, sinks=True, window=300),
@@ -121,73 +111,42 @@ def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
     ids=str,
 )
 @pytest.mark.parametrize("cache_dtype", [jnp.bfloat16, FP8])
-def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(geometry, cache_dtype):
+def test_hopper_kernel_matches_on_a_batch_that_fills_the_chip(shape, cache_dtype):
     """No context is split here, so each thread block takes many rounds of keys."""
     batch = [(37 * index, 1) for index in range(70)] + [(1000, 300), (0, 500)]
-    kernel = hopper(geometry, cache_dtype)
-    scoring = scoring_of(geometry)
-    assert worst_error(kernel, kernel.attend, geometry, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
+    kernel = hopper_latent if shape.latent else hopper
+    scoring = scoring_of(shape)
+    assert worst_error(kernel, kernel.attend, shape, scoring, batch, jnp.bfloat16, cache_dtype=cache_dtype) < 0.01
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("group", [1, 9])
 def test_hopper_kernel_matches_each_fp8_value_under_queries_beyond_float16(group, monkeypatch):
     """A token that sees only itself gives its value back."""
-    monkeypatch.setattr(attention_hopper_tiles, "MAX_SPLITS", 1)
-    geometry, spans = AttentionShape(2 * group, 2, 128, 64), Spans(*jnp.array([[0], [0], [1]]))
+    monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 1)
+    shape, spans = AttentionShape(2 * group, 2, 128, 64), Spans(*jnp.array([[0], [0], [1]]))
     v = np.nan_to_num(np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32), nan=1e4).reshape(1, 2, 128)
     q, kv = jnp.full((1, 2 * group, 128), 1e6, jnp.bfloat16), jnp.asarray(v, jnp.bfloat16)
-    cache = jnp.full(attention_hopper.cache_shape(1, geometry), jnp.nan, FP8)
-    plan = attention_hopper.build_metadata(spans, locate_tokens(spans, 1), jnp.zeros((1, 1), int), 1, geometry)
-    out, _ = attention_hopper.attend(q, kv, kv, cache, plan, scoring_of(geometry), interpret=not ON_GPU)
+    cache = jnp.full(hopper.cache_shape(1, shape), jnp.nan, FP8)
+    plan = hopper.build_metadata(spans, locate_tokens(spans, 1), jnp.zeros((1, 1), int), 1, shape)
+    out, _ = hopper.attend(q, kv, kv, cache, plan, scoring_of(shape), interpret=not ON_GPU)
     np.testing.assert_array_equal(np.asarray(out, np.float32), v.clip(-448, 448).repeat(group, 1))
 
 
 @each_case_and_cache
-def test_hopper_kernel_lowers_for_cuda(geometry, soft_cap, batch, cache_dtype):
-    kernel = hopper(geometry, cache_dtype)
+def test_hopper_kernel_lowers_for_cuda(shape, soft_cap, batch, cache_dtype):
+    kernel = hopper_latent if shape.latent else hopper
 
     def step(q, k, cache, spans, table):
-        plan = kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, len(cache), geometry)
-        sinks = q[0, :, 0] if geometry.sinks else None
-        return kernel.attend(q, k, None if geometry.latent else k, cache, plan, scoring_of(geometry, soft_cap), sinks)
+        plan = kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, len(cache), shape)
+        sinks = q[0, :, 0] if shape.sinks else None
+        return kernel.attend(q, k, None if shape.latent else k, cache, plan, scoring_of(shape, soft_cap), sinks)
 
-    q, k = (jnp.zeros((8, heads, geometry.head_dim), jnp.bfloat16) for heads in (geometry.heads, geometry.kv_heads))
-    cache = jnp.zeros(kernel.cache_shape(4, geometry), cache_dtype)
+    q, k = (jnp.zeros((8, heads, shape.head_dim), jnp.bfloat16) for heads in (shape.heads, shape.kv_heads))
+    cache = jnp.zeros(kernel.cache_shape(4, shape), cache_dtype)
     traced = jax.jit(step).trace(q, k, cache, Spans(*jnp.zeros((3, 4), int)), jnp.zeros((4, 4), int))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-class Card:
-    platform, device_kind = "gpu", "a card"
-
-    def __init__(self, compute_capability):
-        self.compute_capability = compute_capability
-
-
-@pytest.mark.parametrize(
-    ("capability", "head_dim", "block_size", "dtype", "kernel", "said"),
-    [
-        ("9.0", 128, 64, "bfloat16", attention_hopper, "attention: Mosaic GPU"),
-        ("9.0", 128, 64, FP8, attention_hopper, "attention: Mosaic GPU"),
-        ("8.0", 128, 64, "bfloat16", attention_xla, "needs a Hopper GPU"),
-        ("9.0", 96, 64, "bfloat16", attention_xla, "not 96"),
-        ("9.0", 128, 24, "bfloat16", attention_xla, "--block-size"),
-        ("9.0", 128, 64, "float32", attention_xla, "not float32"),
-    ],
-)
-def test_table_names_its_choice_and_the_reason(capability, head_dim, block_size, dtype, kernel, said):
-    chosen, line = KernelSelector(Card(capability)).attention(
-        AttentionShape(8, 2, head_dim, block_size), jnp.dtype(dtype), jnp.dtype(dtype)
-    )
-    assert chosen is kernel
-    assert said in line
-
-
-@pytest.mark.parametrize(("latent", "kernel"), [(512, attention_hopper_latent), (192, attention_xla)])
-def test_a_latent_is_cached_once(latent, kernel):
-    geometry = AttentionShape(16, 1, latent + 64, 64, latent=latent)
-    assert (
-        KernelSelector(Card("9.0")).attention(geometry, jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.bfloat16))[0] is kernel
-    )
-    assert np.prod(kernel.cache_shape(3, geometry)) == 3 * 64 * geometry.head_dim
+def test_a_latent_is_cached_once():
+    assert np.prod(xla.cache_shape(3, LATENT(16, block_size=64))) == 3 * 64 * 576

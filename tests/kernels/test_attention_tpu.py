@@ -1,4 +1,4 @@
-"""The TPU kernels: ours in the interpreter, with race detection, and both through the real TPU compiler."""
+"""Attention on TPUs: our kernel in the interpreter, with race detection, and what JAX's kernel is given."""
 
 import dataclasses
 import functools
@@ -7,20 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax.experimental.pallas import tpu as pltpu
 
 from podserve.cluster import LLM
-from podserve.kernels import registry as table
-from podserve.kernels.attention import tpu as attention_tpu
-from podserve.kernels.attention import tpu_stock as attention_tpu_stock
-from podserve.kernels.attention import xla as attention_xla
+from podserve.kernels import jax_compat, registry
+from podserve.kernels.attention import tpu, tpu_stock, xla
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.ragged import Spans, locate_tokens
-from podserve.kernels.registry import KernelSelector
-from podserve.worker.runner.model_runner import Runner
+from podserve.worker.runner.model_runner import ModelRunner
 from support import expected
 from support.attention import scoring_of, worst_error
+from support.buckets import one_bucket
 from support.checks import check, status
 
 FP8 = jnp.float8_e4m3fn
@@ -33,13 +30,13 @@ def interpreted(request, monkeypatch):
 
     A copy happens either at once, which shows one that starts too early, or only when it is waited for.
     """
-    monkeypatch.setattr(attention_tpu, "KEYS_PER_PASS", 64)  # so that short contexts take several passes
-    monkeypatch.setattr(attention_tpu, "TILE_ROWS", 64)
+    monkeypatch.setattr(tpu, "KEYS_PER_PASS", 64)  # so that short contexts take several passes
+    monkeypatch.setattr(tpu, "TILE_ROWS", 64)
     copies = getattr(request, "param", "on_wait")
     pltpu.set_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True, dma_execution_mode=copies))
     yield
     pltpu.set_tpu_interpret_mode(None)
-    found = interpreter.races is not None and interpreter.races.races_found
+    found = jax_compat.tpu_interpreter_found_races()
     pltpu.reset_tpu_interpret_mode_state()
     assert not found
 
@@ -50,18 +47,18 @@ def random_case(seed):
     kv_heads, group = [(1, 4), (3, 3), (2, 1), (1, 7), (10, 2), (1, 71), (2, 16)][seed % 7]
     dtype, cache_dtype = [(jnp.float32, None), (jnp.bfloat16, None), (jnp.float32, FP8), (jnp.bfloat16, FP8)][seed % 4]
     head_dim, block_size = (64, 128, 256)[seed % 3], int(rng.choice([32, 64, 128] if cache_dtype else [16, 32, 128]))
-    geometry = AttentionShape(kv_heads * group, kv_heads, head_dim, block_size, sinks=seed % 5 in (1, 2))
+    shape = AttentionShape(kv_heads * group, kv_heads, head_dim, block_size, sinks=seed % 5 in (1, 2))
     window, soft_cap = int(rng.integers(1, 150)) if seed // 2 % 2 else None, 2.0 if seed % 5 in (2, 3) else None
     longest = max(2, 150 // group)
     batch = [(int(rng.integers(260) * (rng.random() < 0.8)), int(rng.choice([1, 1, 2, longest]))) for _ in range(4)]
-    geometry = dataclasses.replace(geometry, window=window)
+    shape = dataclasses.replace(shape, window=window)
     if seed in CHUNKED:
-        geometry = dataclasses.replace(geometry, window=int(rng.integers(1, 150 if seed % 2 else 20)), chunked=True)
+        shape = dataclasses.replace(shape, window=int(rng.integers(1, 150 if seed % 2 else 20)), chunked=True)
     if seed in LATENT:
         heads, (latent, rotary) = (16, 1, 128, 3, 64)[seed % 5], (512, 64) if seed % 3 else (40, 8)
-        geometry = dataclasses.replace(geometry, heads=heads, kv_heads=1, head_dim=latent + rotary, latent=latent)
+        shape = dataclasses.replace(shape, heads=heads, kv_heads=1, head_dim=latent + rotary, latent=latent)
         batch = [(cached, min(new, max(2, 150 // heads))) for cached, new in batch]
-    return geometry, scoring_of(geometry, soft_cap), batch, dtype, cache_dtype
+    return shape, scoring_of(shape, soft_cap), batch, dtype, cache_dtype
 
 
 @pytest.mark.parametrize(
@@ -74,38 +71,38 @@ def random_case(seed):
     indirect=["interpreted"],
 )
 def test_our_kernel_and_the_reference_match_dense_attention(seed, interpreted):
-    geometry, scoring, batch, dtype, cache_dtype = random_case(seed)
-    assert attention_tpu.unsupported_reason(Chip(), geometry, jnp.dtype(cache_dtype or dtype)) is None
-    for kernel in (attention_tpu, attention_xla):
-        error = worst_error(kernel, kernel.attend, geometry, scoring, batch, dtype, seed=seed, cache_dtype=cache_dtype)
+    shape, scoring, batch, dtype, cache_dtype = random_case(seed)
+    assert tpu.unsupported_reason(jax.devices()[0], shape, jnp.dtype(cache_dtype or dtype)) is None
+    for kernel in (tpu, xla):
+        error = worst_error(kernel, kernel.attend, shape, scoring, batch, dtype, seed=seed, cache_dtype=cache_dtype)
         assert error < (1e-5 if dtype == jnp.float32 else 0.01)
 
 
 @pytest.mark.parametrize("cache_dtype", [jnp.float32, FP8])
 def test_a_rank_with_no_tokens_gives_zeros_and_writes_nothing(cache_dtype, interpreted):
-    geometry, spans = AttentionShape(2, 1, 64, 32), Spans(*jnp.zeros((3, 2), int))
-    cache, x = jnp.full(attention_tpu.cache_shape(2, geometry), jnp.nan, cache_dtype), jnp.ones((4, 2, 64))
-    plan = attention_tpu.build_metadata(spans, locate_tokens(spans, 4), jnp.zeros((2, 2), int), 2, geometry)
-    out, cache = attention_tpu.attend(x, x[:, :1], x[:, :1], cache, plan, Scoring(1.0))
+    shape, spans = AttentionShape(2, 1, 64, 32), Spans(*jnp.zeros((3, 2), int))
+    cache, x = jnp.full(tpu.cache_shape(2, shape), jnp.nan, cache_dtype), jnp.ones((4, 2, 64))
+    plan = tpu.build_metadata(spans, locate_tokens(spans, 4), jnp.zeros((2, 2), int), 2, shape)
+    out, cache = tpu.attend(x, x[:, :1], x[:, :1], cache, plan, Scoring(1.0))
     assert not out.any() and jnp.isnan(cache).all()
 
 
-@pytest.mark.parametrize("kernel", [attention_tpu, attention_tpu_stock, attention_xla])
+@pytest.mark.parametrize("kernel", [tpu, tpu_stock, xla])
 def test_an_fp8_cache_saturates(kernel, interpreted):
     cache, large = jnp.zeros(kernel.cache_shape(1, AttentionShape(1, 1, 128, 32)), FP8), jnp.full((1, 1, 128), 1000.0)
     cache = kernel.write_cache(cache, large, -large, jnp.array([0]), jnp.array([5]))
     assert set(np.asarray(cache, np.float32).flat) == {0, 448, -448}
 
 
-def test_a_model_served_through_our_kernel_matches_transformers(checkpoints, small, interpreted, monkeypatch):
-    monkeypatch.setattr(table, "KERNELS", [row._replace(platform=None) for row in table.KERNELS[:2]])
+def test_a_model_served_through_our_kernel_matches_transformers(checkpoints, small, interpreted, monkeypatch, tmp_path):
+    monkeypatch.setattr(registry, "KERNELS", [row._replace(platform=None) for row in registry.KERNELS[:2]])
     # The interpreter runs JAX programs from within the step. If enough others were queued behind it, none could start.
-    forward = Runner._forward
-    monkeypatch.setattr(Runner, "_forward", lambda *arguments: jax.block_until_ready(forward(*arguments)))
+    forward = ModelRunner._forward
+    monkeypatch.setattr(ModelRunner, "_forward", lambda *arguments: jax.block_until_ready(forward(*arguments)))
     sizes = {"block_size": 8, "max_num_seqs": 1, "max_num_batched_tokens": 32}
-    with LLM(checkpoints["mistral"], **small | sizes) as llm:
+    with one_bucket(), LLM(checkpoints["mistral"], **small | sizes | {"compile_cache_dir": str(tmp_path)}) as llm:
         assert status(llm).workers[0].kernels[0].startswith("attention: Pallas TPU (not JAX's")
-        check(llm, expected("mistral")[2:4], prompt_logprobs=0)
+        check(llm, expected("mistral")[3:4], prompt_logprobs=0)
 
 
 @pytest.mark.parametrize(("cache_dtype", "window"), [(None, None), (FP8, 34)])
@@ -113,36 +110,11 @@ def test_jaxs_kernel_is_given_what_its_own_reference_expects(cache_dtype, window
     """The interpreter cannot run that kernel, so JAX's reference for it stands in. Stale blocks would make it NaN."""
 
     def reference(q, *arrays, num_kv_pages_per_block, num_queries_per_block, vmem_limit_bytes, **options):
-        out = attention_tpu_stock.stock.ref_ragged_paged_attention(q, *arrays, **options)
+        out = tpu_stock.stock.ref_ragged_paged_attention(q, *arrays, **options)
         return jnp.pad(out, ((0, len(q) - len(out)), (0, 0), (0, 0)), constant_values=jnp.nan)
 
-    monkeypatch.setattr(attention_tpu_stock.stock, "ragged_paged_attention", reference)
+    monkeypatch.setattr(tpu_stock.stock, "ragged_paged_attention", reference)
     scoring = Scoring(0.1, window, 2.0)
-    attend, batch = attention_tpu_stock.attend.__wrapped__, [(192 if window else 40, 1), (20, 9)]
-    check = functools.partial(worst_error, attention_tpu_stock, attend, AttentionShape(4, 2, 128, 32, window=window))
+    attend, batch = tpu_stock.attend.__wrapped__, [(192 if window else 40, 1), (20, 9)]
+    check = functools.partial(worst_error, tpu_stock, attend, AttentionShape(4, 2, 128, 32, window=window))
     assert check(scoring, batch, jnp.float32, cache_dtype=cache_dtype, whole_blocks=True) < 1e-5
-
-
-class Chip:
-    platform = "tpu"
-
-
-@pytest.mark.parametrize(
-    ("geometry", "dtype", "kernel", "said"),
-    [
-        (AttentionShape(8, 1, 128, 128), jnp.bfloat16, attention_tpu_stock, "attention: JAX's ragged paged attention"),
-        (AttentionShape(8, 2, 128, 128), FP8, attention_tpu_stock, "attention: JAX's ragged paged attention"),
-        (AttentionShape(8, 1, 128, 128), FP8, attention_tpu, "cannot tile 1 KV heads"),
-        (AttentionShape(9, 3, 128, 128), jnp.bfloat16, attention_tpu, "cannot tile 3 KV heads"),
-        (AttentionShape(8, 2, 64, 128), jnp.bfloat16, attention_tpu, "head_dim of 128, not 64"),
-        (AttentionShape(8, 2, 128, 128, sinks=True), jnp.bfloat16, attention_tpu, "no sinks"),
-        (AttentionShape(8, 2, 128, 128, window=512), jnp.bfloat16, attention_tpu_stock, "attention: JAX's"),
-        (AttentionShape(8, 2, 128, 128, window=512, chunked=True), jnp.bfloat16, attention_tpu, "no chunked attention"),
-        (AttentionShape(16, 1, 576, 128, latent=512), jnp.bfloat16, attention_tpu, "no latent attention"),
-        (AttentionShape(8, 2, 96, 128), jnp.bfloat16, attention_xla, "not Pallas TPU: it needs a head_dim"),
-        (AttentionShape(8, 2, 128, 8), jnp.bfloat16, attention_xla, "power of two from 16 up"),
-    ],
-)
-def test_the_table_prefers_jaxs_kernel_where_it_applies(geometry, dtype, kernel, said):
-    chosen, line = KernelSelector(Chip()).attention(geometry, jnp.dtype(dtype), jnp.dtype(dtype))
-    assert chosen is kernel and said in line

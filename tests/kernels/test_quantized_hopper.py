@@ -1,17 +1,15 @@
 """Products with quantized matrices on Hopper, against NumPy in float64."""
 
 import itertools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels.quantized_matmul import hopper as quantized_hopper
+from podserve.kernels.quantized_matmul import hopper
 from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
 from podserve.kernels.quantized_matmul.hopper_operands import CODINGS, pack, quantize
-from podserve.kernels.registry import KernelSelector
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
 ON_CHIP = pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a Hopper GPU")
@@ -31,7 +29,7 @@ SCHEMES = {  # weights, activations, the group if it is not all inputs, and the 
 SIZES = [  # experts, outputs, inputs, rows and the type of the result
     (0, 512, 4096, 4, jnp.float32),  # split, with fewer rows than a wgmma has
     (0, 960, 960, 37, jnp.bfloat16),  # with odd numbers of strips and steps
-    (0, 28672, 768, 128, jnp.float32),  # with many teams
+    (0, 28672, 768, 128, jnp.float32),  # with many consumers
     (0, 4096, 1024, 1999, jnp.bfloat16),  # with the tallest tiles, the last of them not full
     (0, 64, 128, 1, jnp.bfloat16),
     (16, 256, 1024, 50, jnp.bfloat16),
@@ -82,16 +80,16 @@ def check(format, scale_dtype, rows, dtype):
     rng = np.random.default_rng(rows)
     codes = random_codes(format, rng)
     scales = (rng.integers(4, 16, (*codes.shape[:-1], format.groups)) / 8).astype(scale_dtype)
-    matrix = jax.jit(lambda codes, scales: make_matrix(codes, scales, format, quantized_hopper))(codes, scales)
+    matrix = jax.jit(lambda codes, scales: make_matrix(codes, scales, format, hopper))(codes, scales)
     weights = values_of(codes, format.weights) * scales.astype(np.float64).repeat(format.group_size, axis=-1)
     x, left = random_activations(rows, format, rng)
     if format.experts:
         sizes = rng.multinomial(rows - rows // 8, rng.dirichlet(np.full(format.experts, 0.3))).astype(np.int32)
         x[sizes.sum() :] = np.nan
-        found, runs = quantized_hopper.grouped_matmul(x, matrix, sizes), np.split(left, sizes.cumsum())[:-1]
-        wanted = np.concatenate([run @ each.T for run, each in zip(runs, weights, strict=True)])
+        found, runs = hopper.grouped_matmul(x, matrix, sizes), np.split(left, sizes.cumsum())[:-1]
+        wanted = np.concatenate([run @ weight.T for run, weight in zip(runs, weights, strict=True)])
     else:
-        found, wanted = quantized_hopper.linear(x, matrix, dtype), left @ weights.T
+        found, wanted = hopper.linear(x, matrix, dtype), left @ weights.T
     assert found.shape == (rows, format.outputs) and found.dtype == dtype
     tolerance = 2**-15 * np.sqrt(np.mean(wanted**2))
     found = np.asarray(found, np.float64)[: len(wanted)]
@@ -121,8 +119,8 @@ def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
     codes = np.tile((100 * rng.standard_normal((64, 14336)).clip(-4, 4)).astype(FP8), (64, 1))
     x = (100 * rng.standard_normal((2048, 14336)).clip(-4, 4)).astype(FP8).astype(jnp.bfloat16)
     x[:, 0] = 448
-    matrix = make_matrix(jnp.asarray(codes), jnp.ones((4096, 1)), format, quantized_hopper)
-    found = np.asarray(quantized_hopper.linear(x, matrix, jnp.float32))[:, -64:]
+    matrix = make_matrix(jnp.asarray(codes), jnp.ones((4096, 1)), format, hopper)
+    found = np.asarray(hopper.linear(x, matrix, jnp.float32))[:, -64:]
     wanted = x.astype(np.float64) @ codes[:64].astype(np.float64).T
     assert np.linalg.norm(found - wanted) < 2**-8 * np.linalg.norm(wanted)
 
@@ -157,14 +155,14 @@ def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, s
     shape = (*([format.experts] if format.experts else []), format.outputs)
     codes = jax.ShapeDtypeStruct((*shape, format.inputs), format.code_type)
     scales = jax.ShapeDtypeStruct((*shape, format.groups), scale_dtype)
-    matrix = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, format, quantized_hopper), codes, scales)
+    matrix = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, format, hopper), codes, scales)
     assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * format.bits
     assert (matrix.scales.size, matrix.scales.dtype) == (scales.size, scales.dtype)
     x = jax.ShapeDtypeStruct((rows, format.inputs), jnp.bfloat16)
     if format.experts:
-        traced = quantized_hopper.grouped_matmul.trace(x, matrix, jax.ShapeDtypeStruct((format.experts,), jnp.int32))
+        traced = hopper.grouped_matmul.trace(x, matrix, jax.ShapeDtypeStruct((format.experts,), jnp.int32))
     else:
-        traced = quantized_hopper.linear.trace(x, matrix, dtype)
+        traced = hopper.linear.trace(x, matrix, dtype)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -192,28 +190,12 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
     for (outputs, inputs), experts, rows in itertools.product(shapes, (0, 32), (1, 4, 24, 40, 192, 320, 2048, 9000)):
         if inputs % (group or 1) == 0:
             format = QuantFormat(*types, outputs, inputs, group or inputs, experts)
-            height, teams, steps, ring, splits = quantized_hopper.block_sizes(rows, format)
-            narrow = types[0] == types[1] and format.group_size % 128 == 0
-            depth = steps * (128 if narrow else 64)
-            assert outputs % (64 * teams) == 0 and inputs % (depth * splits) == 0 and height <= 256 and ring >= 3
-            scales = -(-depth // format.group_size) * (
-                64 * teams * np.dtype(scale_dtype).itemsize + 4 * height * narrow
-            )
-            buffer = 128 * steps * height + 8 * teams * depth * format.bits + scales * (format.groups > 1)
+            height, consumers, steps, ring, splits = hopper.block_sizes(rows, format)
+            in_8_bits = types[0] == types[1] and format.group_size % 128 == 0
+            depth = steps * (128 if in_8_bits else 64)
+            assert outputs % (64 * consumers) == 0 and inputs % (depth * splits) == 0 and height <= 256 and ring >= 3
+            buffer = 128 * steps * height + 8 * consumers * depth * format.bits
+            if format.groups > 1:
+                scales = 64 * consumers * np.dtype(scale_dtype).itemsize + (4 * height if in_8_bits else 0)
+                buffer += -(-depth // format.group_size) * scales
             assert ring * buffer <= 223 * 1024
-
-
-@pytest.mark.parametrize(
-    ("capability", "format", "dtype", "said"),
-    [
-        ("9.0", QuantFormat(FP4, None, 2880, 2880, 32, 32), "bfloat16", None),
-        ("8.0", QuantFormat("int8", None, 128, 128, 128), "bfloat16", "needs a Hopper GPU"),
-        ("9.0", QuantFormat("int8", None, 128, 128, 128), "float32", "needs bfloat16"),
-        ("9.0", QuantFormat("int8", None, 100, 128, 128), "bfloat16", "multiples of 64, not 100 by 128"),
-        ("9.0", QuantFormat(FP4, None, 128, 128, 16), "bfloat16", "groups of 32 or of a multiple of 64, not of 16"),
-    ],
-)
-def test_the_reference_takes_what_the_kernel_cannot(capability, format, dtype, said):
-    device = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="a card")
-    module, words = KernelSelector(device).quantized_matmul(format, dtype)
-    assert module.__name__.endswith("xla" if said else "hopper") and (said or "Mosaic GPU") in words

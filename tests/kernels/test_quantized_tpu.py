@@ -1,8 +1,7 @@
-"""The TPU's quantized products: in the interpreter against float64, and through the compiler."""
+"""The TPU's quantized products, in the interpreter against float64."""
 
 import contextlib
 import itertools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from podserve.kernels.matmul import linear
-from podserve.kernels.quantized_matmul import tpu as quantized_tpu
+from podserve.kernels.quantized_matmul import tpu
 from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
-from podserve.kernels.registry import KernelSelector
 
 FULL = pytest.mark.full
 INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
@@ -34,7 +32,7 @@ def interpreting(chip):
 
 def draw_matrix(format, scale_dtype, rng):
     """Its codes, its scales, and the weights that they stand for."""
-    shape = (format.experts,) * bool(format.experts) + (format.outputs, format.inputs)
+    shape = (format.experts, format.outputs, format.inputs) if format.experts else (format.outputs, format.inputs)
     if format.bits == 4:
         codes = rng.integers(16, size=shape, dtype=np.uint8)
         values = NIBBLES[format.weights][codes]
@@ -72,9 +70,9 @@ def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, siz
     x[sizes.sum() :] = np.nan
     if format.experts:
         scales[sizes == 0] = np.nan
-    matrix = jax.jit(lambda *arrays: make_matrix(*arrays, format, quantized_tpu))(codes, scales)
+    matrix = jax.jit(lambda *arrays: make_matrix(*arrays, format, tpu))(codes, scales)
     with interpreting(chip):
-        found = quantized_tpu.grouped_matmul(x, matrix, sizes) if format.experts else linear(x, matrix, result)
+        found = tpu.grouped_matmul(x, matrix, sizes) if format.experts else linear(x, matrix, result)
         found.block_until_ready()
     assert found.shape == (rows, format.outputs) and found.dtype == (result or dtype)
     runs = list(zip(np.split(kept, np.cumsum(sizes))[:-1], weights.reshape(-1, *weights.shape[-2:]), strict=True))
@@ -87,7 +85,7 @@ def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, siz
 
 @pytest.fixture(autouse=True)
 def narrow_strips(monkeypatch):
-    monkeypatch.setattr(quantized_tpu.moe, "MAX_STRIP_WIDTH", 256)
+    monkeypatch.setattr(tpu.moe, "MAX_STRIP_WIDTH", 256)
 
 
 @pytest.mark.parametrize(
@@ -129,22 +127,3 @@ def test_any_routing_is_served(rows, sizes):
 @pytest.mark.parametrize("rows", [5, pytest.param(600, marks=FULL)])
 def test_a_dense_product_has_the_type_that_is_asked_for(rows):
     check(V6E, QuantFormat(INT4, None, 64, 128, 128), jnp.bfloat16, rows=rows, result=jnp.float32)
-
-
-@pytest.mark.parametrize(
-    ("format", "dtype", "said"),
-    [
-        (QuantFormat(FP4, None, 2880, 2880, 32, 128), "bfloat16", None),
-        (QuantFormat(INT8, None, 128, 53248, 53248), "float16", None),
-        (QuantFormat(INT4, None, 128, 128, 128), "float16", "needs bfloat16 or float32"),
-        (QuantFormat(INT4, None, 128, 192, 96), "bfloat16", "from 16 to 512, not 96"),
-        (QuantFormat(INT4, None, 128, 53248, 128), "bfloat16", "at most 32768 inputs"),
-    ],
-)
-def test_the_reference_serves_what_the_kernel_cannot(format, dtype, said):
-    module, line = KernelSelector(SimpleNamespace(platform="tpu")).quantized_matmul(format, jnp.dtype(dtype))
-    assert (
-        (module.__name__ == "podserve.kernels.quantized_matmul.xla" and said in line)
-        if said
-        else module.__name__ == "podserve.kernels.quantized_matmul.tpu"
-    )

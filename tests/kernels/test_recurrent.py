@@ -18,10 +18,10 @@ BLOCK_SIZE, BLOCKS, SLOTS = 16, 30, 12
 
 
 class Convolution:
-    def __init__(self, taps, biased):
+    def __init__(self, kernel_size, biased):
         rng = np.random.default_rng(0)
-        self.state = ((taps - 1) * 6,)
-        self.weight, self.bias = rng.normal(size=(6, taps)), rng.normal(size=6) if biased else None
+        self.state = ((kernel_size - 1) * 6,)
+        self.weight, self.bias = rng.normal(size=(6, kernel_size)), rng.normal(size=6) if biased else None
 
     def inputs(self, rng, tokens):
         return [rng.normal(size=(tokens, 6))]
@@ -64,7 +64,12 @@ class Delta:
         return np.stack([state[h].T @ q[h // 3] for h in range(6)]), state
 
 
-LAYERS = {"convolution": Convolution(4, True), "two taps": Convolution(2, False), "mamba": Mamba(), "delta": Delta()}
+LAYERS = {
+    "convolution": Convolution(4, True),
+    "kernel size 2": Convolution(2, False),
+    "mamba": Mamba(),
+    "delta": Delta(),
+}
 every_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 
 

@@ -8,9 +8,9 @@ from podserve.kernels.attention.base import Scoring
 from podserve.kernels.ragged import Spans, locate_tokens
 
 
-def scoring_of(geometry, soft_cap=None):
-    shared = {name: getattr(geometry, name) for name in ("window", "chunked", "latent")}
-    return Scoring(geometry.head_dim**-0.5, soft_cap=soft_cap, **shared)
+def scoring_of(shape, soft_cap=None):
+    shared = {name: getattr(shape, name) for name in ("window", "chunked", "latent")}
+    return Scoring(shape.head_dim**-0.5, soft_cap=soft_cap, **shared)
 
 
 def dense_attention(q, k, v, scoring, sinks):
@@ -38,28 +38,26 @@ def _count_finite(cache):
     return jnp.isfinite(cache.astype(jnp.float32)).sum()
 
 
-def worst_error(
-    kernel, attend, geometry, scoring, batch, dtype, padding=3, seed=0, cache_dtype=None, whole_blocks=False
-):
+def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0, cache_dtype=None, whole_blocks=False):
     """`batch` lists (tokens already cached, new tokens). Returns the worst relative error of any token.
 
     What has slid out of the window is NaN too, and blocks that a span cannot see are past the cache's end, where
     the TPU's interpreter refuses to read. With `whole_blocks`, the block in which the window begins keeps all its keys.
     """
     rng, cache_dtype = np.random.default_rng(seed), cache_dtype or dtype
-    size, width = geometry.block_size, max(-(-sum(pair) // geometry.block_size) for pair in batch) + 1
+    size, width = shape.block_size, max(-(-sum(pair) // shape.block_size) for pair in batch) + 1
     slots = rng.permutation(len(batch) + 1)
     blocks = len(slots) * width
     table = rng.permutation(blocks).reshape(len(slots), width).astype(np.int32)
-    sinks = (3 + 2 * rng.standard_normal(geometry.heads)).astype(np.float32) if geometry.sinks else None
+    sinks = (3 + 2 * rng.standard_normal(shape.heads)).astype(np.float32) if shape.sinks else None
 
     def normal(tokens, heads, spread=1, dtype=cache_dtype):
-        return (spread * rng.standard_normal((tokens, heads, geometry.head_dim), np.float32)).astype(dtype)
+        return (spread * rng.standard_normal((tokens, heads, shape.head_dim), np.float32)).astype(dtype)
 
     old, fresh, expected = [], [], []
     for slot, (cached, new) in zip(slots, batch, strict=False):
-        q = normal(new, geometry.heads, spread=2, dtype=dtype)
-        k, v = (normal(cached + new, geometry.kv_heads) for _ in range(2))
+        q = normal(new, shape.heads, spread=2, dtype=dtype)
+        k, v = (normal(cached + new, shape.kv_heads) for _ in range(2))
         oldest = max(0, cached - (scoring.window or cached + 1) + 1)
         if scoring.chunked:
             oldest = cached // scoring.window * scoring.window
@@ -69,24 +67,24 @@ def worst_error(
         fresh.append((q, k[cached:], v[cached:]))
         expected.append(dense_attention(q, k, k[..., : scoring.latent] if scoring.latent else v, scoring, sinks))
 
-    k, v, block, place = map(np.concatenate, zip(*old, strict=True))
-    cache = jnp.full(kernel.cache_shape(blocks, geometry), np.nan, cache_dtype)
+    k, v, block, offset = map(np.concatenate, zip(*old, strict=True))
+    cache = jnp.full(kernel.cache_shape(blocks, shape), np.nan, cache_dtype)
     if len(block):
-        cache = jax.jit(kernel.write_cache)(cache, k, None if scoring.latent else v, block, place)
+        cache = jax.jit(kernel.write_cache)(cache, k, None if scoring.latent else v, block, offset)
     q, k, v = (
         jnp.asarray(np.pad(np.concatenate(parts), ((0, padding), (0, 0), (0, 0)), constant_values=np.nan), dtype)
         for parts in zip(*fresh, strict=True)
     )
     starts, counts = np.array([*batch, (0, 0)], np.int32).T
     spans = Spans(jnp.asarray(slots), jnp.asarray(starts), jnp.asarray(counts))
-    make_plan = jax.jit(
-        lambda spans, table: kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, blocks, geometry)
+    build_metadata = jax.jit(
+        lambda spans, table: kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, blocks, shape)
     )
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-        out, written = attend(q, k, None if scoring.latent else v, cache, make_plan(spans, table), scoring, sinks)
+        out, written = attend(q, k, None if scoring.latent else v, cache, build_metadata(spans, table), scoring, sinks)
 
     filled = int(_count_finite(written))
-    entry = cache.shape[-1] if scoring.latent else 2 * geometry.kv_heads * geometry.head_dim
+    entry = cache.shape[-1] if scoring.latent else 2 * shape.kv_heads * shape.head_dim
     assert filled == (len(block) + counts.sum()) * entry
     expected = np.concatenate(expected)
     difference = np.asarray(out, np.float64)[: len(expected)] - expected

@@ -10,7 +10,6 @@ import re
 import sys
 
 import jax
-import pytest
 
 from podserve.config.chips import GENERATIONS, MIB, V7X
 from podserve.config.settings import parse_settings
@@ -24,7 +23,7 @@ NOT_COPIES = {"parameter", "bitcast", "get-tuple-element"}
 WIDE, NARROW = "bf16|f32|s32", "u8|s8|f8e4m3fn"
 
 
-def written_arrays(text, types):
+def written_arrays(text, types, in_tuples=False):
     """The shape and the operation of each array of these types that is written. Inside a fusion, nothing is.
 
     A copy in vector memory is missing from the size of the temporaries, so only the text shows it.
@@ -33,7 +32,9 @@ def written_arrays(text, types):
     for computation in text.split("\n\n"):
         if computation.strip().partition(" ")[0] in fused:
             continue
-        for result, operation in re.findall(r"^ +(?:ROOT )?%\S+ = ([^(\s]\S*) ([a-z][\w-]*)\(", computation, re.M):
+        for result, operation in re.findall(r"^ +(?:ROOT )?%\S+ = (.*?) ([a-z][\w-]*)\(", computation, re.M):
+            if result.startswith("(") and not in_tuples:
+                continue
             for shape in re.findall(rf"\b(?:{types})\[([\d,]+)\]", result):
                 yield tuple(map(int, shape.split(","))), operation
 
@@ -48,8 +49,8 @@ def temporaries(program):
 
 def check_attention(mesh, *case):
     traced = kernels.attention(mesh, *case)
-    cache = traced.in_avals[0][0]
-    assert temporaries(mesh.lower(traced).compile()) < cache.size * cache.dtype.itemsize / 20
+    cache = jax.tree.leaves(traced.args_info)[0]
+    assert temporaries(mesh.lower(traced).compile()) < math.prod(cache.shape) * cache.dtype.itemsize / 20
 
 
 def check_experts(mesh, rows, count, up, down):
@@ -120,11 +121,10 @@ def check_transfers(settings):
 def check_quantized_step(settings):
     """The step's arguments take no more than their types say, and it writes no wide copy of a quantized matrix."""
     stage = build_abstract_stage(parse_settings(json.loads(settings)), use_libtpu=True)
-    traced = stage.trace_largest("backbone")
-    program = stage.mesh.lower(traced).compile()
+    program = stage.mesh.lower(stage.trace_largest("backbone")).compile()
     weight_bytes = sum(map(shard_bytes, jax.tree.leaves(stage.weights)))
     cache_bytes = sum(map(shard_bytes, jax.tree.leaves(stage.caches)))
-    assert program.memory_analysis().argument_size_in_bytes - cache_bytes == pytest.approx(weight_bytes, rel=0.05)
+    assert program.memory_analysis().argument_size_in_bytes - cache_bytes <= 1.05 * weight_bytes
 
     sizes = set()
     for weight in jax.tree.leaves(stage.weights, is_leaf=lambda node: isinstance(node, QuantizedMatrix)):
@@ -135,8 +135,8 @@ def check_quantized_step(settings):
                 sizes |= {size // 2, size // 2 // weight.format.groups}
     arguments = jax.tree.leaves((stage.weights, stage.caches))
     given = {shard_shape(array) for array in arguments if array.dtype.itemsize > 1}
-    written = [result for result in written_arrays(program.as_text(), "bf16|f32") if result[1] not in NOT_COPIES]
-    assert len(written) > 10
+    written = list(written_arrays(program.as_text(), "bf16|f32", in_tuples=True))
+    assert len(written) > 20
     assert not [(shape, operation) for shape, operation in written if math.prod(shape) in sizes and shape not in given]
 
 

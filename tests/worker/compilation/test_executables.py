@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import zlib
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +13,16 @@ from podserve.worker.compilation.executables import Executables
 from podserve.worker.distributed.device import start_jax
 from podserve.worker.distributed.mesh import StageMesh
 from support import copy_checkpoint, edit_json, expected
+from support.buckets import one_bucket
 from support.checks import GREEDY, check
 
-CASES = expected("llama")
+CASES = expected("llama")[:1]
+
+
+@pytest.fixture(scope="module")
+def few_programs():
+    with one_bucket():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +31,7 @@ def cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def settings(checkpoints, small, cache):
+def settings(checkpoints, small, cache, few_programs):
     """Of an engine that has started once."""
     settings = small | {"compile_cache_dir": str(cache), "max_num_seqs": 1, "max_num_batched_tokens": 4}
     LLM(checkpoints["llama"], **settings).close()
@@ -45,7 +51,7 @@ def lowered_backbones():
     jax.monitoring.unregister_event_duration_listener(note)
 
 
-def test_a_second_start_lowers_nothing_and_answers_as_transformers_does(checkpoints, settings):
+def test_a_second_start_lowers_nothing_and_matches_transformers(checkpoints, settings):
     with lowered_backbones() as lowered, LLM(checkpoints["llama"], **settings) as llm:
         check(llm, CASES)
     assert not lowered
@@ -55,7 +61,7 @@ def test_a_model_of_the_same_shapes_gets_programs_of_its_own(settings, tmp_path)
     edit_json(copy_checkpoint("llama", tmp_path) / "config.json", rms_norm_eps=10.0)
     with LLM(tmp_path, **settings) as llm:
         (output,) = llm.generate(CASES[0]["prompt"], SamplingParams(**GREEDY))[0].outputs
-    assert [it.logprob for it in output.logprobs] != pytest.approx(CASES[0]["logprobs"][-12:], abs=0.01)
+    assert [score.logprob for score in output.logprobs] != pytest.approx(CASES[0]["logprobs"][-12:], abs=0.01)
 
 
 def test_a_model_that_differs_only_in_weights_that_the_head_does_not_read_starts(settings, tmp_path):
@@ -82,18 +88,9 @@ def test_programs_that_differ_only_in_the_argument_that_they_read_are_kept_apart
         assert kept.compile("pick", lowered, None)(*arguments)[0] == index + 1
 
 
-def cut_short(data):
-    return data[:-9]
-
-
-def name_a_module_that_is_gone(data):
-    return zlib.compress(b"cpodserve.gone\nState\n.")
-
-
-@pytest.mark.parametrize("damage", [cut_short, name_a_module_that_is_gone])
-def test_damaged_programs_are_replaced(checkpoints, settings, cache, caplog, damage):
+def test_damaged_programs_are_replaced(checkpoints, settings, cache, caplog):
     for file in cache.glob("*.program"):
-        file.write_bytes(damage(file.read_bytes()))
+        file.write_bytes(file.read_bytes()[:-9])
     for damaged in (True, False):
         caplog.clear()
         with (

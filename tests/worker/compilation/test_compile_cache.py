@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -126,6 +127,7 @@ DAMAGES = {
     "empty": lambda data: b"",
     "truncated": lambda data: data[:-5],
     "garbage": lambda data: random.Random(0).randbytes(len(data)),
+    "of another release": lambda data: zlib.compress(b"cpodserve.gone\nState\n."),  # a pickle of a missing class
     "deleted": lambda data: None,
 }
 

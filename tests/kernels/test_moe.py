@@ -1,7 +1,6 @@
 """The grouped matmuls, against one product for each expert in float64."""
 
 import functools
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,8 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from podserve.kernels.moe import hopper as grouped_hopper
-from podserve.kernels.moe import tpu as grouped_tpu
-from podserve.kernels.moe import xla as grouped_xla
+from podserve.kernels.moe import hopper, tpu, xla
 from podserve.kernels.moe.base import tile_rows
-from podserve.kernels.registry import KernelSelector
 
 FULL = pytest.mark.full
 ON_GPU = jax.default_backend() == "gpu"
@@ -58,13 +54,13 @@ def check(matmul, rows, experts, outputs, inputs, dtype, cases=slice(None)):
 )
 def test_the_reference_matches_a_product_for_each_expert(rows, experts, dtype):
     with jax.default_matmul_precision("highest"):
-        check(grouped_xla.grouped_matmul, rows, experts, 37, 50, dtype)
+        check(xla.grouped_matmul, rows, experts, 37, 50, dtype)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_the_reference_holds_one_experts_matrix_at_a_time(dtype):
     x, weights = jax.ShapeDtypeStruct((64, 512), dtype), jax.ShapeDtypeStruct((32, 1024, 512), dtype)
-    program = grouped_xla.grouped_matmul.lower(x, weights, jax.ShapeDtypeStruct((32,), jnp.int32)).compile()
+    program = xla.grouped_matmul.lower(x, weights, jax.ShapeDtypeStruct((32,), jnp.int32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < weights.size * weights.dtype.itemsize / 4
 
 
@@ -89,9 +85,9 @@ def test_tiles_cover_each_row_once_and_skip_experts_with_none(rows, height, alig
     ],
 )
 def test_the_tpu_kernel_matches_in_the_interpreter(case, monkeypatch):
-    monkeypatch.setattr(grouped_tpu, "MAX_STRIP_WIDTH", 128)
+    monkeypatch.setattr(tpu, "MAX_STRIP_WIDTH", 128)
     with pltpu.force_tpu_interpret_mode(), jax.default_matmul_precision("highest"):
-        check(grouped_tpu.grouped_matmul, *case)
+        check(tpu.grouped_matmul, *case)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the kernel runs for real")
@@ -106,41 +102,19 @@ def test_the_tpu_kernel_matches_in_the_interpreter(case, monkeypatch):
     ],
 )
 def test_the_hopper_kernel_matches_in_the_interpreter(shape, cases):
-    check(functools.partial(grouped_hopper.grouped_matmul, interpret=True), *shape, jnp.bfloat16, cases)
+    check(functools.partial(hopper.grouped_matmul, interpret=True), *shape, jnp.bfloat16, cases)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it needs a Hopper GPU")
 @pytest.mark.parametrize("shape", HOPPER_SHAPES, ids=str)
 def test_the_hopper_kernel_matches_on_the_chip(shape):
     # Checking many experts takes seconds, so they get only a skewed routing, with and without spare rows.
-    check(grouped_hopper.grouped_matmul, *shape, jnp.bfloat16, slice(1, 4, 2) if shape[1] > 8 else slice(None))
+    check(hopper.grouped_matmul, *shape, jnp.bfloat16, slice(1, 4, 2) if shape[1] > 8 else slice(None))
 
 
 @pytest.mark.parametrize("shape", [HOPPER_SHAPES[1], *(pytest.param(each, marks=FULL) for each in HOPPER_SHAPES)])
 def test_the_hopper_kernel_lowers_for_cuda(shape):
     rows, experts, _, inputs = shape
     x, weights = jax.ShapeDtypeStruct((rows, inputs), jnp.bfloat16), jax.ShapeDtypeStruct(shape[1:], jnp.bfloat16)
-    traced = grouped_hopper.grouped_matmul.trace(x, weights, jax.ShapeDtypeStruct((experts,), jnp.int32))
+    traced = hopper.grouped_matmul.trace(x, weights, jax.ShapeDtypeStruct((experts,), jnp.int32))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-@pytest.mark.parametrize(
-    ("platform", "capability", "shape", "dtype", "kernel", "said"),
-    [
-        ("cpu", "", (5, 7), "float32", grouped_xla, "experts: XLA reference"),
-        ("tpu", "", (5760, 2880), "bfloat16", grouped_tpu, "experts: Pallas TPU"),
-        ("tpu", "", (128, 128), "float16", grouped_xla, "(not Pallas TPU: it needs bfloat16 or float32"),
-        ("tpu", "", (128, 20000), "float32", grouped_xla, "at most 16384 inputs"),
-        ("gpu", "9.0", (5760, 2880), "bfloat16", grouped_hopper, "experts: Mosaic GPU"),
-        ("gpu", "8.0", (128, 128), "bfloat16", grouped_xla, "needs a Hopper GPU, not a card"),
-        ("gpu", "9.0", (128, 128), "float32", grouped_xla, "needs bfloat16"),
-        ("gpu", "9.0", (2880, 720), "bfloat16", grouped_xla, "multiples of 64, not 2880 by 720"),
-    ],
-)
-def test_the_chosen_kernel_serves_every_shape(platform, capability, shape, dtype, kernel, said):
-    device = SimpleNamespace(
-        platform=platform, compute_capability=capability, device_kind="TPU v6 lite" if platform == "tpu" else "a card"
-    )
-    chosen, line = KernelSelector(device).grouped_matmul([(128, 128), shape], jnp.dtype(dtype))
-    matmul = chosen.grouped_matmul
-    assert matmul is kernel.grouped_matmul and said in line

@@ -1,0 +1,134 @@
+"""Which kernel is chosen, what is said about the others, and that every row leads to a whole kernel."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+
+from podserve.config.errors import SetupError
+from podserve.config.options import KernelConfig
+from podserve.config.settings import parse_settings
+from podserve.kernels.attention.base import AttentionKernel, AttentionShape
+from podserve.kernels.moe.base import GroupedMatmulKernel
+from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatmulKernel
+from podserve.kernels.recurrent.base import RecurrentKernel
+from podserve.kernels.registry import KERNELS, KernelSelector, Operation
+
+CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
+V4 = SimpleNamespace(platform="tpu", device_kind="TPU v4")
+V6E = SimpleNamespace(platform="tpu", device_kind="TPU v6 lite")
+HOPPER = SimpleNamespace(platform="gpu", device_kind="NVIDIA H200", compute_capability="9.0")
+AMPERE = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
+BF16, FP8, FP4 = "bfloat16", "float8_e4m3fn", "float4_e2m1fn"
+PROTOCOLS = {
+    Operation.ATTENTION: AttentionKernel,
+    Operation.MOE: GroupedMatmulKernel,
+    Operation.QUANTIZED_MATMUL: QuantizedMatmulKernel,
+    Operation.RECURRENT: RecurrentKernel,
+}
+
+
+def assert_choice(choice, backend, said):
+    assert choice.kernel.__name__.rpartition(".")[2] == backend
+    assert said in choice.description
+
+
+@pytest.mark.parametrize("row", KERNELS, ids=lambda row: f"{row.operation}.{row.backend}")
+def test_a_kernel_has_every_function_of_its_protocol_with_the_same_parameters(row):
+    functions = {name: value for name, value in vars(PROTOCOLS[row.operation]).items() if not name.startswith("_")}
+    assert functions
+    for name, declared in functions.items():
+        wanted = list(inspect.signature(declared).parameters)[1:]
+        assert list(inspect.signature(getattr(row.load(), name)).parameters)[: len(wanted)] == wanted, name
+
+
+@pytest.mark.parametrize(
+    ("device", "shape", "dtype", "backend", "said"),
+    [
+        (CPU, AttentionShape(8, 2, 96, 5), "float32", "xla", "attention: XLA reference"),
+        (HOPPER, AttentionShape(8, 2, 128, 64), BF16, "hopper", "attention: Mosaic GPU"),
+        (HOPPER, AttentionShape(8, 2, 128, 64), FP8, "hopper", "attention: Mosaic GPU"),
+        (HOPPER, AttentionShape(16, 1, 576, 64, latent=512), BF16, "hopper_latent", "Mosaic GPU for latents"),
+        (HOPPER, AttentionShape(16, 1, 256, 64, latent=192), BF16, "xla", "needs a latent of 512"),
+        (HOPPER, AttentionShape(8, 2, 96, 64), BF16, "xla", "not 96"),
+        (HOPPER, AttentionShape(8, 2, 128, 24), BF16, "xla", "--block-size"),
+        (HOPPER, AttentionShape(8, 2, 128, 64), "float32", "xla", "not float32"),
+        (AMPERE, AttentionShape(8, 2, 128, 64), BF16, "xla", "needs a Hopper GPU, not NVIDIA A100"),
+        (V6E, AttentionShape(8, 1, 128, 128), BF16, "tpu_stock", "attention: JAX's ragged paged attention"),
+        (V6E, AttentionShape(8, 2, 128, 128), FP8, "tpu_stock", "attention: JAX's"),
+        (V6E, AttentionShape(8, 2, 128, 128, window=512), BF16, "tpu_stock", "attention: JAX's"),
+        (V6E, AttentionShape(8, 1, 128, 128), FP8, "tpu", "cannot tile 1 KV heads"),
+        (V6E, AttentionShape(9, 3, 128, 128), BF16, "tpu", "cannot tile 3 KV heads"),
+        (V6E, AttentionShape(8, 2, 64, 128), BF16, "tpu", "head_dim of 128, not 64"),
+        (V6E, AttentionShape(8, 2, 128, 128, sinks=True), BF16, "tpu", "no sinks"),
+        (V6E, AttentionShape(8, 2, 128, 128, window=512, chunked=True), BF16, "tpu", "no chunked attention"),
+        (V6E, AttentionShape(16, 1, 576, 128, latent=512), BF16, "tpu", "no latent attention"),
+        (V6E, AttentionShape(8, 2, 96, 128), BF16, "xla", "not Pallas TPU: it needs a head_dim"),
+        (V6E, AttentionShape(8, 2, 128, 8), BF16, "xla", "power of two from 16 up"),
+    ],
+)
+def test_attention_gets_the_fastest_kernel_that_supports_its_shape_and_kv_cache(device, shape, dtype, backend, said):
+    assert_choice(KernelSelector(device).attention(shape, BF16, dtype), backend, said)
+
+
+def test_attention_needs_a_kernel_for_the_type_of_its_queries_too():
+    assert_choice(KernelSelector(HOPPER).attention(AttentionShape(8, 2, 128, 64), "float32", FP8), "xla", "not float32")
+
+
+@pytest.mark.parametrize(
+    ("device", "shape", "dtype", "backend", "said"),
+    [
+        (CPU, (5, 7), "float32", "xla", "experts: XLA reference"),
+        (V6E, (5760, 2880), BF16, "tpu", "experts: Pallas TPU"),
+        (V6E, (128, 128), "float16", "xla", "(not Pallas TPU: it needs bfloat16 or float32"),
+        (V6E, (128, 20000), "float32", "xla", "at most 16384 inputs"),
+        (V4, (128, 20000), BF16, "xla", "at most 14336 inputs"),
+        (HOPPER, (5760, 2880), BF16, "hopper", "experts: Mosaic GPU"),
+        (HOPPER, (128, 128), "float32", "xla", "needs bfloat16"),
+        (HOPPER, (2880, 720), BF16, "xla", "multiples of 64, not 2880 by 720"),
+        (AMPERE, (128, 128), BF16, "xla", "needs a Hopper GPU"),
+    ],
+)
+def test_experts_get_one_kernel_that_supports_all_their_matrices(device, shape, dtype, backend, said):
+    assert_choice(KernelSelector(device).grouped_matmul([(128, 128), shape], dtype), backend, said)
+
+
+@pytest.mark.parametrize(
+    ("device", "format", "dtype", "backend", "said"),
+    [
+        (CPU, QuantFormat("int8", None, 100, 128, 128), "float32", "cpu", "XLA, in bands"),
+        (HOPPER, QuantFormat(FP4, None, 2880, 2880, 32, 32), BF16, "hopper", "Mosaic GPU"),
+        (HOPPER, QuantFormat("int8", None, 128, 128, 128), "float32", "xla", "needs bfloat16"),
+        (HOPPER, QuantFormat("int8", None, 100, 128, 128), BF16, "xla", "multiples of 64, not 100 by 128"),
+        (HOPPER, QuantFormat(FP4, None, 128, 128, 16), BF16, "xla", "groups of 32 or of a multiple of 64, not of 16"),
+        (AMPERE, QuantFormat("int8", None, 128, 128, 128), BF16, "xla", "needs a Hopper GPU"),
+        (V6E, QuantFormat(FP4, None, 2880, 2880, 32, 128), BF16, "tpu", "Pallas TPU"),
+        (V6E, QuantFormat("int8", None, 128, 53248, 53248), "float16", "tpu", "Pallas TPU"),
+        (V6E, QuantFormat("int4", None, 128, 128, 128), "float16", "xla", "needs bfloat16 or float32"),
+        (V6E, QuantFormat("int4", None, 128, 192, 96), BF16, "xla", "from 16 to 512, not 96"),
+        (V6E, QuantFormat("int4", None, 128, 53248, 128), BF16, "xla", "at most 32768 inputs"),
+    ],
+)
+def test_a_quantized_matrix_gets_the_fastest_kernel_that_supports_its_format(device, format, dtype, backend, said):
+    assert_choice(KernelSelector(device).quantized_matmul(format, dtype), backend, said)
+
+
+def selector(device, flag):
+    return KernelSelector(device, parse_settings({"model": "any", "kernel-config": flag}).kernel_config)
+
+
+def test_the_setting_has_a_key_for_each_operation_and_changes_only_that_one():
+    assert KernelConfig.model_fields.keys() == {f"{operation}_backend" for operation in Operation}
+    kernels = selector(HOPPER, '{"attention_backend": "xla"}')
+    assert_choice(kernels.attention(AttentionShape(8, 2, 128, 64), BF16, BF16), "xla", "attention: XLA reference")
+    assert_choice(kernels.grouped_matmul([(128, 128)], BF16), "hopper", "experts: Mosaic GPU")
+
+
+def test_a_backend_that_cannot_serve_the_model_is_refused_with_the_reason():
+    with pytest.raises(SetupError, match="tpu_stock cannot serve this model, since it has no sinks"):
+        selector(V6E, '{"attention_backend": "tpu_stock"}').attention(AttentionShape(8, 2, 128, 128, True), BF16, BF16)
+
+
+def test_a_backend_that_the_device_lacks_is_refused_with_those_that_it_has():
+    with pytest.raises(SetupError, match=r"moe_backend: There is no hopper on TPU v6 lite\. .* auto, tpu, xla\."):
+        selector(V6E, '{"moe_backend": "hopper"}')

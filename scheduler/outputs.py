@@ -21,26 +21,27 @@ class StepOutputs:
         self._ids = table.ids[indices]
         self._attempts = table.attempts[indices]
         self._client_ids = table.client_ids[indices]
-        _, first_rows = np.unique(self._client_ids, return_index=True)
-        self._clients = [sequence.client for sequence in table.sequences[indices[first_rows]]]
+        self._clients = list(table.clients)
 
     def messages(self) -> dict[object, FromEngine]:
         """One for each client that has a row."""
         messages = {}
         for client in self._clients:
-            is_included = self.is_sent & (self._client_ids == id(client))
-            if is_included.any():
-                messages[client] = self._message(is_included)
+            (rows,) = (self.is_sent & (self._client_ids == id(client))).nonzero()
+            if len(rows):
+                messages[client] = self._message(rows)
         return messages
 
-    def _message(self, is_included: np.ndarray) -> FromEngine:
+    def _message(self, rows: np.ndarray) -> FromEngine:
         message = FromEngine()
         outputs = message.outputs
-        outputs.ids.extend(self._ids[is_included].tolist())
-        outputs.attempts.extend(self._attempts[is_included].tolist())
-        outputs.tokens.extend(self.tokens[is_included].tolist())
-        new_rows = is_included.cumsum() - 1
-        for row, details in self.details.items():
-            if is_included[row]:
-                outputs.details[new_rows.item(row)].CopyFrom(details)
+        outputs.ids.extend(self._ids[rows].tolist())
+        outputs.attempts.extend(self._attempts[rows].tolist())
+        outputs.tokens.extend(self.tokens[rows].tolist())
+        if self.details:
+            has_details = np.zeros(len(self.tokens), bool)
+            has_details[list(self.details)] = True
+            (positions,) = has_details[rows].nonzero()
+            for position, row in zip(positions.tolist(), rows[positions].tolist(), strict=True):
+                outputs.details[position].CopyFrom(self.details[row])
         return message

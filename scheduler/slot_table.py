@@ -1,13 +1,13 @@
 """The progress of every sequence that holds a slot, in columns.
 
-Nearly every sequence advances by one token in every step, and to visit each would take three times as long as all else
+Nearly every sequence advances by one token in every step, and to visit each would take longer than all else
 that the scheduler does. So what changes with each token is kept here and nowhere else, where one array operation
 advances the sequences of all DP ranks. `Progress` is one sequence's entry, for code that deals with one at a time.
 """
 
 import itertools
 import operator
-from collections import abc
+from collections import Counter, abc
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +25,8 @@ class SlotTable:
         self.slots_per_dp_rank = capacity.max_num_seqs
         size = capacity.dp_size * capacity.max_num_seqs
         self._first_indices = np.arange(0, size, capacity.max_num_seqs)
+
+        self.clients: Counter[object] = Counter()  # with how many entries each has
 
         # Written as steps are scheduled, and as their results come:
         self.length = np.zeros(size, np.int64)  # how many tokens it has
@@ -56,6 +58,7 @@ class SlotTable:
         self.tokens[index] = sequence.tokens
         self.stop_tokens[index] = params.stop_tokens
         self.client_ids[index] = id(sequence.client)
+        self.clients[sequence.client] += 1
         self.ids[index] = params.id
         self.attempts[index] = params.attempt
         self.prompt_length[index] = params.prompt_length
@@ -67,6 +70,10 @@ class SlotTable:
     def vacate(self, dp_rank: int, slot: int) -> None:
         """So that the request's memory is freed."""
         index = self.index(dp_rank, slot)
+        client = self.sequences[index].client
+        self.clients[client] -= 1
+        if not self.clients[client]:
+            del self.clients[client]
         self.sequences[index] = self.tokens[index] = None
 
     def index(self, dp_rank: int, slot: int) -> int:

@@ -25,9 +25,8 @@ def fleet(checkpoints):
     with contextlib.ExitStack() as stack:
 
         def fleet(world=None, **settings):
-            server = stack.enter_context(
-                ThreadServer(checkpoints["llama"], world := world or World(), True, **settings)
-            )
+            world = world or World()
+            server = stack.enter_context(ThreadServer(checkpoints["llama"], world, True, **settings))
             server.world = world
             stack.callback(lambda: pytest.fail(repr(world.errors)) if world.errors else None)
             return server
@@ -88,7 +87,8 @@ def test_a_long_prompt_moves_and_only_what_is_lacking_is_sent(fleet, pools):
     sizes = {"full": 10, "window": 3, "state": 1}
     check(server, first)
     assert counts(server, "prompt_tokens_computed") == [2, 42]
-    assert counts(server, "kv_bytes_received")[0] == (moved := sum(map(sizes.get, pools.split())))
+    moved = sum(sizes[pool] for pool in pools.split())
+    assert counts(server, "kv_bytes_received")[0] == moved
 
     check(server, prompt(1, 8))  # It is short.
     check(server, first)  # It is cached.
@@ -96,7 +96,8 @@ def test_a_long_prompt_moves_and_only_what_is_lacking_is_sent(fleet, pools):
 
     check(server, first + prompt(2, 20))
     assert counts(server, "prompt_tokens_computed") == [12 + 2, 42 + 22]
-    assert counts(server, "kv_bytes_received")[0] == 2 * moved - 5 * ("full" in pools)
+    sizes["full"] = 5  # The decode engine has the first ten.
+    assert counts(server, "kv_bytes_received")[0] == moved + sum(sizes[pool] for pool in pools.split())
     eventually(server.idle)
 
 
@@ -345,24 +346,30 @@ def test_a_draining_server_refuses_new_requests_and_ends_those_that_outlast_it(f
         rest()
 
 
-@pytest.mark.parametrize(("seed", "pools"), list(enumerate(MIXES)))
+@pytest.mark.parametrize(
+    ("seed", "pools"),
+    [
+        (0, "full"),
+        (1, "full window state"),
+        *(pytest.param(seed, pools, marks=pytest.mark.full) for seed, pools in enumerate(MIXES, 2)),
+    ],
+)
 def test_under_random_faults_and_scarce_blocks_every_completion_is_whole(fleet, seed, pools):
     rng = random.Random(seed)
     layout = {"data_parallel_size": 1 + seed % 2, "prefill_pipeline_parallel_size": 1 + seed % 3}
     server = fleet(World(pools, blocks=26, seed=seed), engines=2, prefill_engines=2, **layout)
-    cases = [
-        (prompt(rng.randrange(3), rng.randrange(50)) + prompt(n, rng.randint(1, 20)), rng.randint(1, 30))
-        for n in range(60)
-    ]
+    prompts = [prompt(rng.randrange(3), rng.randrange(50)) + prompt(number, rng.randint(1, 20)) for number in range(60)]
+    lengths = [rng.randint(1, 30) for _ in prompts]
 
-    def ask(case):
-        if len(case[0]) % 7:
-            return check(server, *case)
-        with server.send_and_hold(prompt=case[0], max_tokens=30, ignore_eos=True):
-            return time.sleep(0.02)
+    def ask(tokens, length):
+        if len(tokens) % 7:
+            check(server, tokens, length)
+        else:  # This client hangs up.
+            with server.send_and_hold(prompt=tokens, max_tokens=30, ignore_eos=True):
+                time.sleep(0.02)
 
     server.world.fault_rate = 0.03
     with ThreadPoolExecutor(12) as threads:
-        list(threads.map(ask, cases))
+        list(threads.map(ask, prompts, lengths))
     assert server.dispatcher.resumed
     eventually(lambda: server.all_ready() and server.idle() and not server.dispatcher.request_states)

@@ -44,7 +44,8 @@ def fleet(checkpoints):
     with contextlib.ExitStack() as stack:
 
         def fleet(**settings):
-            server = ThreadServer(checkpoints["llama"], world := AdapterWorld(), True, **settings)
+            world = AdapterWorld()
+            server = ThreadServer(checkpoints["llama"], world, True, **settings)
             server.world = world
             for member in server.members:
                 member.engine.files = FILES

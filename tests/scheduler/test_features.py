@@ -1,12 +1,13 @@
-"""The scheduler's rules for drafts and images. `test_properties.py` shows that they keep every output right."""
+"""The scheduler's rules for drafts, grammars and images. `test_properties.py` shows that outputs stay right."""
 
 import random
 
 import pytest
 
+from podserve.bench.simulator.workers import fake_result
 from podserve.config.limits import MAX_TILE_BYTES
 from podserve.config.options import Speculation
-from podserve.protos.engine_pb2 import Request
+from podserve.protos.engine_pb2 import FinishReason, Request
 from podserve.protos.worker_pb2 import Capacity, ImagePatch, StepResult
 from podserve.scheduler.scheduler import Scheduler
 
@@ -63,6 +64,33 @@ def test_a_large_batch_gets_no_drafts(limit):
 def test_one_that_copies_does_not_hold_up_a_crowd():
     drafts = run([range(10)] * 40, lambda slot, position: position if slot else position % 10)
     assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
+
+
+def test_a_stop_token_among_the_drafts_is_the_last_token():
+    scheduler = Scheduler(capacity(max_draft_tokens=8), speculation=Speculation(method="ngram"))
+    sequence = scheduler.add(Request(prompt=[*range(10), 0, 1], max_tokens=50, sampling={"stop_tokens": [4]}))
+    scheduler.process(StepResult(id=scheduler.schedule().id, dp_ranks=[{"tokens": [2]}]))
+    step = scheduler.schedule()
+    assert step.dp_ranks[0].tokens[:4] == [2, 3, 4, 5]
+    echo = [token + 1 for token in step.dp_ranks[0].tokens]
+    outputs = scheduler.process(StepResult(id=step.id, dp_ranks=[{"tokens": echo}])).messages()[None].outputs
+    assert (outputs.tokens, outputs.details[1].finish) == ([3, 4], FinishReason.STOP)
+    assert sequence.output_length == 3
+
+
+def test_a_guided_sequence_takes_a_step_only_with_a_mask_and_holds_up_no_other():
+    scheduler = Scheduler(capacity())
+    scheduler.add(Request(prompt=[1], max_tokens=9))
+    guided = scheduler.add(Request(prompt=[2], max_tokens=9, guided=True, mask=b"first"))
+
+    def masks_and_rows():
+        step = scheduler.schedule()
+        scheduler.process(fake_result(step))
+        return dict(step.dp_ranks[0].masks), len(step.dp_ranks[0].sampled)
+
+    assert [masks_and_rows(), masks_and_rows()] == [({1: b"first"}, 2), ({}, 1)]
+    guided.mask = b"second"
+    assert [masks_and_rows(), masks_and_rows()] == [({1: b"second"}, 2), ({}, 1)]
 
 
 def test_the_pixels_of_all_dp_ranks_fit_one_message():

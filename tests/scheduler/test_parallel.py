@@ -4,6 +4,8 @@ import itertools
 import sys
 from collections import deque
 
+import pytest
+
 from podserve.bench.simulator.traffic import OUTPUT_TOKEN
 from podserve.bench.simulator.workers import fake_result
 from podserve.protos.engine_pb2 import Request
@@ -14,14 +16,14 @@ from podserve.scheduler.scheduler import REROUTE_STEPS, Scheduler
 class Driver:
     """Keeps as many steps in flight as the scheduler asks for."""
 
-    def __init__(self, dp_size=1, pp_size=1, slots=64, blocks=1000):
+    def __init__(self, dp_size=1, pp_size=1, slots=64, blocks=1000, block_size=4):
         capacity = Capacity(
             dp_size=dp_size,
             pp_size=pp_size,
             max_num_seqs=slots,
             max_num_batched_tokens=256,
             max_model_len=4000,
-            block_size=4,
+            block_size=block_size,
             blocks={"full": blocks},
             token_buckets=[4, 16, 32, 64, 128, 256],
         )
@@ -53,14 +55,14 @@ class Driver:
 
 
 def calls_during(work):
-    """A measure of cost that no other process can disturb."""
-    calls = itertools.count()
-    sys.setprofile(lambda *_: next(calls))
+    """Of Python functions: a measure of cost that no other process can disturb."""
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
     try:
         work()
     finally:
         sys.setprofile(None)
-    return next(calls)
+    return events.count("call")
 
 
 def test_one_dp_rank_gives_a_prompt_the_whole_budget():
@@ -111,11 +113,12 @@ def test_a_shared_system_prompt_spreads_over_the_dp_ranks():
 
 def next_turn_for_a_full_dp_rank(steps_until_free):
     driver = Driver(dp_size=2, slots=1)
-    first = driver.add(history := driver.text(100), max_tokens=1)
+    history = driver.text(100)
+    first = driver.add(history, max_tokens=1)
     driver.run(3)
-    squatter = driver.add(history[:8] + driver.text(1), max_tokens=steps_until_free)
+    occupant = driver.add(history[:8] + driver.text(1), max_tokens=steps_until_free)
     driver.run()
-    assert squatter.route.dp_rank == first.route.dp_rank
+    assert occupant.route.dp_rank == first.route.dp_rank
     return driver, first.route.dp_rank, driver.add([*history, OUTPUT_TOKEN, *driver.text(5)], max_tokens=1)
 
 
@@ -171,6 +174,18 @@ def test_the_work_of_a_step_grows_no_faster_than_the_sequences():
         return calls_during(lambda: driver.run(8))
 
     assert calls(1024) <= 4 * calls(256) <= 16 * calls(64)
+
+
+@pytest.mark.parametrize("pp_size", [1, 4])
+def test_a_decode_inside_a_block_costs_no_call_of_its_own(pp_size):
+    def calls(running):
+        driver = Driver(dp_size=2, pp_size=pp_size, slots=128, block_size=128)
+        sequences = driver.decoding(running)
+        driver.run(20)
+        assert all(sequence.has_started for sequence in sequences)
+        return calls_during(lambda: driver.run(12))
+
+    assert calls(240) < calls(24) + 240
 
 
 def test_decodes_are_spread_over_the_steps_in_flight_and_all_advance_alike():

@@ -19,9 +19,8 @@ def make(blocks=16, budget=8, **options):
 
 
 def request(prompt, max_tokens=1, sampling=None, **fields):
-    return Request(
-        prompt=prompt, max_tokens=max_tokens, sampling=Sampling(repetition_penalty=1, **sampling or {}), **fields
-    )
+    sampling = Sampling(repetition_penalty=1, **(sampling or {}))
+    return Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
 
 
 def finish(scheduler, step, token=7):

@@ -71,8 +71,10 @@ class SimulatedPipeline:
             try:
                 if self._pulls and "pulls" not in world.paused and world.rng.random() < 0.3:
                     return StepResult(pulled=[self._pull(self._pulls.pop(world.rng.randrange(len(self._pulls))))])
-                if self._steps and self._role not in world.paused and (result := self._run(self._steps.popleft())):
-                    return result
+                if self._steps and self._role not in world.paused:
+                    result = self._run(self._steps.popleft())
+                    if result:
+                        return result
             except (AssertionError, KeyError, ValueError) as error:  # The engine would recover, and hide it.
                 world.errors.append(error)
                 raise
@@ -81,7 +83,8 @@ class SimulatedPipeline:
         self.fault = self.fault or ConnectionError("It is closed.")
 
     def _run(self, step):
-        if (rng := self._world.rng).random() < self._world.fault_rate:
+        rng = self._world.rng
+        if rng.random() < self._world.fault_rate:
             alive = [pipeline for pipeline in self._world.pipelines.values() if not pipeline.fault]
             rng.choice(alive).fault = HostLostError("A host was lost.")
         for move in step.moves:

@@ -56,9 +56,9 @@ class Frontend:
         checkpoint = Checkpoint(settings)
         self.name = settings.model_name
         self.dispatcher = Dispatcher(settings)
-        self.spec, self.pooling, self.adapters = checkpoint.spec, checkpoint.pooling, settings.adapters
+        self.hidden_size, self.pooling, self.adapters = checkpoint.hidden_size, checkpoint.pooling, settings.adapters
         self.tokenizer = Tokenizer(
-            checkpoint.tokenizer_folder(), self.spec.vocab_size, settings.chat_template, settings.tool_call_parser
+            checkpoint.tokenizer_folder(), checkpoint.vocab_size, settings.chat_template, settings.tool_call_parser
         )
         budget_bytes = int(settings.api_memory_gb * 2**30)
         self.budget = MemoryBudget(budget_bytes, settings.max_queued_requests, self.dispatcher.metrics.rejected.inc)

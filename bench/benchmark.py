@@ -11,6 +11,7 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout, engine_roles
 from podserve.config.settings import Settings
+from podserve.worker.loader.abstract_model import build_model
 
 
 class Benchmark:
@@ -19,7 +20,7 @@ class Benchmark:
         self._settings = settings
         self._workloads = workloads
         self._devices = _count_devices(settings)
-        self._checkpoint = Checkpoint(settings)
+        self._model = build_model(Checkpoint(settings))
 
     def total_rates(self, rates: Rates) -> Rates:
         """Of all the engines' devices together. A CPU's virtual devices are all the same cores."""
@@ -27,16 +28,15 @@ class Benchmark:
 
     async def run(self, client: Client, rates: Rates) -> list[dict[str, Any]]:
         """The figures of each workload. `rates` are those of one device."""
-        spec = self._checkpoint.spec
         results = []
         for workload in self._workloads:
-            roofline = roofline_seconds(spec, workload, self.total_rates(rates), self._weights_dtype(rates))
-            results.append(await run_workload(client, workload, spec.vocab_size, roofline))
+            roofline = roofline_seconds(self._model, workload, self.total_rates(rates), self._weights_dtype(rates))
+            results.append(await run_workload(client, workload, self._model.network.vocab_size, roofline))
         return results
 
     def _weights_dtype(self, rates: Rates) -> str:
         """A CPU does not widen what is stored in bfloat16."""
-        config = self._checkpoint.config
+        config = self._model.config
         stored = config.get("dtype") or config.get("torch_dtype")
         if rates.device == "cpu" and self._settings.load_format != "dummy" and stored == "bfloat16":
             return "bfloat16"

@@ -1,24 +1,24 @@
 """`podserve plan`."""
 
 import argparse
-import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from podserve.cli.options import add_settings, read_settings
-from podserve.cli.plan_schemes import describe_schemes, scheme_lines
 from podserve.cli.progress import console
 from podserve.cluster.launcher.files import write_launch_files
-from podserve.cluster.planner.compiling import compile_plan
-from podserve.cluster.planner.planner import PARALLEL, Plan, Planner
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.tables import format_table
 from podserve.config.chips import read_slice_type
-from podserve.config.cuts import WHOLE
 from podserve.config.errors import SetupError
+from podserve.config.parallel import PARALLEL_SETTINGS
 from podserve.config.settings import flag
-from podserve.config.sizing import GIB, weight_bytes
+from podserve.config.sizing import GIB
+from podserve.worker.preflight import inspect_model
+
+if TYPE_CHECKING:
+    from podserve.cluster.planner.planner import Plan
 
 BOOT_DISK = 100 * GIB
 Report = dict[str, Any]
@@ -45,43 +45,23 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError("--spot changes only the launch files. Give --write DIR too.")
     tpu, checkpoint = read_slice_type(settings.tpu), Checkpoint(settings)
     _ = tpu.topology  # It refuses a size that no slice has.
-    plans = Planner(settings, checkpoint.spec).plans(tpu)
-    layouts = [_describe(plan, checkpoint) for plan in plans]
+    model = inspect_model(checkpoint)
+    # These import JAX, which had to wait for `inspect_model` to set its environment.
+    from podserve.cluster.planner.compiling import compile_plan
+    from podserve.cluster.planner.planner import Planner
+    from podserve.cluster.planner.report import describe_layouts, describe_quantization
+
+    plans = Planner(settings, model).plans(tpu)
+    layouts = describe_layouts(plans, model)
     # Before the compile, so that what stops the files does not waste it.
     files = write_launch_files(arguments.write, plans[0].settings, arguments.spot) if arguments.write else []
     if arguments.compile:
         console.print(f"Compiling for {tpu.name}. A large model takes minutes.")
         layouts[0] |= compile_plan(plans[0])
     report: Report = {"model": settings.model_name, "tpu": tpu.name, "layouts": layouts, "files": list(map(str, files))}
-    report["quantization"] = describe_schemes(checkpoint.spec, plans[0].layout.split, tpu.generation)
+    report["quantization"] = describe_quantization(plans[0], model)
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(plans[0], report)))
     return 0
-
-
-def _describe(plan: Plan, checkpoint: Checkpoint) -> Report:
-    per_chip, sizes = plan.tpu.generation.devices_per_chip, plan.sizes
-    stored = "float32" if "float32" in map(checkpoint.config.get, ("dtype", "torch_dtype")) else "bfloat16"
-    on_disk = "://" not in plan.settings.model and plan.settings.load_format != "dummy"
-    files = max(weight_bytes(checkpoint.stored_spec, stage, WHOLE, stored) for stage in plan.stages)
-    return {
-        "tensor_parallel_size": plan.layout.tp_size,
-        "data_parallel_size": plan.layout.dp_size,
-        "pipeline_parallel_size": plan.layout.pp_size,
-        "hosts_per_stage": plan.layout.hosts,
-        "enable_expert_parallel": plan.layout.expert_parallel,
-        "slices": plan.layout.slices,
-        "weight_bytes_per_chip": per_chip * plan.weight_bytes,
-        "cache_bytes_per_chip": per_chip * plan.cache_bytes,
-        # A host reads only its slices, but downloads whole files.
-        "disk_bytes_per_host": on_disk * files,
-        "max_sequences": plan.sequences(sizes.max_model_len),
-        "typical_sequences": plan.sequences(plan.bound.context),
-        "max_model_len": sizes.max_model_len,
-        "block_size": sizes.block_size,
-        "num_blocks": sizes.blocks,
-        "pools": sizes.pools,
-        "bound": dataclasses.asdict(plan.bound),
-    }
 
 
 def _cells(layout: Report, experts: bool) -> dict[str, str]:
@@ -102,11 +82,11 @@ def _cells(layout: Report, experts: bool) -> dict[str, str]:
     }
 
 
-def _lines(best: Plan, report: Report) -> list[str]:
+def _lines(best: "Plan", report: Report) -> list[str]:
     layouts, tpu = report["layouts"], best.tpu
     cells = [_cells(layout, experts=any(each["enable_expert_parallel"] for each in layouts)) for layout in layouts]
     rows = [list(cells[0]), *(list(row.values()) for row in cells)]
-    given = {flag(name): value for name in PARALLEL if (value := getattr(best.settings, name))}
+    given = {flag(name): value for name in PARALLEL_SETTINGS if (value := getattr(best.settings, name))}
     flags = " ".join(name if value is True else f"{name} {value}" for name, value in given.items())
     lines = [
         f"{report['model']} on {tpu.name}, best first:",
@@ -117,13 +97,13 @@ def _lines(best: Plan, report: Report) -> list[str]:
         "Sequences is how many of the longest context the cache holds.",
         f"The bound is a roofline, not a forecast: the Decoding sequences have {best.bound.context:,} tokens each, "
         "and nothing is prefilled.",
-        *scheme_lines(report["quantization"]),
+        *_quantization_lines(report["quantization"]),
     ]
     if len(pools := layouts[0]["pools"]) > 1:
         listed = ", ".join(f"{blocks:,} {kind}" for kind, blocks in pools.items())
         lines.append(
-            f"A rank of the best layout has {listed} blocks, divided for --typical-context {best.bound.context}. "
-            f"All ranks hold {layouts[0]['typical_sequences']:,} sequences of that length."
+            f"A DP rank of the best layout has {listed} blocks, divided for --typical-context {best.bound.context}. "
+            f"All DP ranks hold {layouts[0]['typical_sequences']:,} sequences of that length."
         )
     if layouts[0]["disk_bytes_per_host"] > BOOT_DISK:
         lines.append(
@@ -135,12 +115,21 @@ def _lines(best: Plan, report: Report) -> list[str]:
     return lines + [f"Wrote {path}" for path in report["files"]]
 
 
+def _quantization_lines(quantization: Report) -> list[str]:
+    lines = [f"Quantized: {scheme} ({support})." for scheme, support in quantization["in_use"].items()]
+    groups = []
+    for support in ("native", "emulated"):
+        if presets := [name for name, found in quantization["presets"].items() if found == support]:
+            groups.append(f"{support}: {', '.join(presets)}")
+    return [*lines, f"--quantization on this chip is {'; '.join(groups)}. None is refused."]
+
+
 def _compiled_lines(layout: Report) -> list[str]:
     lines = []
     for stage in layout.get("compiled_stages", ()):
         lines.append(f"Compiled layers {stage['layers'][0]}-{stage['layers'][1] - 1}; {'; '.join(stage['kernels'])}")
         for name, program in stage["programs"].items():
             counts = {"kernel call": program["kernel_calls"], **program["collectives"]}
-            found = "".join(f", {count} {kind}{'s' * (count > 1)}" for kind, count in counts.items() if count)
+            found = "".join(f", {count} {kind}{'s' if count > 1 else ''}" for kind, count in counts.items() if count)
             lines.append(f"  {name}: {program['temp_bytes'] / 2**20:,.0f} MiB of temporaries{found}")
     return lines

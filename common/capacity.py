@@ -29,6 +29,6 @@ def fits_queue(size: int, sequences: int, requests: int, limit: int) -> bool:
 
 def max_patches(capacity: Capacity) -> int:
     """The most image patches in a DP rank's batch. One message carries the pixels of all DP ranks."""
-    in_batch = pools.most_tiles(capacity.max_num_batched_tokens, capacity.patch_tokens)
+    in_batch = pools.most_patches(capacity.max_num_batched_tokens, capacity.patch_tokens)
     in_message = MAX_TILE_BYTES // max(capacity.dp_size * capacity.patch_bytes, 1)
     return min(in_batch, max(in_message, 1))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from podserve.config.errors import SetupError
-from podserve.config.schemes import FP4, FP8, Scheme
+from podserve.config.quantization import FP4, FP8, Scheme
 
 MIB = 2**20
 CHIPS_PER_HOST = 4  # in a slice of several hosts
@@ -62,10 +62,10 @@ class Generation:
 
     def support(self, scheme: Scheme) -> str:
         """Native if the chip has the scheme's types, and with quantized activations multiplies in 8 bits."""
-        if scheme.tile not in (None, *KERNEL_GROUP_SIZES):
+        if scheme.group_size not in (None, *KERNEL_GROUP_SIZES):
             return "emulated"
         if scheme.activations:
-            is_native = self.multiplies_in_8_bits(scheme.weights, scheme.activations, scheme.tile)
+            is_native = self.multiplies_in_8_bits(scheme.weights, scheme.activations, scheme.group_size)
         else:
             is_native = scheme.weights in ("int8", "int4") or self.converts_fp8_and_fp4
         return "native" if is_native else "emulated"

@@ -4,9 +4,16 @@ import math
 from dataclasses import dataclass
 
 from podserve.config.chips import CHIPS_PER_HOST, SliceType, read_slice_type
-from podserve.config.cuts import Split
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
+
+PARALLEL_SETTINGS = (
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "pipeline_parallel_size",
+    "hosts_per_stage",
+    "enable_expert_parallel",
+)
 
 
 @dataclass(frozen=True)
@@ -21,8 +28,9 @@ class Layout:
     expert_parallel: bool = False
 
     @property
-    def split(self) -> Split:
-        return Split(self.tp_size, self.expert_parallel * self.tp_size * self.dp_size)
+    def ep_size(self) -> int:
+        """The devices among which the experts are divided. Without EP, each has a slice of every expert."""
+        return self.tp_size * self.dp_size if self.expert_parallel else 1
 
     @property
     def devices_per_host(self) -> int:

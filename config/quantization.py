@@ -1,117 +1,115 @@
-"""Gives each of a model's matrices its scheme: by the user's preset or rules, or else as the checkpoint has it."""
+"""Quantization schemes, and what `--quantization` takes: the name of a preset, or Qwix's rules."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from podserve.config.cuts import WHOLE
-from podserve.config.errors import SetupError
-from podserve.config.mixers import AttentionSpec, LatentSpec
-from podserve.config.model import LayerSpec, ModelSpec
-from podserve.config.names import stored
-from podserve.config.published import Published
-from podserve.config.rules import METHODS, MIXED_EXPERTS, PRESETS, Rule
-from podserve.config.schemes import Scheme
-from podserve.config.settings import Settings
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-log = logging.getLogger(__name__)
+from podserve.config.errors import SetupError, suggest
+from podserve.config.files import read_yaml
 
-Schemes = Mapping[str, Scheme | None]  # by the path of a matrix
+FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
+BITS = {"int8": 8, FP8: 8, "int4": 4, FP4: 4, "bfloat16": 16, "float32": 32}
+SHORT_NAMES = {FP8: "fp8", FP4: "fp4"}
+LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
 
 
-def quantize(spec: ModelSpec, settings: Settings, published: Published | None) -> ModelSpec:
-    choice, ordinary = settings.quantization, [path for path, it in spec.matrices(WHOLE).items() if not it.spared]
-    if choice in METHODS and not (published and published.method == choice):
-        raise SetupError(f"--quantization {choice} is for checkpoints that are stored so, and this one is not.")
-    expected = {path: _expected(spec, path, published) for path in ordinary} if published else {}
-    if isinstance(choice, tuple):
-        chosen = _by_rules(spec, choice, ordinary)
-    elif choice in PRESETS:
-        chosen = {path: _by_preset(choice, path, expected.get(path), published) for path in ordinary}
-    else:
-        chosen = {}
-    schemes = {path: scheme for path, scheme in {**expected, **chosen}.items() if scheme}
-    matrices = spec.matrices(WHOLE)
-    if bloated := next(
-        (path for path, it in schemes.items() if matrices[path].bytes(it, 2) >= 2 * matrices[path].numbers), None
-    ):
-        tile, inputs = schemes[bloated].tile, matrices[bloated].inputs.size
-        log.warning(
-            "Tiles of %s in %d inputs need so many scales that they save nothing against bfloat16.", tile, inputs
-        )
+@dataclass(frozen=True)
+class Scheme:
+    weights: str
+    activations: str | None = None
+    group_size: int | None = None  # Each output has a scale for every so many inputs, or else one for all.
+    scales: str = "float32"
 
-    def own(prefix: str) -> tuple[tuple[str, Scheme], ...]:
-        return tuple((path.removeprefix(prefix), scheme) for path, scheme in schemes.items() if path.startswith(prefix))
-
-    def changed(number: int, layer: LayerSpec) -> LayerSpec:
-        if settings.kv_cache_dtype != "auto" and isinstance(layer.mixer, AttentionSpec | LatentSpec):
-            layer = replace(layer, mixer=replace(layer.mixer, fp8_cache=True))
-        return replace(layer, schemes=own(f"layers.{number}."))
-
-    return replace(
-        spec,
-        layers=tuple(changed(*layer) for layer in enumerate(spec.layers)),
-        embedding_scheme=schemes.get("embedding"),
-        head_scheme=schemes.get("head"),
-        as_stored=frozenset(expected.keys() - chosen.keys()),
-    )
+    def __str__(self) -> str:
+        text = f"{SHORT_NAMES.get(self.weights, self.weights)} weights"
+        if self.group_size:
+            text += f" in groups of {self.group_size}"
+        if self.activations:
+            text += f" and {SHORT_NAMES.get(self.activations, self.activations)} activations"
+        return text
 
 
-def _modules(spec: ModelSpec, path: str, experts: int = 1) -> list[str]:
-    """What the checkpoint calls the parts of a matrix."""
-    names = (name.removesuffix(".weight") for name in spec.naming.find(f"{path}.weight").names)
-    return [name.replace("#", str(expert)) for name in names for expert in range(experts if "#" in name else 1)]
+PRESETS = {
+    "fp8": Scheme(FP8, FP8),
+    "w8a8-int8": Scheme("int8", "int8"),
+    "int8": Scheme("int8"),
+    "w8a16-fp8": Scheme(FP8),
+    "int4": Scheme("int4", group_size=128, scales="bfloat16"),
+    "fp4": Scheme(FP4, group_size=32, scales="bfloat16"),
+    "deepseek-mixed": Scheme(FP8, FP8, scales="bfloat16"),
+    "none": None,
+}
+MIXED_EXPERTS = Scheme(FP4, FP8, 256, "bfloat16")  # what deepseek-mixed gives the routed and the shared experts
+METHODS = ("compressed-tensors", "mxfp4")  # vLLM takes these too, and they only confirm what the checkpoint says.
+
+_long_name = BeforeValidator(lambda name: LONG_NAMES.get(name, name) if isinstance(name, str) else name)
 
 
-def _expected(spec: ModelSpec, path: str, published: Published) -> Scheme | None:
-    schemes = set(map(published.expected, _modules(spec, path)))
-    return schemes.pop() if len(schemes) == 1 else None
+class Rule(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    module_path: str = ".*"
+    weight_qtype: Annotated[Literal["int8", "float8_e4m3fn", "int4", "float4_e2m1fn"] | None, _long_name] = None
+    act_qtype: Annotated[Literal["int8", "float8_e4m3fn"] | None, _long_name] = None
+    tile_size: int | None = Field(None, ge=2)  # Qwix's word for the size of a group
+    scale_dtype: Literal["float32", "bfloat16"] = "float32"
+
+    @property
+    def scheme(self) -> Scheme | None:
+        if not self.weight_qtype:
+            return None
+        return Scheme(self.weight_qtype, self.act_qtype, self.tile_size, self.scale_dtype)
+
+    def matches(self, module: str) -> bool:
+        """Qwix writes paths with slashes, and checkpoints with dots."""
+        return any(re.fullmatch(self.module_path, path) for path in (module, module.replace(".", "/")))
 
 
-def _by_preset(name: str, path: str, expected: Scheme | None, published: Published | None) -> Scheme | None:
-    scheme = PRESETS[name]
-    if name == "deepseek-mixed":
-        rows = [storage.scheme.tile for storage in (published.storages if published else ()) if storage.height == 1]
-        experts = replace(MIXED_EXPERTS, tile=next(filter(None, rows), MIXED_EXPERTS.tile))
-        return experts if ".routed." in path or ".shared." in path else scheme
-    if scheme and expected and scheme.weights == expected.weights:  # To quantize them again would only add error.
-        return replace(expected, activations=scheme.activations)
-    return scheme
+QuantizationChoice = str | tuple[Rule, ...] | None
 
 
-def _by_rules(spec: ModelSpec, rules: Sequence[Rule], ordinary: list[str]) -> Schemes:
-    modules = {path: _modules(spec, path, matrix.experts) for path, matrix in spec.matrices(WHOLE).items()}
-    usual = {module for path in ordinary for module in modules[path]}
-    is_broad = {rule: any(map(rule.matches, usual)) for rule in rules}
-
-    def first(module: str) -> Rule | None:
-        """A broad rule passes over routers, and over the embedding and the head unless it spells out their names."""
-        spelling = module.rpartition(".")[2] if "layers" not in module else module
-        reaching = (rule for rule in rules if module in usual or not is_broad[rule] or spelling in rule.module_path)
-        return next((rule for rule in reaching if rule.matches(module)), None)
-
-    found = {path: {module: first(module) for module in names} for path, names in modules.items()}
-    used = {rule for by_module in found.values() for rule in by_module.values()}
-    for number, rule in enumerate(rules, 1):
-        if rule not in used or rule in rules[: number - 1]:
-            _refuse_idle(spec, f"--quantization: rule {number} ({rule.module_path})", rule, modules)
-    return {path: _agreed(by_module) for path, by_module in found.items() if any(by_module.values())}
+def read_choice(choice: Any) -> QuantizationChoice:
+    """A file is read at once, and its rules travel with the settings: the hosts may not have it."""
+    if choice is None or choice in (*PRESETS, *METHODS):
+        return choice
+    if not isinstance(choice, str | Path):
+        return _parse(choice)
+    if not re.search(r"[./]", str(choice)) and not Path(str(choice)[:255]).is_file():
+        hint = suggest(str(choice), PRESETS)
+        raise SetupError(f"{choice} is not supported.{hint} Give {', '.join(PRESETS)}, or a YAML file of rules")
+    return _parse(read_yaml(choice))
 
 
-def _agreed(rules: Mapping[str, Rule | None]) -> Scheme | None:
-    (module, scheme), *others = ((module, rule.scheme if rule else None) for module, rule in rules.items())
-    if other := next((other for other, theirs in others if theirs != scheme), None):
-        raise SetupError(f"--quantization: {module} and {other} are served as one matrix. Give both the same rule.")
-    return scheme
+def _parse(content: Any) -> tuple[Rule, ...]:
+    """A list, alone or under `rules`. tpu-inference's files have that under `qwix`, beside a `scale_dtype` for all."""
+    shared = {}
+    if isinstance(content, dict):
+        content = content.get("qwix", content)
+    if isinstance(content, dict):
+        if unknown := content.keys() - {"rules", "scale_dtype", "use_abstract_model"}:
+            raise SetupError(f"{min(map(str, unknown))} is not known here. List the rules under `rules`")
+        if "scale_dtype" in content:
+            shared["scale_dtype"] = content["scale_dtype"]
+        content = content.get("rules")
+    if not (content and isinstance(content, list | tuple)):
+        raise SetupError("Give a list of rules, such as [{module_path: '.*', weight_qtype: int8}]")
+    return tuple(_parse_rule(number, rule, shared) for number, rule in enumerate(content, 1))
 
 
-def _refuse_idle(spec: ModelSpec, said: str, rule: Rule, modules: Mapping[str, list[str]]) -> None:
-    if any(rule.matches(module) for names in modules.values() for module in names):
-        raise SetupError(f"{said} matches only what earlier rules took. The first match wins, so move it up.")
-    norms = (name for entry in spec.naming.names.values() for name in stored(entry).names if "norm" in name)
-    if not any(rule.matches(name.replace("*", str(number))) for name in norms for number in range(len(spec.layers))):
-        last = f"layers.{len(spec.layers) - 1}."
-        examples = ", ".join(names[0] for path, names in modules.items() if path.startswith(last))
-        raise SetupError(f"{said} matches nothing. It must match a whole name, such as {examples}.")
-    if rule.scheme:
-        raise SetupError(f"{said} matches only norms, which are never quantized.")
+def _parse_rule(number: int, fields: Any, shared: dict[str, Any]) -> Rule:
+    try:
+        rule = Rule.model_validate(shared | fields if isinstance(fields, dict) else fields)
+        re.compile(rule.module_path)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = "".join(f", {key}" for key in problem["loc"][:1])
+        unknown = f"not known. A rule has {', '.join(Rule.model_fields)}"
+        raise SetupError(f"rule {number}{key}: {unknown if 'extra' in problem['type'] else problem['msg']}") from None
+    except (re.error, OverflowError, RecursionError) as error:
+        raise SetupError(f"rule {number}, module_path: it is no regular expression ({error})") from None
+    if (rule.act_qtype or rule.tile_size) and not rule.weight_qtype:
+        raise SetupError(f"rule {number} has an act_qtype or a tile_size, which needs a weight_qtype")
+    return rule

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, T
 from podserve.config.errors import SetupError, suggest
 from podserve.config.files import read_yaml
 from podserve.config.options import KernelConfig, PoolerConfig, Speculation, listed, named_paths, origins
-from podserve.config.rules import PRESETS, Rule, read_choice
+from podserve.config.quantization import PRESETS, QuantizationChoice, read_choice
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Settings(BaseModel):
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
         "auto", description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16."
     )
-    quantization: Annotated[str | tuple[Rule, ...] | None, BeforeValidator(read_choice)] = Field(
+    quantization: Annotated[QuantizationChoice, BeforeValidator(read_choice)] = Field(
         None, description=f"{', '.join(PRESETS)}, or a YAML file of Qwix rules. Default: as the checkpoint has it."
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = Field(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tokenizers
 
-from podserve.config.families import describe
+from podserve.common.checkpoint.model_config import config_value, text_config
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -43,7 +43,7 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     pieces = itertools.chain(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), words)
-    vocabulary = dict(zip(pieces, range(describe(config).vocab_size), strict=False))
+    vocabulary = dict(zip(pieces, range(config_value(text_config(config), "vocab_size")), strict=False))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], ignore_merges=True))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()

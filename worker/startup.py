@@ -21,8 +21,7 @@ from podserve.common.checkpoint.lora import WEIGHTS as ADAPTER_WEIGHTS
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout
 from podserve.config.settings import Settings
-from podserve.config.sizing import GIB, Sizes, choose_dtype, choose_sizes, weight_bytes
-from podserve.config.stages import split_layers
+from podserve.config.sizing import GIB, Sizes, choose_dtype
 from podserve.protos.channels import bind, join_address
 from podserve.protos.mailboxes import Inbox
 from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
@@ -35,11 +34,14 @@ from podserve.worker.kv_transfer.blocks import Blocks
 from podserve.worker.kv_transfer.host_cache import HostCache
 from podserve.worker.kv_transfer.receiver import KVReceiver
 from podserve.worker.kv_transfer.sender import KVSender
-from podserve.worker.loader.reading import READERS
+from podserve.worker.loader.abstract_model import build_model
+from podserve.worker.loader.shard_reader import READER_THREADS
 from podserve.worker.runner.model_runner import Finish, ModelRunner
-from podserve.worker.runner.stage import Assembly
+from podserve.worker.runner.stage import StageModels
+from podserve.worker.sizing.memory import choose_sizes
+from podserve.worker.sizing.stages import split_layers
 
-MOST_HOST_BLOCKS = 2**20  # of a pool and rank, which the scheduler must list
+MOST_HOST_BLOCKS = 2**20  # of a pool and DP rank, which the scheduler must list
 
 
 class Started(NamedTuple):
@@ -65,83 +67,140 @@ class Startup:
         report: Callable[[Progress], None],
         exchange: Callable[[Offer], Sequence[Offer]],
     ) -> None:
-        self._settings, self._worker_rank, self._exchange = settings, worker_rank, exchange
-        self._report = lambda phase, done, total: report(Progress(phase=phase, done=done, total=total))
+        self._settings, self._rank, self._exchange, self._send_progress = settings, worker_rank, exchange, report
         self._layout, self._checkpoint = choose_layout(settings), Checkpoint(settings)
-        spec = self._checkpoint.spec
-        self._assembly = Assembly(self._checkpoint, split_layers(spec, self._layout.pp_size)[worker_rank.stage])
+        self._model = build_model(self._checkpoint)
+        self._stage = split_layers(self._model, self._layout.pp_size)[worker_rank.stage]
+        self._models = StageModels(self._checkpoint, self._model, self._stage)
+        self._is_dummy = settings.load_format == "dummy"
 
     def run(self, inbox: Inbox | None, dispatcher: Executor) -> Started:
-        settings, layout, worker_rank, assembly = self._settings, self._layout, self._worker_rank, self._assembly
-        misses, neighbours = compiles.cache_misses(), self._download()
+        models, rank, hosts = self._models, self._rank, self._layout.hosts
+        misses_before = compiles.cache_misses()
+        workers_here = self._download()
         versions = self._file_versions()
-        mesh, model = self._join_stage(), assembly.model
-        device = next(iter(mesh.places))
-        dtype = jnp.dtype(choose_dtype(settings, device.platform))
-        memory = min(map(usable_memory, mesh.places)) // (
-            neighbours * len(mesh.places) if device.platform == "cpu" else 1
-        )
-        fit = functools.partial(
-            choose_sizes, spec=model.spec, platform=device.platform, memory=memory, layers=model.stage.layers
-        )
-        # Refuse before a long load, not after.
-        fit(settings, weight_bytes=weight_bytes(model.spec, model.stage, mesh.split, dtype.name))
-        self._check_host_cache(neighbours)
-        seed = (settings.seed or 0) if settings.load_format == "dummy" else None
-        assembly.load(mesh, dtype, seed, functools.partial(self._report, "loading"))
-        for file, version in self._file_versions().items():
-            if version != versions[file]:  # The stage may hold some old tensors and some new.
-                raise SetupError(f"{file} was written while the model loaded. Start again once the files are whole.")
-        fit = functools.partial(fit, weight_bytes=assembly.weight_bytes)
+        mesh = self._join_stage()
+        dtype = jnp.dtype(choose_dtype(self._settings, mesh.platform))
+        memory = min(map(usable_memory, mesh.places))
+        if mesh.platform == "cpu":  # All the devices of this machine share it.
+            memory //= workers_here * len(mesh.places)
 
-        places = [place.dp_rank * mesh.tp_size + place.tp_rank for place in mesh.places.values()]
-        offer = Offer(platform=device.platform, blocks=fit(settings).blocks, places=places)
-        offer.inbox = inbox.endpoint.address if inbox else ""
-        offers = self._exchange(offer)
-        if len(platforms := sorted({offer.platform for offer in offers})) > 1:
-            raise SetupError(f"The workers have different devices ({', '.join(platforms)}). Install JAX alike on all.")
-        sizes = fit(settings.model_copy(update={"num_blocks": min(offer.blocks for offer in offers)}))
+        # Refuse before a long load, not after.
+        choose_sizes(self._settings, self._model, self._stage, mesh.layout, mesh.platform, memory)
+        self._check_host_cache(workers_here)
+        self._load(mesh, dtype, versions)
+        sizes, offers = self._agree_on_sizes(mesh, memory, inbox)
 
         # Before the cache takes the rest of the memory, of which the GPU's autotuner needs some.
-        assembly.compile(sizes, mesh, dtype, functools.partial(self._report, "compiling"))
+        models.compile(sizes, mesh, dtype, functools.partial(self._report, "compiling"))
         gc.collect()
         trim_host_memory()
-        caches = self._exchange(Offer(cache_bytes=assembly.cache_bytes * len(mesh.places)))
-        capacity = self._capacity(sizes, dtype, max(offer.cache_bytes for offer in caches))
-        runner, drafting, held = assembly.start(replies=model.stage.last and worker_rank.host == 0)
-        relay = SocketRelay(
-            mesh, inbox, offers[(worker_rank.stage + 1) * layout.hosts :][: layout.hosts], worker_rank.token
-        )
+        capacity = self._capacity(sizes, mesh, dtype)
+        runner, proposer, caches = models.start(replies=self._stage.last and rank.host == 0)
+        next_stage = offers[(rank.stage + 1) * hosts : (rank.stage + 2) * hosts]
+        relay = SocketRelay(mesh, inbox, next_stage, rank.token)
 
-        lends, pulls, spills = worker_rank.role == "prefill", worker_rank.role == "decode", bool(capacity.host_blocks)
-        blocks = Blocks(held, mesh, reads=lends or spills, installs=pulls or spills)
-        kv_sender = KVSender(blocks, dispatcher, worker_rank.address) if lends else None
-        kv_receiver = KVReceiver(blocks, dispatcher) if pulls else None
-        host_cache = HostCache(blocks, capacity.host_blocks) if spills else None
+        sends, receives, offloads = rank.role == "prefill", rank.role == "decode", bool(capacity.host_blocks)
+        blocks = Blocks(caches, mesh, reads=sends or offloads, installs=receives or offloads)
+        kv_sender = KVSender(blocks, dispatcher, rank.address) if sends else None
+        kv_receiver = KVReceiver(blocks, dispatcher) if receives else None
+        host_cache = HostCache(blocks, capacity.host_blocks) if offloads else None
         compile_cache.installed().trim()  # Others may have filled it meanwhile, or the limit may be new.
-        info = self._describe(mesh, dtype, compiles.cache_misses() - misses)
+        info = self._describe(mesh, dtype, compiles.cache_misses() - misses_before)
         ready = Ready(capacity=capacity, workers=[info], senders=[kv_sender.info] if kv_sender else [])
-        return Started(runner, (drafting or runner).dispatch, relay, kv_sender, kv_receiver, host_cache, ready)
+        return Started(runner, (proposer or runner).dispatch, relay, kv_sender, kv_receiver, host_cache, ready)
+
+    def _report(self, phase: str, done: int, total: int) -> None:
+        self._send_progress(Progress(phase=phase, done=done, total=total))
+
+    def _weight_files(self) -> list[str]:
+        return [] if self._is_dummy else self._models.files_needed()
+
+    def _download(self) -> int:
+        """Only once every host has shown that it has access and room. Returns the number of workers on this machine."""
+        source, machine = self._checkpoint.source, f"{socket.gethostname()} ({self._rank.address})"
+        downloads = source.to_download(self._weight_files())
+        offers = self._exchange(Offer(machine=machine, downloads=downloads, free_space=source.free_space()))
+        by_machine: dict[str, dict[str, int]] = {}
+        for offer in offers:
+            by_machine.setdefault(offer.machine, {}).update(offer.downloads)
+        for offer in offers:
+            check_space(by_machine[offer.machine], offer.free_space, offer.machine)
+        done = 0
+        for name, size in downloads.items():
+            self._report("downloading", done, sum(downloads.values()))
+            source.download([name])
+            done += size
+        return sum(offer.machine == machine for offer in offers)
 
     def _file_versions(self) -> dict[str, object]:
-        own = [] if self._settings.load_format == "dummy" else self._assembly.files_needed()
-        files = [(self._checkpoint.source, name) for name in own]
+        files = [(self._checkpoint.source, name) for name in self._weight_files()]
         files += [(adapter.source, ADAPTER_WEIGHTS) for adapter in self._checkpoint.adapters]
-        with ThreadPoolExecutor(READERS) as threads:
+        with ThreadPoolExecutor(READER_THREADS) as threads:
             versions = {source.locate(name): threads.submit(source.version, name) for source, name in files}
         return {file: version.result() for file, version in versions.items()}
 
-    def _check_host_cache(self, neighbours: int) -> None:
+    def _join_stage(self) -> StageMesh:
+        layout, rank = self._layout, self._rank
+        # The port is held while the others come, so that nothing else takes it meanwhile.
+        with bind(rank.address) if layout.hosts > 1 else contextlib.nullcontext() as port:
+            offers = self._exchange(Offer(coordinator=join_address(*port.getsockname()[:2]) if port else ""))
+        coordinator = offers[rank.stage * layout.hosts].coordinator
+        peers = Peers(coordinator, layout.hosts, rank.host, rank.address) if coordinator else None
+        devices = start_jax(self._settings, layout.devices_per_host, peers)
+        needed = rank.first_device + layout.tp_size * layout.dp_size
+        if len(devices) < needed or (peers and len(devices) > needed):
+            raise SetupError(
+                f"This layout needs {needed} devices here, and JAX finds {len(devices)} "
+                f"({devices[0].device_kind}). Change --tensor-parallel-size, --data-parallel-size or --hosts-per-stage."
+            )
+        own = devices[rank.first_device : needed]
+        mesh = StageMesh(own, layout.dp_size, layout.expert_parallel, self._settings.kernel_config)
+        if peers:
+            mesh.connect()
+        return mesh
+
+    def _check_host_cache(self, workers_here: int) -> None:
         if self._settings.host_cache_gb and not self._settings.enable_prefix_caching:
             raise SetupError("--host-cache-gb keeps prefixes, so it cannot go with --no-enable-prefix-caching.")
-        if (wanted := self._settings.host_cache_gb * neighbours) > (free := host_memory() / GIB):
+        wanted, free = self._settings.host_cache_gb * workers_here, host_memory() / GIB
+        if wanted > free:
             raise SetupError(f"--host-cache-gb would take {wanted:g} GiB of a machine that has {free:.0f} to spare.")
 
-    def _capacity(self, sizes: Sizes, dtype: jnp.dtype, cache_bytes: int) -> Capacity:
-        """`cache_bytes` is the most that any host's devices have. Its memory is divided as theirs is."""
-        share = self._settings.host_cache_gb * GIB / max(cache_bytes, 1)
-        on_hosts = {kind: min(max(int(share * it), 1), MOST_HOST_BLOCKS) for kind, it in sizes.pools.items() if share}
-        spec = self._checkpoint.spec
+    def _load(self, mesh: StageMesh, dtype: jnp.dtype, versions: dict[str, object]) -> None:
+        dummy_seed = (self._settings.seed or 0) if self._is_dummy else None
+        self._models.load(mesh, dtype, dummy_seed, functools.partial(self._report, "loading"))
+        for file, version in self._file_versions().items():
+            if version != versions[file]:  # The stage may hold some old tensors and some new.
+                raise SetupError(f"{file} was written while the model loaded. Start again once the files are whole.")
+
+    def _agree_on_sizes(self, mesh: StageMesh, memory: int, inbox: Inbox | None) -> tuple[Sizes, Sequence[Offer]]:
+        """Every worker takes the number of blocks of the one with room for fewest."""
+
+        def fit(settings: Settings) -> Sizes:
+            weight_bytes = self._models.weight_bytes
+            return choose_sizes(settings, self._model, self._stage, mesh.layout, mesh.platform, memory, weight_bytes)
+
+        own = Offer(
+            platform=mesh.platform,
+            blocks=fit(self._settings).blocks,
+            places=[mesh.number(place) for place in mesh.places.values()],
+            inbox=inbox.endpoint.address if inbox else "",
+        )
+        offers = self._exchange(own)
+        platforms = sorted({offer.platform for offer in offers})
+        if len(platforms) > 1:
+            raise SetupError(f"The workers have different devices ({', '.join(platforms)}). Install JAX alike on all.")
+        return fit(self._settings.model_copy(update={"num_blocks": min(offer.blocks for offer in offers)})), offers
+
+    def _capacity(self, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> Capacity:
+        """All that the head knows of the model and the devices."""
+        offers = self._exchange(Offer(cache_bytes=self._models.cache_bytes * len(mesh.places)))
+        host_blocks = {}
+        if self._settings.host_cache_gb:  # Host memory is divided among the pools as that of the fullest devices is.
+            ratio = self._settings.host_cache_gb * GIB / max(1, *(offer.cache_bytes for offer in offers))
+            host_blocks = {pool: min(max(int(ratio * size), 1), MOST_HOST_BLOCKS) for pool, size in sizes.pools.items()}
+        encoder = self._model.image_encoder
         return Capacity(
             dp_size=self._layout.dp_size,
             pp_size=self._layout.pp_size,
@@ -151,71 +210,31 @@ class Startup:
             max_model_len=sizes.max_model_len,
             block_size=sizes.block_size,
             blocks=sizes.pools,
-            window=spec.window,
-            host_blocks=on_hosts,
+            window=self._model.window,
+            host_blocks=host_blocks,
             adapters=sizes.adapters,
-            patch_tokens=sizes.tile_tokens,
-            max_draft_tokens=sizes.most_drafts,
+            patch_tokens=sizes.patch_tokens,
+            max_draft_tokens=sizes.max_draft_tokens,
             dtype=dtype.name,
-            patch_bytes=3 * spec.vision.size**2 * dtype.itemsize if spec.vision else 0,
-            embeds=spec.pools,
+            patch_bytes=3 * encoder.spec.image_size**2 * dtype.itemsize if encoder else 0,
+            embeds=self._model.pooling,
         )
 
     def _describe(self, mesh: StageMesh, dtype: jnp.dtype, compiled: int) -> WorkerInfo:
-        worker_rank, assembly, layers = self._worker_rank, self._assembly, self._assembly.model.stage.layers
         info = WorkerInfo(
-            stage=worker_rank.stage,
-            host=worker_rank.host,
+            stage=self._rank.stage,
+            host=self._rank.host,
             pid=os.getpid(),
-            address=worker_rank.address,
-            layers=[layers.start, layers.stop],
-            weight_bytes=assembly.weight_bytes * len(mesh.places),
-            cache_bytes=assembly.cache_bytes * len(mesh.places),
-            bytes_read=assembly.bytes_read,
+            address=self._rank.address,
+            layers=[self._stage.layers.start, self._stage.layers.stop],
+            weight_bytes=self._models.weight_bytes * len(mesh.places),
+            cache_bytes=self._models.cache_bytes * len(mesh.places),
+            bytes_read=self._models.bytes_read,
             device=next(iter(mesh.places)).device_kind,
             devices=len(mesh.places),
             dtype=dtype.name,
-            kernels=assembly.choices,
+            kernels=self._models.kernel_choices,
             compiles_before_ready=compiled,
         )
         info.memory_bytes, info.memory_limit_bytes = memory_in_use(mesh.places)
         return info
-
-    def _download(self) -> int:
-        """Only once every host has shown that it has access and room. Returns the number of workers on this machine."""
-        source, machine = self._checkpoint.source, f"{socket.gethostname()} ({self._worker_rank.address})"
-        dummy = self._settings.load_format == "dummy"
-        downloads = source.to_download([] if dummy else self._assembly.files_needed())
-        offers = self._exchange(Offer(machine=machine, downloads=downloads, free_space=source.free_space()))
-        for offer in offers:
-            together = {name: size for o in offers if o.machine == offer.machine for name, size in o.downloads.items()}
-            check_space(together, offer.free_space, offer.machine)
-        done = 0
-        for name, size in downloads.items():
-            self._report("downloading", done, sum(downloads.values()))
-            source.download([name])
-            done += size
-        return sum(offer.machine == machine for offer in offers)
-
-    def _join_stage(self) -> StageMesh:
-        layout, worker_rank = self._layout, self._worker_rank
-        # The port is held while the others come, so that nothing else takes it meanwhile.
-        with bind(worker_rank.address) if layout.hosts > 1 else contextlib.nullcontext() as port:
-            offers = self._exchange(Offer(coordinator=join_address(*port.getsockname()[:2]) if port else ""))
-        coordinator, needed = offers[worker_rank.stage * layout.hosts].coordinator, layout.tp_size * layout.dp_size
-        peers = Peers(coordinator, layout.hosts, worker_rank.host, worker_rank.address) if coordinator else None
-        devices = start_jax(self._settings, layout.devices_per_host, peers)
-        if len(devices) != needed if peers else len(devices) < worker_rank.first_device + needed:
-            raise SetupError(
-                f"This layout needs {worker_rank.first_device + needed} devices here, and JAX finds {len(devices)} "
-                f"({devices[0].device_kind}). Change --tensor-parallel-size, --data-parallel-size or --hosts-per-stage."
-            )
-        mesh = StageMesh(
-            devices[worker_rank.first_device :][:needed],
-            layout.dp_size,
-            layout.expert_parallel,
-            self._settings.kernel_config,
-        )
-        if peers:
-            mesh.connect()
-        return mesh

@@ -15,7 +15,7 @@ from podserve.api.http.schemas import Json
 from podserve.api.multimodal.encoded_image import Size
 from podserve.api.multimodal.image_processor import FIXED_OPTIONS, ImageProcessor, PatchLayout, Resize
 from podserve.api.tokenizer.vocabulary import Vocabulary
-from podserve.config.vision import VisionSpec
+from podserve.common.checkpoint.vision import VisionSpec
 
 
 class Gemma3(ImageProcessor):

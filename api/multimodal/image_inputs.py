@@ -39,7 +39,7 @@ class ImageInput:
 
 
 def _make_processor(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ImageProcessor | None:
-    vision = checkpoint.spec.vision
+    vision = checkpoint.vision
     if not vision:
         return None
     # Importing transformers' processors takes time and memory, which a model of text need not spend.

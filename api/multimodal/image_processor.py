@@ -13,8 +13,8 @@ from podserve.api.errors import from_validation
 from podserve.api.http.schemas import Json, LenientModel
 from podserve.api.multimodal.encoded_image import Size
 from podserve.api.tokenizer.vocabulary import Vocabulary
+from podserve.common.checkpoint.vision import VisionSpec
 from podserve.config.errors import SetupError
-from podserve.config.vision import VisionSpec
 
 # Peak bytes a pixel. A resize holds its input and its output as arrays and as Pillow's images, and copies on the way.
 RESIZE_PIXEL_BYTES = 11
@@ -92,7 +92,7 @@ class ImageProcessor(abc.ABC):
     token: str  # what a patch's positions hold
 
     def __init__(self, vision: VisionSpec, config: Mapping[str, Any], vocabulary: Vocabulary) -> None:
-        self.patch_side, self.patch_tokens = vision.size, vision.tokens
+        self.patch_side, self.patch_tokens = vision.image_size, vision.tokens
         try:
             self._config = PreprocessorConfig.model_validate(dict(config))
         except ValidationError as error:

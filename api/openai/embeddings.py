@@ -59,7 +59,7 @@ class EmbeddingResponse(GenerationResponse):
         return {"object": "list", "model": self._request.model or self._frontend.name, "data": data, "usage": usage}
 
     def unsent_values(self) -> int:
-        return len(self._generation.choices) * (self._request.dimensions or self._frontend.spec.embed)
+        return len(self._generation.choices) * (self._request.dimensions or self._frontend.hidden_size)
 
     def _encoded(self, vector: np.ndarray) -> Any:
         if self._request.encoding_format == "base64":
@@ -70,14 +70,14 @@ class EmbeddingResponse(GenerationResponse):
 async def prepare_embeddings(frontend: Frontend, account: MemoryAccount, body: Any) -> EmbeddingResponse:
     request = await account.run_unless_quick(EmbeddingRequest.parse, body)
     adapter = frontend.check_model(request.model)
-    if (request.dimensions or 0) > frontend.spec.embed:
-        raise RequestError(f"This model's embeddings have {frontend.spec.embed}.", "dimensions")
+    if (request.dimensions or 0) > frontend.hidden_size:
+        raise RequestError(f"This model's embeddings have {frontend.hidden_size}.", "dimensions")
     encode = functools.partial(frontend.tokenizer.encode, add_special_tokens=request.add_special_tokens)
     inputs = await account.run_unless_quick(frontend.embedding_inputs, request.input)
     inputs = [await frontend.encode_long(account, given, "input", encode) for given in inputs]
     tokens = min(sum(map(len, inputs)), MAX_PROMPT_TOKENS)  # or characters, which are about as many at most
     await account.reserve(
-        tokens * REQUEST_TOKEN_BYTES + len(inputs) * (CHOICE_BYTES + frontend.spec.embed * NUMBER_BYTES)
+        tokens * REQUEST_TOKEN_BYTES + len(inputs) * (CHOICE_BYTES + frontend.hidden_size * NUMBER_BYTES)
     )
     options = adapter, request.add_special_tokens, request.cache_salt, request.priority
     generation = await account.run(encoding_bytes(inputs), frontend.prepare_embeddings, inputs, *options)

@@ -15,9 +15,11 @@ from podserve.bench.measure.offline import cached_prompts, generation_seconds
 from podserve.bench.rates import measure_rates
 from podserve.cluster import LLM
 from podserve.common.checkpoint.checkpoint import Checkpoint
-from podserve.config.mlps import ExpertsSpec
 from podserve.config.settings import parse_settings
-from podserve.config.sizing import DTYPE_BYTES
+from podserve.worker.loader.abstract_model import AbstractModel
+from podserve.worker.preflight import inspect_model
+from podserve.worker.sizing.roofline import Roofline
+from podserve.worker.sizing.stages import whole_model
 
 SHORT_STEPS = 24  # by which all prompts are done
 
@@ -25,16 +27,14 @@ SHORT_STEPS = 24  # by which all prompts are done
 class StepBytes:
     """What one decode step must read."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: str, batch: int, contexts: np.ndarray) -> None:
-        spec, size = checkpoint.spec, DTYPE_BYTES[dtype]
-        sparse = [(layer, layer.mlp.count) for layer in spec.layers if isinstance(layer.mlp, ExpertsSpec)]
-        layer, count = sparse[0]
-        self.experts = sum(count for _, count in sparse)  # in all layers
-        self.one_expert = (layer.read(spec.embed, math.inf, size) - layer.read(spec.embed, 0, size)) / count
-        self.other_weights = sum(layer.read(spec.embed, 0, size) for layer in spec.layers) + spec.head_parameters * size
-        self.kv_cache = batch * sum(
-            mixer.entry_bytes(1, size) * mixer.entries_used(contexts).mean() for mixer in spec.mixers()
-        )
+    def __init__(self, model: AbstractModel, dtype: str, batch: int, contexts: np.ndarray) -> None:
+        roofline = Roofline(model, whole_model(model), dtype=dtype)
+        by_layer = {parameter.layer: parameter.spec.shape[0] for parameter in model.parameters if parameter.spec.top_k}
+        self.experts = sum(by_layer.values())
+        without_experts, with_all = roofline.matmuls(0).bytes, roofline.matmuls(math.inf).bytes
+        self.one_expert = (with_all - without_experts) / self.experts
+        self.other_weights = without_experts + roofline.head(batch).bytes
+        self.kv_cache = batch * roofline.attention_of_tokens(contexts).bytes / len(contexts)
 
     def total(self, experts_read: float) -> float:
         return self.other_weights + experts_read * self.one_expert + self.kv_cache
@@ -70,11 +70,11 @@ def main() -> None:
     settings = parse_settings(values)
     checkpoint = Checkpoint(settings)
     rates = measure_rates(settings)
-    step_bytes = StepBytes(checkpoint, rates.dtype, batch, context + SHORT_STEPS + np.arange(steps))
+    step_bytes = StepBytes(inspect_model(checkpoint), rates.dtype, batch, context + SHORT_STEPS + np.arange(steps))
 
     with LLM(**values) as llm:
         print("; ".join(llm._local.link.status.workers[0].kernels), flush=True)
-        prompts = cached_prompts(llm, np.random.default_rng(0), batch, context, checkpoint.spec.vocab_size)
+        prompts = cached_prompts(llm, np.random.default_rng(0), batch, context, checkpoint.vocab_size)
         for _ in range(arguments.repeats):
             long_seconds, long_read = run(llm, prompts, SHORT_STEPS + steps)
             short_seconds, short_read = run(llm, prompts, SHORT_STEPS)

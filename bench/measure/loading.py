@@ -9,7 +9,6 @@ from pathlib import Path
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
-from podserve.config.stages import split_layers
 from podserve.worker.distributed.device import start_jax
 
 
@@ -33,20 +32,19 @@ def main() -> None:
     import jax.numpy as jnp
 
     from podserve.worker.distributed.mesh import StageMesh, shard_bytes
+    from podserve.worker.loader.abstract_model import build_model
     from podserve.worker.loader.loader import Loader, files_needed
-    from podserve.worker.loader.parameters import list_parameters
-    from podserve.worker.models import build_model
+    from podserve.worker.sizing.stages import split_layers
 
     checkpoint, mesh, dtype = Checkpoint(settings), StageMesh(devices), jnp.dtype(arguments.dtype)
-    stage = split_layers(checkpoint.spec, arguments.pp_size)[arguments.stage]
-    model = build_model(checkpoint.spec, stage)
-    checkpoint.source.download(list(checkpoint.source.to_download(files_needed(checkpoint, model))))
-    parameters = filter(None, list_parameters(model))
+    model = build_model(checkpoint)
+    parameters = split_layers(model, arguments.pp_size)[arguments.stage].select(model.parameters)
+    checkpoint.source.download(list(checkpoint.source.to_download(files_needed(checkpoint, model, parameters))))
     sizes = [math.prod(shape) for parameter in parameters for shape in parameter.tensors().values()]
 
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before, began = memory("VmRSS"), time.monotonic()
-    loaded = Loader(model, mesh, dtype, lambda done, total: None).read(checkpoint, mesh.platform == "cpu")
+    loaded = Loader(parameters, mesh, dtype, lambda done, total: None).read(checkpoint, model, mesh.platform == "cpu")
     arrays = {id(array): array for array in jax.tree.leaves(loaded.weights)}  # Tied ones count once.
     report = {
         "share": sum(map(shard_bytes, arrays.values())) * len(devices),

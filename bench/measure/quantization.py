@@ -40,7 +40,7 @@ def main() -> None:
     arguments = parser.parse_args()
     compile_only(lambda largest: [largest])
     checkpoint = Checkpoint(parse_settings({"model": arguments.model}))
-    tokenizer = Tokenizer(checkpoint.tokenizer_folder(), checkpoint.spec.vocab_size)
+    tokenizer = Tokenizer(checkpoint.tokenizer_folder(), checkpoint.vocab_size)
     texts = sorted(set(topics.values()), key=len, reverse=True)[:PASSAGES]
     passages = [tokenizer.encode(" ".join(text.split())[: 10 * TOKENS])[:TOKENS] for text in texts]
     baseline = None

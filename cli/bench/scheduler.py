@@ -19,6 +19,7 @@ from podserve.config.chips import GENERATIONS
 from podserve.config.errors import SetupError
 from podserve.config.settings import parse_settings
 from podserve.scheduler.scheduler import Scheduler
+from podserve.worker.loader.abstract_model import AbstractModel, build_model
 
 MAX_DP_SIZE = 64
 RUNNING = (64, 256, 1024)
@@ -57,8 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise SetupError(f"--prefill-ranks {prefill_dp_size} leaves none of the {dp_size} DP ranks to decode.")
     is_default_model = arguments.model is None
     settings = parse_settings({"model": "Llama-3.1-8B" if is_default_model else arguments.model})
-    spec = LLAMA_8B if is_default_model else Checkpoint(settings).spec
-    costs_of = functools.partial(CostModel, settings.model_name, spec, GENERATIONS[arguments.chip], stages=pp_size)
+    model = AbstractModel.from_config(LLAMA_8B) if is_default_model else build_model(Checkpoint(settings))
+    costs_of = functools.partial(CostModel, settings.model_name, model, GENERATIONS[arguments.chip], pp_size=pp_size)
     costs = costs_of(dp_size)
     report: dict[str, Any] = {
         "model": settings.model_name,

@@ -20,10 +20,10 @@ from podserve.cluster.offline.workers import local_workers
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.config.stages import split_layers
 from podserve.protos.channels import drain
 from podserve.protos.engine_pb2 import EngineStatus
 from podserve.scheduler.engine.core import Engine
+from podserve.worker.preflight import check_servable
 
 
 def _is_memory_full(error: BaseException) -> bool:
@@ -40,7 +40,7 @@ class LocalEngine:
         if settings.engines > 1 or settings.max_engines or settings.prefill_engines:
             raise SetupError("Several engines need Ray Serve. Use `podserve serve`.")
         checkpoint = Checkpoint(settings)
-        split_layers(checkpoint.spec, settings.pipeline_parallel_size)  # Refuse before any worker is started.
+        check_servable(checkpoint)
         self.frontend = Frontend(checkpoint.pinned)
         self.link = self.frontend.dispatcher.fleet.add()
         self.pipeline = local_workers(checkpoint.pinned)

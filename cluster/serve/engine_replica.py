@@ -17,12 +17,12 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.fingerprint import fingerprint
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.config.stages import split_layers
 from podserve.config.timeouts import timeout
 from podserve.protos.channels import Endpoint
 from podserve.scheduler.engine.connection import Connection
 from podserve.scheduler.engine.core import Engine
 from podserve.scheduler.engine.server import EngineService
+from podserve.worker.preflight import check_servable_in_child
 
 log = logging.getLogger("ray.serve")  # the one that reaches a replica's log
 
@@ -101,8 +101,8 @@ class EngineReplica(Replica):
             checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
             engine.settings = checkpoint.pinned  # so that it comes back with the same weights
             engine.files = await asyncio.to_thread(fingerprint, checkpoint)
-            # Refuse before waiting for hosts.
-            split_layers(checkpoint.spec, engine.settings.pipeline_parallel_size)
+            if engine.settings.tpu and not starts:  # Refuse before a slice is asked for. Other workers start at once.
+                await asyncio.to_thread(check_servable_in_child, engine.settings)
             async with launcher.workers(engine.settings, engine.wait_for_capacity) as workers:
                 # Hosts may take hours to come, and the files may be replaced meanwhile.
                 checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)

@@ -1,35 +1,16 @@
 """Files beside `config.json` that make a checkpoint another model than that file describes."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from podserve.common.checkpoint.lora import CONFIG, WEIGHTS
 from podserve.common.checkpoint.sources import Folder
 from podserve.config.errors import SetupError
-from podserve.config.published import refusal
 from podserve.config.settings import Settings
 
 MODELOPT = "hf_quant_config.json"
 # Older quantizers describe their work only here. Each has the method that it means if it names none.
 QUANTIZERS = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": "a method"}
 SIDE_FILES = [MODELOPT, *QUANTIZERS, CONFIG]
-
-
-def check_quantizer_files(source: Folder, config: Mapping[str, Any]) -> None:
-    quantization = config.get("quantization_config")
-    is_named = isinstance(quantization, Mapping) and "quant_method" in quantization
-    modelopt = source.json(MODELOPT)
-    described = modelopt.get("quantization", modelopt)
-    algorithm = described.get("quant_algo") if isinstance(described, dict) else described
-    # Plain FP8 may be described in config.json too, in a form that is read.
-    if algorithm and not (is_named and algorithm == "FP8"):
-        raise refusal(f"modelopt {algorithm} (see {MODELOPT})")
-    if is_named:
-        return
-    for name, usual in QUANTIZERS.items():
-        if described := source.json(name):
-            raise refusal(f"{described.get('quant_method', usual)} (see {name})")
 
 
 def check_for_adapter(source: Folder, settings: Settings) -> None:

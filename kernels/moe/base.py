@@ -48,8 +48,8 @@ def tile_rows(sizes: Int[Array, " experts"], rows: int, height: int, alignment: 
     first, end = start - start % alignment, start + sizes
     count = jnp.where(sizes > 0, (end - first + height - 1) // height, 0)
     # Each expert that has rows may waste almost an alignment before them, and almost a tile after them.
-    most_tiles = min(rows, (rows + min(rows, len(sizes)) * (alignment + height - 2)) // height)
-    index = jnp.arange(most_tiles)[:, None] - sum_of_earlier(count)  # [tiles, experts]: among that expert's tiles
+    most_patches = min(rows, (rows + min(rows, len(sizes)) * (alignment + height - 2)) // height)
+    index = jnp.arange(most_patches)[:, None] - sum_of_earlier(count)  # [tiles, experts]: among that expert's tiles
     first += index * height
     fields = expert, first, jnp.maximum(start, first), jnp.minimum(end, first + height)
     return RowTiles(*(jnp.where((index >= 0) & (index < count), field, 0).sum(axis=1) for field in fields))

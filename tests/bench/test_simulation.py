@@ -17,13 +17,15 @@ from podserve.config.chips import GENERATIONS
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import RankStep, Step
 from podserve.scheduler.scheduler import Scheduler
+from support.models import from_config
 
+MODEL = from_config(LLAMA_8B)
 LAYERS, HEAD, TOKEN_BYTES = 32 * 218_103_808, 128256 * 4096, 128 * 1024
 FLOPS, BANDWIDTH = 918e12, 1638e9
 
 
 def costs(dp_size=1, pp_size=1, chip="v6e"):
-    return CostModel("8B", LLAMA_8B, GENERATIONS[chip], dp_size, pp_size)
+    return CostModel("8B", MODEL, GENERATIONS[chip], dp_size, pp_size)
 
 
 def span(start, count, sampled=()):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -16,16 +17,16 @@ from safetensors.numpy import save_file
 
 from podserve.cli.main import run
 from podserve.cluster import LLM
-from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.chips import GENERATIONS
-from podserve.config.cuts import Split
-from podserve.config.parallel import choose_layout
-from podserve.config.rules import PRESETS
+from podserve.config.parallel import Layout, choose_layout
+from podserve.config.quantization import PRESETS
 from podserve.config.settings import Settings
-from podserve.config.sizing import GIB, cache_bytes, choose_sizes, weight_bytes
-from podserve.config.stages import split_layers
+from podserve.config.sizing import GIB
+from podserve.worker.sizing.memory import StageMemory, choose_sizes
+from podserve.worker.sizing.stages import split_layers
 from support import CHECKPOINTS, ROOT, as_flags, copy_checkpoint, load_tensors
 from support.checks import status
+from support.models import from_folder
 
 LLAMA_70B, LLAMA_405B = (str(ROOT / "tests" / "shapes" / f"llama-3.1-{size}") for size in ("70b", "405b"))
 BYTES_70B = 2 * 70_553_706_496
@@ -189,7 +190,7 @@ def test_a_quantization_that_would_fit_is_named(plan, refusal):
 def test_deepseek_is_planned_in_its_published_fp8(tpu, label, capsys):
     assert run(["plan", str(ROOT / "tests" / "shapes" / "deepseek-v3"), "--tpu", tpu, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["quantization"]["in_use"] == {"fp8 weights in tiles of 128 and fp8 activations": label}
+    assert report["quantization"]["in_use"] == {"fp8 weights in groups of 128 and fp8 activations": label}
     assert report["quantization"]["presets"]["fp8"] == label
     assert report["layouts"][0]["disk_bytes_per_host"] <= 700e9
 
@@ -202,9 +203,11 @@ def test_a_scheme_is_native_where_jax_says_that_the_matrix_unit_takes_its_types(
         assert GENERATIONS[name].support(scheme) == ("native" if is_taken else "emulated")
 
 
-def test_planning_loads_neither_jax_nor_ray():
-    code = "import sys, podserve.cli.main as m; assert not m.run(sys.argv[1:]) and not {'jax', 'ray'} & {*sys.modules}"
-    subprocess.run([sys.executable, "-P", "-c", code, "plan", LLAMA_70B, "--tpu", "v6e-16"], check=True)
+def test_planning_needs_no_device_and_no_ray():
+    """JAX fails as soon as it is asked for a device of a platform that it does not know."""
+    code = "import sys, podserve.cli.main as m; assert not m.run(sys.argv[1:]) and 'ray' not in sys.modules"
+    command = [sys.executable, "-P", "-c", code, "plan", LLAMA_70B, "--tpu", "v6e-16"]
+    subprocess.run(command, check=True, env=os.environ | {"JAX_PLATFORMS": "none"})
 
 
 @pytest.mark.parametrize(("context", "times"), [(32768, 4), (1024, 1)])
@@ -266,12 +269,13 @@ def test_llama4s_ten_million_positions_do_not_make_blocks_huge(layouts, refusal)
 def test_workers_hold_what_the_arithmetic_says(tmp_path, small, name, shards, stages):
     for path in copy_checkpoint(name, tmp_path).glob("*.safetensors"):  # A CPU would keep bfloat16 as it is.
         save_file({tensor: values.astype("float32") for tensor, values in load_tensors(path).items()}, path)
-    spec = Checkpoint(Settings(model=str(tmp_path))).spec
+    model = from_folder(tmp_path)
     least = small | {"max_num_seqs": 1, "max_num_batched_tokens": 1}
     with LLM(tmp_path, tensor_parallel_size=shards, pipeline_parallel_size=stages, **least) as llm:
         workers = status(llm).workers
-    sizes = choose_sizes(Settings(model=name, **least), spec, "cpu", GIB, 0)
-    for worker, stage in zip(workers, split_layers(spec, stages), strict=True):
-        assert worker.weight_bytes == shards * weight_bytes(spec, stage, Split(shards), "float32")
-        cache = cache_bytes(spec, stage.layers, shards, "float32", "cpu", sizes.division)
-        assert worker.cache_bytes == shards * cache(sizes.blocks)
+    layout = Layout(tp_size=shards)
+    for worker, stage in zip(workers, split_layers(model, stages), strict=True):
+        sizes = choose_sizes(Settings(model=name, **least), model, stage, layout, "cpu", GIB)
+        memory = StageMemory(model, stage, layout, "float32", "cpu")
+        assert worker.weight_bytes == shards * memory.weights()
+        assert worker.cache_bytes == shards * memory.cache(sizes.pool_ratio)(sizes.blocks)

@@ -7,32 +7,27 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 
-from podserve.config.model import LayerSpec
 from podserve.protos.worker_pb2 import Blocks as Ids
 from podserve.protos.worker_pb2 import Pull
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.kv_transfer.blocks import Blocks, Caches
 from podserve.worker.kv_transfer.receiver import KVReceiver
 from podserve.worker.kv_transfer.sender import KVSender
-from podserve.worker.runner.kv_cache import make_pools
+from podserve.worker.runner.kv_cache import make_groups
 
 POOLS = "full", "window", "state"
-
-
-def pools_of(mixers, mesh, dtype, blocks, block_size):
-    sizes = SimpleNamespace(block_size=block_size, pools=dict.fromkeys(POOLS, blocks))
-    return make_pools(list(filter(None, mixers)), sizes, mesh, jnp.dtype(dtype))
 
 
 class Stage:
     """`fill` makes a device's shard of a layer's cache, from the layer, the place and the types of the shard."""
 
-    def __init__(self, mixers, layers, receives, fill, tp_size=1, dp_size=1, dtype="float32", blocks=12, block_size=4):
+    def __init__(self, specs, layers, receives, fill, tp_size=1, dp_size=1, dtype="float32", blocks=12, block_size=4):
         self.mesh, self.layers = StageMesh(jax.devices()[: tp_size * dp_size], dp_size), layers
-        self.pools = pools_of([mixers[layer] for layer in layers], self.mesh, dtype, blocks, block_size)
-        self.caches = [mixers[layer] and self._cache(layer, mixers[layer], fill) for layer in layers]
-        spec = SimpleNamespace(layers=[LayerSpec(mixer, None) for mixer in mixers])
-        self.blocks = Blocks([Caches(spec, layers, self.pools, lambda: self.caches)], self.mesh, not receives, receives)
+        sizes = SimpleNamespace(block_size=block_size, pools=dict.fromkeys(POOLS, blocks))
+        by_spec = make_groups([specs[layer] for layer in layers], sizes, self.mesh, jnp.dtype(dtype))
+        groups = [by_spec[specs[layer]] for layer in layers]
+        self.caches = [self._cache(layer, group, fill) for layer, group in zip(layers, groups, strict=True)]
+        self.blocks = Blocks([Caches(layers.start, groups, lambda: self.caches)], self.mesh, not receives, receives)
         self.dispatcher = ThreadPoolExecutor(1)
         self.side = (
             KVReceiver(self.blocks, self.dispatcher)
@@ -41,8 +36,8 @@ class Stage:
         )
         self.replies = queue.Queue()
 
-    def _cache(self, layer, mixer, fill):
-        types, tree = jax.tree.flatten(self.pools[mixer.cache].cache_type)
+    def _cache(self, layer, group, fill):
+        types, tree = jax.tree.flatten(group.cache_type)
         shards = {place: fill(layer, place, types) for place in self.mesh.places.values()}
         return tree.unflatten(
             self.mesh.put(type_, lambda place, index=index: shards[place][index]) for index, type_ in enumerate(types)

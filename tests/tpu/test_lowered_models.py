@@ -12,9 +12,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from podserve.config.chips import V4, V5E, V5P, V6E, V7X
-from podserve.config.families import FAMILIES
-from podserve.config.rules import PRESETS
+from podserve.config.quantization import PRESETS
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
+from podserve.worker.models import registry
 from support.tpu.lowering import equations, lower_and_check
 from support.tpu.models import EXPERTS, MODELS, OURS, RECURRENCE, STOCK, chosen
 
@@ -57,7 +57,7 @@ def check_backbone(stage, model, bucket=max):
 
 
 def test_every_family_has_a_published_shape():
-    assert {name.removesuffix("_text") for name in FAMILIES} <= MODELS.keys()
+    assert {name.removesuffix("_text") for name in registry.MODELS} <= MODELS.keys()
 
 
 @each_chip

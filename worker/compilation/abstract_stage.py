@@ -20,18 +20,18 @@ from podserve.config.chips import V4, Generation
 from podserve.config.options import KernelConfig
 from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
-from podserve.config.sizing import Sizes, choose_dtype, choose_sizes, weight_bytes
-from podserve.config.stages import split_layers, whole_model
+from podserve.config.sizing import Sizes, choose_dtype
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
 from podserve.worker.distributed.mesh import FIRST_PLACE, Place, StageMesh
 from podserve.worker.kv_transfer.blocks import Mover
-from podserve.worker.loader.lora import adapt, read_changes
-from podserve.worker.loader.parameters import list_parameters
-from podserve.worker.models import build_model
-from podserve.worker.models.siglip import Siglip
+from podserve.worker.loader.abstract_model import build_model
+from podserve.worker.loader.lora import apply_adapters, read_deltas
+from podserve.worker.loader.parameters import Parameter
 from podserve.worker.quantization.quantizer import Quantizer
 from podserve.worker.runner.image_encoder import encoder_program
-from podserve.worker.runner.programs import Programs, precision_for
+from podserve.worker.runner.programs import Program, Programs, precision_for
+from podserve.worker.sizing.memory import choose_sizes
+from podserve.worker.sizing.stages import split_layers, whole_model
 
 
 def abstract_device(generation: Generation) -> AbstractDevice:
@@ -103,35 +103,31 @@ def build_abstract_stage(
     """
     checkpoint, layout = Checkpoint(settings), choose_layout(settings)
     assert layout.tpu
-    spec, dtype = checkpoint.spec, jnp.dtype(choose_dtype(settings, "tpu"))
+    model, dtype = build_model(checkpoint), jnp.dtype(choose_dtype(settings, "tpu"))
     mesh = AbstractStageMesh(layout, settings.kernel_config, use_libtpu)
-    stage = split_layers(spec, layout.pp_size)[index]
+    stage = split_layers(model, layout.pp_size)[index]
     if sizes is None:
-        taken = weight_bytes(spec, stage, layout.split, dtype.name)
-        sizes = choose_sizes(settings, spec, "tpu", layout.tpu.generation.device_memory, taken, stage.layers)
+        sizes = choose_sizes(settings, model, stage, layout, "tpu", layout.tpu.generation.device_memory)
 
     quantizer = Quantizer(mesh, dtype)
 
-    def weight_types(model: Any) -> list[Any]:
-        return [quantizer.type(parameter) for parameter in list_parameters(model)]
+    def weight_types(parameters: list[Parameter]) -> list[Any]:
+        return [quantizer.type(parameter.resolved(())) for parameter in parameters]
 
-    model = build_model(spec, stage)
-    weights = weight_types(model)
-    if checkpoint.adapters:
-        weights = adapt(model, weights, read_changes(model, checkpoint.adapters), mesh, dtype)
-    programs = Programs(model, sizes, mesh, dtype)
-    kernels = [*programs.choices, *quantizer.choices]
-    tracers = list(_model_tracers(programs, weights, dtype))
+    parameters = stage.select(model.parameters)
+    deltas = read_deltas(model, parameters, checkpoint.adapters)
+    weights = apply_adapters(parameters, weight_types(parameters), deltas, mesh, dtype)
+    programs = Programs(model, stage, weights, sizes, mesh, dtype)
+    kernels = [*programs.forward.choices, *quantizer.choices]
+    tracers = list(_model_tracers(programs, dtype))
 
-    if spec.vision and stage.first:
-        encoder = Siglip(spec.vision)
-        tracers.append(("encode", 0, _tracer(*encoder_program(encoder, weight_types(encoder), programs), dtype)))
-    if spec.draft and stage.last:
-        draft = build_model(spec.draft, whole_model(spec.draft))
-        draft_sizes = dataclasses.replace(sizes, most_drafts=0, drafts_each=0, adapters=(), tile_tokens=0)
-        draft_programs = Programs(draft, draft_sizes, mesh, dtype)
-        kernels += [f"draft {choice}" for choice in draft_programs.choices]
-        for name, bucket, trace in _model_tracers(draft_programs, weight_types(draft), dtype):
+    if model.image_encoder and stage.first:
+        tracers.append(("encode", 0, _tracer(encoder_program(weight_types(model.encoder_parameters), programs), dtype)))
+    if (draft := model.draft) and stage.last:
+        draft_weights = weight_types(draft.parameters)
+        draft_programs = Programs(draft, whole_model(draft), draft_weights, sizes.for_draft_model(), mesh, dtype)
+        kernels += [f"draft {choice}" for choice in draft_programs.forward.choices]
+        for name, bucket, trace in _model_tracers(draft_programs, dtype):
             tracers.append((f"draft {name}", bucket, trace))
 
     by_name: dict[str, dict[int, Callable[[], Traced]]] = {}
@@ -140,19 +136,19 @@ def build_abstract_stage(
     return AbstractStage(mesh, stage.layers, kernels, by_name, weights, programs.state_types.caches)
 
 
-def _model_tracers(programs: Programs, weights: list[Any], dtype: jnp.dtype) -> Iterator[tuple[str, int, Any]]:
-    for (name, bucket), (program, arguments) in programs.jobs(weights).items():
-        yield name, bucket, _tracer(program, arguments, dtype)
+def _model_tracers(programs: Programs, dtype: jnp.dtype) -> Iterator[tuple[str, int, Any]]:
+    for (name, bucket), program in programs.uncompiled().items():
+        yield name, bucket, _tracer(program, dtype)
     device = next(iter(programs.mesh.places))
-    for name, pool in programs.pools.items():
-        mover = Mover(pool, [], programs.mesh)
+    for group in programs.forward.groups.values():
+        name, mover = group.kind, Mover(group, [], programs.mesh)
         yield f"read {name}", 0, functools.partial(mover.trace, device, installs=False)
         yield f"install {name}", 0, functools.partial(mover.trace, device, installs=True)
 
 
-def _tracer(program: Any, arguments: tuple[Any, ...], dtype: jnp.dtype) -> Callable[[], Traced]:
+def _tracer(program: Program, dtype: jnp.dtype) -> Callable[[], Traced]:
     def trace() -> Traced:
         with precision_for(dtype):
-            return program.trace(*arguments)
+            return program.jitted.trace(*program.arguments)
 
     return trace

@@ -57,7 +57,7 @@ class Executables:
             *map(os.environ.get, VARIABLES),
             *map(importlib.metadata.version, LIBRARIES),
         )
-        self._source = _digest(self._environment, _code_digest(), mesh.dp_size, mesh.split, mesh.kernels.config, given)
+        self._source = _digest(self._environment, _code_digest(), mesh.layout, mesh.kernels.config, given)
 
     def find(self, name: str) -> Compiled | None:
         """The program, if one of this name was compiled from the same code and settings."""

@@ -40,13 +40,17 @@ def _has_tpu() -> bool:
     return any(Path("/dev").glob("accel*")) or any(Path("/dev/vfio").glob("[0-9]*"))
 
 
-def prepare_environment(settings: Settings) -> None:
-    """Call before JAX is imported."""
-    has_tpu, has_libtpu = _has_tpu(), importlib.util.find_spec("libtpu") is not None
-    if has_libtpu and not has_tpu:  # libtpu would ask a cloud metadata address about one.
+def keep_libtpu_idle() -> None:
+    """Call before JAX is imported. Where there is no TPU, libtpu would ask a cloud metadata address about one."""
+    if importlib.util.find_spec("libtpu") and not _has_tpu():
         os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if _has_gpu() else "cpu")
-    elif has_tpu and settings.tpu:  # Otherwise JAX would fall back to the CPU, and the slice be held for nothing.
-        if not has_libtpu:
+
+
+def prepare_environment(settings: Settings) -> None:
+    """Call before JAX starts."""
+    keep_libtpu_idle()
+    if settings.tpu and _has_tpu():  # Or JAX would fall back to the CPU, and hold the slice for nothing.
+        if not importlib.util.find_spec("libtpu"):
             raise SetupError("This TPU host lacks libtpu. Install the tpu extra on it: pip install '.[tpu]'.")
         os.environ.setdefault("JAX_PLATFORMS", "tpu,cpu")
     os.environ.setdefault(MEMORY_SHARE_VARIABLE, str(settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE))

@@ -13,8 +13,8 @@ from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from podserve.config.cuts import Split
 from podserve.config.options import KernelConfig
+from podserve.config.parallel import Layout
 from podserve.kernels.registry import KernelSelector
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
@@ -34,10 +34,6 @@ MESH_AXIS: dict[str, str | tuple[str, str] | None] = {
     "experts": None,
     "expert_mlp": TP_AXIS,
     "embed": None,
-    "head_dim": None,
-    "latent": None,
-    "choices": None,
-    "taps": None,
 }
 # With EP, every device of the stage has whole experts.
 EXPERT_PARALLEL_AXES = {"experts": (DP_AXIS, TP_AXIS), "expert_mlp": None}
@@ -58,6 +54,22 @@ class Partition(NamedTuple):
 
     part: int
     parts: int
+
+
+def partitions(layout: Layout, axes: Axes, place: Place = FIRST_PLACE) -> tuple[Partition, ...]:
+    """What the device at `place` has of each logical axis."""
+    by_mesh_axis = {
+        None: Partition(0, 1),
+        DP_AXIS: Partition(place.dp_rank, layout.dp_size),
+        TP_AXIS: Partition(place.tp_rank, layout.tp_size),
+        (DP_AXIS, TP_AXIS): Partition(place.dp_rank * layout.tp_size + place.tp_rank, layout.ep_size),
+    }
+    return tuple(by_mesh_axis[name] for name in _mesh_names(layout, axes))
+
+
+def _mesh_names(layout: Layout, axes: Axes) -> list[str | tuple[str, str] | None]:
+    table = MESH_AXIS | EXPERT_PARALLEL_AXES if layout.expert_parallel else MESH_AXIS
+    return [table[axis] if axis else None for axis in axes]
 
 
 def is_sharded(axis: str | None) -> bool:
@@ -85,8 +97,7 @@ class StageMesh:
         self.dp_size, self.tp_size = dp_size, len(devices) // dp_size
         self.platform: str = devices[0].platform
         self.kernels = KernelSelector(devices[0], kernel_config or KernelConfig())
-        self.split = Split(self.tp_size, len(devices) if expert_parallel else 0)
-        self._mesh_axes = MESH_AXIS | EXPERT_PARALLEL_AXES if expert_parallel else MESH_AXIS
+        self.layout = Layout(self.tp_size, dp_size, expert_parallel=expert_parallel)
         self._arrange(devices)
 
     def _arrange(self, devices: Sequence[jax.Device]) -> None:
@@ -107,20 +118,13 @@ class StageMesh:
         return place.dp_rank * self.tp_size + place.tp_rank
 
     def partitions(self, axes: Axes, place: Place = FIRST_PLACE) -> tuple[Partition, ...]:
-        """What the device at `place` has of each logical axis."""
-        by_mesh_axis = {
-            None: Partition(0, 1),
-            DP_AXIS: Partition(place.dp_rank, self.dp_size),
-            TP_AXIS: Partition(place.tp_rank, self.tp_size),
-            (DP_AXIS, TP_AXIS): Partition(self.number(place), self.dp_size * self.tp_size),
-        }
-        return tuple(by_mesh_axis[name] for name in self._mesh_names(axes))
+        return partitions(self.layout, axes, place)
 
     def type(self, shard: Sequence[int], dtype: Any, axes: Axes = ()) -> jax.ShapeDtypeStruct:
         """An array of which each device has a shard of this shape. Axes that are left out, or None, are not split."""
         shape = [size * partition.parts for size, partition in zip(shard, self.partitions(axes), strict=False)]
         shape += shard[len(axes) :]
-        sharding = NamedSharding(self.jax_mesh, PartitionSpec(*self._mesh_names(axes)))
+        sharding = NamedSharding(self.jax_mesh, PartitionSpec(*_mesh_names(self.layout, axes)))
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     def put(self, type_: jax.ShapeDtypeStruct, shard_at: Callable[[Place], np.ndarray]) -> Array:
@@ -141,6 +145,3 @@ class StageMesh:
         mapped = jax.shard_map(function, mesh=self.jax_mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
         shardings = jax.tree.map(lambda type_: type_.sharding, results)
         return jax.jit(mapped, donate_argnums=donate, out_shardings=shardings)
-
-    def _mesh_names(self, axes: Axes) -> list[str | tuple[str, str] | None]:
-        return [self._mesh_axes[axis] if axis else None for axis in axes]

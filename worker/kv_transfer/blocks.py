@@ -15,19 +15,18 @@ from jax import lax
 from jax.sharding import AbstractDevice, SingleDeviceSharding
 from jaxtyping import Array
 
-from podserve.config.model import ModelSpec
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
-from podserve.worker.runner.kv_cache import Pool
+from podserve.worker.runner.kv_cache import CacheGroup
 
 CHUNK_BYTES = 4 * 2**20  # of one layer, over all TP ranks
 BATCH_BYTES = 32 * 2**20  # Each visit to a device waits behind its steps, so a visit takes several layers.
 
 
-def _read(pool: Pool, cache: Any, blocks: Array) -> list[Array]:
-    return pool.to_canonical(jax.tree.map(lambda array: array.at[blocks].get(mode="clip"), cache))
+def _read(group: CacheGroup, cache: Any, blocks: Array) -> list[Array]:
+    return group.to_canonical(jax.tree.map(lambda array: array.at[blocks].get(mode="clip"), cache))
 
 
-def _install(pool: Pool, platform: str, cache: Any, blocks: Array, parts: list[Array]) -> tuple[Any, Array]:
+def _install(group: CacheGroup, platform: str, cache: Any, blocks: Array, parts: list[Array]) -> tuple[Any, Array]:
     """The second result tells when it is done, by which time a step may have taken the first."""
 
     def write(array: Array, fresh: Array) -> Array:
@@ -41,21 +40,21 @@ def _install(pool: Pool, platform: str, cache: Any, blocks: Array, parts: list[A
 
         return lax.fori_loop(0, real, write_one, array)
 
-    return jax.tree.map(write, cache, pool.from_canonical(parts)), blocks[0]
+    return jax.tree.map(write, cache, group.from_canonical(parts)), blocks[0]
 
 
 class Mover:
-    """Moves the blocks of one pool. Its sizes depend on the model alone, so engines of any layout agree on them."""
+    """Moves the blocks of one group of caches. Its sizes depend on the model alone, so all layouts agree on them."""
 
-    def __init__(self, pool: Pool, layers: Sequence[int], mesh: StageMesh) -> None:
-        self.pool, self.layers, self._tp_size = pool, layers, mesh.tp_size
-        block_bytes = sum(part.bytes for part in pool.parts)
-        self.chunk = max(min(CHUNK_BYTES // block_bytes, pool.most_moved), 1)  # blocks
+    def __init__(self, group: CacheGroup, layers: Sequence[int], mesh: StageMesh) -> None:
+        self.group, self.layers, self._tp_size = group, layers, mesh.tp_size
+        block_bytes = sum(part.bytes for part in group.parts)
+        self.chunk = max(min(CHUNK_BYTES // block_bytes, group.most_moved), 1)  # blocks
         self.batch = max(BATCH_BYTES // (self.chunk * block_bytes), 1)  # layers
 
     def shape(self, part: int) -> tuple[int, ...]:
         """Of a chunk on a device."""
-        return self.chunk, self.pool.parts[part].cut.width(self._tp_size), *self.pool.parts[part].unit
+        return self.chunk, self.group.parts[part].heads.width(self._tp_size), *self.group.parts[part].head_shape
 
     def compile(self, device: jax.Device, installs: bool) -> Any:
         return self.trace(device, installs).lower().compile()
@@ -63,51 +62,47 @@ class Mover:
     def trace(self, device: jax.Device | AbstractDevice, installs: bool) -> jax.stages.Traced:
         sharding = None if isinstance(device, AbstractDevice) else SingleDeviceSharding(device)
         type_ = functools.partial(jax.ShapeDtypeStruct, sharding=sharding)
-        cache = jax.tree.map(lambda whole: type_(shard_shape(whole), whole.dtype), self.pool.cache_type)
+        cache = jax.tree.map(lambda whole: type_(shard_shape(whole), whole.dtype), self.group.cache_type)
         blocks = type_((self.chunk,), jnp.int32)
         if not installs:
-            return jax.jit(_read, static_argnums=0).trace(self.pool, cache, blocks)
-        parts = [type_(self.shape(index), part.dtype) for index, part in enumerate(self.pool.parts)]
+            return jax.jit(_read, static_argnums=0).trace(self.group, cache, blocks)
+        parts = [type_(self.shape(index), part.dtype) for index, part in enumerate(self.group.parts)]
         install = jax.jit(_install, static_argnums=(0, 1), donate_argnums=2)
-        return install.trace(self.pool, device.platform, cache, blocks, parts)
+        return install.trace(self.group, device.platform, cache, blocks, parts)
 
     def check(self, blocks: Sequence[int]) -> None:
-        if not all(0 <= block < self.pool.blocks for block in blocks):  # JAX would clamp it, or drop it.
-            raise ValueError(f"A block is not among the pool's {self.pool.blocks}.")
+        if not all(0 <= block < self.group.blocks for block in blocks):  # JAX would clamp it, or drop it.
+            raise ValueError(f"A block is not among the pool's {self.group.blocks}.")
 
     def padded(self, blocks: Sequence[int]) -> np.ndarray:
         """To a whole chunk, with blocks past the end, which reads clip and writes drop."""
-        return np.array([*blocks, *[self.pool.blocks] * (self.chunk - len(blocks))], np.int32)
+        return np.array([*blocks, *[self.group.blocks] * (self.chunk - len(blocks))], np.int32)
 
 
 class Caches(NamedTuple):
     """Those of one model on this stage."""
 
-    spec: ModelSpec
-    layers: range
-    pools: Mapping[str, Pool]
+    first: int  # the number of the first, among those of all stages
+    groups: list[CacheGroup]  # of each
     current: Callable[[], list[Any]]  # the list that steps use
 
 
 class Blocks:
-    """The KV caches of a host. A draft model's layers are numbered on from the model's."""
+    """The KV caches of a host.
+
+    A `layer` here and on the wire is the number of a cache. Those of a draft model follow those of the model.
+    """
 
     def __init__(self, models: Sequence[Caches], mesh: StageMesh, reads: bool, installs: bool) -> None:
         self.mesh = mesh
         self.devices = {mesh.number(place): device for device, place in mesh.places.items()}
-        self.movers: dict[str, Mover] = {}
-        self._owners: dict[int, tuple[Caches, int]] = {}  # by layer: its model, and its index in that model's caches
-        first_layer = next_layer = models[0].layers.start
-        for model, prefix in zip(models, ("", "draft "), strict=False):
-            layers_of_pool: dict[str, list[int]] = {name: [] for name in model.pools}
-            for index, own_layer in enumerate(model.layers):
-                self._owners[next_layer] = model, index
-                if mixer := model.spec.layers[own_layer].mixer:
-                    layers_of_pool[mixer.cache].append(next_layer)
-                next_layer += 1
-            for name, pool in model.pools.items():
-                self.movers[prefix + name] = Mover(pool, layers_of_pool[name], mesh)
-        self.layers = range(first_layer, next_layer)
+        # By layer: its model, and its index in that model's caches.
+        self._owners = {model.first + index: (model, index) for model in models for index in range(len(model.groups))}
+        self.layers = range(models[0].first, models[0].first + len(self._owners))
+        layers_of_group: dict[CacheGroup, list[int]] = {}
+        for layer, (model, index) in self._owners.items():
+            layers_of_group.setdefault(model.groups[index], []).append(layer)
+        self.movers = [Mover(group, layers, mesh) for group, layers in layers_of_group.items()]
         self._reads = self._compile(installs=False) if reads else {}
         self._installs = self._compile(installs=True) if installs else {}
 
@@ -129,7 +124,7 @@ class Blocks:
         model, index = self._owners[layer]
         model.current()[index] = jax.tree.map(
             lambda type_, *arrays: jax.make_array_from_single_device_arrays(type_.shape, type_.sharding, list(arrays)),
-            mover.pool.cache_type,
+            mover.group.cache_type,
             *shards.values(),
         )
         return markers
@@ -137,7 +132,7 @@ class Blocks:
     def _compile(self, installs: bool) -> dict[tuple[Mover, int], Any]:
         return {
             (mover, place): mover.compile(device, installs)
-            for mover in self.movers.values()
+            for mover in self.movers
             for place, device in self.devices.items()
         }
 

@@ -22,11 +22,11 @@ class HostCache:
         self._blocks = blocks
         # By layer and place, an array for each part of the cache. The system gives them pages as they fill.
         self._kept: dict[tuple[int, int], list[np.ndarray]] = {}
-        for mover in blocks.movers.values():
+        for mover in blocks.movers:
             for layer, place in itertools.product(mover.layers, blocks.devices):
                 self._kept[layer, place] = [
-                    np.empty((sizes[mover.pool.kind], *mover.shape(index)[1:]), part.dtype)
-                    for index, part in enumerate(mover.pool.parts)
+                    np.empty((sizes[mover.group.kind], *mover.shape(index)[1:]), part.dtype)
+                    for index, part in enumerate(mover.group.parts)
                 ]
         self._copier = ThreadPoolExecutor(1, "podserve-host-cache")  # One, so that a block is read after it is written.
         self._waits: deque[Callable[[], object]] = deque()
@@ -36,8 +36,8 @@ class HostCache:
         if not places:
             return
         copy = self._save if move.to_host else self._restore
-        for mover in self._blocks.movers.values():
-            if mover.pool.kind != move.pool:
+        for mover in self._blocks.movers:
+            if mover.group.kind != move.pool:
                 continue
             for first, layer in itertools.product(range(0, len(move.blocks), mover.chunk), mover.layers):
                 chunk = slice(first, first + mover.chunk)

@@ -17,7 +17,7 @@ from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint
 from podserve.protos.worker_pb2 import Pull, Pulled, SenderInfo
 from podserve.worker.kv_transfer.blocks import Blocks, Mover
-from podserve.worker.runner.kv_cache import Part
+from podserve.worker.runner.kv_cache import CanonicalPart
 
 STREAMS = 8
 TIMEOUT_SECONDS = timeout("KV_TRANSFER", 10)
@@ -105,8 +105,8 @@ class KVReceiver:
     def _batches(self, pull: Pull) -> Iterator[Batch]:
         if not 0 <= pull.dp_rank < self._blocks.mesh.dp_size:
             raise ValueError(f"There is no DP rank {pull.dp_rank}.")
-        for name, mover in self._blocks.movers.items():
-            sources, targets = (list(pools[mover.pool.kind].ids) for pools in (pull.sources, pull.targets))
+        for mover in self._blocks.movers:
+            sources, targets = (list(pools[mover.group.kind].ids) for pools in (pull.sources, pull.targets))
             if len(sources) != len(targets):
                 raise ValueError("A pull needs a source for each target.")
             mover.check(targets)
@@ -119,7 +119,7 @@ class KVReceiver:
                 batches_of_layers = itertools.batched(layers, mover.batch)
                 for first, batched in itertools.product(range(0, len(targets), mover.chunk), batches_of_layers):
                     chunk = slice(first, first + mover.chunk)
-                    yield Batch(route, name, batched, sources[chunk], targets[chunk])
+                    yield Batch(route, mover.group.kind, batched, sources[chunk], targets[chunk])
 
     def _route(self, pull: Pull, mover: Mover, senders: list[SenderInfo]) -> Route:
         route, tp_size, sender_tp_size = Route(mover, {}, {}), self._blocks.mesh.tp_size, senders[0].tp_size
@@ -128,10 +128,10 @@ class KVReceiver:
             tp_rank = place % tp_size
             opposite = tp_rank * sender_tp_size // tp_size
             route.holdings[place] = [
-                Holding(index, part.cut.span(tp_rank, tp_size)) for index, part in enumerate(mover.pool.parts)
+                Holding(index, part.heads.span(tp_rank, tp_size)) for index, part in enumerate(mover.group.parts)
             ]
             for holding in set(route.holdings[place]) - routed:
-                for span, source in _sources(mover.pool.parts[holding.part], sender_tp_size, opposite).items():
+                for span, source in _sources(mover.group.parts[holding.part], sender_tp_size, opposite).items():
                     units = range(max(span.start, holding.units.start), min(span.stop, holding.units.stop))
                     if not units:
                         continue
@@ -167,7 +167,7 @@ class KVReceiver:
     def _buffers(self, batch: Batch) -> list[dict[Holding, np.ndarray]]:
         """By layer. A thread keeps its memory, since fresh pages cost more than the copy into them."""
         mover, holdings = batch.route.mover, set(itertools.chain(*batch.route.holdings.values()))
-        dtypes = [part.dtype for part in mover.pool.parts]
+        dtypes = [part.dtype for part in mover.group.parts]
         sizes = [math.prod(mover.shape(part)) * dtype.itemsize for part, dtype in enumerate(dtypes)]
         needed = len(batch.layers) * sum(sizes[part] + ALIGNMENT for part, _ in holdings)
         if len(getattr(self._per_thread, "memory", ())) < needed:
@@ -228,12 +228,12 @@ def _senders_with(pull: Pull, layer: int) -> list[SenderInfo]:
     return senders
 
 
-def _sources(part: Part, tp_size: int, opposite: int) -> dict[range, int]:
+def _sources(part: CanonicalPart, tp_size: int, opposite: int) -> dict[range, int]:
     """The sender's TP rank to ask for each run of units.
 
     Of those that repeat a head, it is the one nearest to `opposite`, which spreads the load.
     """
     sources: dict[range, int] = {}
     for tp_rank in sorted(range(tp_size), key=lambda tp_rank: abs(tp_rank - opposite)):
-        sources.setdefault(part.cut.span(tp_rank, tp_size), tp_rank)
+        sources.setdefault(part.heads.span(tp_rank, tp_size), tp_rank)
     return sources

@@ -11,7 +11,7 @@ from podserve.protos.bulk import Connection, Port
 from podserve.protos.bulk_pb2 import ArrayHeader, Read
 from podserve.protos.channels import new_token
 from podserve.protos.worker_pb2 import Leases, SenderInfo
-from podserve.worker.kv_transfer.blocks import Blocks
+from podserve.worker.kv_transfer.blocks import Blocks, Mover
 
 READS_AT_ONCE = 8
 TIMEOUT_SECONDS = 5  # Less than a KV receiver's, so that those who wait behind a frozen one do not time out.
@@ -55,15 +55,19 @@ class KVSender:
                 part = np.ascontiguousarray(parts[share.place][share.part])
                 connection.send_array(part[: len(read.blocks), share.first : share.first + share.count])
 
+    def _mover(self, read: Read) -> Mover:
+        for mover in self._blocks.movers:
+            if mover.group.kind == read.pool and set(read.layers) <= set(mover.layers):
+                return mover
+        raise ValueError("The KV sender has no such layer in that pool.")
+
     def _check(self, read: Read) -> None:
-        mover = self._blocks.movers.get(read.pool)
-        if not mover or not set(read.layers) <= set(mover.layers):
-            raise ValueError("The KV sender has no such layer in that pool.")
+        mover = self._mover(read)
         if not (0 < len(read.blocks) <= mover.chunk and 0 < len(read.layers) <= mover.batch and read.shares):
             raise ValueError(f"A read takes some heads of 1 to {mover.chunk} blocks in 1 to {mover.batch} layers.")
         mover.check(read.blocks)
         for share in read.shares:
-            if share.place not in self._blocks.devices or not 0 <= share.part < len(mover.pool.parts):
+            if share.place not in self._blocks.devices or not 0 <= share.part < len(mover.group.parts):
                 raise ValueError("The KV sender has no such device, or its cache no such part.")
             if not 0 <= share.first < share.first + share.count <= mover.shape(share.part)[1]:
                 raise ValueError("The KV sender has no such heads.")
@@ -72,6 +76,6 @@ class KVSender:
         """A step that reuses the blocks comes either after these reads, or before this check."""
         if read.lease < self.leases.next and read.lease not in self.leases.live:
             raise ValueError("The lease has ended.")
-        mover, places = self._blocks.movers[read.pool], {share.place for share in read.shares}
+        mover, places = self._mover(read), {share.place for share in read.shares}
         blocks = mover.padded(read.blocks)
         return [{place: self._blocks.read(mover, layer, place, blocks) for place in places} for layer in read.layers]

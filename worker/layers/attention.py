@@ -1,59 +1,105 @@
-"""Self-attention over the paged cache."""
+"""Causal attention over the paged KV cache."""
 
-import jax
+import dataclasses
+from dataclasses import dataclass
+
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
+from transformers import PreTrainedConfig
 
-from podserve.config.cuts import Keys
-from podserve.config.mixers import AttentionSpec
-from podserve.config.model import Norm
+from podserve.config.errors import SetupError
 from podserve.kernels.attention.base import Scoring
-from podserve.worker.layers.basic import Linear, RmsNorm, normalized, weight
+from podserve.worker.distributed.shard_specs import KVHeads, QueryHeads
 from podserve.worker.layers.batch import Batch
-from podserve.worker.layers.scales import cache_scale, scaled
+from podserve.worker.layers.caches import KVCacheSpec, cache
+from podserve.worker.layers.weights import weight
 
 
-class Attention(nnx.Module):
-    def __init__(self, embed: int, spec: AttentionSpec, norm: Norm) -> None:
-        self.spec, self.epsilon = spec, norm.epsilon
-        queries = spec.per_head(spec.head_dim * (1 + spec.gated))
-        self.qkv = Linear(embed, [queries, spec.keys, spec.keys], ("heads", "embed"), spec.qkv_bias)
-        self.output = Linear(spec.queries, [embed], ("embed", "heads"), spec.output_bias)
-        self.q_norm = RmsNorm(spec.head_dim, norm, "head_dim") if spec.qk_norm else None
-        self.k_norm = RmsNorm(spec.head_dim, norm, "head_dim") if spec.qk_norm else None
-        self.sinks = weight([spec.per_head(1)], [], ("heads",), precise=True) if spec.sinks else None
-        self.key_scale = cache_scale(Keys(spec.kv_heads, 1), "heads") if spec.fp8_cache else None
-        self.value_scale = cache_scale(Keys(spec.kv_heads, 1), "heads") if spec.fp8_cache else None
+@dataclass(frozen=True)
+class Heads:
+    """Heads of which each group shares a KV head, and how TP ranks divide whatever has some numbers for each."""
 
-    @jax.named_scope("attention")
-    def __call__(self, x: Float[Array, "tokens embed"], cache: Array, batch: Batch) -> tuple[Array, Array]:
-        spec = self.spec
-        q, k, v = (part.reshape(len(x), -1, spec.head_dim) for part in self.qkv(x))
-        q, gate = (q[:, ::2], q[:, 1::2]) if spec.gated else (q, None)
-        scoring = Scoring(spec.scale or spec.head_dim**-0.5, spec.window, spec.soft_cap, chunked=spec.chunked)
-        sinks = None if self.sinks is None else self.sinks[...]
-        attend, plan = batch.kernels[spec.cache].attend, batch.plans[spec.cache]
-        q, k = self._positioned(q, k, batch)
-        of_keys, of_values = [self.key_scale], [self.value_scale, self.key_scale]  # Old checkpoints have one for both.
-        q, k, v = scaled(q, of_keys), scaled(k, of_keys, -1), scaled(v, of_values, -1)
-        attended, cache = attend(q, k, v, cache, plan, scoring, sinks)
-        if batch.both_ways:
-            attended = batch.both_ways[spec.cache](q, attended, cache, scoring)
-        attended = scaled(attended, of_values)
-        attended = attended if gate is None else attended * jax.nn.sigmoid(gate)
-        (y,) = self.output(attended.reshape(len(x), -1))
-        return y, cache
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
 
-    def _positioned(self, q: Array, k: Array, batch: Batch) -> tuple[Array, Array]:
-        spec = self.spec
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if spec.rope:
-            q, k = batch.rotate(q, spec.rope), batch.rotate(k, spec.rope)
-        if spec.qk_unit_norm:
-            q, k = (normalized(part, self.epsilon).astype(part.dtype) for part in (q, k))
-        if spec.sharpening:
-            step, strength = spec.sharpening
-            q = (q * (1 + strength * jnp.log1p((batch.positions[:, None, None] + 1) // step))).astype(q.dtype)
-        return q, k
+    def __post_init__(self) -> None:
+        check_divides(self.num_kv_heads, "KV heads or groups", self.num_heads, "heads")
+
+    @classmethod
+    def from_config(cls, config: PreTrainedConfig) -> "Heads":
+        num_heads = config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+        return cls(num_heads, config.num_key_value_heads, head_dim)
+
+    @property
+    def queries(self) -> QueryHeads:
+        return self.per_head(self.head_dim)
+
+    @property
+    def keys(self) -> KVHeads:
+        return self.per_kv_head(self.head_dim)
+
+    def per_head(self, size: int) -> QueryHeads:
+        return QueryHeads(self.per_kv_head(size), self.num_heads // self.num_kv_heads)
+
+    def per_kv_head(self, size: int) -> KVHeads:
+        return KVHeads(self.num_kv_heads, size)
+
+
+def check_divides(parts: int, parts_name: str, whole: int, whole_name: str) -> None:
+    if parts < 1 or whole % parts:
+        raise SetupError(f"config.json has {whole} {whole_name}, which {parts} {parts_name} do not divide.")
+
+
+class PagedAttention(nnx.Module):
+    """vLLM's `Attention`: it writes a step's keys and values to its cache, and attends to that."""
+
+    def __init__(
+        self,
+        heads: Heads,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        chunked: bool = False,
+        soft_cap: float | None = None,
+        sinks: bool = False,
+    ) -> None:
+        self.scoring = Scoring(scale or heads.head_dim**-0.5, window, soft_cap, chunked=chunked)
+        self.cache = cache(KVCacheSpec(heads.per_head(1), heads.per_kv_head(1), heads.head_dim, window, chunked, sinks))
+        self.sinks = weight(("heads",), heads.per_head(1), dtype=jnp.float32) if sinks else None
+        self.k_scale: nnx.Param | None = nnx.data(None)
+        self.v_scale: nnx.Param | None = nnx.data(None)
+
+    def use_fp8_cache(self) -> None:
+        """The cache then holds keys and values divided by the checkpoint's scales: one a head, one for all, or none."""
+        spec = self.cache.spec
+        self.cache = cache(dataclasses.replace(spec, fp8=True))
+        self.k_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
+        self.v_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
+
+    def __call__(self, q: Array, k: Array, v: Array, batch: Batch) -> Float[Array, "tokens heads head_dim"]:
+        spec = self.cache.spec
+        k_scale, v_scale = value_of(self.k_scale), value_of(self.v_scale)
+        if v_scale is None:  # Old checkpoints have one scale for both.
+            v_scale = k_scale
+        q, k, v = rescale(q, k_scale), rescale(k, k_scale, power=-1), rescale(v, v_scale, power=-1)
+        output, updated = batch.kernels[spec].attend(
+            q, k, v, self.cache.get_value(), batch.metadata[spec], self.scoring, value_of(self.sinks)
+        )
+        self.cache.set_value(updated)
+        if spec in batch.bidirectional:
+            output = batch.bidirectional[spec](q, output, updated, self.scoring)
+        return rescale(output, v_scale)
+
+
+def value_of(optional: nnx.Param | None) -> Array | None:
+    return None if optional is None else optional.get_value()
+
+
+def rescale(x: Float[Array, "tokens heads size"], scale: Float[Array, " kv_heads"] | None, power: int = 1) -> Array:
+    if scale is None:
+        return x
+    scale = jnp.where(scale > 0, scale, 1)  # Heads that are padding have 0.
+    return (x * jnp.repeat(scale, x.shape[1] // len(scale))[:, None] ** power).astype(x.dtype)

@@ -1,8 +1,10 @@
 """Fills a stage's parameters, from the checkpoint or with random numbers. Each is quantized as soon as it is there."""
 
+import dataclasses
 import functools
+import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,29 +13,142 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from podserve.common.allocator import trim_host_memory
-from podserve.common.checkpoint.checkpoint import Checkpoint
-from podserve.config.cuts import Even
-from podserve.config.schemes import Tiling
+from podserve.common.checkpoint.checkpoint import WEIGHTS, Checkpoint
+from podserve.config.errors import SetupError
 from podserve.worker.distributed.mesh import StageMesh
-from podserve.worker.loader.lora import check_copies
-from podserve.worker.loader.parameters import Parameter, check_all_are_used, list_parameters
-from podserve.worker.loader.reading import READERS, Order, Reader, is_turned
-from podserve.worker.loader.tensors import TensorFiles
-from podserve.worker.models import Decoder
-from podserve.worker.models.siglip import Siglip
+from podserve.worker.distributed.shard_specs import Even
+from podserve.worker.layers.weights import Role
+from podserve.worker.loader.abstract_model import EMBEDDING, HEAD, AbstractModel
+from podserve.worker.loader.lora import check_base_copies
+from podserve.worker.loader.parameters import Parameter
+from podserve.worker.loader.safetensors_files import SafetensorsFiles
+from podserve.worker.loader.shard_reader import READER_THREADS, ReadRequest, ShardReader, is_resharded
 from podserve.worker.quantization.quantizer import Quantizer, Weight
-from podserve.worker.quantization.stored import StoredWeights
+from podserve.worker.quantization.stored_weights import StoredWeights
+
+# `kernels.matmul.linear` takes these, and on a CPU it widens bfloat16 within the product.
+MAY_STAY_BFLOAT16 = (Role.PROJECTION, Role.GATE, Role.ROUTER, Role.TABLE)
 
 
 class Loaded(NamedTuple):
-    weights: list[Weight]  # in the order of the model's flattened state; tied ones are the same arrays
+    weights: list[Weight]  # one for each parameter; tied ones are the same arrays
     bytes_read: int
-    choices: list[str]  # of kernels, with reasons
+    kernel_choices: list[str]
 
 
-def files_needed(checkpoint: Checkpoint, model: Decoder | Siglip) -> list[str]:
-    parameters = filter(None, list_parameters(model, checkpoint.index))
-    return checkpoint.weight_files([name for parameter in parameters for name in parameter.tensors()])
+def files_needed(checkpoint: Checkpoint, model: AbstractModel, parameters: Sequence[Parameter]) -> list[str]:
+    if not checkpoint.index:
+        return [WEIGHTS]
+    wanted = _tensor_names([parameter.resolved(checkpoint.index) for parameter in parameters])
+    return sorted({file for name, file in checkpoint.index.items() if model.format.weight_of(name) in wanted})
+
+
+def _tensor_names(parameters: Sequence[Parameter | None]) -> set[str]:
+    return {name for parameter in parameters if parameter for name in parameter.tensors()}
+
+
+class Loader:
+    def __init__(
+        self, parameters: Sequence[Parameter], mesh: StageMesh, dtype: jnp.dtype, report: Callable[[int, int], None]
+    ) -> None:
+        self._parameters = [parameter.widened(dtype) for parameter in parameters]
+        self._mesh, self._report = mesh, report
+        self._quantizer = Quantizer(mesh, dtype)
+
+    def random(self, seed: int) -> Loaded:
+        def make(parameters: list[Parameter]) -> Iterator[Weight]:
+            for parameter in parameters:
+                index = zlib.crc32(parameter.source.names[0].encode()) >> 1
+                yield self._quantize(parameter, _random(parameter.array_type(self._mesh), seed, index))
+
+        weights = self._fill([parameter.resolved(()) for parameter in self._parameters], make)
+        return Loaded(weights, 0, list(self._quantizer.choices))
+
+    def read(self, checkpoint: Checkpoint, model: AbstractModel, keep_bfloat16: bool = False) -> Loaded:
+        """Every tensor is checked before the first is read. With `keep_bfloat16`, matrices stored so stay so."""
+        threads = ThreadPoolExecutor(READER_THREADS, "podserve-read")
+        try:
+            files = SafetensorsFiles(checkpoint.source, files_needed(checkpoint, model, self._parameters), threads)
+            stored = StoredWeights(files, model.format)
+            resolved = (parameter.resolved(files.tensors) for parameter in self._parameters)
+            parameters = [_as_stored(each, stored, keep_bfloat16) if each else None for each in resolved]
+            present = {*files.tensors, *checkpoint.index}
+            if unknown := model.unknown_tensors(present):
+                raise SetupError(
+                    f"The checkpoint holds the tensor {unknown[0]}, which the model in config.json does not use."
+                )
+            for adapter in checkpoint.adapters:
+                check_base_copies(adapter, model, files, _tensor_names(parameters), present)
+            weights = self._fill(parameters, functools.partial(self._read_each, stored, threads))
+        finally:
+            threads.shutdown(cancel_futures=True)
+        return Loaded(self._share_tied_head(weights), files.bytes_read, list(self._quantizer.choices))
+
+    def _fill(
+        self, parameters: list[Parameter | None], make: Callable[[list[Parameter]], Iterator[Weight]]
+    ) -> list[Weight]:
+        sizes = {parameter: math.prod(parameter.spec.shape) for parameter in parameters if parameter}
+        # Those that need most room on their way come first, and find it where the others have yet to go.
+        ordered = sorted(sizes, key=lambda each: (not each.scheme, not is_resharded(each, self._mesh), -sizes[each]))
+        weights, done, total = {}, 0, sum(sizes.values())
+        for parameter, weight in zip(ordered, make(ordered), strict=True):
+            weights[parameter] = weight
+            done += sizes[parameter]
+            self._report(done, total)
+        return [weights[parameter] if parameter else None for parameter in parameters]
+
+    def _read_each(self, stored: StoredWeights, threads: Executor, parameters: list[Parameter]) -> Iterator[Weight]:
+        largest = max(stored.size(name) for name in _tensor_names(parameters))
+        requests = [self._requests(parameter, stored) for parameter in parameters]
+        arrays = ShardReader(self._mesh, threads, largest).read(request for own in requests for request in own)
+        for parameter, own in zip(parameters, requests, strict=True):
+            yield self._quantize(parameter, *(next(arrays) for _ in own))
+
+    def _requests(self, parameter: Parameter, stored: StoredWeights) -> list[ReadRequest]:
+        """For its numbers; or for its codes and its scales, if the checkpoint has those that it is to have."""
+        scheme, found = parameter.scheme, stored.scheme(parameter.tensors())
+        if not (scheme and found and (scheme.weights, scheme.group_size) == (found.weights, found.group_size)):
+            return [ReadRequest(parameter, stored.numbers)]
+        codes = dataclasses.replace(parameter, dtype=self._quantizer.format(parameter).code_type)
+        # Each device gets the scales of all the groups of its outputs, and picks its own.
+        groups = Even(parameter.scale_groups(self._mesh.layout).count)
+        scales_spec = dataclasses.replace(parameter.spec, inputs=groups, axes=(*parameter.spec.axes[:-1], None))
+        scales = dataclasses.replace(parameter, spec=scales_spec, dtype=jnp.dtype(scheme.scales))
+        return [ReadRequest(codes, stored.codes), ReadRequest(scales, stored.scales)]
+
+    def _quantize(self, parameter: Parameter, values: Array, scales: Array | None = None) -> Weight:
+        if not parameter.scheme:
+            return values
+        trim_host_memory()  # A CPU's allocator would keep the buffers in which the last one was quantized.
+        if scales is None:
+            return self._quantizer.from_weights(parameter, values)
+        return self._quantizer.from_codes(parameter, values, scales)
+
+    def _share_tied_head(self, weights: list[Weight]) -> list[Weight]:
+        """Some checkpoints store a tied head anyway. If it equals the embedding, one array is enough."""
+        paths = [parameter.path for parameter in self._parameters]
+        if EMBEDDING not in paths or HEAD not in paths:
+            return weights
+        embedding, head = paths.index(EMBEDDING), paths.index(HEAD)
+        if weights[head] is weights[embedding] or self._parameters[head].resolved(()) != self._parameters[embedding]:
+            return weights
+        if jax.tree.all(jax.tree.map(jnp.array_equal, weights[head], weights[embedding])):
+            weights[head] = weights[embedding]
+        return weights
+
+
+def _as_stored(parameter: Parameter, stored: StoredWeights, keep_bfloat16: bool) -> Parameter:
+    """Checks its tensors, and adds what only they can tell."""
+    tensors = parameter.tensors()
+    may_be_quantized = bool(parameter.spec.inputs) and not parameter.source.transposed
+    for name, shape in tensors.items():
+        stored.check(name, shape, may_be_quantized, may_be_scalar=parameter.spec.optional)
+    if parameter.as_stored:
+        parameter = dataclasses.replace(parameter, scheme=stored.scheme(tensors))
+    may_stay = keep_bfloat16 and parameter.spec.role in MAY_STAY_BFLOAT16 and not parameter.scheme
+    if may_stay and stored.are_bfloat16(tensors):
+        parameter = dataclasses.replace(parameter, dtype=jnp.dtype(jnp.bfloat16))
+    return parameter
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -42,101 +157,3 @@ def _random(type_: jax.ShapeDtypeStruct, seed: int, index: int) -> Array:
     # Matrices keep the scale of their input, so that activations stay finite at any depth.
     values = noise * (3 / type_.shape[-1]) ** 0.5 if noise.ndim > 1 else 1 + noise / 10
     return jax.lax.with_sharding_constraint(values.astype(type_.dtype), type_.sharding)
-
-
-def _checked(parameter: Parameter, stored: StoredWeights, narrow: bool) -> Parameter:
-    """With what only its tensors can tell."""
-    for name, shape in (tensors := parameter.tensors()).items():
-        stored.check(name, shape, bool(parameter.columns) and not parameter.stored.transposed, parameter.optional)
-    if parameter.as_stored:
-        parameter = parameter._replace(scheme=stored.scheme(tensors))
-    return parameter._replace(narrow=narrow and parameter.is_plain_projection and stored.are_bfloat16(tensors))
-
-
-class Loader:
-    def __init__(
-        self, model: Decoder | Siglip, mesh: StageMesh, dtype: jnp.dtype, report: Callable[[int, int], None]
-    ) -> None:
-        self._model, self._mesh, self._dtype, self._report = model, mesh, dtype, report
-        self._quantizer = Quantizer(mesh, dtype)
-
-    def random(self, seed: int) -> Loaded:
-        def make(parameters: list[Parameter]) -> Iterator[Weight]:
-            for it in parameters:
-                yield self._finish(it, _random(self._type(it), seed, zlib.crc32(it.stored.names[0].encode()) >> 1))
-
-        return Loaded(self._fill(list_parameters(self._model), make), 0, list(self._quantizer.choices))
-
-    def read(self, checkpoint: Checkpoint, narrow: bool = False) -> Loaded:
-        """Every tensor is checked before the first is read. With `narrow`, projections in bfloat16 stay so."""
-        threads = ThreadPoolExecutor(READERS, "podserve-read")
-        try:
-            files = TensorFiles(checkpoint.source, files_needed(checkpoint, self._model), threads)
-            stored = StoredWeights(files, checkpoint.published)
-            parameters = [it and _checked(it, stored, narrow) for it in list_parameters(self._model, files.tensors)]
-            wanted = {name for parameter in parameters if parameter for name in parameter.tensors()}
-            present = {*files.tensors, *checkpoint.index}
-            if isinstance(self._model, Decoder):
-                check_all_are_used(self._model, wanted, present)
-            for adapter in checkpoint.adapters:
-                check_copies(adapter, self._model, files, wanted, present)
-            weights = self._fill(parameters, functools.partial(self._read_each, stored, threads))
-        finally:
-            threads.shutdown(cancel_futures=True)
-        return Loaded(self._share_tied_head(weights), files.bytes_read, list(self._quantizer.choices))
-
-    def _type(self, parameter: Parameter) -> jax.ShapeDtypeStruct:
-        return parameter.type(self._mesh, self._dtype)
-
-    def _fill(
-        self, parameters: list[Parameter | None], make: Callable[[list[Parameter]], Iterator[Weight]]
-    ) -> list[Weight]:
-        # Those that need most room on their way come first, and find it where the others have yet to go.
-        distinct = sorted(
-            dict.fromkeys(filter(None, parameters)),
-            key=lambda it: (not it.scheme, not is_turned(it, self._mesh), -self._type(it).size),
-        )
-        weights, done, total = {}, 0, sum(self._type(parameter).size for parameter in distinct)
-        for parameter, weight in zip(distinct, make(distinct), strict=True):
-            weights[parameter] = weight
-            self._report(done := done + self._type(parameter).size, total)
-        return [weights[parameter] if parameter else None for parameter in parameters]
-
-    def _read_each(self, stored: StoredWeights, threads: Executor, parameters: list[Parameter]) -> Iterator[Weight]:
-        largest = max(stored.size(name) for parameter in parameters for name in parameter.tensors())
-        orders = [self._orders(parameter, stored) for parameter in parameters]
-        arrays = Reader(self._mesh, threads, largest).read(order for each in orders for order in each)
-        for parameter, each in zip(parameters, orders, strict=True):
-            yield self._finish(parameter, *(next(arrays) for _ in each))
-
-    def _orders(self, parameter: Parameter, stored: StoredWeights) -> list[Order]:
-        """Its numbers; or its codes and its scales, if the checkpoint has those that it is to have."""
-        scheme, found = parameter.scheme, stored.scheme(parameter.tensors())
-        if not (scheme and found and (scheme.weights, scheme.tile) == (found.weights, found.tile)):
-            return [Order(parameter, self._type(parameter).dtype, stored.numbers)]
-        tiles = Even(Tiling(parameter.columns[0], 1, scheme.tile).tiles)
-        return [
-            Order(parameter, self._quantizer.type(parameter).format.code_type, stored.codes),
-            Order(
-                parameter._replace(columns=(tiles,), axes=(*parameter.axes[:-1], None)),
-                jnp.dtype(scheme.scales),
-                stored.scales,
-            ),
-        ]
-
-    def _finish(self, parameter: Parameter, *arrays: Array) -> Weight:
-        if not parameter.scheme:
-            return arrays[0]
-        trim_host_memory()  # A CPU's allocator would keep the buffers in which the last one was quantized.
-        return (self._quantizer.from_codes if arrays[1:] else self._quantizer.from_weights)(parameter, *arrays)
-
-    def _share_tied_head(self, weights: list[Weight]) -> list[Weight]:
-        """Some checkpoints store a tied head anyway. If it equals the embedding, one array is enough."""
-        is_tied = isinstance(self._model, Decoder) and self._model.spec.tied_embeddings
-        parameters = list_parameters(self._model) if is_tied else []
-        if not (tied := [weights[index] for index, it in enumerate(parameters) if it and parameters.count(it) > 1]):
-            return weights
-        embedding, head = tied
-        if head is embedding or not jax.tree.all(jax.tree.map(jnp.array_equal, head, embedding)):
-            return weights
-        return [embedding if weight is head else weight for weight in weights]

@@ -1,115 +1,135 @@
-"""A stage's parameters: their shapes, and the checkpoint tensors that they are made of."""
+"""A model's parameters as a flat list: their shapes on a device, and the tensors that they are made of."""
 
-import fnmatch
-import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
-from podserve.config.cuts import Cut, Even
-from podserve.config.errors import SetupError
-from podserve.config.names import Stored, owner
-from podserve.config.schemes import Scheme
-from podserve.worker.distributed.mesh import Axes, Partition, StageMesh
-from podserve.worker.models import Decoder
-from podserve.worker.models.siglip import Siglip
+from podserve.config.parallel import Layout
+from podserve.config.quantization import BITS, Scheme
+from podserve.worker.distributed.mesh import Partition, StageMesh, is_sharded, partitions
+from podserve.worker.layers.weights import Role, Source, WeightSpec
+from podserve.worker.quantization.groups import ScaleGroups
 
 
-class Parameter(NamedTuple):
-    """Its axes are experts, if it has any; then outputs; then inputs, unless it is a vector."""
+@dataclass(frozen=True)
+class Parameter:
+    """Two are equal if one array can serve both, as for a tied head."""
 
-    stored: Stored
-    experts: int
-    parts: tuple[Cut, ...]  # of the outputs, stacked in this order on each shard
-    columns: tuple[Cut, ...]
-    axes: Axes
-    precise: bool
-    indexed: bool
-    optional: bool
+    path: str = field(compare=False)  # such as model.layers.3.self_attn.qkv_proj.weight
+    source: Source
+    spec: WeightSpec
+    dtype: jnp.dtype  # before any quantization
     scheme: Scheme | None = None
-    as_stored: bool = False  # Its scheme is that of its tensors, whatever the config let expect.
-    narrow: bool = False  # It stays in bfloat16, as it is stored, in a model of float32.
+    as_stored: bool = False  # Its scheme is only a forecast from config.json, and its tensors decide.
+    tied_to: Source | None = field(default=None, compare=False)  # what fills it if the checkpoint lacks its own tensor
 
     @property
-    def unnamed(self) -> "Parameter":
-        """Equal for those that can share a program."""
-        return self._replace(stored=Stored(()))
+    def module(self) -> str:
+        return self.path.rpartition(".")[0]
 
     @property
-    def is_one_for_all_experts(self) -> bool:
-        return bool(self.experts) and "#" not in self.stored.names[0]
+    def layer(self) -> int | None:
+        """The decoder layer that it belongs to."""
+        return int(self.path.split(".")[2]) if self.path.startswith("model.layers.") else None
 
     @property
-    def is_plain_projection(self) -> bool:
-        """A decoder gives to `project` every matrix that reads or writes its hidden state, except those of experts."""
-        return bool(self.columns) and "embed" in self.axes and not (self.experts or self.scheme)
+    def is_matrix(self) -> bool:
+        return self.spec.role != Role.OTHER
 
-    def piece(self, shares: Sequence[Partition]) -> tuple[int, ...]:
-        cuts = [(Even(self.experts),)] * bool(self.experts) + [self.parts] + [self.columns] * len(self.columns)
-        return tuple(sum(cut.width(share.parts) for cut in axis) for axis, share in zip(cuts, shares, strict=True))
+    @property
+    def is_row_parallel(self) -> bool:
+        return self.is_matrix and is_sharded(self.spec.axes[-1])
 
-    def type(self, mesh: StageMesh, dtype: jnp.dtype) -> jax.ShapeDtypeStruct:
-        """Before any quantization."""
-        own = jnp.float32 if self.precise else jnp.bfloat16 if self.narrow else dtype
-        return mesh.type(self.piece(mesh.partitions(self.axes)), own, self.axes)
+    @property
+    def has_tensor_per_index(self) -> bool:
+        """Whether each entry of its stack, such as an expert, has tensors of its own."""
+        return "#" in self.source.names[0]
+
+    def anonymous(self) -> "Parameter":
+        """Equal for those that cost the same, and can share a program."""
+        return dataclasses.replace(self, source=Source(()))
+
+    def widened(self, model_dtype: DTypeLike) -> "Parameter":
+        return dataclasses.replace(self, dtype=jnp.promote_types(self.dtype, model_dtype))
+
+    def resolved(self, present: Collection[str]) -> "Parameter | None":
+        """As a checkpoint with these tensors fills it, or None if it is optional and absent.
+
+        A fine-tune may train the head and still say that it is tied, and transformers too then uses the stored one.
+        """
+        if self.source.names[0] in present:
+            return self
+        if self.tied_to:
+            return dataclasses.replace(self, source=self.tied_to)
+        return None if self.spec.optional else self
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The name and the shape of each."""
-        names, sizes = self.stored.names, [part.size for part in self.parts]
-        found = {}
-        for name, outputs in zip(names, sizes if names[1:] else [sum(sizes)], strict=True):
-            shape = (outputs, *(cut.size for cut in self.columns))[:: -1 if self.stored.transposed else 1]
-            if self.is_one_for_all_experts:
-                found[name] = (self.experts, *shape)
+        spec, names = self.spec, self.source.names
+        outputs = [part.size for part in spec.outputs]
+        if len(names) == 1:
+            outputs = [sum(outputs)]
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, size in zip(names, outputs, strict=True):
+            shape = (size, spec.inputs.size) if spec.inputs else (size,)
+            if self.source.transposed:
+                shape = shape[::-1]
+            if not spec.stack:
+                shapes[name] = shape
+            elif self.has_tensor_per_index:
+                shapes |= {name.replace("#", str(index)): shape for index in range(spec.stack.size)}
             else:
-                found |= {name.replace("#", str(expert)): shape for expert in range(self.experts or 1)}
-        return found
+                shapes[name] = (spec.stack.size, *shape)
+        return shapes
+
+    def shard_shape(self, of_axes: Sequence[Partition]) -> tuple[int, ...]:
+        dimensions = zip(self.spec.dimensions, of_axes, strict=True)
+        return tuple(sum(part.width(partition.parts) for part in parts) for parts, partition in dimensions)
+
+    def shape_on_device(self, layout: Layout) -> tuple[int, ...]:
+        return self.shard_shape(partitions(layout, self.spec.axes))
+
+    def array_type(self, mesh: StageMesh) -> jax.ShapeDtypeStruct:
+        return mesh.type(self.shape_on_device(mesh.layout), self.dtype, self.spec.axes)
+
+    def scale_groups(self, layout: Layout) -> ScaleGroups:
+        assert self.scheme and self.spec.inputs
+        return ScaleGroups(self.spec.inputs, partitions(layout, self.spec.axes)[-1].parts, self.scheme.group_size)
+
+    def bytes_on_device(self, layout: Layout) -> int:
+        *rows, width = self.shape_on_device(layout)
+        if not self.scheme:
+            return math.prod(rows) * width * self.dtype.itemsize
+        codes = math.ceil(width * BITS[self.scheme.weights] / 8)
+        scales = width // self.scale_groups(layout).local_size * BITS[self.scheme.scales] // 8
+        return math.prod(rows) * (codes + scales)
 
 
-def list_parameters(model: Decoder | Siglip, present: Collection[str] = ()) -> list[Parameter | None]:
-    """In the order of the model's flattened state, with None for an optional one that is not `present`.
-
-    A tied head is made of the embedding, unless it is present. A fine-tune may train the head and still say that it is
-    tied, and transformers too then uses the stored one.
-    """
-    if isinstance(model, Siglip):
-        found = nnx.to_flat_state(nnx.state(model))
-        return [_parameter(model.spec.naming.find(".".join(map(str, path))), variable) for path, variable in found]
-    spec, schemes, parameters = model.spec, model.spec.schemes, list[Parameter | None]()
-    for (*path, leaf), variable in nnx.to_flat_state(nnx.state(model)):
-        module = ".".join(str(model.stage.layers[part] if isinstance(part, int) else part) for part in path)
-        entry = spec.naming.find(f"{module}.{leaf}")
-        if module == "head" and spec.tied_embeddings and entry.names[0] not in present:
-            entry = spec.naming.find(f"embedding.{leaf}")
-        parameter = _parameter(entry, variable)
-        if leaf == "weight":
-            parameter = parameter._replace(scheme=schemes.get(module), as_stored=module in spec.as_stored)
-        parameters.append(None if parameter.optional and entry.names[0] not in present else parameter)
+def list_parameters(model: nnx.Module, tensor_names: Mapping[str, Source]) -> list[Parameter]:
+    """In the order of the model's flattened state."""
+    parameters = []
+    for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+        path = ".".join(map(str, keys))
+        parameters.append(Parameter(path, find_source(path, tensor_names), variable.spec, variable.get_value().dtype))
     return parameters
 
 
-def _parameter(entry: Stored, variable: nnx.Param) -> Parameter:
-    declared = (field for field in Parameter._fields[1:] if field not in Parameter._field_defaults)
-    return Parameter(entry, *(getattr(variable, field) for field in declared))
+def find_source(path: str, tensor_names: Mapping[str, Source]) -> Source:
+    """A parameter's tensor has the name of its path, unless a key is the end of that path, or else of its module's.
 
-
-def check_all_are_used(model: Decoder, wanted: Collection[str], present: Collection[str]) -> None:
-    for name in sorted(present):
-        if not (owner(name) in wanted or _is_skipped(model, name) or _is_another_stages(model, name)):
-            raise SetupError(f"The checkpoint holds the tensor {name}, which the model in config.json does not use.")
-
-
-def _is_skipped(model: Decoder, tensor: str) -> bool:
-    return any(fnmatch.fnmatchcase(tensor, pattern) for pattern in model.spec.naming.skipped)
-
-
-def _is_another_stages(model: Decoder, tensor: str) -> bool:
-    """Then that stage checks it. No stage has the layers that predict further tokens."""
-    spec = model.spec
-    if number := re.search(r"\.(\d+)\.", tensor):
-        return int(number[1]) not in model.stage.layers and int(number[1]) < len(spec.layers) + spec.unused_layers
-    ends = ("embedding", "norm", "head")
-    return any(tensor.startswith(f"{spec.naming.names[module]}.") and not hasattr(model, module) for module in ends)
+    The longest such key is replaced by the names that it maps to.
+    """
+    module, _, leaf = path.rpartition(".")
+    for name, ending in ((path, ""), (module, f".{leaf}")):
+        keys = [key for key in tensor_names if f".{name}".endswith(f".{key}")]
+        if keys:
+            key = max(keys, key=len)
+            source = tensor_names[key]
+            return source._replace(names=tuple(name.removesuffix(key) + new + ending for new in source.names))
+    return Source((path,))

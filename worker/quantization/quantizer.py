@@ -8,88 +8,103 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from podserve.config.schemes import Tiling
 from podserve.kernels.matmul import LoraMatrix
-from podserve.kernels.quantized_matmul import base as quantized
-from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatrix
+from podserve.kernels.quantized_matmul.base import (
+    QuantFormat,
+    QuantizedMatrix,
+    group_absmax,
+    make_matrix,
+    quantize_weights,
+)
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.mesh import StageMesh
+from podserve.worker.layers.weights import Role
 from podserve.worker.loader.parameters import Parameter
+from podserve.worker.quantization.groups import ScaleGroups
 
-Weight = Array | QuantizedMatrix | LoraMatrix | None
+Weight = Array | QuantizedMatrix | LoraMatrix | None  # the value of a loaded parameter
+
+INDEXED = (Role.TABLE, Role.PER_HEAD)  # Their layers take rows of them, so no kernel may rearrange them.
 
 
 class Quantizer:
     def __init__(self, mesh: StageMesh, dtype: jnp.dtype) -> None:
         self._mesh, self._dtype = mesh, dtype
-        self._programs: dict[tuple[Any, ...], Callable[..., QuantizedMatrix]] = {}
+        self._programs: dict[tuple[Parameter, int], Callable[..., QuantizedMatrix]] = {}
         self._types: dict[Parameter, QuantizedMatrix] = {}
         self.choices: dict[str, None] = {}  # of kernels, with reasons
 
     def type(self, parameter: Parameter | None) -> Any:
-        """Of what the model is given."""
-        if not (parameter and parameter.scheme):
-            return parameter and parameter.type(self._mesh, self._dtype)
-        if (key := parameter.unnamed) not in self._types:
-            format = self._format(parameter)
-            kernel = self._mesh.kernels.quantized_lookup()
-            if not parameter.indexed:
-                kernel, choice = self._mesh.kernels.quantized_matmul(format, self._dtype)
-                self.choices[f"{'experts with ' * bool(format.experts)}{parameter.scheme}: {choice}"] = None
-            shape = parameter.piece(self._mesh.partitions(parameter.axes))
-            codes = jax.ShapeDtypeStruct(shape, format.code_type)
-            scales = jax.ShapeDtypeStruct((*shape[:-1], format.groups), parameter.scheme.scales)
-            pieces = jax.eval_shape(
-                lambda codes, scales: quantized.make_matrix(codes, scales, format, kernel), codes, scales
-            )
-            # Whatever a kernel's layout, the devices' pieces lie end to end on the first axis.
-            cut = tuple(axis for axis in parameter.axes if self._mesh.partitions((axis,))[0].parts > 1)
-            self._types[key] = jax.tree.map(lambda piece: self._mesh.type(piece.shape, piece.dtype, cut), pieces)
+        """That of the parameter's value once it is loaded."""
+        if not parameter:
+            return None
+        if not parameter.scheme:
+            return parameter.widened(self._dtype).array_type(self._mesh)
+        key = parameter.anonymous()
+        if key not in self._types:
+            self._types[key] = self._quantized_type(parameter)
         return self._types[key]
 
+    def format(self, parameter: Parameter) -> QuantFormat:
+        scheme, layout = parameter.scheme, self._mesh.layout
+        assert scheme
+        *experts, outputs, inputs = parameter.shape_on_device(layout)
+        group_size = parameter.scale_groups(layout).local_size
+        return QuantFormat(scheme.weights, scheme.activations, outputs, inputs, group_size, *experts)
+
     def from_weights(self, parameter: Parameter, weights: Array) -> QuantizedMatrix:
-        tiling, format, scheme = self._tiling(parameter), self._format(parameter), parameter.scheme
+        groups, format, scheme = parameter.scale_groups(self._mesh.layout), self.format(parameter), parameter.scheme
         assert scheme
 
         def encode(weights: Array) -> tuple[Array, Array]:
-            peaks = quantized.group_absmax(weights, format)
-            if format.group_size != tiling.tile:  # A tile may have several groups, on several shards.
-                tiles = self._own_tiles(tiling)
-                whole = jnp.zeros((*peaks.shape[:-1], tiling.tiles), peaks.dtype).at[..., tiles].max(peaks)
-                peaks = (collectives.all_reduce_max(whole) if tiling.shards > 1 else whole)[..., tiles]
-            return quantized.quantize_weights(weights, peaks, format, scheme.scales)
+            absmax = group_absmax(weights, format)
+            if groups.local_size != groups.group_size:  # A group may have several local ones, on several TP ranks.
+                own = _own_groups(groups)
+                of_groups = jnp.zeros((*absmax.shape[:-1], groups.count), absmax.dtype).at[..., own].max(absmax)
+                if groups.tp_size > 1:
+                    of_groups = collectives.all_reduce_max(of_groups)
+                absmax = of_groups[..., own]
+            return quantize_weights(weights, absmax, format, scheme.scales)
 
         # All the experts at once would take temporaries of three times their size.
         return self._run(parameter, functools.partial(jax.lax.map, encode) if format.experts else encode, weights)
 
     def from_codes(self, parameter: Parameter, codes: Array, scales: Array) -> QuantizedMatrix:
-        """`scales` has those of all the tiles of each output."""
-        tiling = self._tiling(parameter)
-        return self._run(parameter, lambda codes, scales: (codes, scales[..., self._own_tiles(tiling)]), codes, scales)
+        """`scales` has those of all the groups of each output."""
+        groups = parameter.scale_groups(self._mesh.layout)
+        return self._run(parameter, lambda codes, scales: (codes, scales[..., _own_groups(groups)]), codes, scales)
+
+    def _quantized_type(self, parameter: Parameter) -> QuantizedMatrix:
+        assert parameter.scheme
+        mesh, format = self._mesh, self.format(parameter)
+        if parameter.spec.role in INDEXED:
+            kernel = mesh.kernels.quantized_lookup()
+        else:
+            kernel, choice = mesh.kernels.quantized_matmul(format, self._dtype)
+            label = f"experts with {parameter.scheme}" if format.experts else parameter.scheme
+            self.choices[f"{label}: {choice}"] = None
+        shape = parameter.shape_on_device(mesh.layout)
+        codes = jax.ShapeDtypeStruct(shape, format.code_type)
+        scales = jax.ShapeDtypeStruct((*shape[:-1], format.groups), parameter.scheme.scales)
+        shards = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, format, kernel), codes, scales)
+        # Whatever a kernel's layout, the devices' shards lie end to end on the first axis.
+        sharded = tuple(axis for axis in parameter.spec.axes if mesh.partitions((axis,))[0].parts > 1)
+        return jax.tree.map(lambda shard: mesh.type(shard.shape, shard.dtype, sharded), shards)
 
     def _run(self, parameter: Parameter, encode: Callable[..., tuple[Array, Array]], *arrays: Array) -> QuantizedMatrix:
-        if (key := (parameter.unnamed, len(arrays))) not in self._programs:
+        key = parameter.anonymous(), len(arrays)
+        if key not in self._programs:
             result = self.type(parameter)
 
-            def quantize(*pieces: Array) -> QuantizedMatrix:
-                return quantized.make_matrix(*encode(*pieces), result.format, result.kernel)
+            def quantize(*shards: Array) -> QuantizedMatrix:
+                return make_matrix(*encode(*shards), result.format, result.kernel)
 
             self._programs[key] = self._mesh.program(quantize, tuple(map(type_of, arrays)), result)
         return jax.block_until_ready(self._programs[key](*arrays))
 
-    def _tiling(self, parameter: Parameter) -> Tiling:
-        assert parameter.scheme
-        return Tiling(parameter.columns[0], self._mesh.partitions(parameter.axes)[-1].parts, parameter.scheme.tile)
 
-    def _format(self, parameter: Parameter) -> QuantFormat:
-        scheme = parameter.scheme
-        assert scheme
-        *experts, outputs, inputs = parameter.piece(self._mesh.partitions(parameter.axes))
-        return QuantFormat(scheme.weights, scheme.activations, outputs, inputs, self._tiling(parameter).group, *experts)
-
-    @staticmethod
-    def _own_tiles(tiling: Tiling) -> Array:
-        return jnp.array(tiling.tiles_of_groups())[collectives.tp_rank() if tiling.shards > 1 else 0]
+def _own_groups(groups: ScaleGroups) -> Array:
+    return jnp.array(groups.of_local_groups())[collectives.tp_rank() if groups.tp_size > 1 else 0]
 
 
 def type_of(array: Array) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""Encodes a step's tiles, ahead of its forward pass."""
+"""Encodes the image patches of a step, ahead of its forward pass."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,45 +12,46 @@ from jaxtyping import Array
 
 from podserve.protos.worker_pb2 import RankStep, SpanPatch
 from podserve.worker.distributed.mesh import Place, shard_shape
-from podserve.worker.models.siglip import Siglip
 from podserve.worker.quantization.quantizer import Weight, type_of
-from podserve.worker.runner.programs import Programs, precision_for
+from podserve.worker.runner.programs import Program, Programs, precision_for
 
 
-def encoder_program(model: Siglip, weight_types: list[Any], programs: Programs) -> tuple[Any, tuple[Any, ...]]:
-    """The program, and the types of its arguments."""
-    mesh, images = programs.mesh, programs.state_types.images
-    graph, state = nnx.split(model)
+def encoder_program(weight_types: list[Any], programs: Programs) -> Program:
+    """It encodes one patch on each DP rank, into the given row of the state's images."""
+    encoder, mesh, images = programs.model.image_encoder, programs.mesh, programs.state_types.images
+    assert encoder
+    graph, state = nnx.split(encoder)
 
-    def encode(weights: list[Array], images: Array, pixels: Array, index: Array) -> Array:
-        encoder = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), weights))
-        return images.at[index[0]].set(encoder(pixels))
+    def encode(weights: list[Array], images: Array, pixels: Array, row: Array) -> Array:
+        loaded = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), weights))
+        return images.at[row[0]].set(loaded(pixels))
 
-    pixels = mesh.type((3, model.spec.size, model.spec.size), images.dtype, ("tokens",))
+    pixels = mesh.type((3, encoder.spec.image_size, encoder.spec.image_size), images.dtype, ("tokens",))
     arguments = weight_types, images, pixels, mesh.type((1,), jnp.int32)
-    return mesh.program(encode, arguments, images, donate=(1,)), arguments
+    return Program(mesh.program(encode, arguments, images, donate=(1,)), arguments)
 
 
-class Encoder:
-    def __init__(self, model: Siglip, weights: list[Weight], programs: Programs) -> None:
+class EncoderRunner:
+    def __init__(self, weights: list[Weight], programs: Programs) -> None:
         self._weights, self._mesh = weights, programs.mesh
-        program, arguments = encoder_program(model, jax.tree.map(type_of, weights), programs)
-        *_, self._pixels, self._index = arguments
-        with precision_for(self._pixels.dtype):
-            self._program = program.lower(*arguments).compile()
+        program = encoder_program(jax.tree.map(type_of, weights), programs)
+        *_, self._pixels_type, self._row_type = program.arguments
+        with precision_for(self._pixels_type.dtype):
+            self._program = program.jitted.lower(*program.arguments).compile()
 
-    def encode(self, ranks: Sequence[RankStep], images: Array) -> Array:
-        for index, tiles in enumerate(itertools.zip_longest(*(rank.patches for rank in ranks))):
-            images = self._encode_one(index, tiles, images)
+    def encode(self, dp_ranks: Sequence[RankStep], images: Array) -> Array:
+        for row, patches in enumerate(itertools.zip_longest(*(rank.patches for rank in dp_ranks))):
+            images = self._encode_row(row, patches, images)
         return images
 
-    def _encode_one(self, index: int, tiles: Sequence[SpanPatch | None], images: Array) -> Array:
-        """Of each rank."""
-        shape, dtype = shard_shape(self._pixels), self._pixels.dtype
+    def _encode_row(self, row: int, patches: Sequence[SpanPatch | None], images: Array) -> Array:
+        shape, dtype = shard_shape(self._pixels_type), self._pixels_type.dtype
 
         def pixels(place: Place) -> np.ndarray:
-            given = (tile := tiles[place.dp_rank]) and tile.patch.pixels
-            return np.frombuffer(given, dtype).reshape(shape) if given else np.zeros(shape, dtype)
+            patch = patches[place.dp_rank]
+            if patch is None or not patch.patch.pixels:
+                return np.zeros(shape, dtype)
+            return np.frombuffer(patch.patch.pixels, dtype).reshape(shape)
 
-        at = self._mesh.put(self._index, lambda place: np.array([index], np.int32))
-        return self._program(self._weights, images, self._mesh.put(self._pixels, pixels), at)
+        rows = self._mesh.put(self._row_type, lambda place: np.array([row], np.int32))
+        return self._program(self._weights, images, self._mesh.put(self._pixels_type, pixels), rows)

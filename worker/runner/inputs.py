@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from podserve.config.pools import most_tiles
+from podserve.config.pools import most_patches
 from podserve.config.sizing import Sizes
 from podserve.protos.worker_pb2 import RankStep
 
@@ -34,7 +34,7 @@ class Packer:
     def __init__(self, sizes: Sizes, pools: list[str]) -> None:
         self._pools = pools
         self._no_slot = sizes.max_num_seqs
-        self._has_drafts = sizes.most_drafts > 0
+        self._has_drafts = sizes.max_draft_tokens > 0
         tokens, spans = sizes.token_buckets[-1], sizes.batch_buckets[-1]
         self._shapes = Inputs(
             tokens=(tokens,),
@@ -46,7 +46,7 @@ class Packer:
             row_positions=(spans,),
             grants=(len(pools), 3, spans + tokens // sizes.block_size),
             adapters=(spans if sizes.adapters else 0,),
-            patches=(2, most_tiles(tokens, sizes.tile_tokens)),
+            patches=(2, most_patches(tokens, sizes.patch_tokens)),
         )
         offsets = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
         self._slices = [slice(start, end) for start, end in itertools.pairwise(offsets)]

@@ -18,8 +18,9 @@ from podserve.protos.worker_pb2 import RankResult, RankStep, SlotReset, Step
 from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.quantization.quantizer import Weight
-from podserve.worker.runner.image_encoder import Encoder
-from podserve.worker.runner.programs import Programs, State
+from podserve.worker.runner.forward import State
+from podserve.worker.runner.image_encoder import EncoderRunner
+from podserve.worker.runner.programs import Programs
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
 from podserve.worker.sampling.sampler import Truncation, mask_rows, slot_row
 
@@ -62,7 +63,7 @@ class PendingResult(NamedTuple):
 
 class ModelRunner:
     def __init__(
-        self, programs: Programs, weights: list[Weight], replies: bool, encoder: Encoder | None = None
+        self, programs: Programs, weights: list[Weight], replies: bool, encoder: EncoderRunner | None = None
     ) -> None:
         self._programs = programs
         self._weights = jax.tree.leaves(weights)
@@ -112,7 +113,7 @@ class ModelRunner:
             self.state = self.state._replace(images=self._encoder.encode(batches, self.state.images))
         tokens = max(len(batch.tokens) for batch in batches)
         if any(batch.patches for batch in batches):  # Only a bucket that could hold a whole patch has the code for one.
-            tokens = max(tokens, self.sizes.tile_tokens)
+            tokens = max(tokens, self.sizes.patch_tokens)
         return self._programs.bucket("backbone", tokens), packed
 
     def _forward(self, bucket: int, source: Any, packed: Array) -> Any:

@@ -1,10 +1,9 @@
-"""The few programs that a stage runs, and the state that they pass on. Each is written for one device of the mesh.
+"""The few programs that a stage runs, with the types of their arguments.
 
 All are compiled ahead of time, for fixed shapes. A compiled program cannot recompile: given another shape it
 fails, instead of stalling every stream.
 """
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -15,41 +14,32 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jaxtyping import Array
 
-from podserve.config.cuts import Even
-from podserve.config.mlps import ExpertsSpec
-from podserve.config.pools import most_tiles
+from podserve.config.pools import most_patches
 from podserve.config.sizing import Sizes
 from podserve.kernels import matmul_cpu
-from podserve.kernels.attention.bidirectional import locate_images
-from podserve.kernels.matmul import LoraMatrix
-from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.protos.worker_pb2 import SlotReset
 from podserve.worker.compilation.executables import Executables
-from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
-from podserve.worker.layers.batch import Batch
-from podserve.worker.models import Decoder
-from podserve.worker.runner.inputs import Packer
-from podserve.worker.runner.kv_cache import PagedPool, make_pools
-from podserve.worker.sampling import sampler as sampling
+from podserve.worker.distributed.shard_specs import Even
+from podserve.worker.layers.embedding import vocab_shards
+from podserve.worker.loader.abstract_model import AbstractModel
+from podserve.worker.runner.forward import ForwardPass, State
+from podserve.worker.sampling import sampler
 from podserve.worker.sampling.logprobs import log_probabilities
+from podserve.worker.sizing.stages import Stage
 
 Type = jax.ShapeDtypeStruct
+Key = tuple[str, int]  # a program's name, and its bucket
+MOST_COMPILER_THREADS = 8
 
 
-class State(NamedTuple):
-    """What stays on the device between steps. Each program that changes a part is given that part to reuse."""
-
-    caches: list[Any]  # by layer
-    tables: dict[str, Any]  # by pool: [slots, blocks of a sequence]
-    slots: Any  # the sampler's, on the last stage
-    experts_read: Any  # by each device in all steps, modulo 2^32, if the stage has any. A roofline needs it.
-    images: Any  # [tiles, tokens, embed] of the current step, on a first stage that has an encoder
+class Program(NamedTuple):
+    jitted: Any
+    arguments: tuple[Any, ...]  # their types
 
 
 def precision_for(dtype: jnp.dtype) -> Any:
@@ -57,203 +47,169 @@ def precision_for(dtype: jnp.dtype) -> Any:
     return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
-def _name(kind: str, size: int) -> str:
-    return f"{kind}_{size}"
-
-
 class Programs:
-    def __init__(self, model: Decoder, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
-        self.stage, self.sizes, self.mesh = model.stage, sizes, mesh
-        self.spec, self._dtype = model.spec, dtype
-        self._graph, state = nnx.split(model)
-        self._tree = jax.tree.structure(state)
-        self._layers = [model.spec.layers[index] for index in model.stage.layers]
-        self.pools = make_pools(model.spec.mixers(model.stage.layers), sizes, mesh, dtype)
-        self.choices = list(dict.fromkeys(pool.choice for pool in self.pools.values()))  # of kernels, with reasons
-        self._grouped_matmul: Any = None
-        if mixture := next((layer.mlp for layer in self._layers if isinstance(layer.mlp, ExpertsSpec)), None):
-            embed, width = model.spec.embed, mixture.held(mesh.split)[1]
-            shapes = (mixture.expert.inputs * width, embed), (embed, width)
-            kernel, choice = mesh.kernels.grouped_matmul(shapes, dtype)
-            self._grouped_matmul = kernel.grouped_matmul
-            if any(isinstance(it.mlp, ExpertsSpec) and "mlp.routed.up" not in dict(it.schemes) for it in self._layers):
-                self.choices.append(choice)
-        self.packer = Packer(sizes, list(self.pools))
-        self.packed_type = mesh.type((self.packer.length,), jnp.int32, ("tokens",))
-        self.vocab_width = model.spec.vocabulary.width(mesh.tp_size)
-        self.state_types = self._state_types()
-        rows = [math.prod(shard_shape(field)[1:]) for field in jax.tree.leaves(self.state_types[1:3])]
-        self._reset_cuts = list(itertools.accumulate([1, *rows]))
-        # A slot's number, and then its row of each table and of the sampler's state, as raw words.
-        self.reset_type = mesh.type((1, self._reset_cuts[-1]), jnp.int32, ("slots", "vocab"))
-        self._compiled: dict[tuple[str, int], Any] = {}
+    def __init__(
+        self, model: AbstractModel, stage: Stage, weights: list[Any], sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype
+    ) -> None:
+        """`weights` has the type of each of the stage's parameters."""
+        self.model, self.stage, self.sizes, self.mesh = model, stage, sizes, mesh
+        self._weights, self._dtype = weights, dtype
+        self.forward = ForwardPass(model, stage, weights, sizes, mesh, dtype)
+        self.packer, self.pools = self.forward.packer, self.forward.pools
+        self.vocab_width = vocab_shards(model.network.vocab_size).width(mesh.tp_size)
 
-    def __getitem__(self, key: tuple[str, int]) -> Any:
+        self.packed_type = mesh.type((self.packer.length,), jnp.int32, ("tokens",))
+        self.state_types = self._state_types()
+        # A reset is a slot's number, and then its row of each table and of the sampler's state, as raw words.
+        per_slot = jax.tree.leaves((self.state_types.tables, self.state_types.slots))
+        self._reset_ends = list(itertools.accumulate([1, *(math.prod(shard_shape(field)[1:]) for field in per_slot)]))
+        self.reset_type = mesh.type((1, self._reset_ends[-1]), jnp.int32, ("slots", "vocab"))
+        self._compiled: dict[Key, Any] = {}
+
+    def __getitem__(self, key: Key) -> Any:
         """The named program for the smallest bucket that holds so many tokens or rows."""
-        return self._compiled[key[0], self.bucket(*key)]
+        name, size = key
+        return self._compiled[name, self.bucket(name, size)]
 
     def bucket(self, name: str, size: int) -> int:
+        if not size:
+            return 0
         buckets = self.sizes.token_buckets if name == "backbone" else self.sizes.batch_buckets
-        return size and next(bucket for bucket in buckets if bucket >= size)
+        return next(bucket for bucket in buckets if bucket >= size)
 
     def activations_type(self, size: int) -> Type:
-        """Between stages. Every shard of a rank has them all, so each sends only some of the columns."""
-        return self.mesh.type((size, Even(self.spec.embed).width(self.mesh.tp_size)), self._dtype, ("tokens", "share"))
+        """Between stages."""
+        columns = Even(self.forward.hidden_width).width(self.mesh.tp_size)
+        return self.mesh.type((size, columns), self._dtype, ("tokens", "share"))
 
     def tokens_type(self, size: int) -> Type:
-        """Every device has those of all ranks, so that one host can reply."""
+        """Every device has those of all DP ranks, so that one host can reply."""
         return self.mesh.type((self.mesh.dp_size, size), jnp.int32)
 
     def masks_type(self, size: int) -> Type:
-        """With several shards, each has whole groups of the vocabulary, and so whole bytes."""
-        return self.mesh.type((size, -(-self.vocab_width // 8)), jnp.uint8, ("tokens", "vocab"))
+        """With several TP ranks, each has whole groups of the vocabulary, and so whole bytes."""
+        return self.mesh.type((size, math.ceil(self.vocab_width / 8)), jnp.uint8, ("tokens", "vocab"))
 
-    def jobs(self, weights: list[Any]) -> dict[tuple[str, int], tuple[Any, tuple[Any, ...]]]:
-        """By name and bucket: each program, and the types of its arguments."""
-        arrays, self._weights_tree = jax.tree.flatten(weights)  # Programs take only arrays, which is quicker to pass.
-        return {key: (program, arguments) for key, program, arguments in self._jobs(arrays)}
+    def uncompiled(self) -> dict[Key, Program]:
+        programs = dict(self._backbones())
+        if self.stage.last:
+            programs.update(self._last_stage_programs())
+        per_slot = self.state_types.tables, self.state_types.slots
+        programs.update([self._program("reset", 0, self._reset, (per_slot, self.reset_type), per_slot, donate=(0,))])
+        return programs
 
-    def compile(self, weights: list[Any], report: Callable[[int, int], None], keep: bool = False) -> None:
-        """`weights` are the parameters' types. With `keep`, the programs come from the compile cache, or go there."""
-        spec = dataclasses.replace(self.spec, as_stored=frozenset(), draft=None)  # A set prints in any order.
-        kept = Executables(self.mesh, spec, self.stage, self.sizes, self._dtype, weights) if keep else None
-        jobs = self.jobs(weights)
+    def compile(self, report: Callable[[int, int], None], use_cache: bool = False) -> None:
+        """With `use_cache`, the programs come from the compile cache, or go there."""
+        given = self.model.identity, self.stage, self.sizes, self._dtype, self._weights
+        cache = Executables(self.mesh, *given) if use_cache else None
+        programs = self.uncompiled()
 
-        def build(key: tuple[str, int], lowered: jax.stages.Lowered) -> None:
-            options = self._compiler_options(key[0])
-            self._compiled[key] = kept.compile(_name(*key), lowered, options) if kept else lowered.compile(options)
+        def find(key: Key) -> jax.stages.Compiled | None:
+            return cache.find(_name(*key)) if cache else None
+
+        def build(key: Key, lowered: jax.stages.Lowered) -> None:
+            has_matmuls = key[0] in ("backbone", "head")
+            options = matmul_cpu.COMPILER_OPTIONS if self.mesh.platform == "cpu" and has_matmuls else None
+            self._compiled[key] = cache.compile(_name(*key), lowered, options) if cache else lowered.compile(options)
 
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads, precision_for(self._dtype):
-            found = threads.map(lambda key: kept and kept.find(_name(*key)), jobs)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILER_THREADS)) as threads, precision_for(self._dtype):
             building = []
-            for (key, (program, arguments)), compiled in zip(jobs.items(), found, strict=True):
-                report(len(self._compiled), len(jobs))
-                if compiled:
-                    self._compiled[key] = compiled
+            for (key, program), found in zip(programs.items(), threads.map(find, programs), strict=True):
+                report(len(self._compiled), len(programs))
+                if found:
+                    self._compiled[key] = found
                 else:
-                    building.append(threads.submit(build, key, program.lower(*arguments)))
+                    building.append(threads.submit(build, key, program.jitted.lower(*program.arguments)))
             for future in building:
                 future.result()
-                report(len(self._compiled), len(jobs))
-
-    def _compiler_options(self, name: str) -> dict[str, Any] | None:
-        return matmul_cpu.COMPILER_OPTIONS if self.mesh.platform == "cpu" and name in ("backbone", "head") else None
+                report(len(self._compiled), len(programs))
 
     def _state_types(self) -> State:
-        sizes, slots, type_ = self.sizes, self.sizes.max_num_seqs, self.mesh.type
-        row = sampling.slot_row(SlotReset(), self.vocab_width)
-        sampler = jax.tree.map(lambda field: type_((slots, *field.shape), field.dtype, ("slots",)), row)
-        sampler = sampler._replace(seen=type_((slots, self.vocab_width), jnp.int32, ("slots", "vocab")))
-        images = most_tiles(sizes.token_buckets[-1], sizes.tile_tokens), sizes.tile_tokens, self.spec.embed
+        sizes, mesh, forward = self.sizes, self.mesh, self.forward
+        table = mesh.type((sizes.max_num_seqs, sizes.blocks_per_sequence), jnp.int32, ("slots",))
+        images = None
+        if sizes.patch_tokens and self.stage.first:
+            patches = most_patches(sizes.token_buckets[-1], sizes.patch_tokens)
+            images = mesh.type((patches, sizes.patch_tokens, self.model.network.hidden_size), self._dtype, ("tokens",))
         return State(
-            caches=[layer.mixer and self.pools[layer.mixer.cache].cache_type for layer in self._layers],
-            tables=dict.fromkeys(self.pools, type_((slots, sizes.blocks_per_sequence), jnp.int32, ("slots",))),
-            slots=sampler if self.stage.last else None,
-            experts_read=type_((1, 1), jnp.uint32, ("slots", "share")) if self._grouped_matmul else None,
-            images=type_(images, self._dtype, ("tokens",)) if sizes.tile_tokens and self.stage.first else None,
+            caches=[forward.groups[spec].cache_type for spec in forward.cache_specs],
+            tables=dict.fromkeys(self.pools, table),
+            slots=self._sampler_state_types() if self.stage.last else None,
+            experts_read=mesh.type((1, 1), jnp.uint32, ("slots", "share")) if forward.has_experts else None,
+            images=images,
         )
 
-    def _jobs(self, weights: list[Type]) -> Iterator[tuple[tuple[str, int], Any, tuple[Any, ...]]]:
-        sizes, state, packed, type_ = self.sizes, self.state_types, self.packed_type, self.mesh.type
-        hidden = type_((sizes.token_buckets[-1], self.spec.embed), self._dtype, ("tokens",))
+    def _sampler_state_types(self) -> Any:
+        slots, row = self.sizes.max_num_seqs, sampler.slot_row(SlotReset(), self.vocab_width)
+        types = jax.tree.map(lambda field: self.mesh.type((slots, *field.shape), field.dtype, ("slots",)), row)
+        return types._replace(seen=self.mesh.type((slots, self.vocab_width), jnp.int32, ("slots", "vocab")))
 
-        def job(name: str, size: int, function: Any, arguments: tuple, results: Any, donate: tuple = ()) -> Any:
-            sized = functools.partial(function, size)
-            sized.__name__ = _name(name, size)  # type: ignore[attr-defined]
-            return (name, size), self.mesh.program(sized, arguments, results, donate), arguments
+    def _hidden_type(self) -> Type:
+        """What the last layer leaves for the head."""
+        return self.mesh.type((self.sizes.token_buckets[-1], self.model.network.hidden_size), self._dtype, ("tokens",))
 
-        for size in sizes.token_buckets:
-            source = state.slots and state.slots.last_token if self.stage.first else self.activations_type(size)
-            changed = state._replace(slots=None)
-            results = hidden if self.stage.last else self.activations_type(size), changed
-            yield job("backbone", size, self._backbone, (weights, changed, source, packed), results, (1,))
-        for size in sizes.batch_buckets if self.stage.last else ():
-            logits, tokens = type_((size, self.vocab_width), jnp.float32, ("tokens", "vocab")), self.tokens_type(size)
-            yield job("head", size, self._head, (weights, hidden, packed), logits)
-            yield job("mask", size, lambda _, *both: sampling.mask(*both), (logits, self.masks_type(size)), logits)
-            for truncation in sampling.Truncation:
+    def _backbones(self) -> Iterator[tuple[Key, Program]]:
+        weights, state = jax.tree.leaves(self._weights), self.state_types._replace(slots=None)
+        for size in self.sizes.token_buckets:
+            source = None
+            if not self.stage.first:
+                source = self.activations_type(size)
+            elif self.stage.last:
+                source = self.state_types.slots.last_token
+            output = self._hidden_type() if self.stage.last else self.activations_type(size)
+            arguments = weights, state, source, self.packed_type
+            yield self._program("backbone", size, self.forward.backbone, arguments, (output, state), donate=(1,))
+
+    def _last_stage_programs(self) -> Iterator[tuple[Key, Program]]:
+        slots, packed = self.state_types.slots, self.packed_type
+        from_hidden = jax.tree.leaves(self._weights), self._hidden_type(), packed
+        for size in self.sizes.batch_buckets:
+            logits = self.mesh.type((size, self.vocab_width), jnp.float32, ("tokens", "vocab"))
+            tokens = self.tokens_type(size)
+            yield self._program("head", size, self.forward.head, from_hidden, logits)
+            yield self._program("mask", size, self._mask, (logits, self.masks_type(size)), logits)
+            for truncation in sampler.Truncation:
                 sample = functools.partial(self._sample, truncation)
-                yield job(truncation.program, size, sample, (logits, state.slots, packed), (tokens, state.slots), (1,))
-            yield job("logprobs", size, self._logprobs, (logits, tokens), tokens)
-        if self.spec.pools and self.stage.last:
-            size = sizes.batch_buckets[-1]
-            sums = type_((self.mesh.dp_size, size, self.spec.embed), jnp.float32)
-            yield job("pool", size, self._pool, (weights, hidden, packed), sums)
-        yield job("reset", 0, self._reset, (state[1:3], self.reset_type), state[1:3], (0,))
+                yield self._program(truncation.program, size, sample, (logits, slots, packed), (tokens, slots), (1,))
+            yield self._program("logprobs", size, self._logprobs, (logits, tokens), tokens)
+        if self.model.pooling:
+            size = self.sizes.batch_buckets[-1]
+            sums = self.mesh.type((self.mesh.dp_size, size, self.model.network.hidden_size), jnp.float32)
+            yield self._program("pool", size, self.forward.pool, from_hidden, sums)
 
-    def _model(self, arrays: list[Array], adapters: Array | None = None) -> Decoder:
-        weights = jax.tree.unflatten(self._weights_tree, arrays)
-        weights = [
-            dataclasses.replace(it, adapter_of_token=adapters) if isinstance(it, LoraMatrix) else it for it in weights
-        ]
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, weights))
+    def _program(
+        self, name: str, size: int, function: Callable[..., Any], arguments: tuple, results: Any, donate: tuple = ()
+    ) -> tuple[Key, Program]:
+        """`function` takes the bucket's size, and then the arguments."""
+        sized = functools.partial(function, size)
+        sized.__name__ = _name(name, size)  # type: ignore[attr-defined]
+        return (name, size), Program(self.mesh.program(sized, arguments, results, donate), arguments)
 
-    def _backbone(
-        self, size: int, weights: list[Array], state: State, source: Any, packed: Array
-    ) -> tuple[Array, State]:
-        """`source` is the previous stage's activations, or, if this stage also samples, each slot's last token."""
-        inputs, embed, width = self.packer.unpack(packed), self.spec.embed, self.sizes.tile_tokens
-        most = min(size, self.sizes.max_num_seqs)  # A TPU kernel's scalar memory has a row of the table for each.
-        spans = Spans(inputs.slots[:most], inputs.starts[:most], inputs.counts[:most])
-        tokens = locate_tokens(spans, size)
-        model = self._model(weights, inputs.adapters[tokens.span] if self.sizes.adapters else None)
-        images = locate_images(spans, inputs.patches[0], inputs.patches[1], width, size) if 0 < width <= size else None
-        plans, tables = {}, dict(state.tables)
-        for (name, pool), (slots, indices, blocks) in zip(self.pools.items(), inputs.grants, strict=True):
-            tables[name] = tables[name].at[slots, indices].set(blocks, mode="drop")
-            plans[name] = pool.plan(spans, tokens, tables[name])
-        # The barrier keeps XLA from fusing this index arithmetic into every layer.
-        positions, real, plans = lax.optimization_barrier((tokens.position, tokens.real, plans))
-        if self.stage.first:
-            ids = inputs.tokens[:size]
-            ids = jnp.where(ids < 0, source[spans.slot[tokens.span]], ids) if self.stage.last else ids
-            x = model.embed(ids, self._dtype)
-            x = x.at[images.token].set(state.images, mode="drop") if images else x
-        else:
-            x = collectives.all_gather(source, axis=1)[:, :embed]
-        paged = {name: pool for name, pool in self.pools.items() if isinstance(pool, PagedPool)}
-        kernels = {name: pool.kernel for name, pool in self.pools.items()}
-        batch = Batch(positions, real, kernels, plans, self.mesh.split, self._grouped_matmul)
-        if images and self.spec.vision and self.spec.vision.both_ways:
-            batch.both_ways = {
-                it: functools.partial(paged[it].attend_bidirectional, tables[it], images) for it in paged
-            }
-        x, caches = model(x, state.caches, batch)
-        state = state._replace(caches=caches, tables=tables)
-        if batch.expert_rows:
-            read = (jnp.stack(batch.expert_rows) > 0).sum(dtype=jnp.uint32)
-            state = state._replace(experts_read=state.experts_read + read)
-        if self.stage.last:
-            # One shape for all buckets, so that the head compiles once for each batch size and not for each pair.
-            return lax.dynamic_update_slice(lax.empty((self.sizes.token_buckets[-1], embed), x.dtype), x, (0, 0)), state
-        columns = jnp.pad(x, ((0, 0), (0, -embed % collectives.tp_size()))).reshape(size, collectives.tp_size(), -1)
-        return columns[:, collectives.tp_rank()], state
+    @staticmethod
+    def _mask(size: int, logits: Array, masks: Array) -> Array:
+        return sampler.mask(logits, masks)
 
-    def _head(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
-        return self._model(weights).logits(hidden[self.packer.unpack(packed).rows[:size]])
-
-    def _pool(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
-        return lax.all_gather(self._model(weights).pool(hidden, self.packer.unpack(packed).tokens, size), DP_AXIS)
-
-    def _sample(
-        self, truncation: sampling.Truncation, size: int, logits: Array, slots: sampling.Slots, packed: Array
-    ) -> tuple[Array, sampling.Slots]:
-        inputs, most = self.packer.unpack(packed), self.sizes.drafts_each
+    def _sample(self, truncation: sampler.Truncation, size: int, logits: Array, slots: Any, packed: Array) -> Any:
+        inputs, most_drafts = self.packer.unpack(packed), self.sizes.num_speculative_tokens
         rows = inputs.row_slots[:size]
-        drafts = sampling.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most) if most else None
-        tokens, slots = sampling.sample(logits, slots, rows, inputs.row_positions[:size], truncation, drafts)
+        drafts = sampler.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most_drafts) if most_drafts else None
+        tokens, slots = sampler.sample(logits, slots, rows, inputs.row_positions[:size], truncation, drafts)
         return lax.all_gather(tokens, DP_AXIS), slots
 
     @staticmethod
-    def _logprobs(_: int, logits: Array, tokens: Array) -> tuple[Array, Array, Array]:
+    def _logprobs(size: int, logits: Array, tokens: Array) -> tuple[Array, Array, Array]:
         return lax.all_gather(log_probabilities(logits, tokens[lax.axis_index(DP_AXIS)]), DP_AXIS)
 
-    def _reset(self, _: int, state: Any, words: Array) -> Any:
-        fields, tree = jax.tree.flatten(state)
-        slot, *rows = jnp.split(words[0], self._reset_cuts[:-1])
-        rows = [
+    def _reset(self, size: int, per_slot: Any, words: Array) -> Any:
+        fields, tree = jax.tree.flatten(per_slot)
+        slot, *rows = jnp.split(words[0], self._reset_ends[:-1])
+        updated = [
             field.at[slot[0]].set(row.view(field.dtype).reshape(field.shape[1:]), mode="drop")
             for field, row in zip(fields, rows, strict=True)
         ]
-        return jax.tree.unflatten(tree, rows)
+        return jax.tree.unflatten(tree, updated)
+
+
+def _name(name: str, size: int) -> str:
+    return f"{name}_{size}"

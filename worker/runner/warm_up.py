@@ -9,26 +9,33 @@ from podserve.worker.runner.programs import Programs
 from podserve.worker.sampling.sampler import Truncation
 
 
-def _rank_step(programs: Programs, tokens: int, rows: int, truncation: Truncation) -> RankStep:
-    sizes, rank = programs.sizes, RankStep(starts=[0] * rows, counts=[1] * rows, sampled=range(rows))
-    rank.slots.extend(row % sizes.max_num_seqs for row in range(rows))
-    rank.tokens.extend([0] * tokens)  # Those beyond the spans are padding.
-    rank.masks[0] = zlib.compress(b"\x01")
-    top_k, top_p = int(truncation == Truncation.TOP_K_TOP_P), 0.5 if truncation else 1
-    rank.resets.add(
-        slot=0, sampling=Sampling(temperature=1, top_k=top_k, top_p=top_p, repetition_penalty=1, logprobs=0)
-    )
-    if sizes.tile_tokens and tokens == sizes.token_buckets[-1]:
-        rank.patches.add()
-    if programs.spec.pools:
-        rank.pooled.add()
-    return rank
-
-
 def warm_up(runner: ModelRunner, programs: Programs) -> None:
-    shapes = [(tokens, 1, Truncation.NONE) for tokens in programs.sizes.token_buckets]
+    batches = [_batch(programs, tokens, 1, Truncation.NONE) for tokens in programs.sizes.token_buckets]
     if programs.stage.last:
-        shapes += [(rows, rows, truncation) for rows in programs.sizes.batch_buckets for truncation in Truncation]
-    for shape in shapes:
-        step = Step(dp_ranks=[_rank_step(programs, *shape)] * programs.mesh.dp_size)
-        runner.dispatch(step, WarmUpRelay(programs.mesh))()
+        for rows in programs.sizes.batch_buckets:
+            batches += [_batch(programs, rows, rows, truncation) for truncation in Truncation]
+    for batch in batches:
+        finish = runner.dispatch(Step(dp_ranks=[batch] * programs.mesh.dp_size), WarmUpRelay(programs.mesh))
+        finish()
+
+
+def _batch(programs: Programs, tokens: int, rows: int, truncation: Truncation) -> RankStep:
+    """It asks for everything: a mask, log-probabilities, and an image and pooling if the model has them."""
+    sizes = programs.sizes
+    batch = RankStep(
+        slots=[row % sizes.max_num_seqs for row in range(rows)],
+        starts=[0] * rows,
+        counts=[1] * rows,
+        tokens=[0] * tokens,  # Those beyond the spans are padding.
+        sampled=range(rows),
+        masks={0: zlib.compress(b"\x01")},
+    )
+    top_k = 1 if truncation == Truncation.TOP_K_TOP_P else 0
+    top_p = 1 if truncation == Truncation.NONE else 0.5
+    sampling = Sampling(temperature=1, top_k=top_k, top_p=top_p, repetition_penalty=1, logprobs=0)
+    batch.resets.add(slot=0, sampling=sampling)
+    if sizes.patch_tokens and tokens == sizes.token_buckets[-1]:
+        batch.patches.add()
+    if programs.model.pooling:
+        batch.pooled.add()
+    return batch

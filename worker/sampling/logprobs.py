@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from podserve.config.cuts import VOCABULARY_GROUP as GROUP
 from podserve.config.limits import MAX_LOGPROBS
+from podserve.config.limits import VOCABULARY_GROUP as GROUP
 from podserve.protos.worker_pb2 import Logprobs, RankStep
 from podserve.worker.distributed import collectives
 from podserve.worker.sampling.sampler import grouped

@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
-from podserve.config.cuts import VOCABULARY_GROUP as GROUP
 from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from podserve.config.limits import VOCABULARY_GROUP as GROUP
 from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker.distributed import collectives
 

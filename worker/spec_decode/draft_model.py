@@ -1,6 +1,7 @@
 """A draft model beside the last stage. It follows every step, with its own cache under the same block numbers."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,55 +9,74 @@ from podserve.protos.worker_pb2 import RankResult, RankStep, Step
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.runner.model_runner import Finish, ModelRunner
 
-LAST_SAMPLED = -1
+LAST_SAMPLED = -1  # stands for the token that the slot drew in the round before
 
 
-class Drafting:
+class Proposal(NamedTuple):
+    """Where the drafts for one span begin."""
+
+    token: int  # the last one that the model accepted or sampled
+    position: int  # of that token
+    count: int
+
+
+class DraftModelProposer:
     def __init__(self, model: ModelRunner, draft: ModelRunner, vocab_size: int) -> None:
         self._model, self._draft, self._vocab_size = model, draft, vocab_size
 
     def dispatch(self, step: Step, relay: Relay) -> Finish:
-        self._draft.follow(list(map(_for_draft, step.dp_ranks)), self._model.state.slots.last_token)
+        """Runs the step on both models, and then the draft model alone, in a round for each draft token."""
+        self._draft.follow([_for_draft_model(batch) for batch in step.dp_ranks], self._model.state.slots.last_token)
         finish = self._model.dispatch(step, relay)
-        if not any(rank.drafts for rank in step.dp_ranks):
+        if not any(batch.drafts for batch in step.dp_ranks):
             return finish
-        # Every host has the tokens of all ranks, and so makes the same rounds.
-        starts = [
-            self._starts(*both) for both in zip(step.dp_ranks, np.asarray(self._model.drawn).tolist(), strict=True)
-        ]
+        # Every host has the tokens of all DP ranks, and so makes the same rounds.
+        sampled = np.asarray(self._model.drawn).tolist()
+        proposals = [self._proposals(batch, tokens) for batch, tokens in zip(step.dp_ranks, sampled, strict=True)]
         rounds = []
-        for ahead in range(max((count for rank in starts for _, _, count in rank.values()), default=0)):
-            spans = [[span for span, (_, _, count) in rank.items() if count > ahead] for rank in starts]
-            ranks = [_round(ahead, *each) for each in zip(step.dp_ranks, starts, spans, strict=True)]
-            rounds.append((spans, self._draft.dispatch(Step(id=step.id, dp_ranks=ranks), relay)))
+        for number in range(max((each.count for by_span in proposals for each in by_span.values()), default=0)):
+            going = [{span: each for span, each in by_span.items() if each.count > number} for by_span in proposals]
+            batches = [_round(number, batch, by_span) for batch, by_span in zip(step.dp_ranks, going, strict=True)]
+            rounds.append((going, self._draft.dispatch(Step(id=step.id, dp_ranks=batches), relay)))
 
         def finish_with_drafts() -> list[RankResult]:
             results = finish()
-            for spans, drafted in rounds:
-                for result, own, drawn in zip(results, spans, drafted(), strict=False):  # One host has results.
-                    for span, token in zip(own, drawn.tokens, strict=True):
+            for going, finish_round in rounds:
+                # Only the host that replies has results.
+                for result, spans, drafted in zip(results, going, finish_round(), strict=False):
+                    for span, token in zip(spans, drafted.tokens, strict=True):
                         result.drafts[span].tokens.append(token if 0 <= token < self._vocab_size else 0)
             return results
 
         return finish_with_drafts
 
-    def _starts(self, rank: RankStep, drawn: Sequence[int]) -> dict[int, tuple[int, int, int]]:
-        """By span: its last right token, the position of that, and how many drafts are to follow."""
-        starts, sampled, size = {}, list(rank.sampled), self._draft.sizes.block_size
-        ends = np.cumsum(rank.counts)
-        for span, wanted in sorted(rank.drafts.items()):
-            row, drafts = sampled.index(span), rank.tokens[ends[span] - sampled.count(span) + 1 : ends[span]]
-            right = next((at for at, draft in enumerate(drafts) if draft != drawn[row + at]), len(drafts))
-            position = rank.starts[span] + rank.counts[span] - len(drafts) + right
-            if position % size and drawn[row + right] >= 0:  # At a boundary, the sequence has no block for it yet.
-                starts[span] = drawn[row + right], position, min(wanted, size - 1 - position % size)
-        return starts
+    def _proposals(self, batch: RankStep, sampled: Sequence[int]) -> dict[int, Proposal]:
+        """By span. Drafts stay within a block, since the sequence does not have the next one yet."""
+        proposals, block_size = {}, self._draft.sizes.block_size
+        span_of_row, span_ends = list(batch.sampled), np.cumsum(batch.counts)
+        for span, wanted in sorted(batch.drafts.items()):
+            first_row, num_drafts = span_of_row.index(span), span_of_row.count(span) - 1
+            drafts = batch.tokens[span_ends[span] - num_drafts : span_ends[span]]
+            accepted = 0
+            while accepted < num_drafts and drafts[accepted] == sampled[first_row + accepted]:
+                accepted += 1
+            token = sampled[first_row + accepted]
+            position = batch.starts[span] + batch.counts[span] - num_drafts + accepted
+            if position % block_size and token >= 0:
+                proposals[span] = Proposal(token, position, min(wanted, block_size - 1 - position % block_size))
+        return proposals
 
 
-def _for_draft(rank: RankStep) -> RankStep:
+def _for_draft_model(batch: RankStep) -> RankStep:
     """With the same seed, it draws what the model draws wherever the two agree. It applies no penalties."""
-    own = RankStep(resets=rank.resets, grants=rank.grants, slots=rank.slots, starts=rank.starts, counts=rank.counts)
-    own.tokens.extend(rank.tokens)
+    own = RankStep(
+        resets=batch.resets,
+        grants=batch.grants,
+        slots=batch.slots,
+        starts=batch.starts,
+        counts=batch.counts,
+        tokens=batch.tokens,
+    )
     for reset in own.resets:
         reset.ClearField("history")
         reset.ClearField("adapter")
@@ -66,11 +86,11 @@ def _for_draft(rank: RankStep) -> RankStep:
     return own
 
 
-def _round(ahead: int, rank: RankStep, starts: dict[int, tuple[int, int, int]], spans: list[int]) -> RankStep:
+def _round(number: int, batch: RankStep, proposals: dict[int, Proposal]) -> RankStep:
     return RankStep(
-        slots=[rank.slots[span] for span in spans],
-        starts=[starts[span][1] + ahead for span in spans],
-        counts=[1] * len(spans),
-        tokens=[LAST_SAMPLED if ahead else starts[span][0] for span in spans],
-        sampled=range(len(spans)),
+        slots=[batch.slots[span] for span in proposals],
+        starts=[proposal.position + number for proposal in proposals.values()],
+        counts=[1] * len(proposals),
+        tokens=[LAST_SAMPLED if number else proposal.token for proposal in proposals.values()],
+        sampled=range(len(proposals)),
     )

@@ -47,7 +47,7 @@ class Origins:
         others = ["special_tokens_map.json", "added_tokens.json", "merges.txt"]
         # A commit vouches for these, and a cache need not hold those that nothing reads.
         other_files = [] if source.commit else [digest_file(source.small_file(name)) for name in others]
-        processor = checkpoint.processor_config() if checkpoint.spec.vision else {}
+        processor = checkpoint.processor_config() if checkpoint.vision else {}
         self._adapters = {name: adapter[:DIGITS] for name, adapter in files.adapters.items()}
         self._of_chats = Origin(
             model=source.commit or files.model[:DIGITS],

@@ -15,7 +15,6 @@ import pytest
 
 from podserve.cluster.offline.workers import local_workers
 from podserve.config import pools
-from podserve.config.mixers import AttentionSpec, DeltaSpec, LatentSpec, MambaSpec, RecurrentSpec
 from podserve.config.settings import Settings
 from podserve.kernels.attention.base import AttentionShape
 from podserve.kernels.registry import KERNELS, Operation
@@ -27,14 +26,25 @@ from podserve.worker.distributed.mesh import shard_shape
 from podserve.worker.kv_transfer import blocks
 from podserve.worker.kv_transfer import receiver as kv_receiver
 from podserve.worker.kv_transfer import sender as kv_sender
+from podserve.worker.layers.attention import Heads, PagedAttention
+from podserve.worker.layers.caches import LatentCacheSpec, StateCacheSpec
+from podserve.worker.layers.latent_attention import LatentAttention
+from podserve.worker.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from support import ROOT
 from support.transfers import Stage, make_pull
 
-DENSE = AttentionSpec(8, 4, 8, None)
-MIXERS = {
-    "dense and window": [DENSE, dataclasses.replace(DENSE, kv_heads=2, window=8), None, DENSE, DENSE, DENSE],
-    "latent and Mamba": [LatentSpec(4, None, 12, 4, 4, 4, None, 1.0)] * 2 + [MambaSpec(6, 2, 4, 5, 4)] * 2,
-    "FP8 and DeltaNet": [dataclasses.replace(DENSE, fp8_cache=True), DeltaSpec(8, 4, 3, 5, 4)] * 2,
+DENSE = PagedAttention(Heads(8, 4, 8)).cache.spec
+WINDOW = PagedAttention(Heads(8, 2, 8), window=8).cache.spec
+OTHER_HEADS = PagedAttention(Heads(8, 2, 16)).cache.spec  # in the same pool as the first
+LATENT = LatentAttention(4, 12, 4, scale=1.0).cache.spec
+MAMBA = Mamba2Mixer(
+    8, num_heads=6, head_dim=5, n_groups=2, state_size=4, conv_kernel=4, conv_bias=True, time_step_limit=(0, 1), eps=0
+)
+DELTA = GatedDeltaNet(8, num_key_heads=4, num_value_heads=8, key_dim=3, value_dim=5, conv_kernel=4, eps=0)
+CACHES = {
+    "dense and window": [DENSE, WINDOW, OTHER_HEADS, DENSE, DENSE, DENSE],
+    "latent and Mamba": [LATENT] * 2 + [MAMBA.cache.spec] * 2,
+    "FP8 and DeltaNet": [dataclasses.replace(DENSE, fp8=True), DELTA.cache.spec] * 2,
 }
 SOURCES, TARGETS = [7, 0, 3, 11, 4], [2, 11, 0, 5, 6]
 STALE = 99
@@ -48,24 +58,23 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(blocks, "BATCH_BYTES", 4096)
 
 
-def contents(mixers, tp_size, layer, place, types):
+def contents(specs, tp_size, layer, place, types):
     """A device's shard of a made-up cache, sharded as the layers shard their weights: channel by channel."""
-    mixer, count = mixers[layer], shard_shape(types[0])[0]
+    spec, count = specs[layer], shard_shape(types[0])[0]
     rng = np.random.default_rng(zlib.crc32(bytes([layer, place.dp_rank])))
 
-    def shard_of(spec, *before):
-        whole, span = rng.integers(1, STALE, (count, *before, spec.size)), spec.span(place.tp_rank, tp_size)
-        return np.pad(whole[..., span], [(0, 0)] * (whole.ndim - 1) + [(0, spec.width(tp_size) - len(span))])
+    def shard_of(axis, *before):
+        whole, span = rng.integers(1, STALE, (count, *before, axis.size)), axis.span(place.tp_rank, tp_size)
+        return np.pad(whole[..., span], [(0, 0)] * (whole.ndim - 1) + [(0, axis.width(tp_size) - len(span))])
 
-    if isinstance(mixer, RecurrentSpec):
-        values, keys = mixer.per_head(mixer.value_dim), mixer.per_group(mixer.key_dim)
-        order = [values, keys, keys] if isinstance(mixer, MambaSpec) else [keys, keys, values]
-        recent = np.concatenate([shard_of(part, mixer.taps - 1) for part in order], axis=-1)
-        shards = recent, shard_of(mixer.per_head(mixer.key_dim * mixer.value_dim))
-    elif isinstance(mixer, LatentSpec):
+    if isinstance(spec, StateCacheSpec):
+        convolution = (MAMBA if spec.rule == "mamba2" else DELTA).conv1d.weight.spec
+        recent = np.concatenate([shard_of(part, spec.conv_kernel - 1) for part in convolution.outputs], axis=-1)
+        shards = recent, shard_of(spec.heads, spec.key_dim * spec.value_dim).swapaxes(1, 2)
+    elif isinstance(spec, LatentCacheSpec):
         shards = [rng.integers(1, STALE, shard_shape(types[0]))]
     else:
-        shards = [shard_of(mixer.keys, 2, 4).reshape(count, 2, 4, -1, mixer.head_dim).transpose(0, 3, 1, 2, 4)]
+        shards = [np.moveaxis(shard_of(spec.kv_heads, 2, 4, spec.head_dim), -1, 1)]
     return [shard.reshape(shard_shape(type_)).astype(type_.dtype) for shard, type_ in zip(shards, types, strict=True)]
 
 
@@ -77,11 +86,11 @@ def stale(layer, place, types):
 def engine():
     with contextlib.ExitStack() as stack:
 
-        def make(mixers, receives, tp_size=1, stages=1, fill=None, **sizes):
-            fill = fill or (stale if receives else functools.partial(contents, mixers, tp_size))
-            ends = [len(mixers) * stage // stages for stage in range(stages + 1)]
+        def make(specs, receives, tp_size=1, stages=1, fill=None, **sizes):
+            fill = fill or (stale if receives else functools.partial(contents, specs, tp_size))
+            ends = [len(specs) * stage // stages for stage in range(stages + 1)]
             made = [
-                Stage(mixers, range(*bounds), receives, fill, tp_size, **sizes) for bounds in itertools.pairwise(ends)
+                Stage(specs, range(*bounds), receives, fill, tp_size, **sizes) for bounds in itertools.pairwise(ends)
             ]
             return [stack.enter_context(contextlib.closing(stage)) for stage in made]
 
@@ -92,7 +101,7 @@ def senders_of(stages):
     return [stage.side.info for stage in stages]
 
 
-def assert_holds(stage, mixers, targets, dp_rank=0, source_dp_rank=0):
+def assert_holds(stage, specs, targets, dp_rank=0, source_dp_rank=0):
     """The targets have their sources' contents, and every other block is as it was."""
     for layer, cache in zip(stage.layers, stage.caches, strict=True):
         arrays = jax.tree.leaves(cache)
@@ -101,37 +110,37 @@ def assert_holds(stage, mixers, targets, dp_rank=0, source_dp_rank=0):
                 place = stage.mesh.places[shard.device]
                 expected = stale(layer, place, arrays)[index]
                 if place.dp_rank == dp_rank and targets:
-                    sent = contents(mixers, stage.mesh.tp_size, layer, place._replace(dp_rank=source_dp_rank), arrays)
+                    sent = contents(specs, stage.mesh.tp_size, layer, place._replace(dp_rank=source_dp_rank), arrays)
                     expected[targets] = sent[index][SOURCES]
                 np.testing.assert_array_equal(shard.data, expected)
 
 
-@pytest.mark.parametrize("model", MIXERS)
+@pytest.mark.parametrize("model", CACHES)
 @pytest.mark.parametrize(
     ("theirs", "ours"),  # TP and PP sizes
     [((2, 1), (1, 2)), ((1, 2), (4, 1)), ((8, 1), (3, 1)), full((3, 2), (8, 3)), full((4, 3), (2, 2))],
     ids=str,
 )
 def test_blocks_arrive_in_any_layout_and_each_byte_travels_once(engine, model, theirs, ours):
-    mixers, received = MIXERS[model], 0
-    pull = make_pull(senders_of(engine(mixers, False, *theirs, dtype="bfloat16")), SOURCES, TARGETS, id=5)
-    for stage in engine(mixers, True, *ours, dtype="bfloat16"):
+    specs, received = CACHES[model], 0
+    pull = make_pull(senders_of(engine(specs, False, *theirs, dtype="bfloat16")), SOURCES, TARGETS, id=5)
+    for stage in engine(specs, True, *ours, dtype="bfloat16"):
         reply = stage.pull(pull)
         assert (reply.id, reply.error) == (5, "")
-        assert_holds(stage, mixers, TARGETS)
+        assert_holds(stage, specs, TARGETS)
         received += reply.bytes
-    a_block = sum(mixer.entry_bytes(1, 2) * (1 if mixer.cache == "state" else 4) for mixer in mixers if mixer)
+    a_block = sum(spec.entry_bytes(1, 2) * (1 if spec.kind == "state" else 4) for spec in specs)
     assert received == len(SOURCES) * a_block
 
 
 def test_blocks_go_from_one_rank_to_another_and_come_from_the_hosts_that_have_them(engine):
-    mixers = MIXERS["FP8 and DeltaNet"][:2]
-    hosts = [senders_of(engine(mixers, False, 2, dp_size=2))[0] for _ in range(2)]
+    specs = CACHES["FP8 and DeltaNet"][:2]
+    hosts = [senders_of(engine(specs, False, 2, dp_size=2))[0] for _ in range(2)]
     for host, places in zip(hosts, ([0, 3], [1, 2]), strict=True):
         host.places[:] = places
-    (stage,) = engine(mixers, True, dp_size=3)
+    (stage,) = engine(specs, True, dp_size=3)
     assert not stage.pull(make_pull(hosts, SOURCES, TARGETS, dp_rank=2, source_dp_rank=1)).error
-    assert_holds(stage, mixers, TARGETS, dp_rank=2, source_dp_rank=1)
+    assert_holds(stage, specs, TARGETS, dp_rank=2, source_dp_rank=1)
 
 
 @pytest.fixture
@@ -230,7 +239,7 @@ def test_a_frozen_sender_is_waited_for_once_however_much_is_queued(pair, monkeyp
 def test_a_frozen_receiver_does_not_keep_a_senders_read_slot(engine, monkeypatch):
     monkeypatch.setattr(kv_sender, "READS_AT_ONCE", 1)
     monkeypatch.setattr(kv_sender, "TIMEOUT_SECONDS", 0.1)
-    wide = [AttentionSpec(1, 1, 2**12, None)]
+    wide = [PagedAttention(Heads(1, 1, 2**12)).cache.spec]
     (sender,) = senders_of(engine(wide, False))
     with contextlib.closing(Connection.to(Endpoint(sender.address, sender.token), 60)) as frozen:
         frozen.send(Read(pool="full", layers=[0], blocks=[1], shares=[Share(count=1)] * 1000))  # 128 MiB

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from podserve.config.mlps import ExpertsSpec, MlpSpec, Routing
 from podserve.kernels.registry import KernelSelector
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.layers.batch import Batch
-from podserve.worker.layers.experts import Experts
+from podserve.worker.layers.moe import Experts, Router
 
 
 def one_token_at_a_time(x, router, down, up):
@@ -27,13 +26,14 @@ def one_token_at_a_time(x, router, down, up):
 def test_no_token_is_dropped_however_skewed_the_routing():
     """A device has room for 32 rows a pass. Skewed, the first gets all 128. Padding is full of NaN."""
     mesh, rng, embed = StageMesh(jax.devices()[:8], dp_size=2, expert_parallel=True), np.random.default_rng(0), 8
-    graph, state = nnx.split(Experts(embed, ExpertsSpec(16, MlpSpec(12, activation="relu2"), Routing(2))))
+    gate = Router(embed, 16, top_k=2)
+    graph, state = nnx.split(nnx.List([Experts(gate, 12, "relu2", gated=False), gate]))
     chosen, _ = KernelSelector(jax.devices()[0]).grouped_matmul([(12, embed), (embed, 12)], jnp.float32)
     matmul = chosen.grouped_matmul
 
     def run(x, real, down, up, router):
-        layer = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [down, up, router]))
-        return layer(x, Batch(None, real, {}, {}, mesh.split, matmul))
+        experts, gate = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [down, up, router]))
+        return experts(x, gate(x), Batch(None, real, mesh.layout, {}, {}, matmul))
 
     tokens, sharded = mesh.type((32, embed), jnp.float32, ("tokens",)), mesh.type((2, 1, 1), jnp.float32, ("experts",))
     program = mesh.program(

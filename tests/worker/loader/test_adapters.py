@@ -15,11 +15,11 @@ from podserve.common.checkpoint.fingerprint import fingerprint
 from podserve.common.checkpoint.lora import WEIGHTS
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.config.stages import split_layers, whole_model
 from podserve.worker.distributed.mesh import StageMesh
+from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.loader import Loader
-from podserve.worker.loader.lora import read_changes
-from podserve.worker.models import build_model
+from podserve.worker.loader.lora import read_deltas
+from podserve.worker.sizing.stages import split_layers
 from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.buckets import one_bucket
 from support.checks import check
@@ -154,10 +154,13 @@ def with_base_tensors(folder, nudged=None):
 def load_stages(folder, modules, stages):
     """The changes that each stage would apply."""
     checkpoint, changes = Checkpoint(Settings(model=str(folder), lora_modules=modules)), []
-    for stage in split_layers(checkpoint.spec, stages):
-        model = build_model(checkpoint.spec, stage)
-        changes.append(read_changes(model, checkpoint.adapters))
-        Loader(model, StageMesh(jax.devices()[:1], 1, False), np.dtype("f4"), lambda done, total: None).read(checkpoint)
+    model = build_model(checkpoint)
+    for stage in split_layers(model, stages):
+        parameters = stage.select(model.parameters)
+        changes.append(read_deltas(model, parameters, checkpoint.adapters))
+        Loader(parameters, StageMesh(jax.devices()[:1]), np.dtype("f4"), lambda done, total: None).read(
+            checkpoint, model
+        )
     return changes
 
 
@@ -183,7 +186,8 @@ def test_an_adapter_may_name_an_image_encoder_that_it_does_not_change(tmp_path, 
     model, modules = str(FEATURES / "gemma3-images"), f"mine={tmp_path}"
     checkpoint = Checkpoint(Settings(model=model, lora_modules=modules, language_model_only=text_only))
     with pytest.raises(SetupError, match="image encoder") if value and not text_only else contextlib.nullcontext():
-        assert not read_changes(build_model(checkpoint.spec, whole_model(checkpoint.spec)), checkpoint.adapters)
+        model = build_model(checkpoint)
+        assert not read_deltas(model, model.parameters, checkpoint.adapters)
 
 
 @pytest.mark.parametrize(("given", "said"), [(["path"], "NAME=PATH"), (["a=x", "a=y"], "same name")])

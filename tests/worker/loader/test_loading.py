@@ -100,7 +100,7 @@ def test_a_tied_head_that_is_stored_anyway_serves_the_last_stage(tmp_path, small
 
 def test_a_fault_in_one_stages_weights_names_the_stage_and_stops_the_others(tmp_path, small):
     weights = load_file(copy_checkpoint("deep", tmp_path) / "model.safetensors")
-    weights["model.layers.10.extra.weight"] = weights["model.norm.weight"]
+    weights["model.layers.10.input_layernorm.weight"] = weights["model.norm.weight"][1:]
     save_file(weights, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=r"^Stage 2, host 0: The checkpoint holds the tensor model\.layers\.10\.extra"):
+    with pytest.raises(ValueError, match=r"^Stage 2, host 0: model\.layers\.10\.input_layernorm.weight has shape"):
         LLM(tmp_path, **small | layout(pp=3))

@@ -1,6 +1,13 @@
-from support import ROOT
-from support.families import table
+from podserve.worker.models.registry import MODELS, model_class
+from support import CHECKPOINTS, ROOT
+from support.models import config_of, from_config
 
 
-def test_the_docs_table_is_that_of_the_registry_and_these_tests():
-    assert table() in (ROOT / "docs" / "models.md").read_text()
+def test_every_family_has_a_small_checkpoint():
+    """So it is compared with transformers."""
+    assert {type(from_config(config_of(name)).network) for name in CHECKPOINTS} == set(map(model_class, MODELS))
+
+
+def test_the_manual_names_every_model_type():
+    (page,) = (ROOT / "docs").rglob("models.md")
+    assert not [name for name in MODELS if f"`{name}`" not in page.read_text()]

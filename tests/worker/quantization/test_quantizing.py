@@ -11,17 +11,16 @@ import qwix
 from safetensors.numpy import load_file, save_file
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.errors import SetupError
-from podserve.config.names import plain_name
 from podserve.config.settings import parse_settings
-from podserve.config.sizing import weight_bytes
-from podserve.config.stages import split_layers
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.kernels.quantized_matmul.xla import dequantize
 from podserve.worker.distributed.mesh import StageMesh, shard_bytes
+from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.loader import Loader
-from podserve.worker.loader.parameters import list_parameters
-from podserve.worker.models import build_model
+from podserve.worker.sizing.memory import StageMemory
+from podserve.worker.sizing.stages import whole_model
 from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
 
 
@@ -32,11 +31,10 @@ def mesh(tp=1, dp=1, ep=False):
 def load(folder, mesh, **settings):
     """The weights, their parameters, and the bytes that the planner expects on a device."""
     checkpoint = Checkpoint(parse_settings({"model": str(folder), **settings}))
-    (stage,) = split_layers(checkpoint.spec, 1)
-    model = build_model(checkpoint.spec, stage)
-    loader = Loader(model, mesh, jnp.dtype("float32"), lambda done, total: None)
-    loaded = loader.random(0) if settings.get("load_format") == "dummy" else loader.read(checkpoint)
-    return loaded.weights, list_parameters(model), weight_bytes(checkpoint.spec, stage, mesh.split, "float32")
+    model = build_model(checkpoint)
+    loader = Loader(model.parameters, mesh, jnp.dtype("float32"), lambda done, total: None)
+    loaded = loader.random(0) if settings.get("load_format") == "dummy" else loader.read(checkpoint, model)
+    return loaded.weights, model.parameters, StageMemory(model, whole_model(model), mesh.layout, "float32").weights()
 
 
 def held(weights):
@@ -82,7 +80,7 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
     weights, parameters, planned = load(checkpoints[name], mesh(*layout), quantization=rules)
     assert held(weights) == planned
     transposed = {
-        tensor: parameter.stored.transposed
+        tensor: parameter.source.transposed
         for parameter in parameters
         if parameter.scheme
         for tensor in parameter.tensors()
@@ -118,7 +116,7 @@ def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_p
     edit_json(folder / "config.json", quantization_config=config | {"ignore": ["model.layers.2"]})
     weights, parameters, _ = load(folder, mesh())
     kinds = {
-        parameter.stored.names[0]: isinstance(weight, QuantizedMatrix)
+        parameter.source.names[0]: isinstance(weight, QuantizedMatrix)
         for parameter, weight in zip(parameters, weights, strict=True)
     }
     assert [kinds[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in (1, 2, 10)] == [False, True, True]
@@ -131,7 +129,9 @@ def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
     for weight, parameter, source in zip(weights, parameters, load(folder, mesh())[0], strict=True):
         assert isinstance(weight, QuantizedMatrix) == isinstance(source, QuantizedMatrix)
         if parameter.scheme:
-            qtype, tile, step = ("float4_e2m1fn", 16, 1 / 6) if parameter.experts else ("float8_e4m3fn", None, 1 / 28)
+            qtype, tile, step = (
+                ("float4_e2m1fn", 16, 1 / 6) if parameter.spec.top_k else ("float8_e4m3fn", None, 1 / 28)
+            )
             assert dataclasses.astuple(parameter.scheme) == (qtype, "float8_e4m3fn", tile, "bfloat16")
             (ours,), (theirs,) = shards_of(weight), shards_of(source)
             assert (abs(ours - theirs) <= 1.01 * step * abs(theirs).max(axis=-1, keepdims=True)).all()

@@ -1,0 +1,147 @@
+"""How a layer declares a cache.
+
+A layer holds a `Cache` variable for each one that it needs, and several layers may hold the same. Caches with equal
+specs share a kernel and its metadata. Whatever their specs, those of one `kind` share a block pool and a block table,
+and the scheduler knows only the kinds.
+
+An entry is what a cache holds for one token, or for a recurrent layer the state of a whole sequence. Sizes here are
+those on one device, with its padding.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from podserve.config.chips import LANES
+from podserve.config.pools import CacheKind
+from podserve.worker.distributed.shard_specs import Even, ShardSpec
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.FULL
+
+    def entries_per_block(self, block_size: int) -> int:
+        return block_size
+
+    def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
+        """`itemsize` is that of the model's dtype."""
+        raise NotImplementedError
+
+    def entry_flops(self, tp_size: int) -> int:
+        """For each entry that a token reads."""
+        raise NotImplementedError
+
+    def entries_read(self, context: Any) -> Any:
+        """By the last token of a context of this length, or of each in an array."""
+        return context
+
+    def activation_width(self, tp_size: int) -> int:
+        """About how many numbers the kernel holds for a token, beside its inputs."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class KVCacheSpec(CacheSpec):
+    """Keys and values."""
+
+    query_heads: ShardSpec  # one entry a head, as is the next
+    kv_heads: ShardSpec
+    head_dim: int
+    window: int | None = None
+    chunked: bool = False  # The window does not slide, but starts again at each of its multiples.
+    sinks: bool = False
+    fp8: bool = False
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.WINDOW if self.window else CacheKind.FULL
+
+    def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
+        return 2 * self.kv_heads.width(tp_size) * self.head_dim * (1 if self.fp8 else itemsize)
+
+    def entry_flops(self, tp_size: int) -> int:
+        return 4 * self.query_heads.width(tp_size) * self.head_dim
+
+    def entries_read(self, context: Any) -> Any:
+        if not self.window:
+            return context
+        if self.chunked:
+            return (context - 1) % self.window + 1
+        return np.minimum(context, self.window)
+
+    def activation_width(self, tp_size: int) -> int:
+        return 2 * self.query_heads.width(tp_size) * self.head_dim
+
+
+@dataclass(frozen=True)
+class LatentCacheSpec(CacheSpec):
+    """MLA's one vector a token, of which every TP rank caches all."""
+
+    query_heads: Even
+    latent_dim: int
+    rope_dim: int
+    fp8: bool = False
+
+    def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
+        width = self.latent_dim + self.rope_dim
+        if platform == "tpu":
+            width = math.ceil(width / LANES) * LANES
+        return width * (1 if self.fp8 else itemsize)
+
+    def entry_flops(self, tp_size: int) -> int:
+        return 2 * self.query_heads.width(tp_size) * (2 * self.latent_dim + self.rope_dim)
+
+    def activation_width(self, tp_size: int) -> int:
+        return self.entry_flops(tp_size)
+
+
+@dataclass(frozen=True)
+class StateCacheSpec(CacheSpec):
+    """The last inputs of a short convolution, and a float32 matrix for each head."""
+
+    rule: Literal["mamba2", "gated_delta"]
+    heads: ShardSpec
+    key_dim: int
+    value_dim: int
+    conv_kernel: int
+    conv_parts: tuple[tuple[ShardSpec, int], ...]  # of the convolution's channels: some heads, and the size of each
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.STATE
+
+    def conv_channels(self, tp_size: int) -> int:
+        return sum(heads.width(tp_size) * size for heads, size in self.conv_parts)
+
+    def entries_per_block(self, block_size: int) -> int:
+        return 1
+
+    def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
+        matrices = self.heads.width(tp_size) * self.key_dim * self.value_dim * np.float32().itemsize
+        return matrices + (self.conv_kernel - 1) * self.conv_channels(tp_size) * itemsize
+
+    def entry_flops(self, tp_size: int) -> int:
+        return 2 * self.heads.width(tp_size) * self.key_dim * self.value_dim
+
+    def entries_read(self, context: Any) -> Any:
+        return np.full_like(context, 2)  # The state is read, and written.
+
+    def activation_width(self, tp_size: int) -> int:
+        return 5 * self.conv_channels(tp_size)
+
+
+class Cache(nnx.Variable):
+    """In a step, its value is the cache's arrays, which the layer replaces with the updated ones."""
+
+
+def cache(spec: CacheSpec) -> Cache:
+    """Its shape is unknown until the number of blocks and the kernel are."""
+    return Cache(jax.ShapeDtypeStruct((), jnp.float32), spec=spec)

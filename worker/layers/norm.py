@@ -1,0 +1,48 @@
+"""Norms. They compute in float32, whatever the model's dtype."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from podserve.worker.layers.weights import weight
+
+
+def normalize(x: Float[Array, "... size"], eps: float) -> Float[Array, "... size"]:
+    """To a mean square of 1."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def standardize(x: Float[Array, "... size"], eps: float) -> Float[Array, "... size"]:
+    """To a mean of 0 and a variance of 1."""
+    return normalize(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32), eps)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        self.eps = eps
+        self.weight = weight((None,), size)
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        return (normalize(x, self.eps) * self.gain()).astype(x.dtype)
+
+    def gain(self) -> Array:
+        return self.weight[...].astype(jnp.float32)
+
+
+class GemmaRMSNorm(RMSNorm):
+    """Its weights are stored less one."""
+
+    def gain(self) -> Array:
+        return super().gain() + 1
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, size: int, eps: float) -> None:
+        self.eps = eps
+        self.weight = weight((None,), size)
+        self.bias = weight((None,), size)
+
+    def __call__(self, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        return (standardize(x, self.eps) * self.weight[...] + self.bias[...]).astype(x.dtype)

@@ -1,0 +1,127 @@
+"""Rotary position embeddings, with the scalings that checkpoints ask for."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+from transformers import PreTrainedConfig
+
+from podserve.config.errors import SetupError
+from podserve.worker.layers.batch import Batch
+
+Parameters = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Rope:
+    inv_freq: tuple[float, ...]  # radians per position, for each pair of channels
+    attention_factor: float = 1.0  # on the rotated channels
+    mscale_all_dim: float = 1.0  # that latent attention gives to all of a head's channels
+    max_positions: int = 0  # the context that the scaling claims, where it claims one
+
+
+class RotaryEmbedding(nnx.Module):
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        head_dim: int,
+        *,
+        layer_type: str | None = None,
+        interleaved: bool = False,
+        partial: bool = False,
+    ) -> None:
+        """With `interleaved`, a pair is two neighbouring channels, and not one from each half.
+
+        Only a family that is `partial` may rotate just the first channels: transformers' others ignore that setting.
+        """
+        longest = config.max_position_embeddings
+        rope = {
+            "max_position_embeddings": longest,
+            "original_max_position_embeddings": getattr(config, "original_max_position_embeddings", None) or longest,
+            **(config.rope_parameters[layer_type] if layer_type else config.rope_parameters),
+        }
+        fraction = rope.get("partial_rotary_factor", 1)
+        if fraction != 1 and not partial:
+            raise SetupError("A partial_rotary_factor other than 1 is not supported for this family.")
+        rotary_dim = int(head_dim * fraction)
+        inv_freq = float(rope["rope_theta"]) ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
+        self.rope = SCALINGS[rope["rope_type"]](inv_freq, rope)
+        self.interleaved = interleaved
+
+    def __call__(self, x: Float[Array, "tokens heads head_dim"], batch: Batch) -> Float[Array, "tokens heads head_dim"]:
+        """Interleaved pairs come out in halves too, which changes no product of a query and a key."""
+        cos, sin = self._rotation(batch)
+        rotary_dim = 2 * len(self.rope.inv_freq)
+        pairs = x[..., :rotary_dim]
+        if self.interleaved:
+            first, second = pairs[..., ::2], pairs[..., 1::2]
+        else:
+            first, second = jnp.split(pairs, 2, axis=-1)
+        parts = [first * cos - second * sin, second * cos + first * sin]
+        if rotary_dim < x.shape[-1]:
+            parts.append(x[..., rotary_dim:])
+        return jnp.concatenate(parts, axis=-1).astype(x.dtype)
+
+    def _rotation(self, batch: Batch) -> tuple[Array, Array]:
+        rope = self.rope
+        if rope not in batch.rotations:
+            angles = batch.positions[:, None, None] * jnp.array(rope.inv_freq, jnp.float32)
+            cos, sin = rope.attention_factor * jnp.cos(angles), rope.attention_factor * jnp.sin(angles)
+            # Without the barrier, XLA computes the sines again in every layer, for every head.
+            batch.rotations[rope] = jax.lax.optimization_barrier((cos, sin))
+        return batch.rotations[rope]
+
+
+def _interpolate(inv_freq: np.ndarray, factor: float, share: np.ndarray) -> tuple[float, ...]:
+    """Blends each frequency with its slowed form, of which it takes `share`."""
+    share = share.clip(0, 1)
+    return tuple(inv_freq * (1 - share + share / factor))
+
+
+def _llama3(inv_freq: np.ndarray, rope: Parameters) -> Rope:
+    rotations = inv_freq * rope["original_max_position_embeddings"] / math.tau
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return Rope(_interpolate(inv_freq, rope["factor"], (high - rotations) / max(high - low, 1e-9)))
+
+
+def _yarn(inv_freq: np.ndarray, rope: Parameters) -> Rope:
+    pairs, trained = len(inv_freq), rope["original_max_position_embeddings"]
+    factor = rope.get("factor", rope["max_position_embeddings"] / trained)
+
+    def pair_that_rotates(times: float) -> float:
+        return pairs * math.log(trained / (times * math.tau), rope["rope_theta"])
+
+    def mscale(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_rotates(rope.get("beta_fast") or 32), pair_that_rotates(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    share = (np.arange(pairs) - first) / (last - first or 0.001)
+
+    attention_factor = mscale(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        attention_factor = mscale(rope["mscale"]) / mscale(rope["mscale_all_dim"])
+    # YaRN's own name for a further factor, as in DeepSeek-R1-0528-Qwen3-8B. transformers skips it.
+    attention_factor *= rope.get("attn_factor", 1)
+    return Rope(
+        inv_freq=_interpolate(inv_freq, factor, share),
+        attention_factor=rope.get("attention_factor", attention_factor),
+        mscale_all_dim=mscale(rope.get("mscale_all_dim", 0)),
+        max_positions=int(trained * factor),
+    )
+
+
+SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Rope]] = {
+    "default": lambda inv_freq, rope: Rope(tuple(inv_freq)),
+    "linear": lambda inv_freq, rope: Rope(tuple(inv_freq / rope["factor"])),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,207 @@
+"""A checkpoint's model before any weight is read. Workers load it, and the planner and the roofline sum it."""
+
+import dataclasses
+import fnmatch
+import functools
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
+from podserve.config.pools import CacheKind
+from podserve.config.quantization import QuantizationChoice
+from podserve.worker.layers.caches import Cache, CacheSpec, KVCacheSpec
+from podserve.worker.loader.parameters import Parameter, list_parameters
+from podserve.worker.models.base import CausalLM
+from podserve.worker.models.configs.reader import build_causal_lm, find_family
+from podserve.worker.models.vision.siglip import ImageEncoder, build_image_encoder
+from podserve.worker.quantization.formats.base import CheckpointFormat
+from podserve.worker.quantization.formats.registry import checkpoint_format
+from podserve.worker.quantization.schemes import assign_schemes
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+VOCABULARY_PADDING = 512  # Models with one tokenizer pad it differently.
+
+
+class LayerCache(NamedTuple):
+    spec: CacheSpec
+    layers: tuple[int, ...]  # that use it
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """All that a decoder layer's cost depends on."""
+
+    parameters: tuple[Parameter, ...]
+    caches: tuple[CacheSpec, ...]
+    all_reduces: int
+
+    @property
+    def has_experts(self) -> bool:
+        return any(parameter.spec.top_k for parameter in self.parameters)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.parameters, self.caches))
+
+    def __hash__(self) -> int:
+        return self._hash  # The planner looks up each layer's costs for each layout.
+
+
+@dataclass(frozen=True, eq=False)
+class AbstractModel:
+    network: CausalLM
+    parameters: list[Parameter]  # of the network, with their quantization schemes
+    format: CheckpointFormat
+    config: Mapping[str, Any]
+    image_encoder: ImageEncoder | None = None  # The first stage holds it.
+    draft: "AbstractModel | None" = None  # The last stage holds it.
+    pooling: bool = False  # It makes embeddings, and no text.
+
+    @classmethod
+    def of(cls, network: CausalLM, format: CheckpointFormat, config: Mapping[str, Any]) -> "AbstractModel":
+        """Quantized as its checkpoint is."""
+        parameters = [format.adapt(parameter) for parameter in list_parameters(network, network.tensor_names)]
+        if network.tie_word_embeddings:
+            by_path = {parameter.path: parameter for parameter in parameters}
+            by_path[HEAD] = dataclasses.replace(by_path[HEAD], tied_to=by_path[EMBEDDING].source)
+            parameters = list(by_path.values())
+        return cls(network, assign_schemes(parameters, None, format), format, config)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "AbstractModel":
+        """The text model of a `config.json`, not quantized."""
+        return cls.of(build_causal_lm(config), CheckpointFormat({}), config)
+
+    def quantized(self, choice: QuantizationChoice) -> "AbstractModel":
+        return dataclasses.replace(self, parameters=assign_schemes(self.parameters, choice, self.format))
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.network.model.layers)
+
+    @functools.cached_property
+    def encoder_parameters(self) -> list[Parameter]:
+        return list_parameters(self.image_encoder, self.image_encoder.tensor_names) if self.image_encoder else []
+
+    @functools.cached_property
+    def caches(self) -> list[LayerCache]:
+        """In the order of the network's flattened state, which is that of the first layers to use them."""
+        found: dict[int, LayerCache] = {}
+        for index, layer in enumerate(self.network.model.layers):
+            for _, node in nnx.iter_graph(layer):
+                if isinstance(node, Cache):
+                    earlier = found[id(node)].layers if id(node) in found else ()
+                    found[id(node)] = LayerCache(node.spec, (*earlier, index))
+        return list(found.values())
+
+    @property
+    def cache_kinds(self) -> tuple[CacheKind, ...]:
+        return tuple(sorted({cache.spec.kind for cache in self.caches}))
+
+    @property
+    def window(self) -> int:
+        """The widest of the window pool's layers, or 0."""
+        return max((cache.spec.window or 0 for cache in self.caches if isinstance(cache.spec, KVCacheSpec)), default=0)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.has_experts for layer in self.layers)
+
+    @functools.cached_property
+    def layers(self) -> list[LayerShape]:
+        """Equal layers are one object."""
+        by_layer: list[list[Parameter]] = [[] for _ in range(self.num_layers)]
+        for parameter in self.parameters:
+            if parameter.layer is not None and not parameter.spec.optional:
+                by_layer[parameter.layer].append(parameter)
+        distinct: dict[LayerShape, LayerShape] = {}
+        layers = []
+        for index, parameters in enumerate(by_layer):
+            caches = tuple(cache.spec for cache in self.caches if index in cache.layers)
+            shape = LayerShape(tuple(map(Parameter.anonymous, parameters)), caches, _count_all_reduces(parameters))
+            layers.append(distinct.setdefault(shape, shape))
+        return layers
+
+    @functools.cached_property
+    def outside_layers(self) -> dict[str, Parameter]:
+        """The embedding, the last norm and the head, by path."""
+        return {parameter.path: parameter for parameter in self.parameters if parameter.layer is None}
+
+    @property
+    def identity(self) -> str:
+        """With the types of its weights, this settles what its programs compute."""
+        config = json.dumps(self.config, sort_keys=True)
+        return repr((type(self.network).__name__, config, self.caches, self.pooling, bool(self.image_encoder)))
+
+    def unknown_tensors(self, present: Collection[str]) -> list[str]:
+        """Those of a checkpoint that no stage would use, and that are not known to be safe to leave."""
+        wanted = {name for parameter in self.parameters for name in parameter.tensors()}
+        unused = (name for name in present if self.format.weight_of(name) not in wanted)
+        patterns = self.network.unused_tensors
+        return sorted(name for name in unused if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def _count_all_reduces(parameters: Sequence[Parameter]) -> int:
+    """One for each part of a layer, such as `self_attn` or `mlp`, that has row-parallel matrices."""
+    return len({parameter.path.split(".")[3] for parameter in parameters if parameter.is_row_parallel})
+
+
+def build_model(checkpoint: Checkpoint) -> AbstractModel:
+    """Refuses, from the small files alone, whatever could not be served in full."""
+    settings, config = checkpoint.pinned, checkpoint.config
+    find_family(config)  # If this refuses, no cure for a later refusal would help.
+    pooling = checkpoint.pooling is not None
+    network = build_causal_lm(config, pooling)
+    if pooling:
+        network.tie_word_embeddings = True  # Such a checkpoint may lack a head, which no embedding needs.
+    else:
+        _check_has_head(checkpoint, network)
+    if settings.kv_cache_dtype != "auto":
+        for _, module in list(nnx.iter_modules(network)):
+            if hasattr(module, "use_fp8_cache"):
+                module.use_fp8_cache()
+
+    model = AbstractModel.of(network, checkpoint_format(checkpoint), config)
+    if settings.quantization:
+        model = model.quantized(settings.quantization)
+    model = dataclasses.replace(model, pooling=pooling, image_encoder=_build_image_encoder(checkpoint, model))
+    checkpoint.check_for_api_server()
+    if settings.speculative_config:
+        model = dataclasses.replace(model, draft=_build_draft(checkpoint, model))
+    return model
+
+
+def _check_has_head(checkpoint: Checkpoint, network: CausalLM) -> None:
+    headless = [name for name in checkpoint.config.get("architectures") or () if name.endswith("Model")]
+    if not headless or network.tie_word_embeddings or checkpoint.pinned.load_format == "dummy":
+        return
+    if HEAD not in checkpoint.index:
+        raise SetupError(f"A {headless[0]} has no head to write text with. For embeddings, use --runner pooling.")
+
+
+def _build_image_encoder(checkpoint: Checkpoint, model: AbstractModel) -> ImageEncoder | None:
+    if not checkpoint.vision:
+        return None
+    if CacheKind.STATE in model.cache_kinds:  # A snapshot of the state could fall inside an image.
+        raise SetupError("Images do not work with recurrent layers. Use --language-model-only.")
+    return build_image_encoder(checkpoint.vision, checkpoint.config["vision_config"], model.network.hidden_size)
+
+
+def _build_draft(checkpoint: Checkpoint, model: AbstractModel) -> AbstractModel | None:
+    if model.pooling or CacheKind.STATE in model.cache_kinds:
+        cause = "it makes embeddings" if model.pooling else "a recurrent state cannot take back a wrong guess"
+        raise SetupError(f"--speculative-config does not work with this model: {cause}.")
+    if not checkpoint.draft:
+        return None
+    draft = build_model(checkpoint.draft)
+    if abs(draft.network.vocab_size - model.network.vocab_size) > VOCABULARY_PADDING:
+        sizes = f"{draft.network.vocab_size} tokens, and the model {model.network.vocab_size}"
+        raise SetupError(f"The draft model has {sizes}. Choose one with the same tokenizer.")
+    if not set(draft.cache_kinds) <= set(model.cache_kinds) or draft.window > model.window:
+        raise SetupError("The draft model shares the model's blocks, so it needs the same kinds of attention.")
+    return draft

@@ -1,0 +1,1 @@
+"""Families with attention and one MLP in every layer."""

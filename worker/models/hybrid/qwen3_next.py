@@ -1,0 +1,95 @@
+"""Qwen3-Next: gated DeltaNet in three layers of four and gated attention in the fourth, each with experts."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+from transformers import PreTrainedConfig, Qwen3NextConfig
+
+from podserve.worker.layers.attention import Heads, PagedAttention
+from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.linear import MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from podserve.worker.layers.mlp import GatedMLP
+from podserve.worker.layers.norm import GemmaRMSNorm
+from podserve.worker.layers.recurrent import GatedDeltaNet
+from podserve.worker.layers.rotary import RotaryEmbedding
+from podserve.worker.layers.weights import Role
+from podserve.worker.models.base import CausalLM
+from podserve.worker.models.configs.keys import Only, SameAs, read
+from podserve.worker.models.configs.layer_types import is_layer_type
+from podserve.worker.models.moe.qwen3_moe import Qwen3MoeSparseMoeBlock, make_mlp
+
+
+class Qwen3NextAttention(nnx.Module):
+    """In `q_proj`, each head's query is followed by a gate for its output."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        heads, bias = Heads.from_config(config), config.attention_bias
+        self.head_dim = heads.head_dim
+        q_and_gate = heads.per_head(2 * heads.head_dim)
+        self.qkv_proj = MergedColumnParallelLinear(config.hidden_size, [q_and_gate, heads.keys, heads.keys], bias=bias)
+        self.q_norm = GemmaRMSNorm(heads.head_dim, config.rms_norm_eps)
+        self.k_norm = GemmaRMSNorm(heads.head_dim, config.rms_norm_eps)
+        self.rotary_emb = RotaryEmbedding(config, heads.head_dim, partial=True)
+        self.attn = PagedAttention(heads)
+        self.o_proj = RowParallelLinear(heads.queries, config.hidden_size, bias=bias)
+
+    @jax.named_scope("attention")
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+        q_and_gate, k, v = (part.reshape(len(hidden), -1, self.head_dim) for part in self.qkv_proj(hidden))
+        q, gate = q_and_gate[:, ::2], q_and_gate[:, 1::2]
+        q = self.rotary_emb(self.q_norm(q), batch)
+        k = self.rotary_emb(self.k_norm(k), batch)
+        return self.o_proj(self.attn(q, k, v, batch) * jax.nn.sigmoid(gate))
+
+
+class Qwen3NextSparseMoeBlock(Qwen3MoeSparseMoeBlock):
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.shared_expert = GatedMLP(config.hidden_size, config.shared_expert_intermediate_size, config.hidden_act)
+        self.shared_expert_gate = ReplicatedLinear(config.hidden_size, 1, role=Role.GATE)
+
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+        shared = self.shared_expert.unreduced(hidden) * jax.nn.sigmoid(self.shared_expert_gate(hidden))
+        return self.experts(hidden, self.gate(hidden), batch, shared=shared)
+
+
+class Qwen3NextDecoderLayer(nnx.Module):
+    def __init__(self, config: PreTrainedConfig, index: int) -> None:
+        self.is_recurrent = is_layer_type(config, index, "linear_attention")
+        self.input_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        if self.is_recurrent:
+            self.linear_attn = GatedDeltaNet(
+                config.hidden_size,
+                num_key_heads=config.linear_num_key_heads,
+                num_value_heads=config.linear_num_value_heads,
+                key_dim=config.linear_key_head_dim,
+                value_dim=config.linear_value_head_dim,
+                conv_kernel=config.linear_conv_kernel_dim,
+                eps=config.rms_norm_eps,
+            )
+        else:
+            self.self_attn = Qwen3NextAttention(config)
+        self.post_attention_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = make_mlp(config, index, Qwen3NextSparseMoeBlock)
+
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+        mixer = self.linear_attn if self.is_recurrent else self.self_attn
+        hidden += mixer(self.input_layernorm(hidden), batch)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden), batch)
+
+
+class Qwen3NextForCausalLM(CausalLM):
+    config_class = Qwen3NextConfig
+    config_keys = {
+        **read("full_attention_interval"),
+        "hidden_act": Only("silu"),
+        "use_qk_norm": Only(True),
+        "num_local_experts": SameAs("num_experts"),
+    }
+    unused_tensors = (*CausalLM.unused_tensors, "mtp.*")
+
+    def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
+        return Qwen3NextDecoderLayer(config, index)
+
+    def make_norm(self, config: PreTrainedConfig) -> nnx.Module:
+        return GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)

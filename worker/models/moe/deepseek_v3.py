@@ -1,0 +1,101 @@
+"""DeepSeek-V3, R1 and Kimi K2: multi-head latent attention (MLA), and experts that are chosen from the best groups."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+from transformers import DeepseekV3Config, PreTrainedConfig
+
+from podserve.worker.distributed.shard_specs import Even
+from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.latent_attention import LatentAttention, LatentUpProjection
+from podserve.worker.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from podserve.worker.layers.mlp import GatedMLP
+from podserve.worker.layers.moe import Experts, GroupedRouter
+from podserve.worker.layers.norm import RMSNorm
+from podserve.worker.layers.rotary import RotaryEmbedding
+from podserve.worker.models.base import CausalLM
+from podserve.worker.models.configs.keys import KeyRule, Only, SameAs, ignored, read
+from podserve.worker.models.dense.llama import LlamaDecoderLayer
+
+LATENT_NORM_EPS = 1e-6  # In transformers, the norms inside attention do not follow the config.
+GROUPED_ROUTER_KEYS: dict[str, KeyRule] = {
+    "scoring_func": Only("sigmoid"),
+    "topk_method": Only("noaux_tc"),
+    "num_local_experts": SameAs("n_routed_experts"),
+}
+
+
+class DeepseekV3Attention(nnx.Module):
+    """In the absorbed form: no head's keys or values are ever made, since `kv_b_proj` moves to its query and output."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        hidden_size, num_heads = config.hidden_size, config.num_attention_heads
+        self.q_lora_rank, self.kv_lora_rank = config.q_lora_rank, config.kv_lora_rank
+        self.nope_dim, self.rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
+        qk_head_dim = self.nope_dim + self.rope_dim
+
+        queries = Even.of_heads(num_heads, qk_head_dim)
+        if self.q_lora_rank:
+            self.q_a_proj = ReplicatedLinear(hidden_size, self.q_lora_rank)
+            self.q_a_layernorm = RMSNorm(self.q_lora_rank, LATENT_NORM_EPS)
+            self.q_b_proj = ColumnParallelLinear(self.q_lora_rank, queries)
+        else:
+            self.q_proj = ColumnParallelLinear(hidden_size, queries)
+        self.kv_a_proj_with_mqa = ReplicatedLinear(hidden_size, self.kv_lora_rank + self.rope_dim)
+        self.kv_a_layernorm = RMSNorm(self.kv_lora_rank, LATENT_NORM_EPS)
+        self.kv_b_proj = LatentUpProjection(self.kv_lora_rank, num_heads, self.nope_dim, config.v_head_dim)
+        self.rotary_emb = RotaryEmbedding(config, self.rope_dim, interleaved=config.rope_interleave)
+        scale = qk_head_dim**-0.5 * self.rotary_emb.rope.mscale_all_dim**2
+        self.attn = LatentAttention(num_heads, self.kv_lora_rank, self.rope_dim, scale)
+        self.o_proj = RowParallelLinear(Even.of_heads(num_heads, config.v_head_dim), hidden_size)
+
+    @jax.named_scope("attention")
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+        q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden))) if self.q_lora_rank else self.q_proj(hidden)
+        q = q.reshape(len(hidden), -1, self.nope_dim + self.rope_dim)
+        q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
+        latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(hidden)[:, None], [self.kv_lora_rank], axis=-1)
+
+        q = jnp.concatenate([self.kv_b_proj.absorb_keys(q_nope), self.rotary_emb(q_rope, batch)], axis=-1)
+        k = jnp.concatenate([self.kv_a_layernorm(latent), self.rotary_emb(k_rope, batch)], axis=-1)
+        return self.o_proj(self.kv_b_proj.expand_values(self.attn(q, k, batch)))
+
+
+class DeepseekV3MoE(nnx.Module):
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.gate = GroupedRouter(config)
+        self.experts = Experts(self.gate, config.moe_intermediate_size, config.hidden_act)
+        shared_size = config.moe_intermediate_size * (config.n_shared_experts or 0)
+        self.shared_experts = GatedMLP(config.hidden_size, shared_size, config.hidden_act) if shared_size else None
+
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+        shared = self.shared_experts.unreduced(hidden) if self.shared_experts else None
+        return self.experts(hidden, self.gate(hidden), batch, shared=shared)
+
+
+class DeepseekV3ForCausalLM(CausalLM):
+    config_class = DeepseekV3Config
+    config_keys = {
+        **GROUPED_ROUTER_KEYS,
+        **read("num_nextn_predict_layers"),
+        **ignored("ep_size qk_head_dim head_dim num_key_value_heads"),
+        "attention_bias": Only(False),
+        "moe_layer_freq": Only(1),
+        "num_experts": SameAs("n_routed_experts"),
+    }
+    ships_code = True
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        # The layers that predict further tokens follow the last one.
+        for index in range(config.num_nextn_predict_layers or 0):
+            self.unused_tensors += (f"model.layers.{config.num_hidden_layers + index}.*",)
+
+    def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
+        mlp: nnx.Module
+        if index < config.first_k_dense_replace:
+            mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act)
+        else:
+            mlp = DeepseekV3MoE(config)
+        return LlamaDecoderLayer(config, DeepseekV3Attention(config), mlp)

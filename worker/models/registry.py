@@ -1,0 +1,32 @@
+"""The model class for each `model_type` of a `config.json`."""
+
+import pkgutil
+
+from podserve.config.errors import SetupError
+from podserve.worker.models.base import CausalLM
+
+MODELS = {
+    "llama": "dense.llama:LlamaForCausalLM",
+    "mistral": "dense.mistral:MistralForCausalLM",
+    "qwen2": "dense.qwen2:Qwen2ForCausalLM",
+    "qwen3": "dense.qwen3:Qwen3ForCausalLM",
+    "gemma2": "dense.gemma2:Gemma2ForCausalLM",
+    "gemma3": "dense.gemma3:Gemma3ForCausalLM",
+    "gemma3_text": "dense.gemma3:Gemma3ForCausalLM",
+    "mixtral": "moe.mixtral:MixtralForCausalLM",
+    "qwen3_moe": "moe.qwen3_moe:Qwen3MoeForCausalLM",
+    "granitemoe": "moe.granitemoe:GraniteMoeForCausalLM",
+    "llama4": "moe.llama4:Llama4ForCausalLM",
+    "llama4_text": "moe.llama4:Llama4ForCausalLM",
+    "gpt_oss": "moe.gpt_oss:GptOssForCausalLM",
+    "deepseek_v3": "moe.deepseek_v3:DeepseekV3ForCausalLM",
+    "kimi_k2": "moe.deepseek_v3:DeepseekV3ForCausalLM",
+    "nemotron_h": "hybrid.nemotron_h:NemotronHForCausalLM",
+    "qwen3_next": "hybrid.qwen3_next:Qwen3NextForCausalLM",
+}
+
+
+def model_class(model_type: object) -> type[CausalLM]:
+    if not isinstance(model_type, str) or model_type not in MODELS:
+        raise SetupError(f"Model type {model_type!r} is not supported. Supported: {', '.join(MODELS)}.")
+    return pkgutil.resolve_name(f"{__package__}.{MODELS[model_type]}")

@@ -1,0 +1,164 @@
+"""A stage's part of the model as pure functions of one device's arrays. `programs.py` compiles them."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from podserve.config.sizing import Sizes
+from podserve.kernels.attention.bidirectional import Images, locate_images
+from podserve.kernels.matmul import LoraMatrix
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix
+from podserve.kernels.ragged import Spans, Tokens, locate_tokens
+from podserve.worker.distributed import collectives
+from podserve.worker.distributed.collectives import DP_AXIS
+from podserve.worker.distributed.mesh import StageMesh, shard_shape
+from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.caches import Cache
+from podserve.worker.layers.weights import Role
+from podserve.worker.loader.abstract_model import AbstractModel
+from podserve.worker.models.base import CausalLM, Hidden
+from podserve.worker.runner.inputs import Packer
+from podserve.worker.runner.kv_cache import AttentionGroup, make_groups
+from podserve.worker.sizing.stages import Stage
+
+
+class State(NamedTuple):
+    """What stays on the device between steps. Each program that changes a part is given that part to reuse."""
+
+    caches: list[Any]
+    tables: dict[str, Any]  # by pool: [slots, blocks of a sequence]
+    slots: Any  # the sampler's, on the last stage
+    experts_read: Any  # by each device in all steps, modulo 2^32, if the stage has any. A roofline needs it.
+    images: Any  # [patches, tokens, embed] of the current step, on a first stage that has an image encoder
+
+
+class ForwardPass:
+    """Its functions take the weights as a flat list of arrays, which is quicker to pass than a tree."""
+
+    def __init__(
+        self, model: AbstractModel, stage: Stage, weights: list[Any], sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype
+    ) -> None:
+        """`weights` has the type of each of the stage's parameters."""
+        self._model, self._stage, self._sizes, self._layout, self._dtype = model, stage, sizes, mesh.layout, dtype
+        self._graph, parameters, caches, *_ = nnx.split(stage.trim(model.network), nnx.Param, Cache)
+        self._parameters_tree, self._caches_tree = jax.tree.structure(parameters), jax.tree.structure(caches)
+        self._weights_tree = jax.tree.structure(weights)
+        self._hidden_shapes, self._hidden_tree = jax.tree.flatten(model.network.hidden_shapes())
+        self.hidden_width = sum(shape.size for shape in self._hidden_shapes)
+
+        self.cache_specs = [cache.spec for cache in stage.caches(model).values()]
+        self.groups = make_groups(self.cache_specs, sizes, mesh, dtype)
+        self.pools = list(dict.fromkeys(group.kind for group in self.groups.values()))
+        self.packer = Packer(sizes, self.pools)
+        self.choices = list(dict.fromkeys(group.choice for group in self.groups.values()))  # of kernels, with reasons
+
+        pairs = zip(stage.select(model.parameters), weights, strict=True)
+        experts = [weight for parameter, weight in pairs if parameter.spec.role == Role.EXPERTS]
+        self.has_experts = bool(experts)
+        self._grouped_matmul: Any = None
+        if unquantized := [weight for weight in experts if not isinstance(weight, QuantizedMatrix)]:
+            shapes = dict.fromkeys((outputs, inputs) for _, outputs, inputs in map(shard_shape, unquantized))
+            kernel, choice = mesh.kernels.grouped_matmul(list(shapes), dtype)
+            self._grouped_matmul = kernel.grouped_matmul
+            self.choices.append(choice)
+
+    def backbone(
+        self, size: int, weights: list[Array], state: State, source: Any, packed: Array
+    ) -> tuple[Array, State]:
+        """All of the stage's layers, on a step of `size` tokens.
+
+        `source` is the previous stage's activations, or, if this stage also samples, each slot's last token.
+        """
+        inputs, patch_tokens = self.packer.unpack(packed), self._sizes.patch_tokens
+        num_spans = min(size, self._sizes.max_num_seqs)  # A TPU kernel's scalar memory has a row of the table for each.
+        spans = Spans(inputs.slots[:num_spans], inputs.starts[:num_spans], inputs.counts[:num_spans])
+        tokens = locate_tokens(spans, size)
+        images = None
+        if 0 < patch_tokens <= size:
+            images = locate_images(spans, inputs.patches[0], inputs.patches[1], patch_tokens, size)
+        tables = {}
+        for pool, (slots, indices, blocks) in zip(self.pools, inputs.grants, strict=True):
+            tables[pool] = state.tables[pool].at[slots, indices].set(blocks, mode="drop")
+        batch = self._batch(spans, tokens, tables, images)
+        adapters = inputs.adapters[tokens.span] if self._sizes.adapters else None
+        network = self._network(weights, state.caches, adapters)
+
+        if self._stage.first:
+            input_ids = inputs.tokens[:size]
+            if self._stage.last:  # A negative id stands for the token that the previous step sampled.
+                input_ids = jnp.where(input_ids < 0, source[spans.slot[tokens.span]], input_ids)
+            embeddings = network.embed(input_ids, self._dtype)
+            if images:
+                embeddings = embeddings.at[images.token].set(state.images, mode="drop")
+            hidden = network.to_hidden(embeddings, input_ids)
+        else:
+            hidden = self._receive(source)
+        hidden = network(hidden, batch)
+
+        caches = [cache.get_value() for _, cache in nnx.to_flat_state(nnx.state(network, Cache))]
+        state = state._replace(caches=caches, tables=tables)
+        if batch.tokens_per_expert:
+            read = (jnp.concatenate(batch.tokens_per_expert) > 0).sum(dtype=jnp.uint32)
+            state = state._replace(experts_read=state.experts_read + read)
+        if not self._stage.last:
+            return self._send(hidden), state
+        # One shape for all buckets, so that the head compiles once for each batch size and not for each pair.
+        last = network.from_hidden(hidden)
+        padded = lax.empty((self._sizes.token_buckets[-1], last.shape[1]), last.dtype)
+        return lax.dynamic_update_slice(padded, last, (0, 0)), state
+
+    def head(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Float[Array, "rows vocab"]:
+        return self._network(weights).compute_logits(hidden[self.packer.unpack(packed).rows[:size]])
+
+    def pool(self, size: int, weights: list[Array], hidden: Array, packed: Array) -> Array:
+        return lax.all_gather(self._network(weights).pool(hidden, self.packer.unpack(packed).tokens, size), DP_AXIS)
+
+    def _network(self, arrays: list[Array], caches: list[Any] | None = None, adapters: Array | None = None) -> CausalLM:
+        weights = jax.tree.unflatten(self._weights_tree, arrays)
+        for index, weight in enumerate(weights):
+            if isinstance(weight, LoraMatrix):
+                weights[index] = dataclasses.replace(weight, adapter_of_token=adapters)
+        if caches is None:
+            caches = [None] * len(self.cache_specs)
+        parameters = jax.tree.unflatten(self._parameters_tree, weights)
+        return nnx.merge(self._graph, parameters, jax.tree.unflatten(self._caches_tree, caches))
+
+    def _batch(self, spans: Spans, tokens: Tokens, tables: dict[str, Array], images: Images | None) -> Batch:
+        metadata = [group.build_metadata(spans, tokens, tables[group.kind]) for group in self.groups.values()]
+        # The barrier keeps XLA from fusing this index arithmetic into every layer.
+        positions, is_real, metadata = lax.optimization_barrier((tokens.position, tokens.real, metadata))
+        bidirectional = {}
+        if images and self._model.image_encoder and self._model.image_encoder.bidirectional:
+            for spec, group in self.groups.items():
+                if isinstance(group, AttentionGroup):
+                    bidirectional[spec] = functools.partial(group.attend_bidirectional, tables[group.kind], images)
+        return Batch(
+            positions=positions,
+            is_real=is_real,
+            layout=self._layout,
+            kernels={spec: group.kernel for spec, group in self.groups.items()},
+            metadata=dict(zip(self.groups, metadata, strict=True)),
+            grouped_matmul=self._grouped_matmul,
+            bidirectional=bidirectional,
+        )
+
+    def _send(self, hidden: Hidden) -> Float[Array, "tokens columns"]:
+        """The pytree as one array. Every TP rank has all of it, so each sends only some of the columns."""
+        arrays = jax.tree.leaves(hidden)
+        joined = jnp.concatenate([array.reshape(len(array), -1) for array in arrays], axis=1)
+        padded = jnp.pad(joined, ((0, 0), (0, -self.hidden_width % collectives.tp_size())))
+        return padded.reshape(len(joined), collectives.tp_size(), -1)[:, collectives.tp_rank()]
+
+    def _receive(self, columns: Float[Array, "tokens columns"]) -> Hidden:
+        joined = collectives.all_gather(columns, axis=1)[:, : self.hidden_width]
+        ends = list(itertools.accumulate(shape.size for shape in self._hidden_shapes))
+        pairs = zip(jnp.split(joined, ends[:-1], axis=1), self._hidden_shapes, strict=True)
+        arrays = [array.reshape(len(joined), *shape.shape) for array, shape in pairs]
+        return jax.tree.unflatten(self._hidden_tree, arrays)

@@ -1,0 +1,188 @@
+"""What a stage takes of a device's memory, and so how large its KV cache can be. Workers and the planner both ask."""
+
+import bisect
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from podserve.config.errors import SetupError
+from podserve.config.parallel import Layout
+from podserve.config.pools import PoolRatio, longest_sequence
+from podserve.config.settings import Settings
+from podserve.config.sizing import (
+    DEFAULT_MEMORY_SHARE,
+    DTYPE_BYTES,
+    GIB,
+    Sizes,
+    choose_batch,
+    choose_block_size,
+    choose_dtype,
+)
+from podserve.worker.layers.embedding import vocab_shards
+from podserve.worker.loader.abstract_model import AbstractModel, LayerShape
+from podserve.worker.sizing.stages import Stage, whole_model
+
+CPU_CACHE_BYTES = GIB // 2
+MOST_BLOCKS = 2**30
+FLOAT32_BYTES = 4
+
+
+class NoRoomError(SetupError):
+    """The settings are sound, but the device is too small for them."""
+
+
+@dataclass(frozen=True)
+class StageMemory:
+    """In bytes on one device, with padded and replicated heads. It includes an image encoder and a draft model."""
+
+    model: AbstractModel
+    stage: Stage
+    layout: Layout
+    dtype: str
+    platform: str = ""
+
+    def weights(self) -> int:
+        model, stage = self.model, self.stage
+        total = sum(_layer_bytes(model.layers[index], self.layout, self.dtype) for index in stage.layers)
+        # A tied head shares the embedding's array if the stage has both.
+        others = {parameter.resolved(()) for parameter in stage.select(model.outside_layers.values())}
+        if stage.first:
+            others.update(model.encoder_parameters)
+        total += sum(parameter.widened(self.dtype).bytes_on_device(self.layout) for parameter in others if parameter)
+        draft = self._draft()
+        return total + draft.weights() if draft else total
+
+    def block_bytes(self, block_size: int) -> Counter[str]:
+        """Of one block of each pool."""
+        draft = self._draft()
+        total = draft.block_bytes(block_size) if draft else Counter[str]()
+        for spec, count in Counter(cache.spec for cache in self.stage.caches(self.model).values()).items():
+            entry_bytes = spec.entry_bytes(self.layout.tp_size, DTYPE_BYTES[self.dtype], self.platform)
+            total[spec.kind] += count * spec.entries_per_block(block_size) * entry_bytes
+        return total
+
+    def cache(self, ratio: PoolRatio) -> Callable[[int], int]:
+        """From the number of blocks in the main pool to what all the pools take."""
+        block_bytes = self.block_bytes(ratio.block_size)
+        return lambda blocks: sum(count * block_bytes[kind] for kind, count in ratio.pools(blocks).items())
+
+    def temporaries(self, rows: int, tokens: int) -> int:
+        """An upper estimate of what steps need beside weights and cache: activations, logits and sampler state."""
+        total = _step_bytes(self.model, self.layout, rows, tokens)
+        if self.model.draft:
+            total += _step_bytes(self.model.draft, self.layout, rows, tokens)
+        # The TPU's compiler takes up to a megabyte a layer, however small the batch.
+        return max(total, GIB // 4) if self.platform == "tpu" else total
+
+    def _draft(self) -> "StageMemory | None":
+        draft = self.model.draft
+        if not (draft and self.stage.last):
+            return None
+        return StageMemory(draft, whole_model(draft), self.layout, self.dtype, self.platform)
+
+
+@functools.lru_cache(4096)
+def _layer_bytes(layer: LayerShape, layout: Layout, dtype: str) -> int:
+    return sum(parameter.widened(dtype).bytes_on_device(layout) for parameter in layer.parameters)
+
+
+def _step_bytes(model: AbstractModel, layout: Layout, rows: int, tokens: int) -> int:
+    hidden_size = model.network.hidden_size
+    widest = max(_activation_width(layer, layout, hidden_size) for layer in model.layers)
+    numbers = 2 * tokens * widest + 10 * rows * vocab_shards(model.network.vocab_size).width(layout.tp_size)
+    if model.image_encoder:
+        numbers = max(numbers, model.image_encoder.activation_size(layout.tp_size))
+    return FLOAT32_BYTES * numbers
+
+
+@functools.lru_cache(4096)
+def _activation_width(layer: LayerShape, layout: Layout, hidden_size: int) -> int:
+    """About how many numbers a token has in the layer at once.
+
+    They are its residual, what the kernels of its caches hold, and two for each input of a matrix that adds to the
+    residual, as an MLP has a gate and an up projection for each.
+    """
+    width = hidden_size + sum(spec.activation_width(layout.tp_size) for spec in layer.caches)
+    expert_rows = 0
+    for parameter in layer.parameters:
+        if parameter.is_row_parallel:
+            inputs = parameter.shape_on_device(layout)[-1]
+            if parameter.spec.top_k:
+                expert_rows += parameter.spec.top_k * (hidden_size + 2 * inputs)
+            else:
+                width += 2 * inputs
+    if expert_rows and layout.expert_parallel:  # It has the tokens of all DP ranks, and twice its share of their rows.
+        return width + layout.dp_size * hidden_size + 2 * expert_rows // layout.tp_size
+    return width + expert_rows
+
+
+def choose_sizes(
+    settings: Settings,
+    model: AbstractModel,
+    stage: Stage,
+    layout: Layout,
+    platform: str,
+    device_bytes: int,
+    weight_bytes: int | None = None,
+) -> Sizes:
+    """`device_bytes` is what a device has before the weights are loaded. `weight_bytes` replaces their forecast."""
+    memory = StageMemory(model, stage, layout, choose_dtype(settings, platform), platform)
+    patch_tokens = model.image_encoder.spec.tokens if model.image_encoder else 0
+    batch = choose_batch(settings, platform, patch_tokens)
+    block_size, longest = choose_block_size(
+        settings, platform, batch.sequences, model.network.max_positions, model.cache_kinds
+    )
+    typical = min(settings.typical_context, longest)
+    ratio = PoolRatio(model.cache_kinds, model.window, block_size, typical, batch.sequences, batch.tokens)
+
+    taken = memory.weights() if weight_bytes is None else weight_bytes
+    taken += memory.temporaries(batch.sequences + batch.draft_tokens, batch.tokens)
+    blocks = _fit_blocks(settings, platform, device_bytes, taken, memory.cache(ratio))
+    if platform == "cpu" and not settings.num_blocks:  # A CPU's memory is not ours alone.
+        blocks = min(blocks, batch.sequences * math.ceil(longest / block_size))
+        if not settings.gpu_memory_utilization:
+            whole = StageMemory(model, whole_model(model), Layout(), memory.dtype).cache(ratio)
+            blocks = min(blocks, _most_blocks(CPU_CACHE_BYTES + whole(0), whole) or 1)
+
+    fitting = longest_sequence(ratio.pools(blocks), block_size, model.window, longest)
+    speculation = settings.speculative_config
+    return Sizes(
+        max_num_seqs=batch.sequences,
+        max_num_batched_tokens=batch.tokens,
+        max_model_len=settings.max_model_len or min(longest, fitting),
+        block_size=block_size,
+        blocks=blocks,
+        token_buckets=batch.token_buckets,
+        batch_buckets=batch.batch_buckets,
+        pool_ratio=ratio,
+        max_draft_tokens=batch.draft_tokens,
+        num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
+        adapters=tuple(settings.adapters),
+        patch_tokens=patch_tokens,
+    )
+
+
+def _most_blocks(room: int, cost: Callable[[int], int]) -> int:
+    return bisect.bisect_right(range(1, MOST_BLOCKS), room, key=cost)
+
+
+def _fit_blocks(settings: Settings, platform: str, device_bytes: int, taken: int, cost: Callable[[int], int]) -> int:
+    share = 1 if settings.num_blocks else settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
+    free = int(device_bytes * share) - taken
+    fewest = settings.num_blocks or 1
+    if cost(fewest) > free:
+        raise NoRoomError(
+            f"{settings.model_name} needs {taken / GIB:.1f} GiB for weights and temporaries and "
+            f"{cost(fewest) / GIB:.1f} GiB for a cache of {fewest} blocks on a {platform} device that has "
+            f"{device_bytes / GIB:.1f} GiB. Use more devices, --quantization, --dtype bfloat16, a smaller "
+            "--max-num-seqs or --num-blocks, or a larger --gpu-memory-utilization."
+        )
+    if settings.num_blocks:
+        return settings.num_blocks
+    # The count is part of every compiled program. Rounded to six bits, it stays the same when free memory varies a
+    # little, and the compile cache still hits.
+    blocks = _most_blocks(free, cost)
+    spare_bits = max(blocks.bit_length() - 6, 0)
+    return blocks >> spare_bits << spare_bits

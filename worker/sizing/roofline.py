@@ -1,0 +1,98 @@
+"""The bytes that a step must read and the FLOPs that it must do, summed over a model's matrices and caches.
+
+The planner's bound, the benchmark's roofline and the simulator's step times are all made from these.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from podserve.config.parallel import Layout
+from podserve.config.sizing import DTYPE_BYTES
+from podserve.worker.layers.caches import CacheSpec
+from podserve.worker.loader.abstract_model import HEAD, AbstractModel, LayerShape
+from podserve.worker.loader.parameters import Parameter
+from podserve.worker.sizing.stages import Stage
+
+
+@dataclass(frozen=True)
+class Work:
+    """On one device. The fields may be arrays."""
+
+    bytes: Any = 0
+    flops: Any = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.bytes + other.bytes, self.flops + other.flops)
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(self.bytes * times, self.flops * times)
+
+    def seconds(self, bytes_per_second: float, flops_per_second: float) -> Any:
+        """If reading and computing overlap perfectly."""
+        return np.maximum(self.bytes / bytes_per_second, self.flops / flops_per_second)
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """For one device of a stage. Numbers of tokens are those of each DP rank."""
+
+    model: AbstractModel
+    stage: Stage
+    layout: Layout = dataclasses.field(default_factory=Layout)
+    dtype: str = "bfloat16"
+    weights_dtype: str | None = None  # if that is narrower
+    fast_dtype: str | None = None  # in which the device multiplies twice as fast, so that such FLOPs count half
+    platform: str = ""
+
+    @functools.cached_property
+    def layers(self) -> Counter[LayerShape]:
+        return Counter(self.model.layers[index] for index in self.stage.layers)
+
+    @functools.cached_property
+    def caches(self) -> Counter[CacheSpec]:
+        """How many layers read a cache of each spec."""
+        return Counter(spec for layer in self.layers.elements() for spec in layer.caches)
+
+    def matmuls(self, tokens: float) -> Work:
+        """Those of the layers."""
+        total = Work()
+        for layer, count in self.layers.items():
+            for parameter in layer.parameters:
+                if parameter.is_matrix:
+                    total += self._matmul(parameter, tokens) * count
+        return total
+
+    def head(self, rows: float) -> Work:
+        """The embedding costs nothing, since a step reads only a few of its rows."""
+        return self._matmul(self.model.outside_layers[HEAD], rows) if self.stage.last else Work()
+
+    def attention(self, spec: CacheSpec, entries: Any, pairs: Any) -> Work:
+        """In one layer, which reads so many entries, and computes so many pairs of a token and an entry."""
+        entry_bytes = spec.entry_bytes(self.layout.tp_size, DTYPE_BYTES[self.dtype], self.platform)
+        return Work(entries * entry_bytes, pairs * spec.entry_flops(self.layout.tp_size))
+
+    def attention_of_tokens(self, contexts: np.ndarray) -> Work:
+        """In all layers, for tokens that each read a context of one of these lengths by themselves, as decodes do."""
+        total = Work()
+        for spec, count in self.caches.items():
+            entries = int(spec.entries_read(contexts).sum())
+            total += self.attention(spec, entries, entries) * count
+        return total
+
+    def _matmul(self, parameter: Parameter, tokens: float) -> Work:
+        size = parameter.widened(self.weights_dtype or self.dtype).bytes_on_device(self.layout)
+        flops = 2 * tokens * math.prod(parameter.shape_on_device(self.layout))
+        if self.fast_dtype and parameter.scheme and parameter.scheme.activations == self.fast_dtype:
+            flops /= 2
+        if not parameter.spec.top_k:
+            return Work(size, flops)
+        # Tokens are taken to choose experts at random. With EP, those of all DP ranks reach a device's experts.
+        senders = self.layout.dp_size if self.layout.expert_parallel else 1
+        chance = parameter.spec.top_k / parameter.spec.shape[0]
+        return Work(size * (1 - (1 - chance) ** (tokens * senders)), flops * chance * senders)

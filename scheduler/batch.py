@@ -24,7 +24,7 @@ class Batch:
         self.dp_rank = dp_rank
         self.step_id = step.id
         self._message = step.dp_ranks.add()
-        self.tokens: list[int] = []  # of all spans, end to end
+        self.num_tokens = 0  # They go straight into the message, since a prompt's are costly to keep as objects.
 
         # For each span:
         self.slots: list[int] = []
@@ -59,7 +59,7 @@ class Batch:
 
     def load(self, cached: int) -> Load:
         """The DP rank as it will be once those that wait for it are in."""
-        queued = len(self.tokens) + self._deferred_tokens
+        queued = self.num_tokens + self._deferred_tokens
         for sequence in self.prefilling:
             queued += sequence.tokens_to_prefill()
         promised = 0
@@ -94,7 +94,8 @@ class Batch:
         self.slots = slots
         self._starts = starts
         self._counts = [1] * len(slots)
-        self.tokens = tokens
+        self._message.tokens.extend(tokens)
+        self.num_tokens = len(tokens)
         self.sampled_slots = slots.copy()
         self._sampled_spans = list(range(len(slots)))
 
@@ -105,7 +106,8 @@ class Batch:
         row = bisect.bisect_left(self._sampled_spans, span)  # So far, each token has a row.
         after_row = slice(row + 1, row + 1)
         self.drafts[row] = list(drafts)
-        self.tokens[after_row] = drafts
+        self._message.tokens[after_row] = drafts
+        self.num_tokens += len(drafts)
         self.sampled_slots[after_row] = [self.slots[span]] * len(drafts)
         self._sampled_spans[after_row] = [span] * len(drafts)
         self._counts[span] += len(drafts)
@@ -116,9 +118,9 @@ class Batch:
 
     def add_prefills(self, token_budget: int) -> None:
         """Go on with prompts until the batch has so many tokens."""
-        while self.prefilling and len(self.tokens) < token_budget:
+        while self.prefilling and self.num_tokens < token_budget:
             sequence = self.prefilling[0]
-            budget_left = token_budget - len(self.tokens)
+            budget_left = token_budget - self.num_tokens
             remaining = sequence.tokens_to_prefill()
             count = min(remaining, budget_left)
             if sequence.params.patches:
@@ -137,7 +139,6 @@ class Batch:
         message.slots.extend(self.slots)
         message.starts.extend(self._starts)
         message.counts.extend(self._counts)
-        message.tokens.extend(self.tokens)
         message.sampled.extend(self._sampled_spans)
         for span, mask in self._masks.items():
             message.masks[bisect.bisect_left(self._sampled_spans, span)] = mask
@@ -176,7 +177,8 @@ class Batch:
             self._counts.append(0)
         span = len(self.slots) - 1
         self._counts[span] += count
-        self.tokens += sequence.tokens[start : start + count]
+        self._message.tokens.extend(sequence.tokens[start : start + count].tolist())
+        self.num_tokens += count
         if sample:
             self.sampled_slots.append(slot)
             self._sampled_spans.append(span)
@@ -192,7 +194,7 @@ class Batch:
             patch_end = patch.start + dp_rank.patch_tokens
             if patch_end <= start or patch.start >= start + count:
                 continue
-            if not patches_left or len(self.tokens) + patch_end - start > dp_rank.max_num_batched_tokens:
+            if not patches_left or self.num_tokens + patch_end - start > dp_rank.max_num_batched_tokens:
                 return max(patch.start - start, 0)
             patches_left -= 1
             end = max(end, patch_end)

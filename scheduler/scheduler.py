@@ -148,9 +148,9 @@ class Scheduler:
 
     def token_budgets(self, batches: list[Batch]) -> Iterator[int]:
         """Rising budgets for a step. Every batch is filled to one before the next is asked for."""
-        for budget in self.shape.token_budgets(decodes=max(len(batch.tokens) for batch in batches)):
+        for budget in self.shape.token_budgets(decodes=max(batch.num_tokens for batch in batches)):
             yield budget
-            if not most_agree(len(batch.tokens) >= budget for batch in batches if batch.dp_rank.running):
+            if not most_agree(batch.num_tokens >= budget for batch in batches if batch.dp_rank.running):
                 return
 
     def route(self, sequence: Sequence, batches: list[Batch]) -> None:
@@ -356,4 +356,4 @@ def _has_room(dp_rank: DPRank, sequence: Sequence) -> bool:
 
 def _admits_more(batch: Batch, budget: int) -> bool:
     keeps_others_waiting = MAX_ADMISSIONS <= batch.admissions < len(batch.dp_rank.running)
-    return len(batch.tokens) < budget and not batch.is_closed and not keeps_others_waiting
+    return batch.num_tokens < budget and not batch.is_closed and not keeps_others_waiting

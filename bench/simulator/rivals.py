@@ -25,7 +25,7 @@ class RoundRobin(Scheduler):
         pass
 
     def token_budgets(self, batches: list[Batch]) -> Iterator[int]:
-        yield self.shape.token_budgets(decodes=max(len(batch.tokens) for batch in batches))[-1]
+        yield self.shape.token_budgets(decodes=max(batch.num_tokens for batch in batches))[-1]
 
 
 class LeastQueuedPrefill(RoundRobin):

@@ -241,7 +241,7 @@ class Engine:
         for batch in batches:
             for sequence in batch.first_admitted:
                 sequence.admission.admitted_at = time.monotonic()
-        sizes = [len(batch.tokens) for batch in batches]
+        sizes = [batch.num_tokens for batch in batches]
         largest = max(sizes)
         bucket = next((bucket for bucket in scheduler.capacity.token_buckets if bucket >= largest), largest)
         self._status.steps += 1

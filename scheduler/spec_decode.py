@@ -17,9 +17,8 @@ from podserve.scheduler.batch import Batch
 from podserve.scheduler.sequence import Sequence
 
 MIN_ACCEPTANCE = 1 / 4  # of a sequence's drafts in a step. Below it, the sequence pauses.
-MIN_GAIN = (
-    1 / 8
-)  # accepted drafts for each sequence of a step. Below it the step was not worth its wait, and all pause.
+# Accepted drafts for each sequence of a step. Below it the step was not worth its wait, and all pause.
+MIN_GAIN = 1 / 8
 SEARCHED_PER_STEP = 512  # tokens of a sequence, on average, while no n-gram is found
 MAX_MISSES = 6  # Each in a row doubles the pause.
 

@@ -14,13 +14,13 @@ from podserve.scheduler.sequence import Sequence
 
 
 @dataclass
-class Tracked:
+class SequenceState:
     """Where a sequence is with its state and its snapshots."""
 
-    index: int  # of the last entry in the block table
-    settled: int  # the last position at which it was decided whether to leave a snapshot
+    table_index: int  # of the last entry in the block table
+    decided_at: int  # the last position at which it was decided whether to leave a snapshot
     chunk_ends: list[int]  # the positions ahead at which a chunk must end, the nearest last
-    latest: bytes = b""  # the key of its last snapshot in decode
+    decode_snapshot: bytes = b""  # the key of its last snapshot in decode
 
 
 class StateCacheManager(CacheManager):
@@ -30,7 +30,7 @@ class StateCacheManager(CacheManager):
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
-        self._tracked: dict[Sequence, Tracked] = {}
+        self._states: dict[Sequence, SequenceState] = {}
         self._users: dict[bytes, set[Sequence]] = {}  # of each snapshot that only sequences in decode have a use for
         self._moving: list[Sequence] = []  # those that may enter another block in this step
         self._being_written: set[bytes] = set()  # snapshots that this step writes
@@ -54,8 +54,8 @@ class StateCacheManager(CacheManager):
             boundaries.add((len(sequence.tokens) - 1) // self.block_size)
         ahead = sorted((boundary for boundary in boundaries if boundary > hit.boundary), reverse=True)
         chunk_ends = [boundary * self.block_size for boundary in ahead]
-        self._tracked[sequence] = Tracked(
-            index=hit.boundary - 1, settled=sequence.progress.scheduled, chunk_ends=chunk_ends
+        self._states[sequence] = SequenceState(
+            table_index=hit.boundary - 1, decided_at=sequence.progress.scheduled, chunk_ends=chunk_ends
         )
         if not hit.boundary:
             sequence.allocation.blocks[self.name] = [self.pool.allocate()]
@@ -75,11 +75,11 @@ class StateCacheManager(CacheManager):
         return True
 
     def advance(self, sequence: Sequence) -> None:
-        chunk_ends = self._tracked[sequence].chunk_ends
+        chunk_ends = self._states[sequence].chunk_ends
         if chunk_ends and chunk_ends[-1] == sequence.progress.scheduled:
             chunk_ends.pop()
-        self._refresh(sequence)
-        key = self._settle(sequence)
+        self._touch_kept_snapshots(sequence)
+        key = self._snapshot_key(sequence)
         if key and self.pool.free:
             blocks = sequence.allocation.blocks[self.name]
             self.pool.publish(blocks[-1], key)
@@ -87,7 +87,7 @@ class StateCacheManager(CacheManager):
         self._moving.append(sequence)
 
     def max_chunk_end(self, sequence: Sequence) -> int:
-        chunk_ends = self._tracked[sequence].chunk_ends
+        chunk_ends = self._states[sequence].chunk_ends
         return chunk_ends[-1] if chunk_ends else UNLIMITED
 
     def allocate_chunk(self, sequence: Sequence, end: int) -> None:
@@ -96,25 +96,25 @@ class StateCacheManager(CacheManager):
             self._being_written.add(self._key(sequence, end // self.block_size))
 
     def unpublish(self, sequence: Sequence) -> None:
-        self._tracked[sequence].settled = sequence.progress.scheduled  # so that it leaves no snapshot as it stops
+        self._states[sequence].decided_at = sequence.progress.scheduled  # so that it leaves no snapshot as it stops
         super().unpublish(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        self._refresh(sequence)
-        if key := self._settle(sequence):
+        self._touch_kept_snapshots(sequence)
+        if key := self._snapshot_key(sequence):
             self.pool.publish(sequence.allocation.blocks[self.name][-1], key)
-        latest = self._tracked.pop(sequence).latest
-        self._users.pop(latest, None)
-        self.pool.keep([latest])
+        snapshot = self._states.pop(sequence).decode_snapshot
+        self._users.pop(snapshot, None)
+        self.pool.keep([snapshot])
         self._moving = [other for other in self._moving if other is not sequence]
         super().release(sequence)
 
     def seal(self, message: RankStep) -> None:
         for sequence in self._moving:
-            tracked, blocks = self._tracked[sequence], sequence.allocation.blocks[self.name]
+            state, blocks = self._states[sequence], sequence.allocation.blocks[self.name]
             index = (sequence.progress.scheduled - 1) // self.block_size
-            if index > tracked.index:
-                tracked.index = index
+            if index > state.table_index:
+                state.table_index = index
                 self._grant(sequence, index, blocks[-1])
                 self.pool.release(blocks[:-1])
                 del blocks[:-1]
@@ -125,36 +125,36 @@ class StateCacheManager(CacheManager):
     def _key(self, sequence: Sequence, boundary: int) -> bytes:
         return sequence.block_keys(boundary - 1, boundary, self.block_size)[0]
 
-    def _refresh(self, sequence: Sequence) -> None:
+    def _touch_kept_snapshots(self, sequence: Sequence) -> None:
         """Or else, during a long output, its prompt's snapshot would grow older than those of finished sequences."""
         self.pool.keep(self._key(sequence, boundary) for boundary in sequence.allocation.kept if boundary)
 
-    def _settle(self, sequence: Sequence) -> bytes | None:
+    def _snapshot_key(self, sequence: Sequence) -> bytes | None:
         """The key under which to leave the sequence's state, if it is wanted and no snapshot has it."""
-        tracked, position = self._tracked[sequence], sequence.progress.scheduled
+        state, position = self._states[sequence], sequence.progress.scheduled
         boundary, inside = divmod(position, self.block_size)
-        if inside or position == tracked.settled:
+        if inside or position == state.decided_at:
             return None
-        tracked.settled = position
+        state.decided_at = position
         kept = sequence.allocation.kept
         in_decode = sequence.params.prompt_length <= position <= len(sequence.tokens)
         if not kept or not (in_decode or boundary in kept):
             return None
-        self._supersede(sequence)
+        self._drop_decode_snapshot(sequence)
         key = self._key(sequence, boundary)
         if boundary in kept:
             self._users.pop(key, None)
         elif key in self._users or key not in self.pool:
             self._users.setdefault(key, set()).add(sequence)
-            tracked.latest = key
+            state.decode_snapshot = key
         self.pool.keep([key])
         return None if key in self.pool else key
 
-    def _supersede(self, sequence: Sequence) -> None:
+    def _drop_decode_snapshot(self, sequence: Sequence) -> None:
         """Drop the sequence's last snapshot in decode, unless another has a use for it."""
-        latest = self._tracked[sequence].latest
-        if users := self._users.get(latest):
+        snapshot = self._states[sequence].decode_snapshot
+        if users := self._users.get(snapshot):
             users.discard(sequence)
             if not users:
-                del self._users[latest]
-                self.pool.forget_keys([latest])
+                del self._users[snapshot]
+                self.pool.forget_keys([snapshot])

@@ -18,9 +18,7 @@ class WindowCacheManager(CacheManager):
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
         self._window_blocks = window_blocks(capacity)  # the most that a sequence holds between steps
-        self._patch_blocks = self._blocks_for(
-            capacity.patch_tokens
-        )  # that it holds beyond those to compute an image patch
+        self._patch_blocks = self._blocks_for(capacity.patch_tokens)  # beyond those, while it computes an image patch
         self._first_index: dict[Sequence, int] = {}  # the index of the first block that each holds
         self._growing: set[Sequence] = set()  # those that hold less than a whole window
         self._chunked: list[Sequence] = []  # in this step
@@ -63,7 +61,7 @@ class WindowCacheManager(CacheManager):
         return sequence.progress.scheduled < self.max_chunk_end(sequence)
 
     def advance(self, sequence: Sequence) -> None:
-        for boundary in sequence.allocation.kept:  # Or else they would grow older than those of ended sequences.
+        for boundary in sequence.allocation.kept:  # Or else they would grow older than those of finished ones.
             if boundary <= sequence.allocation.published:
                 self._keep(sequence, boundary)
         self._extend(sequence, sequence.progress.scheduled + 1)

@@ -74,9 +74,8 @@ class ModelRunner:
         self.sizes = programs.sizes
         self.drawn: Array | None = None  # the tokens that the last step sampled, on all DP ranks
         self._own_dp_ranks = {place.dp_rank for place in self._mesh.places.values()}
-        self._needs = [
-            [SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._mesh.dp_size)
-        ]  # by DP rank and slot
+        # By DP rank and slot.
+        self._needs = [[SlotNeeds()] * self.sizes.max_num_seqs for _ in range(self._mesh.dp_size)]
         self.state: State = jax.tree.map(
             lambda type_: jnp.zeros(type_.shape, type_.dtype, device=type_.sharding), programs.state_types
         )

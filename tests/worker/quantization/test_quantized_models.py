@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from support import DATA, QUANTIZED, copy_checkpoint, expected, load_tensors
 from support.checks import check, errors, fill_cache_with_nan, status
-from support.layouts import FAMILY_LAYOUTS, in_processes, layout, quick_llm
+from support.layouts import FAMILY_LAYOUTS, full, in_processes, layout, quick_llm
 
 LAYOUTS = {name: FAMILY_LAYOUTS[name] for name in ("TP 2", "DP 2 + EP", "PP 2")}
 # With the tests of activations below, these cover every format.
@@ -62,6 +62,8 @@ def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, smal
         ("llama-fp8-static", "activations and cache", {"kv_cache_dtype": "fp8"}),
         # Each KV head has a TP rank of its own, and the third has only padding, whose scale is 0.
         ("llama-fp8-static", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"} | layout(tp=3)),
+        ("qwen3-moe-fp8-rows", "activations", {}),
+        full("qwen3-next-fp8", "activations", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -119,5 +121,4 @@ def test_quantization_moves_log_probabilities_only_a_little(name, settings, most
     """Scales that are off by one place move them by 3 or more."""
     with served(name, tmp_path, small, tensor_parallel_size=2, **settings) as llm:
         error = errors(llm, expected(name)[:4]).mean()
-    print("QUANT", name, settings, error)
     assert 1e-4 < error < most

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,16 @@ from support import CHECKPOINTS, copy_checkpoint, engine_settings  # noqa: E402
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)  # so that most layouts fit in this process
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """XLA reads its flags once in a process, and its old emitters cannot make FP4's bits into an integer."""
+    if not (pyfuncitem.get_closest_marker("stock_compiler") and os.environ.get("XLA_FLAGS")):
+        return None
+    command = [sys.executable, "-P", "-m", "pytest", "-q", pyfuncitem.nodeid]
+    subprocess.run(command, cwd=pyfuncitem.config.rootpath, env=os.environ | {"XLA_FLAGS": ""}, check=True)
+    return True
 
 
 @pytest.fixture(scope="session")

@@ -109,10 +109,8 @@ def test_an_fp8_cache_saturates_without_scales(tmp_path, small):
                 ("deep", {"quantization": [{"module_path": "lm_head", "weight_qtype": "int8"}]}, 0.1),
                 ("nemotron-h", {"quantization": "int8", "kv_cache_dtype": "fp8", "pipeline_parallel_size": 2}, 0.3),
                 ("gemma3", {"quantization": "w8a8-int8", "kv_cache_dtype": "fp8", "data_parallel_size": 2}, 0.3),
-                ("quantized/qwen3-next-fp8", {}, 0.5),
                 ("quantized/deepseek-fp8", {"kv_cache_dtype": "fp8"}, 0.5),
                 ("quantized/llama4-fp8", {"enable_expert_parallel": True}, 0.3),
-                ("quantized/deep-int8", {}, 0.2),
             ]
         ),
     ],

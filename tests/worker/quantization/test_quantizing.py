@@ -69,7 +69,7 @@ def through_qwix(matrix, qtype, tile):
     [
         ("llama", "int8", None, (3,)),  # Heads are repeated, and padded.
         ("granitemoe", "int4", 10, (2,)),  # Groups straddle TP ranks, and overhang the end.
-        ("gpt-oss", "float4_e2m1fn", 16, (2, 2, True)),
+        pytest.param("gpt-oss", "float4_e2m1fn", 16, (2, 2, True), marks=pytest.mark.stock_compiler),
         pytest.param("llama4", "float8_e4m3fn", 12, (3,), marks=pytest.mark.full),
         pytest.param("nemotron-h", "int4", None, (7,), marks=pytest.mark.full),
         pytest.param("deepseek-v3", "float8_e4m3fn", 8, (2, 2), marks=pytest.mark.full),
@@ -122,6 +122,7 @@ def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_p
     assert [kinds[f"model.layers.{layer}.mlp.down_proj.weight"] for layer in (1, 2, 10)] == [False, True, True]
 
 
+@pytest.mark.stock_compiler
 def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
     folder = copy_checkpoint("quantized/qwen3-moe-fp8-rows", tmp_path)
     weights, parameters, planned = load(folder, mesh(), quantization="deepseek-mixed")

@@ -1,7 +1,7 @@
 """What follows from a `Capacity`, for all who read one."""
 
 from podserve.config import pools
-from podserve.config.limits import MAX_TILE_BYTES
+from podserve.config.limits import MAX_PATCH_BYTES
 from podserve.protos.worker_pb2 import Capacity
 
 # An attempt's first token comes from a prefill. Only its second shows that a request does not crash its workers.
@@ -30,5 +30,5 @@ def fits_queue(size: int, sequences: int, requests: int, limit: int) -> bool:
 def max_patches(capacity: Capacity) -> int:
     """The most image patches in a DP rank's batch. One message carries the pixels of all DP ranks."""
     in_batch = pools.most_patches(capacity.max_num_batched_tokens, capacity.patch_tokens)
-    in_message = MAX_TILE_BYTES // max(capacity.dp_size * capacity.patch_bytes, 1)
+    in_message = MAX_PATCH_BYTES // max(capacity.dp_size * capacity.patch_bytes, 1)
     return min(in_batch, max(in_message, 1))

@@ -22,7 +22,7 @@ from podserve.api.multimodal.image_urls import ImageFetcher, is_data_url, read_d
 from podserve.api.openai.conversation import Conversation, ImageSource
 from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.common.checkpoint.checkpoint import Checkpoint
-from podserve.config.limits import MAX_IMAGES, MAX_REQUEST_PIXELS, MAX_TILE_BYTES
+from podserve.config.limits import MAX_IMAGES, MAX_PATCH_BYTES, MAX_REQUEST_PIXELS
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import ImagePatch
 
@@ -64,7 +64,7 @@ async def _open_image(
 
 
 def _check_patch_bytes(patches: int, choices: int, patch_bytes: int) -> None:
-    max_patches = MAX_TILE_BYTES // patch_bytes
+    max_patches = MAX_PATCH_BYTES // patch_bytes
     if patches * choices > max_patches:
         message = f"The images make {patches} patches, and patches times n may be {max_patches} at most."
         raise RequestError(message, "n" if patches <= max_patches else "messages")

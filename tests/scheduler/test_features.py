@@ -5,7 +5,7 @@ import random
 import pytest
 
 from podserve.bench.simulator.workers import fake_result
-from podserve.config.limits import MAX_TILE_BYTES
+from podserve.config.limits import MAX_PATCH_BYTES
 from podserve.config.options import Speculation
 from podserve.protos.engine_pb2 import FinishReason, Request
 from podserve.protos.worker_pb2 import Capacity, ImagePatch, StepResult
@@ -94,7 +94,7 @@ def test_a_guided_sequence_takes_a_step_only_with_a_mask_and_holds_up_no_other()
 
 
 def test_the_pixels_of_all_dp_ranks_fit_one_message():
-    each = MAX_TILE_BYTES // 8
+    each = MAX_PATCH_BYTES // 8
     scheduler = Scheduler(capacity(dp_size=4, patch_tokens=4, patch_bytes=each))
     for salt in "abcd":
         patches = [ImagePatch(start=start) for start in range(0, 40, 4)]

@@ -183,8 +183,8 @@ class ThreadServer(Server):
     def __enter__(self):
         self._thread.start()
         eventually(lambda: self._web.started)
-        eventually(lambda: self.all_ready() or any(it.engine.failure for it in self.members), seconds=300)
-        assert self.all_ready(), [it.engine.failure for it in self.members]
+        eventually(lambda: self.all_ready() or any(member.engine.failure for member in self.members), seconds=300)
+        assert self.all_ready(), [member.engine.failure for member in self.members]
         return self
 
     def __exit__(self, *_):

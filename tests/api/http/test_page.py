@@ -126,7 +126,8 @@ def test_it_works_under_a_prefix(browser, checkpoints, monkeypatch, path):
 @pytest.mark.parametrize("width", [1280, 390])
 def test_it_follows_a_large_fleet(browser, checkpoints, width):
     layout = {"prefill_engines": 1, "pipeline_parallel_size": 2, "data_parallel_size": 64}
-    with ThreadServer(checkpoints["llama"], world := WatchedWorld(hosts=8), **layout) as server:
+    world = WatchedWorld(hosts=8)
+    with ThreadServer(checkpoints["llama"], world, **layout) as server:
         visit(browser, server.url, width=width)
         assert browser.texts(".role, .state") == ["decode", "ready", "prefill", "ready"]
         assert browser.texts(".engine:first-child h3") == ["Stage 0 · layers 0\u201315", "Stage 1 · layers 16\u201331"]

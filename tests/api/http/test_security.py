@@ -131,7 +131,8 @@ def test_prompts_and_keys_stay_out_of_the_log_even_when_an_exception_quotes_them
     monkeypatch.setattr(scripted.frontend.tokenizer, encoder_of(route), lambda text, *_: {}[text])
     assert scripted.http.post(route, json=BODIES[route]).status_code == 500
     scripted.healthy()  # By now the web server is done with that request.
-    assert "KeyError" in (text := log()) and "encode" in text
+    text = log()
+    assert "KeyError" in text and "encode" in text
     assert SECRET not in text and KEY not in text
 
 
@@ -144,4 +145,5 @@ def test_a_fault_while_a_reply_is_written_ends_it_with_an_error_and_no_prompt_in
     )
     assert "server_error" in scripted.http.post("/v1/completions", json={"prompt": SECRET, "stream": stream}).text
     scripted.healthy()
-    assert "KeyError" in (text := log()) and SECRET not in text
+    text = log()
+    assert "KeyError" in text and SECRET not in text

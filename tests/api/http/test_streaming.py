@@ -75,7 +75,8 @@ def test_a_stream_is_kept_alive_while_its_text_is_held_back(scripted, monkeypatc
 
 def test_a_stream_is_kept_alive_until_its_engine_recovers(checkpoints, monkeypatch):
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
-    with ThreadServer(checkpoints["llama"], world := World(), retries=True) as server:
+    world = World()
+    with ThreadServer(checkpoints["llama"], world, retries=True) as server:
         world.can_start, server.pipeline.fault = False, ConnectionError("The worker failed.")
         eventually(lambda: not server.healthy())
         raw = lines(server, ignore_eos=True)
@@ -134,7 +135,7 @@ def connect(server, token, messages):
     return EngineStub(channel).Connect(messages, metadata=[(TOKEN_HEADER, token)])
 
 
-def test_the_engine_drops_the_requests_of_an_api_whose_stream_ends(scripted):
+def test_the_engine_drops_the_requests_of_an_api_server_whose_stream_ends(scripted):
     scripted.pipeline.allowed, before = 0, scripted.pipeline.steps
     submission = ToEngine(submit=Submission(requests=[Request(prompt=[5], max_tokens=150)]))
     assert list(connect(scripted, scripted.members[0].service.endpoint.token, iter([submission])))

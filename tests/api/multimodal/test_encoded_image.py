@@ -12,15 +12,18 @@ from support.api.images import FIELD, noise, saved
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
 def test_an_image_is_turned_upright(kind):
     for orientation in range(10):
-        (exif := Image.Exif())[0x112] = orientation
-        image = EncodedImage(data := saved(noise(), kind, exif=exif), "")
+        exif = Image.Exif()
+        exif[0x112] = orientation
+        data = saved(noise(), kind, exif=exif)
+        image = EncodedImage(data, "")
         truth = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert image.size == truth.size == ((12, 20) if 5 <= orientation <= 8 else (20, 12))
         assert image.decode().tobytes() == truth.tobytes()
 
 
 def test_a_png_is_turned_by_tags_that_follow_its_pixels():
-    (exif := Image.Exif())[0x112] = 6
+    exif = Image.Exif()
+    exif[0x112] = 6
     whole, plain = saved(noise(), exif=exif), saved(noise())
     start = whole.index(b"eXIf") - 4
     chunk = whole[start : start + 12 + int.from_bytes(whole[start : start + 4])]

@@ -28,7 +28,8 @@ from support.api.images import GEMMA, IDEFICS, noise, saved, true_pixels
     ids=str,
 )
 def test_any_shape_is_counted_and_split_as_by_transformers(copied, changes):
-    edit_json((folder := copied(IDEFICS)) / "preprocessor_config.json", **changes)
+    folder = copied(IDEFICS)
+    edit_json(folder / "preprocessor_config.json", **changes)
     processor = Frontend(parse_settings({"model": str(folder)})).images.processor
     for size in [(5, 5), (16, 16), (17, 16), (200, 4), (4, 200), (33, 47), (49, 48), (101, 67)]:
         image = noise(*size)
@@ -40,7 +41,8 @@ def test_any_shape_is_counted_and_split_as_by_transformers(copied, changes):
 
 @pytest.mark.parametrize("changes", [{"do_pan_and_scan": True}, {"size": {"height": 8, "width": 8}}, {"resample": 9}])
 def test_preprocessing_that_we_lack_is_refused_at_start_up(copied, changes):
-    edit_json((folder := copied(GEMMA)) / "preprocessor_config.json", **changes)
+    folder = copied(GEMMA)
+    edit_json(folder / "preprocessor_config.json", **changes)
     with pytest.raises(SetupError, match=f"{next(iter(changes))}.*--language-model-only"):
         Frontend(parse_settings({"model": str(folder)}))
     Frontend(parse_settings({"model": str(folder), "language_model_only": True}))

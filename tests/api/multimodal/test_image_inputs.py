@@ -109,7 +109,8 @@ STRINGS_ONLY = "{% for m in messages %}{{ m.content }}|{% endfor %}"
 
 @pytest.mark.parametrize("template", [PARTS_ONLY, STRINGS_ONLY], ids=["parts", "strings"])
 def test_a_template_gets_content_in_the_form_that_it_reads(copied, template):
-    ((folder := copied(IDEFICS)) / "chat_template.jinja").unlink()
+    folder = copied(IDEFICS)
+    (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     edit_json(folder / "preprocessor_config.json", do_image_splitting=False)
     with ThreadServer(folder, SeeingPipeline(IDEFICS)) as server:
@@ -165,7 +166,7 @@ def test_what_is_too_much_is_refused_before_any_decoding(server, monkeypatch):
     assert "together" in refusal(server, user(*[hollow] * 5)).message
     assert refusal(server, user(hollow, text("a" * 180))).code == "context_length_exceeded"
     assert refusal(server, user(hollow), max_tokens=190).code == "context_length_exceeded"
-    monkeypatch.setattr(image_inputs, "MAX_TILE_BYTES", 9 * 3 * 16 * 16 * 4)
+    monkeypatch.setattr(image_inputs, "MAX_PATCH_BYTES", 9 * 3 * 16 * 16 * 4)
     assert refusal(server, user(hollow), n=2).param == "n"
     assert refusal(server, user(hollow, hollow)).param == "messages"
 

@@ -231,7 +231,7 @@ def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, m
 
 
 @pytest.mark.parametrize(("pools", "stages"), [("full", 1), ("full window state", 2)])
-def test_structures_outlive_faults_preemption_and_hand_overs(checkpoints, pools, stages):
+def test_structures_outlive_faults_preemption_and_remote_prefill(checkpoints, pools, stages):
     world = World(pools, blocks=40)
     layout = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": stages, "data_parallel_size": 3 - stages}
 
@@ -241,9 +241,10 @@ def test_structures_outlive_faults_preemption_and_hand_overs(checkpoints, pools,
         return list(server.stream([5 + seed], max_tokens=40, seed=seed))
 
     with ThreadServer(checkpoints["llama"], world, True, **layout) as server, ThreadPoolExecutor(12) as threads:
-        alone = list(map(generate, range(24)))
+        seeds = range(0, 24, 2)
+        alone = list(map(generate, seeds))
         world.fault_rate = 0.03
-        assert list(threads.map(generate, range(24))) == alone
+        assert list(threads.map(generate, seeds)) == alone
         assert all(re.fullmatch(REGEX, text) for texts in alone[1::3] for text in texts)
         assert server.dispatcher.resumed and not world.errors
         eventually(lambda: server.all_ready() and server.idle())

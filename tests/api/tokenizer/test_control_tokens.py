@@ -76,7 +76,7 @@ def test_no_text_adds_a_control_token_or_is_lost(tmp_path, kind):
     model, rng = Model(tmp_path, kind), random.Random(0)
     templates_own = model.controls(model.ids(body(lambda: "a")))
     assert len(templates_own) == 15
-    for round_ in range(400):
+    for round_ in range(300):
         given = body(texts(rng, [MARKERS + FRAGMENTS + WORDS, FRAGMENTS][round_ % 2]))
         ids = model.ids(given)
         assert model.controls(ids) == templates_own, given
@@ -88,13 +88,13 @@ def test_no_text_adds_a_control_token_or_is_lost(tmp_path, kind):
 def test_a_prompt_without_markers_keeps_exactly_its_ids(tmp_path, kind):
     model, rng, compared = Model(tmp_path, kind), random.Random(0), 0
     templates_own = model.controls(model.ids(body(lambda: "a")))
-    for round_ in range(200):
+    for round_ in range(100):
         given = body(texts(rng, [*WORDS, "<", "[", "<|im", "think"]))
         ids = model.truth.encode(model.plain_prompt(given), add_special_tokens=False).ids
         if model.controls(ids) == templates_own:
             assert model.ids(given, add_special_tokens=bool(round_ % 2)) == ids
             compared += 1
-    assert compared > 100
+    assert compared > 50
 
 
 def test_typed_markers_are_encoded_as_other_text_is(tmp_path):

@@ -36,7 +36,8 @@ def test_the_scanner_agrees_with_a_plain_search_and_holds_back_no_more_than_it_m
             if stop:
                 assert released == before + (stop if keep_stop else "")
             else:
-                held = next(text[at:] for at in range(len(text) + 1) if any(s.startswith(text[at:]) for s in stops))
+                endings = (text[start:] for start in range(len(text) + 1))
+                held = next(ending for ending in endings if any(stop.startswith(ending) for stop in stops))
                 assert released + held == text
         assert stop or released + scanner.flush() == text
 
@@ -50,7 +51,8 @@ def test_the_most_and_longest_stops_may_all_nearly_match():
 
 @pytest.fixture(scope="module")
 def say(tmp_path_factory):
-    truth = make_checkpoint(folder := tmp_path_factory.mktemp("stops"), "qwen3")
+    folder = tmp_path_factory.mktemp("stops")
+    truth = make_checkpoint(folder, "qwen3")
     with ThreadServer(folder, RoomyPipeline()) as server:
 
         def say(text):

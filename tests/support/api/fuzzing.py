@@ -18,8 +18,10 @@ def draw(rng, schema, definitions):
         return draw(rng, definitions[schema["$ref"].rpartition("/")[2]], definitions)
     if options := schema.get("anyOf") or schema.get("oneOf"):
         return draw(rng, rng.choice(options), definitions)
-    if options := schema.get("enum") or ("const" in schema and [schema["const"]]):
+    if options := schema.get("enum"):
         return rng.choice(options)
+    if "const" in schema:
+        return schema["const"]
     match schema.get("type"):
         case "object" if fields := schema.get("properties"):
             chance, required = min(0.5, 3 / len(fields)), schema.get("required", ())
@@ -42,7 +44,10 @@ def draw(rng, schema, definitions):
 
 
 def _places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+    """Each container within a value, with each of its keys or indices."""
+    if not isinstance(value, dict | list):
+        return
+    for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
         yield from _places(value[key])
 

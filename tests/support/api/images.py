@@ -30,7 +30,8 @@ def noise(width=20, height=12, channels=3):
 
 
 def saved(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
+    file = io.BytesIO()
+    image.save(file, kind, **options)
     return file.getvalue()
 
 

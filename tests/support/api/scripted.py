@@ -7,7 +7,7 @@ from podserve.protos.worker_pb2 import Capacity, Logprobs, Ready, StepResult
 
 class ScriptedPipeline:
     def __init__(self):
-        self.script = [100]  # every answer's tokens; the last one repeats
+        self.script = [100]  # every output's tokens; the last one repeats
         self.allowed = None  # how many more steps may finish; None for any number
         self.steps = 0
         self.broken = False
@@ -30,7 +30,8 @@ class ScriptedPipeline:
             if self.broken:
                 raise ConnectionError("The worker failed.")
             if self.allowed != 0 and not self._queue.empty():
-                self.allowed = self.allowed and self.allowed - 1
+                if self.allowed is not None:
+                    self.allowed -= 1
                 return self._run(self._queue.get_nowait())
 
     async def close(self):
@@ -39,12 +40,16 @@ class ScriptedPipeline:
     def _run(self, step):
         (rank,), result = step.dp_ranks, StepResult(id=step.id)
         self.resets |= {reset.slot: reset for reset in rank.resets}
-        answer = result.dp_ranks.add(scores=[Logprobs(logprob=-1) for scored in rank.scored for _ in scored.targets])
+        rank_result = result.dp_ranks.add(
+            scores=[Logprobs(logprob=-1) for scored in rank.scored for _ in scored.targets]
+        )
         for row, span in enumerate(rank.sampled):
             reset = self.resets[rank.slots[span]]
             token = self.script[min(rank.starts[span] + rank.counts[span] - reset.prompt_length, len(self.script) - 1)]
-            answer.tokens.append(token)
+            rank_result.tokens.append(token)
             if reset.sampling.HasField("logprobs"):
                 top = [token][: reset.sampling.logprobs]
-                answer.logprobs[row].CopyFrom(Logprobs(logprob=-0.5, top_tokens=top, top_logprobs=[-0.5] * len(top)))
+                rank_result.logprobs[row].CopyFrom(
+                    Logprobs(logprob=-0.5, top_tokens=top, top_logprobs=[-0.5] * len(top))
+                )
         return result

@@ -38,7 +38,8 @@ class TalkativePipeline(ScriptedPipeline):
         step = await self._queue.get()
         while self.allowed == 0:
             await asyncio.sleep(0.002)
-        self.allowed = self.allowed and self.allowed - 1
+        if self.allowed is not None:
+            self.allowed -= 1
         await asyncio.sleep(0)
         return self._run(step)
 

@@ -156,7 +156,7 @@ def test_a_step_that_overflows_hbm_is_refused_in_one_line(tmp_path, capsys, monk
         sizes = dataclasses.replace(plan.sizes, blocks=plan.sizes.blocks * 5 // 4)
         return compile_plan(dataclasses.replace(plan, sizes=sizes))
 
-    monkeypatch.setattr("podserve.cli.plan.compile_plan", with_too_many_blocks)
+    monkeypatch.setattr("podserve.cluster.planner.compiling.compile_plan", with_too_many_blocks)
     assert run(plan_command("mistral", V5E, tmp_path, tpu="v5e-1")) == 1
     assert re.search(r"v5e-1.*15\.75.*Lower --gpu-memory-utilization", capsys.readouterr().err.splitlines()[-1])
 

@@ -14,6 +14,7 @@ MODELS = {
     "gemma3": "dense.gemma3:Gemma3ForCausalLM",
     "gemma3_text": "dense.gemma3:Gemma3ForCausalLM",
     "seed_oss": "dense.seed_oss:SeedOssForCausalLM",
+    "stablelm": "dense.stablelm:StableLmForCausalLM",
     "mixtral": "moe.mixtral:MixtralForCausalLM",
     "qwen3_moe": "moe.qwen3_moe:Qwen3MoeForCausalLM",
     "granitemoe": "moe.granitemoe:GraniteMoeForCausalLM",

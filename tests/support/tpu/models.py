@@ -65,6 +65,7 @@ MODELS = {  # by model_type
     "gemma2": Model("gemma-2-2b", first(2), {OURS}, attention_layers=2, other_sublayers=2, tp_size=1),
     "gemma3": Model("gemma-3-27b", first(2, sliding_window_pattern=2), {STOCK}, attention_layers=2, other_sublayers=2),
     "seed_oss": Model("seed-oss-36b", first(1), {STOCK}),
+    "stablelm": Model("stablelm-2-1.6b", first(1), {OURS}),
     "idefics3": Model("smolvlm-256m", first(1), {OURS}, tp_size=1),
     "mixtral": Model("mixtral-8x7b", first(1), {STOCK, EXPERTS}, **ONE_MOE_LAYER),
     "qwen3_moe": Model("qwen3-235b-a22b", first(1), {STOCK, EXPERTS}, **ONE_MOE_LAYER, dp_size=8),

@@ -39,6 +39,8 @@ def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, cou
     ("name", "total", "active"),  # in billions, as their makers state them, with the embedding
     [
         ("gemma-3-27b", 27.0, 27.0),
+        ("seed-oss-36b", 36, 36),
+        ("stablelm-2-1.6b", 1.64, 1.64),
         ("mixtral-8x7b", 46.7, 12.9),
         ("qwen3-30b-a3b", 30.5, 3.3),
         ("qwen3-235b-a22b", 235, 22),

@@ -54,6 +54,7 @@ class Frontend:
 
     def __init__(self, settings: Settings) -> None:
         checkpoint = Checkpoint(settings)
+        checkpoint.check_for_api_server()
         self.name = settings.model_name
         self.dispatcher = Dispatcher(settings)
         self.hidden_size, self.pooling, self.adapters = checkpoint.hidden_size, checkpoint.pooling, settings.adapters

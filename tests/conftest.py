@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -29,6 +30,10 @@ from support import CHECKPOINTS, copy_checkpoint, engine_settings  # noqa: E402
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)  # so that most layouts fit in this process
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each engine collects garbage as it starts, and need not scan what the libraries made on import.
 
 
 @pytest.hookimpl(tryfirst=True)

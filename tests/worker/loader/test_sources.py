@@ -18,7 +18,7 @@ from podserve.cluster import LLM
 from podserve.common.checkpoint import sources
 from support import copy_checkpoint, expected
 from support.checks import check, status
-from support.layouts import quick_llm
+from support.layouts import full, quick_llm
 from support.stores import Store
 
 
@@ -82,8 +82,8 @@ def test_an_unknown_scheme_gets_one_line(small):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the script reads /proc")
-@pytest.mark.parametrize("shards", [1, 2])
-def test_loading_takes_less_than_the_share_and_two_of_the_largest_tensors(shards, tmp_path):
+@pytest.mark.parametrize("tp_size", [full(1), 2])
+def test_loading_takes_less_than_the_share_and_two_of_the_largest_tensors(tp_size, tmp_path):
     embed, width, layers = 1024, 16384, 6
     shapes = {"model.embed_tokens": (4096, embed), "model.norm": (embed,)}
     for layer in (f"model.layers.{number}" for number in range(layers)):
@@ -107,7 +107,7 @@ def test_loading_takes_less_than_the_share_and_two_of_the_largest_tensors(shards
         "--stage=1",
         "--dtype=bfloat16",
     ]
-    report = json.loads(subprocess.check_output([*command, f"--shards={shards}"]))
+    report = json.loads(subprocess.check_output([*command, f"--shards={tp_size}"]))
     assert report["largest_tensor"] == 2 * width * embed
     assert 0.99 * report["share"] < report["bytes_read"] < 0.55 * (tmp_path / "model.safetensors").stat().st_size
     assert report["share"] < report["peak_growth"] < report["share"] + 2 * report["largest_tensor"]

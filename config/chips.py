@@ -1,4 +1,4 @@
-"""The one table of TPU chips, and what the name of a slice says. docs/parallelism.md gives the figures' sources."""
+"""The one table of TPU chips, and what the name of a slice says. docs/guide/parallelism.md has the sources."""
 
 import math
 import re

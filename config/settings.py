@@ -82,7 +82,7 @@ class Settings(BaseModel):
         "auto", description="Where weights come from. dummy makes random ones and reads none."
     )
     dtype: Literal["auto", "bfloat16", "float32"] = Field(
-        "auto", description="The type of weights, activations and cache. auto is float32 on CPU, else bfloat16."
+        "auto", description="The type of weights, activations and KV cache. auto is float32 on CPU, else bfloat16."
     )
     quantization: Annotated[QuantizationChoice, BeforeValidator(read_choice)] = Field(
         None, description=f"{', '.join(PRESETS)}, or a YAML file of Qwix rules. Default: as the checkpoint has it."
@@ -114,23 +114,23 @@ class Settings(BaseModel):
         None, ge=0, le=2**31 - 1, description="Seeds dummy weights, and the seeds of requests that bring none."
     )
     max_model_len: Count | None = Field(
-        None, description="The longest prompt plus answer. Default: the model's limit, or what the cache holds."
+        None, description="The longest prompt plus output. Default: the model's limit, or what the KV cache holds."
     )
     max_num_seqs: Count | None = Field(
-        None, description="The most sequences that run at once on a rank. Default: 16 on CPU, else 256."
+        None, description="The most sequences that run at once on a DP rank. Default: 16 on CPU, else 256."
     )
     max_num_batched_tokens: Count | None = Field(
-        None, description="The most tokens in a rank's step. Default: 256 on CPU, else 2048."
+        None, description="The most tokens in a DP rank's step. Default: 256 on CPU, else 2048."
     )
     max_queued_requests: Count = Field(
         1024,
         description="While this many sequences wait to run, a new request gets 429 unless it fits an equal share.",
     )
     block_size: Count | None = Field(
-        None, description="Tokens in a cache block. Default: 16 on CPU, 64 on GPU, and 128 or more on TPU."
+        None, description="Tokens in a KV cache block. Default: 16 on CPU, 64 on GPU, and 128 or more on TPU."
     )
     num_blocks: Count | None = Field(
-        None, description="Blocks in a rank's main pool, from which any others follow. Default: sized from free memory."
+        None, description="Blocks in a DP rank's main pool, from which others follow. Default: sized from free memory."
     )
     typical_context: Count = Field(
         4096, description="Memory is divided among full, window and state caches to suit sequences of this length."
@@ -139,10 +139,10 @@ class Settings(BaseModel):
         None,
         gt=0,
         le=1,
-        description="The share of the device's memory for weights, cache and temporaries. Default: 0.9; on "
-        "CPU, a cache of at most 512 MiB.",
+        description="The share of the device's memory for weights, KV cache and temporaries. Default: 0.9; on "
+        "CPU, a KV cache of at most 512 MiB.",
     )
-    enable_prefix_caching: bool = Field(True, description="Reuse the cache of prompts that begin alike.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV cache of prompts that begin alike.")
     host_cache_gb: float = Field(
         0, ge=0, le=2**20, description="GiB of each worker's host memory for prefixes that the device has no room for."
     )
@@ -153,31 +153,31 @@ class Settings(BaseModel):
     )
     compile_cache_dir: str | None = Field(
         None,
-        description="Where compiled programs are kept. The hosts of a stage should share it. Default: "
+        description="Where compiled programs are kept. The hosts of a PP stage should share it. Default: "
         "~/.cache/podserve/compiled.",
     )
     compile_cache_gb: float = Field(
         10, gt=0, le=2**20, description="The compile cache's size limit in GiB. The least recently used programs go."
     )
-    tensor_parallel_size: Width = Field(1, description="Devices that share each layer's weights.")
-    data_parallel_size: Width = Field(1, description="Ranks, each with its own copy of the weights and its own cache.")
+    tensor_parallel_size: Width = Field(1, description="TP ranks: the devices that share each layer's weights.")
+    data_parallel_size: Width = Field(1, description="DP ranks, each with its own weights and KV cache.")
     enable_expert_parallel: bool = Field(
-        False, description="Give each device of a stage whole experts, instead of a slice of each on every rank."
+        False, description="Give each device of a PP stage whole experts, instead of a slice of every expert."
     )
-    pipeline_parallel_size: Width = Field(1, description="Stages, each with its own layers and its own devices.")
+    pipeline_parallel_size: Width = Field(1, description="PP stages, each with its own layers and devices.")
     hosts_per_stage: Width | None = Field(
-        None, description="Hosts that share a stage's devices. Default: 1, or what --tpu calls for."
+        None, description="Hosts that share a PP stage's devices. Default: 1, or what --tpu calls for."
     )
-    engines: Width = Field(1, description="Engines that answer, each with its own scheduler and workers.")
+    engines: Width = Field(1, description="Engines that decode, each with its own scheduler and workers.")
     max_engines: Width | None = Field(
         None, description="Under load, add engines up to this number. Default: always --engines."
     )
     prefill_engines: int = Field(0, ge=0, le=4096, description="Further engines, which only compute long prompts.")
     prefill_tensor_parallel_size: Width | None = Field(
-        None, description="Shards of a prefill engine. Default: --tensor-parallel-size."
+        None, description="The TP size of a prefill engine. Default: --tensor-parallel-size."
     )
     prefill_pipeline_parallel_size: Width | None = Field(
-        None, description="Stages of a prefill engine. Default: --pipeline-parallel-size."
+        None, description="The PP size of a prefill engine. Default: --pipeline-parallel-size."
     )
     drain_seconds: float = Field(
         30,

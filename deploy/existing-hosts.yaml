@@ -1,4 +1,4 @@
-# docs/gcp.md has the steps. Fill in:
+# docs/guide/gcp.md has the steps. Fill in:
 #   YOUR_HEAD: the address of a machine with no TPU, which is not preempted
 #   YOUR_HOST_0 and so on: the address of every host of every slice, as the head reaches it
 #   YOUR_USER: a user who can log in to them all

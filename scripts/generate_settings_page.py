@@ -1,4 +1,4 @@
-"""Generate the tables of `docs/settings.md` from the settings class; with --check, fail if the page differs."""
+"""Generate the tables of `docs/guide/settings.md` from the settings class; with --check, fail if the page differs."""
 
 import sys
 import typing
@@ -7,12 +7,15 @@ from pathlib import Path
 from podserve.cli.options import describe
 from podserve.config.settings import INERT, Settings, flag
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "guide" / "settings.md"
 BEGIN, END = "<!-- Generated from config/settings.py by `make docs`. -->", "<!-- End of the generated part. -->"
 SECTIONS = {  # Each begins at this setting, and has those that follow it in the class.
     "host": ("Server", "[API](api.md), [security](deployment.md#security)"),
-    "revision": ("Model", "[models](models.md), [quantization](quantization.md), [chat](chat.md)"),
-    "max_model_len": ("Batches and caches", "[tuning](tuning.md), [scheduler](scheduler.md)"),
+    "revision": ("Model", "[models](models.md), [quantization](quantization.md), [tool formats](chat.md#formats)"),
+    "max_model_len": (
+        "Batches and caches",
+        "[tuning](tuning.md), [scheduler](../internals/scheduler.md), [kernels](../internals/kernels.md)",
+    ),
     "tensor_parallel_size": ("Layout", "[parallelism](parallelism.md)"),
     "engines": ("Engines", "[several engines](deployment.md#several-engines), [operations](operations.md)"),
     "address": ("Cluster", "[deployment](deployment.md)"),
@@ -47,7 +50,7 @@ def main() -> None:
     if "--check" not in sys.argv:
         PAGE.write_text(wanted, "utf-8")
     elif wanted != present:
-        sys.exit("docs/settings.md is out of date. Run `make docs`.")
+        sys.exit("docs/guide/settings.md is out of date. Run `make docs`.")
 
 
 if __name__ == "__main__":

@@ -7,13 +7,16 @@ import sys
 
 import pytest
 
+from podserve.api.parsers.registry import TOOL_FORMATS
 from podserve.cli.main import make_parser
 from podserve.config.settings import INERT, Settings, flag
 from support import ROOT
 
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-FOLDERS = "api|bench|cli|cluster|config|deploy|docs|kernels|protos|scheduler|scripts|tests|worker"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"
+RELEASED_EXAMPLES = ROOT / "tests" / "data" / "released_examples"
+FOLDERS = "api|bench|cli|cluster|common|config|deploy|docs|kernels|protos|scheduler|scripts|tests|worker"
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -50,7 +53,7 @@ def test_every_command_is_one_that_podserve_takes(page):
         make_parser().parse_args(words)
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.name)
 def test_every_link_and_anchor_resolves(page):
     broken = [
         f"{path.name}#{anchor}"
@@ -62,15 +65,25 @@ def test_every_link_and_anchor_resolves(page):
 
 @each_page
 def test_every_file_that_a_page_names_exists(page):
-    paths = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\.(?:py|md|sh|yaml|json|proto)\b", page.read_text())
-    assert not [path for path in paths if not (ROOT / path).exists()]
+    files = re.findall(rf"(?<![\w/.-])(?:{FOLDERS})/[\w/.-]*\.(?:py|md|sh|txt|yaml|json|proto)\b", page.read_text())
+    folders = re.findall(rf"`((?:{FOLDERS})/[\w/-]*)`", page.read_text())
+    assert not [path for path in files + folders if not (ROOT / path).exists()]
+
+
+def test_every_module_that_the_manual_runs_exists():
+    manual = "".join(page.read_text() for page in PAGES)
+    modules = re.findall(r"python -m podserve\.([\w.]+)", manual)
+    assert modules
+    assert not [module for module in modules if not (ROOT / f"{module.replace('.', '/')}.py").exists()]
 
 
 def test_every_page_that_the_source_names_exists():
     sources = [path for folder in FOLDERS.split("|") for path in (ROOT / folder).rglob("*.*")]
-    texts = (path.read_text() for path in sources if path.suffix in (".py", ".yaml", ".sh"))
-    named = {name for text in texts for name in re.findall(r"\bdocs/([\w-]+\.md)", text)}
-    assert named <= {page.name for page in PAGES}
+    sources = [path for path in sources if not path.is_relative_to(RELEASED_EXAMPLES)]  # They name that release's.
+    texts = (path.read_text() for path in sources if path.suffix in (".py", ".yaml", ".sh", ".j2"))
+    named = {ROOT / name for text in texts for name in re.findall(r"\bdocs/[\w/-]+\.md", text)}
+    assert named
+    assert named <= set(PAGES)
 
 
 def test_the_readme_leads_to_every_page():
@@ -79,5 +92,11 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_manual_lists_every_setting_as_the_code_describes_it():
     subprocess.run([sys.executable, ROOT / "scripts" / "generate_settings_page.py", "--check"], check=True)
-    manual = (ROOT / "docs" / "settings.md").read_text()
+    manual = (ROOT / "docs" / "guide" / "settings.md").read_text()
     assert all(f"| `{flag(name)}` |" in manual for name in (*Settings.model_fields, *INERT) if name != "model")
+
+
+def test_the_manual_names_every_tool_call_parser():
+    """Neither `--help` nor the settings page lists them."""
+    manual = (ROOT / "docs" / "guide" / "chat.md").read_text()
+    assert not [name for name in TOOL_FORMATS if f"`{name}`" not in manual]

@@ -1,4 +1,4 @@
-# docs/monitoring.md has the steps. Fill in:
+# docs/guide/monitoring.md has the steps. Fill in:
 #   YOUR_SERVER: the host and port of podserve, such as 10.0.0.2:8000
 #
 # For `prometheus --config.file`, or to add to the configuration that you have.

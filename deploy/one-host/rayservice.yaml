@@ -1,4 +1,4 @@
-# docs/gcp.md has the steps. Fill in:
+# docs/guide/gcp.md has the steps. Fill in:
 #   YOUR_ZONE: a zone where the project has quota for these TPUs
 #   YOUR_BUCKET: a Cloud Storage bucket that the hosts may read and write
 #   YOUR_IMAGE: where the images of deploy/Dockerfile were pushed, without a tag

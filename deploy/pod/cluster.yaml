@@ -1,4 +1,4 @@
-# docs/gcp.md has the steps. Fill in:
+# docs/guide/gcp.md has the steps. Fill in:
 #   YOUR_PROJECT: the ID of the Google Cloud project
 #   YOUR_REGION: the zone's region
 #   YOUR_ZONE: a zone where the project has quota for these TPUs

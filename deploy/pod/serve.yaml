@@ -1,4 +1,4 @@
-# docs/gcp.md has the steps. Fill in:
+# docs/guide/gcp.md has the steps. Fill in:
 #   YOUR_BUCKET: a Cloud Storage bucket that the hosts may read and write
 #
 # For `serve deploy`, on a Ray cluster with 1 spot v6e-16 slice of 4 hosts.

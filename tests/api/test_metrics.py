@@ -195,4 +195,4 @@ def test_the_dashboard_and_the_manual_name_what_is_served(fleet):
             assert any(sample.labels.keys() >= set(labels) for sample in scrape.named(name)), target
     families = [family for family in scrape.families if not family.name.endswith("_created")]
     served = {f"{family.name}_total" if family.type == "counter" else family.name for family in families}
-    assert set(re.findall(NAME, (ROOT / "docs" / "monitoring.md").read_text())) == served
+    assert set(re.findall(NAME, (ROOT / "docs" / "guide" / "monitoring.md").read_text())) == served

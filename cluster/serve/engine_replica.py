@@ -40,6 +40,7 @@ class EngineReplica(Replica):
     ) -> None:
         super().__init__(build)
         os.environ.update(environment)
+        self._embedded = embedded
         self._engine = Engine(settings, role, self._will_retry)
         self._logging = asyncio.create_task(_log_states(self._engine.connect()))
         self._service = EngineService(self._engine, ray.util.get_node_ip_address())
@@ -101,7 +102,8 @@ class EngineReplica(Replica):
             checkpoint = await asyncio.to_thread(Checkpoint, engine.settings)
             engine.settings = checkpoint.pinned  # so that it comes back with the same weights
             engine.files = await asyncio.to_thread(fingerprint, checkpoint)
-            if engine.settings.tpu and not starts:  # Refuse before a slice is asked for. Other workers start at once.
+            # Refuse before a cluster's hosts are waited for. Embedded workers start at once, and check for themselves.
+            if not self._embedded and not starts:
                 await asyncio.to_thread(check_servable_in_child, engine.settings)
             async with launcher.workers(engine.settings, engine.wait_for_capacity) as workers:
                 # Hosts may take hours to come, and the files may be replaced meanwhile.

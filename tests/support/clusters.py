@@ -43,7 +43,8 @@ class Cluster:
         self.environment = os.environ | QUIET_AND_LEAN | loopback.ENVIRONMENT | {"RAY_enable_worker_prestart": "0"}
         self.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "JAX_PLATFORMS": "cpu"}
         self.environment |= {"HF_HUB_OFFLINE": "0", "HF_HOME": str(self.folder / "hub"), "no_proxy": "*"}
-        self.environment |= {"NOTES": str(self.folder), "PYTHONPATH": str(ROOT / "tests")}
+        paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+        self.environment |= {"NOTES": str(self.folder), "PYTHONPATH": os.pathsep.join(paths)}
         if on_loopback:
             self.environment["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "support.ray_node.prepare_worker"
         self.nodes, self.address = [], None

@@ -1,8 +1,25 @@
-"""The routes.
+"""The API server's routes, where the path of every request begins.
 
-A request passes `guard`, and its body is read and parsed. The `prepare_` function of its API validates it, renders and
-tokenizes its prompt, and has `Frontend` build a `Generation`. The response starts that, which sends each choice to an
-engine through `engine_client/`, and turns the tokens that come back into a body or into events.
+From the socket to a kernel:
+
+1. Ray Serve's proxy hands the request to this process. It passes `guard`, and its body is parsed. The `prepare_`
+   function of its route validates it, renders and tokenizes its prompt, and has `Frontend` build a `Generation`.
+2. `Dispatcher.submit` (api/engine_client/) sends each choice over gRPC to the engine that `Router` picks, and keeps a
+   `RequestState` from which the choice can be submitted again if that engine fails.
+3. In the engine's process, `Engine.handle` (scheduler/engine/core.py) queues a `Sequence`. `Scheduler.schedule` gives
+   it a DP rank, a slot and the blocks that the prefix cache lacks, and packs its next tokens into a `Step`.
+4. `WorkerGroup.send` gives that step to every worker. `ModelRunner.dispatch` (worker/runner/) copies its numbers to the
+   devices, and starts the program that was compiled from `ForwardPass.backbone` for the step's bucket.
+5. That program is the model's layers (worker/models/). Each `PagedAttention` calls the kernel that kernels/registry.py
+   chose, which writes the step's keys and values into the KV cache and attends to it. PP stages pass on activations.
+
+And back:
+
+6. The last stage runs the head and the sampler, and one of its hosts returns the tokens in a `StepResult`.
+7. `Scheduler.process` appends them and frees the sequences that have ended, while the next step already runs. The
+   step's tokens go to the API server as one `Outputs` message. Steps 3 to 7 repeat for each token.
+8. `Dispatcher.receive` gives each token to its `Choice`, which detokenizes it and looks for stop strings. api/parsers/
+   splits off reasoning and tool calls, and the response writes the rest to the socket, whole or as events.
 """
 
 import sys

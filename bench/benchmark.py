@@ -1,17 +1,18 @@
 """Runs workloads on one model and layout, and sets each against its roofline."""
 
+import gc
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from podserve.bench.load import Client, run_workload
-from podserve.bench.roofline import Rates, Workload, roofline_seconds
+from podserve.bench.load import Client, Workload, run_workload
+from podserve.bench.rates import Rates
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout, engine_roles
 from podserve.config.settings import Settings
-from podserve.worker.loader.abstract_model import build_model
+from podserve.worker.preflight import inspect_model
 
 
 class Benchmark:
@@ -20,7 +21,7 @@ class Benchmark:
         self._settings = settings
         self._workloads = workloads
         self._devices = _count_devices(settings)
-        self._model = build_model(Checkpoint(settings))
+        self._model = inspect_model(Checkpoint(settings))
 
     def total_rates(self, rates: Rates) -> Rates:
         """Of all the engines' devices together. A CPU's virtual devices are all the same cores."""
@@ -28,11 +29,15 @@ class Benchmark:
 
     async def run(self, client: Client, rates: Rates) -> list[dict[str, Any]]:
         """The figures of each workload. `rates` are those of one device."""
-        results = []
-        for workload in self._workloads:
-            roofline = roofline_seconds(self._model, workload, self.total_rates(rates), self._weights_dtype(rates))
-            results.append(await run_workload(client, workload, self._model.network.vocab_size, roofline))
-        return results
+        from podserve.bench.roofline import roofline_seconds  # It imports JAX, which other commands need not wait for.
+
+        total_rates, weights_dtype = self.total_rates(rates), self._weights_dtype(rates)
+        rooflines = [roofline_seconds(self._model, each, total_rates, weights_dtype) for each in self._workloads]
+        gc.freeze()  # A full collection of what is now loaded would stall the clients, and count against the server.
+        return [
+            await run_workload(client, workload, self._model.network.vocab_size, roofline)
+            for workload, roofline in zip(self._workloads, rooflines, strict=True)
+        ]
 
     def _weights_dtype(self, rates: Rates) -> str:
         """A CPU does not widen what is stored in bfloat16."""

@@ -8,10 +8,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from podserve.bench.roofline import Workload
 from podserve.config.errors import SetupError
 
 WARM_UP_TOKENS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Each user sends `rounds` requests, one after another."""
+
+    users: int
+    input_len: int
+    output_len: int
+    rounds: int = 1
+
+    @property
+    def requests(self) -> int:
+        return self.users * self.rounds
+
+    def prompts(self, vocab_size: int, rng: np.random.Generator) -> list[list[int]]:
+        return rng.integers(vocab_size, size=(self.requests, self.input_len)).tolist()
 
 
 class Completion(NamedTuple):

@@ -6,9 +6,9 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
-from podserve.bench.roofline import Rates
 from podserve.config.settings import Settings
 from podserve.config.sizing import choose_dtype
 from podserve.worker.distributed.device import start_jax
@@ -16,6 +16,19 @@ from podserve.worker.distributed.device import start_jax
 # A GPU lowers its clock within a second or so of full load, and a long prefill runs at that rate.
 MATMUL_SECONDS = 3
 COPY_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Rates:
+    device: str
+    dtype: str
+    copy_bytes_per_second: float  # bytes read plus bytes written
+    matmul_flops_per_second: float
+
+    def times(self, devices: int) -> "Rates":
+        """So many devices together, as if the links between them cost nothing."""
+        name = f"{devices} x {self.device}" if devices > 1 else self.device
+        return Rates(name, self.dtype, self.copy_bytes_per_second * devices, self.matmul_flops_per_second * devices)
 
 
 def _seconds_per_call(call: Callable[[], Any], seconds: float, burst: int) -> float:

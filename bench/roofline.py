@@ -1,42 +1,12 @@
 """The least time that a workload could take on a device. It depends on nothing that the server does."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from podserve.bench.load import Workload
+from podserve.bench.rates import Rates
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.sizing.roofline import Roofline
 from podserve.worker.sizing.stages import whole_model
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Each user sends `rounds` requests, one after another."""
-
-    users: int
-    input_len: int
-    output_len: int
-    rounds: int = 1
-
-    @property
-    def requests(self) -> int:
-        return self.users * self.rounds
-
-    def prompts(self, vocab_size: int, rng: np.random.Generator) -> list[list[int]]:
-        return rng.integers(vocab_size, size=(self.requests, self.input_len)).tolist()
-
-
-@dataclass(frozen=True)
-class Rates:
-    device: str
-    dtype: str
-    copy_bytes_per_second: float  # bytes read plus bytes written
-    matmul_flops_per_second: float
-
-    def times(self, devices: int) -> "Rates":
-        """So many devices together, as if the links between them cost nothing."""
-        name = f"{devices} x {self.device}" if devices > 1 else self.device
-        return Rates(name, self.dtype, self.copy_bytes_per_second * devices, self.matmul_flops_per_second * devices)
 
 
 def prompt_flops(model: AbstractModel, length: int) -> float:

@@ -1,6 +1,8 @@
 """Which folder may import which, and how large a folder may be."""
 
 import ast
+import subprocess
+import sys
 import tomllib
 from collections import Counter
 
@@ -61,3 +63,16 @@ def test_no_folder_has_more_than_15_source_files():
 
 def test_kernels_does_not_shadow_the_package_of_that_name():
     assert not (ROOT / "kernels" / "__init__.py").exists()
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import podserve.cli.main as cli; cli.make_parser()",
+        "import podserve.api.app, podserve.cluster.serve.deployments",
+    ],
+    ids=["commands", "head"],
+)
+def test_jax_is_not_imported_before_it_is_needed(code):
+    """Its environment must be set first, and it would slow every command and every garbage collection."""
+    subprocess.run([sys.executable, "-P", "-c", f"{code}; import sys; sys.exit('jax' in sys.modules)"], check=True)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from podserve.bench.simulator.workers import GRPC_BYTES_PER_SECOND, SOCKET_BYTES_PER_SECOND
 from podserve.config.chips import CHIPS_PER_HOST, Generation
 from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
@@ -30,12 +31,6 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
 }
 DTYPE = "bfloat16"
-
-# Measured, the first three over loopback and the last beside an H200.
-MESSAGE_SECONDS = 0.175e-3  # one way
-GRPC_BYTES_PER_SECOND = 0.6e9
-SOCKET_BYTES_PER_SECOND = 2.7e9
-DISPATCH_SECONDS_PER_LAYER = 0.08e-3
 
 
 def _bucket(buckets: tuple[int, ...], size: int) -> int:

@@ -5,12 +5,11 @@ import itertools
 import math
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from podserve.api.engine_client.router import needs_remote_prefill
-from podserve.bench.simulator.costs import CostModel
 from podserve.bench.simulator.traffic import PAUSE_SECONDS, Turn, User
 from podserve.bench.simulator.workers import SimulatedPipeline
 from podserve.protos.engine_pb2 import FinishReason, OutputDetails, Outputs, Request
@@ -18,6 +17,9 @@ from podserve.protos.outputs import NO_DETAILS, output_rows
 from podserve.protos.worker_pb2 import Sampling
 from podserve.scheduler.scheduler import Scheduler
 from podserve.scheduler.sequence import Sequence, SequenceGroup
+
+if TYPE_CHECKING:  # It imports JAX.
+    from podserve.bench.simulator.costs import CostModel
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def _request(turn: Turn, max_model_len: int) -> Request:
 
 
 class SimulatedEngine:
-    def __init__(self, scheduler: Scheduler, costs: CostModel) -> None:
+    def __init__(self, scheduler: Scheduler, costs: "CostModel") -> None:
         self.scheduler = scheduler
         self.pipeline = SimulatedPipeline(costs)
 
@@ -187,7 +189,9 @@ class Simulation:
             self._departures.append(self._now)
 
 
-def simulate(scheduler: Scheduler, costs: CostModel, users: list[User], prefill: CostModel | None = None) -> Figures:
+def simulate(
+    scheduler: Scheduler, costs: "CostModel", users: list[User], prefill: "CostModel | None" = None
+) -> Figures:
     prefill_engine = SimulatedEngine(Scheduler(prefill.capacity), prefill) if prefill else None
     simulation = Simulation(users, SimulatedEngine(scheduler, costs), prefill_engine)
     simulation.run()

@@ -2,13 +2,21 @@
 
 import bisect
 from collections import defaultdict
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from podserve.bench.simulator.costs import DISPATCH_SECONDS_PER_LAYER, GRPC_BYTES_PER_SECOND, MESSAGE_SECONDS, CostModel
 from podserve.bench.simulator.traffic import OUTPUT_TOKEN
 from podserve.protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResult
+
+if TYPE_CHECKING:  # It imports JAX.
+    from podserve.bench.simulator.costs import CostModel
+
+# Measured, the first three over loopback and the last beside an H200.
+MESSAGE_SECONDS = 0.175e-3  # one way
+GRPC_BYTES_PER_SECOND = 0.6e9
+SOCKET_BYTES_PER_SECOND = 2.7e9
+DISPATCH_SECONDS_PER_LAYER = 0.08e-3
 
 
 class TimedResult(NamedTuple):
@@ -24,7 +32,7 @@ def fake_result(step: Step) -> StepResult:
 class SimulatedPipeline:
     """A step passes through wires, hosts and chips. Each of them takes one step at a time, in order."""
 
-    def __init__(self, costs: CostModel) -> None:
+    def __init__(self, costs: "CostModel") -> None:
         self.results: list[TimedResult] = []  # earliest first
         self._busy: list[list[tuple[float, float]]] = [[] for _ in costs.stages]  # by stage: start and end
         self.tokens = self.padded_tokens = 0

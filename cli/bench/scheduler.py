@@ -6,7 +6,6 @@ import functools
 import json
 from typing import Any
 
-from podserve.bench.simulator.costs import LLAMA_8B, CostModel
 from podserve.bench.simulator.head import CAPACITY, STREAMS, measure_head
 from podserve.bench.simulator.rivals import SCHEDULERS
 from podserve.bench.simulator.simulation import simulate
@@ -19,7 +18,7 @@ from podserve.config.chips import GENERATIONS
 from podserve.config.errors import SetupError
 from podserve.config.settings import parse_settings
 from podserve.scheduler.scheduler import Scheduler
-from podserve.worker.loader.abstract_model import AbstractModel, build_model
+from podserve.worker.distributed.device import keep_libtpu_idle
 
 MAX_DP_SIZE = 64
 RUNNING = (64, 256, 1024)
@@ -48,6 +47,11 @@ def register(kinds: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    keep_libtpu_idle()
+    # These import JAX, which other commands need not wait for.
+    from podserve.bench.simulator.costs import LLAMA_8B, CostModel
+    from podserve.worker.loader.abstract_model import AbstractModel, build_model
+
     dp_size, pp_size = arguments.data_parallel_size, arguments.pipeline_parallel_size
     if dp_size > MAX_DP_SIZE:
         raise SetupError(

@@ -10,8 +10,8 @@ from typing import Any
 
 from podserve.api.errors import RequestError
 from podserve.bench.benchmark import Benchmark, read_rates
-from podserve.bench.rates import measure_rates
-from podserve.bench.roofline import Rates, Workload
+from podserve.bench.load import Workload
+from podserve.bench.rates import Rates, measure_rates
 from podserve.cli.generate import start_local_engine
 from podserve.cli.options import add_settings, positive, read_settings
 from podserve.cli.progress import console

@@ -4,7 +4,9 @@ import runpy
 
 import pytest
 
-from podserve.bench.roofline import Rates, Workload, decode_bytes, prompt_flops, roofline_seconds
+from podserve.bench.load import Workload
+from podserve.bench.rates import Rates
+from podserve.bench.roofline import decode_bytes, prompt_flops, roofline_seconds
 from support import ROOT
 from support.models import from_config
 

@@ -15,7 +15,11 @@ import pytest
 from podserve.cli.main import run
 from podserve.cluster.planner.compiling import compile_plan, compiler_environment
 from podserve.config.chips import GENERATIONS, MIB, V4, V5E, V5P, V6E, V7X
+from podserve.config.parallel import Layout
+from podserve.worker.sizing.memory import StageMemory
+from podserve.worker.sizing.stages import whole_model
 from support import PODSERVE, ROOT, as_flags
+from support.models import from_folder
 from support.tpu.models import MODELS, SHAPES, chosen
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -23,7 +27,6 @@ FULL = pytest.mark.full
 # Compile time grows with the batch and the vocabulary. A small batch also lets any copy stand out.
 VOCABULARY = {"vocab_size": 2048}
 BATCH = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "language_model_only": True}
-LEAST_TEMPORARIES = 256 * MIB  # that the planner allows on a TPU
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +46,13 @@ def plan_command(name, generation, folder, config_changes=None, **changes):
     switches = {key: settings.pop(key) for key in list(settings) if isinstance(settings[key], bool)}
     words = [f"--{key}" if value else f"--no-{key}" for key, value in switches.items()]
     return ["plan", str(folder), "--compile", *(word.replace("_", "-") for word in words), *as_flags(settings)]
+
+
+def estimated_temporaries(folder, layout, rows, tokens):
+    model = from_folder(folder, language_model_only=True)
+    sizes = layout["tensor_parallel_size"], layout["data_parallel_size"]
+    planned = Layout(*sizes, expert_parallel=layout["enable_expert_parallel"])
+    return StageMemory(model, whole_model(model), planned, "bfloat16", "tpu").temporaries(rows, tokens)
 
 
 def best_layout(command, capsys):
@@ -95,7 +105,7 @@ def test_a_family_has_its_kernels_and_copies_no_weights_or_cache(name, generatio
     assert chosen(best["kernels"]["chosen"]) == model.kernels
     assert best["kernels"]["calls"] >= model.attention_layers + 2 * model.moe_layers
     assert best["temp_bytes"] < min(best["weight_bytes_per_chip"], best["cache_bytes_per_chip"]) / 8
-    assert best["temp_bytes"] <= LEAST_TEMPORARIES
+    assert best["temp_bytes"] <= estimated_temporaries(tmp_path, best, 8, 64)
 
 
 @needs_libtpu
@@ -146,7 +156,7 @@ def test_a_quantized_step_takes_narrow_arguments_and_widens_no_matrix(name, gene
 def test_the_whole_of_llama_70b_compiles_for_v6e_16(capsys):
     best = best_layout(["plan", str(SHAPES / "llama-3.1-70b"), "--tpu", "v6e-16", "--compile"], capsys)
     assert best["kernels"] == {"chosen": list(MODELS["llama"].kernels), "calls": 80}
-    assert best["temp_bytes"] < 1024 * MIB
+    assert best["temp_bytes"] <= estimated_temporaries(SHAPES / "llama-3.1-70b", best, 256, 2048) < 1024 * MIB
 
 
 @needs_libtpu

@@ -47,7 +47,9 @@ class ForwardPass:
     ) -> None:
         """`weights` has the type of each of the stage's parameters."""
         self._model, self._stage, self._sizes, self._layout, self._dtype = model, stage, sizes, mesh.layout, dtype
-        self._graph, parameters, caches, *_ = nnx.split(stage.trim(model.network), nnx.Param, Cache)
+        network = stage.trim(model.network)
+        self._graph: Any = nnx.graphdef(network)
+        parameters, caches = nnx.state(network, nnx.Param), nnx.state(network, Cache)
         self._parameters_tree, self._caches_tree = jax.tree.structure(parameters), jax.tree.structure(caches)
         self._weights_tree = jax.tree.structure(weights)
         self._hidden_shapes, self._hidden_tree = jax.tree.flatten(model.network.hidden_shapes())

@@ -17,7 +17,7 @@ class Proposal(NamedTuple):
 
     token: int  # the last one that the model accepted or sampled
     position: int  # of that token
-    count: int
+    length: int
 
 
 class DraftModelProposer:
@@ -34,8 +34,8 @@ class DraftModelProposer:
         sampled = np.asarray(self._model.drawn).tolist()
         proposals = [self._proposals(batch, tokens) for batch, tokens in zip(step.dp_ranks, sampled, strict=True)]
         rounds = []
-        for number in range(max((each.count for by_span in proposals for each in by_span.values()), default=0)):
-            going = [{span: each for span, each in by_span.items() if each.count > number} for by_span in proposals]
+        for number in range(max((each.length for by_span in proposals for each in by_span.values()), default=0)):
+            going = [{span: each for span, each in by_span.items() if each.length > number} for by_span in proposals]
             batches = [_round(number, batch, by_span) for batch, by_span in zip(step.dp_ranks, going, strict=True)]
             rounds.append((going, self._draft.dispatch(Step(id=step.id, dp_ranks=batches), relay)))
 

@@ -15,7 +15,7 @@ From the socket to a kernel:
 
 And back:
 
-6. The last stage runs the head and the sampler, and one of its hosts returns the tokens in a `StepResult`.
+6. The last stage runs the LM head and the sampler, and one of its hosts returns the tokens in a `StepResult`.
 7. `Scheduler.process` appends them and frees the sequences that have ended, while the next step already runs. The
    step's tokens go to the API server as one `Outputs` message. Steps 3 to 7 repeat for each token.
 8. `Dispatcher.receive` gives each token to its `Choice`, which detokenizes it and looks for stop strings. api/parsers/

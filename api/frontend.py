@@ -107,7 +107,7 @@ class Frontend:
         return tokens
 
     def encode_rendered(self, conversation: Prompt) -> Sequence[int]:
-        """From what the chat template wrote, or from the ids that `encode_long` made of that."""
+        """The token ids, from what the chat template wrote, or from the ids that `encode_long` made of that."""
         if isinstance(conversation, str):
             self._check_characters(conversation, "messages")
             conversation = self.tokenizer.encode_rendered(conversation)
@@ -175,7 +175,7 @@ class Frontend:
         cache_salt: str = "",
         priority: int = 0,
     ) -> Generation:
-        """From what `embedding_inputs` gave. Slow for long texts, and safe to call from any thread."""
+        """A generation from what `embedding_inputs` gave. Slow for long texts, and safe to call from any thread."""
         pooling, params = self._pooling(), SamplingParams(max_tokens=0)
         choices, tokens = [], 0
         for given in inputs:

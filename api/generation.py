@@ -56,7 +56,7 @@ class Choice:
         return self._parser
 
     def text_until_stop(self) -> str:
-        """For `LLM`, whose text holds the reasoning too."""
+        """The text for `LLM`, which holds the reasoning too."""
         if not self._parser or self._parser.stop_end is None:
             return self.text
         text = self.text[: self._parser.stop_end]
@@ -69,7 +69,7 @@ class Choice:
         return taken
 
     def charge(self, account: MemoryAccount) -> None:
-        """For the most log-probabilities that it has held at once. A stream's are few, and a whole reply's are all."""
+        """Reserve memory for the most log-probabilities that it has held at once: few in a stream, or else all."""
         if len(self.logprobs) > self._charged_logprobs:
             self._charged_logprobs += 1
             account.reserve_now(LOGPROB_BYTES + ALTERNATIVE_BYTES * (self._params.logprobs or 0))

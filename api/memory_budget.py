@@ -134,7 +134,7 @@ class MemoryAccount:
             await self._budget.wait_for(self, size)
 
     def reserve_now(self, size: int) -> None:
-        """For bytes from the network or from an engine, which would pile up unseen during a wait."""
+        """Reserve for bytes from the network or from an engine, which would pile up unseen during a wait."""
         if not self._closed and not self._budget.try_grant(self, size):
             raise self._budget.full_error()
 
@@ -148,7 +148,7 @@ class MemoryAccount:
         self.held_for_sending = 0
 
     async def run[T](self, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        """In a thread, with `size` more bytes for as long as it takes."""
+        """Run it in a thread, with `size` more bytes for as long as it takes."""
 
         def job() -> Any:
             try:
@@ -167,7 +167,7 @@ class MemoryAccount:
                 self.release(size)
 
     async def run_holding_gil[T](self, work: Callable[..., T], *arguments: Any) -> T:
-        """For native code that keeps the GIL. Large requests take turns, and streams catch up between any two."""
+        """Run native code that keeps the GIL. Large requests take turns, and streams catch up between any two."""
         if self.held <= GIL_TURN_BYTES:
             return await self.run(0, work, *arguments)
         async with self._budget.gil_turn:
@@ -177,7 +177,7 @@ class MemoryAccount:
                 await asyncio.sleep(CATCH_UP_SECONDS)
 
     async def run_unless_quick[T](self, work: Callable[..., T], *arguments: Any) -> T:
-        """For work whose time is in proportion to what the request holds."""
+        """Run work whose time is in proportion to what the request holds."""
         return work(*arguments) if self.held <= QUICK_BYTES else await self.run(0, work, *arguments)
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ class Benchmark:
         self._model = inspect_model(Checkpoint(settings))
 
     def total_rates(self, rates: Rates) -> Rates:
-        """Of all the engines' devices together. A CPU's virtual devices are all the same cores."""
+        """The rates of all the engines' devices together. A CPU's virtual devices are all the same cores."""
         return rates.times(1 if rates.device == "cpu" else self._devices)
 
     async def run(self, client: Client, rates: Rates) -> list[dict[str, Any]]:
@@ -49,7 +49,7 @@ class Benchmark:
 
 
 def read_rates(path: str, settings: Settings) -> Rates:
-    """From an earlier report."""
+    """The rates in an earlier report."""
     try:
         rates = Rates(**json.loads(Path(path).read_bytes())["rates"])
     except (OSError, ValueError, KeyError, TypeError) as error:

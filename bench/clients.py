@@ -53,7 +53,7 @@ async def http_client(url: str, model: str, api_key: str | None, sampling: Mappi
 
 
 def local_client(frontend: Frontend, sampling: Mapping[str, Any]) -> Client:
-    """For use on the engine's own event loop."""
+    """A client for use on the engine's own event loop."""
 
     async def complete(prompt: list[int], tokens: int) -> Completion:
         params = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling)

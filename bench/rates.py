@@ -72,6 +72,6 @@ def _measure(settings: Settings) -> Rates:
 
 
 def measure_rates(settings: Settings) -> Rates:
-    """In a process of its own, which has let go of the device by the time that this returns."""
+    """Measure in a process of its own, which has let go of the device by the time that this returns."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_measure, settings).result()

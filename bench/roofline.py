@@ -10,7 +10,7 @@ from podserve.worker.sizing.stages import whole_model
 
 
 def prompt_flops(model: AbstractModel, length: int) -> float:
-    """The layers for each token, causal attention, and the head once."""
+    """The layers for each token, causal attention, and the LM head once."""
     roofline = Roofline(model, whole_model(model))
     return (roofline.matmuls(length) + roofline.attention_of_tokens(np.arange(1, length + 1)) + roofline.head(1)).flops
 

@@ -18,7 +18,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on demand, so that `LLM` does not load Ray and the head does not load JAX."""
+    """Import on demand, so that `LLM` does not load Ray and the engine does not load JAX."""
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)

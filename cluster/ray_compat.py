@@ -74,7 +74,7 @@ def bind_replicas_to_loopback() -> None:
 
 
 def is_start_timeout(error: Exception) -> bool:
-    """Of an error from `ray.init`, which raises a plain Exception for it."""
+    """Whether `ray.init` timed out, for which it raises a plain Exception."""
     return "timed out during startup" in str(error)
 
 
@@ -170,13 +170,13 @@ def http_options() -> dict[str, Any] | None:
 
 
 def route_prefixes() -> dict[str, str]:
-    """By application."""
+    """The route prefix of each application."""
     applications = _serve_client().get_serve_details()["applications"]
     return {name: details["route_prefix"] for name, details in applications.items()}
 
 
 def running_deployments() -> list[tuple[str, str]]:
-    """Each as its name and its application's. `serve.status` leaves out those of an application that is being built."""
+    """Pairs of a deployment and its application. `serve.status` omits those of an application being built."""
     client = _serve_client()
     running = ray.get(client._controller._all_running_replicas.remote()) if client else {}
     return [(deployment.name, deployment.app_name) for deployment, replicas in running.items() if replicas]

@@ -20,7 +20,7 @@ EXACT_WEIGHTS = {"int8": ("int8", "int4"), FP8: (FP8, FP4, "int4")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
+class TpuGeneration:
     name: str
 
     # What others call it.
@@ -51,7 +51,7 @@ class Generation:
 
     @property
     def converts_fp8_and_fp4(self) -> bool:
-        """In hardware. That came with the FP8 matmul."""
+        """Whether the hardware does. That came with the FP8 matmul."""
         return self.fast_dtype == FP8
 
     def multiplies_in_8_bits(self, weights: str, activations: str | None, group_size: int | None) -> bool:
@@ -78,7 +78,7 @@ def _by_chips(topologies: str) -> dict[int, str]:
 TOPOLOGIES_2D = _by_chips("1x1 2x2 2x4 4x4 4x8 8x8 8x16 16x16")
 TOPOLOGIES_3D = _by_chips("2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x8x8 8x8x8")
 
-V4 = Generation(
+V4 = TpuGeneration(
     name="v4",
     label="v4",
     compiler_name="v4",
@@ -96,7 +96,7 @@ V4 = Generation(
     cores_per_chip=2,
     topologies=TOPOLOGIES_3D,
 )
-V5E = Generation(
+V5E = TpuGeneration(
     name="v5e",
     label="v5litepod",
     compiler_name="v5e",
@@ -115,7 +115,7 @@ V5E = Generation(
     largest_host=8,
     topologies=TOPOLOGIES_2D,
 )
-V5P = Generation(
+V5P = TpuGeneration(
     name="v5p",
     label="v5p",
     compiler_name="v5p",
@@ -133,7 +133,7 @@ V5P = Generation(
     cores_per_chip=2,
     topologies=TOPOLOGIES_3D,
 )
-V6E = Generation(
+V6E = TpuGeneration(
     name="v6e",
     label="v6e",
     compiler_name="v6e",
@@ -152,7 +152,7 @@ V6E = Generation(
     largest_host=8,
     topologies=TOPOLOGIES_2D,
 )
-V7X = Generation(
+V7X = TpuGeneration(
     name="v7x",
     label="v7x",
     compiler_name="tpu7x",
@@ -174,7 +174,7 @@ V7X = Generation(
 GENERATIONS = {generation.name: generation for generation in (V4, V5E, V5P, V6E, V7X)}
 
 
-def generation_of(device_kind: str) -> Generation:
+def generation_of(device_kind: str) -> TpuGeneration:
     """A chip that is not in the table is taken for v4, which has the least of all that a kernel needs."""
     for generation in GENERATIONS.values():
         if device_kind in generation.device_kinds:
@@ -185,7 +185,7 @@ def generation_of(device_kind: str) -> Generation:
 @dataclass(frozen=True)
 class SliceType:
     name: str
-    generation: Generation
+    generation: TpuGeneration
     chips: int
 
     @property
@@ -214,7 +214,7 @@ class SliceType:
         return [self, *(SliceType(f"{family}-{chips * cores}", self.generation, chips) for chips in larger)]
 
 
-def _generation_named(name: str) -> Generation | None:
+def _generation_named(name: str) -> TpuGeneration | None:
     for generation in GENERATIONS.values():
         if name in (generation.name, generation.label, generation.compiler_name):
             return generation

@@ -1,4 +1,4 @@
-"""Bounds on a request. The Api refuses what exceeds them, and workers size their arrays by them."""
+"""Bounds on a request. The API server refuses what exceeds them, and workers size their arrays by them."""
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64

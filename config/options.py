@@ -18,7 +18,7 @@ def listed(given: Any) -> Any:
 
 
 def origins(given: Any) -> Any:
-    """Each as a browser sends it. vLLM takes them as one JSON list."""
+    """Origins as a browser sends them. vLLM takes them as one JSON list."""
     found: list[str] = []
     for entry in listed(given):
         found += json.loads(entry) if str(entry).startswith("[") else [entry]
@@ -29,7 +29,7 @@ def origins(given: Any) -> Any:
 
 
 def named_paths(given: Any) -> Any:
-    """Each as NAME=PATH, with no name twice."""
+    """Entries of the form NAME=PATH, with no name twice."""
     entries = [f"{name}={path}" for name, path in given.items()] if isinstance(given, Mapping) else listed(given)
     if isinstance(entries, list | tuple):
         pairs = [str(entry).partition("=")[::2] for entry in entries]
@@ -80,7 +80,7 @@ class Speculation(Option):
 
     @property
     def lengths(self) -> range:
-        """Of the n-grams to look for, the longest first. A maximum below the minimum lowers it."""
+        """The lengths of the n-grams to look for, the longest first. A maximum below the minimum lowers it."""
         return range(self.prompt_lookup_max, min(self.prompt_lookup_min, self.prompt_lookup_max) - 1, -1)
 
 

@@ -21,12 +21,12 @@ class CacheKind(enum.StrEnum):
 
 
 def most_moved(kind: str, block_size: int) -> int:
-    """In blocks. A sequence has one state."""
+    """The most blocks in one copy between a device and its host. A sequence has one state."""
     return 1 if kind == CacheKind.STATE else max(MOST_TOKENS_MOVED // block_size, 1)
 
 
 def most_patches(tokens: int, patch_tokens: int) -> int:
-    """Of images, in a DP rank's step."""
+    """The most image patches in a DP rank's step."""
     return tokens // patch_tokens if patch_tokens else 0
 
 

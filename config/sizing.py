@@ -49,7 +49,7 @@ class Sizes:
 
     @property
     def cache_tokens(self) -> int:
-        """Of the longest sequence that the pools could hold."""
+        """The length of the longest sequence that the pools could hold."""
         return longest_sequence(self.pools, self.block_size, self.pool_ratio.window, self.max_model_len)
 
     @property

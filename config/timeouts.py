@@ -4,5 +4,5 @@ import os
 
 
 def timeout(name: str, default: float) -> float:
-    """In seconds. $PODSERVE_<NAME>_SECONDS overrides the default, and child processes inherit it."""
+    """A timeout in seconds. $PODSERVE_<NAME>_SECONDS overrides the default, and child processes inherit it."""
     return float(os.environ.get(f"PODSERVE_{name}_SECONDS", default))

@@ -18,7 +18,7 @@ from podserve.config.options import KernelConfig
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape
 from podserve.kernels.device import Device
 from podserve.kernels.moe.base import GroupedMatmulKernel
-from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatmulKernel
+from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
 
 
@@ -58,7 +58,7 @@ KERNELS = (  # The first that supports a case is chosen, so the fastest come fir
 )
 
 
-class Choice[Kernel](NamedTuple):
+class KernelChoice[Kernel](NamedTuple):
     kernel: Kernel
     description: str  # It names the kernel, and says why each faster one was passed over.
 
@@ -78,7 +78,9 @@ class KernelSelector:
         """Those of this device's platform, the fastest first."""
         return [row for row in KERNELS if row.operation == operation and row.platform in (None, self.device.platform)]
 
-    def attention(self, shape: AttentionShape, dtype: DTypeLike, cache_dtype: DTypeLike) -> Choice[AttentionKernel]:
+    def attention(
+        self, shape: AttentionShape, dtype: DTypeLike, cache_dtype: DTypeLike
+    ) -> KernelChoice[AttentionKernel]:
         """`dtype` is that of the queries."""
 
         def unsupported_reason(kernel: AttentionKernel) -> str | None:
@@ -87,7 +89,9 @@ class KernelSelector:
 
         return self._choose(Operation.ATTENTION, unsupported_reason, "attention: ")
 
-    def grouped_matmul(self, shapes: Collection[tuple[int, int]], dtype: DTypeLike) -> Choice[GroupedMatmulKernel]:
+    def grouped_matmul(
+        self, shapes: Collection[tuple[int, int]], dtype: DTypeLike
+    ) -> KernelChoice[GroupedMatmulKernel]:
         """One kernel for experts' matrices of all these (outputs, inputs)."""
 
         def unsupported_reason(kernel: GroupedMatmulKernel) -> str | None:
@@ -98,7 +102,7 @@ class KernelSelector:
 
         return self._choose(Operation.MOE, unsupported_reason, "experts: ")
 
-    def quantized_matmul(self, format: QuantFormat, dtype: DTypeLike) -> Choice[QuantizedMatmulKernel]:
+    def quantized_matmul(self, format: QuantizedShape, dtype: DTypeLike) -> KernelChoice[QuantizedMatmulKernel]:
         """`dtype` is that of the activations. The description has no label, since the caller knows the scheme's."""
 
         def unsupported_reason(kernel: QuantizedMatmulKernel) -> str | None:
@@ -107,12 +111,12 @@ class KernelSelector:
         return self._choose(Operation.QUANTIZED_MATMUL, unsupported_reason, "")
 
     def quantized_lookup(self) -> QuantizedMatmulKernel:
-        """For a matrix of which a layer takes parts, such as an embedding. It keeps the layout of the reference."""
+        """The kernel for a matrix of which a layer takes parts, such as an embedding. It has the reference's layout."""
         backend = "cpu" if self.device.platform == "cpu" else "xla"
         (row,) = (row for row in self.rows(Operation.QUANTIZED_MATMUL) if row.backend == backend)
         return row.load()
 
-    def recurrent(self, shape: RecurrentShape, dtype: DTypeLike) -> Choice[RecurrentKernel]:
+    def recurrent(self, shape: RecurrentShape, dtype: DTypeLike) -> KernelChoice[RecurrentKernel]:
         def unsupported_reason(kernel: RecurrentKernel) -> str | None:
             return kernel.unsupported_reason(self.device, shape, jnp.dtype(dtype))
 
@@ -132,13 +136,13 @@ class KernelSelector:
 
     def _choose[Kernel](
         self, operation: Operation, unsupported_reason: Callable[[Kernel], str | None], label: str
-    ) -> Choice[Kernel]:
+    ) -> KernelChoice[Kernel]:
         passed_over = ""
         for row in self._candidates(operation):
             kernel = row.load()
             reason = unsupported_reason(kernel)
             if reason is None:
-                return Choice(kernel, label + row.title + passed_over)
+                return KernelChoice(kernel, label + row.title + passed_over)
             passed_over += f" (not {row.title}: {reason})"
         # The reference supports every case, so the setting must have excluded it.
         raise SetupError(

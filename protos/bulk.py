@@ -35,10 +35,10 @@ def _runs(array: np.ndarray) -> list[memoryview]:
 
 
 class Connection:
-    """One end, for one thread at a time. It gives up when no byte has moved for `patience` seconds."""
+    """One end, for one thread at a time. It gives up when no byte has moved for `timeout` seconds."""
 
-    def __init__(self, plain: socket.socket, patience: float) -> None:
-        self._socket, self.patience = plain, patience
+    def __init__(self, plain: socket.socket, timeout: float) -> None:
+        self._socket, self.timeout = plain, timeout
         plain.settimeout(None)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -47,9 +47,9 @@ class Connection:
             plain.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, 500_000))
 
     @classmethod
-    def to(cls, port: Endpoint, patience: float) -> "Connection":
+    def to(cls, port: Endpoint, timeout: float) -> "Connection":
         try:
-            connection = cls(socket.create_connection(split_address(port.address), patience), patience)
+            connection = cls(socket.create_connection(split_address(port.address), timeout), timeout)
         except OSError as error:
             raise ConnectionError(f"Cannot reach the worker at {port.address}: {error}.") from None
         try:
@@ -102,7 +102,7 @@ class Connection:
         return False
 
     def interrupt(self) -> None:
-        """From any thread. Closing would let another socket take the number that this one's thread is about to use."""
+        """Safe in any thread. Closing would let another socket take the number that this one's thread is to use."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -122,8 +122,8 @@ class Connection:
             try:
                 count = call(runs[done : done + MAX_RUNS])
             except BlockingIOError:
-                if time.monotonic() - heard > self.patience:
-                    raise TimeoutError(f"the other end was silent for {self.patience:g} s") from None
+                if time.monotonic() - heard > self.timeout:
+                    raise TimeoutError(f"the other end was silent for {self.timeout:g} s") from None
                 continue
             if not count:
                 raise ConnectionError("the sender hung up")
@@ -170,7 +170,7 @@ class Port:
         self._connections.add(connection)
         with contextlib.closing(connection), contextlib.suppress(Exception):  # Whatever it sends, a caller fails alone.
             if not self._closed.is_set() and connection.admit(self.endpoint.token):
-                connection.patience = math.inf
+                connection.timeout = math.inf
                 self._serve(connection)
         self._connections.discard(connection)
 
@@ -178,10 +178,10 @@ class Port:
 class Caller:
     """Connections to one port, kept for any number of threads. When one fails, all do, at once and for good."""
 
-    def __init__(self, port: Endpoint, patience: float) -> None:
+    def __init__(self, port: Endpoint, timeout: float) -> None:
         self.failure = ""
         self._port = port
-        self._patience = patience
+        self._timeout = timeout
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
         self._lock = threading.Lock()
@@ -194,10 +194,10 @@ class Caller:
                 self._check_open()
                 connection = self._idle.pop() if self._idle else None
             # Nothing can interrupt a greeting, so it gets less time.
-            connection = connection or Connection.to(self._port, self._patience / 2)
+            connection = connection or Connection.to(self._port, self._timeout / 2)
             with self._lock:
                 self._check_open()
-                connection.patience = self._patience
+                connection.timeout = self._timeout
                 self._busy.add(connection)
             yield connection
         except RefusedError:

@@ -16,7 +16,7 @@ class Outbox:
     def __init__(self, inbox: Endpoint) -> None:
         self._address = inbox.address
         self._connection = Connection.to(inbox, GREETING_SECONDS)
-        self._connection.patience = math.inf
+        self._connection.timeout = math.inf
 
     def send(self, key: Key, array: np.ndarray) -> None:
         try:

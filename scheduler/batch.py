@@ -11,7 +11,7 @@ from collections import abc, deque
 import numpy as np
 
 from podserve.common.routing import Load
-from podserve.protos.worker_pb2 import RankResult, Step
+from podserve.protos.worker_pb2 import DPRankResult, Step
 from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.sequence import MASK_PENDING, Sequence
 from podserve.scheduler.slot_table import SlotTable
@@ -19,7 +19,7 @@ from podserve.scheduler.slot_table import SlotTable
 LAST_SAMPLED = -1  # stands for a token that is still in flight, which the workers have
 
 
-class Batch:
+class ScheduledBatch:
     def __init__(self, dp_rank: DPRank, step: Step) -> None:
         self.dp_rank = dp_rank
         self.step_id = step.id
@@ -143,7 +143,7 @@ class Batch:
         for span, mask in self._masks.items():
             message.masks[bisect.bisect_left(self._sampled_spans, span)] = mask
 
-    def read_prompt_scores(self, result: RankResult) -> None:
+    def read_prompt_scores(self, result: DPRankResult) -> None:
         """Give each sequence its share of the prompts' log-probabilities and hidden states."""
         if self._scored:
             logprobs = iter(result.scores)
@@ -227,7 +227,7 @@ class Batch:
             reset.blocks[pool].ids.extend(blocks)
 
 
-def add_decodes(batches: list[Batch], table: SlotTable, indices: np.ndarray) -> None:
+def add_decodes(batches: list[ScheduledBatch], table: SlotTable, indices: np.ndarray) -> None:
     """Begin empty batches with the last token of each of these entries, which are in the order of their DP ranks."""
     starts = table.scheduled[indices]
     is_known = table.in_flight[indices] == 0

@@ -5,11 +5,11 @@ from collections import abc
 
 from podserve.common.capacity import max_patches
 from podserve.config.pools import most_moved
-from podserve.protos.engine_pb2 import RankStatus
-from podserve.protos.worker_pb2 import Capacity, Move, RankStep
+from podserve.protos.engine_pb2 import DPRankStatus
+from podserve.protos.worker_pb2 import Capacity, DPRankStep, Move
 from podserve.scheduler.kv_cache.base import CacheManager, Hit, Keys
 from podserve.scheduler.kv_cache.full import FullCacheManager
-from podserve.scheduler.kv_cache.host import HostCache
+from podserve.scheduler.kv_cache.host import HostCacheManager
 from podserve.scheduler.kv_cache.state import StateCacheManager
 from podserve.scheduler.kv_cache.window import WindowCacheManager
 from podserve.scheduler.sequence import ORDER, Allocation, Sequence
@@ -40,11 +40,11 @@ class DPRank:
         pool_names = sorted(capacity.blocks, key=list(CACHE_MANAGERS).index)
         self.caches = [CACHE_MANAGERS[name](capacity) for name in pool_names]
         self.unsent_moves: list[Move] = []  # to and from host memory
-        self._host_caches: dict[CacheManager, HostCache] = {}
+        self._host_caches: dict[CacheManager, HostCacheManager] = {}
         for cache in self.caches:
             if blocks := capacity.host_blocks.get(cache.name):
                 batch_size = most_moved(cache.name, self.block_size)
-                self._host_caches[cache] = HostCache(cache, blocks, batch_size, self.unsent_moves, index)
+                self._host_caches[cache] = HostCacheManager(cache, blocks, batch_size, self.unsent_moves, index)
 
         self.requests_served = 0
         self.prompt_tokens_computed = 0
@@ -181,12 +181,12 @@ class DPRank:
         self._table.vacate(self.index, sequence.allocation.slot)
         del sequence.progress
 
-    def seal(self, message: RankStep) -> None:
+    def seal(self, message: DPRankStep) -> None:
         for cache in self.caches:
             cache.seal(message)
 
-    def status(self) -> RankStatus:
-        return RankStatus(
+    def status(self) -> DPRankStatus:
+        return DPRankStatus(
             running=len(self.running) + len(self.leaving),
             blocks_in_use=sum(cache.pool.in_use for cache in self.caches),
             blocks_total=sum(cache.pool.total for cache in self.caches),

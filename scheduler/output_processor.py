@@ -7,11 +7,11 @@ which something else happens (a first token, a full block, an end) are then visi
 import numpy as np
 
 from podserve.protos.engine_pb2 import FinishReason, OutputDetails
-from podserve.protos.worker_pb2 import RankResult, StepResult
-from podserve.scheduler.batch import Batch
+from podserve.protos.worker_pb2 import DPRankResult, StepResult
+from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.lifecycle import Queues
 from podserve.scheduler.outputs import StepOutputs
-from podserve.scheduler.queues import Queues
 from podserve.scheduler.sequence import MASK_PENDING, Sequence
 from podserve.scheduler.slot_table import SlotTable
 from podserve.scheduler.spec_decode import Speculator
@@ -27,7 +27,7 @@ class OutputProcessor:
         self._queues = queues
         self._speculator = speculator
 
-    def process(self, batches: list[Batch], result: StepResult) -> StepOutputs:
+    def process(self, batches: list[ScheduledBatch], result: StepResult) -> StepOutputs:
         table, results = self._table, result.dp_ranks[:]
         if [len(part.tokens) for part in results] != [len(batch.sampled_slots) for batch in batches]:
             raise RuntimeError(f"The result of step {result.id} does not have the tokens that were asked for.")
@@ -67,7 +67,7 @@ class OutputProcessor:
         return outputs
 
     def _read_prompt_scores(
-        self, batches: list[Batch], results: list[RankResult], indices: np.ndarray, tokens: np.ndarray
+        self, batches: list[ScheduledBatch], results: list[DPRankResult], indices: np.ndarray, tokens: np.ndarray
     ) -> None:
         """A first token fails if any log-probability of its prompt is not finite."""
         for batch, result in zip(batches, results, strict=True):
@@ -120,7 +120,7 @@ class OutputProcessor:
         return self._dp_ranks[sequence.route.dp_rank]
 
 
-def _add_logprobs(outputs: StepOutputs, results: list[RankResult]) -> None:
+def _add_logprobs(outputs: StepOutputs, results: list[DPRankResult]) -> None:
     first_row = 0
     for result in results:
         if result.logprobs:

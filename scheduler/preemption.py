@@ -9,9 +9,9 @@ import heapq
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from podserve.scheduler.batch import Batch
+from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
-from podserve.scheduler.queues import Queues
+from podserve.scheduler.lifecycle import Queues
 from podserve.scheduler.request_queue import Claim
 from podserve.scheduler.sequence import Sequence, SequenceGroup
 
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
         return self.share > 0 and self.share >= claim.share
 
 
-def _missing_tokens(batch: Batch, sequence: Sequence) -> int:
+def _missing_tokens(batch: ScheduledBatch, sequence: Sequence) -> int:
     """The room that a DP rank will lack for a sequence, once some have left it and those that await it are in.
 
     Shared blocks can make this too little. The sequence then claims again, when nothing is left to release.
@@ -45,7 +45,7 @@ def _missing_tokens(batch: Batch, sequence: Sequence) -> int:
     return len(sequence.tokens) - dp_rank.cached_tokens(sequence) + promised - free
 
 
-def room_is_coming(batch: Batch, sequence: Sequence) -> bool:
+def room_is_coming(batch: ScheduledBatch, sequence: Sequence) -> bool:
     """Whether it need only wait for the steps in flight."""
     dp_rank = batch.dp_rank
     if not dp_rank.leaving:
@@ -61,12 +61,12 @@ class Preemptor:
         self._queues = queues
 
     def may_have_victims(self, priority: int) -> bool:
-        """For a claim of this priority. It is asked in every step, so it looks at one sequence of each DP rank."""
+        """Whether a claim of this priority might preempt. Every step asks, so it looks at one sequence a DP rank."""
         if self._queues.groups_running_several:
             return True
         return any(dp_rank.running[-1].group.priority > priority for dp_rank in self._dp_ranks if dp_rank.running)
 
-    def preempt_for_running(self, batch: Batch, sequence: Sequence) -> bool:
+    def preempt_for_running(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         """Preempt one sequence, since this one finds no block. Returns whether it should try again in this step."""
         batch.is_closed = True
         if batch.dp_rank.leaving:  # Their blocks come free once the steps in flight are back.
@@ -77,7 +77,7 @@ class Preemptor:
             batch.prefilling.remove(victim)
         return victim is not sequence
 
-    def preempt_for_waiting(self, claim: Claim, batches: list[Batch]) -> bool:
+    def preempt_for_waiting(self, claim: Claim, batches: list[ScheduledBatch]) -> bool:
         """Preempt enough for a claim, and route its sequence to that room. Nothing at all if no DP rank has enough."""
         victims = self._victims(claim, batches)
         if not victims:
@@ -94,7 +94,7 @@ class Preemptor:
         self.count += 1
         self._queues.preempt(sequence)
 
-    def _victims(self, claim: Claim, batches: list[Batch]) -> list[Sequence]:
+    def _victims(self, claim: Claim, batches: list[ScheduledBatch]) -> list[Sequence]:
         sequence, waiting = claim.sequence, self._queues.waiting
         larger_groups = [
             group
@@ -117,7 +117,7 @@ class Preemptor:
         return []
 
     def _candidates(self, dp_rank: DPRank, groups: Iterable[SequenceGroup]) -> Iterator[Candidate]:
-        """In the order of preemption: each request's oldest sequence, and all the others of `groups`."""
+        """Victims, in order: each request's oldest sequence, and all the others of `groups`."""
         oldest = (
             Candidate(sequence.group.priority, 0, sequence)
             for sequence in reversed(dp_rank.running)

@@ -20,13 +20,13 @@ from podserve.common.validation import validation_error
 from podserve.config.options import Speculation
 from podserve.protos.engine_pb2 import FinishReason, Request
 from podserve.protos.worker_pb2 import Capacity, Pulled, Step, StepResult
-from podserve.scheduler.batch import Batch, add_decodes
+from podserve.scheduler.batch import ScheduledBatch, add_decodes
 from podserve.scheduler.dp_rank import DPRank
-from podserve.scheduler.kv_cache.kv_transfer import KVReceiver, KVSender, needs_remote_kv
+from podserve.scheduler.kv_cache.kv_transfer import KVReceiverManager, KVSenderManager, needs_remote_kv
+from podserve.scheduler.lifecycle import Queues
 from podserve.scheduler.output_processor import OutputProcessor
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.preemption import Preemptor, room_is_coming
-from podserve.scheduler.queues import Queues
 from podserve.scheduler.request_queue import Claim, RequestQueue
 from podserve.scheduler.sequence import MASK_PENDING, NO_DP_RANK, Sequence, Status
 from podserve.scheduler.shaping import StepShape, most_agree
@@ -41,7 +41,7 @@ MAX_CLAIMS = 32  # waiting sequences for which a step preempts others
 
 class StepInFlight(NamedTuple):
     id: int
-    batches: list[Batch]  # one for each DP rank
+    batches: list[ScheduledBatch]  # one for each DP rank
 
 
 class Scheduler:
@@ -55,8 +55,8 @@ class Scheduler:
         self.waiting = RequestQueue(capacity)
         self.in_flight: deque[StepInFlight] = deque()
         self.max_in_flight = self.shape.max_in_flight(prefilling=False)
-        self.kv_sender = KVSender(self.waiting)
-        self.kv_receiver = KVReceiver()
+        self.kv_sender = KVSenderManager(self.waiting)
+        self.kv_receiver = KVReceiverManager()
         self.speculator = Speculator(speculation, capacity) if speculation else None
         self._queues = Queues(self.dp_ranks, self.waiting)
         self._preemptor = Preemptor(self.dp_ranks, self._queues)
@@ -104,7 +104,7 @@ class Scheduler:
             return None
 
         step = Step(id=self._step_id)
-        batches = [Batch(dp_rank, step) for dp_rank in self.dp_ranks]
+        batches = [ScheduledBatch(dp_rank, step) for dp_rank in self.dp_ranks]
         self._make_room_for_waiting(batches)
         if not (self._suspects and self._schedule_alone(self._suspects[0], batches)):
             self._schedule_together(batches)
@@ -146,14 +146,14 @@ class Scheduler:
         if sequence.status is Status.WAITING_FOR_REMOTE_KV:  # Or else it has been cancelled.
             self._queues.requeue(sequence)
 
-    def token_budgets(self, batches: list[Batch]) -> Iterator[int]:
+    def token_budgets(self, batches: list[ScheduledBatch]) -> Iterator[int]:
         """Rising budgets for a step. Every batch is filled to one before the next is asked for."""
         for budget in self.shape.token_budgets(decodes=max(batch.num_tokens for batch in batches)):
             yield budget
             if not most_agree(batch.num_tokens >= budget for batch in batches if batch.dp_rank.running):
                 return
 
-    def route(self, sequence: Sequence, batches: list[Batch]) -> None:
+    def route(self, sequence: Sequence, batches: list[ScheduledBatch]) -> None:
         """Choose the DP rank that a waiting sequence is to start on. Only the first choice searches the caches."""
         route = sequence.route
         if route.dp_rank == NO_DP_RANK:
@@ -166,7 +166,7 @@ class Scheduler:
         route.chosen_at = self._step_id
         route.expected_hit = loads[route.dp_rank].cached
 
-    def _schedule_together(self, batches: list[Batch]) -> None:
+    def _schedule_together(self, batches: list[ScheduledBatch]) -> None:
         self._schedule_running(batches)
         for budget in self.token_budgets(batches):
             for batch in batches:
@@ -176,7 +176,7 @@ class Scheduler:
         prefilling = most_agree(bool(batch.prefilling) for batch in batches if batch.dp_rank.running)
         self.max_in_flight = self.shape.max_in_flight(prefilling)
 
-    def _schedule_running(self, batches: list[Batch]) -> None:
+    def _schedule_running(self, batches: list[ScheduledBatch]) -> None:
         """Add the decodes with their drafts, and list the prompts that are under way."""
         table = self._table
         running = self._running_indices()
@@ -213,7 +213,7 @@ class Scheduler:
             own &= own.cumsum() <= self.shape.max_decodes(len(own))
             first += len(own)
 
-    def _allocate(self, batch: Batch, sequence: Sequence) -> bool:
+    def _allocate(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         """Get a running sequence past a block boundary and through an image patch, preempting others if need be."""
         dp_rank = batch.dp_rank
         if sequence.progress.scheduled % dp_rank.block_size == 0:
@@ -225,7 +225,7 @@ class Scheduler:
                 return False
         return True
 
-    def _schedule_waiting(self, batches: list[Batch], budget: int) -> None:
+    def _schedule_waiting(self, batches: list[ScheduledBatch], budget: int) -> None:
         """A sequence that must wait for its DP rank is passed only by those that choose another."""
         if not self.waiting:
             return
@@ -244,19 +244,19 @@ class Scheduler:
             if not _admits_more(batch, budget):
                 open_batches.discard(batch)
 
-    def _start(self, batch: Batch, sequence: Sequence) -> bool:
+    def _start(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         """Returns whether the sequence has left the queue."""
         if needs_remote_kv(batch.dp_rank, sequence):
             return self._start_pull(batch, sequence)
         return self._admit(batch, sequence)
 
-    def _admit(self, batch: Batch, sequence: Sequence) -> bool:
+    def _admit(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         if not batch.admit(sequence):
             return False
         self._queues.start(sequence)
         return True
 
-    def _start_pull(self, batch: Batch, sequence: Sequence) -> bool:
+    def _start_pull(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         if self.kv_receiver.is_pulling_part_of(batch.dp_rank, sequence):
             return False
         if not self.kv_receiver.can_pull(batch.dp_rank, sequence):
@@ -266,7 +266,7 @@ class Scheduler:
         self._queues.wait_for_remote_kv(sequence)
         return True
 
-    def _schedule_alone(self, suspect: Sequence, batches: list[Batch]) -> bool:
+    def _schedule_alone(self, suspect: Sequence, batches: list[ScheduledBatch]) -> bool:
         """The others pause, unless it must wait for their room."""
         if suspect.status is Status.RUNNING and self._allocate(batches[suspect.route.dp_rank], suspect):
             if not suspect.awaits_mask:
@@ -278,7 +278,7 @@ class Scheduler:
         batches[suspect.route.dp_rank].add_prefills(self.capacity.max_num_batched_tokens)
         return True
 
-    def _make_room_for_waiting(self, batches: list[Batch]) -> None:
+    def _make_room_for_waiting(self, batches: list[ScheduledBatch]) -> None:
         """Preempt for the next sequences in the queue, for as long as they lack room and have a right to it."""
         for claim in self._claims():
             sequence = claim.sequence
@@ -309,7 +309,7 @@ class Scheduler:
         return []
 
     def _waits_for_more_than_room(self, sequence: Sequence) -> bool:
-        """For its mask, or for another's pull. Room that was freed for it would only go back to its victim."""
+        """Whether it awaits its mask or another's pull. Room freed for it would only go back to its victim."""
         if sequence.mask == MASK_PENDING:
             return True
         dp_rank = self._dp_rank_of(sequence)
@@ -354,6 +354,6 @@ def _has_room(dp_rank: DPRank, sequence: Sequence) -> bool:
     return dp_rank.free_tokens(newcomers=1) >= len(sequence.tokens)
 
 
-def _admits_more(batch: Batch, budget: int) -> bool:
+def _admits_more(batch: ScheduledBatch, budget: int) -> bool:
     keeps_others_waiting = MAX_ADMISSIONS <= batch.admissions < len(batch.dp_rank.running)
     return batch.num_tokens < budget and not batch.is_closed and not keeps_others_waiting

@@ -12,7 +12,7 @@ import numpy as np
 
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import ImagePatch, Logprobs
-from podserve.scheduler.slot_table import Progress
+from podserve.scheduler.slot_table import SlotProgress
 
 NO_DP_RANK = -1
 MASK_PENDING = b""
@@ -100,7 +100,7 @@ class Admission:
 
 @dataclass(slots=True)
 class PromptScores:
-    """The prompt's log-probabilities, or its embedding. `Batch` gathers either over a run of positions."""
+    """The prompt's log-probabilities, or its embedding. `ScheduledBatch` gathers either over a run of positions."""
 
     next: int  # the first position that no step has been asked for
     end: int
@@ -141,7 +141,7 @@ class Sequence:
         "progress", "prompt_scores", "request", "route", "status", "tokens",
     )  # fmt: skip
 
-    progress: Progress  # only while it holds a slot
+    progress: SlotProgress  # only while it holds a slot
 
     def __init__(self, request: Request, group: SequenceGroup, arrival: int, client: object = None) -> None:
         self.request = request
@@ -190,11 +190,11 @@ class Sequence:
 
     @property
     def awaits_mask(self) -> bool:
-        """Of a running sequence. The mask for a token depends on the token before it."""
+        """Whether a running sequence must wait. The mask for a token depends on the token before it."""
         return self.mask is not None and (self.mask == MASK_PENDING or self.progress.in_flight > 0)
 
     def tokens_to_prefill(self) -> int:
-        """Of a running sequence with no token in flight."""
+        """The tokens left to compute, for a running sequence with no token in flight."""
         return len(self.tokens) - self.progress.scheduled
 
     def skippable_tokens(self) -> int:

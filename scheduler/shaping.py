@@ -23,7 +23,7 @@ class StepShape:
         self._buckets = list(capacity.token_buckets) or [-(-self._max_tokens // parts) for parts in (8, 4, 2, 1)]
 
     def max_in_flight(self, prefilling: bool) -> int:
-        """One step in each PP stage, one with the head, and some between the stages.
+        """One step in each PP stage, one with the engine, and some between the stages.
 
         More would split the decodes further, and each part reads all the weights. The chunks of a long prompt are
         steps of their own anyway, and their activations are longer on the wire.

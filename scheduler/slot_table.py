@@ -2,7 +2,7 @@
 
 Nearly every sequence advances by one token in every step, and to visit each would take longer than all else
 that the scheduler does. So what changes with each token is kept here and nowhere else, where one array operation
-advances the sequences of all DP ranks. `Progress` is one sequence's entry, for code that deals with one at a time.
+advances the sequences of all DP ranks. `SlotProgress` is one sequence's entry, for code that deals with one at a time.
 """
 
 import itertools
@@ -47,7 +47,7 @@ class SlotTable:
         self.max_length = np.zeros(size, np.int64)
         self.is_guided = np.zeros(size, bool)
 
-    def occupy(self, sequence: "Sequence", dp_rank: int, slot: int, cached_tokens: int) -> "Progress":
+    def occupy(self, sequence: "Sequence", dp_rank: int, slot: int, cached_tokens: int) -> "SlotProgress":
         index, params = self.index(dp_rank, slot), sequence.params
         self.length[index] = len(sequence.tokens)
         self.in_flight[index] = 0
@@ -65,7 +65,7 @@ class SlotTable:
         self.submitted_length[index] = params.submitted_length
         self.max_length[index] = params.max_length
         self.is_guided[index] = sequence.mask is not None
-        return Progress(self, index)
+        return SlotProgress(self, index)
 
     def vacate(self, dp_rank: int, slot: int) -> None:
         """So that the request's memory is freed."""
@@ -80,7 +80,7 @@ class SlotTable:
         return dp_rank * self.slots_per_dp_rank + slot
 
     def indices(self, slots_by_dp_rank: abc.Sequence[abc.Sequence[int]]) -> np.ndarray:
-        """Of some slots of each DP rank, end to end."""
+        """The indices of some slots of each DP rank, end to end."""
         counts = [len(slots) for slots in slots_by_dp_rank]
         slots = np.fromiter(itertools.chain.from_iterable(slots_by_dp_rank), np.int64, sum(counts))
         return self._first_indices.repeat(counts) + slots
@@ -113,7 +113,7 @@ class SlotTable:
         return np.fromiter(found, bool, len(tokens))
 
 
-class Progress:
+class SlotProgress:
     """One entry of the table. It is valid only while its sequence holds the slot."""
 
     __slots__ = "_index", "_table"

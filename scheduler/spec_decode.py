@@ -12,8 +12,8 @@ from typing import Protocol
 import numpy as np
 
 from podserve.config.options import Speculation
-from podserve.protos.worker_pb2 import Capacity, RankResult
-from podserve.scheduler.batch import Batch
+from podserve.protos.worker_pb2 import Capacity, DPRankResult
+from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.sequence import Sequence
 
 MIN_ACCEPTANCE = 1 / 4  # of a sequence's drafts in a step. Below it, the sequence pauses.
@@ -27,7 +27,7 @@ class Proposer(Protocol):
     def propose(self, sequence: Sequence, count: int) -> abc.Sequence[int]:
         """At most so many tokens that may follow `sequence.tokens`."""
 
-    def prepare(self, batch: Batch, span: int, count: int) -> None:
+    def prepare(self, batch: ScheduledBatch, span: int, count: int) -> None:
         """So many will be wanted after that span."""
 
 
@@ -55,7 +55,7 @@ class NgramProposer:
         repeated = tokens[start : start + count] * count  # A short period goes on repeating.
         return repeated[:count]
 
-    def prepare(self, batch: Batch, span: int, count: int) -> None:
+    def prepare(self, batch: ScheduledBatch, span: int, count: int) -> None:
         pass
 
     def _continuation(self, tokens: array) -> int | None:
@@ -76,7 +76,7 @@ class WorkerProposer:
         drafts = sequence.drafts
         return drafts.tokens[:count] if drafts.follows_length == len(sequence.tokens) else ()
 
-    def prepare(self, batch: Batch, span: int, count: int) -> None:
+    def prepare(self, batch: ScheduledBatch, span: int, count: int) -> None:
         batch.ask_for_drafts(span, count)
 
 
@@ -92,7 +92,7 @@ class Speculator:
         self._misses = 0  # steps in a row that gained too little
         self._paused_steps = 0
 
-    def add_drafts(self, batch: Batch) -> None:
+    def add_drafts(self, batch: ScheduledBatch) -> None:
         """Follow a batch's decodes with drafts, where they are likely to pay."""
         running = len(batch.dp_rank.running)
         if self._paused_steps or running >= self._disabling_batch_size:
@@ -113,7 +113,7 @@ class Speculator:
                 batch.add_drafts(span, proposed[unseen:])
             self._proposer.prepare(batch, span, count)
 
-    def verify(self, batches: list[Batch], tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def verify(self, batches: list[ScheduledBatch], tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Take back the rejected drafts, given a step's sampled tokens.
 
         Returns for each row whether all the drafts before it were accepted, and how many those are.
@@ -130,7 +130,7 @@ class Speculator:
             first_row += len(batch.sampled_slots)
         return is_accepted, drafts_before
 
-    def conclude_step(self, batches: list[Batch], results: list[RankResult]) -> None:
+    def conclude_step(self, batches: list[ScheduledBatch], results: list[DPRankResult]) -> None:
         """Once the step's tokens have been appended, keep the workers' next drafts and judge the step's."""
         for batch, result in zip(batches, results, strict=True):
             for span, drafts in result.drafts.items():

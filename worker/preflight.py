@@ -31,7 +31,7 @@ def check_servable(checkpoint: Checkpoint) -> None:
 
 
 def check_servable_in_child(settings: Settings) -> None:
-    """For the scheduler's process, where JAX's modules would stay, and lengthen every garbage collection."""
+    """Keeps JAX out of the scheduler's process, where its modules would lengthen every garbage collection."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
         child.submit(_open_and_check, settings).result()
 

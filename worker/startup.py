@@ -37,7 +37,7 @@ from podserve.worker.kv_transfer.sender import KVSender
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.shard_reader import READER_THREADS
 from podserve.worker.runner.model_runner import Finish, ModelRunner
-from podserve.worker.runner.stage import StageModels
+from podserve.worker.runner.stage_models import StageModels
 from podserve.worker.sizing.memory import choose_sizes
 from podserve.worker.sizing.stages import split_layers
 
@@ -194,7 +194,7 @@ class Startup:
         return fit(self._settings.model_copy(update={"num_blocks": min(offer.blocks for offer in offers)})), offers
 
     def _capacity(self, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> Capacity:
-        """All that the head knows of the model and the devices."""
+        """All that the engine knows of the model and the devices."""
         offers = self._exchange(Offer(cache_bytes=self._models.cache_bytes * len(mesh.places)))
         host_blocks = {}
         if self._settings.host_cache_gb:  # Host memory is divided among the pools as that of the fullest devices is.

@@ -105,7 +105,7 @@ class Worker:
             await asyncio.to_thread(started.close)
 
     def _queue_result(self, ended: Future[StepResult] | Pulled) -> None:
-        """From any thread. Results queue as they end, so that steps and pulls do not wait for each other."""
+        """Safe in any thread. Results queue as they end, so that steps and pulls do not wait for each other."""
         if not self._closed:
             self._loop.call_soon_threadsafe(self._results.put_nowait, ended)
 

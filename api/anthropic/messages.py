@@ -56,7 +56,7 @@ def _event(kind: str, **fields: Any) -> str:
 
 
 def _texts(message: Json) -> list[tuple[str, str]]:
-    """Of a chat's message or delta, each with the type of its block."""
+    """The texts of a chat's message or delta, each with the type of its block."""
     texts = {"thinking": message.get("reasoning_content"), "text": message.get("content")}
     return [(kind, text) for kind, text in texts.items() if text]
 

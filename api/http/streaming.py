@@ -140,7 +140,7 @@ class StreamableResponse(GenerationResponse):
 
     @abc.abstractmethod
     def new_events(self) -> str:
-        """For what has happened since the last call."""
+        """The events for what has happened since the last call."""
 
     def large_events(self) -> Iterator[str] | None:
         """The new events as fragments that a thread can write, if they are too large for the event loop."""

@@ -108,7 +108,7 @@ class ImageProcessor(abc.ABC):
 
     @abc.abstractmethod
     def patches(self, pixels: np.ndarray) -> Sequence[np.ndarray]:
-        """From [height, width, RGB] in 8 bits, each patch as [RGB, side, side] in the encoder's range."""
+        """Cut 8-bit [height, width, RGB] into patches of [RGB, side, side] in the encoder's range."""
 
     def _check_side(self, key: str, *sides: int | None) -> None:
         if any(side not in (None, self.patch_side) for side in sides):

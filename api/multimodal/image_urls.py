@@ -33,7 +33,7 @@ def read_data_url(source: ImageSource) -> bytes:
 
 
 class ImageFetcher:
-    """For the images of one request, which share its bytes and its time."""
+    """Fetches the images of one request, which share its bytes and its time."""
 
     def __init__(self, hosts: Collection[str], account: MemoryAccount) -> None:
         self._account = account

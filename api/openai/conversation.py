@@ -120,7 +120,7 @@ class FunctionDefinition(StrictModel):
 
 
 class Tool(StrictModel):
-    """In `tools`, or by its name alone in `tool_choice`."""
+    """A tool in `tools`, or by its name alone in `tool_choice`."""
 
     type: Literal["function"] = "function"
     function: FunctionDefinition

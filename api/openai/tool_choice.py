@@ -38,7 +38,7 @@ def parser_config(tokenizer: Tokenizer, request: ChatRequest, prompt: str, is_st
 def output_grammar(
     tokenizer: Tokenizer, request: ChatRequest, config: ParserConfig, structure: StructuredOutputs | None
 ) -> StructuredOutputs | None:
-    """For all of an output: free reasoning, and then calls or content. `structure` is what the content must follow.
+    """The grammar of a whole output: free reasoning, then calls or content. The content must follow `structure`.
 
     A grammar keeps steps from overlapping, so there is one only if the request asks for a guarantee.
     """

@@ -180,7 +180,7 @@ class JsonToolFormat(ToolFormat):
     def _parse_whole_object(
         self, state: ParserState, syntax: CallSyntax, lead: str, known_tools_only: bool
     ) -> Step[bool]:
-        """For a call in an unusual shape, as when its name comes last. It cannot be sent until it is whole."""
+        """Parse a call in an unusual shape, as when its name comes last. It cannot be sent until it is whole."""
         if state.position < state.no_call_before or not (yield from state.take(loosely(lead + " {"))):
             return False
         state.position -= 1

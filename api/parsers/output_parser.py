@@ -37,7 +37,7 @@ class _StopStringError(Exception):
 
 
 class OutputParser(ParserState):
-    """For one choice. `scanner` has the stop strings that apply to the content alone."""
+    """Parses one choice. `scanner` has the stop strings that apply to the content alone."""
 
     def __init__(self, config: ParserConfig, scanner: StopScanner | None = None) -> None:
         super().__init__(config.tools)

@@ -37,7 +37,7 @@ class ReasoningFormat:
         return prompt.rstrip().endswith(self.closing)
 
     def is_open_in(self, content: str) -> bool:
-        """For a last message that the model continues."""
+        """Whether reasoning is open in a last message that the model continues."""
         return self.opening in content and self.closing not in content
 
     # Parsing

@@ -48,7 +48,7 @@ class Guide:
         self._is_closed = False
 
     async def mask(self, new_tokens: list[int]) -> bytes:
-        """Of the tokens that may come after these, in the form that `worker.proto` gives."""
+        """The mask of the tokens that may come after these, in the form that `worker.proto` gives."""
         self._tokens += new_tokens
         try:
             while True:

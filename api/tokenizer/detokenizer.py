@@ -11,7 +11,7 @@ MAX_HELD_TOKENS = 48  # that give no whole character. The library decodes them a
 
 
 class ByteStream:
-    """For a byte-level vocabulary, whose text is its tokens' bytes.
+    """Decodes a byte-level vocabulary, whose text is its tokens' bytes.
 
     The library's stream would hold back all of a run of tokens that each end inside a character.
     """
@@ -28,7 +28,7 @@ class ByteStream:
 
 
 class LibraryStream:
-    """For any other vocabulary, by the decoder in its `tokenizer.json`."""
+    """Decodes any other vocabulary, by the decoder in its `tokenizer.json`."""
 
     _stream: DecodeStream
 

@@ -26,7 +26,7 @@ def join_paragraphs(*texts: str) -> str:
 
 
 class History:
-    """For one conversation. Render what `adapt_messages` and `adapt_tools` give, and pass the prompt to `fill_in`.
+    """One conversation. Render what `adapt_messages` and `adapt_tools` give, and pass the prompt to `fill_in`.
 
     The first two formats are those that the template itself shows. `--tool-call-parser` may have named another for
     the model's outputs.

@@ -16,7 +16,7 @@ SPACE_MARK = "▁"
 
 
 def _piece_reader(decoder: str) -> Callable[[str], bytes]:
-    """From a vocabulary entry to the bytes that it stands for, given the tokenizer's decoder as JSON."""
+    """A function from a vocabulary entry to the bytes that it stands for, given the tokenizer's decoder as JSON."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
     alphabet = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -94,7 +94,7 @@ class Vocabulary:
         return self.added_tokens.get(text) in self.special_tokens
 
     def check(self, tokens: Collection[int], field: str) -> None:
-        """For every id that a request gives, since JAX clamps one that is out of range without a word."""
+        """Check every id that a request gives, since JAX clamps one that is out of range without a word."""
         for token in (min(tokens, default=0), max(tokens, default=0)):
             if not 0 <= token < self.size:
                 raise RequestError(f"Token id {token} is not from 0 to {self.size - 1}.", field)

@@ -42,7 +42,7 @@ class StepBytes:
 
 def run(llm: LLM, prompts: np.ndarray, tokens: int) -> tuple[float, int]:
     """The seconds, and how many experts were read."""
-    worker: Any = llm._local.pipeline.members[0]
+    worker: Any = llm._local.executor.workers[0]
     before = int(worker.started.runner.state.experts_read[0, 0])
     seconds = generation_seconds(llm, prompts, tokens)
     return seconds, int(worker.started.runner.state.experts_read[0, 0]) - before

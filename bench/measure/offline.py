@@ -10,7 +10,7 @@ from podserve.config import sizing
 
 
 def compile_only(buckets: Callable[[int], Iterable[int]]) -> None:
-    """For engines that start later. `buckets` gets the largest size. The others would only take minutes to compile."""
+    """Make later engines compile only these buckets, which saves minutes. `buckets` gets the largest size."""
     sizing._buckets = lambda largest, platform: tuple(sorted(set(buckets(largest))))
 
 

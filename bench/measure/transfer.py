@@ -28,7 +28,7 @@ from podserve.common.tables import format_table
 from podserve.config.settings import Settings
 from podserve.protos.channels import bind, new_token
 from podserve.protos.worker_pb2 import Blocks, Pull, SenderInfo, Step
-from podserve.scheduler.engine.pipeline import WorkerGroup
+from podserve.scheduler.engine.executor import WorkerGroup
 from podserve.worker.distributed.rank import WorkerRank
 
 CONFIG = {
@@ -83,7 +83,7 @@ def cpu_seconds() -> float:
 
 
 async def compare(methods: dict[str, Callable[[], Awaitable[int]]], rounds: int) -> None:
-    """In turns, so that other work on the machine slows all alike. The first round warms up."""
+    """Run them in turns, so that other work on the machine slows all alike. The first round warms up."""
     rates: dict[str, list[float]] = {name: [] for name in methods}
     costs: dict[str, list[float]] = {name: [] for name in methods}
     for _ in range(rounds + 1):

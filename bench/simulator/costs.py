@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from podserve.bench.simulator.workers import GRPC_BYTES_PER_SECOND, SOCKET_BYTES_PER_SECOND
-from podserve.config.chips import CHIPS_PER_HOST, Generation
+from podserve.config.chips import CHIPS_PER_HOST, TpuGeneration
 from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.config.pools import CacheKind
@@ -38,7 +38,7 @@ def _bucket(buckets: tuple[int, ...], size: int) -> int:
 
 
 class CostModel:
-    def __init__(self, name: str, model: AbstractModel, chip: Generation, dp_size: int, pp_size: int) -> None:
+    def __init__(self, name: str, model: AbstractModel, chip: TpuGeneration, dp_size: int, pp_size: int) -> None:
         self._model, self._chip = model, chip
         self.stages = split_layers(model, pp_size)
         self._rooflines = [Roofline(model, stage) for stage in self.stages]
@@ -76,7 +76,7 @@ class CostModel:
         return _bucket(self._sizes.token_buckets, max(len(rank.tokens) for rank in step.dp_ranks))
 
     def device_seconds(self, step: Step) -> list[float]:
-        """For each stage: its matmuls on the padded batch, and the attention of its slowest DP rank."""
+        """The time of each stage: its matmuls on the padded batch, and the attention of its slowest DP rank."""
         seconds = (self._layers_by_spec @ self._attention_seconds(step)).max(axis=1)
         seconds += self._matmul_seconds(self.bucket(step))
         if rows := max(len(rank.sampled) for rank in step.dp_ranks):
@@ -84,7 +84,7 @@ class CostModel:
         return seconds.tolist()
 
     def sending_seconds(self, step: Step) -> float:
-        """The head sends the whole step to every host."""
+        """The engine sends the whole step to every host."""
         hosts = len(self.stages) * math.ceil(self.capacity.dp_size / CHIPS_PER_HOST)
         return hosts * step.ByteSize() / GRPC_BYTES_PER_SECOND
 
@@ -110,7 +110,7 @@ class CostModel:
         return np.array([self._seconds(roofline.matmuls(tokens)) for roofline in self._rooflines])
 
     def _attention_seconds(self, step: Step) -> np.ndarray:
-        """For one layer with each spec of cache, on each DP rank."""
+        """The time of one layer with each spec of cache, on each DP rank."""
         starts = np.concatenate([rank.starts[:] for rank in step.dp_ranks])
         counts = np.concatenate([rank.counts[:] for rank in step.dp_ranks])
         dp_ranks = np.repeat(range(len(step.dp_ranks)), [len(rank.counts) for rank in step.dp_ranks])

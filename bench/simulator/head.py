@@ -1,4 +1,4 @@
-"""The head's real CPU time for a step, against workers in another process that reply at once."""
+"""The engine's real CPU time for a step, against workers in another process that reply at once."""
 
 import asyncio
 import itertools
@@ -20,7 +20,7 @@ from podserve.protos.engine_pb2 import Request, Submission, ToEngine
 from podserve.protos.worker_pb2 import Capacity, Offers, Ready, Sampling, StartEvent, Step, StepResult
 from podserve.protos.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from podserve.scheduler.engine.core import Engine
-from podserve.scheduler.engine.pipeline import WorkerGroup
+from podserve.scheduler.engine.executor import WorkerGroup
 from podserve.scheduler.engine.remote_worker import RemoteWorker
 from podserve.scheduler.scheduler import Scheduler
 
@@ -29,7 +29,7 @@ PROMPT_TOKENS = 512
 OUTPUT_TOKENS = 200  # on average
 ROUNDS, STEPS_PER_ROUND = 7, 50
 STEPS = 200 + ROUNDS * STEPS_PER_ROUND  # The first ones admit everybody, and are not counted.
-# Everything runs at once, and without PP every sequence is in every step, which is the most work for the head.
+# Everything runs at once, and without PP every sequence is in every step, which is the most work for the engine.
 CAPACITY = Capacity(
     dp_size=8,
     max_num_seqs=256,
@@ -86,7 +86,7 @@ def _request(number: int) -> Request:
 
 
 def _median_ms(clock: list[float]) -> float:
-    """From the CPU clock after each step to the time for one, in the median round."""
+    """A step's time in the median round, given the CPU clock after each step."""
     marks = clock[-1 - ROUNDS * STEPS_PER_ROUND :: STEPS_PER_ROUND]
     return 1000 * statistics.median(end - start for start, end in itertools.pairwise(marks)) / STEPS_PER_ROUND
 
@@ -134,7 +134,7 @@ async def _time_engine(endpoints: list[Endpoint], running: int) -> float:
 
 
 def measure_head(counts: Iterable[int]) -> list[HeadTime]:
-    """For each count of running sequences."""
+    """The times for each count of running sequences."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)

@@ -6,7 +6,7 @@ All else is the real scheduler's: the prefix cache, preemption, and the way in w
 from collections.abc import Iterator
 
 from podserve.protos.engine_pb2 import Request
-from podserve.scheduler.batch import Batch
+from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.scheduler import Scheduler
 from podserve.scheduler.sequence import Sequence
 
@@ -21,10 +21,10 @@ class RoundRobin(Scheduler):
         _, arrival = sequence.order
         return arrival % len(self.dp_ranks)
 
-    def route(self, sequence: Sequence, batches: list[Batch]) -> None:
+    def route(self, sequence: Sequence, batches: list[ScheduledBatch]) -> None:
         pass
 
-    def token_budgets(self, batches: list[Batch]) -> Iterator[int]:
+    def token_budgets(self, batches: list[ScheduledBatch]) -> Iterator[int]:
         yield self.shape.token_budgets(decodes=max(batch.num_tokens for batch in batches))[-1]
 
 

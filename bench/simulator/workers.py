@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from podserve.bench.simulator.traffic import OUTPUT_TOKEN
-from podserve.protos.worker_pb2 import Pull, Pulled, RankResult, Step, StepResult
+from podserve.protos.worker_pb2 import DPRankResult, Pull, Pulled, Step, StepResult
 
 if TYPE_CHECKING:  # It imports JAX.
     from podserve.bench.simulator.costs import CostModel
@@ -20,12 +20,12 @@ DISPATCH_SECONDS_PER_LAYER = 0.08e-3
 
 
 class TimedResult(NamedTuple):
-    time: float  # at which it reaches the head
+    time: float  # at which it reaches the engine
     result: StepResult
 
 
 def fake_result(step: Step) -> StepResult:
-    results = [RankResult(tokens=[OUTPUT_TOKEN] * len(batch.sampled)) for batch in step.dp_ranks]
+    results = [DPRankResult(tokens=[OUTPUT_TOKEN] * len(batch.sampled)) for batch in step.dp_ranks]
     return StepResult(id=step.id, dp_ranks=results)
 
 

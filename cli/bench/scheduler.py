@@ -25,7 +25,7 @@ RUNNING = (64, 256, 1024)
 
 
 def register(kinds: Any) -> None:
-    summary = "The scheduler against simulated workers, beside two rivals, and the head's real CPU time."
+    summary = "The scheduler against simulated workers, beside two rivals, and the engine's real CPU time."
     parser = kinds.add_parser("scheduler", help=summary, description=summary)
     add = parser.add_argument
     add("model", metavar="MODEL", nargs="?", help="Only its shape is used. Default: that of Llama-3.1-8B.")
@@ -114,6 +114,6 @@ def _print(report: dict[str, Any]) -> None:
         }
         print_table(columns, report["workloads"])
     if report["head"]:
-        print(f"The head's real CPU time for a step, with {CAPACITY.dp_size} DP ranks and {STREAMS} gRPC streams.")
+        print(f"The engine's real CPU time for a step, with {CAPACITY.dp_size} DP ranks and {STREAMS} gRPC streams.")
         columns = {"running": "{running}", "in all, ms": "{step_ms:.2f}", "scheduling, ms": "{scheduling_ms:.2f}"}
         print_table(columns, report["head"])

@@ -43,7 +43,7 @@ class LocalEngine:
         check_servable(checkpoint)
         self.frontend = Frontend(checkpoint.pinned)
         self.link = self.frontend.dispatcher.fleet.add()
-        self.pipeline = local_workers(checkpoint.pinned)
+        self.executor = local_workers(checkpoint.pinned)
         # The queue's bound protects a server from its clients. Here, work waits for its turn instead.
         self._queue_slots = asyncio.Semaphore(settings.max_queued_requests)
         self._engine = Engine(checkpoint.pinned.model_copy(update={"max_queued_requests": 2**31}))
@@ -118,7 +118,7 @@ class LocalEngine:
                 try:
                     self.frontend.dispatcher.receive(self.link, message)
                 except Exception as error:  # Or else every request would wait for ever.
-                    self.pipeline.fail(error)
+                    self.executor.fail(error)
                 if message.HasField("status") and not started.done():
                     watch(message.status)
                     if message.status.state in ("ready", "failed"):
@@ -126,7 +126,7 @@ class LocalEngine:
 
         self._loop = asyncio.get_running_loop()
         self._deliveries = [asyncio.create_task(deliver_to_engine()), asyncio.create_task(deliver_to_frontend())]
-        running = asyncio.create_task(self._engine.run(self.pipeline))
+        running = asyncio.create_task(self._engine.run(self.executor))
         await self._stop.wait()
         if not self._engine.failure:  # Then it is already closing its workers.
             running.cancel()

@@ -13,7 +13,7 @@ from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, new_token
 from podserve.protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
-from podserve.scheduler.engine.pipeline import Member, WorkerGroup
+from podserve.scheduler.engine.executor import WorkerGroup, WorkerHandle
 from podserve.scheduler.engine.remote_worker import RemoteWorker
 from podserve.worker.distributed.device import start_jax
 from podserve.worker.distributed.rank import WorkerRank
@@ -69,16 +69,16 @@ def local_workers(settings: Settings, role: str = "both") -> WorkerGroup:
     layout = choose_layout(settings)
     token = new_token()
     in_process = _fits_this_process(settings, layout)
-    members: list[Member] = []
+    workers: list[WorkerHandle] = []
     for index in range(layout.workers):
         worker_rank = WorkerRank(*divmod(index, layout.hosts), address="127.0.0.1", token=token, role=role)
         first_device = index * layout.devices_per_host
         if in_process:
-            members.append(Worker(settings, dataclasses.replace(worker_rank, first_device=first_device)))
+            workers.append(Worker(settings, dataclasses.replace(worker_rank, first_device=first_device)))
         else:
             gpus = _visible_gpus(layout)[first_device : first_device + layout.devices_per_host]
-            members.append(WorkerProcess(settings, worker_rank, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}))
-    return WorkerGroup(members, layout.hosts)
+            workers.append(WorkerProcess(settings, worker_rank, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}))
+    return WorkerGroup(workers, layout.hosts)
 
 
 def _fits_this_process(settings: Settings, layout: Layout) -> bool:

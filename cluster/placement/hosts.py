@@ -122,7 +122,7 @@ def _on_whole_slices(layout: Layout, tpu: SliceType, hosts: list[Host]) -> Place
 
 
 def _live_hosts(members: list[Host]) -> list[Host]:
-    """In the order of their numbers. A host that was replaced leaves a dead node with its number behind."""
+    """The hosts by their numbers. A host that was replaced leaves a dead node with its number behind."""
     by_number = {host.labels.get(WORKER_ID, host.id): host for host in members if host.alive}
     return [by_number[number] for number in sorted(by_number, key=lambda number: (len(number), number))]
 

@@ -19,7 +19,7 @@ from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, new_token
 from podserve.protos.worker_pb2 import StepResult
-from podserve.scheduler.engine.pipeline import HostLostError, WorkerGroup
+from podserve.scheduler.engine.executor import HostLostError, WorkerGroup
 from podserve.scheduler.engine.remote_worker import RemoteWorker
 from podserve.worker.distributed.rank import WorkerRank
 

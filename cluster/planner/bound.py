@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from podserve.config.chips import Generation
+from podserve.config.chips import TpuGeneration
 from podserve.config.parallel import Layout
 from podserve.config.sizing import DTYPE_BYTES, Sizes
 from podserve.worker.loader.abstract_model import AbstractModel
@@ -22,7 +22,13 @@ class DecodeBound:
 
 
 def decode_bound(
-    model: AbstractModel, chip: Generation, layout: Layout, stages: list[Stage], sizes: Sizes, dtype: str, context: int
+    model: AbstractModel,
+    chip: TpuGeneration,
+    layout: Layout,
+    stages: list[Stage],
+    sizes: Sizes,
+    dtype: str,
+    context: int,
 ) -> DecodeBound:
     """As many sequences decode as a DP rank can hold, in one batch for each stage, so that no stage idles."""
     sequences = min(sizes.max_num_seqs, sizes.sequences(context)) or 1
@@ -35,7 +41,7 @@ def decode_bound(
     return DecodeBound(round(layout.dp_size * sequences / period), limit, layout.dp_size * sequences, context)
 
 
-def _step_seconds(roofline: Roofline, chip: Generation, batch: float, context: int) -> dict[str, float]:
+def _step_seconds(roofline: Roofline, chip: TpuGeneration, batch: float, context: int) -> dict[str, float]:
     """What each resource of a chip would take alone."""
     work = roofline.matmuls(batch) + roofline.head(batch) + roofline.attention_of_tokens(np.array([context])) * batch
     return {
@@ -45,7 +51,7 @@ def _step_seconds(roofline: Roofline, chip: Generation, batch: float, context: i
     }
 
 
-def _interconnect_seconds(roofline: Roofline, chip: Generation, batch: float) -> float:
+def _interconnect_seconds(roofline: Roofline, chip: TpuGeneration, batch: float) -> float:
     layout, stage = roofline.layout, roofline.stage
     activations = batch * roofline.model.network.hidden_size * DTYPE_BYTES[roofline.dtype]
     all_reduces = sum(layer.all_reduces for layer in roofline.layers.elements())

@@ -25,7 +25,7 @@ NO_TPU = {
 
 
 def compiler_environment() -> dict[str, str]:
-    """For a process that loads libtpu only to compile. The variables of a real TPU host would contradict ours."""
+    """Variables for a process that loads libtpu only to compile. Those of a real TPU host would contradict ours."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("TPU_", "MEGASCALE_"))}
     return kept | NO_TPU
 

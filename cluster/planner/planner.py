@@ -46,7 +46,7 @@ class Planner:
         self._stages = functools.cache(functools.partial(split_layers, model))  # A split of many layers takes seconds.
 
     def plans(self, tpu: SliceType) -> list[Plan]:
-        """On the fewest slices first, then by their bounds, and then by a sequence's speed. There is at least one."""
+        """The plans, ranked by fewest slices, then by bound, then by a sequence's speed. There is at least one."""
         plans = list(self._fitting(tpu, self._given))
         if not plans:
             raise SetupError(f"{self._shortage(tpu)} {self._cure(tpu)}")

@@ -27,7 +27,7 @@ _logged_at: dict[tuple[str, type], float] = {}
 
 @contextlib.contextmanager
 def failure_logged(work: str) -> Iterator[None]:
-    """For work that is tried again every few seconds."""
+    """Log a failure of work that is tried again every few seconds."""
     try:
         yield
     except Exception as error:

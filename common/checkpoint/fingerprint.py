@@ -48,7 +48,7 @@ class Tensor(NamedTuple):
 
 
 def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
-    """Of all that decides which token ids follow which. A template or a sampling default does not."""
+    """A digest of all that decides which token ids follow which. A template or a sampling default does not."""
     source = checkpoint.source
     adapters = {adapter.name: adapter.digest().hex() for adapter in checkpoint.adapters}
     if source.commit:

@@ -48,7 +48,7 @@ class Adapter:
         return SetupError(f"The adapter {self.name}: {problem}")
 
     def scale(self, module: str, rank: int) -> float:
-        """Of the product of a module's two matrices."""
+        """The factor on the product of a module's two matrices."""
         try:
             alpha = _patterned(self.config.get("alpha_pattern") or {}, module, self.config.get("lora_alpha", 8))
             return alpha / (rank**0.5 if self.config.get("use_rslora") else rank)

@@ -59,7 +59,7 @@ class Folder:
         pass
 
     def checksum(self, name: str) -> str | None:
-        """Of a file's whole content, if it can be had without reading that."""
+        """A checksum of a file's whole content, if it can be had without reading that."""
         return None
 
     def version(self, name: str) -> object:

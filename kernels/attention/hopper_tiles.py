@@ -33,7 +33,7 @@ FP8 = jnp.float8_e4m3fn
 
 
 class Softmax(NamedTuple):
-    """Over the rounds so far, in base 2."""
+    """The running softmax over the rounds so far, in base 2."""
 
     weighted_sum: Array
     max_score: Array
@@ -74,7 +74,7 @@ def matmul(a: Array | Ref, b: Ref, onto: Array | None = None) -> Array:
 
 
 def _matmul_through_smem(a: Array, b: Ref, onto: Array) -> Array:
-    """For the interpreter, which takes operands only from shared memory, and starts sums at zero."""
+    """A matmul for the interpreter, which takes operands only from shared memory, and starts sums at zero."""
 
     def run(staged: Ref) -> Array:
         staged[...] = a

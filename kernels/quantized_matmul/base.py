@@ -15,7 +15,7 @@ from podserve.kernels.device import Device
 
 
 @dataclass(frozen=True)
-class QuantFormat:
+class QuantizedShape:
     """One device's shard of a matrix. A weight is its value times the scale of its output and its group."""
 
     weights: str  # int8, float8_e4m3fn, int4 or float4_e2m1fn
@@ -46,7 +46,7 @@ class QuantizedMatrix:
 
     values: Array
     scales: Array
-    format: QuantFormat = field(metadata={"static": True})
+    format: QuantizedShape = field(metadata={"static": True})
     kernel_module: str = field(metadata={"static": True})  # A name, unlike a module, can be pickled with a program.
 
     @property
@@ -59,11 +59,11 @@ class QuantizedMatmulKernel(Protocol):
 
     __name__: str
 
-    def unsupported_reason(self, device: Device, format: QuantFormat, dtype: jnp.dtype) -> str | None:
+    def unsupported_reason(self, device: Device, format: QuantizedShape, dtype: jnp.dtype) -> str | None:
         """Why the kernel cannot serve this format with activations of this type, if it cannot."""
 
     def repack(
-        self, codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat
+        self, codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
     ) -> tuple[Array, Array]:
         """The values and the scales in the kernel's layout, from `codes[*experts, outputs, inputs]`. It runs once."""
 
@@ -77,17 +77,20 @@ class QuantizedMatmulKernel(Protocol):
 
 
 def make_matrix(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat, kernel: QuantizedMatmulKernel
+    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape, kernel: QuantizedMatmulKernel
 ) -> QuantizedMatrix:
     return QuantizedMatrix(*kernel.repack(codes, scales, format), format, kernel.__name__)
 
 
-def group_absmax(weights: Float[Array, "... inputs"], format: QuantFormat) -> Float[Array, "... groups"]:
+def group_absmax(weights: Float[Array, "... inputs"], format: QuantizedShape) -> Float[Array, "... groups"]:
     return jnp.abs(weights).reshape(*weights.shape[:-1], -1, format.group_size).max(axis=-1).astype(jnp.float32)
 
 
 def quantize_weights(
-    weights: Float[Array, "... inputs"], absmax: Float[Array, "... groups"], format: QuantFormat, scale_dtype: DTypeLike
+    weights: Float[Array, "... inputs"],
+    absmax: Float[Array, "... groups"],
+    format: QuantizedShape,
+    scale_dtype: DTypeLike,
 ) -> tuple[Array, Float[Array, "... groups"]]:
     """The codes and the scales. The caller gives `absmax`, since a scale may also cover other devices' weights."""
     qtype = jnp.dtype(format.weights)
@@ -101,13 +104,15 @@ def quantize_weights(
     return codes, scales
 
 
-def quantize_activations(x: Float[Array, "tokens inputs"], format: QuantFormat) -> qwix.QArray:
+def quantize_activations(x: Float[Array, "tokens inputs"], format: QuantizedShape) -> qwix.QArray:
     """The result's scales are float32, as `[tokens, groups]`."""
     qtype = jnp.dtype(format.activations)
     return qwix.quantize(x.astype(jnp.float32), qtype, channelwise_axes=[0], tiled_axes={1: format.group_size})
 
 
-def fake_quantize_activations(x: Float[Array, "tokens inputs"], format: QuantFormat) -> Float[Array, "tokens inputs"]:
+def fake_quantize_activations(
+    x: Float[Array, "tokens inputs"], format: QuantizedShape
+) -> Float[Array, "tokens inputs"]:
     """Quantize and dequantize, if the format has quantized activations, for a kernel that multiplies in `x.dtype`."""
     if not format.activations:
         return x

@@ -22,7 +22,7 @@ from podserve.kernels.device import Device
 from podserve.kernels.hopper import WGMMA, Ref, swizzled_smem
 from podserve.kernels.moe import hopper as moe
 from podserve.kernels.moe.base import tile_rows
-from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatrix
+from podserve.kernels.quantized_matmul.base import QuantizedMatrix, QuantizedShape
 from podserve.kernels.quantized_matmul.hopper_block_sizes import (
     STEP_BYTES,
     BlockSizes,
@@ -48,7 +48,7 @@ CONSUMER_REGISTERS = {2: 232, 3: 160, 4: 112}  # what that leaves, by the number
 
 
 class Operands(NamedTuple):
-    """In the device's memory, or in shared memory. Scales that apply to a whole sum are not copied there."""
+    """The operands, in global or in shared memory. Scales that apply to a whole sum are not copied there."""
 
     x: Ref
     values: Ref
@@ -56,7 +56,7 @@ class Operands(NamedTuple):
     x_scales: Ref = None
 
 
-def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> str | None:
+def unsupported_reason(device: Device, format: QuantizedShape, dtype: jnp.dtype) -> str | None:
     if reason := moe.unsupported_reason(device, format.outputs, format.inputs, dtype):
         return reason
     if format.group_size != 32 and format.group_size % PIECE:
@@ -64,7 +64,9 @@ def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) ->
     return None
 
 
-def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
+def repack(
+    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+) -> tuple[Array, Array]:
     values = codes.reshape(-1, format.inputs) if multiplies_in_8_bits(format) else pack(codes, format)
     return values, scales.mT.reshape(-1, format.groups, format.outputs)
 
@@ -73,7 +75,7 @@ def _tiled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return swizzled_smem(shape, dtype, columns=STEP_BYTES // jnp.dtype(dtype).itemsize)
 
 
-def _rings(operands: Operands, format: QuantFormat, blocks: BlockSizes) -> Operands:
+def _rings(operands: Operands, format: QuantizedShape, blocks: BlockSizes) -> Operands:
     height, consumers, steps, ring, _ = blocks
     step = inputs_per_step(format)
     swizzle = plgpu.SwizzleTransform(STEP_BYTES)  # type: ignore[abstract]
@@ -101,7 +103,7 @@ def _broadcast(scales: Ref, axis: int, like: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(loaded, like.shape, [axis]), WGMMA)
 
 
-def _add_buffer(total: Array, buffer: Operands, consumer: Array, format: QuantFormat) -> Array:
+def _add_buffer(total: Array, buffer: Operands, consumer: Array, format: QuantizedShape) -> Array:
     """`total[outputs, rows]` plus the products of one consumer's strip."""
     steps, height, depth = buffer.x.shape
     outputs = pl.ds(consumer * PIECE, PIECE)
@@ -136,7 +138,7 @@ def _add_buffer(total: Array, buffer: Operands, consumer: Array, format: QuantFo
 
 
 def _multiply_tile(
-    format: QuantFormat,
+    format: QuantizedShape,
     blocks: BlockSizes,
     operands: Operands,
     tiles: tuple[Ref, ...],
@@ -225,7 +227,7 @@ def _operands(x: Array, matrix: QuantizedMatrix) -> tuple[Operands, Float[Array,
 
 
 def _products(
-    operands: Operands, format: QuantFormat, tiles: tuple[Array, ...], blocks: BlockSizes, dtype: DTypeLike
+    operands: Operands, format: QuantizedShape, tiles: tuple[Array, ...], blocks: BlockSizes, dtype: DTypeLike
 ) -> Float[Array, "splits rows_of_tiles outputs"]:
     """`tiles` has each tile's expert, first row and end, or for a dense matrix nothing."""
     # Neighbours in the grid run together, so they should share what is too large to stay in the L2 cache.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from podserve.kernels.hopper import MULTIPROCESSORS
-from podserve.kernels.quantized_matmul.base import QuantFormat
+from podserve.kernels.quantized_matmul.base import QuantizedShape
 from podserve.kernels.quantized_matmul.hopper_operands import ALIGNMENT, PIECE, largest_divisor
 from podserve.kernels.ragged import round_up
 
@@ -23,16 +23,16 @@ class BlockSizes(NamedTuple):
     splits: int  # thread blocks that divide the inputs
 
 
-def multiplies_in_8_bits(format: QuantFormat) -> bool:
+def multiplies_in_8_bits(format: QuantizedShape) -> bool:
     """If not, the tensor cores take both operands in bfloat16."""
     return format.weights == format.activations and format.group_size % 128 == 0
 
 
-def inputs_per_step(format: QuantFormat) -> int:
+def inputs_per_step(format: QuantizedShape) -> int:
     return STEP_BYTES if multiplies_in_8_bits(format) else STEP_BYTES // 2
 
 
-def _complete(format: QuantFormat, rows: int, consumers: int, max_splits: int, max_ring: int) -> BlockSizes:
+def _complete(format: QuantizedShape, rows: int, consumers: int, max_splits: int, max_ring: int) -> BlockSizes:
     """The other sizes, for tiles that hold so many rows."""
     height = round_up(rows, 8 if rows <= 24 else 16)  # These are the widths of a wgmma of integers.
     step = inputs_per_step(format)
@@ -49,13 +49,13 @@ def _complete(format: QuantFormat, rows: int, consumers: int, max_splits: int, m
     return BlockSizes(height, consumers, steps, min(max_ring, SMEM_BYTES // (steps * step_bytes)), splits)
 
 
-def _fits_in_registers(format: QuantFormat, blocks: BlockSizes) -> bool:
+def _fits_in_registers(format: QuantizedShape, blocks: BlockSizes) -> bool:
     """With scales for groups, 8-bit products need a second sum."""
     columns = blocks.height * (2.5 if multiplies_in_8_bits(format) and format.groups > 1 else 1)
     return columns <= 320 and blocks.consumers * (columns + 64) <= 768
 
 
-def _cycles(format: QuantFormat, blocks: BlockSizes, rows: int, rows_per_expert: int) -> float:
+def _cycles(format: QuantizedShape, blocks: BlockSizes, rows: int, rows_per_expert: int) -> float:
     """A rough fit to an H200. An input costs its products or its bytes, and split sums are written and read."""
     height, consumers, _, _, splits = blocks
     step, experts = inputs_per_step(format), min(rows, format.experts) or 1
@@ -66,7 +66,7 @@ def _cycles(format: QuantFormat, blocks: BlockSizes, rows: int, rows_per_expert:
     return pl.cdiv(thread_blocks, MULTIPROCESSORS) * (format.inputs / splits * max(products, loads) + 4000) + sums
 
 
-def block_sizes(rows: int, format: QuantFormat) -> BlockSizes:
+def block_sizes(rows: int, format: QuantizedShape) -> BlockSizes:
     """A tile is tall enough for all the rows of most experts, since a second would read the matrix again."""
     strips, rows_per_expert = format.outputs // PIECE, rows
     if format.experts:

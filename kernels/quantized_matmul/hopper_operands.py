@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, UInt32
 
 from podserve.kernels import jax_compat
 from podserve.kernels.hopper import WARPGROUP_THREADS, Ref
-from podserve.kernels.quantized_matmul.base import QuantFormat, quantize_activations
+from podserve.kernels.quantized_matmul.base import QuantizedShape, quantize_activations
 from podserve.kernels.ragged import round_up
 
 PIECE = 64  # outputs, and inputs
@@ -49,7 +49,7 @@ CODINGS = {  # Integers are counted from their least, as subnormal numbers. Floa
 }
 
 
-def lines_per_piece(format: QuantFormat) -> int:
+def lines_per_piece(format: QuantizedShape) -> int:
     return PIECE * PIECE * format.bits // 32 // LINE
 
 
@@ -57,7 +57,7 @@ def _shift(bits: Array, left: int) -> Array:
     return bits << left if left >= 0 else bits >> -left
 
 
-def pack(codes: Array, format: QuantFormat) -> UInt32[Array, "strips lines LINE"]:
+def pack(codes: Array, format: QuantizedShape) -> UInt32[Array, "strips lines LINE"]:
     """A strip is 64 outputs of one expert."""
     parts, _, offset = CODINGS[format.weights]
     sign_bit = 1 << (format.bits - 1)
@@ -77,7 +77,7 @@ def pack(codes: Array, format: QuantFormat) -> UInt32[Array, "strips lines LINE"
     return jnp.einsum("swhrpdcl->spdwrlch", words).reshape(len(codes), -1, LINE)
 
 
-def widen(words: UInt32[Array, "lines LINE"], format: QuantFormat) -> list[Float[Array, "PIECE columns"]]:
+def widen(words: UInt32[Array, "lines LINE"], format: QuantizedShape) -> list[Float[Array, "PIECE columns"]]:
     """In a kernel: the values of each part of a piece, divided by `SHRINK`."""
     parts, factor, offset = CODINGS[format.weights]
     shape, layout = (PIECE, PIECE // len(parts)), mgpu.WGMMA_LAYOUT
@@ -109,7 +109,9 @@ def largest_divisor(number: int, limit: int) -> int:
     return max((divisor for divisor in range(1, limit + 1) if number % divisor == 0), default=1)
 
 
-def quantize(x: Float[Array, "rows inputs"], format: QuantFormat) -> tuple[Array, Float[Array, "groups aligned_rows"]]:
+def quantize(
+    x: Float[Array, "rows inputs"], format: QuantizedShape
+) -> tuple[Array, Float[Array, "groups aligned_rows"]]:
     """As `quantize_activations`, of which XLA makes three or four kernels."""
     rows, group_size, dtype = len(x), format.group_size, jnp.dtype(format.activations)
     has_many_small_groups = group_size < 1024 and rows * format.groups > 4096  # A thread block for each is slower.

@@ -20,8 +20,8 @@ from podserve.kernels.moe import tpu as moe
 from podserve.kernels.moe.base import RowTiles, tile_rows
 from podserve.kernels.quantized_matmul import xla
 from podserve.kernels.quantized_matmul.base import (
-    QuantFormat,
     QuantizedMatrix,
+    QuantizedShape,
     fake_quantize_activations,
     quantize_activations,
 )
@@ -32,12 +32,12 @@ MAX_INPUTS = 32768  # The narrowest strip of so many fits the vector memory of v
 MAX_STRIP_BYTES = 4 * MIB  # Nothing hides the wait for the first strip.
 
 
-def _is_left_to_xla(format: QuantFormat) -> bool:
+def _is_left_to_xla(format: QuantizedShape) -> bool:
     """XLA widens such a matrix within the product."""
     return not format.experts and format.groups == 1 and format.bits == 8
 
 
-def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> str | None:
+def unsupported_reason(device: Device, format: QuantizedShape, dtype: jnp.dtype) -> str | None:
     if _is_left_to_xla(format):
         return None
     if dtype not in (jnp.bfloat16, jnp.float32):
@@ -55,7 +55,9 @@ def _pad_to_multiples(array: Array, rows: int, columns: int) -> Array:
     return jnp.pad(array, [*leading, (0, -array.shape[-2] % rows), (0, -array.shape[-1] % columns)])
 
 
-def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
+def repack(
+    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+) -> tuple[Array, Array]:
     """Both arrays fill whole tiles, or XLA would reorder their axes to save padding, and copy them for each call."""
     if _is_left_to_xla(format):
         return xla.repack(codes, scales, format)
@@ -66,7 +68,7 @@ def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format
     return values, _pad_to_multiples(scales.mT, scale_rows, LANES)
 
 
-def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: QuantFormat) -> None:
+def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: QuantizedShape) -> None:
     """The arithmetic of `quantize_activations`. With a wide `out`, that of `fake_quantize_activations`."""
     qtype, column = jnp.dtype(format.activations), lax.broadcasted_iota(jnp.int32, scales.shape, 1)
     is_integer = qtype == jnp.int8
@@ -84,7 +86,7 @@ def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: QuantFormat) -> No
         scales[...] = jnp.where(column == own_column, scale, scales[...])
 
 
-def _prepare_activations(x: Array, format: QuantFormat, real_rows: Array) -> tuple[Array, Array | None]:
+def _prepare_activations(x: Array, format: QuantizedShape, real_rows: Array) -> tuple[Array, Array | None]:
     """The activations as the matrix unit will take them, and their scales if it takes them in 8 bits."""
     group_size = format.group_size if format.groups > 1 else None
     in_8_bits = traced_generation().multiplies_in_8_bits(format.weights, format.activations, group_size)
@@ -110,7 +112,7 @@ def _prepare_activations(x: Array, format: QuantFormat, real_rows: Array) -> tup
     return x, scales if in_8_bits else None
 
 
-def _widen(values: Array, format: QuantFormat, dtype: DTypeLike) -> Array:
+def _widen(values: Array, format: QuantizedShape, dtype: DTypeLike) -> Array:
     if format.bits == 8:
         return values.astype(dtype)
     if format.weights == "int4" or traced_generation().converts_fp8_and_fp4:
@@ -137,7 +139,7 @@ def _multiply_tile(
     scales: Ref,
     sums: Ref,
     *,
-    format: QuantFormat,
+    format: QuantizedShape,
 ) -> None:
     scales[...] = stored_scales[...].astype(jnp.float32)  # Only rows of 32 bits can be read at any index.
     sums[...] = jnp.zeros_like(sums)

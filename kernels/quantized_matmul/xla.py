@@ -18,8 +18,8 @@ from podserve.kernels import matmul
 from podserve.kernels.device import Device
 from podserve.kernels.moe import xla as moe
 from podserve.kernels.quantized_matmul.base import (
-    QuantFormat,
     QuantizedMatrix,
+    QuantizedShape,
     fake_quantize_activations,
     quantize_activations,
 )
@@ -27,11 +27,13 @@ from podserve.kernels.quantized_matmul.base import (
 BAND_WEIGHTS = 2**18  # So many stay in a CPU's cache once they are widened.
 
 
-def unsupported_reason(device: Device, format: QuantFormat, dtype: jnp.dtype) -> None:
+def unsupported_reason(device: Device, format: QuantizedShape, dtype: jnp.dtype) -> None:
     """The reference supports every format."""
 
 
-def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantFormat) -> tuple[Array, Array]:
+def repack(
+    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+) -> tuple[Array, Array]:
     if format.bits == 4:
         leading = [(0, 0)] * (codes.ndim - 1)
         low, high = jnp.split(jnp.pad(codes, [*leading, (0, format.inputs % 2)]), 2, axis=-1)
@@ -39,7 +41,7 @@ def repack(codes: Array, scales: Float[Array, "*experts outputs groups"], format
     return codes, scales.mT
 
 
-def _widen(values: Array, format: QuantFormat, dtype: DTypeLike) -> Array:
+def _widen(values: Array, format: QuantizedShape, dtype: DTypeLike) -> Array:
     """Without their scales."""
     if format.bits == 8:
         return values.view(format.weights).astype(dtype)
@@ -53,7 +55,7 @@ def dequantize(matrix: QuantizedMatrix, dtype: DTypeLike) -> Float[Array, "*expe
 
 
 def take_rows(matrix: QuantizedMatrix, indices: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
-    """In float32. An index past the end gives zeros."""
+    """The rows in float32. An index past the end gives zeros."""
     scales = matrix.scales.at[:, indices].get(mode="fill", fill_value=0)
     return dequantize(replace(matrix, values=matrix.values.at[indices].get(mode="clip"), scales=scales), jnp.float32)
 

@@ -25,7 +25,7 @@ from podserve.protos.engine_pb2 import (
 from podserve.protos.worker_pb2 import Ready, StepResult
 from podserve.scheduler.engine import digests
 from podserve.scheduler.engine.connection import Connection, HeldLease
-from podserve.scheduler.engine.pipeline import HostLostError, Pipeline
+from podserve.scheduler.engine.executor import Executor, HostLostError
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.scheduler import Scheduler
 from podserve.scheduler.sequence import Sequence, Status
@@ -48,7 +48,7 @@ class Engine:
         self.files = Fingerprint()  # of the checkpoint's files, which may change under their name
         self.starts = 0  # that have ended with a ready engine
         self.failure: Exception | None = None
-        self.pipeline: Pipeline | None = None  # set while the engine is ready or draining
+        self.executor: Executor | None = None  # set while the engine is ready or draining
         self._scheduler: Scheduler | None = None  # likewise
         self._will_retry = will_retry
         self._connections: set[Connection] = set()
@@ -56,34 +56,34 @@ class Engine:
         self._identity = EngineStatus(role=role, pid=os.getpid(), model=settings.model)  # what outlasts a restart
         self._status = EngineStatus(state="starting")  # the rest
 
-    async def run(self, pipeline: Pipeline) -> None:
+    async def run(self, executor: Executor) -> None:
         """Start the workers, and drive them until they fail or this task is cancelled."""
         try:
             self.failure = None
             self._identify_files()
             self._set_state("starting")
-            ready = await pipeline.start(lambda progress: self._set_state("starting", progress=progress))
+            ready = await executor.start(lambda progress: self._set_state("starting", progress=progress))
             # What moves between engines is a prefix hit. If told to, the API server keeps requests from sharing one.
             prefix_caching = self.settings.enable_prefix_caching or self._identity.role != "both"
             scheduler = Scheduler(ready.capacity, prefix_caching, self.settings.speculative_config)
-            self._scheduler, self.pipeline = scheduler, pipeline
+            self._scheduler, self.executor = scheduler, executor
             self.starts += 1
             weights = digests.weights_digest(self._identity, ready)
             self._set_state("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_watch_for_stuck_step(scheduler))
-                await self._run_steps(scheduler, pipeline, ready, tasks)
+                await self._run_steps(scheduler, executor, ready, tasks)
         except ExceptionGroup as errors:
             self.fail(errors.exceptions[0])
         except Exception as error:
             self.fail(error)
         finally:
-            await pipeline.close()
+            await executor.close()
 
     async def _run_steps(
-        self, scheduler: Scheduler, pipeline: Pipeline, ready: Ready, tasks: asyncio.TaskGroup
+        self, scheduler: Scheduler, executor: Executor, ready: Ready, tasks: asyncio.TaskGroup
     ) -> None:
-        next_result = tasks.create_task(self._receive_result(pipeline))
+        next_result = tasks.create_task(self._receive_result(executor))
         while True:
             # Receive: `handle` has given requests to the scheduler, or a result has come.
             await self._has_work.wait()
@@ -94,14 +94,14 @@ class Engine:
             # Process.
             if next_result.done():
                 self._process(scheduler, next_result.result(), ready)
-                next_result = tasks.create_task(self._receive_result(pipeline))
+                next_result = tasks.create_task(self._receive_result(executor))
 
             # Schedule and forward. Nothing waits for a step here, so the workers have the next before they end one.
             for step in scheduler.schedule_all():
-                pipeline.send(step)
+                executor.send(step)
                 self._record_step(scheduler)
             if cache_operations := scheduler.cache_operations():
-                pipeline.send(cache_operations)
+                executor.send(cache_operations)
 
     def connect(self) -> Connection:
         """The caller gives an API server's messages to `handle`, and delivers those in the connection's outbox."""
@@ -210,8 +210,8 @@ class Engine:
                 self._scheduler.kv_sender.end_lease(lease.id)
         self._has_work.set()
 
-    async def _receive_result(self, pipeline: Pipeline) -> StepResult:
-        result = await pipeline.receive()
+    async def _receive_result(self, executor: Executor) -> StepResult:
+        result = await executor.receive()
         self._has_work.set()
         return result
 
@@ -285,7 +285,7 @@ class Engine:
         for connection in self._connections:
             self._cancel(connection, list(connection.leases))
             connection.sequences.clear()
-        self._scheduler = self.pipeline = None
+        self._scheduler = self.executor = None
         self._set_state(state, **fields)
 
 

@@ -24,7 +24,7 @@ def adapter_digests(files: Fingerprint) -> dict[str, str]:
 
 
 def weights_digest(identity: EngineStatus, ready: Ready) -> str:
-    """Of all that decides what a KV cache holds."""
+    """A digest of all that decides what a KV cache holds."""
     adapters = sorted(identity.adapter_digests.items())
     dtypes = sorted({worker.dtype for worker in ready.workers})
     return _digest(repr([identity.model_digest, adapters, dtypes, ready.capacity.block_size]))

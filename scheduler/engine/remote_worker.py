@@ -10,7 +10,7 @@ from podserve.config.errors import SetupError
 from podserve.protos.channels import Endpoint, drain, split_address
 from podserve.protos.worker_pb2 import Offers, Progress, Ready, StepResult, Trace, TraceRequest
 from podserve.protos.worker_pb2_grpc import WorkerStub
-from podserve.scheduler.engine.pipeline import Exchange, HostLostError
+from podserve.scheduler.engine.executor import Exchange, HostLostError
 
 PROBE_SECONDS = 0.5
 

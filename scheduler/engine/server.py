@@ -39,9 +39,9 @@ class EngineService(EngineServicer):
 
     async def Profile(self, request: TraceRequest, context: grpc.aio.ServicerContext) -> AsyncIterator[Trace]:
         await self.endpoint.authorize(context)
-        pipeline = self._engine.pipeline
-        if self._tracing.locked() or not pipeline:
+        executor = self._engine.executor
+        if self._tracing.locked() or not executor:
             await context.abort(grpc.StatusCode.ABORTED, "Another trace is being taken, or the engine is not ready.")
         async with self._tracing:
-            for trace in await pipeline.trace(request.seconds):
+            for trace in await executor.trace(request.seconds):
                 yield trace

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections import abc
 from typing import ClassVar, NamedTuple
 
-from podserve.protos.worker_pb2 import Capacity, RankStep
+from podserve.protos.worker_pb2 import Capacity, DPRankStep
 from podserve.scheduler.kv_cache.block_pool import BlockPool
 from podserve.scheduler.sequence import Sequence
 
@@ -92,7 +92,7 @@ class CacheManager(ABC):
         if self._grants:  # It was preempted while a step was being scheduled.
             self._grants = [grant for grant in self._grants if grant.slot != sequence.allocation.slot]
 
-    def seal(self, message: RankStep) -> None:
+    def seal(self, message: DPRankStep) -> None:
         """End the scheduling of a step. A block that is freed here is written by the next step at the earliest."""
         if self._grants:
             grants = message.grants[self.name]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from podserve.scheduler.kv_cache.host import HostCache
+    from podserve.scheduler.kv_cache.host import HostCacheManager
 
 
 class BlockPool:
@@ -19,7 +19,7 @@ class BlockPool:
         self._expendable: set[int] = set()
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
-        self.host_cache: HostCache | None = None  # which saves kept blocks before they are evicted
+        self.host_cache: HostCacheManager | None = None  # which saves kept blocks before they are evicted
 
     def __contains__(self, key: object) -> bool:
         return key in self._block_by_key

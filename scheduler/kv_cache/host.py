@@ -7,7 +7,7 @@ from podserve.scheduler.kv_cache.base import CacheManager
 from podserve.scheduler.kv_cache.block_pool import BlockPool
 
 
-class HostCache:
+class HostCacheManager:
     """Behind one pool of the devices."""
 
     def __init__(self, cache: CacheManager, blocks: int, batch_size: int, moves: list[Move], dp_rank: int) -> None:
@@ -20,7 +20,7 @@ class HostCache:
         cache.pool.host_cache = self
 
     def __contains__(self, key: object) -> bool:
-        """In either place."""
+        """Whether it is in either place."""
         return key in self._device_pool or key in self.pool
 
     def can_restore(self, keys: list[bytes]) -> bool:

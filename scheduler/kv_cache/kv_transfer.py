@@ -24,7 +24,7 @@ class LeasedBlocks:
     blocks: BlocksByCache
 
 
-class KVSender:
+class KVSenderManager:
     """Holds blocks for other engines. Blocks in the prefix cache are never written, so they can be read at any time."""
 
     def __init__(self, waiting: RequestQueue) -> None:
@@ -88,7 +88,7 @@ class PullInFlight:
     arriving: KeyedBlocksByCache
 
 
-class KVReceiver:
+class KVReceiverManager:
     """Brings into a DP rank's prefix cache what it lacks of a lease."""
 
     def __init__(self) -> None:

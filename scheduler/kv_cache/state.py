@@ -8,7 +8,7 @@ which is published only then, or when its sequence stops. So nothing that can be
 from collections import abc
 from dataclasses import dataclass
 
-from podserve.protos.worker_pb2 import Capacity, RankStep
+from podserve.protos.worker_pb2 import Capacity, DPRankStep
 from podserve.scheduler.kv_cache.base import UNLIMITED, CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
 
@@ -109,7 +109,7 @@ class StateCacheManager(CacheManager):
         self._moving = [other for other in self._moving if other is not sequence]
         super().release(sequence)
 
-    def seal(self, message: RankStep) -> None:
+    def seal(self, message: DPRankStep) -> None:
         for sequence in self._moving:
             state, blocks = self._states[sequence], sequence.allocation.blocks[self.name]
             index = (sequence.progress.scheduled - 1) // self.block_size

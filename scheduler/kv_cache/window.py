@@ -7,7 +7,7 @@ all that a hit at that boundary needs. A chunk holds more, for its one step.
 from collections import abc
 
 from podserve.common.capacity import window_blocks
-from podserve.protos.worker_pb2 import Capacity, RankStep
+from podserve.protos.worker_pb2 import Capacity, DPRankStep
 from podserve.scheduler.kv_cache.base import UNLIMITED, CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
 
@@ -90,7 +90,7 @@ class WindowCacheManager(CacheManager):
         self._growing.discard(sequence)
         super().release(sequence)
 
-    def seal(self, message: RankStep) -> None:
+    def seal(self, message: DPRankStep) -> None:
         while self._chunked:
             self._slide(self._chunked.pop())
         super().seal(message)

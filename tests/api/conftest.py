@@ -1,7 +1,7 @@
 import pytest
 
 from support import copy_checkpoint, edit_json, eventually
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import ThreadServer
 
 
@@ -9,16 +9,16 @@ from support.servers import ThreadServer
 def _scripted(tmp_path_factory):
     folder = copy_checkpoint("llama", tmp_path_factory.mktemp("scripted"))
     edit_json(folder / "generation_config.json", eos_token_id=[4])
-    with ThreadServer(folder, ScriptedPipeline(), max_queued_requests=3) as server:
+    with ThreadServer(folder, ScriptedExecutor(), max_queued_requests=3) as server:
         yield server
 
 
 @pytest.fixture
 def scripted(_scripted):
-    """The real Api, gRPC link and engine, over workers that produce the tokens that a test names."""
-    _scripted.pipeline.script = [100]
+    """The real API server, gRPC link and engine, over workers that produce the tokens that a test names."""
+    _scripted.executor.script = [100]
     yield _scripted
-    _scripted.pipeline.allowed = None
+    _scripted.executor.allowed = None
     eventually(_scripted.idle)
 
 

@@ -13,7 +13,7 @@ from podserve.common.checkpoint.fingerprint import fingerprint
 from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
 from podserve.scheduler.engine import core as engine_module
-from podserve.scheduler.engine.pipeline import HostLostError
+from podserve.scheduler.engine.executor import HostLostError
 from support import copy_checkpoint, eventually, load_tensors
 from support.servers import ThreadServer
 from support.simulated_fleet import CRASHER, LATE_CRASHER, World
@@ -123,7 +123,7 @@ def test_after_a_failed_pull_the_decode_engine_computes_the_prompt(fleet, mishap
     first = next(completion)
     eventually(lambda: counts(server, "waiting")[0])
     if "dies" in mishap:
-        server.members[1].pipeline.fault = ConnectionError("The worker failed.")
+        server.members[1].executor.fault = ConnectionError("The worker failed.")
     eventually(lambda: not any(rank.blocks_in_use for rank in server.members[1].engine.status().ranks))
     server.complete(prompt(1, 190), max_tokens=1)  # It reuses the leased blocks.
     server.world.paused.clear()
@@ -148,7 +148,7 @@ def test_a_transfer_that_outlives_its_request_harms_no_other(fleet):
 
 def test_with_no_prefill_engine_alive_decode_engines_carry_on(fleet):
     server = fleet(prefill_engines=1)
-    server.world.can_start, server.members[1].pipeline.fault = False, ConnectionError("The worker failed.")
+    server.world.can_start, server.members[1].executor.fault = False, ConnectionError("The worker failed.")
     check(server, prompt(0, 42))
     assert counts(server, "prompt_tokens_computed")[0] == 42
     assert server.healthy()
@@ -158,7 +158,7 @@ def test_a_prefill_engine_with_another_cache_gets_no_requests(fleet):
     server = fleet(prefill_engines=1)
     prefill = server.members[1]
     prefill.engine.settings = prefill.engine.settings.model_copy(update={"kv_cache_dtype": "fp8"})
-    prefill.pipeline.fault = ConnectionError("The worker failed.")
+    prefill.executor.fault = ConnectionError("The worker failed.")
     eventually(lambda: server.engines()[1]["state"] == "incompatible")
     check(server, prompt(0, 42))
     assert counts(server, "prompt_tokens_computed") == [42, 0]
@@ -167,7 +167,7 @@ def test_a_prefill_engine_with_another_cache_gets_no_requests(fleet):
 def test_requests_wait_for_the_only_engine_and_health_tells_the_truth(fleet):
     server = fleet()
     rest = begun(server, prompt(0, 9), 150)
-    server.world.can_start, server.members[0].pipeline.fault = False, ConnectionError("The worker failed.")
+    server.world.can_start, server.members[0].executor.fault = False, ConnectionError("The worker failed.")
     eventually(lambda: not server.healthy())
     with ThreadPoolExecutor(1) as thread:
         newcomer = thread.submit(check, server, prompt(1, 9))
@@ -182,7 +182,7 @@ def test_requests_wait_for_the_only_engine_and_health_tells_the_truth(fleet):
 def test_when_no_engine_comes_back_a_stream_ends_with_an_error(fleet):
     server = fleet(recovery_seconds=0.3)
     rest = begun(server, prompt(0, 9), 150)
-    server.world.can_start, server.members[0].pipeline.fault = False, ConnectionError("The worker failed.")
+    server.world.can_start, server.members[0].executor.fault = False, ConnectionError("The worker failed.")
     with pytest.raises(openai.APIError, match=r"within 0\.3 s"):
         rest()
     assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
@@ -193,7 +193,7 @@ def test_a_stream_never_goes_on_with_other_weights(fleet):
     server = fleet()
     rest, (member,) = begun(server, prompt(0, 9), 150), server.members
     member.engine.settings = member.engine.settings.model_copy(update={"quantization": "int8"})
-    member.pipeline.fault = ConnectionError("The worker failed.")
+    member.executor.fault = ConnectionError("The worker failed.")
     with pytest.raises(openai.APIError, match="quantization or type have changed"):
         rest()
 
@@ -227,7 +227,7 @@ def test_only_the_time_without_an_engine_counts_against_a_request(fleet):
     rest = begun(server, prompt(0, 42), 9)
     time.sleep(0.3)
     decoding = next(member for member in server.members if member.engine.status().waiting)
-    decoding.pipeline.fault = HostLostError("A host was lost.")
+    decoding.executor.fault = HostLostError("A host was lost.")
     eventually(lambda: server.dispatcher.resumed)
     server.world.paused.clear()
     assert rest() == truth(prompt(0, 42), 9)
@@ -244,7 +244,7 @@ def test_a_resumed_prompt_that_fits_no_prefill_engine_goes_to_a_decode_engine(fl
     with ThreadPoolExecutor(1) as thread:
         completion = thread.submit(check, server, prompt(0, 60))
         eventually(lambda: server.members[0].engine.status().ranks[0].running)
-        server.members[0].pipeline.fault = HostLostError("A host was lost.")
+        server.members[0].executor.fault = HostLostError("A host was lost.")
         eventually(lambda: server.dispatcher.resumed)
         server.world.paused.clear()
         completion.result()
@@ -263,7 +263,7 @@ def test_a_submission_that_arrives_after_a_restart_gives_way_to_its_successor(fl
     with ThreadPoolExecutor(1) as thread:
         completion = thread.submit(check, server, prompt(0, 5), 20)
         eventually(lambda: held)
-        member.pipeline.fault = HostLostError("A host was lost.")
+        member.executor.fault = HostLostError("A host was lost.")
         eventually(lambda: sum(message.HasField("submit") for message in held) == 2)
         server.call(release())
         completion.result()
@@ -284,7 +284,7 @@ def test_a_submission_that_arrives_after_its_request_has_moved_away_holds_nothin
     with ThreadPoolExecutor(1) as thread:
         completion = thread.submit(check, server, prompt(0, 42))
         eventually(lambda: held)
-        member.pipeline.fault = HostLostError("A host was lost.")
+        member.executor.fault = HostLostError("A host was lost.")
         eventually(lambda: server.dispatcher.resumed and server.all_ready())
         server.call(release()).result()
         completion.result()
@@ -316,7 +316,7 @@ def test_lost_hosts_make_no_request_a_suspect(fleet):
     server = fleet()
     rest, (member,) = begun(server, prompt(0, 9), 150), server.members
     for failures in range(1, 6):
-        member.pipeline.fault = HostLostError("A host was lost.")
+        member.executor.fault = HostLostError("A host was lost.")
         eventually(lambda: member.engine.starts > failures and member.engine.status().ranks[0].running)  # noqa: B023
     server.world.paused.clear()
     assert rest() == truth(prompt(0, 9), 150)

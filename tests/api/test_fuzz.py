@@ -15,7 +15,7 @@ from podserve.api.openai.protocol import ChatRequest, CompletionRequest
 from podserve.api.openai.tokenization import DetokenizeRequest, TokenizeChat, TokenizeText
 from support import eventually
 from support.api.fuzzing import TEXTS, draw, mutate, serialize
-from support.api.talkative import TEMPLATE, TalkativePipeline
+from support.api.talkative import TEMPLATE, TalkativeExecutor
 from support.servers import ThreadServer
 
 HELLO = [{"role": "user", "content": "a"}]
@@ -102,9 +102,9 @@ def fuzz(server, seed, count, weights):
 
 @pytest.mark.parametrize(("seed", "count"), [(0, 300), pytest.param(1, 2000, marks=pytest.mark.full)])
 def test_no_request_is_a_fault_or_disturbs_another(checkpoints, seed, count):
-    pipeline = TalkativePipeline()
-    pipeline.say('<think>a</think>b<tool_call>{"name": "f", "arguments": {}}</tool_call>')
-    with ThreadServer(checkpoints["llama"], pipeline, chat_template=TEMPLATE) as server:
+    executor = TalkativeExecutor()
+    executor.say('<think>a</think>b<tool_call>{"name": "f", "arguments": {}}</tool_call>')
+    with ThreadServer(checkpoints["llama"], executor, chat_template=TEMPLATE) as server:
         with server.under_load(1):
             fuzz(server, seed, count, WRITING)
         eventually(server.idle)

@@ -182,13 +182,13 @@ def test_a_body_is_charged_as_it_arrives_and_given_back_when_its_client_stalls(s
 @pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/completions"])
 def test_a_running_request_no_longer_holds_its_large_body(scripted, route):
     prompt = {"prompt": "a"} if route == "/v1/completions" else {"messages": [{"role": "user", "content": "a"}]}
-    body, scripted.pipeline.allowed = json.dumps(prompt | {"max_tokens": 1, "stream": True}) + " " * MIB, 0
+    body, scripted.executor.allowed = json.dumps(prompt | {"max_tokens": 1, "stream": True}) + " " * MIB, 0
     with scripted.http.stream("POST", route, content=body) as response:
         assert response.status_code == 200 and 0 < scripted.frontend.budget.used < MIB // 8
 
 
 def test_a_client_that_hangs_up_gives_its_memory_back(scripted):
-    budget, scripted.pipeline.allowed = scripted.frontend.budget, 0
+    budget, scripted.executor.allowed = scripted.frontend.budget, 0
     with scripted.send_and_hold(prompt="a", echo=True, logprobs=1):
         eventually(lambda: scripted.dispatcher.request_states)
         assert budget.used
@@ -204,10 +204,10 @@ def test_log_probabilities_are_charged_until_they_are_sent(scripted):
         refused = scripted.http.post("/v1/completions", json=body)
         assert (refused.status_code, refused.json()["error"]["code"]) == (429, "memory_full")
         eventually(scripted.idle)
-        scripted.pipeline.allowed, scored = 20, 0
+        scripted.executor.allowed, scored = 20, 0
         for chunk in scripted.complete(stream=True, extra_body=body):
             scored += len(chunk.choices[0].logprobs.tokens)
-            scripted.pipeline.allowed = 20
+            scripted.executor.allowed = 20
         assert scored == 190
     finally:
         for other in others:

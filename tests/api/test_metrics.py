@@ -130,7 +130,7 @@ def test_a_gateway_reads_one_series_for_the_whole_deployment(fleet):
 
 def test_requests_that_wait_for_an_engine_are_waiting(fleet):
     server = fleet()
-    server.world.can_start, server.pipeline.fault = False, ConnectionError("The worker failed.")
+    server.world.can_start, server.executor.fault = False, ConnectionError("The worker failed.")
     eventually(lambda: server.states() == ["starting"])
     with server.send_and_hold(prompt=[5]):
         eventually(lambda: Scrape(server)("vllm:num_requests_waiting") == 1)
@@ -145,7 +145,7 @@ def test_counters_go_on_when_an_engine_restarts_reconnects_or_leaves(fleet):
     generate(server, LONG[:10])
     assert Scrape(server)(computed) == 10
 
-    server.pipeline.fault = ConnectionError("The worker failed.")
+    server.executor.fault = ConnectionError("The worker failed.")
     eventually(lambda: member.engine.starts == 2 and server.all_ready())
     generate(server)  # Its counter passes the old value before a scrape can see it fall.
     assert Scrape(server)(computed) == 10 + len(LONG)
@@ -166,14 +166,14 @@ def test_counters_go_on_when_an_engine_restarts_reconnects_or_leaves(fleet):
 
 def test_a_resumed_output_counts_once(fleet):
     server = fleet()
-    send = server.pipeline.send
+    send = server.executor.send
 
     def fail_midway(step):
         if step.id == 12:
-            server.pipeline.fault = ConnectionError("The worker failed.")
+            server.executor.fault = ConnectionError("The worker failed.")
         send(step)
 
-    server.pipeline.send = fail_midway
+    server.executor.send = fail_midway
     generate(server, max_tokens=30)
     scrape = Scrape(server)
     assert (scrape("vllm:prompt_tokens_total"), scrape("vllm:generation_tokens_total")) == (len(LONG), 30)

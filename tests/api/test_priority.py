@@ -5,7 +5,7 @@ import pytest
 from podserve.api.engine_client.dispatcher import Dispatcher
 from podserve.cluster import LLM
 from podserve.cluster.offline import engine as local
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import ThreadServer
 
 HELLO = [{"role": "user", "content": "a"}]
@@ -34,13 +34,13 @@ def test_every_choice_of_a_request_has_its_priority(scripted, submitted):
 
 
 def test_embeddings_have_a_priority(checkpoints, submitted):
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline(), runner="pooling") as server:
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor(), runner="pooling") as server:
         server.http.post("/v1/embeddings", json={"input": ["a", "b"], "priority": 4})  # These workers cannot pool.
     assert submitted == [4, 4]
 
 
 def test_offline_prompts_and_batch_lines_have_a_priority(checkpoints, monkeypatch, submitted):
-    monkeypatch.setattr(local, "local_workers", lambda settings: ScriptedPipeline())
+    monkeypatch.setattr(local, "local_workers", lambda settings: ScriptedExecutor())
     with LLM(checkpoints["llama"], max_queued_requests=1) as llm:
         results = llm.generate([[5], [6], [7]], priority=[3, -1, 2])
         assert [result.prompt_token_ids for result in results] == [[5], [6], [7]]

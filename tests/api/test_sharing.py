@@ -17,7 +17,7 @@ from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import ImagePatch
 from podserve.scheduler.engine.core import Engine
-from podserve.scheduler.engine.pipeline import HostLostError
+from podserve.scheduler.engine.executor import HostLostError
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated_fleet import World
@@ -34,9 +34,9 @@ class AdapterWorld(World):
         self.max_model_len = 200
 
     def __call__(self, settings, role):
-        pipeline = super().__call__(settings, role)
-        pipeline.capacity.adapters[:], pipeline.capacity.max_model_len = FILES.adapters, self.max_model_len
-        return pipeline
+        executor = super().__call__(settings, role)
+        executor.capacity.adapters[:], executor.capacity.max_model_len = FILES.adapters, self.max_model_len
+        return executor
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def begun(server, **options):
 def restart(server, member, files=FILES, error=HostLostError, **settings):
     starts, member.engine.files = member.engine.starts, files
     member.engine.settings = member.engine.settings.model_copy(update=settings)
-    member.pipeline.fault = error("The worker failed.")
+    member.executor.fault = error("The worker failed.")
     if server.world.can_start:
         eventually(lambda: member.engine.starts > starts)
         server.states()  # Its reply follows the engine's new status on the same stream.

@@ -15,7 +15,7 @@ from podserve.bench.simulator.workers import SimulatedPipeline
 from podserve.cli.main import run
 from podserve.config.chips import GENERATIONS
 from podserve.protos.engine_pb2 import Request
-from podserve.protos.worker_pb2 import RankStep, Step
+from podserve.protos.worker_pb2 import DPRankStep, Step
 from podserve.scheduler.scheduler import Scheduler
 from support.models import from_config
 
@@ -29,11 +29,11 @@ def costs(dp_size=1, pp_size=1, chip="v6e"):
 
 
 def span(start, count, sampled=()):
-    return RankStep(slots=[0], starts=[start], counts=[count], tokens=[1] * count, sampled=sampled)
+    return DPRankStep(slots=[0], starts=[start], counts=[count], tokens=[1] * count, sampled=sampled)
 
 
 def test_a_decode_reads_the_weights_and_the_longest_dp_ranks_context():
-    step = Step(dp_ranks=[span(99, 1, [0]), span(9999, 1, [0]), RankStep()])
+    step = Step(dp_ranks=[span(99, 1, [0]), span(9999, 1, [0]), DPRankStep()])
     expected = (2 * (LAYERS + HEAD) + 10_000 * TOKEN_BYTES) / BANDWIDTH
     assert costs(dp_size=3).device_seconds(step) == [pytest.approx(expected)]
     assert sum(costs(dp_size=3, pp_size=4).device_seconds(step)) == pytest.approx(expected)

@@ -82,7 +82,7 @@ def test_a_file_is_read_as_people_save_it(job, mark, encoding, newline):
         4: text,
     }
     job.write(["", line, "", line])
-    assert job.run() == 0 and len(job.world.pipelines) == 1, "saved another way, it is the same input"
+    assert job.run() == 0 and len(job.world.executors) == 1, "saved another way, it is the same input"
 
 
 def test_broken_utf_16_spoils_only_its_line(job):
@@ -118,8 +118,8 @@ def test_a_run_that_is_cut_at_any_byte_resumes(job):
 @pytest.mark.parametrize(
     ("fault", "code"),
     [
-        (lambda pipeline: setattr(pipeline, "fault", ConnectionError("The worker failed.")), 1),
-        (lambda pipeline: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT), 130),
+        (lambda executor: setattr(executor, "fault", ConnectionError("The worker failed.")), 1),
+        (lambda executor: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT), 130),
     ],
     ids=["a dead worker", "Ctrl-C"],
 )
@@ -154,7 +154,7 @@ def test_a_finished_run_loads_no_model_and_changes_nothing(job):
     assert job.run() == 1
     before = job.target.read_bytes()
     assert job.run() == 1
-    assert (job.target.read_bytes(), len(job.world.pipelines)) == (before, 1)
+    assert (job.target.read_bytes(), len(job.world.executors)) == (before, 1)
 
 
 def test_mended_and_added_lines_run_and_completions_stay(job, tmp_path):
@@ -179,7 +179,7 @@ def test_a_line_is_tried_again_when_a_setting_may_cure_it(job):
 
 def test_a_line_that_the_server_failed_is_tried_again(job):
     job.write([body(1) | {"prompt": [POISON]}, body(2)])
-    assert (job.run(), job.run(), len(job.world.pipelines)) == (1, 1, 2)
+    assert (job.run(), job.run(), len(job.world.executors)) == (1, 1, 2)
     assert job.results()[1]["error"]["type"] == "server_error" and "response" in job.results()[2]
 
 
@@ -246,9 +246,9 @@ def test_a_second_run_on_one_output_is_refused(job, earlier, capsys):
     job.world.can_start = False
     with ThreadPoolExecutor() as threads:
         first = threads.submit(job.run)
-        eventually(lambda: job.world.pipelines)
+        eventually(lambda: job.world.executors)
         second = threads.submit(job.run)
-        eventually(lambda: second.done() or len(job.world.pipelines) > 1)
+        eventually(lambda: second.done() or len(job.world.executors) > 1)
         job.world.can_start = True
     assert (first.result(), second.result()) == (0, 1) and "Another run" in capsys.readouterr().err
     job.check(3)

@@ -10,7 +10,7 @@ import pytest
 from podserve.cli.main import run
 from support import PODSERVE, eventually
 from support.api.dialogue import THINKING_TEMPLATE, overhear, say
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import KEY, ThreadServer
 
 
@@ -22,7 +22,7 @@ def environment(monkeypatch):
 
 @pytest.fixture(scope="module")
 def server(checkpoints):
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline()) as server:
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor()) as server:
         yield server
 
 
@@ -60,7 +60,7 @@ def test_a_cut_completion_is_marked_and_a_refusal_ends_a_script(server, chat):
 
 
 def test_reasoning_is_kept_from_the_completion_and_the_history(checkpoints, monkeypatch, capsys):
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline(), chat_template=THINKING_TEMPLATE) as server:
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor(), chat_template=THINKING_TEMPLATE) as server:
         say(server, "[b]\x1bhm</think>ok<|end|>")
         prompts = overhear(server, monkeypatch)
         monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
@@ -69,9 +69,9 @@ def test_reasoning_is_kept_from_the_completion_and_the_history(checkpoints, monk
 
 
 def test_an_error_in_the_stream_is_not_taken_for_its_end(checkpoints, monkeypatch, capsys):
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline()) as server:
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor()) as server:
         say(server, "x")
-        server.pipeline.script.append(-1)  # Its logits are not finite.
+        server.executor.script.append(-1)  # Its logits are not finite.
         monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
         assert run(["chat", "--url", server.url]) == 1
     out, err = capsys.readouterr()
@@ -88,7 +88,7 @@ def test_ctrl_c_at_a_terminal_stops_only_the_completion(server, monkeypatch):
 
     say(server, "xy")
     prompts, (ours, theirs) = overhear(server, monkeypatch), pty.openpty()
-    server.pipeline.allowed = 5
+    server.executor.allowed = 5
     process = subprocess.Popen([*PODSERVE, "chat", "--url", server.url], stdin=theirs, stdout=theirs, stderr=theirs)
     try:
         wait_for(b"> ")
@@ -98,7 +98,7 @@ def test_ctrl_c_at_a_terminal_stops_only_the_completion(server, monkeypatch):
         wait_for(b"> ")
         eventually(lambda: not server.dispatcher.request_states)
         say(server, "ok<|end|>")
-        server.pipeline.allowed = None
+        server.executor.allowed = None
         os.write(ours, b"two\n")
         wait_for(b"ok\r\n> ")
         os.write(ours, b"\x04")

@@ -23,7 +23,7 @@ def server(checkpoints):
 
 
 def test_a_row_for_each_engine_and_a_line_for_each_error(server, capsys):
-    server.members[1].pipeline.fault = ConnectionError("No\nroute \x1b[2J[bold]")
+    server.members[1].executor.fault = ConnectionError("No\nroute \x1b[2J[bold]")
     eventually(lambda: "failed" in server.states())
     server.world.paused.add("decode")
     with server.send_and_hold(prompt=[5], n=10):

@@ -55,7 +55,7 @@ def test_a_stage_downloads_only_its_own_files_and_they_then_open_offline(hub, tm
 
 
 def test_files_that_were_downloaded_one_by_one_open_offline_at_their_commit(hub, tmp_path, monkeypatch):
-    """That is how transformers fills the cache, and workers name the commit that the head chose."""
+    """That is how transformers fills the cache, and workers name the commit that the engine chose."""
     for name in ("config.json", "tokenizer.json"):
         huggingface_hub.hf_hub_download(NAME, name, cache_dir=tmp_path)
     go_offline(monkeypatch)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels.attention import hopper, hopper_latent, hopper_tiles, xla
-from podserve.kernels.attention import hopper_metadata as hopper_metadata
+from podserve.kernels.attention import hopper, hopper_latent, hopper_metadata, hopper_tiles, xla
 from podserve.kernels.attention.base import AttentionShape
 from podserve.kernels.ragged import Spans, locate_tokens
 from support.attention import scoring_of, worst_error

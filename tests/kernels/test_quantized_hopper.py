@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from podserve.kernels.quantized_matmul import hopper
-from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
+from podserve.kernels.quantized_matmul.base import QuantizedShape, make_matrix
 from podserve.kernels.quantized_matmul.hopper_operands import CODINGS, pack, quantize
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
@@ -99,7 +99,7 @@ def check(format, scale_dtype, rows, dtype):
 def cases(schemes, sizes):
     return [
         pytest.param(
-            QuantFormat(*types, outputs, inputs, group or inputs, experts), scales, rows, dtype, id=f"{name}-{rows}"
+            QuantizedShape(*types, outputs, inputs, group or inputs, experts), scales, rows, dtype, id=f"{name}-{rows}"
         )
         for name, (*types, group, scales) in schemes.items()
         for experts, outputs, inputs, rows, dtype in sizes
@@ -115,7 +115,7 @@ def test_products_match_on_the_chip(format, scale_dtype, rows, dtype):
 
 @ON_CHIP
 def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
-    format, rng = QuantFormat(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
+    format, rng = QuantizedShape(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
     codes = np.tile((100 * rng.standard_normal((64, 14336)).clip(-4, 4)).astype(FP8), (64, 1))
     x = (100 * rng.standard_normal((2048, 14336)).clip(-4, 4)).astype(FP8).astype(jnp.bfloat16)
     x[:, 0] = 448
@@ -129,7 +129,7 @@ def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
 @pytest.mark.parametrize("activations", ["int8", FP8])
 @pytest.mark.parametrize(("rows", "group"), [(4, 3072), (601, 3072), (7, 128), (601, 128)])
 def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
-    format = QuantFormat(activations, activations, 64, 3072, group)
+    format = QuantizedShape(activations, activations, 64, 3072, group)
     x = np.random.default_rng(0).standard_normal((rows, format.groups, group)).astype(jnp.bfloat16)
     x[1] = 0
     values, scales = jax.jit(lambda x: quantize(x, format))(x.reshape(rows, -1))
@@ -169,7 +169,7 @@ def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, s
 @pytest.mark.parametrize("weights", CODINGS)
 def test_each_thread_finds_its_share_of_a_wgmma_operand_in_the_packed_words(weights):
     """The places are those of the PTX manual's figure of the left operand's registers."""
-    format = QuantFormat(weights, None, 128, 192, 192)
+    format = QuantizedShape(weights, None, 128, 192, 192)
     codes, (parts, factor, offset) = random_codes(format, np.random.default_rng(0)), CODINGS[weights]
     words = np.asarray(pack(codes, format)).reshape(2, 3, -1, 128, 4).swapaxes(2, 3).reshape(2, 3, 128, -1)
     fields = [
@@ -189,7 +189,7 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
     shapes = [(64, 64), (6144, 4096), (4096, 14336), (2880, 2880), (2112, 7168), (2048, 768), (151936, 896)]
     for (outputs, inputs), experts, rows in itertools.product(shapes, (0, 32), (1, 4, 24, 40, 192, 320, 2048, 9000)):
         if inputs % (group or 1) == 0:
-            format = QuantFormat(*types, outputs, inputs, group or inputs, experts)
+            format = QuantizedShape(*types, outputs, inputs, group or inputs, experts)
             height, consumers, steps, ring, splits = hopper.block_sizes(rows, format)
             in_8_bits = types[0] == types[1] and format.group_size % 128 == 0
             depth = steps * (128 if in_8_bits else 64)

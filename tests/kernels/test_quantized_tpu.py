@@ -12,7 +12,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import tpu
-from podserve.kernels.quantized_matmul.base import QuantFormat, make_matrix
+from podserve.kernels.quantized_matmul.base import QuantizedShape, make_matrix
 
 FULL = pytest.mark.full
 INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
@@ -91,16 +91,16 @@ def narrow_strips(monkeypatch):
 @pytest.mark.parametrize(
     ("chip", "format", "dtype", "scale_dtype"),
     [
-        (V6E, QuantFormat(FP4, None, 300, 1120, 32, 4), jnp.bfloat16, jnp.bfloat16),
-        (V7X, QuantFormat(FP4, FP8, 130, 1280, 256, 4), jnp.float32, jnp.bfloat16),
-        (V6E, QuantFormat(INT8, INT8, 64, 600, 600, 4), jnp.float32, jnp.float32),
-        (V6E, QuantFormat(FP8, FP8, 300, 640, 128), jnp.float32, jnp.float32),
-        (V6E, QuantFormat(INT4, None, 64, 256, 128), jnp.bfloat16, jnp.bfloat16),
-        (V6E, QuantFormat(INT8, INT8, 40, 72, 72), jnp.float32, jnp.float32),
-        pytest.param(V4, QuantFormat(INT4, INT8, 40, 73, 73), jnp.float32, jnp.float32, marks=FULL),
-        pytest.param(V6E, QuantFormat(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
-        pytest.param(V7X, QuantFormat(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
-        pytest.param(V7X, QuantFormat(FP4, None, 128, 528, 16), jnp.bfloat16, jnp.bfloat16, marks=FULL),
+        (V6E, QuantizedShape(FP4, None, 300, 1120, 32, 4), jnp.bfloat16, jnp.bfloat16),
+        (V7X, QuantizedShape(FP4, FP8, 130, 1280, 256, 4), jnp.float32, jnp.bfloat16),
+        (V6E, QuantizedShape(INT8, INT8, 64, 600, 600, 4), jnp.float32, jnp.float32),
+        (V6E, QuantizedShape(FP8, FP8, 300, 640, 128), jnp.float32, jnp.float32),
+        (V6E, QuantizedShape(INT4, None, 64, 256, 128), jnp.bfloat16, jnp.bfloat16),
+        (V6E, QuantizedShape(INT8, INT8, 40, 72, 72), jnp.float32, jnp.float32),
+        pytest.param(V4, QuantizedShape(INT4, INT8, 40, 73, 73), jnp.float32, jnp.float32, marks=FULL),
+        pytest.param(V6E, QuantizedShape(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
+        pytest.param(V7X, QuantizedShape(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
+        pytest.param(V7X, QuantizedShape(FP4, None, 128, 528, 16), jnp.bfloat16, jnp.bfloat16, marks=FULL),
     ],
     ids=str,
 )
@@ -113,7 +113,7 @@ def test_products_match_in_the_interpreter(chip, format, dtype, scale_dtype):
 @pytest.mark.parametrize("chip", [V6E, V7X])
 def test_each_pair_of_types_matches_with_each_kind_of_group(chip, weights, activations):
     for inputs, group in [(576, 576), (1024, 512), (640, 128), (576, 64)]:
-        check(chip, QuantFormat(weights, activations, 128, inputs, group, 2), rows=8, sizes=(2, 5))
+        check(chip, QuantizedShape(weights, activations, 128, inputs, group, 2), rows=8, sizes=(2, 5))
 
 
 @pytest.mark.parametrize(
@@ -121,9 +121,9 @@ def test_each_pair_of_types_matches_with_each_kind_of_group(chip, weights, activ
     [(6, (0, 0, 0, 0)), *(pytest.param(*case, marks=FULL) for case in [(1, (0, 0, 0, 1)), (700, (0, 650, 0, 50))])],
 )
 def test_any_routing_is_served(rows, sizes):
-    check(V6E, QuantFormat(INT4, INT8, 300, 256, 128, 4), rows=rows, sizes=sizes)
+    check(V6E, QuantizedShape(INT4, INT8, 300, 256, 128, 4), rows=rows, sizes=sizes)
 
 
 @pytest.mark.parametrize("rows", [5, pytest.param(600, marks=FULL)])
 def test_a_dense_product_has_the_type_that_is_asked_for(rows):
-    check(V6E, QuantFormat(INT4, None, 64, 128, 128), jnp.bfloat16, rows=rows, result=jnp.float32)
+    check(V6E, QuantizedShape(INT4, None, 64, 128, 128), jnp.bfloat16, rows=rows, result=jnp.float32)

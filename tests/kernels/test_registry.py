@@ -10,7 +10,7 @@ from podserve.config.options import KernelConfig
 from podserve.config.settings import parse_settings
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape
 from podserve.kernels.moe.base import GroupedMatmulKernel
-from podserve.kernels.quantized_matmul.base import QuantFormat, QuantizedMatmulKernel
+from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel
 from podserve.kernels.registry import KERNELS, KernelSelector, Operation
 
@@ -96,17 +96,23 @@ def test_experts_get_one_kernel_that_supports_all_their_matrices(device, shape, 
 @pytest.mark.parametrize(
     ("device", "format", "dtype", "backend", "said"),
     [
-        (CPU, QuantFormat("int8", None, 100, 128, 128), "float32", "cpu", "XLA, in bands"),
-        (HOPPER, QuantFormat(FP4, None, 2880, 2880, 32, 32), BF16, "hopper", "Mosaic GPU"),
-        (HOPPER, QuantFormat("int8", None, 128, 128, 128), "float32", "xla", "needs bfloat16"),
-        (HOPPER, QuantFormat("int8", None, 100, 128, 128), BF16, "xla", "multiples of 64, not 100 by 128"),
-        (HOPPER, QuantFormat(FP4, None, 128, 128, 16), BF16, "xla", "groups of 32 or of a multiple of 64, not of 16"),
-        (AMPERE, QuantFormat("int8", None, 128, 128, 128), BF16, "xla", "needs a Hopper GPU"),
-        (V6E, QuantFormat(FP4, None, 2880, 2880, 32, 128), BF16, "tpu", "Pallas TPU"),
-        (V6E, QuantFormat("int8", None, 128, 53248, 53248), "float16", "tpu", "Pallas TPU"),
-        (V6E, QuantFormat("int4", None, 128, 128, 128), "float16", "xla", "needs bfloat16 or float32"),
-        (V6E, QuantFormat("int4", None, 128, 192, 96), BF16, "xla", "from 16 to 512, not 96"),
-        (V6E, QuantFormat("int4", None, 128, 53248, 128), BF16, "xla", "at most 32768 inputs"),
+        (CPU, QuantizedShape("int8", None, 100, 128, 128), "float32", "cpu", "XLA, in bands"),
+        (HOPPER, QuantizedShape(FP4, None, 2880, 2880, 32, 32), BF16, "hopper", "Mosaic GPU"),
+        (HOPPER, QuantizedShape("int8", None, 128, 128, 128), "float32", "xla", "needs bfloat16"),
+        (HOPPER, QuantizedShape("int8", None, 100, 128, 128), BF16, "xla", "multiples of 64, not 100 by 128"),
+        (
+            HOPPER,
+            QuantizedShape(FP4, None, 128, 128, 16),
+            BF16,
+            "xla",
+            "groups of 32 or of a multiple of 64, not of 16",
+        ),
+        (AMPERE, QuantizedShape("int8", None, 128, 128, 128), BF16, "xla", "needs a Hopper GPU"),
+        (V6E, QuantizedShape(FP4, None, 2880, 2880, 32, 128), BF16, "tpu", "Pallas TPU"),
+        (V6E, QuantizedShape("int8", None, 128, 53248, 53248), "float16", "tpu", "Pallas TPU"),
+        (V6E, QuantizedShape("int4", None, 128, 128, 128), "float16", "xla", "needs bfloat16 or float32"),
+        (V6E, QuantizedShape("int4", None, 128, 192, 96), BF16, "xla", "from 16 to 512, not 96"),
+        (V6E, QuantizedShape("int4", None, 128, 53248, 128), BF16, "xla", "at most 32768 inputs"),
     ],
 )
 def test_a_quantized_matrix_gets_the_fastest_kernel_that_supports_its_format(device, format, dtype, backend, said):

@@ -10,9 +10,9 @@ from podserve.protos import channels
 from podserve.protos.channels import Endpoint
 from podserve.protos.worker_pb2 import Step
 from podserve.scheduler.engine.core import Engine
-from podserve.scheduler.engine.pipeline import HostLostError
+from podserve.scheduler.engine.executor import HostLostError
 from podserve.scheduler.engine.remote_worker import RemoteWorker
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 
 WORKER = """
 import asyncio
@@ -39,20 +39,20 @@ asyncio.run(serve())
 """
 
 
-def test_an_engine_says_what_it_waits_for_and_that_it_failed_before_it_closes_the_pipeline():
+def test_an_engine_says_what_it_waits_for_and_that_it_failed_before_it_closes_the_executor():
     engine, seen_before_closing = Engine(Settings(model="any")), []
     connection = engine.connect()
 
-    class Broken(ScriptedPipeline):
+    class Broken(ScriptedExecutor):
         async def close(self):
             while not connection.outbox.empty():
                 status = connection.outbox.get_nowait().status
                 seen_before_closing.append((status.state, status.error))
 
-    pipeline = Broken()
-    pipeline.broken = True
+    executor = Broken()
+    executor.broken = True
     engine.wait_for_capacity("2 hosts")
-    asyncio.run(engine.run(pipeline))
+    asyncio.run(engine.run(executor))
     assert seen_before_closing == [
         ("starting", ""),
         ("waiting_for_capacity", "2 hosts"),

@@ -1,7 +1,7 @@
 import pytest
 
 from podserve.protos.engine_pb2 import FinishReason, OutputDetails, Outputs, Request
-from podserve.protos.worker_pb2 import Capacity, RankResult, Sampling, StepResult
+from podserve.protos.worker_pb2 import Capacity, DPRankResult, Sampling, StepResult
 from podserve.scheduler.scheduler import Scheduler
 from support.simulated_worker import rows_of
 
@@ -24,7 +24,7 @@ def request(prompt, max_tokens=1, sampling=None, **fields):
 
 
 def finish(scheduler, step, token=7):
-    result = StepResult(id=step.id, dp_ranks=[RankResult(tokens=[token] * len(step.dp_ranks[0].sampled))])
+    result = StepResult(id=step.id, dp_ranks=[DPRankResult(tokens=[token] * len(step.dp_ranks[0].sampled))])
     return [details for _, _, details in rows_of(scheduler.process(result))]
 
 
@@ -79,7 +79,7 @@ def test_each_client_gets_one_message_of_columns_in_which_only_first_and_last_to
         scheduler.add(request([1], max_tokens=2 + number, id=number, attempt=10 + number), client)
 
     def messages(tokens):
-        outputs = scheduler.process(StepResult(id=scheduler.schedule().id, dp_ranks=[RankResult(tokens=tokens)]))
+        outputs = scheduler.process(StepResult(id=scheduler.schedule().id, dp_ranks=[DPRankResult(tokens=tokens)]))
         return {client: message.outputs for client, message in outputs.messages().items()}
 
     assert messages([1, 2, 3])["first"].details.keys() == {0, 1}
@@ -139,7 +139,7 @@ def test_a_request_goes_on_from_the_output_of_an_earlier_attempt():
     step = scheduler.schedule()
     reset = step.dp_ranks[0].resets[0]
     assert (list(reset.history), reset.prompt_length) == ([1, 2, 5, 6], 2)
-    outputs = scheduler.process(StepResult(id=step.id, dp_ranks=[RankResult(tokens=[7])]))
+    outputs = scheduler.process(StepResult(id=step.id, dp_ranks=[DPRankResult(tokens=[7])]))
     last = OutputDetails(finish=FinishReason.LENGTH)
     assert outputs.messages()[None].outputs == Outputs(ids=[0], attempts=[2], tokens=[7], details={0: last})
 

@@ -30,17 +30,17 @@ def wrapped(custom_id, content, **changes):
 class Job:
     def __init__(self, model, folder):
         self.model, self.source, self.target = model, folder / "in.jsonl", folder / "out.jsonl"
-        self.world, self.before_step = simulated_fleet.World(), lambda pipeline: None
+        self.world, self.before_step = simulated_fleet.World(), lambda executor: None
 
     def workers(self, settings):
         def send(step):
-            self.before_step(pipeline)
+            self.before_step(executor)
             really_send(step)
 
-        pipeline = self.world(settings, "both")
-        pipeline.capacity.adapters.extend(settings.adapters)
-        really_send, pipeline.send = pipeline.send, send
-        return pipeline
+        executor = self.world(settings, "both")
+        executor.capacity.adapters.extend(settings.adapters)
+        really_send, executor.send = executor.send, send
+        return executor
 
     def write(self, lines):
         self.source.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
@@ -49,10 +49,10 @@ class Job:
         return run(["generate", str(self.model), *as_flags({"input": self.source, "output": self.target} | flags)])
 
     def once_there_are(self, results, action):
-        def before_step(pipeline):
+        def before_step(executor):
             if self.target.read_bytes().count(b"\n") >= results:
-                self.before_step = lambda pipeline: None
-                action(pipeline)
+                self.before_step = lambda executor: None
+                action(executor)
 
         self.before_step = before_step
 

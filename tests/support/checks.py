@@ -32,8 +32,8 @@ def fill_cache_with_nan(llm):
     def nan_like(array):
         return jnp.full_like(array, 255 if array.dtype == jnp.uint8 else jnp.nan)  # FP8 is kept as bytes.
 
-    for member in llm._local.pipeline.members:
-        runner = member.started.runner
+    for worker in llm._local.executor.workers:
+        runner = worker.started.runner
         runner.state = runner.state._replace(caches=jax.tree.map(nan_like, runner.state.caches))
 
 

@@ -143,38 +143,38 @@ class Server:
 
 
 class ThreadEngine:
-    """An engine behind its gRPC port, on the server's event loop. With `retries`, a fault brings a new pipeline."""
+    """An engine behind its gRPC port, on the server's event loop. With `retries`, a fault brings a new executor."""
 
-    def __init__(self, settings, role, make_pipeline, retries):
-        self._make_pipeline, self.pipeline = make_pipeline, make_pipeline()
+    def __init__(self, settings, role, make_executor, retries):
+        self._make_executor, self.executor = make_executor, make_executor()
         self.engine = Engine(settings, role, lambda error: retries)
 
     async def run(self):
         self.service = EngineService(self.engine, "127.0.0.1")
         await self.service.server.start()
         try:
-            await self.engine.run(self.pipeline)
+            await self.engine.run(self.executor)
             while self.engine.status().will_retry:
-                self.pipeline = self._make_pipeline()
-                await self.engine.run(self.pipeline)
+                self.executor = self._make_executor()
+                await self.engine.run(self.executor)
             await asyncio.Event().wait()
         finally:
             await self.service.server.stop(None)
 
 
 class ThreadServer(Server):
-    def __init__(self, folder, pipeline=None, retries=False, **settings):
-        """`pipeline` is one, or makes one from an engine's settings and role."""
+    def __init__(self, folder, executor=None, retries=False, **settings):
+        """`executor` is one, or makes one from an engine's settings and role."""
         super().__init__()
         self.settings = parse_settings({"model": str(folder), "served_model_name": "model", "api_key": KEY, **settings})
-        make = local_workers if pipeline is None else pipeline if callable(pipeline) else lambda *_: pipeline
+        make = local_workers if executor is None else executor if callable(executor) else lambda *_: executor
         self.members = [
             ThreadEngine(own, role, functools.partial(make, own, role), retries)
             for role, own in engine_roles(self.settings).items()
             for _ in range(own.prefill_engines if role == "prefill" else own.engines)
         ]
         self.frontend = Frontend(self.settings)
-        self.dispatcher, self.pipeline = self.frontend.dispatcher, self.members[0].pipeline
+        self.dispatcher, self.executor = self.frontend.dispatcher, self.members[0].executor
         app = make_app(self.frontend, self.settings)
         config = uvicorn.Config(app, port=self.port, lifespan="off", log_level="warning")
         self._web = uvicorn.Server(config)

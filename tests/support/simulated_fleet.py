@@ -6,7 +6,7 @@ import random
 from collections import deque
 
 from podserve.protos.worker_pb2 import Capacity, Leases, Pulled, Ready, SenderInfo, StepResult
-from podserve.scheduler.engine.pipeline import HostLostError
+from podserve.scheduler.engine.executor import HostLostError
 from support.simulated_worker import Device
 
 CRASHER = 77  # A step with this token crashes its worker.
@@ -20,11 +20,11 @@ def _decodes_a_crasher(device, step):
 
 
 class World:
-    """Makes pipelines, and is the network between them."""
+    """Makes executors, and is the network between them."""
 
     def __init__(self, pools="full", blocks=64, seed=0):
         self.pools, self.blocks, self.rng = pools.split(), blocks, random.Random(seed)
-        self.pipelines, self.errors = {}, []
+        self.executors, self.errors = {}, []
         self.paused = set()  # roles whose steps wait, and "pulls"
         self.can_start = True
         self.fault_rate = 0  # the chance that a host is lost at a step, in any engine
@@ -42,11 +42,11 @@ class World:
             window=10 if "window" in self.pools else 0,
         )
         address = next(self._addresses)
-        pipeline = self.pipelines[address] = SimulatedPipeline(self, capacity, role, address)
-        return pipeline
+        executor = self.executors[address] = SimulatedExecutor(self, capacity, role, address)
+        return executor
 
 
-class SimulatedPipeline:
+class SimulatedExecutor:
     def __init__(self, world, capacity, role, address):
         self._world, self.capacity, self._role, self._address = world, capacity, role, address
         self.devices = [Device(capacity) for _ in range(capacity.dp_size)]
@@ -85,7 +85,7 @@ class SimulatedPipeline:
     def _run(self, step):
         rng = self._world.rng
         if rng.random() < self._world.fault_rate:
-            alive = [pipeline for pipeline in self._world.pipelines.values() if not pipeline.fault]
+            alive = [executor for executor in self._world.executors.values() if not executor.fault]
             rng.choice(alive).fault = HostLostError("A host was lost.")
         for move in step.moves:
             self.devices[move.dp_rank].move(move)
@@ -102,7 +102,7 @@ class SimulatedPipeline:
         return result if step.dp_ranks else None
 
     def _pull(self, pull):
-        sender = self._world.pipelines[pull.senders[0].address]
+        sender = self._world.executors[pull.senders[0].address]
         if sender.fault or (pull.lease < sender.leases.next and pull.lease not in sender.leases.live):
             return Pulled(id=pull.id, error="The sender refused.")
         self.devices[pull.dp_rank].pull(pull, sender.devices[pull.source_dp_rank])

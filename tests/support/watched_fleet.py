@@ -12,8 +12,8 @@ class WatchedWorld(World):
         self.hosts = hosts  # of a stage
 
     def __call__(self, settings, role):
-        pipeline, stages = super().__call__(settings, role), settings.pipeline_parallel_size
-        start, subnet = pipeline.start, len(self.pipelines)
+        executor, stages = super().__call__(settings, role), settings.pipeline_parallel_size
+        start, subnet = executor.start, len(self.executors)
 
         async def start_with_workers(report):
             ready = await start(report)
@@ -21,8 +21,8 @@ class WatchedWorld(World):
             ready.workers.extend(self._worker(subnet, stages, index) for index in range(stages * self.hosts))
             return ready
 
-        pipeline.start = start_with_workers
-        return pipeline
+        executor.start = start_with_workers
+        return executor
 
     def _worker(self, subnet, stages, index):
         stage, host = divmod(index, self.hosts)

@@ -16,7 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 from jax.stages import Lowered, Traced
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
-from podserve.config.chips import V4, Generation
+from podserve.config.chips import V4, TpuGeneration
 from podserve.config.options import KernelConfig
 from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
@@ -34,7 +34,7 @@ from podserve.worker.sizing.memory import choose_sizes
 from podserve.worker.sizing.stages import split_layers, whole_model
 
 
-def abstract_device(generation: Generation) -> AbstractDevice:
+def abstract_device(generation: TpuGeneration) -> AbstractDevice:
     cores = generation.cores_per_chip // generation.devices_per_chip
     return AbstractDevice(generation.device_kinds[0], cores, "tpu")
 

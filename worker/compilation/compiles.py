@@ -36,7 +36,7 @@ def cache_hits_in_this_thread() -> int:
 
 
 def cache_misses() -> int:
-    """In the whole process."""
+    """The misses in the whole process."""
     return _process_events[COMPILE_REQUESTED] - _process_events[CACHE_HIT]
 
 

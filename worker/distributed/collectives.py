@@ -29,13 +29,13 @@ def all_gather(x: Array, axis: int = 0) -> Array:
     return lax.all_gather(x, TP_AXIS, axis=axis, tiled=True) if tp_size() > 1 else x
 
 
-def on_first_rank(x: Array) -> Array:
+def on_first_tp_rank(x: Array) -> Array:
     """Zero on the other TP ranks, so that a replicated value, such as a bias, counts once in an all-reduce."""
     return jnp.where(tp_rank() == 0, x, 0) if tp_size() > 1 else x
 
 
 def local_indices(indices: Array, shard_size: int) -> Array:
-    """From indices into a sharded axis to indices into this rank's shard. Other ranks' become `shard_size`."""
+    """Turn indices into a sharded axis into indices into this rank's shard. Other ranks' become `shard_size`."""
     local = indices - tp_rank() * shard_size
     return jnp.where((local >= 0) & (local < shard_size), local, shard_size)
 

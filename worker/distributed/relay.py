@@ -23,7 +23,7 @@ class Relay(Protocol):
 
 
 class WarmUpRelay:
-    """For warming up a stage by itself."""
+    """A relay for warming up a stage by itself."""
 
     def __init__(self, mesh: StageMesh) -> None:
         self._mesh = mesh

@@ -12,10 +12,10 @@ from typing import Protocol
 class ShardSpec(Protocol):
     @property
     def size(self) -> int:
-        """Of the whole dimension."""
+        """The size of the whole dimension."""
 
     def width(self, tp_size: int) -> int:
-        """Of each rank's shard, with its padding."""
+        """The size of each rank's shard, with its padding."""
 
     def span(self, tp_rank: int, tp_size: int) -> range:
         """The entries that a rank has."""

@@ -53,7 +53,7 @@ class Mover:
         self.batch = max(BATCH_BYTES // (self.chunk * block_bytes), 1)  # layers
 
     def shape(self, part: int) -> tuple[int, ...]:
-        """Of a chunk on a device."""
+        """The shape of a chunk on a device."""
         return self.chunk, self.group.parts[part].heads.width(self._tp_size), *self.group.parts[part].head_shape
 
     def compile(self, device: jax.Device, installs: bool) -> Any:

@@ -39,7 +39,7 @@ class Fetch(NamedTuple):
     first: int  # the unit of the holding where it begins
 
 
-class Route(NamedTuple):
+class TransferRoute(NamedTuple):
     """How the layers of one PP stage of the prefill engine reach the devices of this host."""
 
     mover: Mover
@@ -47,10 +47,10 @@ class Route(NamedTuple):
     fetches: dict[Caller, list[Fetch]]
 
 
-class Batch(NamedTuple):
+class TransferChunk(NamedTuple):
     """One chunk of blocks in a few layers."""
 
-    route: Route
+    route: TransferRoute
     pool: str
     layers: Sequence[int]
     sources: Sequence[int]
@@ -83,7 +83,7 @@ class KVReceiver:
         self._per_thread = threading.local()
 
     def begin(self, pull: Pull, reply: Callable[[Pulled], None]) -> None:
-        """In the dispatcher's thread. `reply` is called once, from any thread."""
+        """Call it in the dispatcher's thread. `reply` is called once, from any thread."""
         # Pulls that have begun keep a caller that has failed, so they do not each wait for a frozen KV sender.
         self._callers = {port: caller for port, caller in self._callers.items() if caller.is_open()}
         try:
@@ -102,7 +102,7 @@ class KVReceiver:
             caller.close()
         self._streams.shutdown(cancel_futures=True)
 
-    def _batches(self, pull: Pull) -> Iterator[Batch]:
+    def _batches(self, pull: Pull) -> Iterator[TransferChunk]:
         if not 0 <= pull.dp_rank < self._blocks.mesh.dp_size:
             raise ValueError(f"There is no DP rank {pull.dp_rank}.")
         for mover in self._blocks.movers:
@@ -119,10 +119,10 @@ class KVReceiver:
                 batches_of_layers = itertools.batched(layers, mover.batch)
                 for first, batched in itertools.product(range(0, len(targets), mover.chunk), batches_of_layers):
                     chunk = slice(first, first + mover.chunk)
-                    yield Batch(route, mover.group.kind, batched, sources[chunk], targets[chunk])
+                    yield TransferChunk(route, mover.group.kind, batched, sources[chunk], targets[chunk])
 
-    def _route(self, pull: Pull, mover: Mover, senders: list[SenderInfo]) -> Route:
-        route, tp_size, sender_tp_size = Route(mover, {}, {}), self._blocks.mesh.tp_size, senders[0].tp_size
+    def _route(self, pull: Pull, mover: Mover, senders: list[SenderInfo]) -> TransferRoute:
+        route, tp_size, sender_tp_size = TransferRoute(mover, {}, {}), self._blocks.mesh.tp_size, senders[0].tp_size
         routed: set[Holding] = set()  # What several devices repeat is fetched once.
         for place in self._blocks.places_of(pull.dp_rank):
             tp_rank = place % tp_size
@@ -152,7 +152,7 @@ class KVReceiver:
         dp_rank, tp_rank = divmod(place, senders[0].tp_size)
         raise ValueError(f"No KV sender has TP rank {tp_rank} of DP rank {dp_rank}.")
 
-    def _run(self, job: Job, batch: Batch) -> None:
+    def _run(self, job: Job, batch: TransferChunk) -> None:
         received, error = 0, ""
         try:
             if not job.error:
@@ -164,8 +164,8 @@ class KVReceiver:
             vars(self._per_thread).clear()  # A device may still be reading it.
         job.end_batch(received, error)
 
-    def _buffers(self, batch: Batch) -> list[dict[Holding, np.ndarray]]:
-        """By layer. A thread keeps its memory, since fresh pages cost more than the copy into them."""
+    def _buffers(self, batch: TransferChunk) -> list[dict[Holding, np.ndarray]]:
+        """The buffers of each layer. A thread keeps its memory, since fresh pages cost more than the copy into them."""
         mover, holdings = batch.route.mover, set(itertools.chain(*batch.route.holdings.values()))
         dtypes = [part.dtype for part in mover.group.parts]
         sizes = [math.prod(mover.shape(part)) * dtype.itemsize for part, dtype in enumerate(dtypes)]
@@ -185,7 +185,7 @@ class KVReceiver:
         return [{holding: take(*holding) for holding in holdings} for _ in batch.layers]
 
     @staticmethod
-    def _fetch(lease: int, batch: Batch, buffers: list[dict[Holding, np.ndarray]]) -> int:
+    def _fetch(lease: int, batch: TransferChunk, buffers: list[dict[Holding, np.ndarray]]) -> int:
         received = 0
         # One KV sender at a time: two receivers that each held a read slot of one and waited for the other would
         # wait for ever.
@@ -200,7 +200,7 @@ class KVReceiver:
                     received += into.nbytes
         return received
 
-    def _install(self, batch: Batch, buffers: list[dict[Holding, np.ndarray]]) -> None:
+    def _install(self, batch: TransferChunk, buffers: list[dict[Holding, np.ndarray]]) -> None:
         mover, devices = batch.route.mover, self._blocks.devices
         blocks = mover.padded(batch.targets)
         # Here, so that the dispatcher does not spend the steps' time on it.

@@ -36,9 +36,9 @@ class KVSender:
 
     def _serve(self, connection: Connection) -> None:
         while True:
-            connection.patience = math.inf
+            connection.timeout = math.inf
             read = connection.receive(Read)
-            connection.patience = TIMEOUT_SECONDS
+            connection.timeout = TIMEOUT_SECONDS
             with self._read_slots:
                 self._reply(connection, read)
 

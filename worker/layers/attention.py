@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from podserve.config.errors import SetupError
 from podserve.kernels.attention.base import Scoring
 from podserve.worker.distributed.shard_specs import KVHeads, QueryHeads
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import KVCacheSpec, cache
 from podserve.worker.layers.weights import weight
 
@@ -79,7 +79,7 @@ class PagedAttention(nnx.Module):
         self.k_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
         self.v_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
 
-    def __call__(self, q: Array, k: Array, v: Array, batch: Batch) -> Float[Array, "tokens heads head_dim"]:
+    def __call__(self, q: Array, k: Array, v: Array, batch: ForwardBatch) -> Float[Array, "tokens heads head_dim"]:
         spec = self.cache.spec
         k_scale, v_scale = value_of(self.k_scale), value_of(self.v_scale)
         if v_scale is None:  # Old checkpoints have one scale for both.

@@ -12,7 +12,7 @@ from podserve.worker.layers.caches import CacheSpec
 
 
 @dataclass
-class Batch:
+class ForwardBatch:
     positions: Int[Array, " tokens"]
     is_real: Bool[Array, " tokens"]  # The others are padding.
     layout: Layout

@@ -36,11 +36,11 @@ class CacheSpec:
         raise NotImplementedError
 
     def entry_flops(self, tp_size: int) -> int:
-        """For each entry that a token reads."""
+        """The FLOPs for each entry that a token reads."""
         raise NotImplementedError
 
     def entries_read(self, context: Any) -> Any:
-        """By the last token of a context of this length, or of each in an array."""
+        """The entries read by the last token of a context of this length, or of each in an array."""
         return context
 
     def activation_width(self, tp_size: int) -> int:

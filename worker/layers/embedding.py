@@ -1,4 +1,4 @@
-"""The embedding and the head, of which each TP rank has a part of the vocabulary."""
+"""The embedding and the LM head, of which each TP rank has a part of the vocabulary."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -30,7 +30,7 @@ class VocabParallelEmbedding(nnx.Module):
         return collectives.take_rows(table, input_ids)
 
     def logits(self, x: Float[Array, "rows embed"], scale: float, soft_cap: float | None) -> Float[Array, "rows vocab"]:
-        """For this rank's part of the vocabulary. Padding gets no chance, and stays finite."""
+        """The logits of this TP rank's part of the vocabulary. Padding gets no chance, and stays finite."""
         logits = linear(x, self.weight.get_value(), jnp.float32) * scale
         if soft_cap:
             logits = soft_cap * jnp.tanh(logits / soft_cap)

@@ -11,7 +11,7 @@ from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.kernels.quantized_matmul.xla import dequantize_groups
 from podserve.worker.distributed.shard_specs import Even
 from podserve.worker.layers.attention import rescale, value_of
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import LatentCacheSpec, cache
 from podserve.worker.layers.weights import Role, weight
 
@@ -28,7 +28,7 @@ class LatentAttention(nnx.Module):
         self.cache = cache(dataclasses.replace(self.cache.spec, fp8=True))
         self.k_scale = weight((None,), 1, dtype=jnp.float32, optional=True)
 
-    def __call__(self, q: Array, k: Array, batch: Batch) -> Float[Array, "tokens heads latent"]:
+    def __call__(self, q: Array, k: Array, batch: ForwardBatch) -> Float[Array, "tokens heads latent"]:
         spec, scale = self.cache.spec, value_of(self.k_scale)
         q, k = rescale(q, scale), rescale(k, scale, power=-1)
         kernel, metadata = batch.kernels[spec], batch.metadata[spec]
@@ -38,7 +38,7 @@ class LatentAttention(nnx.Module):
 
 
 class LatentUpProjection(nnx.Module):
-    """From a latent to each head's key and value. Its products run head by head, with unquantized activations."""
+    """Projects a latent to each head's key and value. It multiplies head by head, with unquantized activations."""
 
     def __init__(self, latent_dim: int, num_heads: int, key_dim: int, value_dim: int) -> None:
         self.key_dim = key_dim

@@ -78,7 +78,7 @@ class RowParallelLinear(Linear):
     def unreduced(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         """This rank's term of the sum, for a caller that has more to add before its own all-reduce."""
         y = self.multiply(x)
-        return y if self.bias is None else y + collectives.on_first_rank(self.bias[...])
+        return y if self.bias is None else y + collectives.on_first_tp_rank(self.bias[...])
 
 
 def split_fused(y: Array, parts: Sequence[ShardSpec]) -> list[Array]:

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from podserve.config.errors import SetupError
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.linear import ColumnParallelLinear, MergedColumnParallelLinear, RowParallelLinear
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {  # by transformers' names
@@ -29,7 +29,9 @@ class FeedForward(nnx.Module):
     down_proj: RowParallelLinear
 
     @jax.named_scope("mlp")
-    def __call__(self, x: Float[Array, "tokens embed"], batch: Batch | None = None) -> Float[Array, "tokens embed"]:
+    def __call__(
+        self, x: Float[Array, "tokens embed"], batch: ForwardBatch | None = None
+    ) -> Float[Array, "tokens embed"]:
         return self.down_proj(self.intermediate(x))
 
     def unreduced(self, x: Float[Array, "tokens embed"]) -> Float[Array, "tokens embed"]:

@@ -22,7 +22,7 @@ from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
 from podserve.worker.distributed.shard_specs import Even
 from podserve.worker.layers.attention import check_divides
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import find_activation
 from podserve.worker.layers.weights import Role, weight
 
@@ -114,7 +114,9 @@ class GroupedLinear(nnx.Module):
         self.bias = weight(("experts", axes[0]), outputs, stack=count) if bias else None
         self.is_row_parallel = axes[1] == "expert_mlp"
 
-    def __call__(self, x: Array, experts: Int[Array, " rows"], sizes: Int[Array, " experts"], batch: Batch) -> Array:
+    def __call__(
+        self, x: Array, experts: Int[Array, " rows"], sizes: Int[Array, " experts"], batch: ForwardBatch
+    ) -> Array:
         matrices = self.weight.get_value()
         if isinstance(matrices, QuantizedMatrix):
             y = matrices.kernel.grouped_matmul(x, matrices, sizes)
@@ -124,7 +126,7 @@ class GroupedLinear(nnx.Module):
             return y
         bias = self.bias[...].at[experts].get(mode="clip")
         if self.is_row_parallel and not batch.layout.expert_parallel:  # The all-reduce must add it only once.
-            bias = collectives.on_first_rank(bias)
+            bias = collectives.on_first_tp_rank(bias)
         return y + bias
 
 
@@ -150,7 +152,7 @@ class Experts(nnx.Module):
         self.down_proj = GroupedLinear(router, ("embed", "expert_mlp"), intermediate, [embed], bias)
 
     @jax.named_scope("experts")
-    def __call__(self, x: Array, routing: Routing, batch: Batch, shared: Array | None = None) -> Array:
+    def __call__(self, x: Array, routing: Routing, batch: ForwardBatch, shared: Array | None = None) -> Array:
         """`shared` is the unreduced output of a shared expert, which joins the same all-reduce."""
         routing = routing._replace(ids=jnp.where(batch.is_real[:, None], routing.ids, -1))
         if batch.layout.expert_parallel and batch.layout.dp_size > 1:
@@ -168,7 +170,7 @@ class Experts(nnx.Module):
         gate, up = jnp.split(projected, 2, axis=-1)
         return self.act_fn(gate) * up
 
-    def _local_experts(self, x: Array, routing: Routing, batch: Batch) -> Float[Array, "tokens embed"]:
+    def _local_experts(self, x: Array, routing: Routing, batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         """What this device's experts, or its slices of them, add to each token."""
         num_local = Even(self.num_experts).width(batch.layout.ep_size)
         num_rows, top_k = routing.ids.size, routing.ids.shape[1]

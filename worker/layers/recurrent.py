@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
 from podserve.worker.layers.attention import Heads, check_divides
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import StateCacheSpec, cache
 from podserve.worker.layers.linear import (
     ColumnParallelLinear,
@@ -28,7 +28,7 @@ class CausalConv1d(nnx.Module):
         self.bias = weight(("heads",), parts) if bias else None
 
     def __call__(
-        self, parts: list[Array], state: Array, spec: StateCacheSpec, batch: Batch
+        self, parts: list[Array], state: Array, spec: StateCacheSpec, batch: ForwardBatch
     ) -> tuple[list[Array], Array]:
         x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)
         bias = None if self.bias is None else self.bias[...]
@@ -86,7 +86,7 @@ class Mamba2Mixer(nnx.Module):
         self.cache = cache(StateCacheSpec("mamba2", each_head, state_size, head_dim, conv_kernel, conv_parts))
 
     @jax.named_scope("mamba")
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         spec, num_tokens = self.cache.spec, len(hidden)
         conv_state, ssm_state = self.cache.get_value()
         gate, x, b, c, dt = self.in_proj(hidden)
@@ -135,7 +135,7 @@ class GatedDeltaNet(nnx.Module):
         self.cache = cache(StateCacheSpec("gated_delta", each_head, key_dim, value_dim, conv_kernel, conv_parts))
 
     @jax.named_scope("gated delta")
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         spec, num_tokens = self.cache.spec, len(hidden)
         conv_state, ssm_state = self.cache.get_value()
         q, k, v, z, b, a = self.project(hidden)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from transformers import PreTrainedConfig
 
 from podserve.config.errors import SetupError
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 
 Parameters = Mapping[str, Any]
 
@@ -54,7 +54,9 @@ class RotaryEmbedding(nnx.Module):
         self.rope = SCALINGS[rope["rope_type"]](inv_freq, rope)
         self.interleaved = interleaved
 
-    def __call__(self, x: Float[Array, "tokens heads head_dim"], batch: Batch) -> Float[Array, "tokens heads head_dim"]:
+    def __call__(
+        self, x: Float[Array, "tokens heads head_dim"], batch: ForwardBatch
+    ) -> Float[Array, "tokens heads head_dim"]:
         """Interleaved pairs come out in halves too, which changes no product of a query and a key."""
         cos, sin = self._rotation(batch)
         rotary_dim = 2 * len(self.rope.inv_freq)
@@ -68,7 +70,7 @@ class RotaryEmbedding(nnx.Module):
             parts.append(x[..., rotary_dim:])
         return jnp.concatenate(parts, axis=-1).astype(x.dtype)
 
-    def _rotation(self, batch: Batch) -> tuple[Array, Array]:
+    def _rotation(self, batch: ForwardBatch) -> tuple[Array, Array]:
         rope = self.rope
         if rope not in batch.rotations:
             angles = batch.positions[:, None, None] * jnp.array(rope.inv_freq, jnp.float32)

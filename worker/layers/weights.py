@@ -24,7 +24,7 @@ class Role(enum.Enum):
     ROUTER = enum.auto()
     EXPERTS = enum.auto()  # a matrix for each expert
     PER_HEAD = enum.auto()  # a matrix of which the layer takes each head's rows
-    TABLE = enum.auto()  # the embedding, or the head
+    TABLE = enum.auto()  # the embedding, or the LM head
     OTHER = enum.auto()  # norms, biases and the like
 
 

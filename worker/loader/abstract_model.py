@@ -90,7 +90,7 @@ class AbstractModel:
 
     @functools.cached_property
     def caches(self) -> list[LayerCache]:
-        """In the order of the network's flattened state, which is that of the first layers to use them."""
+        """Each cache once, in the order of first use, which is that of the network's flattened state."""
         found: dict[int, LayerCache] = {}
         for index, layer in enumerate(self.network.model.layers):
             for _, node in nnx.iter_graph(layer):
@@ -129,7 +129,7 @@ class AbstractModel:
 
     @functools.cached_property
     def outside_layers(self) -> dict[str, Parameter]:
-        """The embedding, the last norm and the head, by path."""
+        """The embedding, the last norm and the LM head, by path."""
         return {parameter.path: parameter for parameter in self.parameters if parameter.layer is None}
 
     @property
@@ -158,7 +158,7 @@ def build_model(checkpoint: Checkpoint) -> AbstractModel:
     pooling = checkpoint.pooling is not None
     network = build_causal_lm(config, pooling)
     if pooling:
-        network.tie_word_embeddings = True  # Such a checkpoint may lack a head, which no embedding needs.
+        network.tie_word_embeddings = True  # Such a checkpoint may lack a LM head, which no embedding needs.
     else:
         _check_has_head(checkpoint, network)
     if settings.kv_cache_dtype != "auto":

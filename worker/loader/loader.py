@@ -105,7 +105,7 @@ class Loader:
             yield self._quantize(parameter, *(next(arrays) for _ in own))
 
     def _requests(self, parameter: Parameter, stored: StoredWeights) -> list[ReadRequest]:
-        """For its numbers; or for its codes and its scales, if the checkpoint has those that it is to have."""
+        """Requests for its numbers; or for its codes and its scales, if the checkpoint has those that it is to have."""
         scheme, found = parameter.scheme, stored.scheme(parameter.tensors())
         if not (scheme and found and (scheme.weights, scheme.group_size) == (found.weights, found.group_size)):
             return [ReadRequest(parameter, stored.numbers)]

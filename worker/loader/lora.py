@@ -119,7 +119,7 @@ class AdapterFile:
 def read_deltas(
     model: AbstractModel, parameters: Sequence[Parameter], adapters: Sequence[Adapter]
 ) -> dict[str, list[LoraDelta]]:
-    """For a stage's parameters, by their paths."""
+    """The deltas of a stage's parameters, by their paths."""
     files = [AdapterFile(adapter) for adapter in adapters]
     adaptable = {name for each in model.parameters if each.spec.role in ADAPTABLE for name in each.source.names}
     for file in files:

@@ -61,7 +61,7 @@ class Parameter:
     def resolved(self, present: Collection[str]) -> "Parameter | None":
         """As a checkpoint with these tensors fills it, or None if it is optional and absent.
 
-        A fine-tune may train the head and still say that it is tied, and transformers too then uses the stored one.
+        A fine-tune may train the LM head and still say that it is tied, and transformers too then uses the stored one.
         """
         if self.source.names[0] in present:
             return self
@@ -112,7 +112,7 @@ class Parameter:
 
 
 def list_parameters(model: nnx.Module, tensor_names: Mapping[str, Source]) -> list[Parameter]:
-    """In the order of the model's flattened state."""
+    """The parameters, in the order of the model's flattened state."""
     parameters = []
     for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
         path = ".".join(map(str, keys))

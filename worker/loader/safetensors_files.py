@@ -47,7 +47,7 @@ class SafetensorsFiles:
             self.tensors |= tensors
 
     def read_rows(self, name: str, rows: range, length: int) -> np.ndarray:
-        """Of the tensor seen as rows of this length. Safe to call from many threads."""
+        """Some rows of the tensor, seen as rows of this length. Safe to call from many threads."""
         tensor = self.tensors[name]
         row_bytes = length * TYPES[tensor.dtype].itemsize
         data = self._source.read(

@@ -116,5 +116,5 @@ class ShardReader:
 
 
 def _zeros(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """In pages of its own. They go back to the system at once, and a CPU device takes them without a copy."""
+    """Zeros in their own pages, which go back to the system at once, and a CPU device takes them without a copy."""
     return np.frombuffer(mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE), dtype).reshape(shape)

@@ -44,7 +44,7 @@ def plan_reads(
 def _matrix_reads(
     parameter: Parameter, index: int, partitions: Sequence[Partition], matrix: np.ndarray
 ) -> Iterator[tuple[Rows, Target]]:
-    """For one entry of a stack, or for a parameter that has none. A vector is a matrix with one input."""
+    """The reads for one entry of a stack, or for a parameter with none. A vector is a matrix with one input."""
     spec, source = parameter.spec, parameter.source
     num_inputs = spec.inputs.size if spec.inputs else 1
     inputs = spec.inputs.span(*partitions[1]) if spec.inputs else range(1)

@@ -1,4 +1,4 @@
-"""What all language models share: an embedding, a stack of decoder layers, a norm and a head.
+"""What all language models share: an embedding, a stack of decoder layers, a norm and a LM head.
 
 A family subclasses `CausalLM`, and supplies `config_class` and `make_layer`. Its modules have the attribute names of
 the checkpoint, so a parameter's path is the name of its tensor, unless `tensor_names` says otherwise.
@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from transformers import PreTrainedConfig
 
 from podserve.config.errors import SetupError
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.embedding import VocabParallelEmbedding
 from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.layers.rotary import RotaryEmbedding
@@ -82,7 +82,7 @@ class CausalLM(nnx.Module):
         raise NotImplementedError
 
     def make_norm(self, config: PreTrainedConfig) -> nnx.Module:
-        """The norm before the head."""
+        """The norm before the LM head."""
         return RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def embed(self, input_ids: Int[Array, " tokens"], dtype: DTypeLike) -> Float[Array, "tokens embed"]:
@@ -101,7 +101,7 @@ class CausalLM(nnx.Module):
         """The pytree of `Hidden`, with the shape of one token's part of each array."""
         return jax.ShapeDtypeStruct((self.hidden_size,), jnp.bfloat16)
 
-    def __call__(self, hidden: Hidden, batch: Batch) -> Hidden:
+    def __call__(self, hidden: Hidden, batch: ForwardBatch) -> Hidden:
         for index, layer in enumerate(self.model.layers):
             if layer is not None:
                 with jax.named_scope(f"layer {index}"):

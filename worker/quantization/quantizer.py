@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from podserve.kernels.matmul import LoraMatrix
 from podserve.kernels.quantized_matmul.base import (
-    QuantFormat,
     QuantizedMatrix,
+    QuantizedShape,
     group_absmax,
     make_matrix,
     quantize_weights,
@@ -45,12 +45,12 @@ class Quantizer:
             self._types[key] = self._quantized_type(parameter)
         return self._types[key]
 
-    def format(self, parameter: Parameter) -> QuantFormat:
+    def format(self, parameter: Parameter) -> QuantizedShape:
         scheme, layout = parameter.scheme, self._mesh.layout
         assert scheme
         *experts, outputs, inputs = parameter.shape_on_device(layout)
         group_size = parameter.scale_groups(layout).local_size
-        return QuantFormat(scheme.weights, scheme.activations, outputs, inputs, group_size, *experts)
+        return QuantizedShape(scheme.weights, scheme.activations, outputs, inputs, group_size, *experts)
 
     def from_weights(self, parameter: Parameter, weights: Array) -> QuantizedMatrix:
         groups, format, scheme = parameter.scale_groups(self._mesh.layout), self.format(parameter), parameter.scheme

@@ -73,7 +73,7 @@ def _by_rules(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> Schemes
     is_broad = {rule: any(map(rule.matches, usual)) for rule in rules}
 
     def first_rule(module: str) -> Rule | None:
-        """A broad rule passes over routers, and over the embedding and the head unless it spells out their names."""
+        """A broad rule passes over routers, and over the embedding and the LM head unless it spells out their names."""
         spelling = module if "layers" in module else module.rpartition(".")[2]
         for rule in rules:
             reaches = module in usual or not is_broad[rule] or spelling in rule.module_path

@@ -70,7 +70,7 @@ class StoredWeights:
         return all(name not in self._quantized and self._files.tensors[name].dtype == "BF16" for name in names)
 
     def size(self, name: str) -> int:
-        """In bytes, as stored."""
+        """Its size in bytes, as stored."""
         return self._files.tensors[self._quantized[name].codes if name in self._quantized else name].size
 
     def numbers(self, name: str, rows: range, length: int) -> np.ndarray:

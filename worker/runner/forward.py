@@ -19,7 +19,7 @@ from podserve.kernels.ragged import Spans, Tokens, locate_tokens
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import Cache
 from podserve.worker.layers.weights import Role
 from podserve.worker.loader.abstract_model import AbstractModel
@@ -111,7 +111,7 @@ class ForwardPass:
             state = state._replace(experts_read=state.experts_read + read)
         if not self._stage.last:
             return self._send(hidden), state
-        # One shape for all buckets, so that the head compiles once for each batch size and not for each pair.
+        # One shape for all buckets, so that the LM head compiles once for each batch size and not for each pair.
         last = network.from_hidden(hidden)
         padded = lax.empty((self._sizes.token_buckets[-1], last.shape[1]), last.dtype)
         return lax.dynamic_update_slice(padded, last, (0, 0)), state
@@ -132,7 +132,7 @@ class ForwardPass:
         parameters = jax.tree.unflatten(self._parameters_tree, weights)
         return nnx.merge(self._graph, parameters, jax.tree.unflatten(self._caches_tree, caches))
 
-    def _batch(self, spans: Spans, tokens: Tokens, tables: dict[str, Array], images: Images | None) -> Batch:
+    def _batch(self, spans: Spans, tokens: Tokens, tables: dict[str, Array], images: Images | None) -> ForwardBatch:
         metadata = [group.build_metadata(spans, tokens, tables[group.kind]) for group in self.groups.values()]
         # The barrier keeps XLA from fusing this index arithmetic into every layer.
         positions, is_real, metadata = lax.optimization_barrier((tokens.position, tokens.real, metadata))
@@ -141,7 +141,7 @@ class ForwardPass:
             for spec, group in self.groups.items():
                 if isinstance(group, AttentionGroup):
                     bidirectional[spec] = functools.partial(group.attend_bidirectional, tables[group.kind], images)
-        return Batch(
+        return ForwardBatch(
             positions=positions,
             is_real=is_real,
             layout=self._layout,

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from podserve.protos.worker_pb2 import RankStep, SpanPatch
+from podserve.protos.worker_pb2 import DPRankStep, SpanPatch
 from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.quantization.quantizer import Weight, type_of
 from podserve.worker.runner.programs import Program, Programs, precision_for
@@ -39,7 +39,7 @@ class EncoderRunner:
         with precision_for(self._pixels_type.dtype):
             self._program = program.jitted.lower(*program.arguments).compile()
 
-    def encode(self, dp_ranks: Sequence[RankStep], images: Array) -> Array:
+    def encode(self, dp_ranks: Sequence[DPRankStep], images: Array) -> Array:
         for row, patches in enumerate(itertools.zip_longest(*(rank.patches for rank in dp_ranks))):
             images = self._encode_row(row, patches, images)
         return images

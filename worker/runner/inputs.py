@@ -9,7 +9,7 @@ import numpy as np
 
 from podserve.config.pools import most_patches
 from podserve.config.sizing import Sizes
-from podserve.protos.worker_pb2 import RankStep
+from podserve.protos.worker_pb2 import DPRankStep
 
 
 class Inputs(NamedTuple):
@@ -55,7 +55,7 @@ class Packer:
     def unpack(self, packed: Any) -> Inputs:
         return Inputs(*(packed[part].reshape(shape) for part, shape in zip(self._slices, self._shapes, strict=True)))
 
-    def pack(self, batch: RankStep, adapters: Sequence[int]) -> np.ndarray:
+    def pack(self, batch: DPRankStep, adapters: Sequence[int]) -> np.ndarray:
         packed = np.zeros(self.length, np.int32)
         inputs = self.unpack(packed)
         inputs.row_slots[:] = inputs.grants[:, 0] = self._no_slot  # so that padding writes nowhere
@@ -81,7 +81,7 @@ class Packer:
                 _fill(blocks, grants.blocks)
         return packed
 
-    def pack_sums(self, batch: RankStep) -> np.ndarray:
+    def pack_sums(self, batch: DPRankStep) -> np.ndarray:
         """Inputs for pooling alone. In the place of each token is the sum that it belongs to, or one past all sums."""
         packed = np.full(self.length, self.length, np.int32)
         sum_of_token, ends = self.unpack(packed).tokens, np.cumsum(batch.counts)
@@ -92,14 +92,14 @@ class Packer:
         return packed
 
     def pack_rows(self, rows: list[int]) -> np.ndarray:
-        """Inputs for the head alone."""
+        """Inputs for the LM head alone."""
         packed = np.zeros(self.length, np.int32)
         _fill(self.unpack(packed).rows, rows)
         return packed
 
 
 def _later_rows_of_span(spans: np.ndarray) -> np.ndarray:
-    """For each row, given the span of each in rising order."""
+    """How many rows of its span follow each row, given the span of each in rising order."""
     return np.searchsorted(spans, spans, "right") - 1 - np.arange(len(spans))
 
 

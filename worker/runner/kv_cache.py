@@ -33,7 +33,7 @@ class CanonicalPart(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """Of a block in one cache, over all TP ranks."""
+        """The size of a block in one cache, over all TP ranks."""
         return self.heads.size * math.prod(self.head_shape) * self.dtype.itemsize
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from podserve.protos.worker_pb2 import RankResult, RankStep, SlotReset, Step
+from podserve.protos.worker_pb2 import DPRankResult, DPRankStep, SlotReset, Step
 from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.quantization.quantizer import Weight
@@ -24,7 +24,7 @@ from podserve.worker.runner.programs import Programs
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
 from podserve.worker.sampling.sampler import Truncation, mask_rows, slot_row
 
-Finish = Callable[[], list[RankResult]]
+Finish = Callable[[], list[DPRankResult]]
 
 
 class SlotNeeds(NamedTuple):
@@ -45,12 +45,12 @@ class PendingResult(NamedTuple):
     prompt_logprobs: list[PendingLogprobs]
     hidden_sums: Array | None
 
-    def read(self, batches: list[RankStep]) -> list[RankResult]:
+    def read(self, batches: list[DPRankStep]) -> list[DPRankResult]:
         """Wait for the devices. `batches` is empty on a host that does not reply."""
         tokens = np.asarray(self.last_array) if self.has_tokens else self.last_array.block_until_ready()
         results = []
         for dp_rank, batch in enumerate(batches):
-            result = RankResult(logprobs=self.logprobs.read(dp_rank) if self.logprobs else {})
+            result = DPRankResult(logprobs=self.logprobs.read(dp_rank) if self.logprobs else {})
             if batch.sampled:
                 result.tokens.extend(tokens[dp_rank, : len(batch.sampled)].tolist())
             for pending in self.prompt_logprobs:
@@ -97,12 +97,12 @@ class ModelRunner:
             pending = self._compute_results(batches, hidden, packed)
             return functools.partial(pending.read, batches if self._replies else [])
 
-    def follow(self, batches: list[RankStep], last_tokens: Array) -> None:
+    def follow(self, batches: list[DPRankStep], last_tokens: Array) -> None:
         """Only fill the KV cache, for a step that another model samples."""
         bucket, packed = self._prepare(batches)
         self._forward(bucket, last_tokens, packed)
 
-    def _prepare(self, batches: list[RankStep]) -> tuple[int, Array]:
+    def _prepare(self, batches: list[DPRankStep]) -> tuple[int, Array]:
         """Set up new slots and encode images. Returns the step's token bucket, and its inputs on the devices."""
         for resets in itertools.zip_longest(*(batch.resets for batch in batches)):
             self._reset_slots(resets)
@@ -122,7 +122,7 @@ class ModelRunner:
         self.state = state._replace(slots=slots)
         return hidden
 
-    def _compute_results(self, batches: list[RankStep], hidden: Array, packed: Array) -> PendingResult:
+    def _compute_results(self, batches: list[DPRankStep], hidden: Array, packed: Array) -> PendingResult:
         prompt_logprobs = self._score_prompts(batches, hidden)
         hidden_sums = self._pool(batches, hidden)
         if not any(batch.sampled for batch in batches):
@@ -131,8 +131,8 @@ class ModelRunner:
         self.drawn, logprobs = self._sample(batches, hidden, packed)
         return PendingResult(self.drawn, True, logprobs, prompt_logprobs, hidden_sums)
 
-    def _adapters(self, dp_rank: int, batches: list[RankStep]) -> list[int]:
-        """Of each span."""
+    def _adapters(self, dp_rank: int, batches: list[DPRankStep]) -> list[int]:
+        """The adapter of each span."""
         if not self.sizes.adapters:
             return []
         return [self._needs[dp_rank][slot].adapter for slot in batches[dp_rank].slots]
@@ -180,7 +180,7 @@ class ModelRunner:
         fields = jax.tree.leaves((np.int32(reset.slot), tables, sampler_row))
         return np.concatenate([field.ravel().view(np.int32) for field in fields])[None]
 
-    def _sample(self, batches: list[RankStep], hidden: Array, packed: Array) -> tuple[Array, PendingLogprobs | None]:
+    def _sample(self, batches: list[DPRankStep], hidden: Array, packed: Array) -> tuple[Array, PendingLogprobs | None]:
         row_needs = []  # by DP rank and row
         for slot_needs, batch in zip(self._needs, batches, strict=True):
             slots = list(batch.slots)
@@ -198,7 +198,7 @@ class ModelRunner:
         alternatives = [[needs.logprobs for needs in own] for own in row_needs]
         return tokens, PendingLogprobs(self._programs["logprobs", rows](logits, tokens), alternatives)
 
-    def _apply_masks(self, batches: list[RankStep], rows: int, logits: Array) -> Array:
+    def _apply_masks(self, batches: list[DPRankStep], rows: int, logits: Array) -> Array:
         if not any(batch.masks for batch in batches):
             return logits
         masks_type, tp_size = self._programs.masks_type(self._programs.bucket("mask", rows)), self._mesh.tp_size
@@ -209,7 +209,7 @@ class ModelRunner:
         masks = self._mesh.put(masks_type, lambda place: bits[place.dp_rank][place.tp_rank])
         return self._programs["mask", rows](logits, masks)
 
-    def _pool(self, batches: list[RankStep], hidden: Array) -> Array | None:
+    def _pool(self, batches: list[DPRankStep], hidden: Array) -> Array | None:
         """The sums of hidden states that embeddings need."""
         if not any(batch.pooled for batch in batches):
             return None
@@ -217,7 +217,7 @@ class ModelRunner:
         sums = self._programs["pool", self.sizes.batch_buckets[-1]](self._weights, hidden, packed)
         return jax.copy_to_host_async(sums)
 
-    def _score_prompts(self, batches: list[RankStep], hidden: Array) -> list[PendingLogprobs]:
+    def _score_prompts(self, batches: list[DPRankStep], hidden: Array) -> list[PendingLogprobs]:
         """The prompts' log-probabilities, some rows at a time so that the logits stay small."""
         wanted = [scored_rows(batch) for batch in batches]
         at_a_time = self.sizes.batch_buckets[-1]
@@ -245,7 +245,7 @@ def _send_to_next_stage(step_id: int, activations: Any, relay: Relay) -> Finish:
         for shard in array.addressable_shards:
             shard.data.copy_to_host_async()
 
-    def finish() -> list[RankResult]:
+    def finish() -> list[DPRankResult]:
         relay.send(step_id, activations)
         return []
 

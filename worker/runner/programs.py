@@ -78,7 +78,7 @@ class Programs:
         return next(bucket for bucket in buckets if bucket >= size)
 
     def activations_type(self, size: int) -> Type:
-        """Between stages."""
+        """The type of what passes between stages."""
         columns = Even(self.forward.hidden_width).width(self.mesh.tp_size)
         return self.mesh.type((size, columns), self._dtype, ("tokens", "share"))
 
@@ -146,7 +146,7 @@ class Programs:
         return types._replace(seen=self.mesh.type((slots, self.vocab_width), jnp.int32, ("slots", "vocab")))
 
     def _hidden_type(self) -> Type:
-        """What the last layer leaves for the head."""
+        """What the last layer leaves for the LM head."""
         return self.mesh.type((self.sizes.token_buckets[-1], self.model.network.hidden_size), self._dtype, ("tokens",))
 
     def _backbones(self) -> Iterator[tuple[Key, Program]]:

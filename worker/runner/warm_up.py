@@ -2,7 +2,7 @@
 
 import zlib
 
-from podserve.protos.worker_pb2 import RankStep, Sampling, Step
+from podserve.protos.worker_pb2 import DPRankStep, Sampling, Step
 from podserve.worker.distributed.relay import WarmUpRelay
 from podserve.worker.runner.model_runner import ModelRunner
 from podserve.worker.runner.programs import Programs
@@ -19,10 +19,10 @@ def warm_up(runner: ModelRunner, programs: Programs) -> None:
         finish()
 
 
-def _batch(programs: Programs, tokens: int, rows: int, truncation: Truncation) -> RankStep:
+def _batch(programs: Programs, tokens: int, rows: int, truncation: Truncation) -> DPRankStep:
     """It asks for everything: a mask, log-probabilities, and an image and pooling if the model has them."""
     sizes = programs.sizes
-    batch = RankStep(
+    batch = DPRankStep(
         slots=[row % sizes.max_num_seqs for row in range(rows)],
         starts=[0] * rows,
         counts=[1] * rows,

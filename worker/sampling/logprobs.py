@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from podserve.config.limits import MAX_LOGPROBS
 from podserve.config.limits import VOCABULARY_GROUP as GROUP
-from podserve.protos.worker_pb2 import Logprobs, RankStep
+from podserve.protos.worker_pb2 import DPRankStep, Logprobs
 from podserve.worker.distributed import collectives
 from podserve.worker.sampling.sampler import grouped
 
@@ -33,13 +33,13 @@ def log_probabilities(logits: Float[Array, " vocab"], token: Array) -> tuple[Arr
 
 
 class PendingLogprobs:
-    """On their way to the host. `alternatives` is by DP rank and row: how many top tokens it wants, or None."""
+    """Logprobs on their way to the host. `alternatives` has the top tokens wanted, or None, by DP rank and row."""
 
     def __init__(self, arrays: tuple[Array, Array, Array], alternatives: list[list[int | None]]) -> None:
         self._arrays, self._alternatives = jax.copy_to_host_async(arrays), alternatives
 
     def read(self, dp_rank: int) -> dict[int, Logprobs]:
-        """By row, for the rows that want them."""
+        """The logprobs of each row that wants them."""
         wanted = self._alternatives[dp_rank]
         chosen, tokens, top = (np.asarray(array)[dp_rank, : len(wanted)].tolist() for array in self._arrays)
         return {
@@ -57,7 +57,7 @@ class ScoredRow(NamedTuple):
     slot: int
 
 
-def scored_rows(step: RankStep) -> list[ScoredRow]:
+def scored_rows(step: DPRankStep) -> list[ScoredRow]:
     offsets = [0, *itertools.accumulate(step.counts)] if step.scored else []
     return [
         ScoredRow(offsets[scored.span] + row, target, step.slots[scored.span])

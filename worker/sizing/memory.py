@@ -35,7 +35,7 @@ class NoRoomError(SetupError):
 
 @dataclass(frozen=True)
 class StageMemory:
-    """In bytes on one device, with padded and replicated heads. It includes an image encoder and a draft model."""
+    """A stage's bytes on one device, with padded and replicated heads, an image encoder and a draft model."""
 
     model: AbstractModel
     stage: Stage
@@ -55,7 +55,7 @@ class StageMemory:
         return total + draft.weights() if draft else total
 
     def block_bytes(self, block_size: int) -> Counter[str]:
-        """Of one block of each pool."""
+        """The size of one block of each pool."""
         draft = self._draft()
         total = draft.block_bytes(block_size) if draft else Counter[str]()
         for spec, count in Counter(cache.spec for cache in self.stage.caches(self.model).values()).items():
@@ -64,7 +64,7 @@ class StageMemory:
         return total
 
     def cache(self, ratio: PoolRatio) -> Callable[[int], int]:
-        """From the number of blocks in the main pool to what all the pools take."""
+        """A function from the number of blocks in the main pool to what all the pools take."""
         block_bytes = self.block_bytes(ratio.block_size)
         return lambda blocks: sum(count * block_bytes[kind] for kind, count in ratio.pools(blocks).items())
 

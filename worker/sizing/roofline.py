@@ -22,7 +22,7 @@ from podserve.worker.sizing.stages import Stage
 
 @dataclass(frozen=True)
 class Work:
-    """On one device. The fields may be arrays."""
+    """The work on one device. The fields may be arrays."""
 
     bytes: Any = 0
     flops: Any = 0
@@ -40,7 +40,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Roofline:
-    """For one device of a stage. Numbers of tokens are those of each DP rank."""
+    """The costs on one device of a stage. Numbers of tokens are those of each DP rank."""
 
     model: AbstractModel
     stage: Stage
@@ -73,12 +73,12 @@ class Roofline:
         return self._matmul(self.model.outside_layers[HEAD], rows) if self.stage.last else Work()
 
     def attention(self, spec: CacheSpec, entries: Any, pairs: Any) -> Work:
-        """In one layer, which reads so many entries, and computes so many pairs of a token and an entry."""
+        """The work of one layer that reads so many entries, for so many pairs of a token and an entry."""
         entry_bytes = spec.entry_bytes(self.layout.tp_size, DTYPE_BYTES[self.dtype], self.platform)
         return Work(entries * entry_bytes, pairs * spec.entry_flops(self.layout.tp_size))
 
     def attention_of_tokens(self, contexts: np.ndarray) -> Work:
-        """In all layers, for tokens that each read a context of one of these lengths by themselves, as decodes do."""
+        """The work of all layers, for tokens that each read their own context of one of these lengths, like decodes."""
         total = Work()
         for spec, count in self.caches.items():
             entries = int(spec.entries_read(contexts).sum())

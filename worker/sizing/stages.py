@@ -17,13 +17,13 @@ from podserve.worker.models.base import CausalLM
 class Stage:
     layers: range
     first: bool  # It has the embedding.
-    last: bool  # It has the last norm and the head, and samples.
+    last: bool  # It has the last norm and the LM head, and samples.
 
     def select(self, parameters: Iterable[Parameter]) -> list[Parameter]:
         return [parameter for parameter in parameters if self._has(parameter)]
 
     def caches(self, model: AbstractModel) -> dict[int, LayerCache]:
-        """By their numbers in the whole model."""
+        """Its caches, by their numbers in the whole model."""
         return {number: cache for number, cache in enumerate(model.caches) if cache.layers[0] in self.layers}
 
     def trim(self, network: CausalLM) -> CausalLM:
@@ -50,7 +50,7 @@ def whole_model(model: AbstractModel) -> Stage:
 def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
     """Runs of layers, such that the largest share of the weights or of the work that any stage has is least.
 
-    The embedding is weight but no work, since a step reads only a few of its rows. The head is both.
+    The embedding is weight but no work, since a step reads only a few of its rows. The LM head is both.
     """
     count = model.num_layers
     if pp_size == 1:

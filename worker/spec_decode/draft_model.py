@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from podserve.protos.worker_pb2 import RankResult, RankStep, Step
+from podserve.protos.worker_pb2 import DPRankResult, DPRankStep, Step
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.runner.model_runner import Finish, ModelRunner
 
@@ -39,7 +39,7 @@ class DraftModelProposer:
             batches = [_round(number, batch, by_span) for batch, by_span in zip(step.dp_ranks, going, strict=True)]
             rounds.append((going, self._draft.dispatch(Step(id=step.id, dp_ranks=batches), relay)))
 
-        def finish_with_drafts() -> list[RankResult]:
+        def finish_with_drafts() -> list[DPRankResult]:
             results = finish()
             for going, finish_round in rounds:
                 # Only the host that replies has results.
@@ -50,8 +50,8 @@ class DraftModelProposer:
 
         return finish_with_drafts
 
-    def _proposals(self, batch: RankStep, sampled: Sequence[int]) -> dict[int, Proposal]:
-        """By span. Drafts stay within a block, since the sequence does not have the next one yet."""
+    def _proposals(self, batch: DPRankStep, sampled: Sequence[int]) -> dict[int, Proposal]:
+        """Each span's proposal. Drafts stay within a block, since the sequence does not have the next one yet."""
         proposals, block_size = {}, self._draft.sizes.block_size
         span_of_row, span_ends = list(batch.sampled), np.cumsum(batch.counts)
         for span, wanted in sorted(batch.drafts.items()):
@@ -67,9 +67,9 @@ class DraftModelProposer:
         return proposals
 
 
-def _for_draft_model(batch: RankStep) -> RankStep:
+def _for_draft_model(batch: DPRankStep) -> DPRankStep:
     """With the same seed, it draws what the model draws wherever the two agree. It applies no penalties."""
-    own = RankStep(
+    own = DPRankStep(
         resets=batch.resets,
         grants=batch.grants,
         slots=batch.slots,
@@ -86,8 +86,8 @@ def _for_draft_model(batch: RankStep) -> RankStep:
     return own
 
 
-def _round(number: int, batch: RankStep, proposals: dict[int, Proposal]) -> RankStep:
-    return RankStep(
+def _round(number: int, batch: DPRankStep, proposals: dict[int, Proposal]) -> DPRankStep:
+    return DPRankStep(
         slots=[batch.slots[span] for span in proposals],
         starts=[proposal.position + number for proposal in proposals.values()],
         counts=[1] * len(proposals),

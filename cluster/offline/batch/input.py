@@ -89,7 +89,7 @@ def _is_request(text: str) -> bool:
 
 
 def _read_as_document(path: str, text: str, lines: dict[int, str]) -> dict[int, str]:
-    """For a file whose first line is no request. That may also be one bad line among good ones."""
+    """Read a file whose first line is no request. That may also be one bad line among good ones."""
     first = next(iter(lines.values()))
     whole_lines = sum(map(_is_request, lines.values()))
     try:

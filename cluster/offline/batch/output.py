@@ -187,7 +187,7 @@ class Results:
         return given == VERSION_2 + self._line_digest(number, self._run_digest)
 
     def _remove(self, stale: set[int]) -> None:
-        """By way of a copy, so that a kill leaves one whole file or the other. The old one stays locked."""
+        """Remove by way of a copy, so that a kill leaves one whole file or the other. The old one stays locked."""
         target = self._path.resolve()
         descriptor, name = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
         self._file = self._files.enter_context(os.fdopen(descriptor, "ab", buffering=0))

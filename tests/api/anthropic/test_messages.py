@@ -11,7 +11,7 @@ import pytest
 from podserve.api.http import streaming
 from support import eventually
 from support.api.dialogue import overhear
-from support.api.talkative import CONTEXT, TEMPLATE, TRUTH, TalkativePipeline
+from support.api.talkative import CONTEXT, TEMPLATE, TRUTH, TalkativeExecutor
 from support.servers import KEY, ThreadServer
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -32,16 +32,16 @@ def connect(server, **key):
 
 @pytest.fixture(scope="module")
 def _server(checkpoints):
-    with ThreadServer(checkpoints["llama"], TalkativePipeline(), chat_template=TEMPLATE) as server:
+    with ThreadServer(checkpoints["llama"], TalkativeExecutor(), chat_template=TEMPLATE) as server:
         server.anthropic = connect(server, api_key=KEY)
         yield server
 
 
 @pytest.fixture
 def server(_server):
-    _server.pipeline.say("ok")
+    _server.executor.say("ok")
     yield _server
-    _server.pipeline.allowed = None
+    _server.executor.allowed = None
     eventually(_server.idle)
 
 
@@ -94,12 +94,12 @@ def prompt_of(server, monkeypatch, create, **options):
     ],
 )
 def test_text_and_why_it_ended(server, options, result):
-    server.pipeline.say("ñ語 HALT!")
+    server.executor.say("ñ語 HALT!")
     assert whole_and_streamed(server, **options) == result
 
 
 def test_an_output_may_ask_for_more_than_fits_and_ends_with_the_context(server):
-    server.pipeline.script = [100]
+    server.executor.script = [100]
     options = request(messages=[{"role": "user", "content": "z" * 540}], max_tokens=9000)
     reply = server.anthropic.messages.create(**options)
     assert reply.stop_reason == "model_context_window_exceeded"
@@ -109,7 +109,7 @@ def test_an_output_may_ask_for_more_than_fits_and_ends_with_the_context(server):
 @pytest.mark.parametrize("chunks_per_second", [10**6, 0.001])
 def test_thinking_text_and_calls_come_as_blocks_however_they_are_cut(server, monkeypatch, chunks_per_second):
     monkeypatch.setattr(streaming, "CHUNKS_PER_SECOND", chunks_per_second)
-    server.pipeline.say("<think>Hm.</think>So" + call("add", '{"x": 1}') + "\n" + call("sub", "{}"))
+    server.executor.say("<think>Hm.</think>So" + call("add", '{"x": 1}') + "\n" + call("sub", "{}"))
     options = {"tools": TOOLS, "thinking": {"type": "adaptive"}}
     blocks = [("thinking", "Hm."), ("text", "So"), ("add", {"x": 1}), ("sub", {})]
     assert whole_and_streamed(server, **options) == (blocks, "tool_use", None)
@@ -121,23 +121,23 @@ def test_thinking_text_and_calls_come_as_blocks_however_they_are_cut(server, mon
 
 
 def test_text_after_a_call_waits_for_the_rest_of_the_call(server, monkeypatch):
-    server.pipeline.say(call("add", '{"x": 1}') + "Done")
-    server.pipeline.allowed = len(TRUTH.encode(call("add", '{"x"').split("}")[0], add_special_tokens=False))
+    server.executor.say(call("add", '{"x": 1}') + "Done")
+    server.executor.allowed = len(TRUTH.encode(call("add", '{"x"').split("}")[0], add_special_tokens=False))
     stream = events(server, tools=TOOLS)
     seen = [next(stream) for _ in range(3)]
     monkeypatch.setattr(streaming, "CHUNKS_PER_SECOND", 0.001)  # After one more chunk, the rest comes together.
-    server.pipeline.allowed = None
+    server.executor.allowed = None
     deltas = [(event["index"], event["delta"]) for event in [*seen, *stream] if event["type"] == "content_block_delta"]
     assert json.loads("".join(delta["partial_json"] for index, delta in deltas if index == 0)) == {"x": 1}
     assert "".join(delta["text"] for index, delta in deltas if index == 1).strip() == "Done"
 
 
 def test_a_call_that_is_cut_short_or_is_not_json_is_still_an_object(server):
-    server.pipeline.say(call("add", '{"x": 1, "y": "long"}'))
+    server.executor.say(call("add", '{"x": 1, "y": "long"}'))
     cut = len(TRUTH.encode(call("add", '{"x": 1, "y": "l').split("}")[0], add_special_tokens=False))
     assert whole_and_streamed(server, tools=TOOLS, max_tokens=cut) == ([("add", {"x": 1})], "max_tokens", None)
     for arguments in ("{x: 1}", '{"x": 1e999}'):
-        server.pipeline.say(call("add", arguments))
+        server.executor.say(call("add", arguments))
         assert server.anthropic.messages.create(**request(tools=TOOLS)).content[0].input == {"INVALID_JSON": arguments}
 
 
@@ -150,7 +150,7 @@ def test_a_call_that_is_cut_short_or_is_not_json_is_still_an_object(server):
     ],
 )
 def test_tool_choice_is_enforced(server, choice, said, names):
-    server.pipeline.say(said)
+    server.executor.say(said)
     reply = server.anthropic.messages.create(**request(tools=TOOLS, tool_choice=choice, max_tokens=CONTEXT))
     (block,) = reply.content
     assert block.name in names and block.input in ({"x": 1}, {"x": 2}) and reply.stop_reason == "tool_use"
@@ -158,7 +158,7 @@ def test_tool_choice_is_enforced(server, choice, said, names):
 
 def test_tool_choice_none_gives_only_text(server):
     said = call("add", "{}")
-    server.pipeline.say(said)
+    server.executor.say(said)
     assert whole_and_streamed(server, tools=TOOLS, tool_choice={"type": "none"}) == ([("text", said)], "end_turn", None)
 
 
@@ -170,7 +170,7 @@ def test_an_output_format_is_enforced(server):
 
 
 def test_a_reply_can_be_sent_back_and_every_block_reaches_the_prompt(server, monkeypatch):
-    server.pipeline.say("<think>Hm.</think>So" + call("add", '{"x": 1}'))
+    server.executor.say("<think>Hm.</think>So" + call("add", '{"x": 1}'))
     options = {"tools": TOOLS[:1], "thinking": {"type": "adaptive"}, "system": [{"type": "text", "text": "s"}] * 2}
     reply = server.anthropic.messages.create(**request(**options))
     used = reply.content[-1].id
@@ -224,7 +224,7 @@ def test_what_a_coding_agent_sends_is_served(server, monkeypatch):
     assert prompt.endswith("<|user|>system:s<|end|><|user|>user:Hi<|end|><|user|>assistant:medium")
     sampled = {
         (reset.sampling.temperature, reset.sampling.top_k, reset.sampling.top_p)
-        for reset in server.pipeline.resets.values()
+        for reset in server.executor.resets.values()
     }
     assert (0.5, 7, 0.25) in sampled
 
@@ -248,11 +248,11 @@ def test_a_prompt_past_the_context_can_be_counted_but_not_completed(server):
 
 def test_an_idle_stream_starts_and_then_pings(server, monkeypatch):
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
-    server.pipeline.allowed = 0
+    server.executor.allowed = 0
     with server.anthropic.messages.stream(**request()) as through_sdk:
         raw = events(server)
         assert [next(raw)["type"] for _ in range(3)] == ["message_start", "ping", "ping"]
-        server.pipeline.allowed = None
+        server.executor.allowed = None
         assert through_sdk.get_final_text() == "ok"
     assert "message_start" not in [event["type"] for event in raw]
 
@@ -296,6 +296,6 @@ def test_other_errors_have_anthropics_shape_too(server):
     assert error_type(lambda: messages.create(**request(model="other"))) == "not_found_error"
     assert error_type(lambda: messages.count_tokens(model="other", messages=HELLO)) == "not_found_error"
     assert error_type(messages.batches.list) == "not_found_error"
-    server.pipeline.script = [100, 100, -1]
+    server.executor.script = [100, 100, -1]
     assert error_type(lambda: messages.create(**request())) == "api_error"
     assert error_type(lambda: list(messages.create(**request(stream=True)))) == "api_error"

@@ -6,7 +6,7 @@ import pytest
 from support import eventually, servers
 from support.api.browser import CHROMIUM, DRIVER, open_browser
 from support.api.dialogue import THINKING_TEMPLATE, overhear, say
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import KEY, ThreadServer
 from support.watched_fleet import WatchedWorld
 
@@ -80,7 +80,7 @@ def test_an_answer_stays_text_and_joins_the_history(browser, scripted, monkeypat
 
 @pytest.mark.full
 def test_reasoning_is_text_apart_from_the_answer(browser, checkpoints):
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline(), chat_template=THINKING_TEMPLATE) as server:
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor(), chat_template=THINKING_TEMPLATE) as server:
         visit(browser, server.url)
         say(server, f"{MARKUP}</think>ok<|end|>")
         ask(browser, "a")
@@ -91,7 +91,7 @@ def test_reasoning_is_text_apart_from_the_answer(browser, checkpoints):
 def test_an_answer_streams_and_can_be_stopped(browser, scripted):
     visit(browser, scripted.url)
     say(scripted, "xy")
-    scripted.pipeline.allowed = 5
+    scripted.executor.allowed = 5
     browser.type("#question", "a")
     eventually(lambda: "".join(browser.texts(".answer")).startswith("xy"))
     browser.click("#send")
@@ -115,7 +115,7 @@ def test_it_works_under_a_prefix(browser, checkpoints, monkeypatch, path):
         return prefixed
 
     monkeypatch.setattr(servers, "make_app", make_app)
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline()) as server:
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor()) as server:
         visit(browser, server.url + path)
         say(server, "ok<|end|>")
         ask(browser, "a")
@@ -142,7 +142,7 @@ def test_it_follows_a_large_fleet(browser, checkpoints, width):
             ranks = [rank for engine in server.engines() for rank in engine["ranks"]]
             assert browser.evaluate(shares) == [f"{25 * rank['running']}%" for rank in ranks]
 
-        server.members[1].pipeline.fault = ConnectionError(MARKUP)
+        server.members[1].executor.fault = ConnectionError(MARKUP)
         eventually(lambda: browser.texts(".state") == ["ready", "failed"])
         assert (browser.texts(".engine .error"), browser.texts("img")) == (["", MARKUP], [])
     eventually(lambda: browser.texts("#problem") == ["The server does not answer."])

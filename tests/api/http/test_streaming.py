@@ -12,7 +12,7 @@ from podserve.protos.channels import TOKEN_HEADER
 from podserve.protos.engine_pb2 import Request, Submission, ToEngine
 from podserve.protos.engine_pb2_grpc import EngineStub
 from support import eventually
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import ThreadServer
 from support.simulated_fleet import World
 
@@ -24,14 +24,14 @@ def running(server):
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(("phase", "steps"), [("prefill", 1), ("decode", 12)])
 def test_a_hang_up_ends_the_work(scripted, stream, phase, steps):
-    scripted.pipeline.allowed = steps
+    scripted.executor.allowed = steps
     with scripted.send_and_hold(prompt=[9] * 50, max_tokens=150, stream=stream, cache_salt=f"{phase} {stream}"):
-        eventually(lambda: scripted.pipeline.allowed == 0)
+        eventually(lambda: scripted.executor.allowed == 0)
     eventually(lambda: not scripted.dispatcher.request_states)
     scripted.engine()  # Answered after the cancellation, which is on the same stream.
-    sent, scripted.pipeline.allowed = scripted.pipeline.steps, None
+    sent, scripted.executor.allowed = scripted.executor.steps, None
     eventually(scripted.idle)
-    assert scripted.pipeline.steps == sent
+    assert scripted.executor.steps == sent
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -56,13 +56,13 @@ def lines(server, **body):
 
 def test_a_queued_stream_is_kept_alive_and_the_sdk_does_not_notice(scripted, monkeypatch):
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
-    scripted.pipeline.allowed = 0
+    scripted.executor.allowed = 0
     with scripted.send_and_hold(prompt="a", n=2, max_tokens=150):
         eventually(lambda: running(scripted) == 2)
         through_sdk, raw = scripted.complete(stream=True, max_tokens=3), lines(scripted)
         assert list(itertools.islice(raw, 3)) == [": keep-alive"] * 3
         assert scripted.engine()["waiting"] == 2
-    scripted.pipeline.allowed = None
+    scripted.executor.allowed = None
     assert list(raw)[-1] == "data: [DONE]"
     assert len("".join(chunk.choices[0].text for chunk in through_sdk)) == 3
 
@@ -77,7 +77,7 @@ def test_a_stream_is_kept_alive_until_its_engine_recovers(checkpoints, monkeypat
     monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0.01)
     world = World()
     with ThreadServer(checkpoints["llama"], world, retries=True) as server:
-        world.can_start, server.pipeline.fault = False, ConnectionError("The worker failed.")
+        world.can_start, server.executor.fault = False, ConnectionError("The worker failed.")
         eventually(lambda: not server.healthy())
         raw = lines(server, ignore_eos=True)
         assert list(itertools.islice(raw, 3)) == [": keep-alive"] * 3
@@ -88,7 +88,7 @@ def test_a_stream_is_kept_alive_until_its_engine_recovers(checkpoints, monkeypat
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_full_queue_gets_429_and_a_hang_up_makes_room(scripted, stream):
-    scripted.pipeline.allowed = 0
+    scripted.executor.allowed = 0
     with scripted.send_and_hold(prompt="a", n=2, max_tokens=150):
         eventually(lambda: running(scripted) == 2)
         with contextlib.ExitStack() as queued:
@@ -99,18 +99,18 @@ def test_a_full_queue_gets_429_and_a_hang_up_makes_room(scripted, stream):
                 scripted.complete(stream=stream)
             assert int(refusal.value.response.headers["Retry-After"]) >= 1
         eventually(lambda: scripted.engine()["waiting"] == 0)
-    scripted.pipeline.allowed = None
+    scripted.executor.allowed = None
     assert scripted.complete().choices[0].text
 
 
 def test_the_first_token_is_sent_while_the_second_is_not_yet_made(scripted):
-    scripted.pipeline.allowed = 1
+    scripted.executor.allowed = 1
     with scripted.complete(stream=True) as stream:
         assert len(next(stream).choices[0].text) == 1
 
 
 def test_a_failed_row_ends_its_request_with_an_error(scripted):
-    scripted.pipeline.script = [100, -1]
+    scripted.executor.script = [100, -1]
     with pytest.raises(openai.InternalServerError, match="not finite"):
         scripted.complete(n=2)
     with pytest.raises(openai.APIError, match="not finite"):
@@ -118,11 +118,11 @@ def test_a_failed_row_ends_its_request_with_an_error(scripted):
 
 
 def test_when_the_workers_fail_streams_end_with_an_error_and_health_says_so(checkpoints):
-    with ThreadServer(checkpoints["llama"], ScriptedPipeline()) as server:
-        server.pipeline.allowed = 1
+    with ThreadServer(checkpoints["llama"], ScriptedExecutor()) as server:
+        server.executor.allowed = 1
         stream = server.complete(stream=True)
         next(stream)
-        server.pipeline.broken = True
+        server.executor.broken = True
         with pytest.raises(openai.APIError, match="The worker failed"):
             list(stream)
         assert server.http.get("/health").status_code == 503
@@ -136,9 +136,9 @@ def connect(server, token, messages):
 
 
 def test_the_engine_drops_the_requests_of_an_api_server_whose_stream_ends(scripted):
-    scripted.pipeline.allowed, before = 0, scripted.pipeline.steps
+    scripted.executor.allowed, before = 0, scripted.executor.steps
     submission = ToEngine(submit=Submission(requests=[Request(prompt=[5], max_tokens=150)]))
     assert list(connect(scripted, scripted.members[0].service.endpoint.token, iter([submission])))
-    scripted.pipeline.allowed = None
+    scripted.executor.allowed = None
     eventually(scripted.idle)
-    assert scripted.pipeline.steps - before <= 2
+    assert scripted.executor.steps - before <= 2

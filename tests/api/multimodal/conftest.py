@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from support import FEATURES
-from support.api.images import IDEFICS, PROCESSORS, SeeingPipeline
+from support.api.images import IDEFICS, PROCESSORS, SeeingExecutor
 from support.servers import ThreadServer
 
 
@@ -13,7 +13,7 @@ def servers():
     settings = {"enable_prefix_caching": False, "allowed_media_domains": ["127.0.0.1"]}
     with contextlib.ExitStack() as stack:
         yield {
-            name: stack.enter_context(ThreadServer(FEATURES / name, SeeingPipeline(name), **settings))
+            name: stack.enter_context(ThreadServer(FEATURES / name, SeeingExecutor(name), **settings))
             for name in PROCESSORS
         }
 

@@ -25,7 +25,7 @@ from support.api.images import (
     PATCH_TOKENS,
     PNG,
     PROCESSORS,
-    SeeingPipeline,
+    SeeingExecutor,
     anthropic_messages,
     ask,
     block,
@@ -39,7 +39,7 @@ from support.api.images import (
     true_pixels,
     user,
 )
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import ThreadServer
 
 
@@ -88,19 +88,19 @@ def test_anthropic_images_mean_the_same(server):
     assert anthropic_messages(server).create(model="model", messages=theirs, max_tokens=1).usage.input_tokens == len(
         prompt
     )
-    assert server.pipeline.patches == patches * 2
+    assert server.executor.patches == patches * 2
     result["content"][1] = block(b"junk")
     with pytest.raises(anthropic.BadRequestError, match=r"messages\[2\].content\[0\].content\[1\].source: "):
         anthropic_messages(server).create(model="model", system="s", messages=theirs, max_tokens=1)
 
 
 def test_images_work_offline(monkeypatch):
-    monkeypatch.setattr(local, "local_workers", lambda settings: pipeline)
-    pipeline, (conversations, truths, _) = SeeingPipeline(GEMMA), zip(*cases(GEMMA), strict=True)
+    monkeypatch.setattr(local, "local_workers", lambda settings: executor)
+    executor, (conversations, truths, _) = SeeingExecutor(GEMMA), zip(*cases(GEMMA), strict=True)
     with LLM(FEATURES / GEMMA, enable_prefix_caching=False) as llm:
         results = llm.chat(conversations, SamplingParams(max_tokens=1))
     assert tuple(result.prompt_token_ids for result in results) == truths
-    assert len(pipeline.patches) == json.dumps(conversations).count("data:")
+    assert len(executor.patches) == json.dumps(conversations).count("data:")
 
 
 PARTS_ONLY = "{% for m in messages %}{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}|{% endfor %}"  # noqa: E501
@@ -113,7 +113,7 @@ def test_a_template_gets_content_in_the_form_that_it_reads(copied, template):
     (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     edit_json(folder / "preprocessor_config.json", do_image_splitting=False)
-    with ThreadServer(folder, SeeingPipeline(IDEFICS)) as server:
+    with ThreadServer(folder, SeeingExecutor(IDEFICS)) as server:
         decode, plain = server.frontend.tokenizer.decode, [{"role": "user", "content": "a"}]
         assert decode(ask(server, plain)[0]) == "a|"
         image = f"<fake_token_around_image><global-img>{'<image>' * 4}<fake_token_around_image>"
@@ -123,7 +123,7 @@ def test_a_template_gets_content_in_the_form_that_it_reads(copied, template):
 def test_text_cannot_take_the_place_of_an_image_that_the_template_drops():
     last = "{{ messages[-1].content }}|"
     earlier = [*user(IMAGE), {"role": "assistant", "content": "a"}]
-    with ThreadServer(FEATURES / IDEFICS, SeeingPipeline(IDEFICS), chat_template=last) as server:
+    with ThreadServer(FEATURES / IDEFICS, SeeingExecutor(IDEFICS), chat_template=last) as server:
         for typed in ("a", "<image>"):
             assert "shows 0 of 1" in refusal(server, earlier + user(text(typed))).message
 
@@ -173,10 +173,10 @@ def test_what_is_too_much_is_refused_before_any_decoding(server, monkeypatch):
 
 def test_requests_take_turns_while_their_patches_fill_the_memory_budget(monkeypatch):
     monkeypatch.setattr(image_inputs, "SENDING_COPIES", 0)
-    messages, pipeline = user(IMAGE), SeeingPipeline(GEMMA)
+    messages, executor = user(IMAGE), SeeingExecutor(GEMMA)
     # The server ends first, so that a failure does not wait for the requests that are held.
-    with ThreadPoolExecutor(2) as threads, ThreadServer(FEATURES / GEMMA, pipeline, max_queued_requests=1) as server:
-        budget, pipeline.allowed = server.frontend.budget, 0
+    with ThreadPoolExecutor(2) as threads, ThreadServer(FEATURES / GEMMA, executor, max_queued_requests=1) as server:
+        budget, executor.allowed = server.frontend.budget, 0
         first = threads.submit(server.chat, messages, max_tokens=1)
         eventually(lambda: server.dispatcher.request_states)
         # From here on, an image fits only if no other request holds as much as the first does.
@@ -187,13 +187,13 @@ def test_requests_take_turns_while_their_patches_fill_the_memory_budget(monkeypa
         with pytest.raises(openai.RateLimitError):
             server.chat(messages, max_tokens=1)
         assert len(server.dispatcher.request_states) == 1
-        pipeline.allowed = None
+        executor.allowed = None
         assert first.result().usage.total_tokens == second.result().usage.total_tokens
         eventually(lambda: not budget.used)
 
 
 def test_an_image_that_could_never_fit_the_budget_is_refused_undecoded_and_names_the_flag():
-    with ThreadServer(FEATURES / GEMMA, SeeingPipeline(GEMMA), api_memory_gb=0.25) as server:
+    with ThreadServer(FEATURES / GEMMA, SeeingExecutor(GEMMA), api_memory_gb=0.25) as server:
         body = {"messages": user(part(inline(claiming(8000, 8000)))), "max_tokens": 1}
         response = server.http.post("/v1/chat/completions", json=body)
     assert response.status_code == 413 and "--api-memory-gb" in response.json()["error"]["message"]
@@ -230,5 +230,5 @@ def test_pixels_go_with_their_request_and_need_no_collection(server, stream):
 def test_images_are_refused_where_they_would_go_unseen(server, scripted):
     assert refusal(server, [{"role": "system", "content": [IMAGE]}, *user(text("a"))]).param == FIELD
     assert f"{FIELD}: This model takes only text" in refusal(scripted, user(IMAGE)).message
-    with ThreadServer(FEATURES / GEMMA, ScriptedPipeline()) as blind:
+    with ThreadServer(FEATURES / GEMMA, ScriptedExecutor()) as blind:
         assert "take no images" in refusal(blind, user(IMAGE)).message

@@ -9,7 +9,7 @@ import pytest
 
 from podserve.api.multimodal import image_urls
 from support import FEATURES
-from support.api.images import FIELD, GEMMA, IMAGE, PNG, SeeingPipeline, anthropic_messages, ask, part, refusal, user
+from support.api.images import FIELD, GEMMA, IMAGE, PNG, SeeingExecutor, anthropic_messages, ask, part, refusal, user
 from support.servers import ThreadServer
 
 
@@ -91,6 +91,6 @@ def test_fetching_is_bounded_in_bytes_and_time(server, site, monkeypatch):
 
 
 def test_fetching_is_off_by_default(site):
-    with ThreadServer(FEATURES / GEMMA, SeeingPipeline(GEMMA)) as server:
+    with ThreadServer(FEATURES / GEMMA, SeeingExecutor(GEMMA)) as server:
         assert "--allowed-media-domains" in refusal(server, user(part(f"{site.url}/a"))).message
     assert not site.seen

@@ -10,8 +10,8 @@ HALTING = TRUTH.convert_tokens_to_ids(["ok", "ĠHA", "L", "T!"])
 
 
 def script(server, *pieces):
-    server.pipeline.script = [token for piece in pieces for token in TRUTH.encode(piece, add_special_tokens=False)]
-    return server.pipeline.script
+    server.executor.script = [token for piece in pieces for token in TRUTH.encode(piece, add_special_tokens=False)]
+    return server.executor.script
 
 
 def all_four_ways(server, **options):
@@ -41,15 +41,15 @@ def all_four_ways(server, **options):
     ],
 )
 def test_a_stop_string_across_tokens(scripted, options, result):
-    scripted.pipeline.script = HALTING
+    scripted.executor.script = HALTING
     assert all_four_ways(scripted, stop="HALT", **options) == result
 
 
 def test_a_stop_string_ends_the_work_and_the_count(scripted):
-    scripted.pipeline.script = HALTING
-    before = scripted.pipeline.steps
+    scripted.executor.script = HALTING
+    before = scripted.executor.steps
     assert scripted.complete(stop=["x", "HALT"], max_tokens=190).usage.completion_tokens == 4
-    assert scripted.pipeline.steps - before < 100
+    assert scripted.executor.steps - before < 100
 
 
 def test_characters_made_one_byte_a_token(scripted):
@@ -80,7 +80,7 @@ def test_stop_token_ids_end_the_output(scripted):
 
 
 def test_an_id_that_only_the_model_has_gives_no_text(scripted):
-    scripted.pipeline.script = [VOCAB_SIZE - 1]
+    scripted.executor.script = [VOCAB_SIZE - 1]
     assert all_four_ways(scripted, max_tokens=2) == ("", "length")
 
 

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from support import TOLERANCE, copy_checkpoint, edit_json, expected
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import ThreadServer
 
 WITH_IDS = {"extra_body": {"return_token_ids": True}}
@@ -139,20 +139,20 @@ def test_a_template_in_its_own_file_renders_as_in_transformers_with_one_bos(scri
 def test_without_a_template_chat_is_refused_and_completions_work(tmp_path):
     folder = copy_checkpoint("llama", tmp_path)
     (folder / "chat_template.jinja").rename(tmp_path / "mine.txt")
-    with ThreadServer(folder, ScriptedPipeline()) as server:
+    with ThreadServer(folder, ScriptedExecutor()) as server:
         with pytest.raises(openai.BadRequestError, match="no chat template"):
             server.chat()
         assert server.complete().choices[0].text
-    with ThreadServer(folder, ScriptedPipeline(), chat_template=str(tmp_path / "mine.txt")) as server:
+    with ThreadServer(folder, ScriptedExecutor(), chat_template=str(tmp_path / "mine.txt")) as server:
         assert prompt_text(server, [{"role": "user", "content": "hi"}]).startswith("<s><|user|>user\nhi")
 
 
 @pytest.mark.parametrize(("source", "given", "top_k"), [("auto", None, 1), ("auto", 0, 0), ("vllm", None, 0)])
 def test_sampling_defaults_come_from_the_checkpoint(tmp_path, source, given, top_k):
     edit_json(copy_checkpoint("llama", tmp_path) / "generation_config.json", top_k=1)
-    with ThreadServer(tmp_path, ScriptedPipeline(), generation_config=source) as server:
+    with ThreadServer(tmp_path, ScriptedExecutor(), generation_config=source) as server:
         server.complete(extra_body={"top_k": given})
-        assert server.pipeline.resets[0].sampling.top_k == top_k
+        assert server.executor.resets[0].sampling.top_k == top_k
 
 
 @pytest.mark.parametrize("limits", [{"max_completion_tokens": 3}, {"max_tokens": 5, "max_completion_tokens": 3}])

@@ -17,7 +17,7 @@ from support.api.tools import (
     ONE_CALL,
     TOOLS,
     USER,
-    RoomyPipeline,
+    RoomyExecutor,
     make_checkpoint,
     read_template,
     written,
@@ -41,7 +41,7 @@ def serve(tmp_path_factory):
         def start(family, **settings):
             folder = tmp_path_factory.mktemp("tools")
             truth = make_checkpoint(folder, family)
-            server = stack.enter_context(ThreadServer(folder, RoomyPipeline(), **settings))
+            server = stack.enter_context(ThreadServer(folder, RoomyExecutor(), **settings))
             server.truth = truth
             return server
 
@@ -49,7 +49,7 @@ def serve(tmp_path_factory):
 
 
 def say(server, text, end=END):
-    server.pipeline.script = server.truth.encode(text + end, add_special_tokens=False)
+    server.executor.script = server.truth.encode(text + end, add_special_tokens=False)
     return server
 
 
@@ -99,7 +99,7 @@ def test_reasoning_text_and_a_call(serve):
     assert ask(server) == ask(server, parallel_tool_calls=False) == called
     assert ask(server, max_tokens=3) == ("H", "", [], "length")
     assert ask(server, stop="</tool_call>") == called
-    assert ask(server, max_tokens=len(server.pipeline.script) - 7)[2:] == ([("get", '{"city": "Osl')], "length")
+    assert ask(server, max_tokens=len(server.executor.script) - 7)[2:] == ([("get", '{"city": "Osl')], "length")
     raw = server.complete(max_tokens=200, extra_body={"skip_special_tokens": False}).choices[0].text
     assert raw == f"{THOUGHT}Wait.\n{GET}"
 

@@ -10,7 +10,7 @@ from podserve.api.parsers.registry import TOOL_FORMATS, find_tool_format
 from podserve.api.parsers.tool_format import ToolFormat
 from podserve.config.errors import SetupError
 from support.api.formats import parse
-from support.api.tools import END, USER, RoomyPipeline, make_checkpoint, read_template
+from support.api.tools import END, USER, RoomyExecutor, make_checkpoint, read_template
 from support.servers import ThreadServer
 
 
@@ -74,8 +74,8 @@ def test_a_new_format_is_one_class_and_one_line_of_the_registry(tmp_path, monkey
     tools = [{"type": "function", "function": {"name": "get", "parameters": schema}}]
     written, typed = "<use>get zip=10115;days=2;</use>", '{"zip": "10115", "days": 2}'
     truth = make_checkpoint(tmp_path)
-    with ThreadServer(tmp_path, RoomyPipeline(), chat_template=template) as server:
-        server.pipeline.script = truth.encode(written + END, add_special_tokens=False)
+    with ThreadServer(tmp_path, RoomyExecutor(), chat_template=template) as server:
+        server.executor.script = truth.encode(written + END, add_special_tokens=False)
         for tool_choice in ("auto", "required"):
             (choice,) = server.chat(USER, tools=tools, tool_choice=tool_choice).choices
             (call,) = choice.message.tool_calls

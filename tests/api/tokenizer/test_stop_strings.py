@@ -7,7 +7,7 @@ import pytest
 from podserve.api.tokenizer.stop_strings import Automaton, StopScanner
 from podserve.cluster import LLM, SamplingParams
 from podserve.cluster.offline import engine as local
-from support.api.tools import END, TOOLS, USER, RoomyPipeline, make_checkpoint
+from support.api.tools import END, TOOLS, USER, RoomyExecutor, make_checkpoint
 from support.servers import ThreadServer
 
 GET = '<tool_call>\n{"name": "get", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -53,10 +53,10 @@ def test_the_most_and_longest_stops_may_all_nearly_match():
 def say(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stops")
     truth = make_checkpoint(folder, "qwen3")
-    with ThreadServer(folder, RoomyPipeline()) as server:
+    with ThreadServer(folder, RoomyExecutor()) as server:
 
         def say(text):
-            server.pipeline.script = truth.encode(text + END, add_special_tokens=False)
+            server.executor.script = truth.encode(text + END, add_special_tokens=False)
             return server
 
         yield say
@@ -81,8 +81,8 @@ def test_a_stop_string_applies_to_the_content_of_a_chat(say):
     assert chat(server, ".") == ("One. Two.", "Yes", "", ".")
     assert chat(server, ".", include_stop_str_in_output=True) == ("One. Two.", "Yes.", "", ".")
     assert chat(server, ["Two", "\n", "think", "No.!"]) == ("One. Two.", "Yes. No.", "", None)
-    assert chat(server, ".", min_tokens=len(server.pipeline.script) - 2) == ("One. Two.", "Yes. No", "", ".")
-    assert server.chat(stop=".").usage.completion_tokens == len(server.pipeline.script) - len(" No.") - 1
+    assert chat(server, ".", min_tokens=len(server.executor.script) - 2) == ("One. Two.", "Yes. No", "", ".")
+    assert server.chat(stop=".").usage.completion_tokens == len(server.executor.script) - len(" No.") - 1
 
     body = {"messages": USER, "max_tokens": 99, "stop_sequences": ["."], "thinking": {"type": "adaptive"}}
     reply = server.http.post("/v1/messages", json=body).json()
@@ -117,9 +117,9 @@ def test_a_skipped_token_is_no_text_for_other_stop_strings(say):
 
 
 def test_llm_chat_passes_over_the_reasoning_and_keeps_it_in_its_text(tmp_path, monkeypatch):
-    truth, pipeline = make_checkpoint(tmp_path, "qwen3"), RoomyPipeline()
-    pipeline.script = truth.encode("<think>One. Two.</think>Yes. No." + END, add_special_tokens=False)
-    monkeypatch.setattr(local, "local_workers", lambda settings: pipeline)
+    truth, executor = make_checkpoint(tmp_path, "qwen3"), RoomyExecutor()
+    executor.script = truth.encode("<think>One. Two.</think>Yes. No." + END, add_special_tokens=False)
+    monkeypatch.setattr(local, "local_workers", lambda settings: executor)
     with LLM(tmp_path) as llm:
 
         def text(**options):

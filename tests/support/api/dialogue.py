@@ -9,7 +9,7 @@ THINKING_TEMPLATE = "{{ messages | map(attribute='content') | join('|') }}<think
 
 
 def say(server, text):
-    server.pipeline.script = TOKENIZER.encode(text, add_special_tokens=False).ids
+    server.executor.script = TOKENIZER.encode(text, add_special_tokens=False).ids
 
 
 def overhear(server, monkeypatch, skip_special_tokens=True):

@@ -16,7 +16,7 @@ from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImagePr
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from support import FEATURES
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 from support.servers import KEY
 
 GEMMA, IDEFICS = "gemma3-images", "idefics3"
@@ -71,7 +71,7 @@ def true_pixels(folder, name, files):
     return pixels.reshape(-1, *pixels.shape[-3:])
 
 
-class SeeingPipeline(ScriptedPipeline):
+class SeeingExecutor(ScriptedExecutor):
     def __init__(self, name):
         super().__init__()
         self.name, self.patches = name, []
@@ -91,9 +91,9 @@ class SeeingPipeline(ScriptedPipeline):
 
 def ask(server, messages, **options):
     """The prompt, and the patches that the workers got."""
-    server.pipeline.patches.clear()
+    server.executor.patches.clear()
     reply = server.chat(messages, max_tokens=1, extra_body={"return_token_ids": True}, **options)
-    return reply.choices[0].prompt_token_ids, list(server.pipeline.patches)
+    return reply.choices[0].prompt_token_ids, list(server.executor.patches)
 
 
 def refusal(server, messages, **options):

@@ -5,7 +5,7 @@ import asyncio
 from podserve.protos.worker_pb2 import Capacity, Logprobs, Ready, StepResult
 
 
-class ScriptedPipeline:
+class ScriptedExecutor:
     def __init__(self):
         self.script = [100]  # every output's tokens; the last one repeats
         self.allowed = None  # how many more steps may finish; None for any number

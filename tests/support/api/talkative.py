@@ -7,7 +7,7 @@ import zlib
 import transformers
 
 from support import DATA, VOCAB_SIZE
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 
 TRUTH = transformers.AutoTokenizer.from_pretrained(DATA / "tokenizer")
 CONTEXT = 600
@@ -21,7 +21,7 @@ TEMPLATE = (
 )
 
 
-class TalkativePipeline(ScriptedPipeline):
+class TalkativeExecutor(ScriptedExecutor):
     """Where a mask bars the script's token, or the seed is 3, it draws one by the seed and the position."""
 
     def say(self, text):

@@ -13,7 +13,7 @@ import transformers
 
 from podserve.protos.worker_pb2 import Capacity, Ready
 from support import ROOT, copy_checkpoint, edit_json
-from support.api.scripted import ScriptedPipeline
+from support.api.scripted import ScriptedExecutor
 
 VOCAB_SIZE = 400
 END = "</s>"
@@ -100,7 +100,7 @@ def written(truth, family, calls):
     return text.rpartition("</think>")[2].lstrip("\n")
 
 
-class RoomyPipeline(ScriptedPipeline):
+class RoomyExecutor(ScriptedExecutor):
     """Published templates are long at a byte a token."""
 
     async def start(self, report):

@@ -9,7 +9,7 @@ from jax import lax
 from podserve.config.chips import SliceType
 from podserve.config.parallel import Layout
 from podserve.kernels.attention.base import AttentionShape, Scoring
-from podserve.kernels.quantized_matmul.base import QuantFormat, group_absmax, make_matrix, quantize_weights
+from podserve.kernels.quantized_matmul.base import QuantizedShape, group_absmax, make_matrix, quantize_weights
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.worker.compilation.abstract_stage import AbstractStageMesh
 
@@ -51,35 +51,35 @@ EXPERTS = [
 
 # The rows, the format, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
 PRODUCTS = [
-    (2048, QuantFormat(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
-    (6, QuantFormat(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
-    (8192, QuantFormat(FP4, None, 5760, 2880, 32, 32), BF16),
-    (256, QuantFormat(FP4, None, 1536, 2880, 32, 128), BF16),
-    (1024, QuantFormat(FP4, None, 2880, 768, 32, 128), BF16),
-    (64, QuantFormat(FP8, FP8, 576, 7168, 128), F32),  # DeepSeek-V3
-    (4, QuantFormat(FP8, FP8, 1536, 7168, 128), F32),
-    (2048, QuantFormat(FP8, FP8, 3072, 1536, 128), F32),
-    (16, QuantFormat(FP8, FP8, 7168, 2048, 128), F32),
-    (2048, QuantFormat(FP8, FP8, 4608, 7168, 128), F32),
-    (512, QuantFormat(FP8, FP8, 7168, 2304, 128), F32),
-    (8, QuantFormat(FP8, FP8, 512, 7168, 128), F32),
-    (2048, QuantFormat(FP8, FP8, 7168, 256, 128), F32),
-    (1500, QuantFormat(INT8, INT8, 2688, 1856, 1856, 128), F32),  # Nemotron-3-Nano
-    (6, QuantFormat(FP8, None, 1856, 2688, 2688, 128), BF16),
-    (4, QuantFormat(INT8, None, 28672, 4096, 4096), F32),  # Llama
-    (4096, QuantFormat(INT8, INT8, 28672, 4096, 4096, 8), F32),  # Mixtral
-    (8, QuantFormat(FP8, FP8, 4096, 14336, 14336, 8), F32),
-    (4096, QuantFormat(INT8, None, 4096, 14336, 14336, 8), BF16),
-    (2048, QuantFormat(FP4, None, 4096, 3072, 32), BF16, F32),
-    (64, QuantFormat(INT8, INT8, 1024, 1024, 128), F32, F32),
-    (64, QuantFormat(FP8, FP8, 1024, 1024, 1024), F32, F32),
-    (20, QuantFormat(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
-    (20, QuantFormat(INT4, None, 1024, 1376, 32), BF16),
+    (2048, QuantizedShape(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
+    (6, QuantizedShape(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
+    (8192, QuantizedShape(FP4, None, 5760, 2880, 32, 32), BF16),
+    (256, QuantizedShape(FP4, None, 1536, 2880, 32, 128), BF16),
+    (1024, QuantizedShape(FP4, None, 2880, 768, 32, 128), BF16),
+    (64, QuantizedShape(FP8, FP8, 576, 7168, 128), F32),  # DeepSeek-V3
+    (4, QuantizedShape(FP8, FP8, 1536, 7168, 128), F32),
+    (2048, QuantizedShape(FP8, FP8, 3072, 1536, 128), F32),
+    (16, QuantizedShape(FP8, FP8, 7168, 2048, 128), F32),
+    (2048, QuantizedShape(FP8, FP8, 4608, 7168, 128), F32),
+    (512, QuantizedShape(FP8, FP8, 7168, 2304, 128), F32),
+    (8, QuantizedShape(FP8, FP8, 512, 7168, 128), F32),
+    (2048, QuantizedShape(FP8, FP8, 7168, 256, 128), F32),
+    (1500, QuantizedShape(INT8, INT8, 2688, 1856, 1856, 128), F32),  # Nemotron-3-Nano
+    (6, QuantizedShape(FP8, None, 1856, 2688, 2688, 128), BF16),
+    (4, QuantizedShape(INT8, None, 28672, 4096, 4096), F32),  # Llama
+    (4096, QuantizedShape(INT8, INT8, 28672, 4096, 4096, 8), F32),  # Mixtral
+    (8, QuantizedShape(FP8, FP8, 4096, 14336, 14336, 8), F32),
+    (4096, QuantizedShape(INT8, None, 4096, 14336, 14336, 8), BF16),
+    (2048, QuantizedShape(FP4, None, 4096, 3072, 32), BF16, F32),
+    (64, QuantizedShape(INT8, INT8, 1024, 1024, 128), F32, F32),
+    (64, QuantizedShape(FP8, FP8, 1024, 1024, 1024), F32, F32),
+    (20, QuantizedShape(INT4, INT8, 1024, 3696, 3696), F32),  # with a part of a tile of inputs
+    (20, QuantizedShape(INT4, None, 1024, 1376, 32), BF16),
 ]
 DEEPSEEK_EXPERTS = [(16384, 16, 4096, 7168), (6, 4, 7168, 2048), (512, 256, 512, 7168), (16384, 256, 7168, 256)]
 for rows, count, outputs, inputs in DEEPSEEK_EXPERTS:
-    PRODUCTS.append((rows, QuantFormat(FP8, FP8, outputs, inputs, 128, count), F32))
-    PRODUCTS.append((rows, QuantFormat(FP4, FP8, outputs, inputs, 256, count), BF16))
+    PRODUCTS.append((rows, QuantizedShape(FP8, FP8, outputs, inputs, 128, count), F32))
+    PRODUCTS.append((rows, QuantizedShape(FP4, FP8, outputs, inputs, 256, count), BF16))
 for rows, outputs, inputs in [
     (4, 28672, 4096),
     (2048, 4096, 14336),
@@ -89,21 +89,21 @@ for rows, outputs, inputs in [
     (64, 128256, 4096),
     (4, 64, 2048),
 ]:
-    PRODUCTS.append((rows, QuantFormat(INT4, None, outputs, inputs, 128), BF16))
-    PRODUCTS.append((rows, QuantFormat(FP4, None, outputs, inputs, 32), BF16))
+    PRODUCTS.append((rows, QuantizedShape(INT4, None, outputs, inputs, 128), BF16))
+    PRODUCTS.append((rows, QuantizedShape(FP4, None, outputs, inputs, 32), BF16))
 for rows, outputs, inputs in [(4, 128256, 4096), (2048, 4096, 14336), (16, 2880, 2880)]:
     for types in [(INT8, None), (INT8, INT8), (FP8, None), (FP8, FP8)]:
-        PRODUCTS.append((rows, QuantFormat(*types, outputs, inputs, inputs), F32))
+        PRODUCTS.append((rows, QuantizedShape(*types, outputs, inputs, inputs), F32))
 # Each pair of types, with each way to apply the scales.
 for weights, activations, group_size in itertools.product(WEIGHT_TYPES, (None, INT8, FP8), (1536, 512, 64)):
-    PRODUCTS.append((24, QuantFormat(weights, activations, 256, 1536, group_size, 4), BF16))
+    PRODUCTS.append((24, QuantizedShape(weights, activations, 256, 1536, group_size, 4), BF16))
 
 QUANTIZING = [  # Experts that are quantized as they load, with the type of their scales.
-    (QuantFormat(FP4, None, 5760, 2880, 32, 32), BF16),
-    (QuantFormat(FP8, FP8, 4096, 7168, 128, 16), F32),
-    (QuantFormat(INT4, None, 28672, 4096, 128, 8), BF16),
-    (QuantFormat(INT8, INT8, 4096, 14336, 14336, 8), F32),
-    (QuantFormat(FP4, FP8, 7168, 2048, 256, 64), BF16),
+    (QuantizedShape(FP4, None, 5760, 2880, 32, 32), BF16),
+    (QuantizedShape(FP8, FP8, 4096, 7168, 128, 16), F32),
+    (QuantizedShape(INT4, None, 28672, 4096, 128, 8), BF16),
+    (QuantizedShape(INT8, INT8, 4096, 14336, 14336, 8), F32),
+    (QuantizedShape(FP4, FP8, 7168, 2048, 256, 64), BF16),
 ]
 
 

@@ -43,7 +43,7 @@ def collectives(program):
 def test_a_step_holds_two_all_reduces_a_layer_and_gathers_only_activations(checkpoints, small):
     with quick_llm(checkpoints["llama"], **small | layout(tp=2, dp=2, pp=2)) as llm:
         check(llm, expected("llama"), prompt_logprobs=0)
-        first, last = (member.started.runner._programs for member in llm._local.pipeline.members)
+        first, last = (worker.started.runner._programs for worker in llm._local.executor.workers)
     summed = ("all-reduce", "16,32")  # tokens by embed. Each stage has one layer.
     assert collectives(first["backbone", 16]) == [summed] * 3  # One is the embedding's.
     assert collectives(last["backbone", 16]) == [("all-gather", "16,32"), summed, summed]

@@ -21,7 +21,7 @@ from podserve.kernels.registry import KERNELS, Operation
 from podserve.protos.bulk import Connection, RefusedError
 from podserve.protos.bulk_pb2 import Read, Share
 from podserve.protos.channels import Endpoint, bind
-from podserve.protos.worker_pb2 import BlockGrants, Leases, RankStep, Sampling, Step
+from podserve.protos.worker_pb2 import BlockGrants, DPRankStep, Leases, Sampling, Step
 from podserve.worker.distributed.mesh import shard_shape
 from podserve.worker.kv_transfer import blocks
 from podserve.worker.kv_transfer import receiver as kv_receiver
@@ -274,7 +274,7 @@ def test_on_a_tpu_reads_and_installs_copy_no_cache(topology):
 
 
 def span(tokens, start, ids):
-    rank = RankStep(slots=[0], starts=[start], counts=[len(tokens)], tokens=tokens, sampled=[0])
+    rank = DPRankStep(slots=[0], starts=[start], counts=[len(tokens)], tokens=tokens, sampled=[0])
     rank.resets.add(slot=0, sampling=Sampling(top_p=1, repetition_penalty=1, logprobs=3))
     rank.grants["full"].CopyFrom(BlockGrants(slots=[0] * len(ids), indices=range(len(ids)), blocks=ids))
     return rank

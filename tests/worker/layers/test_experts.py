@@ -8,7 +8,7 @@ from flax import nnx
 
 from podserve.kernels.registry import KernelSelector
 from podserve.worker.distributed.mesh import StageMesh
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.moe import Experts, Router
 
 
@@ -33,7 +33,7 @@ def test_no_token_is_dropped_however_skewed_the_routing():
 
     def run(x, real, down, up, router):
         experts, gate = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [down, up, router]))
-        return experts(x, gate(x), Batch(None, real, mesh.layout, {}, {}, matmul))
+        return experts(x, gate(x), ForwardBatch(None, real, mesh.layout, {}, {}, matmul))
 
     tokens, sharded = mesh.type((32, embed), jnp.float32, ("tokens",)), mesh.type((2, 1, 1), jnp.float32, ("experts",))
     program = mesh.program(

@@ -28,21 +28,21 @@ class RoundaboutLayer(nnx.Module):
         heads = usual.self_attn.heads
         self.group_size = heads.num_heads // heads.num_kv_heads
         self.with_all_heads = PagedAttention(Heads(heads.num_heads, heads.num_heads, heads.head_dim))
-        self.shared, self.lends = shared, index == 2
+        self.shared, self.owns_shared = shared, index == 2
 
     def __call__(self, hidden, batch):
         x, attention = hidden["residual"] + hidden["update"], self.self_attn
         q, k, v = attention.qkv_proj(self.input_layernorm(x))
-        q, k = attention.encode_positions(q, k, batch)
+        q, k = attention.prepare_qk(q, k, batch)
         grouped = attention.attn(q, k, v, batch)
         repeated = self.with_all_heads(q, k.repeat(self.group_size, 1), v.repeat(self.group_size, 1), batch)
         attended = (grouped + repeated) / 2
-        lent = jnp.concatenate([grouped, q, k, v], axis=1) if self.lends else hidden["lent"]
+        passed_on = jnp.concatenate([grouped, q, k, v], axis=1) if self.owns_shared else hidden["passed_on"]
         if self.shared:  # The difference is 0 only if this cache holds layer 2's earlier tokens.
-            theirs, *inputs = jnp.split(lent, [q.shape[1], 2 * q.shape[1], 2 * q.shape[1] + k.shape[1]], axis=1)
+            theirs, *inputs = jnp.split(passed_on, [q.shape[1], 2 * q.shape[1], 2 * q.shape[1] + k.shape[1]], axis=1)
             attended += self.shared(*inputs, batch) - theirs
         x += attention.o_proj(attended)
-        return {"residual": x, "update": self.mlp(self.post_attention_layernorm(x)), "lent": lent}
+        return {"residual": x, "update": self.mlp(self.post_attention_layernorm(x)), "passed_on": passed_on}
 
 
 class RoundaboutLlama(LlamaForCausalLM):
@@ -52,20 +52,24 @@ class RoundaboutLlama(LlamaForCausalLM):
         super().__init__(config)
         usual = list(self.model.layers)
         heads = usual[0].self_attn.heads
-        self.lent_shape = 2 * (heads.num_heads + heads.num_kv_heads), heads.head_dim
+        self.passed_on_shape = 2 * (heads.num_heads + heads.num_kv_heads), heads.head_dim
         shared = [usual[2].self_attn.attn if index in SHARERS else None for index in range(len(usual))]
         self.model.layers = nnx.List(map(RoundaboutLayer, usual, range(len(usual)), shared))
 
     def to_hidden(self, embeddings, input_ids):
-        lent = jnp.zeros((len(embeddings), *self.lent_shape), embeddings.dtype)
-        return {"residual": embeddings / 4, "update": embeddings * 3 / 4, "lent": lent}
+        passed_on = jnp.zeros((len(embeddings), *self.passed_on_shape), embeddings.dtype)
+        return {"residual": embeddings / 4, "update": embeddings * 3 / 4, "passed_on": passed_on}
 
     def from_hidden(self, hidden):
         return hidden["residual"] + hidden["update"]
 
     def hidden_shapes(self):
         usual = super().hidden_shapes()
-        return {"residual": usual, "update": usual, "lent": jax.ShapeDtypeStruct(self.lent_shape, usual.dtype)}
+        return {
+            "residual": usual,
+            "update": usual,
+            "passed_on": jax.ShapeDtypeStruct(self.passed_on_shape, usual.dtype),
+        }
 
 
 @pytest.fixture(autouse=True)

@@ -48,6 +48,6 @@ def test_a_row_with_nan_logits_fails_alone_and_is_not_cached(tmp_path, small):
 
 def test_a_compilation_after_ready_is_counted(checkpoints, small):
     with quick_llm(checkpoints["llama"], **small) as llm:
-        llm._local.pipeline.members[0]._dispatcher.submit(jax.jit(lambda x: x * 3), 2).result()
+        llm._local.executor.workers[0]._dispatcher.submit(jax.jit(lambda x: x * 3), 2).result()
         llm.generate("a")
         assert status(llm).compiles_after_ready == 1

@@ -20,7 +20,7 @@ def test_every_layer_is_on_one_stage_and_no_stage_is_empty(count):
 
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_no_other_split_has_a_lighter_heaviest_stage(count):
-    table = 128256 * 4096 / 218_103_808  # the embedding or the head, in layers
+    table = 128256 * 4096 / 218_103_808  # the embedding or the LM head, in layers
 
     def heaviest(cuts):
         work = [end - start + table * (end == 32) for start, end in itertools.pairwise(cuts)]

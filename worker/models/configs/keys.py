@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Use(enum.Enum):
-    READ = enum.auto()
+    HONOURED = enum.auto()
     IGNORED = enum.auto()
 
 
@@ -39,17 +39,17 @@ class SameAs:
 KeyRule = Use | Only | SameAs
 
 
-def read(names: str) -> dict[str, KeyRule]:
-    return dict.fromkeys(names.split(), Use.READ)
+def honoured_keys(names: str) -> dict[str, KeyRule]:
+    return dict.fromkeys(names.split(), Use.HONOURED)
 
 
-def ignored(names: str) -> dict[str, KeyRule]:
+def ignored_keys(names: str) -> dict[str, KeyRule]:
     return dict.fromkeys(names.split(), Use.IGNORED)
 
 
 # transformers has written these into the configs of all models, at one time or another.
 ANY_MODEL_KEYS: dict[str, KeyRule] = {
-    **ignored("""
+    **ignored_keys("""
         model_type architectures auto_map dtype torch_dtype
 
         chunk_size_feed_forward cross_attention_hidden_size finetuning_task id2label is_decoder label2id num_labels
@@ -68,15 +68,15 @@ ANY_MODEL_KEYS: dict[str, KeyRule] = {
 
 COMMON_KEYS: dict[str, KeyRule] = {
     **ANY_MODEL_KEYS,
-    **read("""
+    **honoured_keys("""
         vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim
         max_position_embeddings original_max_position_embeddings rms_norm_eps tie_word_embeddings
         rope_theta rope_scaling rope_parameters partial_rotary_factor
     """),
     # These are not the network's concern.
-    **ignored("quantization quantization_config compression_config text_config outer_type"),
+    **ignored_keys("quantization quantization_config compression_config text_config outer_type"),
     # Notes, and what a conversion from another family leaves behind.
-    **ignored("""
+    **ignored_keys("""
         for_llm_compressor is_llama_config max_seq_len max_sequence_length max_window_layers model_max_length
         num_logits_to_keep output_router_logits seq_length
     """),

@@ -3,9 +3,9 @@
 from transformers import PreTrainedConfig
 
 from podserve.config.errors import SetupError
-from podserve.worker.models.configs.keys import read, unsupported_key
+from podserve.worker.models.configs.keys import honoured_keys, unsupported_key
 
-WINDOW_KEYS = read("layer_types sliding_window use_sliding_window")
+WINDOW_KEYS = honoured_keys("layer_types sliding_window use_sliding_window")
 
 
 def is_layer_type(config: PreTrainedConfig, index: int, layer_type: str) -> bool:
@@ -23,7 +23,7 @@ def sliding_window(config: PreTrainedConfig, index: int) -> int | None:
 
 
 def refuse_windows(config: PreTrainedConfig) -> None:
-    """For a family that has none. A conversion from another may leave one behind that is off, or too wide to matter."""
+    """Check a family that has no windows. A conversion may leave one behind that is off, or too wide to matter."""
     layer_types = getattr(config, "layer_types", None) or []
     if set(layer_types) - {"full_attention"}:
         raise unsupported_key("layer_types", layer_types)

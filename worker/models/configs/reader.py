@@ -16,7 +16,7 @@ from podserve.worker.models.configs.keys import (
     KeyRule,
     Use,
     check_keys,
-    ignored,
+    ignored_keys,
     unsupported_key,
     warn_of_unknown_keys,
 )
@@ -31,7 +31,7 @@ Config = Mapping[str, Any]  # as `text_config` returns it
 CLASS_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "Model", "TextModel")
 AUTO_MODELS = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
 # A config class has these fields too, but they play no part in a forward pass.
-OUTSIDE_THE_NETWORK = ignored("""
+OUTSIDE_THE_NETWORK = ignored_keys("""
     bos_token_id eos_token_id pad_token_id use_cache pretraining_tp output_router_logits num_logits_to_keep
     initializer_range attention_dropout hidden_dropout residual_dropout router_aux_loss_coef router_jitter_noise
 """)
@@ -44,8 +44,8 @@ def build_causal_lm(config: Config, pooling: bool = False) -> CausalLM:
         _check_architectures(config, family)
         rules = key_rules(family)
         _check_unknown_keys(config, family, rules, pooling)
-        read = {key: value for key, value in config.items() if rules.get(key) == Use.READ}
-        return family(_transformers_config(family.config_class, family.normalize_config(read)))
+        honoured = {key: value for key, value in config.items() if rules.get(key) == Use.HONOURED}
+        return family(_transformers_config(family.config_class, family.normalize_config(honoured)))
     except SetupError:
         raise
     except KeyError as error:
@@ -67,7 +67,9 @@ def find_family(config: Config) -> type[CausalLM]:
 
 def key_rules(family: type[CausalLM]) -> dict[str, KeyRule]:
     inherited = {field.name for field in dataclasses.fields(PreTrainedConfig)}
-    fields = {field.name: Use.READ for field in dataclasses.fields(family.config_class) if field.name not in inherited}
+    fields = {
+        field.name: Use.HONOURED for field in dataclasses.fields(family.config_class) if field.name not in inherited
+    }
     return {**COMMON_KEYS, **fields, **OUTSIDE_THE_NETWORK, **family.config_keys}
 
 
@@ -120,7 +122,7 @@ def _check_architectures(config: Config, family: type[CausalLM]) -> None:
 def _check_unknown_keys(config: Config, family: type[CausalLM], rules: dict[str, KeyRule], pooling: bool) -> None:
     """An unknown key is taken for a note, unless the checkpoint brings code that might read it."""
     if wrapper := WRAPPERS.get(config.get("outer_type", config["model_type"])):
-        rules = rules | ignored(f"vision_config ignore_index {wrapper.keys}")
+        rules = rules | ignored_keys(f"vision_config ignore_index {wrapper.keys}")
     unknown = check_keys(config, rules)
     own_code = _own_code(config)
     if own_code and not family.ships_code:

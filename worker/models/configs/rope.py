@@ -9,7 +9,7 @@ from podserve.worker.layers.rotary import SCALINGS
 Parameters = Mapping[str, Any]
 
 FOR_ANY_TYPE = {"rope_theta", "partial_rotary_factor"}
-READ = FOR_ANY_TYPE | {
+HONOURED = FOR_ANY_TYPE | {
     "rope_type", "type", "factor", "max_position_embeddings", "original_max_position_embeddings", "low_freq_factor",
     "high_freq_factor", "attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
     "truncate",

@@ -6,16 +6,16 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import Gemma2Config, PreTrainedConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.norm import GemmaRMSNorm
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only, ignored
+from podserve.worker.models.configs.keys import Only, ignored_keys
 from podserve.worker.models.configs.layer_types import sliding_window
 from podserve.worker.models.dense.llama import LlamaAttention
 
 GEMMA_KEYS = {
-    **ignored("hidden_act sliding_window_size"),  # earlier names, which were published beside the ones that count
+    **ignored_keys("hidden_act sliding_window_size"),  # earlier names, which were published beside the ones that count
     "use_bidirectional_attention": Only(False),
 }
 
@@ -42,7 +42,7 @@ class Gemma2DecoderLayer(nnx.Module):
         self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_activation)
         self.post_feedforward_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         attended = self.self_attn(self.input_layernorm(hidden), batch)
         hidden += self.post_attention_layernorm(attended)
         mixed = self.mlp(self.pre_feedforward_layernorm(hidden))

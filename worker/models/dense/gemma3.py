@@ -4,10 +4,10 @@ from flax import nnx
 from jaxtyping import Array
 from transformers import Gemma3TextConfig, PreTrainedConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.norm import GemmaRMSNorm
 from podserve.worker.layers.rotary import RotaryEmbedding
-from podserve.worker.models.configs.keys import Only, read
+from podserve.worker.models.configs.keys import Only, honoured_keys
 from podserve.worker.models.dense.gemma2 import GEMMA_KEYS, Gemma2Attention, Gemma2DecoderLayer, GemmaBase
 
 
@@ -18,15 +18,15 @@ class Gemma3Attention(Gemma2Attention):
         self.q_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
         self.k_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
 
-    def encode_positions(self, q: Array, k: Array, batch: Batch) -> tuple[Array, Array]:
-        return super().encode_positions(self.q_norm(q), self.k_norm(k), batch)
+    def prepare_qk(self, q: Array, k: Array, batch: ForwardBatch) -> tuple[Array, Array]:
+        return super().prepare_qk(self.q_norm(q), self.k_norm(k), batch)
 
 
 class Gemma3ForCausalLM(GemmaBase):
     config_class = Gemma3TextConfig
     config_keys = {
         **GEMMA_KEYS,
-        **read("rope_local_base_freq sliding_window_pattern"),
+        **honoured_keys("rope_local_base_freq sliding_window_pattern"),
         "attn_logit_softcapping": Only(None),
     }
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from transformers import LlamaConfig, PreTrainedConfig
 
 from podserve.worker.layers.attention import Heads, PagedAttention
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.linear import QKVParallelLinear, RowParallelLinear
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.norm import RMSNorm
@@ -35,12 +35,12 @@ class LlamaAttention(nnx.Module):
         self.o_proj = RowParallelLinear(self.heads.queries, config.hidden_size, bias=output_bias)
 
     @jax.named_scope("attention")
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         q, k, v = self.qkv_proj(hidden)
-        q, k = self.encode_positions(q, k, batch)
+        q, k = self.prepare_qk(q, k, batch)
         return self.o_proj(self.attn(q, k, v, batch))
 
-    def encode_positions(self, q: Array, k: Array, batch: Batch) -> tuple[Array, Array]:
+    def prepare_qk(self, q: Array, k: Array, batch: ForwardBatch) -> tuple[Array, Array]:
         return self.rotary_emb(q, batch), self.rotary_emb(k, batch)
 
 
@@ -51,7 +51,7 @@ class LlamaDecoderLayer(nnx.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         hidden += self.self_attn(self.input_layernorm(hidden), batch)
         return hidden + self.mlp(self.post_attention_layernorm(hidden), batch)
 

@@ -5,14 +5,14 @@ from transformers import MistralConfig, PreTrainedConfig
 
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import ignored, read
+from podserve.worker.models.configs.keys import honoured_keys, ignored_keys
 from podserve.worker.models.configs.layer_types import sliding_window
 from podserve.worker.models.dense.llama import LlamaAttention, LlamaDecoderLayer
 
 
 class MistralForCausalLM(CausalLM):
     config_class = MistralConfig
-    config_keys = read("layer_types") | ignored("use_sliding_window")
+    config_keys = honoured_keys("layer_types") | ignored_keys("use_sliding_window")
     equivalent_families = ("Ministral", "Llama")
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:

@@ -4,7 +4,7 @@ from flax import nnx
 from jaxtyping import Array
 from transformers import PreTrainedConfig, Qwen3Config
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.models.base import CausalLM
@@ -20,8 +20,8 @@ class Qwen3Attention(LlamaAttention):
         self.q_norm = RMSNorm(self.heads.head_dim, config.rms_norm_eps)
         self.k_norm = RMSNorm(self.heads.head_dim, config.rms_norm_eps)
 
-    def encode_positions(self, q: Array, k: Array, batch: Batch) -> tuple[Array, Array]:
-        return super().encode_positions(self.q_norm(q), self.k_norm(k), batch)
+    def prepare_qk(self, q: Array, k: Array, batch: ForwardBatch) -> tuple[Array, Array]:
+        return super().prepare_qk(self.q_norm(q), self.k_norm(k), batch)
 
 
 class Qwen3ForCausalLM(CausalLM):

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig, StableLmConfig
 
 from podserve.worker.distributed.shard_specs import ShardSpec
 from podserve.worker.layers.attention import Heads
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.norm import LayerNorm, standardize
 from podserve.worker.layers.rotary import RotaryEmbedding
@@ -35,10 +35,10 @@ class StableLmAttention(LlamaAttention):
             self.q_layernorm = LayerNormPerHead(heads.per_head(1), heads.head_dim, config.layer_norm_eps)
             self.k_layernorm = LayerNormPerHead(heads.per_kv_head(1), heads.head_dim, config.layer_norm_eps)
 
-    def encode_positions(self, q: Array, k: Array, batch: Batch) -> tuple[Array, Array]:
+    def prepare_qk(self, q: Array, k: Array, batch: ForwardBatch) -> tuple[Array, Array]:
         if self.qk_layernorm:
             q, k = self.q_layernorm(q), self.k_layernorm(k)
-        return super().encode_positions(q, k, batch)
+        return super().prepare_qk(q, k, batch)
 
 
 class StableLmDecoderLayer(nnx.Module):
@@ -50,7 +50,7 @@ class StableLmDecoderLayer(nnx.Module):
             self.post_attention_layernorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         normed = self.input_layernorm(hidden)
         hidden += self.self_attn(normed, batch)
         if not self.use_parallel_residual:

@@ -10,7 +10,7 @@ from transformers import NemotronHConfig, PreTrainedConfig
 
 from podserve.config.errors import SetupError
 from podserve.worker.layers.attention import Heads, PagedAttention
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.linear import QKVParallelLinear, RowParallelLinear
 from podserve.worker.layers.mlp import MLP
 from podserve.worker.layers.moe import Experts, GroupedRouter
@@ -18,7 +18,7 @@ from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.layers.recurrent import Mamba2Mixer
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only, SameAs, ignored, read
+from podserve.worker.models.configs.keys import Only, SameAs, honoured_keys, ignored_keys
 from podserve.worker.models.moe.deepseek_v3 import GROUPED_ROUTER_KEYS
 
 
@@ -32,7 +32,7 @@ class NemotronHAttention(nnx.Module):
         self.o_proj = RowParallelLinear(heads.queries, config.hidden_size)
 
     @jax.named_scope("attention")
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         q, k, v = self.qkv_proj(hidden)
         return self.o_proj(self.attn(q, k, v, batch))
 
@@ -44,7 +44,7 @@ class NemotronHMoE(nnx.Module):
         self.experts = Experts(self.gate, config.moe_intermediate_size, config.mlp_hidden_act, gated=False)
         self.shared_experts = MLP(config.hidden_size, shared_size, config.mlp_hidden_act, bias=config.mlp_bias)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return self.experts(hidden, self.gate(hidden), batch, shared=self.shared_experts.unreduced(hidden))
 
 
@@ -53,7 +53,7 @@ class NemotronHBlock(nnx.Module):
         self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
         self.mixer = mixer
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return hidden + self.mixer(self.norm(hidden), batch)
 
 
@@ -61,12 +61,12 @@ class NemotronHForCausalLM(CausalLM):
     config_class = NemotronHConfig
     config_keys = {
         **GROUPED_ROUTER_KEYS,
-        **read("""
+        **honoured_keys("""
             layer_types hybrid_override_pattern attention_head_dim
             mamba_n_groups mamba_d_conv mamba_conv_bias mamba_dt_limit
         """),
         # These concern training, other programs' kernels or the prediction layer, or repeat other keys.
-        **ignored("""
+        **ignored_keys("""
             time_step_min time_step_max time_step_floor time_step_rank mamba_dt_min mamba_dt_max
             rescale_prenorm_residual chunk_size mamba_chunk_size mamba_ssm_cache_dtype moe_shared_expert_overlap
             residual_in_fp32 expand mamba_expand norm_eps use_mamba_kernels mtp_layers_block_type

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 from transformers import PreTrainedConfig, Qwen3NextConfig
 
 from podserve.worker.layers.attention import Heads, PagedAttention
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.linear import MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.norm import GemmaRMSNorm
@@ -14,7 +14,7 @@ from podserve.worker.layers.recurrent import GatedDeltaNet
 from podserve.worker.layers.rotary import RotaryEmbedding
 from podserve.worker.layers.weights import Role
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only, SameAs, read
+from podserve.worker.models.configs.keys import Only, SameAs, honoured_keys
 from podserve.worker.models.configs.layer_types import is_layer_type
 from podserve.worker.models.moe.qwen3_moe import Qwen3MoeSparseMoeBlock, make_mlp
 
@@ -34,7 +34,7 @@ class Qwen3NextAttention(nnx.Module):
         self.o_proj = RowParallelLinear(heads.queries, config.hidden_size, bias=bias)
 
     @jax.named_scope("attention")
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         q_and_gate, k, v = (part.reshape(len(hidden), -1, self.head_dim) for part in self.qkv_proj(hidden))
         q, gate = q_and_gate[:, ::2], q_and_gate[:, 1::2]
         q = self.rotary_emb(self.q_norm(q), batch)
@@ -48,7 +48,7 @@ class Qwen3NextSparseMoeBlock(Qwen3MoeSparseMoeBlock):
         self.shared_expert = GatedMLP(config.hidden_size, config.shared_expert_intermediate_size, config.hidden_act)
         self.shared_expert_gate = ReplicatedLinear(config.hidden_size, 1, role=Role.GATE)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         shared = self.shared_expert.unreduced(hidden) * jax.nn.sigmoid(self.shared_expert_gate(hidden))
         return self.experts(hidden, self.gate(hidden), batch, shared=shared)
 
@@ -72,7 +72,7 @@ class Qwen3NextDecoderLayer(nnx.Module):
         self.post_attention_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = make_mlp(config, index, Qwen3NextSparseMoeBlock)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         mixer = self.linear_attn if self.is_recurrent else self.self_attn
         hidden += mixer(self.input_layernorm(hidden), batch)
         return hidden + self.mlp(self.post_attention_layernorm(hidden), batch)
@@ -81,7 +81,7 @@ class Qwen3NextDecoderLayer(nnx.Module):
 class Qwen3NextForCausalLM(CausalLM):
     config_class = Qwen3NextConfig
     config_keys = {
-        **read("full_attention_interval"),
+        **honoured_keys("full_attention_interval"),
         "hidden_act": Only("silu"),
         "use_qk_norm": Only(True),
         "num_local_experts": SameAs("num_experts"),

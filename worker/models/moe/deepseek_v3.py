@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from transformers import DeepseekV3Config, PreTrainedConfig
 
 from podserve.worker.distributed.shard_specs import Even
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.latent_attention import LatentAttention, LatentUpProjection
 from podserve.worker.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from podserve.worker.layers.mlp import GatedMLP
@@ -15,7 +15,7 @@ from podserve.worker.layers.moe import Experts, GroupedRouter
 from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.layers.rotary import RotaryEmbedding
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import KeyRule, Only, SameAs, ignored, read
+from podserve.worker.models.configs.keys import KeyRule, Only, SameAs, honoured_keys, ignored_keys
 from podserve.worker.models.dense.llama import LlamaDecoderLayer
 
 LATENT_NORM_EPS = 1e-6  # In transformers, the norms inside attention do not follow the config.
@@ -51,7 +51,7 @@ class DeepseekV3Attention(nnx.Module):
         self.o_proj = RowParallelLinear(Even.of_heads(num_heads, config.v_head_dim), hidden_size)
 
     @jax.named_scope("attention")
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden))) if self.q_lora_rank else self.q_proj(hidden)
         q = q.reshape(len(hidden), -1, self.nope_dim + self.rope_dim)
         q_nope, q_rope = jnp.split(q, [self.nope_dim], axis=-1)
@@ -69,7 +69,7 @@ class DeepseekV3MoE(nnx.Module):
         shared_size = config.moe_intermediate_size * (config.n_shared_experts or 0)
         self.shared_experts = GatedMLP(config.hidden_size, shared_size, config.hidden_act) if shared_size else None
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         shared = self.shared_experts.unreduced(hidden) if self.shared_experts else None
         return self.experts(hidden, self.gate(hidden), batch, shared=shared)
 
@@ -78,8 +78,8 @@ class DeepseekV3ForCausalLM(CausalLM):
     config_class = DeepseekV3Config
     config_keys = {
         **GROUPED_ROUTER_KEYS,
-        **read("num_nextn_predict_layers"),
-        **ignored("ep_size qk_head_dim head_dim num_key_value_heads"),
+        **honoured_keys("num_nextn_predict_layers"),
+        **ignored_keys("ep_size qk_head_dim head_dim num_key_value_heads"),
         "attention_bias": Only(False),
         "moe_layer_freq": Only(1),
         "num_experts": SameAs("n_routed_experts"),

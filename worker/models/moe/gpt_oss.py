@@ -6,11 +6,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import GptOssConfig, PreTrainedConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.moe import Experts, Router
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only, SameAs, ignored
+from podserve.worker.models.configs.keys import Only, SameAs, ignored_keys
 from podserve.worker.models.configs.layer_types import sliding_window
 from podserve.worker.models.dense.llama import LlamaAttention, LlamaDecoderLayer
 
@@ -30,14 +30,14 @@ class GptOssMLP(nnx.Module):
         self.router = Router(config.hidden_size, config.num_local_experts, config.num_experts_per_tok, bias=True)
         self.experts = GptOssExperts(self.router, config.intermediate_size, bias=True)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return self.experts(hidden, self.router(hidden), batch)
 
 
 class GptOssForCausalLM(CausalLM):
     config_class = GptOssConfig
     config_keys = {
-        **ignored("hidden_act experts_per_token initial_context_length"),  # These are for its makers' own code.
+        **ignored_keys("hidden_act experts_per_token initial_context_length"),  # These are for its makers' own code.
         "swiglu_limit": Only(SWIGLU_LIMIT),
         "swiglu_alpha": Only(SWIGLU_ALPHA),
         "num_experts": SameAs("num_local_experts"),

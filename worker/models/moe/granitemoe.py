@@ -4,7 +4,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import GraniteMoeConfig, PreTrainedConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as
 from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.keys import SameAs
@@ -20,7 +20,7 @@ class GraniteMoeDecoderLayer(LlamaDecoderLayer):
         super().__init__(config, self_attn, MixtralSparseMoeBlock(config))
         self.residual_multiplier = config.residual_multiplier
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         hidden += self.residual_multiplier * self.self_attn(self.input_layernorm(hidden), batch)
         return hidden + self.residual_multiplier * self.mlp(self.post_attention_layernorm(hidden), batch)
 

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import Llama4TextConfig, PreTrainedConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.moe import Experts, Router
 from podserve.worker.layers.norm import RMSNorm, normalize
@@ -37,9 +37,9 @@ class Llama4Attention(LlamaAttention):
         self.floor_scale = config.floor_scale
         self.attn_scale = config.attn_scale
 
-    def encode_positions(self, q: Array, k: Array, batch: Batch) -> tuple[Array, Array]:
+    def prepare_qk(self, q: Array, k: Array, batch: ForwardBatch) -> tuple[Array, Array]:
         if self.use_rope:
-            q, k = super().encode_positions(q, k, batch)
+            q, k = super().prepare_qk(q, k, batch)
             if self.use_qk_norm:
                 q, k = normalize(q, self.eps).astype(q.dtype), normalize(k, self.eps).astype(k.dtype)
         elif self.attn_temperature_tuning:
@@ -55,7 +55,7 @@ class Llama4Moe(nnx.Module):
         self.experts = Experts(self.router, config.intermediate_size, config.hidden_act, weigh_inputs=True)
         self.shared_expert = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return self.experts(hidden, self.router(hidden), batch, shared=self.shared_expert.unreduced(hidden))
 
 
@@ -70,7 +70,7 @@ class Llama4DecoderLayer(nnx.Module):
         else:
             self.feed_forward = GatedMLP(config.hidden_size, config.intermediate_size_mlp, config.hidden_act)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         hidden += self.self_attn(self.input_layernorm(hidden), batch)
         return hidden + self.feed_forward(self.post_attention_layernorm(hidden), batch)
 

@@ -4,11 +4,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import MixtralConfig, PreTrainedConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.moe import Experts, Router
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only, SameAs, read
+from podserve.worker.models.configs.keys import Only, SameAs, honoured_keys
 from podserve.worker.models.configs.layer_types import sliding_window
 from podserve.worker.models.dense.llama import LlamaAttention, LlamaDecoderLayer
 
@@ -18,13 +18,16 @@ class MixtralSparseMoeBlock(nnx.Module):
         self.gate = Router(config.hidden_size, config.num_local_experts, config.num_experts_per_tok)
         self.experts = Experts(self.gate, config.intermediate_size, config.hidden_act)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return self.experts(hidden, self.gate(hidden), batch)
 
 
 class MixtralForCausalLM(CausalLM):
     config_class = MixtralConfig
-    config_keys = read("layer_types") | {"norm_topk_prob": Only(True), "num_experts": SameAs("num_local_experts")}
+    config_keys = honoured_keys("layer_types") | {
+        "norm_topk_prob": Only(True),
+        "num_experts": SameAs("num_local_experts"),
+    }
     tensor_names = FUSED_TENSORS | {
         "mlp.gate": stored_as("block_sparse_moe.gate"),
         "mlp.experts.gate_up_proj": stored_as("block_sparse_moe.experts.#.w1", "block_sparse_moe.experts.#.w3"),

@@ -4,11 +4,11 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import PreTrainedConfig, Qwen3MoeConfig
 
-from podserve.worker.layers.batch import Batch
+from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.moe import Experts, Router
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only, read
+from podserve.worker.models.configs.keys import Only, honoured_keys
 from podserve.worker.models.dense.llama import LlamaDecoderLayer
 from podserve.worker.models.dense.qwen3 import Qwen3Attention
 
@@ -19,7 +19,7 @@ class Qwen3MoeSparseMoeBlock(nnx.Module):
         self.gate = Router(config.hidden_size, config.num_experts, top_k, renormalize=config.norm_topk_prob)
         self.experts = Experts(self.gate, config.moe_intermediate_size, config.hidden_act)
 
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: Batch) -> Float[Array, "tokens embed"]:
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return self.experts(hidden, self.gate(hidden), batch)
 
 
@@ -34,7 +34,7 @@ def make_mlp(
 
 class Qwen3MoeForCausalLM(CausalLM):
     config_class = Qwen3MoeConfig
-    config_keys = read("num_local_experts layer_types") | {"use_qk_norm": Only(True)}
+    config_keys = honoured_keys("num_local_experts layer_types") | {"use_qk_norm": Only(True)}
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
         mlp = make_mlp(config, index, Qwen3MoeSparseMoeBlock)

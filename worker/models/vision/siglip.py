@@ -19,16 +19,22 @@ from podserve.worker.layers.linear import (
 )
 from podserve.worker.layers.norm import GemmaRMSNorm, LayerNorm
 from podserve.worker.layers.weights import FUSED_TENSORS, Source, stored_as, weight
-from podserve.worker.models.configs.keys import ANY_MODEL_KEYS, check_keys, ignored, read, warn_of_unknown_keys
+from podserve.worker.models.configs.keys import (
+    ANY_MODEL_KEYS,
+    check_keys,
+    honoured_keys,
+    ignored_keys,
+    warn_of_unknown_keys,
+)
 
 SIGLIP_KEYS = {
     **ANY_MODEL_KEYS,
-    **read("""
+    **honoured_keys("""
         hidden_size intermediate_size num_hidden_layers num_attention_heads num_channels image_size patch_size
         layer_norm_eps hidden_act
     """),
     # The head's output is not used, and the processor has sizes of its own.
-    **ignored("""
+    **ignored_keys("""
         vision_use_head use_base_siglip max_image_size size num_image_tokens num_positions projection_dim
         tie_word_embeddings
     """),
@@ -101,7 +107,7 @@ class SiglipVisionModel(nnx.Module):
 
 
 class ImageEncoder(nnx.Module):
-    """From one square patch of an image to its tokens. Each token comes from a square of SigLIP's positions."""
+    """Turns one square patch of an image into tokens. Each token comes from a square of SigLIP's positions."""
 
     tensor_names: ClassVar[Mapping[str, Source]]
     # Whether a patch's tokens see each other in the language model, the later ones too.

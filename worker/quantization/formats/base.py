@@ -52,7 +52,7 @@ class CheckpointFormat:
             _pattern(entries)  # A faulty one raises now.
 
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
-        """From `quantization_config`. The first group that targets a module has it."""
+        """The groups in `quantization_config`. The first group that targets a module has it."""
         return []
 
     def adapt(self, parameter: Parameter) -> Parameter:
@@ -68,7 +68,7 @@ class CheckpointFormat:
         return shape
 
     def unpack_codes(self, rows: np.ndarray) -> np.ndarray:
-        """From rows as they are stored to one code a byte."""
+        """Turn rows as they are stored into one code a byte."""
         return rows
 
     def scale_suffixes(self, scheme: Scheme) -> tuple[str, ...]:
@@ -83,7 +83,7 @@ class CheckpointFormat:
         return group.scheme if group else None
 
 
-def block_size(sizes: Sequence[int]) -> tuple[int, int]:
+def read_weight_block(sizes: Sequence[int]) -> tuple[int, int]:
     height, width = sizes
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError(f"a block of {sizes}")

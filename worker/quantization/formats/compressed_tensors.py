@@ -15,7 +15,7 @@ from podserve.worker.quantization.formats.base import (
     ConfigGroup,
     Shape,
     UnsupportedFormatError,
-    block_size,
+    read_weight_block,
 )
 
 
@@ -55,9 +55,9 @@ def _read_group(group: Mapping[str, Any]) -> ConfigGroup:
         raise UnsupportedFormatError("compressed-tensors weights with zero points or reordered groups")
     height, width = 1, None
     if weights.get("strategy") == "block":
-        height, width = block_size(weights["block_structure"])
+        height, width = read_weight_block(weights["block_structure"])
     elif (weights.get("group_size") or 0) > 0:
-        height, width = block_size([1, weights["group_size"]])
+        height, width = read_weight_block([1, weights["group_size"]])
     # A target may be the name of a class, and then it is that of all the projections.
     targets = tuple("*" if target[:1].isupper() else target for target in group["targets"])
     return ConfigGroup(Scheme(weight_type, activation_type, width), height, targets)

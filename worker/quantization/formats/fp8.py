@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from podserve.config.quantization import FP8, Scheme
-from podserve.worker.quantization.formats.base import CheckpointFormat, ConfigGroup, UnsupportedFormatError, block_size
+from podserve.worker.quantization.formats.base import (
+    CheckpointFormat,
+    ConfigGroup,
+    UnsupportedFormatError,
+    read_weight_block,
+)
 
 
 class Fp8Format(CheckpointFormat):
@@ -16,7 +21,7 @@ class Fp8Format(CheckpointFormat):
             raise UnsupportedFormatError(f"fp8 in the format {config['fmt']}")
         if not config.get("weight_block_size"):
             return [ConfigGroup(Scheme(FP8, FP8))]
-        height, width = block_size(config["weight_block_size"])
+        height, width = read_weight_block(config["weight_block_size"])
         return [ConfigGroup(Scheme(FP8, FP8, width), height)]
 
     def scale_suffixes(self, scheme: Scheme) -> tuple[str, ...]:

@@ -46,13 +46,13 @@ class StageModels:
 
     @property
     def weight_bytes(self) -> int:
-        """On one device. An array that is tied counts once."""
+        """The weights' bytes on one device. An array that is tied counts once."""
         arrays = jax.tree.leaves([loaded.weights for loaded in self._loaded.values()])
         return sum(map(shard_bytes, {id(array): array for array in arrays}.values()))
 
     @property
     def cache_bytes(self) -> int:
-        """On one device."""
+        """The caches' bytes on one device."""
         caches = [programs.state_types.caches for programs in self._programs.values()]
         return sum(map(shard_bytes, jax.tree.leaves(caches)))
 
@@ -68,7 +68,7 @@ class StageModels:
         return choices
 
     def files_needed(self) -> list[str]:
-        """Of the model's own checkpoint."""
+        """The files of the model's own checkpoint."""
         return files_needed(self._checkpoint, self.model, [*self._parameters, *self._encoder_parameters])
 
     def load(self, mesh: StageMesh, dtype: jnp.dtype, dummy_seed: int | None, report: Report) -> None:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 
 from podserve.protos.engine_pb2 import Request
-from podserve.scheduler.batch import Batch
+from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.request_queue import RequestQueue
 from podserve.scheduler.sequence import ORDER, PromptScores, Sequence, SequenceGroup, Status
@@ -67,14 +67,14 @@ class Queues:
             sequence.progress.discard_in_flight()
         self._stop(sequence, Status.FINISHED)
 
-    def end_step(self, batches: list[Batch]) -> None:
+    def end_step(self, batches: list[ScheduledBatch]) -> None:
         """Its result has been read, so release the sequences that waited only for that."""
         for batch in batches:
             if batch.dp_rank.leaving:
                 self._release_stopped(batch)
         self._steps_returned += 1
 
-    def _release_stopped(self, batch: Batch) -> None:
+    def _release_stopped(self, batch: ScheduledBatch) -> None:
         leaving = batch.dp_rank.leaving
         stopped = [sequence for sequence in leaving if sequence.progress.last_step == batch.step_id]
         if len(stopped) > 1:  # Each search of the batch is slow.

@@ -19,7 +19,7 @@ class HostLostError(ConnectionError):
     """A worker is gone or frozen, for a reason that no request can have caused."""
 
 
-class Pipeline(Protocol):
+class Executor(Protocol):
     async def start(self, report: Callable[[Progress], None]) -> Ready:
         """Load and compile."""
 
@@ -35,7 +35,7 @@ class Pipeline(Protocol):
     async def close(self) -> None: ...
 
 
-class Member(Protocol):
+class WorkerHandle(Protocol):
     """One worker, in this process or in another. `worker.proto` says what it sends."""
 
     async def start(self, report: Callable[[Progress], None], exchange: Exchange) -> Ready: ...
@@ -50,20 +50,20 @@ class Member(Protocol):
 
 
 class WorkerGroup:
-    """Workers, by PP stage and then by host, as one pipeline. If one fails, all have."""
+    """Workers, by PP stage and then by host, as one executor. If one fails, all have."""
 
-    def __init__(self, members: Sequence[Member], hosts_per_stage: int = 1) -> None:
-        self.members = members
+    def __init__(self, workers: Sequence[WorkerHandle], hosts_per_stage: int = 1) -> None:
+        self.workers = workers
         self._hosts_per_stage = hosts_per_stage
         self._results: asyncio.Queue[StepResult | Exception] = asyncio.Queue()
-        self._compiles = [0] * len(members)
+        self._compiles = [0] * len(workers)
         self._pull_parts: dict[int, list[Pulled]] = defaultdict(list)  # by pull, from the workers that are done
         self._tasks: list[asyncio.Task] = []
 
     async def start(self, report: Callable[[Progress], None]) -> Ready:
-        barrier = asyncio.Barrier(len(self.members))
-        offers = [Offer() for _ in self.members]
-        progress_by_member: dict[int, Progress] = {}
+        barrier = asyncio.Barrier(len(self.workers))
+        offers = [Offer() for _ in self.workers]
+        progress_by_worker: dict[int, Progress] = {}
 
         async def exchange(index: int, offer: Offer) -> list[Offer]:
             offers[index] = offer
@@ -72,19 +72,19 @@ class WorkerGroup:
             await barrier.wait()  # so that none makes its next offer before all have read these
             return all_offers
 
-        def report_member(index: int, progress: Progress) -> None:
-            progress_by_member[index] = progress
-            report(_slowest(list(progress_by_member.values())))
+        def report_worker(index: int, progress: Progress) -> None:
+            progress_by_worker[index] = progress
+            report(_slowest(list(progress_by_worker.values())))
 
-        async def start(index: int, member: Member) -> Ready:
+        async def start(index: int, worker: WorkerHandle) -> Ready:
             try:
-                return await member.start(functools.partial(report_member, index), functools.partial(exchange, index))
+                return await worker.start(functools.partial(report_worker, index), functools.partial(exchange, index))
             except (SetupError, ConnectionError) as error:
                 raise self._name_worker(index, error) from None
 
-        self._tasks = [asyncio.create_task(start(index, member)) for index, member in enumerate(self.members)]
+        self._tasks = [asyncio.create_task(start(index, worker)) for index, worker in enumerate(self.workers)]
         readies = await asyncio.gather(*self._tasks)
-        self._tasks = [asyncio.create_task(self._listen(index, member)) for index, member in enumerate(self.members)]
+        self._tasks = [asyncio.create_task(self._listen(index, worker)) for index, worker in enumerate(self.workers)]
         return Ready(
             capacity=readies[0].capacity,
             workers=[info for ready in readies for info in ready.workers],
@@ -92,14 +92,14 @@ class WorkerGroup:
         )
 
     def send(self, step: Step) -> None:
-        first_stage, later_stages = self.members[: self._hosts_per_stage], self.members[self._hosts_per_stage :]
+        first_stage, later_stages = self.workers[: self._hosts_per_stage], self.workers[self._hosts_per_stage :]
         serialised = step.SerializeToString()
-        for member in first_stage:
-            member.send(serialised)
+        for worker in first_stage:
+            worker.send(serialised)
         if later_stages and _drop_pixels(step):  # Only the first stage encodes images.
             serialised = step.SerializeToString()
-        for member in later_stages:
-            member.send(serialised)
+        for worker in later_stages:
+            worker.send(serialised)
 
     async def receive(self) -> StepResult:
         result = await self._results.get()
@@ -112,17 +112,17 @@ class WorkerGroup:
         self._results.put_nowait(error)
 
     async def trace(self, seconds: float) -> list[Trace]:
-        return await asyncio.gather(*(member.trace(seconds) for member in self.members))
+        return await asyncio.gather(*(worker.trace(seconds) for worker in self.workers))
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*(member.close() for member in self.members))
+        await asyncio.gather(*(worker.close() for worker in self.workers))
 
-    async def _listen(self, index: int, member: Member) -> None:
+    async def _listen(self, index: int, worker: WorkerHandle) -> None:
         try:
             while True:
-                result = await member.receive()
+                result = await worker.receive()
                 self._compiles[index] = result.compiles_after_ready
                 ended = self._ended_pulls(result.pulled)
                 if result.dp_ranks:
@@ -139,7 +139,7 @@ class WorkerGroup:
         for new_part in new_parts:
             parts = self._pull_parts[new_part.id]
             parts.append(new_part)
-            if len(parts) == len(self.members):
+            if len(parts) == len(self.workers):
                 del self._pull_parts[new_part.id]
                 error = next((part.error for part in parts if part.error), "")
                 ended.append(Pulled(id=new_part.id, bytes=sum(part.bytes for part in parts), error=error))
@@ -147,7 +147,7 @@ class WorkerGroup:
 
     def _name_worker(self, index: int, error: SetupError | ConnectionError) -> Exception:
         stage, host = divmod(index, self._hosts_per_stage)
-        return type(error)(f"Stage {stage}, host {host}: {error}") if len(self.members) > 1 else error
+        return type(error)(f"Stage {stage}, host {host}: {error}") if len(self.workers) > 1 else error
 
 
 def _drop_pixels(step: Step) -> bool:

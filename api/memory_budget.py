@@ -18,8 +18,8 @@ from typing import Any, Self
 
 from podserve.api.errors import RequestError
 from podserve.common.allocator import trim_host_memory
+from podserve.config.chips import MIB
 
-MIB = 2**20
 QUICK_BYTES = MIB // 4  # Checking a request that holds this much takes no longer than handing it to a thread.
 SMALL_BYTES = 32 * MIB  # A request that holds no more is small.
 SMALL_SHARE = 1 / 8  # of the budget, which only small requests may use

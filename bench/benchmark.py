@@ -32,7 +32,7 @@ class Benchmark:
         from podserve.bench.roofline import roofline_seconds  # It imports JAX, which other commands need not wait for.
 
         total_rates, weights_dtype = self.total_rates(rates), self._weights_dtype(rates)
-        rooflines = [roofline_seconds(self._model, each, total_rates, weights_dtype) for each in self._workloads]
+        rooflines = [roofline_seconds(self._model, load, total_rates, weights_dtype) for load in self._workloads]
         gc.freeze()  # A full collection of what is now loaded would stall the clients, and count against the server.
         return [
             await run_workload(client, workload, self._model.network.vocab_size, roofline)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podserve.config.settings import Settings
-from podserve.config.sizing import choose_dtype
+from podserve.config.sizes import choose_dtype
 from podserve.worker.distributed.device import start_jax
 
 # A GPU lowers its clock within a second or so of full load, and a long prefill runs at that rate.

@@ -4,9 +4,9 @@ import numpy as np
 
 from podserve.bench.load import Workload
 from podserve.bench.rates import Rates
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.sizing.roofline import Roofline
-from podserve.worker.sizing.stages import whole_model
 
 
 def prompt_flops(model: AbstractModel, length: int) -> float:

@@ -14,7 +14,7 @@ from podserve.config.chips import read_slice_type
 from podserve.config.errors import SetupError
 from podserve.config.parallel import PARALLEL_SETTINGS
 from podserve.config.settings import flag
-from podserve.config.sizing import GIB
+from podserve.config.sizes import GIB
 from podserve.worker.preflight import inspect_model
 
 if TYPE_CHECKING:
@@ -84,7 +84,8 @@ def _cells(layout: Report, experts: bool) -> dict[str, str]:
 
 def _lines(best: "Plan", report: Report) -> list[str]:
     layouts, tpu = report["layouts"], best.tpu
-    cells = [_cells(layout, experts=any(each["enable_expert_parallel"] for each in layouts)) for layout in layouts]
+    experts = any(layout["enable_expert_parallel"] for layout in layouts)
+    cells = [_cells(layout, experts) for layout in layouts]
     rows = [list(cells[0]), *(list(row.values()) for row in cells)]
     given = {flag(name): value for name in PARALLEL_SETTINGS if (value := getattr(best.settings, name))}
     flags = " ".join(name if value is True else f"{name} {value}" for name, value in given.items())

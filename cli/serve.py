@@ -22,6 +22,7 @@ from podserve.cluster.serve.report import describe_engine, describe_state
 from podserve.cluster.serve.server import Server
 from podserve.common.capacity import longest_sequence
 from podserve.config.errors import SetupError
+from podserve.config.pools import CacheKind
 from podserve.config.settings import API_KEY_VARIABLE, Settings
 from podserve.protos.engine_pb2 import EngineStatus
 
@@ -127,7 +128,7 @@ def _warnings(settings: Settings, engine: EngineStatus) -> Iterator[str]:
     longest = longest_sequence(capacity)
     if longest < capacity.max_model_len:
         yield "The KV cache is smaller than --max-model-len; longer requests will be refused."
-    elif longest == capacity.max_model_len and "full" in capacity.blocks and not settings.max_model_len:
+    elif longest == capacity.max_model_len and CacheKind.FULL in capacity.blocks and not settings.max_model_len:
         yield "Context: fitted to the KV cache."
 
 

@@ -4,6 +4,7 @@ The API server checks a request against one engine, and during an upgrade anothe
 """
 
 from podserve.common.capacity import longest_sequence, window_blocks
+from podserve.config.pools import CacheKind
 from podserve.protos.engine_pb2 import Request
 from podserve.protos.worker_pb2 import Capacity
 
@@ -28,11 +29,11 @@ def _image_error(request: Request, capacity: Capacity) -> str | None:
         return "This engine takes no images, or none of that size and type."
     if request.patches[-1].start + capacity.patch_tokens >= len(request.prompt):
         return "A prompt cannot end with an image."
-    if "window" in capacity.blocks:
+    if CacheKind.WINDOW in capacity.blocks:
         block_size = capacity.block_size
         patch_blocks = -(-capacity.patch_tokens // block_size)
         longest = len(request.prompt) + request.max_tokens - 1
         needed_tokens = min((window_blocks(capacity) + patch_blocks) * block_size, longest)
-        if capacity.blocks["window"] * block_size < needed_tokens:
+        if capacity.blocks[CacheKind.WINDOW] * block_size < needed_tokens:
             return "The KV cache is too small for an image beside a window. Serve with a larger --num-blocks."
     return None

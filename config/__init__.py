@@ -1,1 +1,1 @@
-"""Settings, and what a checkpoint's `config.json` says about its shapes and caches."""
+"""Settings, and what follows from them alone: the parallel layout, sizes, and the table of chips."""

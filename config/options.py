@@ -32,11 +32,14 @@ def named_paths(given: Any) -> Any:
     """Entries of the form NAME=PATH, with no name twice."""
     entries = [f"{name}={path}" for name, path in given.items()] if isinstance(given, Mapping) else listed(given)
     if isinstance(entries, list | tuple):
-        pairs = [str(entry).partition("=")[::2] for entry in entries]
-        if not all(map(all, pairs)):
-            raise ValueError("Give each as NAME=PATH")
-        if len(dict(pairs)) < len(pairs):
-            raise ValueError("Two have the same name")
+        names = set()
+        for entry in entries:
+            name, _, path = str(entry).partition("=")
+            if not name or not path:
+                raise ValueError("Give each as NAME=PATH")
+            if name in names:
+                raise ValueError("Two have the same name")
+            names.add(name)
     return entries
 
 

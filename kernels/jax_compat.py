@@ -13,24 +13,43 @@ import numpy as np
 from jax._src import compilation_cache, config, distributed, xla_bridge
 from jaxlib import _jax, xla_client
 
+# Events that `jax.monitoring` reports. Their names are not documented.
+COMPILE_REQUESTED = "/jax/core/compile/backend_compile_duration"
+CACHE_HIT = "/jax/compilation_cache/cache_retrieval_time_sec"
+
 
 class CacheStore(Protocol):
-    """Where JAX keeps the programs that it compiles. It compiles again what it cannot load, and then calls `put`."""
+    """Where JAX is to keep what it compiles. It compiles again what it cannot load, and then calls `write`."""
 
-    _path: str  # JAX logs it.
+    location: str
 
-    def get(self, key: str) -> bytes | None: ...
+    def read(self, name: str) -> bytes | None: ...
 
-    def put(self, key: str, value: bytes) -> None: ...
+    def write(self, name: str, data: bytes) -> None: ...
+
+
+class _CacheEntries:
+    """Stands in for JAX's own store, which keeps a damaged entry for ever and cannot limit a bucket."""
+
+    def __init__(self, store: CacheStore) -> None:
+        self.store = store
+        self._path = store.location  # JAX logs it.
+
+    def get(self, key: str) -> bytes | None:
+        return self.store.read(f"{key}-cache")
+
+    def put(self, key: str, value: bytes) -> None:
+        self.store.write(f"{key}-cache", value)
 
 
 def set_cache_store(store: CacheStore) -> None:
     compilation_cache.reset_cache()
-    compilation_cache._cache = store  # type: ignore[assignment]
+    compilation_cache._cache = _CacheEntries(store)  # type: ignore[assignment]
 
 
-def cache_store() -> object:
-    return compilation_cache._cache
+def cache_store() -> CacheStore | None:
+    entries = compilation_cache._cache
+    return entries.store if isinstance(entries, _CacheEntries) else None
 
 
 def without_cache_writes() -> contextlib.AbstractContextManager[None]:

@@ -102,11 +102,11 @@ class KernelSelector:
 
         return self._choose(Operation.MOE, unsupported_reason, "experts: ")
 
-    def quantized_matmul(self, format: QuantizedShape, dtype: DTypeLike) -> KernelChoice[QuantizedMatmulKernel]:
+    def quantized_matmul(self, qshape: QuantizedShape, dtype: DTypeLike) -> KernelChoice[QuantizedMatmulKernel]:
         """`dtype` is that of the activations. The description has no label, since the caller knows the scheme's."""
 
         def unsupported_reason(kernel: QuantizedMatmulKernel) -> str | None:
-            return kernel.unsupported_reason(self.device, format, jnp.dtype(dtype))
+            return kernel.unsupported_reason(self.device, qshape, jnp.dtype(dtype))
 
         return self._choose(Operation.QUANTIZED_MATMUL, unsupported_reason, "")
 

@@ -239,11 +239,11 @@ class Step(_message.Message):
     PULLS_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
     id: int
-    dp_ranks: _containers.RepeatedCompositeFieldContainer[RankStep]
+    dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankStep]
     leases: Leases
     pulls: _containers.RepeatedCompositeFieldContainer[Pull]
     moves: _containers.RepeatedCompositeFieldContainer[Move]
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[RankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("dp_rank", "pool", "to_host", "blocks", "host_blocks")
@@ -309,7 +309,7 @@ class Pulled(_message.Message):
     error: str
     def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
-class RankStep(_message.Message):
+class DPRankStep(_message.Message):
     __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks", "pooled", "patches", "drafts")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
@@ -440,12 +440,12 @@ class StepResult(_message.Message):
     COMPILES_AFTER_READY_FIELD_NUMBER: _ClassVar[int]
     PULLED_FIELD_NUMBER: _ClassVar[int]
     id: int
-    dp_ranks: _containers.RepeatedCompositeFieldContainer[RankResult]
+    dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankResult]
     compiles_after_ready: int
     pulled: _containers.RepeatedCompositeFieldContainer[Pulled]
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[RankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
 
-class RankResult(_message.Message):
+class DPRankResult(_message.Message):
     __slots__ = ("tokens", "logprobs", "scores", "sums", "drafts")
     class LogprobsEntry(_message.Message):
         __slots__ = ("key", "value")

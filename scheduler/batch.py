@@ -11,12 +11,11 @@ from collections import abc, deque
 import numpy as np
 
 from podserve.common.routing import Load
+from podserve.protos.tokens import LAST_SAMPLED
 from podserve.protos.worker_pb2 import DPRankResult, Step
 from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.sequence import MASK_PENDING, Sequence
 from podserve.scheduler.slot_table import SlotTable
-
-LAST_SAMPLED = -1  # stands for a token that is still in flight, which the workers have
 
 
 class ScheduledBatch:

@@ -10,7 +10,7 @@ from podserve.scheduler.request_queue import RequestQueue
 from podserve.scheduler.sequence import ORDER, PromptScores, Sequence, SequenceGroup, Status
 
 
-class Queues:
+class Lifecycle:
     def __init__(self, dp_ranks: list[DPRank], waiting: RequestQueue) -> None:
         self.waiting = waiting
         self.groups_running_several: set[SequenceGroup] = set()

@@ -7,24 +7,26 @@ which something else happens (a first token, a full block, an end) are then visi
 import numpy as np
 
 from podserve.protos.engine_pb2 import FinishReason, OutputDetails
+from podserve.protos.tokens import FAILED
 from podserve.protos.worker_pb2 import DPRankResult, StepResult
 from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
-from podserve.scheduler.lifecycle import Queues
+from podserve.scheduler.lifecycle import Lifecycle
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.sequence import MASK_PENDING, Sequence
 from podserve.scheduler.slot_table import SlotTable
 from podserve.scheduler.spec_decode import Speculator
 
 NOT_FINITE = "The model's logits for this request were not finite."
-FAILED = -1  # in place of a token
 
 
 class OutputProcessor:
-    def __init__(self, table: SlotTable, dp_ranks: list[DPRank], queues: Queues, speculator: Speculator | None) -> None:
+    def __init__(
+        self, table: SlotTable, dp_ranks: list[DPRank], lifecycle: Lifecycle, speculator: Speculator | None
+    ) -> None:
         self._table = table
         self._dp_ranks = dp_ranks
-        self._queues = queues
+        self._lifecycle = lifecycle
         self._speculator = speculator
 
     def process(self, batches: list[ScheduledBatch], result: StepResult) -> StepOutputs:
@@ -63,7 +65,7 @@ class OutputProcessor:
 
         if self._speculator:
             self._speculator.conclude_step(batches, results)
-        self._queues.end_step(batches)
+        self._lifecycle.end_step(batches)
         return outputs
 
     def _read_prompt_scores(
@@ -93,7 +95,7 @@ class OutputProcessor:
         details = outputs.details[row]
         details.finish = reason
         outputs.finished.append((sequence, details))
-        self._queues.finish(sequence)
+        self._lifecycle.finish(sequence)
 
     def _fail(self, sequence: Sequence, outputs: StepOutputs, row: int) -> None:
         """Its logits were not finite.
@@ -107,7 +109,7 @@ class OutputProcessor:
             return
         if admission.read_cached_blocks and admission.may_use_prefix_cache:
             admission.may_use_prefix_cache = False
-            self._queues.start_over(sequence)
+            self._lifecycle.start_over(sequence)
             return
         if not sequence.has_started:
             dp_rank.requests_served += 1

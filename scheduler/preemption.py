@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
-from podserve.scheduler.lifecycle import Queues
+from podserve.scheduler.lifecycle import Lifecycle
 from podserve.scheduler.request_queue import Claim
 from podserve.scheduler.sequence import Sequence, SequenceGroup
 
@@ -55,14 +55,14 @@ def room_is_coming(batch: ScheduledBatch, sequence: Sequence) -> bool:
 
 
 class Preemptor:
-    def __init__(self, dp_ranks: list[DPRank], queues: Queues) -> None:
+    def __init__(self, dp_ranks: list[DPRank], lifecycle: Lifecycle) -> None:
         self.count = 0
         self._dp_ranks = dp_ranks
-        self._queues = queues
+        self._lifecycle = lifecycle
 
     def may_have_victims(self, priority: int) -> bool:
         """Whether a claim of this priority might preempt. Every step asks, so it looks at one sequence a DP rank."""
-        if self._queues.groups_running_several:
+        if self._lifecycle.groups_running_several:
             return True
         return any(dp_rank.running[-1].group.priority > priority for dp_rank in self._dp_ranks if dp_rank.running)
 
@@ -71,7 +71,7 @@ class Preemptor:
         batch.is_closed = True
         if batch.dp_rank.leaving:  # Their blocks come free once the steps in flight are back.
             return False
-        victim = next(self._candidates(batch.dp_rank, self._queues.groups_running_several)).sequence
+        victim = next(self._candidates(batch.dp_rank, self._lifecycle.groups_running_several)).sequence
         self._preempt(victim)
         if victim in batch.prefilling:
             batch.prefilling.remove(victim)
@@ -92,13 +92,13 @@ class Preemptor:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.count += 1
-        self._queues.preempt(sequence)
+        self._lifecycle.preempt(sequence)
 
     def _victims(self, claim: Claim, batches: list[ScheduledBatch]) -> list[Sequence]:
-        sequence, waiting = claim.sequence, self._queues.waiting
+        sequence, waiting = claim.sequence, self._lifecycle.waiting
         larger_groups = [
             group
-            for group in self._queues.groups_running_several
+            for group in self._lifecycle.groups_running_several
             if (group.priority, waiting.share(group)) > (sequence.group.priority, claim.share)
         ]
         own_first = sorted(batches, key=lambda batch: batch.dp_rank.index != sequence.route.dp_rank)
@@ -132,4 +132,4 @@ class Preemptor:
             if sequence.route.dp_rank == dp_rank.index:
                 sequences += 1
                 tokens += sequence.allocation.extent
-                yield Candidate(group.priority, self._queues.waiting.share(group, -sequences, -tokens), sequence)
+                yield Candidate(group.priority, self._lifecycle.waiting.share(group, -sequences, -tokens), sequence)

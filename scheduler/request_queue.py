@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+from podserve.config.pools import CacheKind
 from podserve.protos.worker_pb2 import Capacity
 from podserve.scheduler.sequence import Sequence, SequenceGroup, Status
 
@@ -28,7 +29,7 @@ class RequestQueue:
         self.groups: list[SequenceGroup] = []  # those with a sequence that waits, in order
         self._total_slots = capacity.dp_size * capacity.max_num_seqs
         # In the other pools all sequences hold about as much, so their slots stand for it.
-        self._total_tokens = capacity.dp_size * capacity.blocks.get("full", math.inf) * capacity.block_size
+        self._total_tokens = capacity.dp_size * capacity.blocks.get(CacheKind.FULL, math.inf) * capacity.block_size
         self._length = 0
         self._turns = itertools.count()
 

@@ -23,7 +23,7 @@ from podserve.protos.worker_pb2 import Capacity, Pulled, Step, StepResult
 from podserve.scheduler.batch import ScheduledBatch, add_decodes
 from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.kv_cache.kv_transfer import KVReceiverManager, KVSenderManager, needs_remote_kv
-from podserve.scheduler.lifecycle import Queues
+from podserve.scheduler.lifecycle import Lifecycle
 from podserve.scheduler.output_processor import OutputProcessor
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.preemption import Preemptor, room_is_coming
@@ -58,9 +58,9 @@ class Scheduler:
         self.kv_sender = KVSenderManager(self.waiting)
         self.kv_receiver = KVReceiverManager()
         self.speculator = Speculator(speculation, capacity) if speculation else None
-        self._queues = Queues(self.dp_ranks, self.waiting)
-        self._preemptor = Preemptor(self.dp_ranks, self._queues)
-        self._output_processor = OutputProcessor(self._table, self.dp_ranks, self._queues, self.speculator)
+        self._lifecycle = Lifecycle(self.dp_ranks, self.waiting)
+        self._preemptor = Preemptor(self.dp_ranks, self._lifecycle)
+        self._output_processor = OutputProcessor(self._table, self.dp_ranks, self._lifecycle, self.speculator)
         self._suspects: deque[Sequence] = deque()
         self._step_id = 0  # of the next step
 
@@ -77,19 +77,19 @@ class Scheduler:
         if not self._suspects:
             return None
         suspect = self._suspects[0]
-        return suspect if suspect.status is Status.RUNNING and self._queues.is_in_flight(suspect) else None
+        return suspect if suspect.status is Status.RUNNING and self._lifecycle.is_in_flight(suspect) else None
 
     def validation_error(self, request: Request) -> str | None:
         return validation_error(request, self.capacity, request.prefill_only)
 
     def add(self, request: Request, client: object = None) -> Sequence:
-        sequence = self._queues.add(request, client)
+        sequence = self._lifecycle.add(request, client)
         if request.alone:
             self._suspects.append(sequence)
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
-        self._queues.finish(sequence)
+        self._lifecycle.finish(sequence)
 
     def schedule_all(self) -> Iterator[Step]:
         """As many steps as should be sent now."""
@@ -144,7 +144,7 @@ class Scheduler:
     def end_pull(self, pulled: Pulled) -> None:
         sequence = self.kv_receiver.end_pull(pulled)
         if sequence.status is Status.WAITING_FOR_REMOTE_KV:  # Or else it has been cancelled.
-            self._queues.requeue(sequence)
+            self._lifecycle.requeue(sequence)
 
     def token_budgets(self, batches: list[ScheduledBatch]) -> Iterator[int]:
         """Rising budgets for a step. Every batch is filled to one before the next is asked for."""
@@ -253,7 +253,7 @@ class Scheduler:
     def _admit(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
         if not batch.admit(sequence):
             return False
-        self._queues.start(sequence)
+        self._lifecycle.start(sequence)
         return True
 
     def _start_pull(self, batch: ScheduledBatch, sequence: Sequence) -> bool:
@@ -263,7 +263,7 @@ class Scheduler:
             batch.is_closed = True
             return False
         self.kv_receiver.start_pull(batch.dp_rank, sequence)
-        self._queues.wait_for_remote_kv(sequence)
+        self._lifecycle.wait_for_remote_kv(sequence)
         return True
 
     def _schedule_alone(self, suspect: Sequence, batches: list[ScheduledBatch]) -> bool:

@@ -3,6 +3,10 @@
 Nearly every sequence advances by one token in every step, and to visit each would take longer than all else
 that the scheduler does. So what changes with each token is kept here and nowhere else, where one array operation
 advances the sequences of all DP ranks. `SlotProgress` is one sequence's entry, for code that deals with one at a time.
+
+A sequence outlives its slot, so it owns its tokens and its request. The other columns only let array operations see
+those: `length` is always `len(sequence.tokens)`, since `append_tokens` is the only writer of either, and the rest are
+constants of the request.
 """
 
 import itertools

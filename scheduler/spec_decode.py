@@ -5,6 +5,7 @@ it, and the output is the same with or without drafts. Drafts stay inside the bl
 so ask nothing of any cache.
 """
 
+import itertools
 from array import array
 from collections import abc
 from typing import Protocol
@@ -12,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from podserve.config.options import Speculation
+from podserve.protos.tokens import accepted_drafts
 from podserve.protos.worker_pb2 import Capacity, DPRankResult
 from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.sequence import Sequence
@@ -146,11 +148,8 @@ class Speculator:
 
     def _verify_sequence(self, sequence: Sequence, drafts: list[int], sampled: list[int]) -> int:
         """Returns how many drafts are accepted. A stop token is not, since nothing may follow it."""
-        accepted = 0
-        for draft, token in zip(drafts, sampled, strict=False):
-            if draft != token or token in sequence.params.stop_tokens:
-                break
-            accepted += 1
+        before_stop = itertools.takewhile(lambda draft: draft not in sequence.params.stop_tokens, drafts)
+        accepted = accepted_drafts(list(before_stop), sampled)
         sequence.progress.take_back(len(drafts) - accepted)
 
         state = sequence.drafts

@@ -13,33 +13,13 @@ from pathlib import Path
 
 import tokenizers
 
+from podserve.bench.reference_model import LLAMA_8B
 from podserve.common.checkpoint.model_config import config_value, text_config
-
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "transformers_version": "5.27.1",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 131072,
-    "rope_theta": 500000.0,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
 
 
 def main() -> None:
-    folder, config = Path(sys.argv[1]), json.loads(Path(sys.argv[2]).read_text()) if sys.argv[2:] else CONFIG
+    folder = Path(sys.argv[1])
+    config = json.loads(Path(sys.argv[2]).read_text()) if sys.argv[2:] else LLAMA_8B
     folder.mkdir(parents=True, exist_ok=True)
     words = ("Ġ" + "".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4))
     pieces = itertools.chain(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), words)

@@ -1,6 +1,6 @@
 """A worker as a plain process, with no Ray.
 
-It reads its settings and worker_rank as a line of JSON, answers with its address, and ends when its input is closed.
+It reads its settings and its rank as a line of JSON, answers with its address, and ends when its input is closed.
 """
 
 import asyncio

@@ -24,7 +24,7 @@ def inspect_model(checkpoint: Checkpoint) -> "AbstractModel":
 def check_servable(checkpoint: Checkpoint) -> None:
     """Raises what the workers would, before anything is started or a running deployment is replaced."""
     model = inspect_model(checkpoint)
-    from podserve.worker.sizing.stages import split_layers
+    from podserve.worker.distributed.stages import split_layers
 
     for settings in engine_roles(checkpoint.pinned).values():
         split_layers(model, settings.pipeline_parallel_size)

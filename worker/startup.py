@@ -21,7 +21,7 @@ from podserve.common.checkpoint.lora import WEIGHTS as ADAPTER_WEIGHTS
 from podserve.config.errors import SetupError
 from podserve.config.parallel import choose_layout
 from podserve.config.settings import Settings
-from podserve.config.sizing import GIB, Sizes, choose_dtype
+from podserve.config.sizes import GIB, Sizes, choose_dtype
 from podserve.protos.channels import bind, join_address
 from podserve.protos.mailboxes import Inbox
 from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
@@ -30,6 +30,7 @@ from podserve.worker.distributed.device import Peers, host_memory, memory_in_use
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.distributed.relay import Relay, SocketRelay
+from podserve.worker.distributed.stages import split_layers
 from podserve.worker.kv_transfer.blocks import Blocks
 from podserve.worker.kv_transfer.host_cache import HostCache
 from podserve.worker.kv_transfer.receiver import KVReceiver
@@ -39,7 +40,6 @@ from podserve.worker.loader.shard_reader import READER_THREADS
 from podserve.worker.runner.model_runner import Finish, ModelRunner
 from podserve.worker.runner.stage_models import StageModels
 from podserve.worker.sizing.memory import choose_sizes
-from podserve.worker.sizing.stages import split_layers
 
 MOST_HOST_BLOCKS = 2**20  # of a pool and DP rank, which the scheduler must list
 

@@ -27,7 +27,10 @@ def take_trace(seconds: float, name: str, between_steps: Callable[[Callable[[], 
             switch()
 
         # A CUDA graph that is running when the profiler attaches or leaves takes the GPU's context down.
-        between_steps(when_idle) if jax.default_backend() == "gpu" else switch()
+        if jax.default_backend() == "gpu":
+            between_steps(when_idle)
+        else:
+            switch()
 
     with _one_at_a_time, tempfile.TemporaryDirectory(prefix="podserve-") as folder:
         run(functools.partial(jax.profiler.start_trace, folder, profiler_options=options))

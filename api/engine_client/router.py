@@ -12,6 +12,7 @@ from podserve.api.engine_client.request_state import RequestState
 from podserve.api.engine_client.weights import can_share_kv_cache
 from podserve.common.capacity import longest_sequence
 from podserve.common.routing import Load, choose
+from podserve.config.pools import CacheKind
 from podserve.config.settings import Settings
 from podserve.protos.worker_pb2 import Capacity
 
@@ -55,7 +56,7 @@ class Work:
         room = 0
         if self.sequences < capacity.dp_size * capacity.max_num_seqs:
             room = capacity.dp_size * longest_sequence(capacity)
-            if "full" not in capacity.blocks:  # Then each sequence may be that long.
+            if CacheKind.FULL not in capacity.blocks:  # Then each sequence may be that long.
                 room *= capacity.max_num_seqs
         return room - self.context
 

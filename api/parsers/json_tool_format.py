@@ -206,7 +206,7 @@ class JsonToolFormat(ToolFormat):
     def _markers_of(self, syntax: CallSyntax) -> list[str]:
         """Those that end an unclosed object. After the usual syntax, the model may go on in any variant."""
         syntaxes = self._syntaxes if syntax is self.syntax else [syntax]
-        return [marker for each in syntaxes for marker in each.markers]
+        return [marker for variant in syntaxes for marker in variant.markers]
 
     def _enforceable_openers(self) -> list[str]:
         """A grammar allows a variant only if nothing but its opener differs."""

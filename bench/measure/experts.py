@@ -16,10 +16,10 @@ from podserve.bench.rates import measure_rates
 from podserve.cluster import LLM
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.preflight import inspect_model
 from podserve.worker.sizing.roofline import Roofline
-from podserve.worker.sizing.stages import whole_model
 
 SHORT_STEPS = 24  # by which all prompts are done
 

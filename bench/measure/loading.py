@@ -32,9 +32,9 @@ def main() -> None:
     import jax.numpy as jnp
 
     from podserve.worker.distributed.mesh import StageMesh, shard_bytes
+    from podserve.worker.distributed.stages import split_layers
     from podserve.worker.loader.abstract_model import build_model
     from podserve.worker.loader.loader import Loader, files_needed
-    from podserve.worker.sizing.stages import split_layers
 
     checkpoint, mesh, dtype = Checkpoint(settings), StageMesh(devices), jnp.dtype(arguments.dtype)
     model = build_model(checkpoint)

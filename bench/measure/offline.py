@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from podserve.cluster import LLM, SamplingParams
-from podserve.config import sizing
+from podserve.config import sizes as sizing
 
 
 def compile_only(buckets: Callable[[int], Iterable[int]]) -> None:

@@ -25,6 +25,7 @@ import psutil
 
 from podserve.cluster.offline.workers import WorkerProcess
 from podserve.common.tables import format_table
+from podserve.config.pools import CacheKind
 from podserve.config.settings import Settings
 from podserve.protos.channels import bind, new_token
 from podserve.protos.worker_pb2 import Blocks, Pull, SenderInfo, Step
@@ -118,7 +119,7 @@ async def measure(arguments: argparse.Namespace, folder: str, bare: tuple[str, i
             senders += (await groups[role].start(lambda progress: None)).senders
 
         async def pull() -> int:
-            sources, targets = ({"full": Blocks(ids=rng.permutation(blocks).tolist())} for _ in range(2))
+            sources, targets = ({CacheKind.FULL.value: Blocks(ids=rng.permutation(blocks).tolist())} for _ in range(2))
             groups["decode"].send(Step(pulls=[Pull(sources=sources, targets=targets, senders=senders)]))
             (pulled,) = (await groups["decode"].receive()).pulled
             if pulled.error:

@@ -12,24 +12,14 @@ from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.config.pools import CacheKind
 from podserve.config.settings import Settings
-from podserve.config.sizing import DTYPE_BYTES, Sizes
+from podserve.config.sizes import DTYPE_BYTES, Sizes
 from podserve.protos.worker_pb2 import Capacity, Pull, Step
+from podserve.worker.distributed.stages import Stage, split_layers
 from podserve.worker.layers.caches import CacheSpec
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.sizing.memory import StageMemory, choose_sizes
 from podserve.worker.sizing.roofline import Roofline, Work
-from podserve.worker.sizing.stages import Stage, split_layers
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
 DTYPE = "bfloat16"
 
 

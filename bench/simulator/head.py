@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 import grpc
 
 from podserve.bench.simulator.workers import fake_result
+from podserve.config.pools import CacheKind
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, listen, new_token
 from podserve.protos.engine_pb2 import Request, Submission, ToEngine
@@ -36,7 +37,7 @@ CAPACITY = Capacity(
     max_num_batched_tokens=2048,
     max_model_len=1024,
     block_size=64,
-    blocks={"full": 4096},
+    blocks={CacheKind.FULL: 4096},
     token_buckets=[4, 16, 32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048],
 )
 

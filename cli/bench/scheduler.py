@@ -49,7 +49,8 @@ def register(kinds: Any) -> None:
 def run(arguments: argparse.Namespace) -> int:
     keep_libtpu_idle()
     # These import JAX, which other commands need not wait for.
-    from podserve.bench.simulator.costs import LLAMA_8B, CostModel
+    from podserve.bench.reference_model import LLAMA_8B
+    from podserve.bench.simulator.costs import CostModel
     from podserve.worker.loader.abstract_model import AbstractModel, build_model
 
     dp_size, pp_size = arguments.data_parallel_size, arguments.pipeline_parallel_size

@@ -7,10 +7,10 @@ import numpy as np
 
 from podserve.config.chips import TpuGeneration
 from podserve.config.parallel import Layout
-from podserve.config.sizing import DTYPE_BYTES, Sizes
+from podserve.config.sizes import DTYPE_BYTES, Sizes
+from podserve.worker.distributed.stages import Stage
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.sizing.roofline import Roofline
-from podserve.worker.sizing.stages import Stage
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from podserve.config.chips import SliceType
 from podserve.config.errors import SetupError
 from podserve.config.parallel import PARALLEL_SETTINGS, Layout, choose_layout
 from podserve.config.settings import Settings, flag
-from podserve.config.sizing import GIB, Sizes, choose_dtype
+from podserve.config.sizes import GIB, Sizes, choose_dtype
+from podserve.worker.distributed.stages import Stage, split_layers
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.sizing.memory import NoRoomError, StageMemory, choose_sizes
-from podserve.worker.sizing.stages import Stage, split_layers
 
 Given = dict[str, Any]  # those of the parallel settings that are not for the planner to choose
 

@@ -3,6 +3,7 @@
 from rich.filesize import decimal
 
 from podserve.common.tables import format_table
+from podserve.config.pools import CacheKind
 from podserve.protos.engine_pb2 import EngineStatus
 from podserve.protos.worker_pb2 import Capacity, WorkerInfo
 
@@ -35,9 +36,9 @@ def _worker_row(worker: WorkerInfo) -> list[str]:
 
 def _describe_capacity(capacity: Capacity) -> str:
     pools = {
-        "full": f"{capacity.blocks.get('full', 0) * capacity.block_size:,} tokens",
-        "window": f"{capacity.blocks.get('window', 0) * capacity.block_size:,} tokens in windows",
-        "state": f"{capacity.blocks.get('state', 0):,} states",
+        CacheKind.FULL: f"{capacity.blocks.get(CacheKind.FULL, 0) * capacity.block_size:,} tokens",
+        CacheKind.WINDOW: f"{capacity.blocks.get(CacheKind.WINDOW, 0) * capacity.block_size:,} tokens in windows",
+        CacheKind.STATE: f"{capacity.blocks.get(CacheKind.STATE, 0):,} states",
     }
     kv_cache = ", ".join(text for name, text in pools.items() if name in capacity.blocks)
     sequences = f"{capacity.max_num_seqs} sequences"

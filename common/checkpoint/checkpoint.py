@@ -16,7 +16,7 @@ from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.common.checkpoint.vision import VisionSpec, read_vision
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.config.sizing import GIB
+from podserve.config.sizes import GIB
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"

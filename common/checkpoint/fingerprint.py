@@ -12,16 +12,18 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from safetensors import SafetensorError
 
 from podserve.common.checkpoint.checkpoint import VOCABULARY_FILES, Checkpoint
 from podserve.common.checkpoint.sources import Folder
+from podserve.common.checkpoint.tensor_list import Tensor, list_tensors
 from podserve.config.errors import SetupError
 
 READ_WHOLE_UP_TO = 2**31  # bytes of a checkpoint
 SAMPLE_BYTES, SAMPLE_EVERY = 2**12, 2**24
 READ_BYTES = 2**22
-LONGEST_HEADER = 100_000_000  # the format's own limit
 READERS = 32
 # A fine-tune that adds tokens may change only a few rows of these, which samples would miss.
 EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "lm_head.weight")
@@ -36,15 +38,6 @@ _large_digests: dict[object, str] = {}
 class Fingerprint:
     model: str = ""
     adapters: dict[str, str] = field(default_factory=dict)  # by name
-
-
-class Tensor(NamedTuple):
-    name: str
-    dtype: str
-    shape: list[int]
-    file: str
-    start: int
-    end: int
 
 
 def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
@@ -85,7 +78,7 @@ def digest_weights(source: Folder, files: list[str]) -> str:
             return _large_digests[versions]
         listed = threads.map(functools.partial(_list_tensors, source), files)
         tensors = sorted(tensor for of_file in listed for tensor in of_file)  # by name, however they are sharded
-        whole = sum(tensor.end - tensor.start for tensor in tensors) <= READ_WHOLE_UP_TO
+        whole = sum(tensor.size for tensor in tensors) <= READ_WHOLE_UP_TO
         result = digest(list(threads.map(functools.partial(_digest_tensor, source, whole), tensors)))
     if not whole and any(version for _, version in versions):  # A web server gives none.
         _large_digests[versions] = result
@@ -95,42 +88,27 @@ def digest_weights(source: Folder, files: list[str]) -> str:
 def _list_tensors(source: Folder, file: str) -> list[Tensor]:
     """Empty for a file that is missing or damaged. The workers will say so, if they need it."""
     try:
-        size = source.size(file)
-        if size < 8:
-            return []
-        data_start = 8 + int.from_bytes(source.read(file, 0, 8), "little")
-        if not 8 < data_start <= min(size, LONGEST_HEADER):
-            return []
-        header = source.read(file, 8, data_start)
-    except FileNotFoundError:
+        return list_tensors(source, file)
+    except (FileNotFoundError, SafetensorError):
         return []
-    tensors = []
-    try:
-        for name, entry in json.loads(header).items():
-            if name != "__metadata__":
-                start, end = (min(max(data_start + int(offset), 0), size) for offset in entry["data_offsets"])
-                tensors.append(Tensor(name, str(entry["dtype"]), list(map(int, entry["shape"])), file, start, end))
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return []
-    return tensors
 
 
 def _digest_tensor(source: Folder, whole: bool, tensor: Tensor) -> str:
-    hashed = hashlib.sha256(repr((tensor.name, tensor.dtype, tensor.shape)).encode())
+    hashed = hashlib.sha256(repr((tensor.name, tensor.dtype, list(tensor.shape))).encode())
     for start, end in _ranges(tensor, whole):
         hashed.update(source.read(tensor.file, start, end))
     return hashed.hexdigest()
 
 
 def _ranges(tensor: Tensor, whole: bool) -> Iterator[tuple[int, int]]:
-    size = tensor.end - tensor.start
+    size, end = tensor.size, tensor.start + tensor.size
     is_matrix = len(tensor.shape) > 1
     samples = math.ceil(size / SAMPLE_EVERY)
     if len(tensor.shape) > 2:  # It may stack experts, of which a fine-tune trains only some.
         samples = max(samples, tensor.shape[0])
     if whole or not is_matrix or tensor.name.endswith(EMBEDDINGS) or size <= samples * SAMPLE_BYTES:
-        for start in range(tensor.start, tensor.end, READ_BYTES):
-            yield start, min(start + READ_BYTES, tensor.end)
+        for start in range(tensor.start, end, READ_BYTES):
+            yield start, min(start + READ_BYTES, end)
         return
     for number in range(samples):
         middle = tensor.start + size * (2 * number + 1) // (2 * samples)

@@ -72,4 +72,7 @@ class Adapter:
 
 def _patterned(patterns: dict[str, Any], module: str, default: Any) -> Any:
     """A pattern is a regex for the end of a module's name."""
-    return next((it for key, it in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
+    for pattern, value in patterns.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return value
+    return default

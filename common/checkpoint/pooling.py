@@ -26,7 +26,8 @@ def read_pooling(source: Folder, settings: Settings) -> Pooling | None:
     listing, chosen = source.small_file("modules.json"), settings.pooler_config
     if settings.runner == "generate" or not (listing.exists() or chosen or settings.runner == "pooling"):
         return None
-    chosen, folders = chosen or PoolerConfig(), _modules(source) if listing.exists() else {"Normalize": ""}
+    chosen = chosen or PoolerConfig()
+    folders = _modules(source) if listing.exists() else {"Normalize": ""}
     if unknown := folders.keys() - {"Transformer", "Pooling", "Normalize"}:
         raise SetupError(f"{source.locate('modules.json')} has a {min(unknown)} module, which is not supported.")
     own = _pooling_config(source, folders["Pooling"]) if "Pooling" in folders else {"pooling_mode": "lasttoken"}
@@ -38,7 +39,10 @@ def read_pooling(source: Folder, settings: Settings) -> Pooling | None:
     if prompts.get("truncate_dim"):
         raise _refusal(source, "config_sentence_transformers.json", "truncate_dim")
     _check_transformer(source)
-    return Pooling(mean, "Normalize" in folders if chosen.normalize is None else chosen.normalize, prefix)
+    normalize = chosen.normalize
+    if normalize is None:
+        normalize = "Normalize" in folders
+    return Pooling(mean, normalize, prefix)
 
 
 def _refusal(source: Folder, file: str, what: str) -> SetupError:

@@ -58,4 +58,5 @@ def read_vision(config: Mapping[str, Any]) -> VisionSpec | None:
             raise unsupported
     except (TypeError, ZeroDivisionError):
         raise unsupported from None
-    return VisionSpec(family, merge_size, *(encoder[field.name] for field in fields(VisionSpec)[2:]))
+    values = encoder | {"family": family, "merge_size": merge_size}
+    return VisionSpec(**{field.name: values[field.name] for field in fields(VisionSpec)})

@@ -1,4 +1,4 @@
-"""Quantized matrices: their format, what a kernel for them provides, and the arithmetic that the kernels share."""
+"""Quantized matrices: their shape, what a kernel for them provides, and the arithmetic that the kernels share."""
 
 import importlib
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class QuantizedMatrix:
 
     values: Array
     scales: Array
-    format: QuantizedShape = field(metadata={"static": True})
+    qshape: QuantizedShape = field(metadata={"static": True})
     kernel_module: str = field(metadata={"static": True})  # A name, unlike a module, can be pickled with a program.
 
     @property
@@ -59,11 +59,11 @@ class QuantizedMatmulKernel(Protocol):
 
     __name__: str
 
-    def unsupported_reason(self, device: Device, format: QuantizedShape, dtype: jnp.dtype) -> str | None:
-        """Why the kernel cannot serve this format with activations of this type, if it cannot."""
+    def unsupported_reason(self, device: Device, qshape: QuantizedShape, dtype: jnp.dtype) -> str | None:
+        """Why the kernel cannot serve this shape with activations of this type, if it cannot."""
 
     def repack(
-        self, codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+        self, codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
     ) -> tuple[Array, Array]:
         """The values and the scales in the kernel's layout, from `codes[*experts, outputs, inputs]`. It runs once."""
 
@@ -77,44 +77,44 @@ class QuantizedMatmulKernel(Protocol):
 
 
 def make_matrix(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape, kernel: QuantizedMatmulKernel
+    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape, kernel: QuantizedMatmulKernel
 ) -> QuantizedMatrix:
-    return QuantizedMatrix(*kernel.repack(codes, scales, format), format, kernel.__name__)
+    return QuantizedMatrix(*kernel.repack(codes, scales, qshape), qshape, kernel.__name__)
 
 
-def group_absmax(weights: Float[Array, "... inputs"], format: QuantizedShape) -> Float[Array, "... groups"]:
-    return jnp.abs(weights).reshape(*weights.shape[:-1], -1, format.group_size).max(axis=-1).astype(jnp.float32)
+def group_absmax(weights: Float[Array, "... inputs"], qshape: QuantizedShape) -> Float[Array, "... groups"]:
+    return jnp.abs(weights).reshape(*weights.shape[:-1], -1, qshape.group_size).max(axis=-1).astype(jnp.float32)
 
 
 def quantize_weights(
     weights: Float[Array, "... inputs"],
     absmax: Float[Array, "... groups"],
-    format: QuantizedShape,
+    qshape: QuantizedShape,
     scale_dtype: DTypeLike,
 ) -> tuple[Array, Float[Array, "... groups"]]:
     """The codes and the scales. The caller gives `absmax`, since a scale may also cover other devices' weights."""
-    qtype = jnp.dtype(format.weights)
+    qtype = jnp.dtype(qshape.weights)
     scales = qwix.quantize(absmax, qtype, channelwise_axes=range(absmax.ndim), scale_dtype=scale_dtype).scale
     # Qwix would round the scales only after it had divided by them. A fixed range of the type's own is a scale of 1.
     bound = jnp.iinfo(qtype).max + 0.5 if jnp.issubdtype(qtype, jnp.integer) else float(jnp.finfo(qtype).max)
     scaled = weights.reshape(*absmax.shape, -1).astype(jnp.float32) / scales[..., None].astype(jnp.float32)
     codes = qwix.quantize(scaled, qtype, calibration_method=f"fixed,{bound}").qvalue.reshape(weights.shape)
-    if format.bits == 4:
+    if qshape.bits == 4:
         codes = lax.bitcast_convert_type(codes, jnp.uint4).astype(jnp.uint8)
     return codes, scales
 
 
-def quantize_activations(x: Float[Array, "tokens inputs"], format: QuantizedShape) -> qwix.QArray:
+def quantize_activations(x: Float[Array, "tokens inputs"], qshape: QuantizedShape) -> qwix.QArray:
     """The result's scales are float32, as `[tokens, groups]`."""
-    qtype = jnp.dtype(format.activations)
-    return qwix.quantize(x.astype(jnp.float32), qtype, channelwise_axes=[0], tiled_axes={1: format.group_size})
+    qtype = jnp.dtype(qshape.activations)
+    return qwix.quantize(x.astype(jnp.float32), qtype, channelwise_axes=[0], tiled_axes={1: qshape.group_size})
 
 
 def fake_quantize_activations(
-    x: Float[Array, "tokens inputs"], format: QuantizedShape
+    x: Float[Array, "tokens inputs"], qshape: QuantizedShape
 ) -> Float[Array, "tokens inputs"]:
-    """Quantize and dequantize, if the format has quantized activations, for a kernel that multiplies in `x.dtype`."""
-    if not format.activations:
+    """Quantize and dequantize, if the shape has quantized activations, for a kernel that multiplies in `x.dtype`."""
+    if not qshape.activations:
         return x
     # Without the barrier, XLA may drop a conversion to FP8 and back.
-    return qwix.dequantize(lax.optimization_barrier(quantize_activations(x, format))).astype(x.dtype)
+    return qwix.dequantize(lax.optimization_barrier(quantize_activations(x, qshape))).astype(x.dtype)

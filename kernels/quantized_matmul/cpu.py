@@ -12,6 +12,6 @@ grouped_matmul = xla.grouped_matmul
 
 
 def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
 ) -> tuple[Array, Array]:
-    return xla.repack(codes.view(jnp.uint8), scales, format)
+    return xla.repack(codes.view(jnp.uint8), scales, qshape)

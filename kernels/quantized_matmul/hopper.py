@@ -56,39 +56,39 @@ class Operands(NamedTuple):
     x_scales: Ref = None
 
 
-def unsupported_reason(device: Device, format: QuantizedShape, dtype: jnp.dtype) -> str | None:
-    if reason := moe.unsupported_reason(device, format.outputs, format.inputs, dtype):
+def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype) -> str | None:
+    if reason := moe.unsupported_reason(device, qshape.outputs, qshape.inputs, dtype):
         return reason
-    if format.group_size != 32 and format.group_size % PIECE:
-        return f"it needs groups of 32 or of a multiple of {PIECE}, not of {format.group_size}"
+    if qshape.group_size != 32 and qshape.group_size % PIECE:
+        return f"it needs groups of 32 or of a multiple of {PIECE}, not of {qshape.group_size}"
     return None
 
 
 def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
 ) -> tuple[Array, Array]:
-    values = codes.reshape(-1, format.inputs) if multiplies_in_8_bits(format) else pack(codes, format)
-    return values, scales.mT.reshape(-1, format.groups, format.outputs)
+    values = codes.reshape(-1, qshape.inputs) if multiplies_in_8_bits(qshape) else pack(codes, qshape)
+    return values, scales.mT.reshape(-1, qshape.groups, qshape.outputs)
 
 
 def _tiled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     return swizzled_smem(shape, dtype, columns=STEP_BYTES // jnp.dtype(dtype).itemsize)
 
 
-def _rings(operands: Operands, format: QuantizedShape, blocks: BlockSizes) -> Operands:
+def _rings(operands: Operands, qshape: QuantizedShape, blocks: BlockSizes) -> Operands:
     height, consumers, steps, ring, _ = blocks
-    step = inputs_per_step(format)
+    step = inputs_per_step(qshape)
     swizzle = plgpu.SwizzleTransform(STEP_BYTES)  # type: ignore[abstract]
     x = plgpu.SMEM((ring, steps, height, step), operands.x.dtype, transforms=(swizzle,))
-    if multiplies_in_8_bits(format):
+    if multiplies_in_8_bits(qshape):
         values = _tiled_smem((ring, consumers * PIECE, steps * step), operands.values.dtype)
     else:
-        values = plgpu.SMEM((ring, consumers, steps * lines_per_piece(format), LINE), jnp.uint32)
-    if format.groups == 1:
+        values = plgpu.SMEM((ring, consumers, steps * lines_per_piece(qshape), LINE), jnp.uint32)
+    if qshape.groups == 1:
         return Operands(x, values)
-    groups = pl.cdiv(steps * step, format.group_size)
+    groups = pl.cdiv(steps * step, qshape.group_size)
     scales = plgpu.SMEM((ring, groups, consumers * PIECE), operands.scales.dtype)
-    if not multiplies_in_8_bits(format):
+    if not multiplies_in_8_bits(qshape):
         return Operands(x, values, scales)
     x_scales = plgpu.SMEM((ring, groups, round_up(height, 32)), jnp.float32)  # A copy takes multiples of 128 bytes.
     return Operands(x, values, scales, x_scales)
@@ -103,21 +103,21 @@ def _broadcast(scales: Ref, axis: int, like: Array) -> Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(loaded, like.shape, [axis]), WGMMA)
 
 
-def _add_buffer(total: Array, buffer: Operands, consumer: Array, format: QuantizedShape) -> Array:
+def _add_buffer(total: Array, buffer: Operands, consumer: Array, qshape: QuantizedShape) -> Array:
     """`total[outputs, rows]` plus the products of one consumer's strip."""
     steps, height, depth = buffer.x.shape
     outputs = pl.ds(consumer * PIECE, PIECE)
 
     def scales(first_input: int, like: Array) -> Array:
-        return _broadcast(buffer.scales.at[first_input // format.group_size, outputs], 0, like)
+        return _broadcast(buffer.scales.at[first_input // qshape.group_size, outputs], 0, like)
 
     def weights(step: int) -> Ref:
-        if multiplies_in_8_bits(format):
+        if multiplies_in_8_bits(qshape):
             return buffer.values.at[outputs, pl.ds(step * depth, depth)]
-        lines = lines_per_piece(format)
+        lines = lines_per_piece(qshape)
         words = buffer.values.at[consumer, pl.ds(step * lines, lines)]
-        parts = widen(plgpu.load(words, layout=plgpu.Layout.WG_STRIDED(words.shape, vec_size=4)), format)
-        if format.groups > 1:
+        parts = widen(plgpu.load(words, layout=plgpu.Layout.WG_STRIDED(words.shape, vec_size=4)), qshape)
+        if qshape.groups > 1:
             parts = [part * scales(step * depth + index * part.shape[1], part) for index, part in enumerate(parts)]
         return jnp.concatenate(parts, axis=1).astype(jnp.bfloat16)
 
@@ -131,14 +131,14 @@ def _add_buffer(total: Array, buffer: Operands, consumer: Array, format: Quantiz
     if buffer.x_scales is None:
         return add(total, *range(steps))
     for step in range(steps):
-        products = add(_zeros(height, format.weights == "int8"), step).astype(jnp.float32)
-        x_scales = _broadcast(buffer.x_scales.at[step * depth // format.group_size, :height], 1, total)
+        products = add(_zeros(height, qshape.weights == "int8"), step).astype(jnp.float32)
+        x_scales = _broadcast(buffer.x_scales.at[step * depth // qshape.group_size, :height], 1, total)
         total += products * x_scales * scales(step * depth, total)
     return total
 
 
 def _multiply_tile(
-    format: QuantizedShape,
+    qshape: QuantizedShape,
     blocks: BlockSizes,
     operands: Operands,
     tiles: tuple[Ref, ...],
@@ -156,10 +156,10 @@ def _multiply_tile(
         expert, first, end = (column[tile] for column in tiles)
     else:
         expert, first, end = 0, tile * height, 1
-    step_size, width = inputs_per_step(format), consumers * PIECE
+    step_size, width = inputs_per_step(qshape), consumers * PIECE
     depth = steps * step_size
-    rounds = format.inputs // depth // splits
-    block_in_all_experts = expert * (format.outputs // width) + block
+    rounds = qshape.inputs // depth // splits
+    block_in_all_experts = expert * (qshape.outputs // width) + block
     # With registers divided evenly, tall tiles are much slower.
     registers = CONSUMER_REGISTERS.get(consumers) if height > 64 else None
 
@@ -174,7 +174,7 @@ def _multiply_tile(
             inputs = pl.ds((chunk * steps + step) * step_size, step_size)
             copy(operands.x.at[pl.ds(first, height), inputs], rings.x.at[buffer, step])
         if rings.scales is not None:
-            groups = pl.ds(lax.div(chunk * depth, format.group_size), rings.scales.shape[1])
+            groups = pl.ds(lax.div(chunk * depth, qshape.group_size), rings.scales.shape[1])
             copy(operands.scales.at[expert, groups, pl.ds(block * width, width)], rings.scales.at[buffer])
         if rings.x_scales is not None:
             copy(operands.x_scales.at[groups, pl.ds(first, rings.x_scales.shape[2])], rings.x_scales.at[buffer])
@@ -183,7 +183,7 @@ def _multiply_tile(
         buffer = lax.rem(index, ring)
         plgpu.barrier_wait(arrived.at[buffer])
         parts = [None if part is None else part.at[buffer] for part in rings._replace(x=tiled_x)]
-        total = _add_buffer(total, Operands(*parts), warpgroup, format)
+        total = _add_buffer(total, Operands(*parts), warpgroup, qshape)
         plgpu.barrier_arrive(consumed.at[buffer])
         return total
 
@@ -198,10 +198,10 @@ def _multiply_tile(
         if registers:
             plgpu.set_max_registers(registers, action="increase")
         outputs = pl.ds(block * width + warpgroup * PIECE, PIECE)
-        total = _zeros(height, tiled_x.dtype == jnp.int8 and format.groups == 1)
-        scales = _broadcast(operands.scales.at[expert, 0, outputs], 0, total) if format.groups == 1 else 1
+        total = _zeros(height, tiled_x.dtype == jnp.int8 and qshape.groups == 1)
+        scales = _broadcast(operands.scales.at[expert, 0, outputs], 0, total) if qshape.groups == 1 else 1
         total = lax.fori_loop(0, rounds, multiply, total).astype(jnp.float32) * scales
-        if not multiplies_in_8_bits(format):
+        if not multiplies_in_8_bits(qshape):
             total = total * SHRINK
         total = total.astype(out.dtype)
         plgpu.barrier_arrive(finished)  # The result leaves through the memory of the rings.
@@ -214,36 +214,36 @@ def _multiply_tile(
 
 def _operands(x: Array, matrix: QuantizedMatrix) -> tuple[Operands, Float[Array, "rows 1"] | int]:
     """Also the scales that are left to be applied to each row of the result."""
-    format, operands = matrix.format, Operands(x, matrix.values, matrix.scales)
-    if not format.activations:
+    qshape, operands = matrix.qshape, Operands(x, matrix.values, matrix.scales)
+    if not qshape.activations:
         return operands, 1
-    values, scales = quantize(x, format)
-    if not multiplies_in_8_bits(format):
-        dequantized = values.astype(jnp.float32).reshape(len(x), format.groups, -1) * scales.T[: len(x), :, None]
+    values, scales = quantize(x, qshape)
+    if not multiplies_in_8_bits(qshape):
+        dequantized = values.astype(jnp.float32).reshape(len(x), qshape.groups, -1) * scales.T[: len(x), :, None]
         return operands._replace(x=dequantized.reshape(x.shape).astype(x.dtype)), 1
-    if format.groups > 1:
+    if qshape.groups > 1:
         return operands._replace(x=values, x_scales=scales), 1
     return operands._replace(x=values), scales.T[: len(x)]
 
 
 def _products(
-    operands: Operands, format: QuantizedShape, tiles: tuple[Array, ...], blocks: BlockSizes, dtype: DTypeLike
+    operands: Operands, qshape: QuantizedShape, tiles: tuple[Array, ...], blocks: BlockSizes, dtype: DTypeLike
 ) -> Float[Array, "splits rows_of_tiles outputs"]:
     """`tiles` has each tile's expert, first row and end, or for a dense matrix nothing."""
     # Neighbours in the grid run together, so they should share what is too large to stay in the L2 cache.
-    grid = {"block": format.outputs // PIECE // blocks.consumers, "split": blocks.splits}
+    grid = {"block": qshape.outputs // PIECE // blocks.consumers, "split": blocks.splits}
     if tiles:
         grid = {"tile": len(tiles[0]), **grid}
     else:
         grid["tile"] = pl.cdiv(len(operands.x), blocks.height)
-    rings = _rings(operands, format, blocks)
+    rings = _rings(operands, qshape, blocks)
     # A wgmma wants rows in tiles of 8, and a copy into those wants whole tiles. The bytes lie alike with and without.
     tiled_x = _tiled_smem(rings.x.shape, operands.x.dtype)
     staged = _tiled_smem((blocks.consumers, blocks.height, PIECE), dtype)
     copies_per_buffer = blocks.steps + len(jax.tree.leaves(rings[1:]))
     return plgpu.kernel(
-        functools.partial(_multiply_tile, format, blocks),
-        out_type=jax.ShapeDtypeStruct((blocks.splits, grid["tile"] * blocks.height, format.outputs), dtype),
+        functools.partial(_multiply_tile, qshape, blocks),
+        out_type=jax.ShapeDtypeStruct((blocks.splits, grid["tile"] * blocks.height, qshape.outputs), dtype),
         scratch_types=[
             plgpu.RefUnion(rings, [tiled_x], staged),
             plgpu.Barrier(num_arrivals=copies_per_buffer, num_barriers=blocks.ring),  # arrived
@@ -263,9 +263,9 @@ def _products(
 def linear(
     x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike, blocks: BlockSizes | None = None
 ) -> Array:
-    blocks = blocks or block_sizes(len(x), matrix.format)
+    blocks = blocks or block_sizes(len(x), matrix.qshape)
     operands, row_scales = _operands(x, matrix)
-    parts = _products(operands, matrix.format, (), blocks, jnp.float32 if blocks.splits > 1 else dtype)
+    parts = _products(operands, matrix.qshape, (), blocks, jnp.float32 if blocks.splits > 1 else dtype)
     # A reduction would be a kernel of its own.
     return (functools.reduce(jnp.add, parts[:, : len(x)]) * row_scales).astype(dtype)
 
@@ -277,8 +277,8 @@ def grouped_matmul(
     sizes: Int[Array, " experts"],
     blocks: BlockSizes | None = None,
 ) -> Array:
-    blocks = blocks or block_sizes(len(x), matrix.format)
+    blocks = blocks or block_sizes(len(x), matrix.qshape)
     tiles = tile_rows(sizes, len(x), blocks.height, ALIGNMENT)
     operands, row_scales = _operands(x, matrix)
-    [products] = _products(operands, matrix.format, (tiles.expert, tiles.first, tiles.end), blocks, x.dtype)
+    [products] = _products(operands, matrix.qshape, (tiles.expert, tiles.first, tiles.end), blocks, x.dtype)
     return (moe.gather_rows(products, tiles, len(x), blocks.height) * row_scales).astype(x.dtype)

@@ -49,20 +49,20 @@ CODINGS = {  # Integers are counted from their least, as subnormal numbers. Floa
 }
 
 
-def lines_per_piece(format: QuantizedShape) -> int:
-    return PIECE * PIECE * format.bits // 32 // LINE
+def lines_per_piece(qshape: QuantizedShape) -> int:
+    return PIECE * PIECE * qshape.bits // 32 // LINE
 
 
 def _shift(bits: Array, left: int) -> Array:
     return bits << left if left >= 0 else bits >> -left
 
 
-def pack(codes: Array, format: QuantizedShape) -> UInt32[Array, "strips lines LINE"]:
+def pack(codes: Array, qshape: QuantizedShape) -> UInt32[Array, "strips lines LINE"]:
     """A strip is 64 outputs of one expert."""
-    parts, _, offset = CODINGS[format.weights]
-    sign_bit = 1 << (format.bits - 1)
+    parts, _, offset = CODINGS[qshape.weights]
+    sign_bit = 1 << (qshape.bits - 1)
     # Outputs are (strip, warp, half, row), and inputs (piece, part, load, column, lane, pair).
-    shape = -1, 4, 2, 8, format.inputs // PIECE, len(parts), 4 // len(parts), 2, 4, 2
+    shape = -1, 4, 2, 8, qshape.inputs // PIECE, len(parts), 4 // len(parts), 2, 4, 2
     codes = lax.bitcast_convert_type(codes, jnp.uint8).reshape(shape)
 
     def bits_in_word(part: int, pair: int) -> Array | int:
@@ -70,16 +70,16 @@ def pack(codes: Array, format: QuantizedShape) -> UInt32[Array, "strips lines LI
         if offset:  # An integer is counted from the least.
             bits = code ^ sign_bit
         else:  # A float's sign and mantissa move to where bfloat16 has them.
-            bits = ((code // sign_bit) << 15) | ((code % sign_bit) << (7 - jnp.finfo(format.weights).nmant))
+            bits = ((code // sign_bit) << 15) | ((code % sign_bit) << (7 - jnp.finfo(qshape.weights).nmant))
         return sum(_shift(bits & mask, 16 * pair - left) for left, mask in parts[part].items())
 
     words = sum(bits_in_word(part, pair) for part, pair in np.ndindex(len(parts), 2))
     return jnp.einsum("swhrpdcl->spdwrlch", words).reshape(len(codes), -1, LINE)
 
 
-def widen(words: UInt32[Array, "lines LINE"], format: QuantizedShape) -> list[Float[Array, "PIECE columns"]]:
+def widen(words: UInt32[Array, "lines LINE"], qshape: QuantizedShape) -> list[Float[Array, "PIECE columns"]]:
     """In a kernel: the values of each part of a piece, divided by `SHRINK`."""
-    parts, factor, offset = CODINGS[format.weights]
+    parts, factor, offset = CODINGS[qshape.weights]
     shape, layout = (PIECE, PIECE // len(parts)), mgpu.WGMMA_LAYOUT
 
     @plgpu.inline_mgpu(
@@ -110,13 +110,13 @@ def largest_divisor(number: int, limit: int) -> int:
 
 
 def quantize(
-    x: Float[Array, "rows inputs"], format: QuantizedShape
+    x: Float[Array, "rows inputs"], qshape: QuantizedShape
 ) -> tuple[Array, Float[Array, "groups aligned_rows"]]:
     """As `quantize_activations`, of which XLA makes three or four kernels."""
-    rows, group_size, dtype = len(x), format.group_size, jnp.dtype(format.activations)
-    has_many_small_groups = group_size < 1024 and rows * format.groups > 4096  # A thread block for each is slower.
+    rows, group_size, dtype = len(x), qshape.group_size, jnp.dtype(qshape.activations)
+    has_many_small_groups = group_size < 1024 and rows * qshape.groups > 4096  # A thread block for each is slower.
     if group_size % WARPGROUP_THREADS or has_many_small_groups:
-        quantized = quantize_activations(x, format)
+        quantized = quantize_activations(x, qshape)
         # XLA would drop a conversion to FP8 that a conversion back follows.
         return lax.optimization_barrier(quantized.qvalue), jnp.pad(quantized.scale.T, ((0, 0), (0, -rows % ALIGNMENT)))
 
@@ -148,9 +148,9 @@ def quantize(
         run,
         out_type=(
             jax.ShapeDtypeStruct(x.shape, dtype),
-            jax.ShapeDtypeStruct((format.groups, round_up(rows, ALIGNMENT)), jnp.float32),
+            jax.ShapeDtypeStruct((qshape.groups, round_up(rows, ALIGNMENT)), jnp.float32),
         ),
-        grid=(splits, format.groups, rows),  # Only the last may exceed 65,535.
+        grid=(splits, qshape.groups, rows),  # Only the last may exceed 65,535.
         grid_names=("split", "group", "row"),
         compiler_params=COMPILER_PARAMS,
         kernel_name="quantize_activations",

@@ -32,21 +32,21 @@ MAX_INPUTS = 32768  # The narrowest strip of so many fits the vector memory of v
 MAX_STRIP_BYTES = 4 * MIB  # Nothing hides the wait for the first strip.
 
 
-def _is_left_to_xla(format: QuantizedShape) -> bool:
+def _is_left_to_xla(qshape: QuantizedShape) -> bool:
     """XLA widens such a matrix within the product."""
-    return not format.experts and format.groups == 1 and format.bits == 8
+    return not qshape.experts and qshape.groups == 1 and qshape.bits == 8
 
 
-def unsupported_reason(device: Device, format: QuantizedShape, dtype: jnp.dtype) -> str | None:
-    if _is_left_to_xla(format):
+def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype) -> str | None:
+    if _is_left_to_xla(qshape):
         return None
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"it needs bfloat16 or float32, not {dtype}"
-    if format.groups > 1 and format.group_size not in KERNEL_GROUP_SIZES:
+    if qshape.groups > 1 and qshape.group_size not in KERNEL_GROUP_SIZES:
         smallest, *_, largest = KERNEL_GROUP_SIZES
-        return f"a group must be a power of two from {smallest} to {largest}, not {format.group_size}"
-    if format.inputs > MAX_INPUTS:
-        return f"it takes at most {MAX_INPUTS} inputs, not {format.inputs}"
+        return f"a group must be a power of two from {smallest} to {largest}, not {qshape.group_size}"
+    if qshape.inputs > MAX_INPUTS:
+        return f"it takes at most {MAX_INPUTS} inputs, not {qshape.inputs}"
     return None
 
 
@@ -56,24 +56,24 @@ def _pad_to_multiples(array: Array, rows: int, columns: int) -> Array:
 
 
 def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
 ) -> tuple[Array, Array]:
     """Both arrays fill whole tiles, or XLA would reorder their axes to save padding, and copy them for each call."""
-    if _is_left_to_xla(format):
-        return xla.repack(codes, scales, format)
-    values = _pad_to_multiples(codes.mT, BYTE_SUBLANES * 8 // format.bits, LANES)
-    if format.bits == 4:
+    if _is_left_to_xla(qshape):
+        return xla.repack(codes, scales, qshape)
+    values = _pad_to_multiples(codes.mT, BYTE_SUBLANES * 8 // qshape.bits, LANES)
+    if qshape.bits == 4:
         values = values[..., ::2, :] | (values[..., 1::2, :] << 4)
-    scale_rows = min(SUBLANES, max(2, pl.next_power_of_2(format.groups)))
+    scale_rows = min(SUBLANES, max(2, pl.next_power_of_2(qshape.groups)))
     return values, _pad_to_multiples(scales.mT, scale_rows, LANES)
 
 
-def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: QuantizedShape) -> None:
+def _quantize_block(x: Ref, out: Ref, scales: Ref, *, qshape: QuantizedShape) -> None:
     """The arithmetic of `quantize_activations`. With a wide `out`, that of `fake_quantize_activations`."""
-    qtype, column = jnp.dtype(format.activations), lax.broadcasted_iota(jnp.int32, scales.shape, 1)
+    qtype, column = jnp.dtype(qshape.activations), lax.broadcasted_iota(jnp.int32, scales.shape, 1)
     is_integer = qtype == jnp.int8
-    for index, start in enumerate(range(0, x.shape[1], format.group_size)):
-        inputs = slice(start, start + format.group_size)
+    for index, start in enumerate(range(0, x.shape[1], qshape.group_size)):
+        inputs = slice(start, start + qshape.group_size)
         group = x[:, inputs].astype(jnp.float32)
         scale = jnp.abs(group).max(axis=1, keepdims=True) / (127.5 if is_integer else 448)
         scale = jnp.where(scale < jnp.finfo(jnp.float32).tiny ** 0.5, 1, scale)
@@ -82,41 +82,41 @@ def _quantize_block(x: Ref, out: Ref, scales: Ref, *, format: QuantizedShape) ->
         if out.dtype != qtype:
             group = group.astype(jnp.float32) * scale
         out[:, inputs] = group.astype(out.dtype)
-        own_column = pl.program_id(1) * (CHUNK // format.group_size) + index
+        own_column = pl.program_id(1) * (CHUNK // qshape.group_size) + index
         scales[...] = jnp.where(column == own_column, scale, scales[...])
 
 
-def _prepare_activations(x: Array, format: QuantizedShape, real_rows: Array) -> tuple[Array, Array | None]:
+def _prepare_activations(x: Array, qshape: QuantizedShape, real_rows: Array) -> tuple[Array, Array | None]:
     """The activations as the matrix unit will take them, and their scales if it takes them in 8 bits."""
-    group_size = format.group_size if format.groups > 1 else None
-    in_8_bits = traced_generation().multiplies_in_8_bits(format.weights, format.activations, group_size)
-    if in_8_bits and format.groups == 1:
-        quantized = quantize_activations(x, format)
+    group_size = qshape.group_size if qshape.groups > 1 else None
+    in_8_bits = traced_generation().multiplies_in_8_bits(qshape.weights, qshape.activations, group_size)
+    if in_8_bits and qshape.groups == 1:
+        quantized = quantize_activations(x, qshape)
         return quantized.qvalue, quantized.scale
-    if not format.activations or format.groups == 1 or format.group_size < LANES:
-        return fake_quantize_activations(x, format), None
+    if not qshape.activations or qshape.groups == 1 or qshape.group_size < LANES:
+        return fake_quantize_activations(x, qshape), None
     # For groups, XLA would write the rows several times in float32, and the padding too.
-    height, width = min(len(x), 256), min(format.inputs, CHUNK)
+    height, width = min(len(x), 256), min(qshape.inputs, CHUNK)
     block = pl.BlockSpec((height, width), lambda tile, chunk: (tile, chunk))
     x, scales = pl.pallas_call(
-        functools.partial(_quantize_block, format=format),
+        functools.partial(_quantize_block, qshape=qshape),
         out_shape=[
-            jax.ShapeDtypeStruct(x.shape, format.activations if in_8_bits else x.dtype),
-            jax.ShapeDtypeStruct((len(x), format.groups), jnp.float32),
+            jax.ShapeDtypeStruct(x.shape, qshape.activations if in_8_bits else x.dtype),
+            jax.ShapeDtypeStruct((len(x), qshape.groups), jnp.float32),
         ],
-        grid=(jnp.maximum(pl.cdiv(real_rows, height), 1), pl.cdiv(format.inputs, width)),
+        grid=(jnp.maximum(pl.cdiv(real_rows, height), 1), pl.cdiv(qshape.inputs, width)),
         in_specs=[block],
-        out_specs=[block, pl.BlockSpec((height, format.groups), lambda tile, chunk: (tile, 0))],
+        out_specs=[block, pl.BlockSpec((height, qshape.groups), lambda tile, chunk: (tile, 0))],
         name="quantize_activations",
     )(x)
     return x, scales if in_8_bits else None
 
 
-def _widen(values: Array, format: QuantizedShape, dtype: DTypeLike) -> Array:
-    if format.bits == 8:
+def _widen(values: Array, qshape: QuantizedShape, dtype: DTypeLike) -> Array:
+    if qshape.bits == 8:
         return values.astype(dtype)
-    if format.weights == "int4" or traced_generation().converts_fp8_and_fp4:
-        return pltpu.bitcast(values, jnp.dtype(format.weights)).astype(dtype)
+    if qshape.weights == "int4" or traced_generation().converts_fp8_and_fp4:
+        return pltpu.bitcast(values, jnp.dtype(qshape.weights)).astype(dtype)
     # FP4's magnitudes rise in four steps of 0.5, two of 1 and one of 2.
     code = pltpu.bitcast(values, jnp.int4).astype(dtype)
     steps = jnp.where(code < 0, -8 - code, code)
@@ -139,7 +139,7 @@ def _multiply_tile(
     scales: Ref,
     sums: Ref,
     *,
-    format: QuantizedShape,
+    qshape: QuantizedShape,
 ) -> None:
     scales[...] = stored_scales[...].astype(jnp.float32)  # Only rows of 32 bits can be read at any index.
     sums[...] = jnp.zeros_like(sums)
@@ -155,12 +155,12 @@ def _multiply_tile(
             start = chunk * stride
             return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, stride), length)
 
-        packed_rows = pl.cdiv(size * format.bits, 8 * BYTE_SUBLANES) * BYTE_SUBLANES
-        weights = _widen(values[chunk_slice(CHUNK * format.bits // 8, packed_rows)], format, x.dtype)[:size]
+        packed_rows = pl.cdiv(size * qshape.bits, 8 * BYTE_SUBLANES) * BYTE_SUBLANES
+        weights = _widen(values[chunk_slice(CHUNK * qshape.bits // 8, packed_rows)], qshape, x.dtype)[:size]
         inputs = x[:, chunk_slice(CHUNK, size)]
-        first_group = chunk * (CHUNK // format.group_size)
-        groups = [slice(start, start + format.group_size) for start in range(0, size, format.group_size)]
-        if format.groups == 1:
+        first_group = chunk * (CHUNK // qshape.group_size)
+        groups = [slice(start, start + qshape.group_size) for start in range(0, size, qshape.group_size)]
+        if qshape.groups == 1:
             sums[...] += _dot(inputs, weights)
         elif x_scales is not None:
             sums[...] += sum(
@@ -176,17 +176,17 @@ def _multiply_tile(
             ]
             sums[...] += _dot(inputs, jnp.concatenate(scaled).astype(x.dtype))
 
-    chunks, rest = divmod(format.inputs, CHUNK)
+    chunks, rest = divmod(qshape.inputs, CHUNK)
     if chunks:
         pl.loop(0, chunks)(lambda chunk: add_chunk(chunk, CHUNK))
     if rest:
         add_chunk(chunks, rest)
-    moe.store_rows(tiles, apply_scales(sums[...], 0) if format.groups == 1 else sums[...], out)
+    moe.store_rows(tiles, apply_scales(sums[...], 0) if qshape.groups == 1 else sums[...], out)
 
 
 def _block_sizes(x: Array, matrix: QuantizedMatrix, vmem_bytes: int) -> tuple[int, int]:
     """A tile's height and a strip's width. Each tile widens the strip anew, but costs as much if it is nearly empty."""
-    experts, groups = matrix.format.experts, matrix.scales.shape[-2]
+    experts, groups = matrix.qshape.experts, matrix.scales.shape[-2]
     bytes_per_output, outputs = matrix.values.shape[-2:]
 
     row_bytes = 2 * x.shape[1] * x.dtype.itemsize  # Blocks have two buffers.
@@ -205,15 +205,15 @@ def _block_sizes(x: Array, matrix: QuantizedMatrix, vmem_bytes: int) -> tuple[in
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp.dtype) -> Array:
-    format, rows = matrix.format, len(x)
+    qshape, rows = matrix.qshape, len(x)
     if sizes is None:
         sizes = jnp.array([rows])
-    x, x_scales = _prepare_activations(x, format, sizes.sum())
+    x, x_scales = _prepare_activations(x, qshape, sizes.sum())
     vmem_bytes = vmem_limit(traced_generation())
     height, width = _block_sizes(x, matrix, vmem_bytes)
     tiles = tile_rows(sizes, rows, height, alignment=height)
-    values = moe.keep_in_hbm(matrix.values if format.experts else matrix.values[None])
-    scales = moe.keep_in_hbm(matrix.scales if format.experts else matrix.scales[None])
+    values = moe.keep_in_hbm(matrix.values if qshape.experts else matrix.values[None])
+    scales = moe.keep_in_hbm(matrix.scales if qshape.experts else matrix.scales[None])
 
     def strip_block(array: Array) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -222,13 +222,13 @@ def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp
         )
 
     return pl.pallas_call(
-        functools.partial(_multiply_tile, format=format),
-        out_shape=jax.ShapeDtypeStruct((rows, format.outputs), dtype),
+        functools.partial(_multiply_tile, qshape=qshape),
+        out_shape=jax.ShapeDtypeStruct((rows, qshape.outputs), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=moe.grid_of(tiles, pl.cdiv(format.outputs, width)),
+            grid=moe.grid_of(tiles, pl.cdiv(qshape.outputs, width)),
             in_specs=[
-                moe.rows_block(height, format.inputs),
+                moe.rows_block(height, qshape.inputs),
                 None if x_scales is None else moe.rows_block(height, x_scales.shape[1]),
                 strip_block(values),
                 strip_block(scales),
@@ -247,7 +247,7 @@ def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp
 
 
 def linear(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
-    if _is_left_to_xla(matrix.format):
+    if _is_left_to_xla(matrix.qshape):
         return xla.linear(x, matrix, dtype)
     return _multiply(x, matrix, None, jnp.dtype(dtype))
 

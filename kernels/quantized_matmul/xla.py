@@ -27,30 +27,30 @@ from podserve.kernels.quantized_matmul.base import (
 BAND_WEIGHTS = 2**18  # So many stay in a CPU's cache once they are widened.
 
 
-def unsupported_reason(device: Device, format: QuantizedShape, dtype: jnp.dtype) -> None:
-    """The reference supports every format."""
+def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype) -> None:
+    """The reference supports every shape."""
 
 
 def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], format: QuantizedShape
+    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
 ) -> tuple[Array, Array]:
-    if format.bits == 4:
+    if qshape.bits == 4:
         leading = [(0, 0)] * (codes.ndim - 1)
-        low, high = jnp.split(jnp.pad(codes, [*leading, (0, format.inputs % 2)]), 2, axis=-1)
+        low, high = jnp.split(jnp.pad(codes, [*leading, (0, qshape.inputs % 2)]), 2, axis=-1)
         codes = low | (high << 4)
     return codes, scales.mT
 
 
-def _widen(values: Array, format: QuantizedShape, dtype: DTypeLike) -> Array:
+def _widen(values: Array, qshape: QuantizedShape, dtype: DTypeLike) -> Array:
     """Without their scales."""
-    if format.bits == 8:
-        return values.view(format.weights).astype(dtype)
-    codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : format.inputs]
-    return lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(format.weights)).astype(dtype)
+    if qshape.bits == 8:
+        return values.view(qshape.weights).astype(dtype)
+    codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : qshape.inputs]
+    return lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(qshape.weights)).astype(dtype)
 
 
 def dequantize(matrix: QuantizedMatrix, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
-    values, scales = _widen(matrix.values, matrix.format, jnp.float32), matrix.scales.mT.astype(jnp.float32)
+    values, scales = _widen(matrix.values, matrix.qshape, jnp.float32), matrix.scales.mT.astype(jnp.float32)
     return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape).astype(dtype)
 
 
@@ -67,39 +67,39 @@ def dequantize_groups(
 
     XLA widens a group within the product that uses it, but would write out anything that was widened before a slice.
     """
-    format = matrix.format
+    qshape = matrix.qshape
     values = matrix.values.reshape(heads, -1, matrix.values.shape[1])[:, part]
-    scales = matrix.scales.reshape(format.groups, heads, -1, 1)[:, :, part].astype(jnp.float32)
-    values = _widen(values, format, format.weights if format.bits == 8 else jnp.float32)
-    groups = jnp.split(values, format.groups, axis=2)
+    scales = matrix.scales.reshape(qshape.groups, heads, -1, 1)[:, :, part].astype(jnp.float32)
+    values = _widen(values, qshape, qshape.weights if qshape.bits == 8 else jnp.float32)
+    groups = jnp.split(values, qshape.groups, axis=2)
     return [(group.astype(jnp.float32) * scale).astype(dtype) for group, scale in zip(groups, scales, strict=True)]
 
 
 def linear(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
     """A GPU and a TPU widen the values within the product, if each output has one scale."""
-    format = matrix.format
-    if format.groups > 1:
+    qshape = matrix.qshape
+    if qshape.groups > 1:
         return linear_in_bands(x, matrix, dtype)
 
     def in_8_bits(x: Array, matrix: QuantizedMatrix) -> Array:
         weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
-        return qwix.dot_general(quantize_activations(x, format), weights, (((1,), (1,)), ((), ()))).astype(dtype)
+        return qwix.dot_general(quantize_activations(x, qshape), weights, (((1,), (1,)), ((), ()))).astype(dtype)
 
     def widened(x: Array, matrix: QuantizedMatrix) -> Array:
-        y = matmul.linear(fake_quantize_activations(x, format), _widen(matrix.values, format, x.dtype), jnp.float32)
+        y = matmul.linear(fake_quantize_activations(x, qshape), _widen(matrix.values, qshape, x.dtype), jnp.float32)
         return (y * matrix.scales).astype(dtype)
 
-    if format.activations != format.weights:
+    if qshape.activations != qshape.weights:
         return widened(x, matrix)
     # For a GPU, XLA takes minutes to compile a product in FP8.
-    return lax.platform_dependent(x, matrix, tpu=in_8_bits, default=in_8_bits if format.weights == "int8" else widened)
+    return lax.platform_dependent(x, matrix, tpu=in_8_bits, default=in_8_bits if qshape.weights == "int8" else widened)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def linear_in_bands(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
     """Widen a band of a few outputs at a time. Without a loop, XLA would begin a step by widening all of the model."""
-    x = fake_quantize_activations(x, matrix.format)
-    outputs, inputs = matrix.format.outputs, matrix.format.inputs
+    x = fake_quantize_activations(x, matrix.qshape)
+    outputs, inputs = matrix.qshape.outputs, matrix.qshape.inputs
     band_weights = BAND_WEIGHTS * -(-len(x) // 64)  # More tokens get larger bands.
     bands = min(max(outputs * inputs // band_weights, 2), outputs)  # XLA would unroll a loop of one.
     height = -(-outputs // bands)
@@ -118,4 +118,4 @@ def grouped_matmul(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, size
     def matrix_of(expert: Array) -> Array:
         return dequantize(replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype)
 
-    return moe.multiply_by_expert(fake_quantize_activations(x, matrix.format), matrix_of, matrix.format.outputs, sizes)
+    return moe.multiply_by_expert(fake_quantize_activations(x, matrix.qshape), matrix_of, matrix.qshape.outputs, sizes)

@@ -13,12 +13,14 @@ from jaxtyping import Array, Float, Int
 from podserve.kernels.device import Device
 from podserve.kernels.ragged import Spans, Tokens
 
+Recurrence = Literal["mamba2", "gated_delta"]
+
 
 @dataclass(frozen=True)
 class RecurrentShape:
     """One device's part of a layer. Each head's state is a matrix of `key_dim` and `value_dim`."""
 
-    rule: Literal["mamba2", "gated_delta"]
+    rule: Recurrence
     heads: int
     key_dim: int  # Mamba-2 calls it the state size.
     value_dim: int  # Mamba-2 calls it head_dim.
@@ -29,6 +31,9 @@ class RecurrentKernel(Protocol):
 
     def unsupported_reason(self, device: Device, shape: RecurrentShape, dtype: jnp.dtype) -> str | None:
         """Why the kernel cannot serve this shape with activations of this type, if it cannot."""
+
+    def state_shape(self, shape: RecurrentShape) -> tuple[int, int]:
+        """The shape of one head's matrix in the cache."""
 
     def build_metadata(
         self, spans: Spans, tokens: Tokens, table: Int[Array, "slots width"], blocks: int, block_size: int

@@ -51,6 +51,10 @@ def unsupported_reason(device: Device, shape: RecurrentShape, dtype: jnp.dtype) 
     """The reference supports every shape."""
 
 
+def state_shape(shape: RecurrentShape) -> tuple[int, int]:
+    return (shape.value_dim, shape.key_dim) if shape.rule == "mamba2" else (shape.key_dim, shape.value_dim)
+
+
 def build_metadata(
     spans: Spans, tokens: Tokens, table: Int[Array, "slots width"], blocks: int, block_size: int
 ) -> RecurrentMetadata:

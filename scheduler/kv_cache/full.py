@@ -2,12 +2,13 @@
 
 from collections import abc
 
+from podserve.config.pools import CacheKind
 from podserve.scheduler.kv_cache.base import CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
 
 
 class FullCacheManager(CacheManager):
-    name = "full"
+    name = CacheKind.FULL
 
     def servable(self, keys: list[bytes], boundaries: abc.Sequence[int], cached: Keys) -> abc.Sequence[int]:
         for index, key in enumerate(keys):

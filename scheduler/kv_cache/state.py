@@ -8,6 +8,7 @@ which is published only then, or when its sequence stops. So nothing that can be
 from collections import abc
 from dataclasses import dataclass
 
+from podserve.config.pools import CacheKind
 from podserve.protos.worker_pb2 import Capacity, DPRankStep
 from podserve.scheduler.kv_cache.base import UNLIMITED, CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
@@ -26,7 +27,7 @@ class SequenceState:
 class StateCacheManager(CacheManager):
     """A sequence holds the block that it writes, and before that any snapshot that its next span reads."""
 
-    name = "state"
+    name = CacheKind.STATE
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)

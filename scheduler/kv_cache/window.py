@@ -7,13 +7,14 @@ all that a hit at that boundary needs. A chunk holds more, for its one step.
 from collections import abc
 
 from podserve.common.capacity import window_blocks
+from podserve.config.pools import CacheKind
 from podserve.protos.worker_pb2 import Capacity, DPRankStep
 from podserve.scheduler.kv_cache.base import UNLIMITED, CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
 
 
 class WindowCacheManager(CacheManager):
-    name = "window"
+    name = CacheKind.WINDOW
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)

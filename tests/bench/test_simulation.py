@@ -6,7 +6,8 @@ import statistics
 
 import pytest
 
-from podserve.bench.simulator.costs import LLAMA_8B, CostModel
+from podserve.bench.reference_model import LLAMA_8B
+from podserve.bench.simulator.costs import CostModel
 from podserve.bench.simulator.head import measure_head
 from podserve.bench.simulator.rivals import SCHEDULERS, LeastQueuedPrefill, RoundRobin
 from podserve.bench.simulator.simulation import simulate

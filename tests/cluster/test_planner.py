@@ -21,9 +21,9 @@ from podserve.config.chips import GENERATIONS
 from podserve.config.parallel import Layout, choose_layout
 from podserve.config.quantization import PRESETS
 from podserve.config.settings import Settings
-from podserve.config.sizing import GIB
+from podserve.config.sizes import GIB
+from podserve.worker.distributed.stages import split_layers
 from podserve.worker.sizing.memory import StageMemory, choose_sizes
-from podserve.worker.sizing.stages import split_layers
 from support import CHECKPOINTS, ROOT, as_flags, copy_checkpoint, load_tensors
 from support.checks import status
 from support.models import from_folder

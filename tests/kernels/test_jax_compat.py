@@ -14,7 +14,7 @@ from jax.experimental.mosaic.gpu import FragmentedArray
 from jax.experimental.pallas import tpu as pltpu
 
 from podserve.kernels import jax_compat
-from podserve.worker.compilation import compile_cache
+from podserve.worker.compilation import compile_cache, compiles
 from support import ROOT, free_port
 
 
@@ -30,11 +30,8 @@ def test_no_other_file_uses_private_parts_of_jax():
 
 
 class Store(dict):
-    _path = "memory"
-    put = dict.__setitem__
-
-    def __bool__(self):
-        return True
+    location = "memory"
+    read, write = dict.get, dict.__setitem__
 
 
 def test_jax_keeps_programs_in_our_store_unless_this_thread_says_not_to():
@@ -48,6 +45,19 @@ def test_jax_keeps_programs_in_our_store_unless_this_thread_says_not_to():
         assert not store.keys()
         jax.jit(lambda x: x + 3).lower(1.0).compile()
         assert len(store) == 1 and jax_compat.cache_store() is store
+    finally:
+        compile_cache.install(before)
+
+
+def test_jax_reports_a_compilation_and_a_hit_in_its_cache():
+    before = compile_cache.installed()
+    compile_cache.install(before)
+    jax_compat.set_cache_store(Store())
+    try:
+        requested, hits = compiles.in_this_thread(), compiles.cache_hits_in_this_thread()
+        for _ in range(2):
+            jax.jit(lambda x: x + 4).lower(1.0).compile()
+        assert (compiles.in_this_thread() - requested, compiles.cache_hits_in_this_thread() - hits) == (2, 1)
     finally:
         compile_cache.install(before)
 

@@ -46,24 +46,24 @@ def values_of(codes, weights):
     return codes.astype(np.float64)
 
 
-def random_codes(format, rng):
+def random_codes(qshape, rng):
     """Every code but NaN. Tensor cores keep about 14 bits of a sum of FP8 products, so those get small integers."""
-    shape = (*([format.experts] if format.experts else []), format.outputs, format.inputs)
-    if format.weights == format.activations == FP8:
+    shape = (*([qshape.experts] if qshape.experts else []), qshape.outputs, qshape.inputs)
+    if qshape.weights == qshape.activations == FP8:
         return rng.integers(-3, 4, shape).astype(FP8)
-    codes = rng.integers(1 << format.bits, size=shape, dtype=np.uint8)
-    if format.weights == FP8:
+    codes = rng.integers(1 << qshape.bits, size=shape, dtype=np.uint8)
+    if qshape.weights == FP8:
         codes[codes & 127 == 127] = 0
-    return codes.view(format.code_type)
+    return codes.view(qshape.code_type)
 
 
-def random_activations(rows, format, rng):
+def random_activations(rows, qshape, rng):
     """The activations, and what quantization leaves of them. Each group's peak makes its scale a power of two."""
-    shape = rows, format.groups, format.group_size
-    if not format.activations:
-        x = rng.standard_normal((rows, format.inputs)).astype(jnp.bfloat16)
+    shape = rows, qshape.groups, qshape.group_size
+    if not qshape.activations:
+        x = rng.standard_normal((rows, qshape.inputs)).astype(jnp.bfloat16)
         return x, x.astype(np.float64)
-    if format.activations == FP8:
+    if qshape.activations == FP8:
         left = 64.0 * rng.integers(-4, 5, shape)
         x = left * rng.uniform(0.98, 1, shape)
         x[..., 5] = left[..., 5] = -448
@@ -71,26 +71,26 @@ def random_activations(rows, format, rng):
         left = 1.0 * rng.integers(-60, 61, shape)
         x = left + rng.uniform(-0.3, 0.3, shape)
         x[..., 5], left[..., 5] = -127.5, -128
-    scales = 2.0 ** rng.integers(-8, -5, (rows, format.groups, 1))
+    scales = 2.0 ** rng.integers(-8, -5, (rows, qshape.groups, 1))
     return (x * scales).reshape(rows, -1).astype(jnp.bfloat16), (left * scales).reshape(rows, -1)
 
 
-def check(format, scale_dtype, rows, dtype):
+def check(qshape, scale_dtype, rows, dtype):
     """Scales have four bits, so that no weight is rounded to bfloat16. Spare rows are NaN."""
     rng = np.random.default_rng(rows)
-    codes = random_codes(format, rng)
-    scales = (rng.integers(4, 16, (*codes.shape[:-1], format.groups)) / 8).astype(scale_dtype)
-    matrix = jax.jit(lambda codes, scales: make_matrix(codes, scales, format, hopper))(codes, scales)
-    weights = values_of(codes, format.weights) * scales.astype(np.float64).repeat(format.group_size, axis=-1)
-    x, left = random_activations(rows, format, rng)
-    if format.experts:
-        sizes = rng.multinomial(rows - rows // 8, rng.dirichlet(np.full(format.experts, 0.3))).astype(np.int32)
+    codes = random_codes(qshape, rng)
+    scales = (rng.integers(4, 16, (*codes.shape[:-1], qshape.groups)) / 8).astype(scale_dtype)
+    matrix = jax.jit(lambda codes, scales: make_matrix(codes, scales, qshape, hopper))(codes, scales)
+    weights = values_of(codes, qshape.weights) * scales.astype(np.float64).repeat(qshape.group_size, axis=-1)
+    x, left = random_activations(rows, qshape, rng)
+    if qshape.experts:
+        sizes = rng.multinomial(rows - rows // 8, rng.dirichlet(np.full(qshape.experts, 0.3))).astype(np.int32)
         x[sizes.sum() :] = np.nan
         found, runs = hopper.grouped_matmul(x, matrix, sizes), np.split(left, sizes.cumsum())[:-1]
         wanted = np.concatenate([run @ weight.T for run, weight in zip(runs, weights, strict=True)])
     else:
         found, wanted = hopper.linear(x, matrix, dtype), left @ weights.T
-    assert found.shape == (rows, format.outputs) and found.dtype == dtype
+    assert found.shape == (rows, qshape.outputs) and found.dtype == dtype
     tolerance = 2**-15 * np.sqrt(np.mean(wanted**2))
     found = np.asarray(found, np.float64)[: len(wanted)]
     np.testing.assert_allclose(found, wanted, rtol=float(jnp.finfo(dtype).eps), atol=tolerance)  # two roundings
@@ -108,18 +108,18 @@ def cases(schemes, sizes):
 
 
 @ON_CHIP
-@pytest.mark.parametrize(("format", "scale_dtype", "rows", "dtype"), cases(SCHEMES, SIZES))
-def test_products_match_on_the_chip(format, scale_dtype, rows, dtype):
-    check(format, scale_dtype, rows, dtype)
+@pytest.mark.parametrize(("qshape", "scale_dtype", "rows", "dtype"), cases(SCHEMES, SIZES))
+def test_products_match_on_the_chip(qshape, scale_dtype, rows, dtype):
+    check(qshape, scale_dtype, rows, dtype)
 
 
 @ON_CHIP
 def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
-    format, rng = QuantizedShape(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
+    qshape, rng = QuantizedShape(FP8, FP8, 4096, 14336, 14336), np.random.default_rng(0)
     codes = np.tile((100 * rng.standard_normal((64, 14336)).clip(-4, 4)).astype(FP8), (64, 1))
     x = (100 * rng.standard_normal((2048, 14336)).clip(-4, 4)).astype(FP8).astype(jnp.bfloat16)
     x[:, 0] = 448
-    matrix = make_matrix(jnp.asarray(codes), jnp.ones((4096, 1)), format, hopper)
+    matrix = make_matrix(jnp.asarray(codes), jnp.ones((4096, 1)), qshape, hopper)
     found = np.asarray(hopper.linear(x, matrix, jnp.float32))[:, -64:]
     wanted = x.astype(np.float64) @ codes[:64].astype(np.float64).T
     assert np.linalg.norm(found - wanted) < 2**-8 * np.linalg.norm(wanted)
@@ -129,10 +129,10 @@ def test_a_long_sum_of_fp8_products_is_as_good_as_bfloat16():
 @pytest.mark.parametrize("activations", ["int8", FP8])
 @pytest.mark.parametrize(("rows", "group"), [(4, 3072), (601, 3072), (7, 128), (601, 128)])
 def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
-    format = QuantizedShape(activations, activations, 64, 3072, group)
-    x = np.random.default_rng(0).standard_normal((rows, format.groups, group)).astype(jnp.bfloat16)
+    qshape = QuantizedShape(activations, activations, 64, 3072, group)
+    x = np.random.default_rng(0).standard_normal((rows, qshape.groups, group)).astype(jnp.bfloat16)
     x[1] = 0
-    values, scales = jax.jit(lambda x: quantize(x, format))(x.reshape(rows, -1))
+    values, scales = jax.jit(lambda x: quantize(x, qshape))(x.reshape(rows, -1))
     peaks, scales = np.abs(x.astype(np.float64)).max(axis=-1), np.asarray(scales, np.float64).T[:rows]
     np.testing.assert_allclose(scales, np.where(peaks, peaks / (448 if activations == FP8 else 127.5), 1), rtol=1e-6)
     exact = x.astype(np.float64) / scales[..., None]
@@ -141,7 +141,7 @@ def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
 
 
 @pytest.mark.parametrize(
-    ("format", "scale_dtype", "rows", "dtype"),
+    ("qshape", "scale_dtype", "rows", "dtype"),
     [
         *cases(SCHEMES, SIZES[:1]),
         *cases({name: SCHEMES[name] for name in ("block-fp8", "fp4")}, SIZES[-1:]),
@@ -151,16 +151,16 @@ def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
         ),
     ],
 )
-def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, scale_dtype, rows, dtype):
-    shape = (*([format.experts] if format.experts else []), format.outputs)
-    codes = jax.ShapeDtypeStruct((*shape, format.inputs), format.code_type)
-    scales = jax.ShapeDtypeStruct((*shape, format.groups), scale_dtype)
-    matrix = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, format, hopper), codes, scales)
-    assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * format.bits
+def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(qshape, scale_dtype, rows, dtype):
+    shape = (*([qshape.experts] if qshape.experts else []), qshape.outputs)
+    codes = jax.ShapeDtypeStruct((*shape, qshape.inputs), qshape.code_type)
+    scales = jax.ShapeDtypeStruct((*shape, qshape.groups), scale_dtype)
+    matrix = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, qshape, hopper), codes, scales)
+    assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * qshape.bits
     assert (matrix.scales.size, matrix.scales.dtype) == (scales.size, scales.dtype)
-    x = jax.ShapeDtypeStruct((rows, format.inputs), jnp.bfloat16)
-    if format.experts:
-        traced = hopper.grouped_matmul.trace(x, matrix, jax.ShapeDtypeStruct((format.experts,), jnp.int32))
+    x = jax.ShapeDtypeStruct((rows, qshape.inputs), jnp.bfloat16)
+    if qshape.experts:
+        traced = hopper.grouped_matmul.trace(x, matrix, jax.ShapeDtypeStruct((qshape.experts,), jnp.int32))
     else:
         traced = hopper.linear.trace(x, matrix, dtype)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -169,9 +169,9 @@ def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(format, s
 @pytest.mark.parametrize("weights", CODINGS)
 def test_each_thread_finds_its_share_of_a_wgmma_operand_in_the_packed_words(weights):
     """The places are those of the PTX manual's figure of the left operand's registers."""
-    format = QuantizedShape(weights, None, 128, 192, 192)
-    codes, (parts, factor, offset) = random_codes(format, np.random.default_rng(0)), CODINGS[weights]
-    words = np.asarray(pack(codes, format)).reshape(2, 3, -1, 128, 4).swapaxes(2, 3).reshape(2, 3, 128, -1)
+    qshape = QuantizedShape(weights, None, 128, 192, 192)
+    codes, (parts, factor, offset) = random_codes(qshape, np.random.default_rng(0)), CODINGS[weights]
+    words = np.asarray(pack(codes, qshape)).reshape(2, 3, -1, 128, 4).swapaxes(2, 3).reshape(2, 3, 128, -1)
     fields = [
         sum((words << left if left > 0 else words >> -left) & mask * 0x10001 for left, mask in part.items())
         for part in parts
@@ -189,13 +189,13 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
     shapes = [(64, 64), (6144, 4096), (4096, 14336), (2880, 2880), (2112, 7168), (2048, 768), (151936, 896)]
     for (outputs, inputs), experts, rows in itertools.product(shapes, (0, 32), (1, 4, 24, 40, 192, 320, 2048, 9000)):
         if inputs % (group or 1) == 0:
-            format = QuantizedShape(*types, outputs, inputs, group or inputs, experts)
-            height, consumers, steps, ring, splits = hopper.block_sizes(rows, format)
-            in_8_bits = types[0] == types[1] and format.group_size % 128 == 0
+            qshape = QuantizedShape(*types, outputs, inputs, group or inputs, experts)
+            height, consumers, steps, ring, splits = hopper.block_sizes(rows, qshape)
+            in_8_bits = types[0] == types[1] and qshape.group_size % 128 == 0
             depth = steps * (128 if in_8_bits else 64)
             assert outputs % (64 * consumers) == 0 and inputs % (depth * splits) == 0 and height <= 256 and ring >= 3
-            buffer = 128 * steps * height + 8 * consumers * depth * format.bits
-            if format.groups > 1:
+            buffer = 128 * steps * height + 8 * consumers * depth * qshape.bits
+            if qshape.groups > 1:
                 scales = 64 * consumers * np.dtype(scale_dtype).itemsize + (4 * height if in_8_bits else 0)
-                buffer += -(-depth // format.group_size) * scales
+                buffer += -(-depth // qshape.group_size) * scales
             assert ring * buffer <= 223 * 1024

@@ -30,51 +30,51 @@ def interpreting(chip):
         yield
 
 
-def draw_matrix(format, scale_dtype, rng):
+def draw_matrix(qshape, scale_dtype, rng):
     """Its codes, its scales, and the weights that they stand for."""
-    shape = (format.experts, format.outputs, format.inputs) if format.experts else (format.outputs, format.inputs)
-    if format.bits == 4:
+    shape = (qshape.experts, qshape.outputs, qshape.inputs) if qshape.experts else (qshape.outputs, qshape.inputs)
+    if qshape.bits == 4:
         codes = rng.integers(16, size=shape, dtype=np.uint8)
-        values = NIBBLES[format.weights][codes]
+        values = NIBBLES[qshape.weights][codes]
     else:
-        codes = rng.uniform(-128, 128, shape).astype(format.code_type)
+        codes = rng.uniform(-128, 128, shape).astype(qshape.code_type)
         values = codes.astype(np.float64)
-    scales = (2 ** rng.uniform(-2, 2, (*shape[:-1], format.groups))).astype(scale_dtype)
-    return codes, scales, values * np.repeat(scales.astype(np.float64), format.group_size, axis=-1)
+    scales = (2 ** rng.uniform(-2, 2, (*shape[:-1], qshape.groups))).astype(scale_dtype)
+    return codes, scales, values * np.repeat(scales.astype(np.float64), qshape.group_size, axis=-1)
 
 
-def draw_activations(rows, format, dtype, rng):
+def draw_activations(rows, qshape, dtype, rng):
     """Activations and what quantization leaves of them. They avoid ties, which a division's last bit would decide."""
-    shape = rows, format.groups, format.group_size
+    shape = rows, qshape.groups, qshape.group_size
     scales = 2.0 ** rng.integers(-3, 3, (*shape[:2], 1))
-    if format.activations == INT8:
+    if qshape.activations == INT8:
         kept = rng.integers(-30, 30, shape).astype(np.float64)
         x = kept + rng.choice([-0.375, 0.375], shape)
         x[..., 0], kept[..., 0] = -127.5, -128
-    elif format.activations == FP8:
+    elif qshape.activations == FP8:
         kept = rng.uniform(-100, 100, shape).astype(jnp.float8_e4m3fn).astype(np.float64)
         x = kept * np.where(abs(kept) > 1, 1 + 2.0**-6, 1)
         x[..., 0] = kept[..., 0] = 448
     else:
         x = kept = rng.standard_normal(shape).astype(dtype).astype(np.float64)
-    if format.groups > 1:
+    if qshape.groups > 1:
         scales[0, 0] = 0  # A group of zeros has no scale to divide by.
     return (x * scales).reshape(rows, -1).astype(dtype), (kept * scales).reshape(rows, -1)
 
 
-def check(chip, format, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, sizes=(3, 0, 40, 1), result=None):
+def check(chip, qshape, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, sizes=(3, 0, 40, 1), result=None):
     """Spare rows and the scales of experts with no rows are NaN."""
-    rng, sizes = np.random.default_rng(0), np.array(sizes if format.experts else [rows], np.int32)
-    codes, scales, weights = draw_matrix(format, scale_dtype, rng)
-    x, kept = draw_activations(rows, format, dtype, rng)
+    rng, sizes = np.random.default_rng(0), np.array(sizes if qshape.experts else [rows], np.int32)
+    codes, scales, weights = draw_matrix(qshape, scale_dtype, rng)
+    x, kept = draw_activations(rows, qshape, dtype, rng)
     x[sizes.sum() :] = np.nan
-    if format.experts:
+    if qshape.experts:
         scales[sizes == 0] = np.nan
-    matrix = jax.jit(lambda *arrays: make_matrix(*arrays, format, tpu))(codes, scales)
+    matrix = jax.jit(lambda *arrays: make_matrix(*arrays, qshape, tpu))(codes, scales)
     with interpreting(chip):
-        found = tpu.grouped_matmul(x, matrix, sizes) if format.experts else linear(x, matrix, result)
+        found = tpu.grouped_matmul(x, matrix, sizes) if qshape.experts else linear(x, matrix, result)
         found.block_until_ready()
-    assert found.shape == (rows, format.outputs) and found.dtype == (result or dtype)
+    assert found.shape == (rows, qshape.outputs) and found.dtype == (result or dtype)
     runs = list(zip(np.split(kept, np.cumsum(sizes))[:-1], weights.reshape(-1, *weights.shape[-2:]), strict=True))
     wanted = np.concatenate([run @ weight.T for run, weight in runs])
     # Each term may be off by a rounding of its weight, and the sum by one of its own.
@@ -89,7 +89,7 @@ def narrow_strips(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("chip", "format", "dtype", "scale_dtype"),
+    ("chip", "qshape", "dtype", "scale_dtype"),
     [
         (V6E, QuantizedShape(FP4, None, 300, 1120, 32, 4), jnp.bfloat16, jnp.bfloat16),
         (V7X, QuantizedShape(FP4, FP8, 130, 1280, 256, 4), jnp.float32, jnp.bfloat16),
@@ -104,8 +104,8 @@ def narrow_strips(monkeypatch):
     ],
     ids=str,
 )
-def test_products_match_in_the_interpreter(chip, format, dtype, scale_dtype):
-    check(chip, format, dtype, scale_dtype)
+def test_products_match_in_the_interpreter(chip, qshape, dtype, scale_dtype):
+    check(chip, qshape, dtype, scale_dtype)
 
 
 @FULL

@@ -94,7 +94,7 @@ def test_experts_get_one_kernel_that_supports_all_their_matrices(device, shape, 
 
 
 @pytest.mark.parametrize(
-    ("device", "format", "dtype", "backend", "said"),
+    ("device", "qshape", "dtype", "backend", "said"),
     [
         (CPU, QuantizedShape("int8", None, 100, 128, 128), "float32", "cpu", "XLA, in bands"),
         (HOPPER, QuantizedShape(FP4, None, 2880, 2880, 32, 32), BF16, "hopper", "Mosaic GPU"),
@@ -115,8 +115,8 @@ def test_experts_get_one_kernel_that_supports_all_their_matrices(device, shape, 
         (V6E, QuantizedShape("int4", None, 128, 53248, 128), BF16, "xla", "at most 32768 inputs"),
     ],
 )
-def test_a_quantized_matrix_gets_the_fastest_kernel_that_supports_its_format(device, format, dtype, backend, said):
-    assert_choice(KernelSelector(device).quantized_matmul(format, dtype), backend, said)
+def test_a_quantized_matrix_gets_the_fastest_kernel_that_supports_its_format(device, qshape, dtype, backend, said):
+    assert_choice(KernelSelector(device).quantized_matmul(qshape, dtype), backend, said)
 
 
 def selector(device, flag):

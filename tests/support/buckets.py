@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from podserve.config import sizing
+from podserve.config import sizes as sizing
 
 
 @contextlib.contextmanager

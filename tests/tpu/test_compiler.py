@@ -16,8 +16,8 @@ from podserve.cli.main import run
 from podserve.cluster.planner.compiling import compile_plan, compiler_environment
 from podserve.config.chips import GENERATIONS, MIB, V4, V5E, V5P, V6E, V7X
 from podserve.config.parallel import Layout
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.sizing.memory import StageMemory
-from podserve.worker.sizing.stages import whole_model
 from support import PODSERVE, ROOT, as_flags
 from support.models import from_folder
 from support.tpu.models import MODELS, SHAPES, chosen

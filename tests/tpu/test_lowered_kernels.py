@@ -44,8 +44,8 @@ def test_the_grouped_matmul_fits(generation, case):
 
 @on_each_chip(kernels.PRODUCTS, quick=(0, 2, 9))
 def test_the_quantized_matmul_fits(generation, case):
-    format = case[1]
-    is_left_to_xla = not format.experts and format.groups == 1 and format.bits == 8
+    qshape = case[1]
+    is_left_to_xla = not qshape.experts and qshape.groups == 1 and qshape.bits == 8
     assert lower(generation, kernels.product, *case).kernels["quantized_matmul"] == (0 if is_left_to_xla else 1)
 
 

@@ -20,18 +20,18 @@ from podserve.config.chips import V4, TpuGeneration
 from podserve.config.options import KernelConfig
 from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
-from podserve.config.sizing import Sizes, choose_dtype
+from podserve.config.sizes import Sizes, choose_dtype
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
 from podserve.worker.distributed.mesh import FIRST_PLACE, Place, StageMesh
+from podserve.worker.distributed.stages import split_layers
 from podserve.worker.kv_transfer.blocks import Mover
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.lora import apply_adapters, read_deltas
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.quantization.quantizer import Quantizer
 from podserve.worker.runner.image_encoder import encoder_program
-from podserve.worker.runner.programs import Program, Programs, precision_for
+from podserve.worker.runner.programs import Program, Programs, kernel_choices, precision_for, stage_programs
 from podserve.worker.sizing.memory import choose_sizes
-from podserve.worker.sizing.stages import split_layers, whole_model
 
 
 def abstract_device(generation: TpuGeneration) -> AbstractDevice:
@@ -116,24 +116,25 @@ def build_abstract_stage(
 
     parameters = stage.select(model.parameters)
     deltas = read_deltas(model, parameters, checkpoint.adapters)
-    weights = apply_adapters(parameters, weight_types(parameters), deltas, mesh, dtype)
-    programs = Programs(model, stage, weights, sizes, mesh, dtype)
-    kernels = [*programs.forward.choices, *quantizer.choices]
-    tracers = list(_model_tracers(programs, dtype))
+    weights = {"model": apply_adapters(parameters, weight_types(parameters), deltas, mesh, dtype)}
+    quantized_kernels = list(quantizer.choices)
+    if model.draft:
+        weights["draft"] = weight_types(model.draft.parameters)
+    programs = stage_programs(model, stage, weights, sizes, mesh, dtype)
 
+    tracers = list(_model_tracers(programs["model"], dtype))
     if model.image_encoder and stage.first:
-        tracers.append(("encode", 0, _tracer(encoder_program(weight_types(model.encoder_parameters), programs), dtype)))
-    if (draft := model.draft) and stage.last:
-        draft_weights = weight_types(draft.parameters)
-        draft_programs = Programs(draft, whole_model(draft), draft_weights, sizes.for_draft_model(), mesh, dtype)
-        kernels += [f"draft {choice}" for choice in draft_programs.forward.choices]
-        for name, bucket, trace in _model_tracers(draft_programs, dtype):
+        encoder = encoder_program(weight_types(model.encoder_parameters), programs["model"])
+        tracers.append(("encode", 0, _tracer(encoder, dtype)))
+    if "draft" in programs:
+        for name, bucket, trace in _model_tracers(programs["draft"], dtype):
             tracers.append((f"draft {name}", bucket, trace))
 
     by_name: dict[str, dict[int, Callable[[], Traced]]] = {}
     for name, bucket, trace in tracers:
         by_name.setdefault(name, {})[bucket] = trace
-    return AbstractStage(mesh, stage.layers, kernels, by_name, weights, programs.state_types.caches)
+    kernels = kernel_choices(programs, quantized_kernels)
+    return AbstractStage(mesh, stage.layers, kernels, by_name, weights["model"], programs["model"].state_types.caches)
 
 
 def _model_tracers(programs: Programs, dtype: jnp.dtype) -> Iterator[tuple[str, int, Any]]:

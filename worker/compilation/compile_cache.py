@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from podserve.common.checkpoint.sources import describe_error
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.config.sizing import GIB
+from podserve.config.sizes import GIB
 
 log = logging.getLogger(__name__)
 
@@ -213,19 +213,6 @@ def _make_private(folder: Path) -> None:
         raise PermissionError(errno.EPERM, f"other users can write to {folder}")
 
 
-class JaxEntries:
-    """Stands in for JAX's own store, which keeps a damaged entry for ever and cannot limit a bucket."""
-
-    def __init__(self, cache: CompileCache) -> None:
-        self.cache, self._path = cache, cache.location
-
-    def get(self, key: str) -> bytes | None:
-        return self.cache.read(f"{key}-cache")
-
-    def put(self, key: str, value: bytes) -> None:
-        self.cache.write(f"{key}-cache", value)
-
-
 def install(cache: CompileCache) -> None:
     """Use this cache for all that this process compiles from now on."""
     import jax  # Not before its environment is set.
@@ -235,11 +222,11 @@ def install(cache: CompileCache) -> None:
     # Given a folder, XLA would keep a GPU's tuning there too, in files that nothing limits or repairs.
     jax.config.update("jax_compilation_cache_dir", None)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax_compat.set_cache_store(JaxEntries(cache))
+    jax_compat.set_cache_store(cache)
 
 
 def installed() -> CompileCache:
     from podserve.kernels import jax_compat
 
-    entries = jax_compat.cache_store()
-    return entries.cache if isinstance(entries, JaxEntries) else CompileCache(None, "", 0)
+    store = jax_compat.cache_store()
+    return store if isinstance(store, CompileCache) else CompileCache(None, "", 0)

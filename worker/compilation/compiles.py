@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-COMPILE_REQUESTED = "/jax/core/compile/backend_compile_duration"
-CACHE_HIT = "/jax/compilation_cache/cache_retrieval_time_sec"
+from podserve.kernels.jax_compat import CACHE_HIT, COMPILE_REQUESTED
 
 
 class _ThreadCounts(threading.local):

@@ -27,7 +27,7 @@ from podserve.worker.distributed.mesh import StageMesh
 log = logging.getLogger(__name__)
 
 TRACED_PACKAGES = "common", "config", "kernels", "worker"
-LIBRARIES = "jax", "jaxlib", "flax", "qwix", "numpy"
+LIBRARIES = "jax", "jaxlib", "flax", "qwix", "numpy", "transformers"  # The last gives a config its defaults.
 VARIABLES = "XLA_FLAGS", "LIBTPU_INIT_ARGS"
 
 

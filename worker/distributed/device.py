@@ -12,7 +12,7 @@ import psutil
 
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
-from podserve.config.sizing import DEFAULT_MEMORY_SHARE
+from podserve.config.sizes import DEFAULT_MEMORY_SHARE
 from podserve.worker.compilation import compile_cache
 
 if TYPE_CHECKING:

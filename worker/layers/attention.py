@@ -75,7 +75,7 @@ class PagedAttention(nnx.Module):
     def use_fp8_cache(self) -> None:
         """The cache then holds keys and values divided by the checkpoint's scales: one a head, one for all, or none."""
         spec = self.cache.spec
-        self.cache = cache(dataclasses.replace(spec, fp8=True))
+        self.cache.set_metadata(spec=dataclasses.replace(spec, fp8=True))  # in place, since it may be shared
         self.k_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
         self.v_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
 

@@ -10,7 +10,7 @@ those on one device, with its padding.
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from flax import nnx
 
 from podserve.config.chips import LANES
 from podserve.config.pools import CacheKind
+from podserve.kernels.recurrent.base import Recurrence
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
 
 
@@ -107,7 +108,7 @@ class LatentCacheSpec(CacheSpec):
 class StateCacheSpec(CacheSpec):
     """The last inputs of a short convolution, and a float32 matrix for each head."""
 
-    rule: Literal["mamba2", "gated_delta"]
+    rule: Recurrence
     heads: ShardSpec
     key_dim: int
     value_dim: int

@@ -26,7 +26,7 @@ class VocabParallelEmbedding(nnx.Module):
     def __call__(self, input_ids: Int[Array, " tokens"]) -> Float[Array, "tokens embed"]:
         table = self.weight.get_value()
         if isinstance(table, QuantizedMatrix):
-            return collectives.all_reduce(take_rows(table, collectives.local_indices(input_ids, table.format.outputs)))
+            return collectives.all_reduce(take_rows(table, collectives.local_indices(input_ids, table.qshape.outputs)))
         return collectives.take_rows(table, input_ids)
 
     def logits(self, x: Float[Array, "rows embed"], scale: float, soft_cap: float | None) -> Float[Array, "rows vocab"]:

@@ -25,7 +25,7 @@ class LatentAttention(nnx.Module):
         self.k_scale: nnx.Param | None = nnx.data(None)
 
     def use_fp8_cache(self) -> None:
-        self.cache = cache(dataclasses.replace(self.cache.spec, fp8=True))
+        self.cache.set_metadata(spec=dataclasses.replace(self.cache.spec, fp8=True))
         self.k_scale = weight((None,), 1, dtype=jnp.float32, optional=True)
 
     def __call__(self, q: Array, k: Array, batch: ForwardBatch) -> Float[Array, "tokens heads latent"]:

@@ -199,7 +199,7 @@ class Experts(nnx.Module):
 
         def add_pass(number: Array, total: Array) -> Array:
             taken = number * capacity + jnp.arange(capacity)
-            rows = order.at[taken].get(mode="fill", fill_value=num_local)
+            rows = order.at[taken].get(mode="fill", fill_value=0)  # Any row will do past the end: it is dropped.
             ids = sorted_ids.at[taken].get(mode="fill", fill_value=num_local)
             outputs = compute(rows, ids, _count(ids, num_local)) * output_weights.ravel()[rows, None]
             tokens = jnp.where(ids < num_local, rows // top_k, len(x))
@@ -207,6 +207,17 @@ class Experts(nnx.Module):
 
         passes = (sizes.sum() + capacity - 1) // capacity
         return lax.fori_loop(0, passes, add_pass, jnp.zeros_like(x))
+
+
+class SparseMoeBlock(nnx.Module):
+    """A router and its experts, in the place of an MLP."""
+
+    def __init__(self, gate: Router, intermediate_size: int, hidden_act: str) -> None:
+        self.gate = gate
+        self.experts = Experts(gate, intermediate_size, hidden_act)
+
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
+        return self.experts(hidden, self.gate(hidden), batch)
 
 
 def _count(ids: Int[Array, " rows"], num_experts: int) -> Int[Array, " experts"]:

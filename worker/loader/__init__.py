@@ -1,1 +1,1 @@
-"""Brings a checkpoint's tensors to the devices that need them."""
+"""Describes a checkpoint's model without its weights (`AbstractModel`), and brings its tensors to the devices."""

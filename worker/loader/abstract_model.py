@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import functools
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -41,6 +42,10 @@ class LayerShape:
     all_reduces: int
 
     @property
+    def matrix_elements(self) -> int:
+        return sum(math.prod(parameter.spec.shape) for parameter in self.parameters if parameter.is_matrix)
+
+    @property
     def has_experts(self) -> bool:
         return any(parameter.spec.top_k for parameter in self.parameters)
 
@@ -65,12 +70,14 @@ class AbstractModel:
     @classmethod
     def of(cls, network: CausalLM, format: CheckpointFormat, config: Mapping[str, Any]) -> "AbstractModel":
         """Quantized as its checkpoint is."""
-        parameters = [format.adapt(parameter) for parameter in list_parameters(network, network.tensor_names)]
+        by_path = {}
+        input_prefixes = tuple(f"{module}." for module in network.input_modules)
+        for parameter in list_parameters(network, network.tensor_names):
+            is_input = parameter.path.startswith(input_prefixes)
+            by_path[parameter.path] = dataclasses.replace(format.adapt(parameter), is_input=is_input)
         if network.tie_word_embeddings:
-            by_path = {parameter.path: parameter for parameter in parameters}
             by_path[HEAD] = dataclasses.replace(by_path[HEAD], tied_to=by_path[EMBEDDING].source)
-            parameters = list(by_path.values())
-        return cls(network, assign_schemes(parameters, None, format), format, config)
+        return cls(network, assign_schemes(list(by_path.values()), None, format), format, config)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "AbstractModel":
@@ -148,7 +155,7 @@ class AbstractModel:
 
 def _count_all_reduces(parameters: Sequence[Parameter]) -> int:
     """One for each part of a layer, such as `self_attn` or `mlp`, that has row-parallel matrices."""
-    return len({parameter.path.split(".")[3] for parameter in parameters if parameter.is_row_parallel})
+    return len({parameter.part_of_layer for parameter in parameters if parameter.is_row_parallel})
 
 
 def build_model(checkpoint: Checkpoint) -> AbstractModel:
@@ -158,7 +165,7 @@ def build_model(checkpoint: Checkpoint) -> AbstractModel:
     pooling = checkpoint.pooling is not None
     network = build_causal_lm(config, pooling)
     if pooling:
-        network.tie_word_embeddings = True  # Such a checkpoint may lack a LM head, which no embedding needs.
+        network.tie_word_embeddings = True  # Such a checkpoint may lack an LM head, which no embedding needs.
     else:
         _check_has_head(checkpoint, network)
     if settings.kv_cache_dtype != "auto":

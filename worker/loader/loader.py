@@ -71,7 +71,7 @@ class Loader:
             files = SafetensorsFiles(checkpoint.source, files_needed(checkpoint, model, self._parameters), threads)
             stored = StoredWeights(files, model.format)
             resolved = (parameter.resolved(files.tensors) for parameter in self._parameters)
-            parameters = [_as_stored(each, stored, keep_bfloat16) if each else None for each in resolved]
+            parameters = [_as_stored(parameter, stored, keep_bfloat16) if parameter else None for parameter in resolved]
             present = {*files.tensors, *checkpoint.index}
             if unknown := model.unknown_tensors(present):
                 raise SetupError(
@@ -88,8 +88,12 @@ class Loader:
         self, parameters: list[Parameter | None], make: Callable[[list[Parameter]], Iterator[Weight]]
     ) -> list[Weight]:
         sizes = {parameter: math.prod(parameter.spec.shape) for parameter in parameters if parameter}
+
+        def room_needed(parameter: Parameter) -> tuple[bool, bool, int]:
+            return bool(parameter.scheme), is_resharded(parameter, self._mesh), sizes[parameter]
+
         # Those that need most room on their way come first, and find it where the others have yet to go.
-        ordered = sorted(sizes, key=lambda each: (not each.scheme, not is_resharded(each, self._mesh), -sizes[each]))
+        ordered = sorted(sizes, key=room_needed, reverse=True)
         weights, done, total = {}, 0, sum(sizes.values())
         for parameter, weight in zip(ordered, make(ordered), strict=True):
             weights[parameter] = weight
@@ -109,7 +113,7 @@ class Loader:
         scheme, found = parameter.scheme, stored.scheme(parameter.tensors())
         if not (scheme and found and (scheme.weights, scheme.group_size) == (found.weights, found.group_size)):
             return [ReadRequest(parameter, stored.numbers)]
-        codes = dataclasses.replace(parameter, dtype=self._quantizer.format(parameter).code_type)
+        codes = dataclasses.replace(parameter, dtype=self._quantizer.qshape(parameter).code_type)
         # Each device gets the scales of all the groups of its outputs, and picks its own.
         groups = Even(parameter.scale_groups(self._mesh.layout).count)
         scales_spec = dataclasses.replace(parameter.spec, inputs=groups, axes=(*parameter.spec.axes[:-1], None))

@@ -121,11 +121,15 @@ def read_deltas(
 ) -> dict[str, list[LoraDelta]]:
     """The deltas of a stage's parameters, by their paths."""
     files = [AdapterFile(adapter) for adapter in adapters]
-    adaptable = {name for each in model.parameters if each.spec.role in ADAPTABLE for name in each.source.names}
+    adaptable = {name for parameter in _adaptable(model.parameters) for name in parameter.source.names}
     for file in files:
         file.check_targets(adaptable, has_image_encoder=model.image_encoder is not None)
-    deltas = {each.path: list(_deltas(each, files)) for each in parameters if each.spec.role in ADAPTABLE}
+    deltas = {parameter.path: list(_deltas(parameter, files)) for parameter in _adaptable(parameters)}
     return {path: found for path, found in deltas.items() if found}
+
+
+def _adaptable(parameters: Sequence[Parameter]) -> list[Parameter]:
+    return [parameter for parameter in parameters if parameter.spec.role in ADAPTABLE]
 
 
 def _deltas(parameter: Parameter, files: Sequence[AdapterFile]) -> Iterator[LoraDelta]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from podserve.worker.distributed.mesh import Partition, StageMesh, is_sharded, p
 from podserve.worker.layers.weights import Role, Source, WeightSpec
 from podserve.worker.quantization.groups import ScaleGroups
 
+IN_LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.(?P<part>\w+)")
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -28,6 +31,7 @@ class Parameter:
     scheme: Scheme | None = None
     as_stored: bool = False  # Its scheme is only a forecast from config.json, and its tensors decide.
     tied_to: Source | None = field(default=None, compare=False)  # what fills it if the checkpoint lacks its own tensor
+    is_input: bool = field(default=False, compare=False)  # It is used before the first layer, as the embedding is.
 
     @property
     def module(self) -> str:
@@ -36,7 +40,14 @@ class Parameter:
     @property
     def layer(self) -> int | None:
         """The decoder layer that it belongs to."""
-        return int(self.path.split(".")[2]) if self.path.startswith("model.layers.") else None
+        in_layer = IN_LAYER.match(self.path)
+        return int(in_layer["index"]) if in_layer else None
+
+    @property
+    def part_of_layer(self) -> str | None:
+        """Its layer's attribute that holds it, such as `self_attn` or `mlp`."""
+        in_layer = IN_LAYER.match(self.path)
+        return in_layer["part"] if in_layer else None
 
     @property
     def is_matrix(self) -> bool:

@@ -5,36 +5,22 @@ they take only local paths, have no FP8 for NumPy, and either read a whole tenso
 which kills the process if the file is cut short meanwhile. So rows are read here, by byte range.
 """
 
-import contextlib
-import math
-import re
-import tempfile
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Executor
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from podserve.common.checkpoint.checkpoint import WEIGHTS, WEIGHTS_INDEX
-from podserve.common.checkpoint.sources import Bucket, Folder
+from podserve.common.checkpoint.sources import Folder
+from podserve.common.checkpoint.tensor_list import Tensor, list_tensors
 from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.errors import SetupError
 
 FLOAT_TYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 CODE_TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
 TYPES = FLOAT_TYPES | {name: np.dtype(type_) for name, type_ in CODE_TYPES.items()}
-LONGEST_HEADER = 100_000_000  # the format's own limit
-
-
-class Tensor(NamedTuple):
-    file: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    size: int  # in bytes
 
 
 class SafetensorsFiles:
@@ -60,40 +46,14 @@ class SafetensorsFiles:
         return np.frombuffer(data, TYPES[tensor.dtype]).reshape(len(rows), length)
 
     def _open(self, file: str) -> dict[str, Tensor]:
-        tensors = {}
         try:
-            end = self._source.size(file)
-            with self._local_path(file, end) as path, safe_open(path, "numpy") as opened:
-                # The format allows no gaps, so the tensors lie end to end up to the end of the file.
-                for name in reversed(opened.offset_keys()):
-                    stored = opened.get_slice(name)
-                    dtype, shape = stored.get_dtype(), tuple(stored.get_shape())
-                    size = math.prod(shape) * _bits(dtype) // 8
-                    end -= size
-                    tensors[plain_name(name)] = Tensor(file, dtype, shape, end, size)
+            return {plain_name(tensor.name): tensor for tensor in list_tensors(self._source, file)}
         except SafetensorError as error:
             raise self._damaged(file, str(error)) from None
         except FileNotFoundError:
             raise self._missing(file) from None
         except OSError as error:
             raise SetupError(f"Cannot read {self._source.locate(file)}: {error.strerror or error}.") from None
-        return tensors
-
-    @contextlib.contextmanager
-    def _local_path(self, file: str, size: int) -> Iterator[str]:
-        """A remote file's stand-in is a sparse file of its size, with only its header."""
-        if not isinstance(self._source, Bucket):
-            self._source.read(file, 0, 0)  # The library would report a file that we may not read as missing.
-            yield self._source.locate(file)
-            return
-        header = self._source.read(file, 0, 8) if size >= 8 else b""
-        length = int.from_bytes(header, "little")
-        if 0 < length <= min(size - 8, LONGEST_HEADER):
-            header += self._source.read(file, 8, 8 + length)
-        with tempfile.NamedTemporaryFile(prefix="podserve-header-") as stand_in:
-            stand_in.write(header)
-            stand_in.truncate(size)
-            yield stand_in.name
 
     def _damaged(self, file: str, sign: str) -> SetupError:
         return SetupError(f"{self._source.locate(file)} is truncated or damaged ({sign}). Download it again.")
@@ -105,9 +65,3 @@ class SafetensorsFiles:
                 "to safetensors."
             )
         return SetupError(f"{self._source.locate(file)} is missing, though {WEIGHTS_INDEX} lists it.")
-
-
-def _bits(dtype: str) -> int:
-    """The first number in its name, as in BF16 or F8_E4M3. BOOL has none."""
-    number = re.search(r"\d+", dtype)
-    return int(number[0]) if number else 8

@@ -54,7 +54,7 @@ def _matrix_reads(
 
     for number, part in enumerate(spec.outputs):
         name = source.names[0 if is_fused else number].replace("#", str(index))
-        num_outputs = sum(each.size for each in spec.outputs) if is_fused else part.size
+        num_outputs = sum(fused.size for fused in spec.outputs) if is_fused else part.size
         span = part.span(*partitions[0])
         if source.interleaved:
             outputs = range(number, num_outputs, len(spec.outputs))[_slice(span)]

@@ -1,4 +1,4 @@
-"""What all language models share: an embedding, a stack of decoder layers, a norm and a LM head.
+"""What all language models share: an embedding, a stack of decoder layers, a norm and an LM head.
 
 A family subclasses `CausalLM`, and supplies `config_class` and `make_layer`. Its modules have the attribute names of
 the checkpoint, so a parameter's path is the name of its tensor, unless `tensor_names` says otherwise.
@@ -32,7 +32,7 @@ IMAGE_TENSORS = ("vision_model.*", "multi_modal_projector.*", "model.connector.*
 
 
 class DecoderStack(nnx.Module):
-    """transformers' `LlamaModel`. On a pipeline stage, the parts that other stages have are None."""
+    """transformers' `LlamaModel`. On a pipeline stage, the layers and weights that other stages have are None."""
 
     def __init__(self, embed_tokens: VocabParallelEmbedding, layers: list[Any], norm: Any) -> None:
         self.embed_tokens = embed_tokens
@@ -47,6 +47,8 @@ class CausalLM(nnx.Module):
     config_keys: ClassVar[Mapping[str, KeyRule]] = {}
     # The parameters whose tensors have other names, by the end of their path or of their module's.
     tensor_names: ClassVar[Mapping[str, Source]] = FUSED_TENSORS
+    # The modules outside the layers that `embed` and `to_hidden` use. The other ones are used after the last layer.
+    input_modules: ClassVar[tuple[str, ...]] = ("model.embed_tokens",)
     # Other families of which config.json may name a class, as `Llama` for `LlamaForCausalLM`.
     equivalent_families: ClassVar[tuple[str, ...]] = ()
     # Its makers publish it with code of their own, which transformers has since taken in.

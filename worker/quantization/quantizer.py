@@ -45,7 +45,7 @@ class Quantizer:
             self._types[key] = self._quantized_type(parameter)
         return self._types[key]
 
-    def format(self, parameter: Parameter) -> QuantizedShape:
+    def qshape(self, parameter: Parameter) -> QuantizedShape:
         scheme, layout = parameter.scheme, self._mesh.layout
         assert scheme
         *experts, outputs, inputs = parameter.shape_on_device(layout)
@@ -53,21 +53,21 @@ class Quantizer:
         return QuantizedShape(scheme.weights, scheme.activations, outputs, inputs, group_size, *experts)
 
     def from_weights(self, parameter: Parameter, weights: Array) -> QuantizedMatrix:
-        groups, format, scheme = parameter.scale_groups(self._mesh.layout), self.format(parameter), parameter.scheme
+        groups, qshape, scheme = parameter.scale_groups(self._mesh.layout), self.qshape(parameter), parameter.scheme
         assert scheme
 
         def encode(weights: Array) -> tuple[Array, Array]:
-            absmax = group_absmax(weights, format)
+            absmax = group_absmax(weights, qshape)
             if groups.local_size != groups.group_size:  # A group may have several local ones, on several TP ranks.
                 own = _own_groups(groups)
                 of_groups = jnp.zeros((*absmax.shape[:-1], groups.count), absmax.dtype).at[..., own].max(absmax)
                 if groups.tp_size > 1:
                     of_groups = collectives.all_reduce_max(of_groups)
                 absmax = of_groups[..., own]
-            return quantize_weights(weights, absmax, format, scheme.scales)
+            return quantize_weights(weights, absmax, qshape, scheme.scales)
 
         # All the experts at once would take temporaries of three times their size.
-        return self._run(parameter, functools.partial(jax.lax.map, encode) if format.experts else encode, weights)
+        return self._run(parameter, functools.partial(jax.lax.map, encode) if qshape.experts else encode, weights)
 
     def from_codes(self, parameter: Parameter, codes: Array, scales: Array) -> QuantizedMatrix:
         """`scales` has those of all the groups of each output."""
@@ -76,17 +76,17 @@ class Quantizer:
 
     def _quantized_type(self, parameter: Parameter) -> QuantizedMatrix:
         assert parameter.scheme
-        mesh, format = self._mesh, self.format(parameter)
+        mesh, qshape = self._mesh, self.qshape(parameter)
         if parameter.spec.role in INDEXED:
             kernel = mesh.kernels.quantized_lookup()
         else:
-            kernel, choice = mesh.kernels.quantized_matmul(format, self._dtype)
-            label = f"experts with {parameter.scheme}" if format.experts else parameter.scheme
+            kernel, choice = mesh.kernels.quantized_matmul(qshape, self._dtype)
+            label = f"experts with {parameter.scheme}" if qshape.experts else parameter.scheme
             self.choices[f"{label}: {choice}"] = None
         shape = parameter.shape_on_device(mesh.layout)
-        codes = jax.ShapeDtypeStruct(shape, format.code_type)
-        scales = jax.ShapeDtypeStruct((*shape[:-1], format.groups), parameter.scheme.scales)
-        shards = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, format, kernel), codes, scales)
+        codes = jax.ShapeDtypeStruct(shape, qshape.code_type)
+        scales = jax.ShapeDtypeStruct((*shape[:-1], qshape.groups), parameter.scheme.scales)
+        shards = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, qshape, kernel), codes, scales)
         # Whatever a kernel's layout, the devices' shards lie end to end on the first axis.
         sharded = tuple(axis for axis in parameter.spec.axes if mesh.partitions((axis,))[0].parts > 1)
         return jax.tree.map(lambda shard: mesh.type(shard.shape, shard.dtype, sharded), shards)
@@ -97,7 +97,7 @@ class Quantizer:
             result = self.type(parameter)
 
             def quantize(*shards: Array) -> QuantizedMatrix:
-                return make_matrix(*encode(*shards), result.format, result.kernel)
+                return make_matrix(*encode(*shards), result.qshape, result.kernel)
 
             self._programs[key] = self._mesh.program(quantize, tuple(map(type_of, arrays)), result)
         return jax.block_until_ready(self._programs[key](*arrays))

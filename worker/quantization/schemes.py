@@ -31,7 +31,7 @@ def assign_schemes(
     if isinstance(choice, tuple):
         chosen = _by_rules(parameters, choice)
     elif choice in PRESETS:
-        chosen = {each.path: _by_preset(choice, each, stored.get(each.path), format) for each in usual}
+        chosen = {matrix.path: _by_preset(choice, matrix, stored.get(matrix.path), format) for matrix in usual}
 
     assigned = []
     for parameter in parameters:
@@ -69,20 +69,26 @@ def _by_preset(name: str, parameter: Parameter, stored: Scheme | None, format: C
 def _by_rules(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> Schemes:
     matrices = [parameter for parameter in parameters if parameter.is_matrix]
     modules = {matrix.path: _modules(matrix, all_experts=True) for matrix in matrices}
-    usual = {module for matrix in matrices if matrix.spec.role in USUALLY_QUANTIZED for module in modules[matrix.path]}
-    is_broad = {rule: any(map(rule.matches, usual)) for rule in rules}
+    usual_modules: set[str] = set()
+    for matrix in matrices:
+        if matrix.spec.role in USUALLY_QUANTIZED:
+            usual_modules.update(modules[matrix.path])
+    broad_rules = {rule for rule in rules if any(map(rule.matches, usual_modules))}
 
     def first_rule(module: str) -> Rule | None:
         """A broad rule passes over routers, and over the embedding and the LM head unless it spells out their names."""
         spelling = module if "layers" in module else module.rpartition(".")[2]
         for rule in rules:
-            reaches = module in usual or not is_broad[rule] or spelling in rule.module_path
+            reaches = module in usual_modules or rule not in broad_rules or spelling in rule.module_path
             if reaches and rule.matches(module):
                 return rule
         return None
 
-    matched = {path: {module: first_rule(module) for module in names} for path, names in modules.items()}
-    used = {rule for by_module in matched.values() for rule in by_module.values()}
+    matched: dict[str, dict[str, Rule | None]] = {}  # by the path of a matrix, and then by module
+    used: set[Rule | None] = set()
+    for path, names in modules.items():
+        matched[path] = {module: first_rule(module) for module in names}
+        used.update(matched[path].values())
     for index, rule in enumerate(rules):
         if rule not in used or rule in rules[:index]:
             _check_idle_rule(f"--quantization: rule {index + 1} ({rule.module_path})", rule, parameters)

@@ -17,6 +17,7 @@ CODE_VALUES = {
     FP8: BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float32),
     FP4: BYTES[:16].view(ml_dtypes.float4_e2m1fn).astype(np.float32),
     "int8": BYTES.view(np.int8).astype(np.float32),
+    "int4": BYTES[:16].view(ml_dtypes.int4).astype(np.float32),
 }
 POWERS_OF_TWO = BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from podserve.config.sizing import Sizes
+from podserve.config.sizes import Sizes
 from podserve.kernels.attention.bidirectional import Images, locate_images
 from podserve.kernels.matmul import LoraMatrix
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
@@ -19,6 +19,7 @@ from podserve.kernels.ragged import Spans, Tokens, locate_tokens
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
+from podserve.worker.distributed.stages import Stage
 from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import Cache
 from podserve.worker.layers.weights import Role
@@ -26,7 +27,6 @@ from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.models.base import CausalLM, Hidden
 from podserve.worker.runner.inputs import Packer
 from podserve.worker.runner.kv_cache import AttentionGroup, make_groups
-from podserve.worker.sizing.stages import Stage
 
 
 class State(NamedTuple):
@@ -47,7 +47,7 @@ class ForwardPass:
     ) -> None:
         """`weights` has the type of each of the stage's parameters."""
         self._model, self._stage, self._sizes, self._layout, self._dtype = model, stage, sizes, mesh.layout, dtype
-        network = stage.trim(model.network)
+        network = stage.trim(model)
         self._graph: Any = nnx.graphdef(network)
         parameters, caches = nnx.state(network, nnx.Param), nnx.state(network, Cache)
         self._parameters_tree, self._caches_tree = jax.tree.structure(parameters), jax.tree.structure(caches)

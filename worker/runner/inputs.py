@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from podserve.config.pools import most_patches
-from podserve.config.sizing import Sizes
+from podserve.config.sizes import Sizes
 from podserve.protos.worker_pb2 import DPRankStep
 
 

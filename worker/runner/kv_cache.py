@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from podserve.config.pools import most_moved
-from podserve.config.sizing import Sizes
+from podserve.config.sizes import Sizes
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
 from podserve.kernels.ragged import Spans, Tokens
@@ -111,7 +111,7 @@ class StateGroup(CacheGroup):
         heads = spec.heads.width(mesh.tp_size)
         shape = RecurrentShape(spec.rule, heads, spec.key_dim, spec.value_dim)
         self.kernel, self.choice = mesh.kernels.recurrent(shape, dtype)
-        matrix = (spec.value_dim, spec.key_dim) if spec.rule == "mamba2" else (spec.key_dim, spec.value_dim)
+        matrix = self.kernel.state_shape(shape)
         self.cache_type: tuple[jax.ShapeDtypeStruct, ...] = (
             mesh.type((self.blocks, self._history * spec.conv_channels(mesh.tp_size)), dtype, AXES),
             mesh.type((self.blocks, heads, *matrix), jnp.float32, AXES),

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,19 +18,19 @@ from jax import lax
 from jaxtyping import Array
 
 from podserve.config.pools import most_patches
-from podserve.config.sizing import Sizes
+from podserve.config.sizes import Sizes
 from podserve.kernels import matmul_cpu
 from podserve.protos.worker_pb2 import SlotReset
 from podserve.worker.compilation.executables import Executables
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.distributed.shard_specs import Even
+from podserve.worker.distributed.stages import Stage, whole_model
 from podserve.worker.layers.embedding import vocab_shards
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.runner.forward import ForwardPass, State
 from podserve.worker.sampling import sampler
 from podserve.worker.sampling.logprobs import log_probabilities
-from podserve.worker.sizing.stages import Stage
 
 Type = jax.ShapeDtypeStruct
 Key = tuple[str, int]  # a program's name, and its bucket
@@ -95,7 +95,8 @@ class Programs:
         if self.stage.last:
             programs.update(self._last_stage_programs())
         per_slot = self.state_types.tables, self.state_types.slots
-        programs.update([self._program("reset", 0, self._reset, (per_slot, self.reset_type), per_slot, donate=(0,))])
+        key, reset = self._program("reset", 0, self._reset, (per_slot, self.reset_type), per_slot, donate=(0,))
+        programs[key] = reset
         return programs
 
     def compile(self, report: Callable[[int, int], None], use_cache: bool = False) -> None:
@@ -209,6 +210,30 @@ class Programs:
             for field, row in zip(fields, rows, strict=True)
         ]
         return jax.tree.unflatten(tree, updated)
+
+
+def stage_programs(
+    model: AbstractModel,
+    stage: Stage,
+    weights: Mapping[str, list[Any]],
+    sizes: Sizes,
+    mesh: StageMesh,
+    dtype: jnp.dtype,
+) -> dict[str, Programs]:
+    """Those of the "model", and on the last stage those of its "draft". `weights` has their types by the same names."""
+    programs = {"model": Programs(model, stage, weights["model"], sizes, mesh, dtype)}
+    if model.draft and stage.last:
+        draft, draft_sizes = model.draft, sizes.for_draft_model()
+        programs["draft"] = Programs(draft, whole_model(draft), weights["draft"], draft_sizes, mesh, dtype)
+    return programs
+
+
+def kernel_choices(programs: Mapping[str, Programs], of_weights: Iterable[str]) -> list[str]:
+    """A stage's kernels as its workers report them. The loader chooses those of quantized weights."""
+    choices = [*programs["model"].forward.choices, *of_weights]
+    if "draft" in programs:
+        choices += [f"draft {choice}" for choice in programs["draft"].forward.choices]
+    return choices
 
 
 def _name(name: str, size: int) -> str:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
-from podserve.config.sizing import Sizes
+from podserve.config.sizes import Sizes
 from podserve.worker.distributed.mesh import StageMesh, shard_bytes
+from podserve.worker.distributed.stages import Stage
 from podserve.worker.kv_transfer.blocks import Caches
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.loader.loader import Loaded, Loader, files_needed
@@ -17,9 +18,8 @@ from podserve.worker.loader.parameters import Parameter
 from podserve.worker.quantization.quantizer import type_of
 from podserve.worker.runner.image_encoder import EncoderRunner
 from podserve.worker.runner.model_runner import ModelRunner
-from podserve.worker.runner.programs import Programs
+from podserve.worker.runner.programs import Programs, kernel_choices, stage_programs
 from podserve.worker.runner.warm_up import warm_up
-from podserve.worker.sizing.stages import Stage, whole_model
 from podserve.worker.spec_decode.draft_model import DraftModelProposer
 
 Report = Callable[[int, int], None]
@@ -62,10 +62,7 @@ class StageModels:
 
     @property
     def kernel_choices(self) -> list[str]:
-        choices = [*self._programs["model"].forward.choices, *self._loaded["model"].kernel_choices]
-        if self._draft:
-            choices += [f"draft {choice}" for choice in self._programs["draft"].forward.choices]
-        return choices
+        return kernel_choices(self._programs, self._loaded["model"].kernel_choices)
 
     def files_needed(self) -> list[str]:
         """The files of the model's own checkpoint."""
@@ -93,14 +90,10 @@ class StageModels:
             self._loaded["draft"] = load(checkpoint.draft, self._draft, self._draft.parameters, on_cpu)
 
     def compile(self, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype, report: Report) -> None:
-        def compile_model(name: str, model: AbstractModel, stage: Stage, sizes: Sizes) -> None:
-            weights = jax.tree.map(type_of, self._loaded[name].weights)
-            self._programs[name] = Programs(model, stage, weights, sizes, mesh, dtype)
-            self._programs[name].compile(report, use_cache=jax.config.values["jax_enable_compilation_cache"])
-
-        compile_model("model", self.model, self.stage, sizes)
-        if self._draft:
-            compile_model("draft", self._draft, whole_model(self._draft), sizes.for_draft_model())
+        weights = {name: jax.tree.map(type_of, loaded.weights) for name, loaded in self._loaded.items()}
+        self._programs = stage_programs(self.model, self.stage, weights, sizes, mesh, dtype)
+        for programs in self._programs.values():
+            programs.compile(report, use_cache=jax.config.values["jax_enable_compilation_cache"])
         if self._encoder_parameters:
             self._encoder = EncoderRunner(self._loaded["encoder"].weights, self._programs["model"])
 

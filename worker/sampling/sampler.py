@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from podserve.config.limits import VOCABULARY_GROUP as GROUP
+from podserve.protos.tokens import FAILED
 from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker.distributed import collectives
 
-FAILED = -1  # in place of a token, for a row whose logits are not finite
 BARRED = -1e30  # Infinity would look like a fault of the model.
 IN_PROMPT, PER_OUTPUT = 1, 2
 GPU_BITS = 2  # of a threshold, decided in one pass over the vocabulary

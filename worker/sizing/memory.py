@@ -11,7 +11,7 @@ from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.config.pools import PoolRatio, longest_sequence
 from podserve.config.settings import Settings
-from podserve.config.sizing import (
+from podserve.config.sizes import (
     DEFAULT_MEMORY_SHARE,
     DTYPE_BYTES,
     GIB,
@@ -20,9 +20,9 @@ from podserve.config.sizing import (
     choose_block_size,
     choose_dtype,
 )
+from podserve.worker.distributed.stages import Stage, whole_model
 from podserve.worker.layers.embedding import vocab_shards
 from podserve.worker.loader.abstract_model import AbstractModel, LayerShape
-from podserve.worker.sizing.stages import Stage, whole_model
 
 CPU_CACHE_BYTES = GIB // 2
 MOST_BLOCKS = 2**30

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from podserve.config.parallel import Layout
-from podserve.config.sizing import DTYPE_BYTES
+from podserve.config.sizes import DTYPE_BYTES
+from podserve.worker.distributed.stages import Stage
 from podserve.worker.layers.caches import CacheSpec
 from podserve.worker.loader.abstract_model import HEAD, AbstractModel, LayerShape
 from podserve.worker.loader.parameters import Parameter
-from podserve.worker.sizing.stages import Stage
 
 
 @dataclass(frozen=True)

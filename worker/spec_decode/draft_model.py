@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from podserve.protos.tokens import LAST_SAMPLED, accepted_drafts
 from podserve.protos.worker_pb2 import DPRankResult, DPRankStep, Step
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.runner.model_runner import Finish, ModelRunner
-
-LAST_SAMPLED = -1  # stands for the token that the slot drew in the round before
 
 
 class Proposal(NamedTuple):
@@ -33,9 +32,10 @@ class DraftModelProposer:
         # Every host has the tokens of all DP ranks, and so makes the same rounds.
         sampled = np.asarray(self._model.drawn).tolist()
         proposals = [self._proposals(batch, tokens) for batch, tokens in zip(step.dp_ranks, sampled, strict=True)]
+        lengths = [proposal.length for by_span in proposals for proposal in by_span.values()]
         rounds = []
-        for number in range(max((each.length for by_span in proposals for each in by_span.values()), default=0)):
-            going = [{span: each for span, each in by_span.items() if each.length > number} for by_span in proposals]
+        for number in range(max(lengths, default=0)):
+            going = [_longer_than(number, by_span) for by_span in proposals]
             batches = [_round(number, batch, by_span) for batch, by_span in zip(step.dp_ranks, going, strict=True)]
             rounds.append((going, self._draft.dispatch(Step(id=step.id, dp_ranks=batches), relay)))
 
@@ -57,9 +57,7 @@ class DraftModelProposer:
         for span, wanted in sorted(batch.drafts.items()):
             first_row, num_drafts = span_of_row.index(span), span_of_row.count(span) - 1
             drafts = batch.tokens[span_ends[span] - num_drafts : span_ends[span]]
-            accepted = 0
-            while accepted < num_drafts and drafts[accepted] == sampled[first_row + accepted]:
-                accepted += 1
+            accepted = accepted_drafts(drafts, sampled[first_row:])
             token = sampled[first_row + accepted]
             position = batch.starts[span] + batch.counts[span] - num_drafts + accepted
             if position % block_size and token >= 0:
@@ -84,6 +82,10 @@ def _for_draft_model(batch: DPRankStep) -> DPRankStep:
             reset.sampling.ClearField(name)
         reset.sampling.repetition_penalty = 1
     return own
+
+
+def _longer_than(length: int, proposals: dict[int, Proposal]) -> dict[int, Proposal]:
+    return {span: proposal for span, proposal in proposals.items() if proposal.length > length}
 
 
 def _round(number: int, batch: DPRankStep, proposals: dict[int, Proposal]) -> DPRankStep:

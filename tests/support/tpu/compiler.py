@@ -62,22 +62,22 @@ def check_experts(mesh, rows, count, up, down):
             assert "parameter" in found and found <= NOT_COPIES, found
 
 
-def check_product(mesh, rows, format, *types):
-    _, weights, matrix = kernels.quantizer(mesh, format, *types)
+def check_product(mesh, rows, qshape, *types):
+    _, weights, matrix = kernels.quantizer(mesh, qshape, *types)
     held = mesh.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
-    promised = weights.size * (format.bits / 8 + types[0].itemsize / format.group_size)
-    padding = (1 + -format.outputs % 128 / format.outputs) * (1 + -format.inputs % 64 / format.inputs)
+    promised = weights.size * (qshape.bits / 8 + types[0].itemsize / qshape.group_size)
+    padding = (1 + -qshape.outputs % 128 / qshape.outputs) * (1 + -qshape.inputs % 64 / qshape.inputs)
     assert held.argument_size_in_bytes <= 1.02 * promised * padding
 
     harmless = set(NOT_COPIES)
-    if not format.experts and format.groups == 1 and format.bits == 8:
+    if not qshape.experts and qshape.groups == 1 and qshape.bits == 8:
         harmless.add("copy-done")  # For a product of its own, XLA may fetch the bytes into vector memory ahead of time.
     for in_loop in (False, True):
-        program = mesh.lower(kernels.product(mesh, rows, format, *types, in_loop=in_loop)).compile()
-        assert temporaries(program) < 4 * rows * (format.inputs + format.outputs) + promised / 10 + MIB
+        program = mesh.lower(kernels.product(mesh, rows, qshape, *types, in_loop=in_loop)).compile()
+        assert temporaries(program) < 4 * rows * (qshape.inputs + qshape.outputs) + promised / 10 + MIB
         found = makers(program, matrix.values.size, NARROW)
         assert "parameter" in found and found <= harmless, found
-        for size in (weights.size, matrix.values.size * 8 // format.bits):
+        for size in (weights.size, matrix.values.size * 8 // qshape.bits):
             assert makers(program, size, r"\w+") <= harmless
             assert not makers(program, size, WIDE)
 
@@ -129,10 +129,10 @@ def check_quantized_step(settings):
     sizes = set()
     for weight in jax.tree.leaves(stage.weights, is_leaf=lambda node: isinstance(node, QuantizedMatrix)):
         if isinstance(weight, QuantizedMatrix):
-            size = weight.format.outputs * weight.format.inputs
-            sizes |= {size, size * (weight.format.experts or 1)}
-            if weight.format.inputs == 512:  # Latent attention takes half of kv_b_proj, a group at a time.
-                sizes |= {size // 2, size // 2 // weight.format.groups}
+            size = weight.qshape.outputs * weight.qshape.inputs
+            sizes |= {size, size * (weight.qshape.experts or 1)}
+            if weight.qshape.inputs == 512:  # Latent attention takes half of kv_b_proj, a group at a time.
+                sizes |= {size // 2, size // 2 // weight.qshape.groups}
     arguments = jax.tree.leaves((stage.weights, stage.caches))
     given = {shard_shape(array) for array in arguments if array.dtype.itemsize > 1}
     written = list(written_arrays(program.as_text(), "bf16|f32", in_tuples=True))

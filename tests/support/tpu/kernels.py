@@ -49,7 +49,7 @@ EXPERTS = [
     (256, 128, (1536, 2880), (2880, 768)),  # and at TP 4, padded
 ]
 
-# The rows, the format, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
+# The rows, the shape, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
 PRODUCTS = [
     (2048, QuantizedShape(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
     (6, QuantizedShape(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
@@ -160,32 +160,32 @@ def experts(mesh, rows, count, up, down, in_loop=False):
     return _trace_product(mesh, multiply, weights, x, x, count, in_loop)
 
 
-def quantizer(mesh, format, scale_dtype, dtype=BF16):
+def quantizer(mesh, qshape, scale_dtype, dtype=BF16):
     """The function that quantizes a matrix, and the types of its argument and its result."""
-    kernel, description = mesh.kernels.quantized_matmul(format, dtype)
+    kernel, description = mesh.kernels.quantized_matmul(qshape, dtype)
     assert description == "Pallas TPU"
 
     def quantize(weights):
-        codes, scales = quantize_weights(weights, group_absmax(weights, format), format, scale_dtype)
-        return make_matrix(codes, scales, format, kernel)
+        codes, scales = quantize_weights(weights, group_absmax(weights, qshape), qshape, scale_dtype)
+        return make_matrix(codes, scales, qshape, kernel)
 
-    shape = (format.experts, format.outputs, format.inputs) if format.experts else (format.outputs, format.inputs)
+    shape = (qshape.experts, qshape.outputs, qshape.inputs) if qshape.experts else (qshape.outputs, qshape.inputs)
     matrix = jax.eval_shape(quantize, jax.ShapeDtypeStruct(shape, BF16))
     return quantize, mesh.type(shape, BF16), jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), matrix)
 
 
-def quantizing(mesh, format, scale_dtype):
+def quantizing(mesh, qshape, scale_dtype):
     """An expert at a time, as the loader does it."""
-    quantize, weights, matrix = quantizer(mesh, format, scale_dtype)
+    quantize, weights, matrix = quantizer(mesh, qshape, scale_dtype)
     return mesh.program(lambda weights: lax.map(quantize, weights), (weights,), matrix).trace(weights)
 
 
-def product(mesh, rows, format, scale_dtype, dtype=BF16, in_loop=False):
+def product(mesh, rows, qshape, scale_dtype, dtype=BF16, in_loop=False):
     def multiply(matrix, x, sizes):
-        if format.experts:
+        if qshape.experts:
             return matrix.kernel.grouped_matmul(x, matrix, sizes)
         return matrix.kernel.linear(x, matrix, dtype)
 
-    _, _, matrix = quantizer(mesh, format, scale_dtype, dtype)
-    x, y = mesh.type((rows, format.inputs), dtype), mesh.type((rows, format.outputs), dtype)
-    return _trace_product(mesh, multiply, matrix, x, y, format.experts, in_loop)
+    _, _, matrix = quantizer(mesh, qshape, scale_dtype, dtype)
+    x, y = mesh.type((rows, qshape.inputs), dtype), mesh.type((rows, qshape.outputs), dtype)
+    return _trace_product(mesh, multiply, matrix, x, y, qshape.experts, in_loop)

@@ -9,9 +9,9 @@ import pytest
 from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.parallel import Layout
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.sizing.memory import StageMemory
 from podserve.worker.sizing.roofline import Roofline
-from podserve.worker.sizing.stages import whole_model
 from support import DATA, edit_json
 from support.models import SHAPES, config_of, from_config, from_folder
 

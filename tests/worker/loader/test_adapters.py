@@ -16,10 +16,10 @@ from podserve.common.checkpoint.lora import WEIGHTS
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.worker.distributed.mesh import StageMesh
+from podserve.worker.distributed.stages import split_layers
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.loader import Loader
 from podserve.worker.loader.lora import read_deltas
-from podserve.worker.sizing.stages import split_layers
 from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.buckets import one_bucket
 from support.checks import check

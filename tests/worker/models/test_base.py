@@ -7,10 +7,12 @@ from flax import nnx
 
 from podserve.cluster import LLM
 from podserve.config.errors import SetupError
+from podserve.worker.distributed.stages import split_layers
 from podserve.worker.layers.attention import Heads, PagedAttention
+from podserve.worker.layers.embedding import VocabParallelEmbedding
+from podserve.worker.layers.weights import stored_as
 from podserve.worker.models.configs import reader
 from podserve.worker.models.dense.llama import LlamaForCausalLM
-from podserve.worker.sizing.stages import split_layers
 from support import expected
 from support.buckets import one_bucket
 from support.checks import check
@@ -28,7 +30,10 @@ class RoundaboutLayer(nnx.Module):
         heads = usual.self_attn.heads
         self.group_size = heads.num_heads // heads.num_kv_heads
         self.with_all_heads = PagedAttention(Heads(heads.num_heads, heads.num_heads, heads.head_dim))
-        self.shared, self.owns_shared = shared, index == 2
+        self.owns_shared = index == 2
+        self.shared = PagedAttention(heads) if shared else None
+        if shared:
+            self.shared.cache = shared.cache
 
     def __call__(self, hidden, batch):
         x, attention = hidden["residual"] + hidden["update"], self.self_attn
@@ -47,9 +52,12 @@ class RoundaboutLayer(nnx.Module):
 
 class RoundaboutLlama(LlamaForCausalLM):
     equivalent_families = ("Llama",)
+    input_modules = ("model.embed_tokens", "second_embedding")
+    tensor_names = LlamaForCausalLM.tensor_names | {"second_embedding": stored_as("model.embed_tokens")}
 
     def __init__(self, config):
         super().__init__(config)
+        self.second_embedding = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
         usual = list(self.model.layers)
         heads = usual[0].self_attn.heads
         self.passed_on_shape = 2 * (heads.num_heads + heads.num_kv_heads), heads.head_dim
@@ -58,7 +66,7 @@ class RoundaboutLlama(LlamaForCausalLM):
 
     def to_hidden(self, embeddings, input_ids):
         passed_on = jnp.zeros((len(embeddings), *self.passed_on_shape), embeddings.dtype)
-        return {"residual": embeddings / 4, "update": embeddings * 3 / 4, "passed_on": passed_on}
+        return {"residual": embeddings / 4, "update": self.second_embedding(input_ids) * 3 / 4, "passed_on": passed_on}
 
     def from_hidden(self, hidden):
         return hidden["residual"] + hidden["update"]
@@ -83,8 +91,10 @@ def test_layers_may_have_several_caches_share_one_and_pass_a_pytree_between_stag
         check(llm, expected("deep"), prompt_logprobs=0)
 
 
-def test_a_shared_cache_counts_once_and_its_layers_stay_on_one_stage():
-    model = from_folder("deep")
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_a_shared_cache_counts_once_and_its_layers_stay_on_one_stage(kv_cache_dtype):
+    model = from_folder("deep", kv_cache_dtype=kv_cache_dtype)
+    assert {cache.spec.fp8 for cache in model.caches} == {kv_cache_dtype == "fp8"}
     assert len(model.caches) == 2 * model.num_layers
     assert len({cache.spec for cache in model.caches}) == 2
     most = model.num_layers - len(SHARERS)

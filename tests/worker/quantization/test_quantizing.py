@@ -17,10 +17,10 @@ from podserve.config.settings import parse_settings
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.kernels.quantized_matmul.xla import dequantize
 from podserve.worker.distributed.mesh import StageMesh, shard_bytes
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.loader import Loader
 from podserve.worker.sizing.memory import StageMemory
-from podserve.worker.sizing.stages import whole_model
 from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
 
 

@@ -11,10 +11,10 @@ from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.config.quantization import FP4, FP8, Scheme
 from podserve.config.settings import Settings, parse_settings
-from podserve.config.sizing import GIB
+from podserve.config.sizes import GIB
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.sizing.memory import choose_sizes
-from podserve.worker.sizing.stages import whole_model
 from support import DATA, models
 from support.models import SHAPES, from_folder
 

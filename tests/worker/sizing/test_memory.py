@@ -6,9 +6,9 @@ from podserve.bench.simulator import costs
 from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.config.settings import parse_settings
-from podserve.config.sizing import GIB
+from podserve.config.sizes import GIB
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.sizing.memory import choose_sizes
-from podserve.worker.sizing.stages import whole_model
 from support.models import from_config, from_folder
 
 LLAMA_8B = from_config(costs.LLAMA_8B)

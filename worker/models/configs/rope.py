@@ -47,13 +47,13 @@ def _tidy(block: Parameters | None) -> dict[str, Any]:
 
 def _merge(base: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     if "rope_type" in added and added["rope_type"] != base.get("rope_type"):
-        base = {key: value for key, value in base.items() if key in FOR_ANY_TYPE or key not in READ}
+        base = {key: value for key, value in base.items() if key in FOR_ANY_TYPE or key not in HONOURED}
     merged = base | added
     rope_type = merged.get("rope_type", "default")
     if rope_type not in SCALINGS:
         raise SetupError(f"RoPE type {rope_type!r} is not supported. Supported: {', '.join(SCALINGS)}.")
     for key, value in merged.items():
-        if key not in READ | HARMLESS and value != NEUTRAL.get(key):
+        if key not in HONOURED | HARMLESS and value != NEUTRAL.get(key):
             raise SetupError(f"config.json has {key} in its rope_parameters or rope_scaling, which is not supported.")
     for block in (base, added):
         if rope_type == "default" and "rope_type" not in block and block.get("factor", 1) != 1:

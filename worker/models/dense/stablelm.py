@@ -12,7 +12,7 @@ from podserve.worker.layers.norm import LayerNorm, standardize
 from podserve.worker.layers.rotary import RotaryEmbedding
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as, weight
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.keys import Only
+from podserve.worker.models.configs.keys import Only, SameAs, ignored_keys
 from podserve.worker.models.dense.llama import LlamaAttention
 
 
@@ -60,7 +60,11 @@ class StableLmDecoderLayer(nnx.Module):
 
 class StableLmForCausalLM(CausalLM):
     config_class = StableLmConfig
-    config_keys = {"rotary_scaling_factor": Only(1), "use_norm_bias": Only(True)}
+    config_keys = {
+        **ignored_keys("use_norm_bias"),  # transformers' class has the biases whatever this says.
+        **dict.fromkeys(("norm_eps", "layer_norm_epsilon"), SameAs("layer_norm_eps")),
+        "rotary_scaling_factor": Only(1),
+    }
     tensor_names = FUSED_TENSORS | {
         "q_layernorm": stored_as("q_layernorm.norms.#"),
         "k_layernorm": stored_as("k_layernorm.norms.#"),

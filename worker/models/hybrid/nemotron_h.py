@@ -90,6 +90,8 @@ class NemotronHForCausalLM(CausalLM):
 
     @classmethod
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if not any(map(config.get, ("hybrid_override_pattern", "layers_block_type", "layer_types"))):
+            raise KeyError("hybrid_override_pattern")  # transformers would take it for a model of four layers.
         for letter in config.get("hybrid_override_pattern") or "":
             if letter not in "M*-E":
                 supported = "M (Mamba), * (attention), - and E"

@@ -1,11 +1,9 @@
 """Mixtral: Mistral with a mixture of experts in place of each MLP."""
 
 from flax import nnx
-from jaxtyping import Array, Float
 from transformers import MixtralConfig, PreTrainedConfig
 
-from podserve.worker.layers.batch import ForwardBatch
-from podserve.worker.layers.moe import Experts, Router
+from podserve.worker.layers.moe import Router, SparseMoeBlock
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as
 from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.keys import Only, SameAs, honoured_keys
@@ -13,13 +11,10 @@ from podserve.worker.models.configs.layer_types import sliding_window
 from podserve.worker.models.dense.llama import LlamaAttention, LlamaDecoderLayer
 
 
-class MixtralSparseMoeBlock(nnx.Module):
+class MixtralSparseMoeBlock(SparseMoeBlock):
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.gate = Router(config.hidden_size, config.num_local_experts, config.num_experts_per_tok)
-        self.experts = Experts(self.gate, config.intermediate_size, config.hidden_act)
-
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        return self.experts(hidden, self.gate(hidden), batch)
+        gate = Router(config.hidden_size, config.num_local_experts, config.num_experts_per_tok)
+        super().__init__(gate, config.intermediate_size, config.hidden_act)
 
 
 class MixtralForCausalLM(CausalLM):

@@ -1,26 +1,21 @@
 """Qwen3-MoE: Qwen3 with a mixture of experts in some or all layers."""
 
 from flax import nnx
-from jaxtyping import Array, Float
 from transformers import PreTrainedConfig, Qwen3MoeConfig
 
-from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.mlp import GatedMLP
-from podserve.worker.layers.moe import Experts, Router
+from podserve.worker.layers.moe import Router, SparseMoeBlock
 from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.keys import Only, honoured_keys
 from podserve.worker.models.dense.llama import LlamaDecoderLayer
 from podserve.worker.models.dense.qwen3 import Qwen3Attention
 
 
-class Qwen3MoeSparseMoeBlock(nnx.Module):
+class Qwen3MoeSparseMoeBlock(SparseMoeBlock):
     def __init__(self, config: PreTrainedConfig) -> None:
         top_k = config.num_experts_per_tok
-        self.gate = Router(config.hidden_size, config.num_experts, top_k, renormalize=config.norm_topk_prob)
-        self.experts = Experts(self.gate, config.moe_intermediate_size, config.hidden_act)
-
-    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        return self.experts(hidden, self.gate(hidden), batch)
+        gate = Router(config.hidden_size, config.num_experts, top_k, renormalize=config.norm_topk_prob)
+        super().__init__(gate, config.moe_intermediate_size, config.hidden_act)
 
 
 def make_mlp(

@@ -60,6 +60,9 @@ def test_a_config_is_the_same_model_as_transformers_would_save_it(name):
     assert structure(transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_dict()) == structure(config)
 
 
+NO_LAYERS = dict.fromkeys(("hybrid_override_pattern", "layers_block_type", "layer_types"))
+
+
 @pytest.mark.parametrize(
     ("name", "change", "said"),
     [
@@ -68,6 +71,8 @@ def test_a_config_is_the_same_model_as_transformers_would_save_it(name):
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
         ("nemotron-h", {"moe_latent_size": 8}, "moe_latent_size 8"),
         ("nemotron-h", {"hybrid_override_pattern": "MX"}, "a layer of type 'X'"),
+        ("nemotron-h", NO_LAYERS, "lacks 'hybrid_override_pattern'"),
+        ("stablelm", {"norm_eps": 0.5}, "it is layer_norm_eps that counts"),
         ("gemma2", {"layer_types": ["full_attention"]}, "must be equal to the number of `layer_types`"),
         ("gemma3-text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("deepseek-v3", {"first_k_dense_replace": None}, "a value that a deepseek_v3 model cannot have"),

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flax import nnx
 
@@ -26,21 +27,32 @@ class Stage:
         """Its caches, by their numbers in the whole model."""
         return {number: cache for number, cache in enumerate(model.caches) if cache.layers[0] in self.layers}
 
-    def trim(self, network: CausalLM) -> CausalLM:
-        """A copy with None in place of what other stages have."""
-        network = nnx.clone(network)
+    def trim(self, model: AbstractModel) -> CausalLM:
+        """A copy of the network, with None in place of what other stages have."""
+        network = nnx.clone(model.network)
         stack = network.model
         stack.layers = nnx.List([layer if index in self.layers else None for index, layer in enumerate(stack.layers)])
-        if not self.first:
-            stack.embed_tokens = None  # type: ignore[assignment]
-        if not self.last:
-            stack.norm = network.lm_head = None  # type: ignore[assignment]
+        modules = {".".join(map(str, keys)): module for keys, module in nnx.iter_modules(network)}
+        for parameter in model.outside_layers.values():
+            if not self._has(parameter):
+                module, _, name = parameter.path.rpartition(".")
+                setattr(modules[module], name, None)
         return network
 
     def _has(self, parameter: Parameter) -> bool:
         if parameter.layer is not None:
             return parameter.layer in self.layers
-        return self.first if parameter.module == "model.embed_tokens" else self.last
+        return self.first if parameter.is_input else self.last
+
+
+class Split(NamedTuple):
+    """Some layers in stages. The lesser of two is better: comparing all the loads evens out the lighter stages too."""
+
+    loads: list[float]  # largest first
+    boundaries: list[int]
+
+    def with_stage(self, end: int, load: float) -> "Split":
+        return Split(sorted([*self.loads, load], reverse=True), [*self.boundaries, end])
 
 
 def whole_model(model: AbstractModel) -> Stage:
@@ -62,8 +74,7 @@ def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
     if pp_size > len(ends):
         raise SetupError(f"Layers that share a KV cache stay together, so use at most {len(ends)} pipeline stages.")
 
-    sizes = (sum(math.prod(each.spec.shape) for each in layer.parameters if each.is_matrix) for layer in model.layers)
-    before = [0, *itertools.accumulate(sizes)]
+    before = [0, *itertools.accumulate(layer.matrix_elements for layer in model.layers)]
     table = math.prod(model.outside_layers[HEAD].spec.shape)
 
     def load(start: int, end: int) -> float:
@@ -71,17 +82,13 @@ def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
         weights = work + (table if start == 0 else 0)
         return max(work / (before[-1] + table), weights / (before[-1] + 2 * table))
 
-    # For each number of layers, the best way to give them to the stages so far: the loads, largest first, and the
-    # boundaries. Comparing whole lists evens out the other stages too.
-    best: dict[int, tuple[list[float], list[int]]] = {0: ([], [0])}
+    best = {0: Split([], [0])}  # For each number of layers, the best way to give them to the stages so far.
     for stages_before in range(pp_size):
+        stages_after = pp_size - 1 - stages_before
         extended = {}
-        for end in ends[stages_before : len(ends) - (pp_size - 1 - stages_before)]:
-            extended[end] = min(
-                (sorted([*loads, load(start, end)], reverse=True), [*boundaries, end])
-                for start, (loads, boundaries) in best.items()
-                if start < end
-            )
+        for end in ends[stages_before : len(ends) - stages_after]:
+            candidates = [split.with_stage(end, load(start, end)) for start, split in best.items() if start < end]
+            extended[end] = min(candidates)
         best = extended
-    _, boundaries = best[count]
+    boundaries = best[count].boundaries
     return [Stage(range(start, end), start == 0, end == count) for start, end in itertools.pairwise(boundaries)]

@@ -4,7 +4,7 @@ import pytest
 
 from podserve.bench.simulator import costs
 from podserve.config.errors import SetupError
-from podserve.worker.sizing.stages import split_layers
+from podserve.worker.distributed.stages import split_layers
 from support.models import from_config
 
 LLAMA_8B = from_config(costs.LLAMA_8B)

@@ -1,10 +1,12 @@
 """Builds a checkpoint's model in a process that will run nothing, to plan it or to refuse it early."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import json
+import subprocess
+import sys
 from typing import TYPE_CHECKING
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.errors import SetupError
 from podserve.config.parallel import engine_roles
 from podserve.config.settings import Settings
 from podserve.worker.distributed.device import keep_libtpu_idle
@@ -31,10 +33,21 @@ def check_servable(checkpoint: Checkpoint) -> None:
 
 
 def check_servable_in_child(settings: Settings) -> None:
-    """Keeps JAX out of the scheduler's process, where its modules would lengthen every garbage collection."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        child.submit(_open_and_check, settings).result()
+    """Keeps JAX out of a long-lived process, where it would hold memory and lengthen every garbage collection."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=settings.model_dump_json(),
+        stdout=subprocess.PIPE,
+        text=True,
+        process_group=0,  # Ctrl-C is for its parent to handle.
+    )
+    if child.returncode:
+        raise SetupError(child.stdout.strip() or f"The check of the model ended with status {child.returncode}.")
 
 
-def _open_and_check(settings: Settings) -> None:
-    check_servable(Checkpoint(settings))
+if __name__ == "__main__":
+    try:
+        check_servable(Checkpoint(Settings(**json.load(sys.stdin))))
+    except SetupError as error:
+        print(error)
+        sys.exit(1)

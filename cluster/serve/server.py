@@ -25,7 +25,7 @@ from podserve.config.parallel import engine_roles
 from podserve.config.settings import Settings
 from podserve.protos.channels import join_address
 from podserve.protos.engine_pb2 import EngineStatus
-from podserve.worker.preflight import check_servable
+from podserve.worker.preflight import check_servable_in_child
 
 POLL_SECONDS = 0.25
 REPLY_SECONDS = 10
@@ -80,7 +80,7 @@ class Server(abc.ABC):
         """Open the checkpoint here, so that a mistake shows before anything is started."""
         check_tool_call_parser(self.settings.tool_call_parser)
         checkpoint = Checkpoint(self.settings)
-        check_servable(checkpoint)
+        check_servable_in_child(checkpoint.pinned)
         self.has_chat_template = bool(self.settings.chat_template) or checkpoint.has_chat_template()
         self.is_embedding_model = bool(checkpoint.pooling)
         self.settings = checkpoint.pinned

@@ -124,7 +124,7 @@ def test_a_preset_lowers_with_the_quantized_kernel(preset, generation, tmp_path)
 
 
 @each_chip
-@pytest.mark.parametrize(("name", "scheme"), [("deepseek_v3", "fp8 weights in tiles of 128"), ("gpt_oss", "fp4")])
+@pytest.mark.parametrize(("name", "scheme"), [("deepseek_v3", "fp8 weights in groups of 128"), ("gpt_oss", "fp4")])
 def test_a_checkpoint_lowers_as_it_is_published_with_an_fp8_kv_cache(name, scheme, generation, tmp_path):
     model = MODELS[name]
     stage = build_abstract_stage(model.settings(tmp_path, generation, kv_cache_dtype="fp8"))

@@ -354,4 +354,4 @@ def test_tokens_that_the_generation_config_bans_are_banned_unless_a_request_bias
     edit_json(tmp_path / "generation_config.json", suppress_tokens=[7, 8], bad_words_ids=[[9]])
     checkpoint = Checkpoint(Settings(model=str(tmp_path)))
     defaults = SamplingDefaults(checkpoint.pinned, checkpoint, Tokenizer(tmp_path, VOCAB_SIZE))
-    assert dict(defaults.complete(SamplingParams(logit_bias={8: 1})).logit_bias) == {7: -100, 8: 1, 9: -100}
+    assert dict(defaults.resolve(SamplingParams(logit_bias={8: 1})).logit_bias) == {7: -100, 8: 1, 9: -100}

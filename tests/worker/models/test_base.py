@@ -66,7 +66,8 @@ class RoundaboutLlama(LlamaForCausalLM):
 
     def to_hidden(self, embeddings, input_ids):
         passed_on = jnp.zeros((len(embeddings), *self.passed_on_shape), embeddings.dtype)
-        return {"residual": embeddings / 4, "update": self.second_embedding(input_ids).astype(embeddings.dtype) * 3 / 4, "passed_on": passed_on}
+        again = self.second_embedding(input_ids).astype(embeddings.dtype)
+        return {"residual": embeddings / 4, "update": again * 3 / 4, "passed_on": passed_on}
 
     def from_hidden(self, hidden):
         return hidden["residual"] + hidden["update"]

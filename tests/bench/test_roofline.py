@@ -1,17 +1,14 @@
 """The roofline against a count made by hand from Llama-3.1-8B's published sizes."""
 
-import runpy
-
 import pytest
 
+from podserve.bench import reference_model
 from podserve.bench.load import Workload
 from podserve.bench.rates import Rates
 from podserve.bench.roofline import decode_bytes, prompt_flops, roofline_seconds
-from support import ROOT
 from support.models import from_config
 
-CONFIG = runpy.run_path(ROOT / "scripts" / "make_benchmark_model.py")["CONFIG"]
-LLAMA_8B = from_config(CONFIG)
+LLAMA_8B = from_config(reference_model.LLAMA_8B)
 HEAD = 128256 * 4096
 LAYERS = 8_030_261_248 - 2 * HEAD - 65 * 4096  # all parameters, less embedding, head and norms
 TOKEN_BYTES = 128 * 1024
@@ -34,7 +31,7 @@ def test_narrow_weights_leave_the_cache_wide():
 
 
 def test_a_window_caps_what_is_read():
-    windowed = from_config(CONFIG | {"model_type": "mistral", "sliding_window": 8})
+    windowed = from_config(reference_model.LLAMA_8B | {"model_type": "mistral", "sliding_window": 8})
     assert decode_bytes(windowed, Workload(1, 10, 3), "bfloat16") == 3 * 2 * (LAYERS + HEAD) + 16 * TOKEN_BYTES
 
 

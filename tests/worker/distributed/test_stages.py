@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 
-from podserve.bench.simulator import costs
+from podserve.bench import reference_model
 from podserve.config.errors import SetupError
 from podserve.worker.distributed.stages import split_layers
 from support.models import from_config
 
-LLAMA_8B = from_config(costs.LLAMA_8B)
+LLAMA_8B = from_config(reference_model.LLAMA_8B)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 5, 31, 32])

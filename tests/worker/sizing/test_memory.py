@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from podserve.bench.simulator import costs
+from podserve.bench import reference_model
 from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.config.settings import parse_settings
@@ -11,7 +11,7 @@ from podserve.worker.distributed.stages import whole_model
 from podserve.worker.sizing.memory import choose_sizes
 from support.models import from_config, from_folder
 
-LLAMA_8B = from_config(costs.LLAMA_8B)
+LLAMA_8B = from_config(reference_model.LLAMA_8B)
 WEIGHTS = 15 * GIB
 TOKEN_BYTES = 128 * 1024  # 32 layers, 8 KV heads of 128, keys and values, 2 bytes each
 

@@ -1,1 +1,1 @@
-"""The generator of `tests/data/checkpoints`. Start at `recipes.py`."""
+"""The generator of `tests/data/checkpoints`. Start at `recipes`."""

@@ -11,7 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from scripts.checkpoints.dense import randomize
 from scripts.checkpoints.expected import NOTICEABLE, save_lines
 from scripts.checkpoints.kinds import COMMITTED, SHAPE, Embedder
-from scripts.checkpoints.settings import PLAIN_ROPE
+from scripts.checkpoints.recipes.settings import PLAIN_ROPE
 
 STORY = "A lighthouse keeper counted the ships that passed at night, "
 TEXTS = ["Hi", "Where is the cat?", "def add(a, b):\n    return a + b", STORY + "then slept."]

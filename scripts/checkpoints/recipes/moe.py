@@ -1,0 +1,121 @@
+"""Recipes of families with experts."""
+
+from scripts.checkpoints.kinds import (
+    Family,
+    Recipe,
+)
+from scripts.checkpoints.recipes.settings import (
+    COMMON,
+    DEEPSEEK,
+    DEEPSEEK_YARN,
+    FULL,
+    GPT_OSS_YARN,
+    IMAGE_TOKENS,
+    SIGMOID_ABLATIONS,
+    SLIDING,
+    UNUSED_TOWER,
+)
+
+RECIPES: dict[str, Recipe] = {
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        COMMON | {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": None},
+        [{"num_experts_per_tok": 1}, {"num_experts_per_tok": 3}],
+    ),
+    "qwen3-moe": Family(
+        "Qwen3MoeForCausalLM",
+        COMMON
+        | {"model_type": "qwen3_moe", "num_hidden_layers": 3, "head_dim": 16, "attention_bias": False}
+        | {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "norm_topk_prob": True}
+        | {"decoder_sparse_step": 1, "mlp_only_layers": [1], "use_sliding_window": False, "sliding_window": None},
+        [{"norm_topk_prob": False}, {"num_experts_per_tok": 2}],
+    ),
+    "granitemoe": Family(
+        "GraniteMoeForCausalLM",
+        COMMON
+        | {"model_type": "granitemoe", "tie_word_embeddings": True, "attention_bias": False}
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.25}
+        | {"residual_multiplier": 0.6, "logits_scaling": 1.5},
+        [
+            {"embedding_multiplier": 1.0},
+            {"attention_multiplier": 8**-0.5},
+            {"residual_multiplier": 1.0},
+            {"logits_scaling": 1.0},
+            {"num_experts_per_tok": 3},
+        ],
+    ),
+    "llama4": Family(
+        "Llama4ForConditionalGeneration",
+        COMMON
+        | {"model_type": "llama4_text", "num_hidden_layers": 4, "head_dim": 8, "attention_bias": False}
+        | {"attention_chunk_size": 10, "no_rope_layers": [1, 1, 1, 0], "use_qk_norm": True}
+        | {"attn_temperature_tuning": True, "floor_scale": 8, "attn_scale": 0.5}
+        | {"interleave_moe_layer_step": 2, "num_local_experts": 4, "num_experts_per_tok": 1}
+        | {"intermediate_size": 24, "intermediate_size_mlp": 48}
+        | {
+            "rope_scaling": {"rope_type": "llama3", "factor": 4.0, "original_max_position_embeddings": 64}
+            | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        },
+        [
+            {"attention_chunk_size": 11},
+            {"layer_types": ["chunked_attention"] * 4},
+            {"no_rope_layers": [1, 1, 1, 1], "layer_types": ["chunked_attention"] * 3 + [FULL]},
+            {"use_qk_norm": False},
+            {"attn_temperature_tuning": False},
+            {"floor_scale": 9},
+            {"attn_scale": 0.1},
+            {"rope_scaling": None},
+            {"num_experts_per_tok": 2},
+        ],
+        wrapper=IMAGE_TOKENS
+        | {
+            "model_type": "llama4",
+            "vision_config": UNUSED_TOWER
+            | {"model_type": "llama4_vision_model", "intermediate_size": 32, "vision_output_dim": 8}
+            | {"projector_input_dim": 8, "projector_output_dim": 8, "rope_theta": 10000},
+        },
+        gains={"layers.3.self_attn.o_proj.weight": 3.0},  # so that the one layer without RoPE is heard
+    ),
+    "gpt-oss": Family(
+        "GptOssForCausalLM",
+        COMMON
+        | {"model_type": "gpt_oss", "head_dim": 16, "attention_bias": True, "rope_scaling": GPT_OSS_YARN}
+        | {"sliding_window": 10, "layer_types": [SLIDING, FULL], "swiglu_limit": 7.0}
+        | {"num_local_experts": 8, "num_experts_per_tok": 3, "experts_per_token": 3, "intermediate_size": 24},
+        [
+            {"sliding_window": 11},
+            {"layer_types": [SLIDING, SLIDING]},
+            {"rope_scaling": GPT_OSS_YARN | {"truncate": True}},
+            {"rope_scaling": GPT_OSS_YARN | {"attention_factor": 1.0}},
+            {"num_experts_per_tok": 2},
+            {"swiglu_limit": 1e9},
+            {"swiglu_alpha": 1.0},
+        ],
+        # The activations must reach swiglu_limit.
+        gains={"gate_up_proj": 3.0, "gate_up_proj_bias": 3.0, "down_proj": 0.1, "sinks": 10.0},
+    ),
+    "deepseek-v3": Family(
+        "DeepseekV3ForCausalLM",
+        DEEPSEEK
+        | {"model_type": "deepseek_v3", "q_lora_rank": 24, "rope_scaling": DEEPSEEK_YARN, "num_nextn_predict_layers": 1}
+        | {"n_routed_experts": 16, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+        | {"moe_intermediate_size": 8, "n_shared_experts": 1, "routed_scaling_factor": 2.5},
+        [
+            *SIGMOID_ABLATIONS,
+            {"topk_group": 4},
+            {"rope_interleave": False},
+            {"rope_scaling": None},
+            {"rope_scaling": DEEPSEEK_YARN | {"mscale": 0.7}},
+            {"rope_scaling": DEEPSEEK_YARN | {"mscale_all_dim": 1.3}},
+        ],
+    ),
+    "kimi-k2": Family(
+        "DeepseekV3ForCausalLM",
+        DEEPSEEK
+        | {"model_type": "kimi_k2", "num_hidden_layers": 2, "q_lora_rank": None, "num_nextn_predict_layers": 0}
+        | {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1}
+        | {"moe_intermediate_size": 16, "n_shared_experts": 2, "routed_scaling_factor": 2.827},
+        [*SIGMOID_ABLATIONS, {"rope_interleave": False}],
+    ),
+}

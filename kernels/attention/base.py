@@ -105,6 +105,16 @@ class AttentionKernel(Protocol):
         Latent attention has no `v`, and its output is `scoring.latent` wide.
         """
 
+    def attend_cached(
+        self,
+        q: Float[Array, "tokens heads head_dim"],
+        cache: Array,
+        metadata: Any,
+        scoring: Scoring,
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> Array:
+        """Attend to a KV cache that already holds this step's keys and values, as when an earlier layer shares it."""
+
 
 def saturating_cast(x: Array, dtype: DTypeLike) -> Array:
     """`x` in a type of less range, where a plain cast would give NaN or infinity."""

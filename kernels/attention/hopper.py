@@ -134,6 +134,33 @@ def _write_rows(
     return jax.freeze(target).reshape(cache.shape)
 
 
+def _by_head(x: Float[Array, "tokens ... head_dim"], kv_heads: int) -> Float[Array, "kv_heads rows head_dim"]:
+    head_dim = x.shape[-1]
+    return x.reshape(len(x), kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
+
+
+def _attend_rows(
+    rows: Float[Array, "kv_heads rows head_dim"],
+    cache: Array,
+    metadata: HopperMetadata,
+    scoring: Scoring,
+    sinks: Float[Array, " heads"] | None,
+    interpret: bool,
+) -> Float[Array, "tokens kv_heads group head_dim"]:
+    kv_heads, _, head_dim = rows.shape
+    scratch = [
+        swizzled_smem((metadata.height, head_dim), rows.dtype),
+        swizzled_smem((RING_SIZE, KEYS, head_dim), cache.dtype),
+        plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
+    ]
+    if cache.dtype == FP8:
+        scratch.append(swizzled_smem((KEYS, head_dim), rows.dtype))
+    stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
+    if sinks is not None:
+        sinks = sinks.reshape(kv_heads, -1)
+    return attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
+
+
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
 def attend(
     q: Float[Array, "tokens heads head_dim"],
@@ -146,27 +173,24 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     tokens, kv_heads, head_dim = k.shape
-    queries = cast_queries(q, cache)
-
-    def by_head(x: Array) -> Array:
-        return x.reshape(tokens, kv_heads, -1, head_dim).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
-
     # Queries, keys and values in one array, so that XLA makes them in one kernel.
-    query_rows = by_head(queries)
-    kv_rows = by_head(jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2)).astype(queries.dtype)
-    padding = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), queries.dtype)
+    query_rows = _by_head(cast_queries(q, cache), kv_heads)
+    kv_rows = _by_head(jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2), kv_heads).astype(query_rows.dtype)
+    padding = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), query_rows.dtype)
     rows = jnp.concatenate([query_rows, kv_rows, padding], axis=1)
     cache = _write_rows(cache, rows, query_rows.shape[1], metadata, interpret)
+    return _attend_rows(rows, cache, metadata, scoring, sinks, interpret).reshape(q.shape).astype(q.dtype), cache
 
-    scratch = [
-        swizzled_smem((metadata.height, head_dim), rows.dtype),
-        swizzled_smem((RING_SIZE, KEYS, head_dim), cache.dtype),
-        plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
-    ]
-    if cache.dtype == FP8:
-        scratch.append(swizzled_smem((KEYS, head_dim), rows.dtype))
-    stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
-    if sinks is not None:
-        sinks = sinks.reshape(kv_heads, -1)
-    out = attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
-    return out.reshape(q.shape).astype(q.dtype), cache
+
+@functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
+def attend_cached(
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Array,
+    metadata: HopperMetadata,
+    scoring: Scoring,
+    sinks: Float[Array, " heads"] | None = None,
+    interpret: bool = False,
+) -> Float[Array, "tokens heads head_dim"]:
+    query_rows = _by_head(cast_queries(q, cache), kv_heads=cache.shape[1] // 2)
+    rows = jnp.pad(query_rows, ((0, 0), (0, metadata.height), (0, 0)))
+    return _attend_rows(rows, cache, metadata, scoring, sinks, interpret).reshape(q.shape).astype(q.dtype)

@@ -137,6 +137,18 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
+    return attend_cached(q, cache, metadata, scoring, sinks, interpret), cache
+
+
+@functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
+def attend_cached(
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Array,
+    metadata: HopperMetadata,
+    scoring: Scoring,
+    sinks: Float[Array, " heads"] | None = None,
+    interpret: bool = False,
+) -> Float[Array, "tokens heads latent"]:
     queries = cast_queries(q, cache)
     halves = queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1)
     rotary = queries[..., LATENT:].reshape(1, -1, ROTARY)
@@ -152,4 +164,4 @@ def attend(
     if sinks is not None:
         sinks = sinks[None]
     out = attend_tiles(stream, scratch, rows, cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
-    return out.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype), cache
+    return out.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype)

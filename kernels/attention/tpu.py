@@ -277,8 +277,19 @@ def attend(
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    tokens, kv_heads, head_dim = k.shape
-    _, _, block_size, entry_width = cache.shape
+    return attend_cached(q, cache, metadata, scoring, sinks), cache
+
+
+@functools.partial(jax.jit, static_argnames="scoring")
+def attend_cached(
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Array,
+    metadata: TpuMetadata,
+    scoring: Scoring,
+    sinks: Float[Array, " heads"] | None = None,
+) -> Float[Array, "tokens heads value_dim"]:
+    tokens, _, head_dim = q.shape
+    _, kv_heads, block_size, entry_width = cache.shape
     group = q.shape[1] // kv_heads
     height, keys = _tile_height(tokens * group), max(KEYS_PER_PASS, block_size)
     key_lanes, value_lanes = round_up(head_dim, LANES), round_up(scoring.latent or head_dim, LANES)
@@ -322,4 +333,4 @@ def attend(
     channels = slice(scoring.latent) if scoring.latent else slice(-head_dim, None)
     out = out[:, : tokens * group, channels].reshape(kv_heads, tokens, group, -1).swapaxes(0, 1)
     # The rows of padding were never written.
-    return jnp.where(metadata.real[:, None, None], out.reshape(*q.shape[:2], -1), 0), cache
+    return jnp.where(metadata.real[:, None, None], out.reshape(*q.shape[:2], -1), 0)

@@ -114,6 +114,17 @@ def attend(
     sinks: None = None,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
+    return attend_cached(q, cache, metadata, scoring, sinks), cache
+
+
+@functools.partial(jax.jit, static_argnames="scoring")
+def attend_cached(
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Array,
+    metadata: StockMetadata,
+    scoring: Scoring,
+    sinks: None = None,
+) -> Float[Array, "tokens heads head_dim"]:
     blocks, queries = _block_sizes(q, cache, metadata.page_indices.shape[1])
     cache_scale = None if cache.dtype == q.dtype else 1.0  # The kernel widens only what has a scale.
     out = stock.ragged_paged_attention(
@@ -133,4 +144,4 @@ def attend(
         vmem_limit_bytes=vmem_limit(traced_generation()),
     )
     # The rows of padding were never written.
-    return jnp.where(metadata.real[:, None, None], out, 0), cache
+    return jnp.where(metadata.real[:, None, None], out, 0)

@@ -170,9 +170,20 @@ def attend(
     sinks: Float[Array, " heads"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    grouped = q.reshape(*k.shape[:2], -1, q.shape[-1])
+    return attend_cached(q, cache, metadata, scoring, sinks), cache
+
+
+@functools.partial(jax.jit, static_argnames="scoring")
+def attend_cached(
+    q: Float[Array, "tokens heads head_dim"],
+    cache: Array,
+    metadata: XlaMetadata,
+    scoring: Scoring,
+    sinks: Float[Array, " heads"] | None = None,
+) -> Float[Array, "tokens heads value_dim"]:
     _, cached_heads, block_size, head_dim = cache.shape
-    kv_heads = k.shape[1]
+    kv_heads = cached_heads if scoring.latent else cached_heads // 2
+    grouped = q.reshape(len(q), kv_heads, -1, head_dim)
 
     def gather(blocks: Int[Array, "lanes blocks"], half: int) -> Float[Array, "lanes kv_heads keys head_dim"]:
         heads = jnp.arange(half, cached_heads, cached_heads // kv_heads)  # A head's values follow its keys.
@@ -195,4 +206,4 @@ def attend(
     out = lax.fori_loop(0, metadata.decodes.used, functools.partial(fill, metadata.decodes), out)
     if len(q) > 1:
         out = lax.fori_loop(0, metadata.prefills.used, functools.partial(fill, metadata.prefills), out)
-    return out.reshape(*q.shape[:2], -1), cache
+    return out.reshape(*q.shape[:2], -1)

@@ -98,6 +98,18 @@ def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
     assert worst_error(hopper, attend, shape, scoring_of(shape), batch, jnp.bfloat16) < 0.01
 
 
+def test_hopper_kernel_matches_on_a_cache_that_another_layer_wrote(monkeypatch):
+    """The other kernels' `attend` goes through `attend_cached`, but this one's has a path of its own."""
+    monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 1)
+
+    def attend(q, k, v, cache, metadata, scoring, sinks):
+        cache = hopper.write_cache(cache, k, v, metadata.block, metadata.offset)
+        return hopper.attend_cached(q, cache, metadata, scoring, sinks, interpret=not ON_GPU), cache
+
+    shape, batch = AttentionShape(4, 2, 64, 64), [(70, 1), (3, 9)]
+    assert worst_error(hopper, attend, shape, scoring_of(shape), batch, jnp.bfloat16) < 0.01
+
+
 @pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
 @pytest.mark.parametrize(
     "shape",

@@ -114,6 +114,7 @@ def test_jaxs_kernel_is_given_what_its_own_reference_expects(cache_dtype, window
         return jnp.pad(out, ((0, len(q) - len(out)), (0, 0), (0, 0)), constant_values=jnp.nan)
 
     monkeypatch.setattr(tpu_stock.stock, "ragged_paged_attention", reference)
+    monkeypatch.setattr(tpu_stock, "attend_cached", tpu_stock.attend_cached.__wrapped__)  # It cannot be traced.
     scoring = Scoring(0.1, window, 2.0)
     attend, batch = tpu_stock.attend.__wrapped__, [(192 if window else 40, 1), (20, 9)]
     check = functools.partial(worst_error, tpu_stock, attend, AttentionShape(4, 2, 128, 32, window=window))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from podserve.kernels.device import Device
 from podserve.kernels.ragged import Spans, Tokens
@@ -23,9 +23,10 @@ class AttentionShape:
     head_dim: int
     block_size: int
     sinks: bool = False
-    window: int | None = None  # These three are as in `Scoring`.
+    window: int | None = None  # These four are as in `Scoring`.
     chunked: bool = False
     latent: int | None = None
+    key_group_size: int | None = None
 
     @property
     def group(self) -> int:
@@ -47,6 +48,7 @@ class Scoring:
     soft_cap: float | None = None
     chunked: bool = False  # The window does not slide: a token sees its own chunk of that size.
     latent: int | None = None  # Only keys are cached, and this many of their first channels are the values.
+    key_group_size: int | None = None  # An indexer selects each token's keys, in groups of so many positions.
 
     def oldest(self, position: Array) -> Array:
         """The oldest key that a token sees. The block table's entries for blocks before it may be stale."""
@@ -99,10 +101,14 @@ class AttentionKernel(Protocol):
         metadata: Any,
         scoring: Scoring,
         sinks: Float[Array, " heads"] | None = None,
+        selected: Bool[Array, "tokens key_groups"] | None = None,
     ) -> tuple[Array, Array]:
         """Write `k` and `v` into the KV cache, then attend to it. Returns the output and the KV cache.
 
         Latent attention has no `v`, and its output is `scoring.latent` wide.
+
+        With `selected`, a token sees the key at a position only if `selected[token, position // key_group_size]`, and
+        it must be left with at least one. The others are still read.
         """
 
     def attend_cached(
@@ -112,6 +118,7 @@ class AttentionKernel(Protocol):
         metadata: Any,
         scoring: Scoring,
         sinks: Float[Array, " heads"] | None = None,
+        selected: Bool[Array, "tokens key_groups"] | None = None,
     ) -> Array:
         """Attend to a KV cache that already holds this step's keys and values, as when an earlier layer shares it."""
 

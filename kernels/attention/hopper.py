@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from podserve.kernels.attention import hopper_metadata, xla
 from podserve.kernels.attention.base import AttentionShape, Scoring, cast_for_cache
@@ -47,6 +47,8 @@ def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) 
         return "it has no latent attention"
     if shape.head_dim not in (64, 128, 256):
         return f"it needs a head_dim of 64, 128 or 256, not {shape.head_dim}"
+    if shape.key_group_size:
+        return "it cannot attend to selected keys"
     return unsupported_cache_reason(shape, dtype)
 
 
@@ -170,6 +172,7 @@ def attend(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     tokens, kv_heads, head_dim = k.shape
@@ -189,6 +192,7 @@ def attend_cached(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
     interpret: bool = False,
 ) -> Float[Array, "tokens heads head_dim"]:
     query_rows = _by_head(cast_queries(q, cache), kv_heads=cache.shape[1] // 2)

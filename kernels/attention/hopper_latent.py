@@ -51,6 +51,8 @@ def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) 
         return reason
     if (shape.latent, shape.head_dim) != (LATENT, LATENT + ROTARY):
         return f"it needs a latent of {LATENT} and {ROTARY} rotary channels"
+    if shape.key_group_size:
+        return "it cannot attend to selected keys"
     return unsupported_cache_reason(shape, dtype)
 
 
@@ -134,10 +136,11 @@ def attend(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    return attend_cached(q, cache, metadata, scoring, sinks, interpret), cache
+    return attend_cached(q, cache, metadata, scoring, sinks, selected, interpret), cache
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -147,6 +150,7 @@ def attend_cached(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: None = None,
     interpret: bool = False,
 ) -> Float[Array, "tokens heads latent"]:
     queries = cast_queries(q, cache)

@@ -55,6 +55,8 @@ class TpuMetadata(NamedTuple):
 def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
     if not shape.latent and shape.head_dim not in (64, 128, 256):
         return f"it needs a head_dim of 64, 128 or 256, not {shape.head_dim}"
+    if shape.key_group_size:
+        return "it cannot attend to selected keys"
     smallest_block = SUBLANES * 4 // dtype.itemsize  # It fills a tile of memory.
     if shape.block_size.bit_count() > 1 or shape.block_size < smallest_block:
         return f"it needs a --block-size that is a power of two from {smallest_block} up, not {shape.block_size}"
@@ -275,9 +277,10 @@ def attend(
     metadata: TpuMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    return attend_cached(q, cache, metadata, scoring, sinks), cache
+    return attend_cached(q, cache, metadata, scoring, sinks, selected), cache
 
 
 @functools.partial(jax.jit, static_argnames="scoring")
@@ -287,6 +290,7 @@ def attend_cached(
     metadata: TpuMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
 ) -> Float[Array, "tokens heads value_dim"]:
     tokens, _, head_dim = q.shape
     _, kv_heads, block_size, entry_width = cache.shape

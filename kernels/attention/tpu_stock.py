@@ -37,6 +37,8 @@ def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) 
         return "it has no chunked attention"
     if shape.latent:
         return "it has no latent attention"
+    if shape.key_group_size:
+        return "it cannot attend to selected keys"
     if dtype == jnp.float32:
         return "it is not tuned for float32"
     if shape.head_dim != 128:
@@ -112,9 +114,10 @@ def attend(
     metadata: StockMetadata,
     scoring: Scoring,
     sinks: None = None,
+    selected: None = None,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    return attend_cached(q, cache, metadata, scoring, sinks), cache
+    return attend_cached(q, cache, metadata, scoring, sinks, selected), cache
 
 
 @functools.partial(jax.jit, static_argnames="scoring")
@@ -124,6 +127,7 @@ def attend_cached(
     metadata: StockMetadata,
     scoring: Scoring,
     sinks: None = None,
+    selected: None = None,
 ) -> Float[Array, "tokens heads head_dim"]:
     blocks, queries = _block_sizes(q, cache, metadata.page_indices.shape[1])
     cache_scale = None if cache.dtype == q.dtype else 1.0  # The kernel widens only what has a scale.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from podserve.kernels.attention.base import MASKED, AttentionShape, Scoring, cache_addresses, cast_for_cache
 from podserve.kernels.device import Device
@@ -108,6 +108,16 @@ def _products(
     return lax.platform_dependent(q, k, cpu=summed if width * group <= FEW_QUERIES else plain, default=plain)
 
 
+def _is_selected(
+    selected: Bool[Array, "tokens key_groups"],
+    scoring: Scoring,
+    token: Int[Array, "lanes width"],
+    key_position: Int[Array, "lanes keys"],
+) -> Bool[Array, "lanes width keys"]:
+    assert scoring.key_group_size
+    return selected.at[token[:, :, None], key_position[:, None] // scoring.key_group_size].get(mode="clip")
+
+
 def attend_tile(
     q: Float[Array, "lanes kv_heads width group head_dim"],
     position: Int[Array, "lanes width"],
@@ -116,6 +126,7 @@ def attend_tile(
     block_size: int,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None,
+    is_selected: Callable[[Int[Array, "lanes keys"]], Bool[Array, "lanes width keys"]] | None = None,
     bidirectional: bool = False,
     keys_per_pass: int = KEYS_PER_PASS,
 ) -> Array:
@@ -142,6 +153,8 @@ def attend_tile(
         scores = scoring.scores(_products(q, k))
         by_column = key_position[:, None, None, None, :]
         scores = jnp.where((by_column <= last_seen) & (by_column >= scoring.oldest(query_position)), scores, MASKED)
+        if is_selected:
+            scores = jnp.where(is_selected(key_position)[:, None, :, None], scores, MASKED)
 
         new_max = jnp.maximum(max_score, scores.max(axis=-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_max), jnp.exp(max_score - new_max)
@@ -168,9 +181,10 @@ def attend(
     metadata: XlaMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
-    return attend_cached(q, cache, metadata, scoring, sinks), cache
+    return attend_cached(q, cache, metadata, scoring, sinks, selected), cache
 
 
 @functools.partial(jax.jit, static_argnames="scoring")
@@ -180,6 +194,7 @@ def attend_cached(
     metadata: XlaMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
 ) -> Float[Array, "tokens heads value_dim"]:
     _, cached_heads, block_size, head_dim = cache.shape
     kv_heads = cached_heads if scoring.latent else cached_heads // 2
@@ -195,7 +210,8 @@ def attend_cached(
         token = tiles.token[index]
         queries = grouped.at[token].get(mode="clip").swapaxes(1, 2)
         position, table = tiles.position[index], metadata.table[tiles.slot[index]]
-        run = functools.partial(attend_tile, queries, position, table, gather, block_size, scoring, sinks)
+        select = None if selected is None else functools.partial(_is_selected, selected, scoring, token)
+        run = functools.partial(attend_tile, queries, position, table, gather, block_size, scoring, sinks, select)
         if token.size == 1:  # On a CPU, so little work would cost less than the passes themselves.
             attended = lax.platform_dependent(cpu=lambda: run(keys_per_pass=4 * KEYS_PER_PASS), default=run)
         else:

@@ -69,6 +69,12 @@ def test_reference_matches_for_one_token_alone_over_several_passes(window):
     assert worst_error(xla, xla.attend, shape, scoring, batch, jnp.float32, padding=0) < 1e-5
 
 
+@pytest.mark.parametrize(("key_group_size", "window"), [(4, None), (3, 50)])
+def test_reference_attends_only_to_selected_keys(key_group_size, window):
+    shape = AttentionShape(4, 2, 16, 8, window=window, key_group_size=key_group_size)
+    assert worst_error(xla, xla.attend, shape, scoring_of(shape), [*MIXED, (200, 70)], jnp.float32) < 1e-5
+
+
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 9))])
 def test_reference_matches_on_random_batches_and_odd_block_sizes(seed):
     rng = np.random.default_rng(seed)
@@ -102,7 +108,7 @@ def test_hopper_kernel_matches_on_a_cache_that_another_layer_wrote(monkeypatch):
     """The other kernels' `attend` goes through `attend_cached`, but this one's has a path of its own."""
     monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 1)
 
-    def attend(q, k, v, cache, metadata, scoring, sinks):
+    def attend(q, k, v, cache, metadata, scoring, sinks, selected):
         cache = hopper.write_cache(cache, k, v, metadata.block, metadata.offset)
         return hopper.attend_cached(q, cache, metadata, scoring, sinks, interpret=not ON_GPU), cache
 

@@ -9,11 +9,11 @@ from podserve.kernels.ragged import Spans, locate_tokens
 
 
 def scoring_of(shape, soft_cap=None):
-    shared = {name: getattr(shape, name) for name in ("window", "chunked", "latent")}
+    shared = {name: getattr(shape, name) for name in ("window", "chunked", "latent", "key_group_size")}
     return Scoring(shape.head_dim**-0.5, soft_cap=soft_cap, **shared)
 
 
-def dense_attention(q, k, v, scoring, sinks):
+def dense_attention(q, k, v, scoring, sinks, selected):
     """The last len(q) tokens of one sequence. A sink is one more score, whose weight is then thrown away."""
     (new, heads, _), kv_heads = q.shape, k.shape[1]
     queries, keys, values = (x.swapaxes(0, 1).astype(np.float64, order="C") for x in (q, k, v))
@@ -25,12 +25,23 @@ def dense_attention(q, k, v, scoring, sinks):
     if scoring.chunked:
         chunk = np.arange(len(k)) // scoring.window
         seen &= chunk[-len(q) :, None] == chunk
+    if selected is not None:
+        seen &= selected.repeat(scoring.key_group_size, axis=1)[:, : len(k)]
     scores = np.where(seen, scores, -np.inf)
     sink = np.broadcast_to(-np.inf if sinks is None else sinks[:, None, None], (*scores.shape[:2], 1))
     scores = np.concatenate([scores, sink], axis=-1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights = (weights / weights.sum(-1, keepdims=True))[..., :-1]
     return (weights.reshape(kv_heads, -1, len(k)) @ values).reshape(heads, new, -1).swapaxes(0, 1)
+
+
+def random_selection(rng, positions, context, scoring):
+    """Each token selects one group that it sees, and few or many of the rest, so some skip long stretches."""
+    size = scoring.key_group_size
+    selected = rng.random((len(positions), -(-context // size))) < rng.choice([0.02, 0.3, 0.8], (len(positions), 1))
+    seen = rng.integers(np.asarray(scoring.oldest(positions)), positions + 1)
+    selected[np.arange(len(positions)), seen // size] = True
+    return selected
 
 
 @jax.jit
@@ -54,7 +65,7 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
     def normal(tokens, heads, spread=1, dtype=cache_dtype):
         return (spread * rng.standard_normal((tokens, heads, shape.head_dim), np.float32)).astype(dtype)
 
-    old, fresh, expected = [], [], []
+    old, fresh, selections, expected = [], [], [], []
     for slot, (cached, new) in zip(slots, batch, strict=False):
         q = normal(new, shape.heads, spread=2, dtype=dtype)
         k, v = (normal(cached + new, shape.kv_heads) for _ in range(2))
@@ -65,7 +76,10 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
         old.append((k[kept], v[kept], table[slot, kept // size], kept % size))
         table[slot, : oldest // size] = table[slot, (cached + new - 1) // size + 1 :] = blocks
         fresh.append((q, k[cached:], v[cached:]))
-        expected.append(dense_attention(q, k, k[..., : scoring.latent] if scoring.latent else v, scoring, sinks))
+        if scoring.key_group_size:
+            selections.append(random_selection(rng, np.arange(cached, cached + new), width * size, scoring))
+        values = k[..., : scoring.latent] if scoring.latent else v
+        expected.append(dense_attention(q, k, values, scoring, sinks, selections[-1] if selections else None))
 
     k, v, block, offset = map(np.concatenate, zip(*old, strict=True))
     cache = jnp.full(kernel.cache_shape(blocks, shape), np.nan, cache_dtype)
@@ -80,8 +94,10 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
     build_metadata = jax.jit(
         lambda spans, table: kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, blocks, shape)
     )
+    selected = np.pad(np.concatenate(selections), ((0, padding), (0, 0))) if selections else None
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-        out, written = attend(q, k, None if scoring.latent else v, cache, build_metadata(spans, table), scoring, sinks)
+        metadata = build_metadata(spans, table)
+        out, written = attend(q, k, None if scoring.latent else v, cache, metadata, scoring, sinks, selected)
 
     filled = int(_count_finite(written))
     entry = cache.shape[-1] if scoring.latent else 2 * shape.kv_heads * shape.head_dim

@@ -25,7 +25,7 @@ from scripts.checkpoints.expected import (
 from scripts.checkpoints.kinds import Family, Settings
 
 STATE_AGE = 40
-VISION = re.compile("vision|multi_modal")
+VISION = re.compile("vision|multi_modal|mm_projector")
 
 
 def seed_by_name(folder: Path) -> None:
@@ -131,6 +131,8 @@ def prediction_layer(config: Settings, weights: dict[str, torch.Tensor]) -> dict
     if config["model_type"] == "qwen3_next":
         prefix, block = "mtp.", "layers.0."
         norms, tables, merge = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], [], "fc"
+    elif config["model_type"] == "nemotron_h":
+        return nemotron_prediction_layer(config, weights)
     elif config.get("num_nextn_predict_layers"):
         prefix, block = f"model.layers.{config['num_hidden_layers']}.", ""
         norms, tables, merge = ["enorm", "hnorm", "shared_head.norm"], ["embed_tokens", "shared_head.head"], "eh_proj"
@@ -142,6 +144,22 @@ def prediction_layer(config: Settings, weights: dict[str, torch.Tensor]) -> dict
     shapes |= {f"{table}.weight": (config["vocab_size"], width) for table in tables}
     shapes[f"{merge}.weight"] = (width, 2 * width)
     return {prefix + key: torch.randn(shape).bfloat16() for key, shape in shapes.items()}
+
+
+def nemotron_prediction_layer(config: Settings, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Each of its parts is a layer of its own, like the model's first of that type."""
+    if not config.get("num_nextn_predict_layers"):
+        return {}
+    width = config["hidden_size"]
+    shapes = {f"{norm}.weight": (width,) for norm in ("0.enorm", "0.hnorm", "1.final_layernorm")}
+    tensors = {key: torch.randn(shape) for key, shape in shapes.items()}
+    tensors["0.eh_proj.weight"] = torch.randn(width, 2 * width)
+    for index, layer_type in enumerate(config["mtp_layers_block_type"]):
+        like = f"backbone.layers.{config['layers_block_type'].index(layer_type)}."
+        for key in sorted(weights):
+            if key.startswith(like):
+                tensors[key.replace(like, f"{index}.")] = torch.randn(weights[key].shape)
+    return {f"mtp.layers.{key}": tensor.bfloat16() for key, tensor in tensors.items()}
 
 
 def stale_buffers(config: Settings) -> dict[str, torch.Tensor]:

@@ -26,7 +26,7 @@ class Family:
 
     maker: ClassVar = "families"
     architecture: str  # transformers' class
-    settings: Settings  # the text model's, written to config.json as they stand here
+    settings: Settings  # the text model's, written to config.json as they stand here; ... leaves one of SHAPE out
     ablations: list[Settings]  # changes to them that must show
     constants: Settings = field(default_factory=dict)  # likewise, for modules' attributes that no setting reaches
     idle: Settings = field(default_factory=dict)  # changes that must not show
@@ -37,6 +37,7 @@ class Family:
 
     def config(self, change: Settings | None = None) -> Settings:
         text = SHAPE | self.settings | (change or {})
+        text = {key: value for key, value in text.items() if value is not ...}
         body = text if self.wrapper is None else self.wrapper | {"text_config": text}
         return {"architectures": [self.architecture], "torch_dtype": "bfloat16"} | body
 

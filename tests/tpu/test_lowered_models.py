@@ -41,7 +41,7 @@ def expected_collectives(model):
     """Each sublayer and the embedding end in an all-reduce. With EP, DP ranks exchange tokens around the experts."""
     expected = Counter()
     if model.tp_size > 1:
-        expected[TP_ALL_REDUCE] = model.sublayers + 1
+        expected[TP_ALL_REDUCE] = model.sublayers + model.norms_across_ranks + 1
     if model.dp_size > 1:
         expected[DP_ALL_GATHER] = 3 * model.moe_layers  # the activations, and the router's experts and weights
         expected[DP_REDUCE_SCATTER] = model.moe_layers

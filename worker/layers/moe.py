@@ -140,11 +140,15 @@ class Experts(nnx.Module):
         gated: bool = True,
         bias: bool = False,
         weigh_inputs: bool = False,
+        latent_size: int | None = None,
     ) -> None:
-        """The experts that `router` chooses among. With `weigh_inputs`, its weights scale their inputs, not outputs."""
+        """The experts that `router` chooses among. With `weigh_inputs`, its weights scale their inputs, not outputs.
+
+        Their inputs and outputs are as wide as the router's inputs, unless they have a `latent_size`.
+        """
         self.num_experts, self.gated, self.weigh_inputs = router.num_experts, gated, weigh_inputs
         self.act_fn = find_activation(hidden_act)
-        embed = Even(router.hidden_size)
+        embed = Even(latent_size or router.hidden_size)
         # Kernels take slices in whole blocks. A tiny expert is not worth padding to one.
         intermediate = Even(intermediate_size, LANES if intermediate_size >= 4 * LANES else 1)
         outputs = [intermediate, intermediate] if gated else [intermediate]
@@ -154,15 +158,18 @@ class Experts(nnx.Module):
     @jax.named_scope("experts")
     def __call__(self, x: Array, routing: Routing, batch: ForwardBatch, shared: Array | None = None) -> Array:
         """`shared` is the unreduced output of a shared expert, which joins the same all-reduce."""
-        routing = routing._replace(ids=jnp.where(batch.is_real[:, None], routing.ids, -1))
-        if batch.layout.expert_parallel and batch.layout.dp_size > 1:
-            x, routing = lax.all_gather((x, routing), DP_AXIS, tiled=True)
-            output = lax.psum_scatter(self._local_experts(x, routing, batch), DP_AXIS, tiled=True)
-        else:
-            output = self._local_experts(x, routing, batch)
+        output = self.unreduced(x, routing, batch)
         if shared is not None:
             output += shared
         return collectives.all_reduce(output)
+
+    def unreduced(self, x: Array, routing: Routing, batch: ForwardBatch) -> Float[Array, "tokens embed"]:
+        """This TP rank's term of the sum."""
+        routing = routing._replace(ids=jnp.where(batch.is_real[:, None], routing.ids, -1))
+        if batch.layout.expert_parallel and batch.layout.dp_size > 1:
+            x, routing = lax.all_gather((x, routing), DP_AXIS, tiled=True)
+            return lax.psum_scatter(self._local_experts(x, routing, batch), DP_AXIS, tiled=True)
+        return self._local_experts(x, routing, batch)
 
     def activate(self, projected: Array) -> Array:
         if not self.gated:

@@ -23,6 +23,7 @@ MODELS = {
     "gpt_oss": "moe.gpt_oss:GptOssForCausalLM",
     "deepseek_v3": "moe.deepseek_v3:DeepseekV3ForCausalLM",
     "kimi_k2": "moe.deepseek_v3:DeepseekV3ForCausalLM",
+    "minimax_m2": "moe.minimax_m2:MiniMaxM2ForCausalLM",
     "nemotron_h": "hybrid.nemotron_h:NemotronHForCausalLM",
     "qwen3_next": "hybrid.qwen3_next:Qwen3NextForCausalLM",
 }

@@ -118,4 +118,27 @@ RECIPES: dict[str, Recipe] = {
         | {"moe_intermediate_size": 16, "n_shared_experts": 2, "routed_scaling_factor": 2.827},
         [*SIGMOID_ABLATIONS, {"rope_interleave": False}],
     ),
+    "kimi-k25": Family(
+        "Kimi_K25ForConditionalGeneration",
+        DEEPSEEK
+        | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 2}
+        | {"q_lora_rank": 24, "rope_scaling": DEEPSEEK_YARN, "num_nextn_predict_layers": 0}
+        | {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+        | {"moe_intermediate_size": 32, "n_shared_experts": 1, "routed_scaling_factor": 2.827},
+        [*SIGMOID_ABLATIONS, {"rope_scaling": None}],
+        wrapper={"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"]}
+        | {"tie_word_embeddings": False, "ignore_index": -100, "media_placeholder_token_id": 299}
+        | {"use_unified_vision_chunk": True, "video_placeholder": "<|video|>", "projection_hidden_size": 8}
+        | {"vision_config": UNUSED_TOWER | {"intermediate_size": 8, "pos_emb_height": 2, "pos_emb_width": 2}},
+        renames={r"\.model\.blocks\.": ".model.layers.", r"^model\.mm_": "mm_", r"encoder\.patch_": "patch_"},
+    ),
+    "minimax-m2": Family(
+        "MiniMaxM2ForCausalLM",
+        COMMON
+        | {"model_type": "minimax_m2", "head_dim": 16, "rotary_dim": 8, "attn_type_list": [1, 1]}
+        | {"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True, "scoring_func": "sigmoid"}
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32, "shared_intermediate_size": 0}
+        | {"use_mtp": True, "num_mtp_modules": 3, "mtp_transformer_layers": 1},
+        [{"rotary_dim": 16}, {"rope_theta": 100.0}, {"num_experts_per_tok": 3}],
+    ),
 }

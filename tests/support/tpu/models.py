@@ -19,6 +19,7 @@ class Model:
     attention_layers: int = 1
     moe_layers: int = 0
     other_sublayers: int = 1  # dense MLPs and recurrent layers
+    norms_across_ranks: int = 0  # Each has an all-reduce of its own.
     tp_size: int = 4
     dp_size: int = 1  # With several, experts are parallel too.
     extra: dict = field(default_factory=dict)  # settings
@@ -84,6 +85,15 @@ MODELS = {  # by model_type
         "deepseek-v3", first(2, first_k_dense_replace=1), {OURS, EXPERTS}, **DENSE_THEN_MOE, tp_size=8, dp_size=8
     ),
     "kimi_k2": Model("kimi-k2", first(2), {OURS, EXPERTS}, **DENSE_THEN_MOE, tp_size=16),
+    "kimi_k25": Model("kimi-k2.5", first(2), {OURS, EXPERTS}, **DENSE_THEN_MOE, tp_size=8, dp_size=4),
+    "minimax_m2": Model("minimax-m2", first(1), {STOCK, EXPERTS}, **ONE_MOE_LAYER, norms_across_ranks=1, dp_size=2),
+    "nemotron_h with latent experts": Model(
+        "nemotron-3-super",
+        first(3, hybrid_override_pattern="ME*"),
+        {STOCK, EXPERTS, RECURRENCE},
+        moe_layers=1,
+        dp_size=2,
+    ),
     "nemotron_h": Model(
         "nemotron-3-nano", first(3, hybrid_override_pattern="ME*"), {STOCK, EXPERTS, RECURRENCE}, moe_layers=1
     ),

@@ -48,7 +48,10 @@ def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, cou
         ("gpt-oss-120b", 116.8, 5.7),
         ("deepseek-v3", 671, 37),
         ("kimi-k2", 1026, 32.6),
+        ("kimi-k2.5", 1026, 32.6),
+        ("minimax-m2", 229, 11),
         ("nemotron-3-nano", 31.6, 3.6),
+        ("nemotron-3-super", 120.6, 12.7),
         ("qwen3-next-80b", 80, 3.9),
     ],
 )

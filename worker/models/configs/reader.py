@@ -112,7 +112,8 @@ def _check_architectures(config: Config, family: type[CausalLM]) -> None:
         prefixes.append(wrapper.family)
     known = {f"{prefix}{ending}".lower() for prefix in prefixes for ending in CLASS_ENDINGS}
     for name in config.get("architectures") or ():
-        if name.lower().removeprefix("fsdp") not in known:  # PyTorch renames a class that it shards for training.
+        # PyTorch renames a class that it shards for training, and transformers writes Kimi's KimiK25 as Kimi_K25.
+        if name.lower().removeprefix("fsdp").replace("kimi_", "kimi") not in known:
             raise SetupError(f"The architecture {name} is not supported. Of this model type, serve a {usual}.")
     for name in _own_code(config):
         if name.rpartition(".")[2].lower() not in known:

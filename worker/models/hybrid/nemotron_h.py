@@ -1,4 +1,4 @@
-"""Nemotron-H and Nemotron 3 Nano. A layer has one part only: Mamba-2, attention, an MLP or experts."""
+"""Nemotron-H and Nemotron 3. A layer has one part only: Mamba-2, attention, an MLP or experts."""
 
 import math
 from typing import Any
@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 from transformers import NemotronHConfig, PreTrainedConfig
 
 from podserve.config.errors import SetupError
+from podserve.worker.distributed import collectives
 from podserve.worker.layers.attention import Heads, PagedAttention
 from podserve.worker.layers.batch import ForwardBatch
-from podserve.worker.layers.linear import QKVParallelLinear, RowParallelLinear
+from podserve.worker.layers.linear import QKVParallelLinear, ReplicatedLinear, RowParallelLinear
 from podserve.worker.layers.mlp import MLP
 from podserve.worker.layers.moe import Experts, GroupedRouter
 from podserve.worker.layers.norm import RMSNorm
@@ -39,13 +40,29 @@ class NemotronHAttention(nnx.Module):
 
 class NemotronHMoE(nnx.Module):
     def __init__(self, config: PreTrainedConfig) -> None:
-        shared_size = config.moe_shared_expert_intermediate_size
+        size, shared_size = config.moe_intermediate_size, config.moe_shared_expert_intermediate_size
         self.gate = GroupedRouter(config)
-        self.experts = Experts(self.gate, config.moe_intermediate_size, config.mlp_hidden_act, gated=False)
+        self.experts = Experts(self.gate, size, config.mlp_hidden_act, gated=False, latent_size=config.moe_latent_size)
         self.shared_experts = MLP(config.hidden_size, shared_size, config.mlp_hidden_act, bias=config.mlp_bias)
 
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         return self.experts(hidden, self.gate(hidden), batch, shared=self.shared_experts.unreduced(hidden))
+
+
+class NemotronHLatentMoE(NemotronHMoE):
+    """Super's and Ultra's routed experts work on a narrower projection. The router and the shared expert see all."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.fc1_latent_proj = ReplicatedLinear(config.hidden_size, config.moe_latent_size, config.mlp_bias)
+        self.fc2_latent_proj = ReplicatedLinear(config.moe_latent_size, config.hidden_size, config.mlp_bias)
+
+    @jax.named_scope("experts")
+    def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
+        routed = self.experts.unreduced(self.fc1_latent_proj(hidden), self.gate(hidden), batch)
+        # Each TP rank projects its own term, so that one all-reduce serves the shared expert too.
+        output = self.fc2_latent_proj.multiply(routed) + self.shared_experts.unreduced(hidden)
+        return self.fc2_latent_proj.add_bias(collectives.all_reduce(output))
 
 
 class NemotronHBlock(nnx.Module):
@@ -74,7 +91,6 @@ class NemotronHForCausalLM(CausalLM):
         """),
         **dict.fromkeys(("attention_bias", "use_bias", "mamba_proj_bias"), Only(False)),
         "sliding_window": Only(None),
-        "moe_latent_size": Only(None),
         "mamba_hidden_act": Only("silu"),
         "n_shared_experts": Only(1),
         "mamba_state_dim": SameAs("ssm_state_size"),
@@ -119,7 +135,7 @@ class NemotronHForCausalLM(CausalLM):
             case "full_attention":
                 mixer = NemotronHAttention(config)
             case "moe":
-                mixer = NemotronHMoE(config)
+                mixer = NemotronHLatentMoE(config) if config.moe_latent_size else NemotronHMoE(config)
             case _:
                 mixer = MLP(config.hidden_size, config.intermediate_size, config.mlp_hidden_act, bias=config.mlp_bias)
         return NemotronHBlock(config, mixer)

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, R1 and Kimi K2: multi-head latent attention (MLA), and experts that are chosen from the best groups."""
+"""DeepSeek-V3, R1, Kimi K2 and K2.5: multi-head latent attention (MLA), and experts chosen from the best groups."""
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,11 @@ GROUPED_ROUTER_KEYS: dict[str, KeyRule] = {
     "topk_method": Only("noaux_tc"),
     "num_local_experts": SameAs("n_routed_experts"),
 }
+
+
+def prediction_layers(config: PreTrainedConfig, count: int | None) -> tuple[str, ...]:
+    """Patterns of the tensors of the layers that predict further tokens, which follow the last one."""
+    return tuple(f"model.layers.{config.num_hidden_layers + index}.*" for index in range(count or 0))
 
 
 class DeepseekV3Attention(nnx.Module):
@@ -88,9 +93,7 @@ class DeepseekV3ForCausalLM(CausalLM):
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
-        # The layers that predict further tokens follow the last one.
-        for index in range(config.num_nextn_predict_layers or 0):
-            self.unused_tensors += (f"model.layers.{config.num_hidden_layers + index}.*",)
+        self.unused_tensors += prediction_layers(config, config.num_nextn_predict_layers)
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
         mlp: nnx.Module

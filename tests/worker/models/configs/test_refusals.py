@@ -29,7 +29,9 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 OVERRULED = {
     "deepseek-v3": {"num_mtp_layers"},
     "kimi-k2": {"num_mtp_layers", "topk_group"},
+    "kimi-k25": {"num_mtp_layers", "topk_group"},
     "nemotron-h": {"topk_group"},
+    "nemotron-latent": {"intermediate_size", "topk_group"},
     "qwen2": {"max_window_layers"},
     "qwen3": {"max_window_layers", "sliding_window", "use_sliding_window"},
     "qwen3-moe": {"sliding_window", "use_sliding_window"},

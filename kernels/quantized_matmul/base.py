@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import qwix
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Int8, Shaped
 
 from podserve.kernels.device import Device
 
 
 @dataclass(frozen=True)
 class QuantizedShape:
-    """One device's shard of a matrix. A weight is its value times the scale of its output and its group."""
+    """One device's shard of a matrix."""
 
     weights: str  # int8, float8_e4m3fn, int4 or float4_e2m1fn
     activations: str | None  # int8 or float8_e4m3fn, with a scale for each token and group
@@ -24,6 +24,7 @@ class QuantizedShape:
     inputs: int
     group_size: int  # Each run of so many inputs has its own scales. It divides `inputs`.
     experts: int = 0  # With any, a first axis has a matrix for each.
+    asymmetric: bool = False  # Integers may have a zero point beside each scale.
 
     @property
     def groups(self) -> int:
@@ -42,12 +43,14 @@ class QuantizedShape:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class QuantizedMatrix:
-    """Only its kernel knows how the arrays are laid out."""
+    """A weight is `(value - zero point) * scale * global scale`. Only its kernel knows how the arrays are laid out."""
 
     values: Array
     scales: Array
     qshape: QuantizedShape = field(metadata={"static": True})
     kernel_module: str = field(metadata={"static": True})  # A name, unlike a module, can be pickled with a program.
+    zero_points: Array | None = None
+    global_scales: Array | None = None
 
     @property
     def kernel(self) -> "QuantizedMatmulKernel":
@@ -62,10 +65,11 @@ class QuantizedMatmulKernel(Protocol):
     def unsupported_reason(self, device: Device, qshape: QuantizedShape, dtype: jnp.dtype) -> str | None:
         """Why the kernel cannot serve this shape with activations of this type, if it cannot."""
 
-    def repack(
-        self, codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
-    ) -> tuple[Array, Array]:
-        """The values and the scales in the kernel's layout, from `codes[*experts, outputs, inputs]`. It runs once."""
+    def repack_values(self, codes: Shaped[Array, "*experts outputs inputs"], qshape: QuantizedShape) -> Array:
+        """The values in the kernel's layout. It runs once."""
+
+    def repack_scales(self, scales: Shaped[Array, "*experts outputs groups"], qshape: QuantizedShape) -> Array:
+        """Likewise the scales, the zero points or the global scales, in a type of the same size."""
 
     def linear(self, x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
         """As `kernels.matmul.linear`."""
@@ -77,9 +81,23 @@ class QuantizedMatmulKernel(Protocol):
 
 
 def make_matrix(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape, kernel: QuantizedMatmulKernel
+    codes: Shaped[Array, "*experts outputs inputs"],
+    scales: Float[Array, "*experts outputs groups"],
+    qshape: QuantizedShape,
+    kernel: QuantizedMatmulKernel,
+    zero_points: Int8[Array, "*experts outputs groups"] | None = None,
+    global_scales: Float[Array, "*experts outputs 1"] | None = None,
 ) -> QuantizedMatrix:
-    return QuantizedMatrix(*kernel.repack(codes, scales, qshape), qshape, kernel.__name__)
+    """Scales are float32, bfloat16, float16, or FP8 that is not negative. Zero points are signed, as the values are.
+
+    NVFP4 has a global scale for each tensor. Here each output has its own, since a matrix may join several tensors.
+    """
+    assert qshape.asymmetric == (zero_points is not None)
+    scales, zero_points, global_scales = jax.tree.map(
+        lambda array: kernel.repack_scales(array, qshape), (scales, zero_points, global_scales)
+    )
+    values = kernel.repack_values(codes, qshape)
+    return QuantizedMatrix(values, scales, qshape, kernel.__name__, zero_points, global_scales)
 
 
 def group_absmax(weights: Float[Array, "... inputs"], qshape: QuantizedShape) -> Float[Array, "... groups"]:

@@ -16,7 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from podserve.kernels.device import Device
 from podserve.kernels.hopper import WGMMA, Ref, swizzled_smem
@@ -64,11 +64,12 @@ def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype)
     return None
 
 
-def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
-) -> tuple[Array, Array]:
-    values = codes.reshape(-1, qshape.inputs) if multiplies_in_8_bits(qshape) else pack(codes, qshape)
-    return values, scales.mT.reshape(-1, qshape.groups, qshape.outputs)
+def repack_values(codes: Shaped[Array, "*experts outputs inputs"], qshape: QuantizedShape) -> Array:
+    return codes.reshape(-1, qshape.inputs) if multiplies_in_8_bits(qshape) else pack(codes, qshape)
+
+
+def repack_scales(scales: Shaped[Array, "*experts outputs groups"], qshape: QuantizedShape) -> Array:
+    return scales.mT.reshape(-1, scales.shape[-1], qshape.outputs)
 
 
 def _tiled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Any:

@@ -1,7 +1,7 @@
 """Products with quantized matrices on TPUs, in Pallas, on the grid of `moe/tpu.py`. A dense matrix is one expert.
 
-Values are `[*experts, inputs, outputs]`, with four bits two inputs to a byte, and scales `[*experts, groups, outputs]`.
-A step of the grid widens its strip in vector memory, a chunk of the inputs at a time.
+Values are `[*experts, inputs, outputs]`, with four bits two inputs to a byte. Scales and zero points are
+`[*experts, groups, outputs]`. A step of the grid widens its strip in vector memory, a chunk of the inputs at a time.
 """
 
 import functools
@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from podserve.config.chips import KERNEL_GROUP_SIZES, LANES, MIB, SUBLANES
 from podserve.kernels.device import Device
@@ -51,21 +51,28 @@ def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype)
 
 
 def _pad_to_multiples(array: Array, rows: int, columns: int) -> Array:
+    """Arrays fill whole tiles, or XLA would reorder their axes to save padding, and copy them for each call."""
     leading = [(0, 0)] * (array.ndim - 2)
     return jnp.pad(array, [*leading, (0, -array.shape[-2] % rows), (0, -array.shape[-1] % columns)])
 
 
-def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
-) -> tuple[Array, Array]:
-    """Both arrays fill whole tiles, or XLA would reorder their axes to save padding, and copy them for each call."""
+def repack_values(codes: Shaped[Array, "*experts outputs inputs"], qshape: QuantizedShape) -> Array:
     if _is_left_to_xla(qshape):
-        return xla.repack(codes, scales, qshape)
+        return xla.repack_values(codes, qshape)
     values = _pad_to_multiples(codes.mT, BYTE_SUBLANES * 8 // qshape.bits, LANES)
     if qshape.bits == 4:
         values = values[..., ::2, :] | (values[..., 1::2, :] << 4)
-    scale_rows = min(SUBLANES, max(2, pl.next_power_of_2(qshape.groups)))
-    return values, _pad_to_multiples(scales.mT, scale_rows, LANES)
+    return values
+
+
+def repack_scales(scales: Shaped[Array, "*experts outputs groups"], qshape: QuantizedShape) -> Array:
+    if _is_left_to_xla(qshape):
+        return xla.repack_scales(scales, qshape)
+    if scales.dtype == jnp.float16:  # A TPU has no such type, so the kernel takes the bits.
+        scales = scales.view(jnp.int16)
+    least_rows = 4 if scales.dtype.itemsize == 1 else 2  # Narrow rows share a row of 32-bit words.
+    rows = min(SUBLANES, max(least_rows, pl.next_power_of_2(scales.shape[-1])))
+    return _pad_to_multiples(scales.mT, rows, LANES)
 
 
 def _quantize_block(x: Ref, out: Ref, scales: Ref, *, qshape: QuantizedShape) -> None:
@@ -90,6 +97,7 @@ def _prepare_activations(x: Array, qshape: QuantizedShape, real_rows: Array) -> 
     """The activations as the matrix unit will take them, and their scales if it takes them in 8 bits."""
     group_size = qshape.group_size if qshape.groups > 1 else None
     in_8_bits = traced_generation().multiplies_in_8_bits(qshape.weights, qshape.activations, group_size)
+    in_8_bits &= not qshape.asymmetric  # A value less its zero point may need a ninth bit.
     if in_8_bits and qshape.groups == 1:
         quantized = quantize_activations(x, qshape)
         return quantized.qvalue, quantized.scale
@@ -123,6 +131,18 @@ def _widen(values: Array, qshape: QuantizedShape, dtype: DTypeLike) -> Array:
     return 2 * steps - jnp.clip(steps, -6, 6) - 0.5 * jnp.clip(steps, -4, 4)
 
 
+def _to_float32(stored: Array) -> Array:
+    """Scales, as `repack_scales` left them."""
+    if stored.dtype != jnp.int16:
+        return stored.astype(jnp.float32)
+    # The fields of a float16 move to float32's places. A subnormal number counts steps of 2 ** -24.
+    bits = stored.astype(jnp.int32)
+    magnitude = bits & 0x7FFF
+    normal = lax.bitcast_convert_type((magnitude << 13) + ((127 - 15) << 23), jnp.float32)
+    size = jnp.where(magnitude < 0x400, magnitude.astype(jnp.float32) * 2.0**-24, normal)
+    return jnp.where(bits < 0, -size, size)
+
+
 def _dot(x: Array, weights: Array) -> Array:
     sum_type = jnp.int32 if x.dtype == jnp.int8 else jnp.float32
     precision = None if x.dtype == jnp.float32 else lax.Precision.DEFAULT  # Mosaic has no other for narrower types.
@@ -133,16 +153,21 @@ def _multiply_tile(
     tiles: RowTiles,
     x: Ref,
     x_scales: Ref | None,
-    values: Ref,
-    stored_scales: Ref,
+    strip: QuantizedMatrix,
     out: Ref,
     scales: Ref,
+    zero_points: Ref | None,
     sums: Ref,
-    *,
-    qshape: QuantizedShape,
 ) -> None:
-    scales[...] = stored_scales[...].astype(jnp.float32)  # Only rows of 32 bits can be read at any index.
+    qshape = strip.qshape
+    scales[...] = _to_float32(strip.scales[...])  # Only rows of 32 bits can be read at any index.
+    if strip.zero_points is not None and zero_points is not None:
+        zero_points[...] = strip.zero_points[...].astype(jnp.float32)
     sums[...] = jnp.zeros_like(sums)
+
+    def center(values: Array, group: Array | int) -> Array:
+        """Even bfloat16 holds the difference of two bytes."""
+        return values if zero_points is None else values - zero_points[pl.ds(group, 1)].astype(values.dtype)
 
     def apply_scales(y: Array, group: Array | int) -> Array:
         if x_scales is not None:
@@ -156,23 +181,23 @@ def _multiply_tile(
             return pl.ds(start if isinstance(start, int) else pl.multiple_of(start, stride), length)
 
         packed_rows = pl.cdiv(size * qshape.bits, 8 * BYTE_SUBLANES) * BYTE_SUBLANES
-        weights = _widen(values[chunk_slice(CHUNK * qshape.bits // 8, packed_rows)], qshape, x.dtype)[:size]
+        weights = _widen(strip.values[chunk_slice(CHUNK * qshape.bits // 8, packed_rows)], qshape, x.dtype)[:size]
         inputs = x[:, chunk_slice(CHUNK, size)]
         first_group = chunk * (CHUNK // qshape.group_size)
         groups = [slice(start, start + qshape.group_size) for start in range(0, size, qshape.group_size)]
+        indexed_groups = [(first_group + index, group) for index, group in enumerate(groups)]
         if qshape.groups == 1:
-            sums[...] += _dot(inputs, weights)
+            sums[...] += _dot(inputs, center(weights, 0))
         elif x_scales is not None:
             sums[...] += sum(
-                apply_scales(_dot(inputs[:, group], weights[group]), first_group + index)
-                for index, group in enumerate(groups)
+                apply_scales(_dot(inputs[:, group], weights[group]), index) for index, group in indexed_groups
             )
         else:
             # Scaling the weights, and not the products, lets one contraction span many groups.
-            wide = jnp.promote_types(stored_scales.dtype, x.dtype)
+            wide = jnp.float32 if strip.scales.dtype == jnp.float32 else x.dtype
             scaled = [
-                weights[group].astype(wide) * scales[pl.ds(first_group + index, 1)].astype(wide)
-                for index, group in enumerate(groups)
+                center(weights[group], index).astype(wide) * scales[pl.ds(index, 1)].astype(wide)
+                for index, group in indexed_groups
             ]
             sums[...] += _dot(inputs, jnp.concatenate(scaled).astype(x.dtype))
 
@@ -181,7 +206,8 @@ def _multiply_tile(
         pl.loop(0, chunks)(lambda chunk: add_chunk(chunk, CHUNK))
     if rest:
         add_chunk(chunks, rest)
-    moe.store_rows(tiles, apply_scales(sums[...], 0) if qshape.groups == 1 else sums[...], out)
+    y = apply_scales(sums[...], 0) if qshape.groups == 1 else sums[...]
+    moe.store_rows(tiles, y if strip.global_scales is None else y * strip.global_scales[:1], out)
 
 
 def _block_sizes(x: Array, matrix: QuantizedMatrix, vmem_bytes: int) -> tuple[int, int]:
@@ -194,8 +220,9 @@ def _block_sizes(x: Array, matrix: QuantizedMatrix, vmem_bytes: int) -> tuple[in
     room_for_rows = min(vmem_bytes // 3, vmem_bytes - 3 * LANES * bytes_per_output)  # The narrowest strip must fit too.
     height = min(len(x), power_of_2_at_most(min(wanted_height, room_for_rows // row_bytes)))
 
-    # For the values, the scales and their copy, the result and two sums, and a widened chunk twice.
-    column_bytes = 2 * bytes_per_output + 12 * groups + 16 * height + 8 * CHUNK
+    # For the values, the scales and zero points and their copies, the result and two sums, and a widened chunk twice.
+    group_bytes = 18 if matrix.qshape.asymmetric else 12
+    column_bytes = 2 * bytes_per_output + group_bytes * groups + 16 * height + 8 * CHUNK
     fitting_width = (vmem_bytes - height * row_bytes) // column_bytes
     max_width = min(moe.MAX_STRIP_WIDTH, max(MAX_STRIP_BYTES // bytes_per_output, 512), fitting_width)
     unit = 2 * LANES if max_width >= 2 * LANES else LANES  # The matrix unit is 256 wide from v6e on.
@@ -212,8 +239,10 @@ def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp
     vmem_bytes = vmem_limit(traced_generation())
     height, width = _block_sizes(x, matrix, vmem_bytes)
     tiles = tile_rows(sizes, rows, height, alignment=height)
-    values = moe.keep_in_hbm(matrix.values if qshape.experts else matrix.values[None])
-    scales = moe.keep_in_hbm(matrix.scales if qshape.experts else matrix.scales[None])
+    matrix = jax.tree.map(lambda array: moe.keep_in_hbm(array if qshape.experts else array[None]), matrix)
+
+    def copy_in_float32(array: Array | None) -> Ref | None:
+        return None if array is None else pltpu.VMEM((array.shape[1], width), jnp.float32)
 
     def strip_block(array: Array) -> pl.BlockSpec:
         return pl.BlockSpec(
@@ -222,7 +251,7 @@ def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp
         )
 
     return pl.pallas_call(
-        functools.partial(_multiply_tile, qshape=qshape),
+        _multiply_tile,
         out_shape=jax.ShapeDtypeStruct((rows, qshape.outputs), dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
@@ -230,12 +259,12 @@ def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp
             in_specs=[
                 moe.rows_block(height, qshape.inputs),
                 None if x_scales is None else moe.rows_block(height, x_scales.shape[1]),
-                strip_block(values),
-                strip_block(scales),
+                jax.tree.map(strip_block, matrix),
             ],
             out_specs=moe.result_block(height, width),
             scratch_shapes=[
-                pltpu.VMEM((scales.shape[1], width), jnp.float32),  # scales
+                copy_in_float32(matrix.scales),
+                copy_in_float32(matrix.zero_points),
                 pltpu.VMEM((height, width), jnp.float32),  # sums
             ],
         ),
@@ -243,7 +272,7 @@ def _multiply(x: Array, matrix: QuantizedMatrix, sizes: Array | None, dtype: jnp
             dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=vmem_bytes
         ),
         name="quantized_matmul",
-    )(tiles, x, x_scales, values, scales)
+    )(tiles, x, x_scales, matrix)
 
 
 def linear(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:

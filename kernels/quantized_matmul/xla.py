@@ -1,10 +1,11 @@
 """Products with quantized matrices in plain XLA: the reference for the other kernels.
 
-Values are `[*experts, outputs, inputs]` and scales `[*experts, groups, outputs]`. With four bits, a byte holds a value
-of each half of a row, so that unpacking interleaves nothing.
+Values are `[*experts, outputs, inputs]`, and scales and zero points `[*experts, groups, outputs]`. With four bits, a
+byte holds a value of each half of a row, so that unpacking interleaves nothing.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import qwix
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from podserve.kernels import matmul
 from podserve.kernels.device import Device
@@ -31,33 +32,54 @@ def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype)
     """The reference supports every shape."""
 
 
-def repack(
-    codes: Array, scales: Float[Array, "*experts outputs groups"], qshape: QuantizedShape
-) -> tuple[Array, Array]:
-    if qshape.bits == 4:
-        leading = [(0, 0)] * (codes.ndim - 1)
-        low, high = jnp.split(jnp.pad(codes, [*leading, (0, qshape.inputs % 2)]), 2, axis=-1)
-        codes = low | (high << 4)
-    return codes, scales.mT
-
-
-def _widen(values: Array, qshape: QuantizedShape, dtype: DTypeLike) -> Array:
-    """Without their scales."""
+def repack_values(codes: Shaped[Array, "*experts outputs inputs"], qshape: QuantizedShape) -> Array:
     if qshape.bits == 8:
-        return values.view(qshape.weights).astype(dtype)
+        return codes
+    leading = [(0, 0)] * (codes.ndim - 1)
+    low, high = jnp.split(jnp.pad(codes, [*leading, (0, qshape.inputs % 2)]), 2, axis=-1)
+    return low | (high << 4)
+
+
+def repack_scales(scales: Shaped[Array, "*experts outputs groups"], qshape: QuantizedShape) -> Array:
+    return scales.mT
+
+
+def _take_outputs(matrix: QuantizedMatrix, take: Callable[[Array, int], Array]) -> QuantizedMatrix:
+    """`take` is given each array of a dense matrix, and the axis of its outputs."""
+    others = jax.tree.map(lambda array: take(array, 1), replace(matrix, values=None))  # type: ignore[arg-type]
+    return replace(others, values=take(matrix.values, 0))
+
+
+def _unpack(values: Array, qshape: QuantizedShape) -> Array:
+    """The values in their own type."""
+    if qshape.bits == 8:
+        return values.view(qshape.weights)
     codes = jnp.concatenate([values & 15, values >> 4], axis=-1)[..., : qshape.inputs]
-    return lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(qshape.weights)).astype(dtype)
+    return lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.dtype(qshape.weights))
+
+
+def _whole_scales(matrix: QuantizedMatrix) -> Float[Array, "*experts groups outputs"]:
+    """In float32, and times the global scales."""
+    scales = matrix.scales.view(jnp.float8_e4m3fn) if matrix.scales.dtype == jnp.uint8 else matrix.scales
+    scales = scales.astype(jnp.float32)
+    return scales if matrix.global_scales is None else scales * matrix.global_scales
+
+
+def _as_qarray(matrix: QuantizedMatrix) -> qwix.QArray:
+    values, zero_points = _unpack(matrix.values, matrix.qshape), None
+    if matrix.zero_points is not None:  # Qwix wants one type for both, and a zero point may lie outside four bits.
+        values, zero_points = values.astype(jnp.int8), matrix.zero_points.mT
+    return qwix.QArray(values, _whole_scales(matrix).mT, zero_points)
 
 
 def dequantize(matrix: QuantizedMatrix, dtype: DTypeLike) -> Float[Array, "*experts outputs inputs"]:
-    values, scales = _widen(matrix.values, matrix.qshape, jnp.float32), matrix.scales.mT.astype(jnp.float32)
-    return (values.reshape(*scales.shape, -1) * scales[..., None]).reshape(values.shape).astype(dtype)
+    return qwix.dequantize(_as_qarray(matrix)).astype(dtype)
 
 
 def take_rows(matrix: QuantizedMatrix, indices: Int[Array, " rows"]) -> Float[Array, "rows inputs"]:
     """The rows in float32. An index past the end gives zeros."""
-    scales = matrix.scales.at[:, indices].get(mode="fill", fill_value=0)
-    return dequantize(replace(matrix, values=matrix.values.at[indices].get(mode="clip"), scales=scales), jnp.float32)
+    rows = _take_outputs(matrix, lambda array, axis: jnp.take(array, indices, axis, mode="fill", fill_value=0))
+    return dequantize(rows, jnp.float32)
 
 
 def dequantize_groups(
@@ -68,11 +90,17 @@ def dequantize_groups(
     XLA widens a group within the product that uses it, but would write out anything that was widened before a slice.
     """
     qshape = matrix.qshape
-    values = matrix.values.reshape(heads, -1, matrix.values.shape[1])[:, part]
-    scales = matrix.scales.reshape(qshape.groups, heads, -1, 1)[:, :, part].astype(jnp.float32)
-    values = _widen(values, qshape, qshape.weights if qshape.bits == 8 else jnp.float32)
-    groups = jnp.split(values, qshape.groups, axis=2)
-    return [(group.astype(jnp.float32) * scale).astype(dtype) for group, scale in zip(groups, scales, strict=True)]
+
+    def by_head(array: Array) -> Array:
+        return array.reshape(qshape.groups, heads, -1, 1)[:, :, part]
+
+    values = _unpack(matrix.values.reshape(heads, -1, matrix.values.shape[1])[:, part], qshape)
+    if qshape.bits == 4:
+        values = values.astype(jnp.float32)
+    groups = [group.astype(jnp.float32) for group in jnp.split(values, qshape.groups, axis=2)]
+    if matrix.zero_points is not None:
+        groups = [group - zero for group, zero in zip(groups, by_head(matrix.zero_points), strict=True)]
+    return [(group * scale).astype(dtype) for group, scale in zip(groups, by_head(_whole_scales(matrix)), strict=True)]
 
 
 def linear(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike) -> Array:
@@ -82,14 +110,17 @@ def linear(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTy
         return linear_in_bands(x, matrix, dtype)
 
     def in_8_bits(x: Array, matrix: QuantizedMatrix) -> Array:
-        weights = qwix.QArray(matrix.values, matrix.scales.T.astype(jnp.float32))
+        weights = _as_qarray(matrix)
         return qwix.dot_general(quantize_activations(x, qshape), weights, (((1,), (1,)), ((), ()))).astype(dtype)
 
     def widened(x: Array, matrix: QuantizedMatrix) -> Array:
-        y = matmul.linear(fake_quantize_activations(x, qshape), _widen(matrix.values, qshape, x.dtype), jnp.float32)
-        return (y * matrix.scales).astype(dtype)
+        values = _unpack(matrix.values, qshape).astype(x.dtype)
+        if matrix.zero_points is not None:
+            values -= matrix.zero_points.T  # Even bfloat16 holds the difference of two bytes.
+        y = matmul.linear(fake_quantize_activations(x, qshape), values, jnp.float32)
+        return (y * _whole_scales(matrix)).astype(dtype)
 
-    if qshape.activations != qshape.weights:
+    if qshape.activations != qshape.weights or qshape.asymmetric:
         return widened(x, matrix)
     # For a GPU, XLA takes minutes to compile a product in FP8.
     return lax.platform_dependent(x, matrix, tpu=in_8_bits, default=in_8_bits if qshape.weights == "int8" else widened)
@@ -105,9 +136,8 @@ def linear_in_bands(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, d
     height = -(-outputs // bands)
 
     def fill(band: Array, y: Array) -> Array:
-        values = lax.dynamic_slice_in_dim(matrix.values, band * height, height)
-        scales = lax.dynamic_slice_in_dim(matrix.scales, band * height, height, axis=1)
-        weights = dequantize(replace(matrix, values=values, scales=scales), x.dtype)
+        rows = _take_outputs(matrix, lambda array, axis: lax.dynamic_slice_in_dim(array, band * height, height, axis))
+        weights = dequantize(rows, x.dtype)
         return lax.dynamic_update_slice_in_dim(y, matmul.linear(x, weights, dtype), band * height, axis=1)
 
     return lax.fori_loop(0, -(-outputs // height), fill, jnp.zeros((len(x), outputs), dtype))
@@ -116,6 +146,6 @@ def linear_in_bands(x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, d
 @jax.jit
 def grouped_matmul(x: Float[Array, "rows inputs"], matrix: QuantizedMatrix, sizes: Int[Array, " experts"]) -> Array:
     def matrix_of(expert: Array) -> Array:
-        return dequantize(replace(matrix, values=matrix.values[expert], scales=matrix.scales[expert]), x.dtype)
+        return dequantize(jax.tree.map(lambda array: array[expert], matrix), x.dtype)
 
     return moe.multiply_by_expert(fake_quantize_activations(x, matrix.qshape), matrix_of, matrix.qshape.outputs, sizes)

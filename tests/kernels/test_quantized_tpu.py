@@ -12,15 +12,12 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul import tpu
-from podserve.kernels.quantized_matmul.base import QuantizedShape, make_matrix
+from podserve.kernels.quantized_matmul.base import QuantizedShape
+from support.quantized import FP4, FP8, INT4, INT8, draw_matrix
 
 FULL = pytest.mark.full
-INT8, FP8, INT4, FP4 = TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
+TYPES = INT8, FP8, INT4, FP4
 V4, V6E, V7X = "TPU v4", "TPU v6 lite", "TPU7x"
-NIBBLES = {
-    INT4: np.array([*range(8), *range(-8, 0)], np.float64),
-    FP4: np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel(),
-}
 
 
 @contextlib.contextmanager
@@ -28,19 +25,6 @@ def interpreting(chip):
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(chip, 1, "tpu"))
     with use_abstract_mesh(mesh), pltpu.force_tpu_interpret_mode(), jax.default_matmul_precision("highest"):
         yield
-
-
-def draw_matrix(qshape, scale_dtype, rng):
-    """Its codes, its scales, and the weights that they stand for."""
-    shape = (qshape.experts, qshape.outputs, qshape.inputs) if qshape.experts else (qshape.outputs, qshape.inputs)
-    if qshape.bits == 4:
-        codes = rng.integers(16, size=shape, dtype=np.uint8)
-        values = NIBBLES[qshape.weights][codes]
-    else:
-        codes = rng.uniform(-128, 128, shape).astype(qshape.code_type)
-        values = codes.astype(np.float64)
-    scales = (2 ** rng.uniform(-2, 2, (*shape[:-1], qshape.groups))).astype(scale_dtype)
-    return codes, scales, values * np.repeat(scales.astype(np.float64), qshape.group_size, axis=-1)
 
 
 def draw_activations(rows, qshape, dtype, rng):
@@ -65,12 +49,12 @@ def draw_activations(rows, qshape, dtype, rng):
 def check(chip, qshape, dtype=jnp.float32, scale_dtype=jnp.float32, rows=70, sizes=(3, 0, 40, 1), result=None):
     """Spare rows and the scales of experts with no rows are NaN."""
     rng, sizes = np.random.default_rng(0), np.array(sizes if qshape.experts else [rows], np.int32)
-    codes, scales, weights = draw_matrix(qshape, scale_dtype, rng)
+    stored = draw_matrix(qshape, scale_dtype, rng)
     x, kept = draw_activations(rows, qshape, dtype, rng)
     x[sizes.sum() :] = np.nan
     if qshape.experts:
-        scales[sizes == 0] = np.nan
-    matrix = jax.jit(lambda *arrays: make_matrix(*arrays, qshape, tpu))(codes, scales)
+        stored.scales[sizes == 0] = np.nan
+    matrix, weights = stored.matrix(tpu), stored.weights()
     with interpreting(chip):
         found = tpu.grouped_matmul(x, matrix, sizes) if qshape.experts else linear(x, matrix, result)
         found.block_until_ready()
@@ -97,6 +81,9 @@ def narrow_strips(monkeypatch):
         (V6E, QuantizedShape(FP8, FP8, 300, 640, 128), jnp.float32, jnp.float32),
         (V6E, QuantizedShape(INT4, None, 64, 256, 128), jnp.bfloat16, jnp.bfloat16),
         (V6E, QuantizedShape(INT8, INT8, 40, 72, 72), jnp.float32, jnp.float32),
+        (V6E, QuantizedShape(INT4, None, 300, 640, 128, 4, asymmetric=True), jnp.float32, jnp.float16),
+        (V6E, QuantizedShape(FP4, None, 300, 528, 16, 4), jnp.bfloat16, FP8),
+        (V6E, QuantizedShape(INT8, INT8, 64, 200, 200, 4, asymmetric=True), jnp.float32, jnp.bfloat16),
         pytest.param(V4, QuantizedShape(INT4, INT8, 40, 73, 73), jnp.float32, jnp.float32, marks=FULL),
         pytest.param(V6E, QuantizedShape(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
         pytest.param(V7X, QuantizedShape(FP8, FP8, 128, 640, 128, 4), jnp.bfloat16, jnp.float32, marks=FULL),
@@ -114,6 +101,21 @@ def test_products_match_in_the_interpreter(chip, qshape, dtype, scale_dtype):
 def test_each_pair_of_types_matches_with_each_kind_of_group(chip, weights, activations):
     for inputs, group in [(576, 576), (1024, 512), (640, 128), (576, 64)]:
         check(chip, QuantizedShape(weights, activations, 128, inputs, group, 2), rows=8, sizes=(2, 5))
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("weights", "group", "asymmetric", "scale_dtype"),
+    [
+        (FP4, 16, False, FP8),
+        (INT4, 32, False, jnp.float16),
+        *((INT4, group, True, jnp.float16) for group in (32, 64, 128, 640)),
+        *((INT8, group, True, jnp.bfloat16) for group in (128, 640)),
+    ],
+)
+@pytest.mark.parametrize(("chip", "dtype", "experts"), [(V6E, jnp.float32, 0), (V7X, jnp.bfloat16, 4)])
+def test_each_published_form_matches(chip, dtype, experts, weights, group, asymmetric, scale_dtype):
+    check(chip, QuantizedShape(weights, None, 128, 640, group, experts, asymmetric), dtype, scale_dtype)
 
 
 @pytest.mark.parametrize(

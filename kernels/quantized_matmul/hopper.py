@@ -8,6 +8,7 @@ table of tiles.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,10 +37,14 @@ from podserve.kernels.quantized_matmul.hopper_operands import (
     LINE,
     PIECE,
     SHRINK,
+    in_whole_pieces,
+    inputs_per_part,
     lines_per_piece,
+    offsets_of,
     pack,
     quantize,
     widen,
+    widen_fp8_scales,
 )
 from podserve.kernels.ragged import round_up
 
@@ -48,28 +53,45 @@ CONSUMER_REGISTERS = {2: 232, 3: 160, 4: 112}  # what that leaves, by the number
 
 
 class Operands(NamedTuple):
-    """The operands, in global or in shared memory. Scales that apply to a whole sum are not copied there."""
+    """The operands, in global or in shared memory. What applies to a whole sum is not copied there."""
 
     x: Ref
     values: Ref
     scales: Ref = None
+    zero_points: Ref = None
+    global_scales: Ref = None
     x_scales: Ref = None
 
 
 def unsupported_reason(device: Device, qshape: QuantizedShape, dtype: jnp.dtype) -> str | None:
-    if reason := moe.unsupported_reason(device, qshape.outputs, qshape.inputs, dtype):
+    padded, smallest = in_whole_pieces(qshape), inputs_per_part(qshape)
+    if reason := moe.unsupported_reason(device, padded.outputs, padded.inputs, dtype):
         return reason
-    if qshape.group_size != 32 and qshape.group_size % PIECE:
-        return f"it needs groups of 32 or of a multiple of {PIECE}, not of {qshape.group_size}"
+    if padded.group_size not in (smallest, 32) and padded.group_size % PIECE:
+        sizes = "16, 32" if smallest == 16 else "32"
+        return f"it needs groups of {sizes} or a multiple of {PIECE}, not of {qshape.group_size}"
     return None
 
 
+def _pad(array: Array, rows: int, columns: int) -> Array:
+    leading = [(0, 0)] * (array.ndim - 2)
+    return jnp.pad(array, [*leading, (0, rows - array.shape[-2]), (0, columns - array.shape[-1])])
+
+
 def repack_values(codes: Shaped[Array, "*experts outputs inputs"], qshape: QuantizedShape) -> Array:
+    qshape = in_whole_pieces(qshape)
+    codes = _pad(codes, qshape.outputs, qshape.inputs)
     return codes.reshape(-1, qshape.inputs) if multiplies_in_8_bits(qshape) else pack(codes, qshape)
 
 
 def repack_scales(scales: Shaped[Array, "*experts outputs groups"], qshape: QuantizedShape) -> Array:
-    return scales.mT.reshape(-1, scales.shape[-1], qshape.outputs)
+    qshape = in_whole_pieces(qshape)
+    if scales.dtype == jnp.float8_e4m3fn:
+        scales = scales.view(jnp.uint8)
+    elif scales.dtype == jnp.float16 and qshape.groups > 1:
+        scales = scales.astype(jnp.bfloat16)  # They multiply pairs of values in that type, which rounds as much again.
+    groups = qshape.groups if scales.shape[-1] > 1 else 1
+    return _pad(scales, qshape.outputs, groups).mT.reshape(-1, groups, qshape.outputs)
 
 
 def _tiled_smem(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
@@ -88,38 +110,61 @@ def _rings(operands: Operands, qshape: QuantizedShape, blocks: BlockSizes) -> Op
     if qshape.groups == 1:
         return Operands(x, values)
     groups = pl.cdiv(steps * step, qshape.group_size)
-    scales = plgpu.SMEM((ring, groups, consumers * PIECE), operands.scales.dtype)
-    if not multiplies_in_8_bits(qshape):
-        return Operands(x, values, scales)
-    x_scales = plgpu.SMEM((ring, groups, round_up(height, 32)), jnp.float32)  # A copy takes multiples of 128 bytes.
-    return Operands(x, values, scales, x_scales)
+
+    def by_group(array: Array | None, columns: int) -> Any:
+        if array is None:
+            return None
+        columns = round_up(columns, 128 // array.dtype.itemsize)  # A copy takes multiples of 128 bytes.
+        return plgpu.SMEM((ring, groups, columns), array.dtype)
+
+    scales, zero_points = (by_group(array, consumers * PIECE) for array in (operands.scales, operands.zero_points))
+    return Operands(x, values, scales, zero_points, x_scales=by_group(operands.x_scales, height))
 
 
 def _zeros(height: int, is_integer: bool) -> Array:
     return plgpu.layout_cast(jnp.zeros((PIECE, height), jnp.int32 if is_integer else jnp.float32), WGMMA)
 
 
-def _broadcast(scales: Ref, axis: int, like: Array) -> Array:
-    loaded = plgpu.load(scales, layout=WGMMA.reduce(1 - axis), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(loaded, like.shape, [axis]), WGMMA)
+def _broadcast(vector: Ref, axis: int, columns: int, convert: Callable[[Array], Array] = lambda same: same) -> Array:
+    loaded = convert(plgpu.load(vector, layout=WGMMA.reduce(1 - axis), optimized=False))
+    return plgpu.layout_cast(lax.broadcast_in_dim(loaded, (PIECE, columns), [axis]), WGMMA)
 
 
-def _add_buffer(total: Array, buffer: Operands, consumer: Array, qshape: QuantizedShape) -> Array:
-    """`total[outputs, rows]` plus the products of one consumer's strip."""
+def _load_scales(scales: Ref, columns: int) -> Array:
+    if scales.dtype == jnp.uint8:
+        return _broadcast(scales, 0, columns, widen_fp8_scales)
+    return _broadcast(scales, 0, columns)
+
+
+def _load_offsets(zero_points: Ref, qshape: QuantizedShape) -> Array:
+    return _broadcast(zero_points, 0, inputs_per_part(qshape), lambda loaded: offsets_of(loaded, qshape))
+
+
+def _add_buffer(
+    total: Array, buffer: Operands, consumer: Array, qshape: QuantizedShape, row_offsets: Array | None
+) -> Array:
+    """`total[outputs, rows]` plus the products of one consumer's strip. `row_offsets` are those of a single group."""
     steps, height, depth = buffer.x.shape
     outputs = pl.ds(consumer * PIECE, PIECE)
 
-    def scales(first_input: int, like: Array) -> Array:
-        return _broadcast(buffer.scales.at[first_input // qshape.group_size, outputs], 0, like)
+    def scales(first_input: int, columns: int) -> Array:
+        return _load_scales(buffer.scales.at[first_input // qshape.group_size, outputs], columns)
+
+    def offsets(first_input: int) -> Array:
+        if row_offsets is not None:
+            return row_offsets
+        return _load_offsets(buffer.zero_points.at[first_input // qshape.group_size, outputs], qshape)
 
     def weights(step: int) -> Ref:
         if multiplies_in_8_bits(qshape):
             return buffer.values.at[outputs, pl.ds(step * depth, depth)]
         lines = lines_per_piece(qshape)
         words = buffer.values.at[consumer, pl.ds(step * lines, lines)]
-        parts = widen(plgpu.load(words, layout=plgpu.Layout.WG_STRIDED(words.shape, vec_size=4)), qshape)
+        words = plgpu.load(words, layout=plgpu.Layout.WG_STRIDED(words.shape, vec_size=4))
+        firsts = range(step * depth, (step + 1) * depth, inputs_per_part(qshape))
+        parts = widen(words, qshape, [offsets(first) for first in firsts] if qshape.asymmetric else [])
         if qshape.groups > 1:
-            parts = [part * scales(step * depth + index * part.shape[1], part) for index, part in enumerate(parts)]
+            parts = [part * scales(first, part.shape[1]) for first, part in zip(firsts, parts, strict=True)]
         return jnp.concatenate(parts, axis=1).astype(jnp.bfloat16)
 
     def add(onto: Array, *steps: int) -> Array:
@@ -133,8 +178,8 @@ def _add_buffer(total: Array, buffer: Operands, consumer: Array, qshape: Quantiz
         return add(total, *range(steps))
     for step in range(steps):
         products = add(_zeros(height, qshape.weights == "int8"), step).astype(jnp.float32)
-        x_scales = _broadcast(buffer.x_scales.at[step * depth // qshape.group_size, :height], 1, total)
-        total += products * x_scales * scales(step * depth, total)
+        x_scales = _broadcast(buffer.x_scales.at[step * depth // qshape.group_size, :height], 1, height)
+        total += products * x_scales * scales(step * depth, height)
     return total
 
 
@@ -174,17 +219,18 @@ def _multiply_tile(
         for step in range(steps):  # Rows past the end arrive as zeros.
             inputs = pl.ds((chunk * steps + step) * step_size, step_size)
             copy(operands.x.at[pl.ds(first, height), inputs], rings.x.at[buffer, step])
-        if rings.scales is not None:
-            groups = pl.ds(lax.div(chunk * depth, qshape.group_size), rings.scales.shape[1])
-            copy(operands.scales.at[expert, groups, pl.ds(block * width, width)], rings.scales.at[buffer])
+        groups = pl.ds(lax.div(chunk * depth, qshape.group_size), pl.cdiv(depth, qshape.group_size))
+        for source, target in (operands.scales, rings.scales), (operands.zero_points, rings.zero_points):
+            if target is not None:
+                copy(source.at[expert, groups, pl.ds(block * width, target.shape[2])], target.at[buffer])
         if rings.x_scales is not None:
             copy(operands.x_scales.at[groups, pl.ds(first, rings.x_scales.shape[2])], rings.x_scales.at[buffer])
 
-    def multiply(index: Array, total: Array) -> Array:
+    def multiply(row_offsets: Array | None, index: Array, total: Array) -> Array:
         buffer = lax.rem(index, ring)
         plgpu.barrier_wait(arrived.at[buffer])
         parts = [None if part is None else part.at[buffer] for part in rings._replace(x=tiled_x)]
-        total = _add_buffer(total, Operands(*parts), warpgroup, qshape)
+        total = _add_buffer(total, Operands(*parts), warpgroup, qshape, row_offsets)
         plgpu.barrier_arrive(consumed.at[buffer])
         return total
 
@@ -200,8 +246,13 @@ def _multiply_tile(
             plgpu.set_max_registers(registers, action="increase")
         outputs = pl.ds(block * width + warpgroup * PIECE, PIECE)
         total = _zeros(height, tiled_x.dtype == jnp.int8 and qshape.groups == 1)
-        scales = _broadcast(operands.scales.at[expert, 0, outputs], 0, total) if qshape.groups == 1 else 1
-        total = lax.fori_loop(0, rounds, multiply, total).astype(jnp.float32) * scales
+        scales = _load_scales(operands.scales.at[expert, 0, outputs], height) if qshape.groups == 1 else 1
+        if operands.global_scales is not None:
+            scales *= _load_scales(operands.global_scales.at[expert, 0, outputs], height)
+        row_offsets = None
+        if qshape.asymmetric and qshape.groups == 1:
+            row_offsets = _load_offsets(operands.zero_points.at[expert, 0, outputs], qshape)
+        total = lax.fori_loop(0, rounds, functools.partial(multiply, row_offsets), total).astype(jnp.float32) * scales
         if not multiplies_in_8_bits(qshape):
             total = total * SHRINK
         total = total.astype(out.dtype)
@@ -215,7 +266,9 @@ def _multiply_tile(
 
 def _operands(x: Array, matrix: QuantizedMatrix) -> tuple[Operands, Float[Array, "rows 1"] | int]:
     """Also the scales that are left to be applied to each row of the result."""
-    qshape, operands = matrix.qshape, Operands(x, matrix.values, matrix.scales)
+    qshape = in_whole_pieces(matrix.qshape)
+    x = _pad(x, len(x), qshape.inputs)
+    operands = Operands(x, matrix.values, matrix.scales, matrix.zero_points, matrix.global_scales)
     if not qshape.activations:
         return operands, 1
     values, scales = quantize(x, qshape)
@@ -264,11 +317,12 @@ def _products(
 def linear(
     x: Float[Array, "tokens inputs"], matrix: QuantizedMatrix, dtype: DTypeLike, blocks: BlockSizes | None = None
 ) -> Array:
-    blocks = blocks or block_sizes(len(x), matrix.qshape)
+    qshape = in_whole_pieces(matrix.qshape)
+    blocks = blocks or block_sizes(len(x), qshape)
     operands, row_scales = _operands(x, matrix)
-    parts = _products(operands, matrix.qshape, (), blocks, jnp.float32 if blocks.splits > 1 else dtype)
+    parts = _products(operands, qshape, (), blocks, jnp.float32 if blocks.splits > 1 else dtype)
     # A reduction would be a kernel of its own.
-    return (functools.reduce(jnp.add, parts[:, : len(x)]) * row_scales).astype(dtype)
+    return (functools.reduce(jnp.add, parts[:, : len(x), : matrix.qshape.outputs]) * row_scales).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
@@ -278,8 +332,10 @@ def grouped_matmul(
     sizes: Int[Array, " experts"],
     blocks: BlockSizes | None = None,
 ) -> Array:
-    blocks = blocks or block_sizes(len(x), matrix.qshape)
+    qshape = in_whole_pieces(matrix.qshape)
+    blocks = blocks or block_sizes(len(x), qshape)
     tiles = tile_rows(sizes, len(x), blocks.height, ALIGNMENT)
     operands, row_scales = _operands(x, matrix)
-    [products] = _products(operands, matrix.qshape, (tiles.expert, tiles.first, tiles.end), blocks, x.dtype)
-    return (moe.gather_rows(products, tiles, len(x), blocks.height) * row_scales).astype(x.dtype)
+    [products] = _products(operands, qshape, (tiles.expert, tiles.first, tiles.end), blocks, x.dtype)
+    y = moe.gather_rows(products, tiles, len(x), blocks.height)[:, : matrix.qshape.outputs]
+    return (y * row_scales).astype(x.dtype)

@@ -25,7 +25,7 @@ class BlockSizes(NamedTuple):
 
 def multiplies_in_8_bits(qshape: QuantizedShape) -> bool:
     """If not, the tensor cores take both operands in bfloat16."""
-    return qshape.weights == qshape.activations and qshape.group_size % 128 == 0
+    return qshape.weights == qshape.activations and qshape.group_size % 128 == 0 and not qshape.asymmetric
 
 
 def inputs_per_step(qshape: QuantizedShape) -> int:
@@ -36,7 +36,7 @@ def _complete(qshape: QuantizedShape, rows: int, consumers: int, max_splits: int
     """The other sizes, for tiles that hold so many rows."""
     height = round_up(rows, 8 if rows <= 24 else 16)  # These are the widths of a wgmma of integers.
     step = inputs_per_step(qshape)
-    scale_bytes = 16 if qshape.groups > 1 else 0
+    scale_bytes = (24 if qshape.asymmetric else 16) if qshape.groups > 1 else 0  # at most, for an output and a step
     step_bytes = height * STEP_BYTES + consumers * PIECE * (step * qshape.bits // 8 + scale_bytes)
 
     def suits(steps: int) -> bool:

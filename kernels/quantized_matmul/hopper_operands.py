@@ -9,6 +9,8 @@ fused multiply-add makes those the values, exactly. Ordinary conversions would n
 import functools
 import math
 import operator
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +20,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int8, UInt8, UInt32
 
 from podserve.kernels import jax_compat
-from podserve.kernels.hopper import WARPGROUP_THREADS, Ref
+from podserve.kernels.hopper import WARPGROUP_THREADS, WGMMA, Ref
 from podserve.kernels.quantized_matmul.base import QuantizedShape, quantize_activations
 from podserve.kernels.ragged import round_up
 
@@ -47,6 +49,17 @@ CODINGS = {  # Integers are counted from their least, as subnormal numbers. Floa
     "float8_e4m3fn": Coding(({0: 0x87F0}, {4: 0x80F0, -4: 0x0700}), 2.0**120),
     "float4_e2m1fn": Coding(({0: 0x81C0}, {3: 0x81C0}, {6: 0x81C0}, {1: 0x8000, -5: 0x0100, -4: 0x00C0}), 2.0**126),
 }
+
+
+def in_whole_pieces(qshape: QuantizedShape) -> QuantizedShape:
+    """The shape with its padding. Tensor parallelism may leave a device any number of outputs or inputs."""
+    inputs = round_up(qshape.inputs, PIECE)
+    group_size = inputs if qshape.groups == 1 else qshape.group_size
+    return replace(qshape, outputs=round_up(qshape.outputs, PIECE), inputs=inputs, group_size=group_size)
+
+
+def inputs_per_part(qshape: QuantizedShape) -> int:
+    return PIECE // len(CODINGS[qshape.weights].parts)
 
 
 def lines_per_piece(qshape: QuantizedShape) -> int:
@@ -77,30 +90,45 @@ def pack(codes: Array, qshape: QuantizedShape) -> UInt32[Array, "strips lines LI
     return jnp.einsum("swhrpdcl->spdwrlch", words).reshape(len(codes), -1, LINE)
 
 
-def widen(words: UInt32[Array, "lines LINE"], qshape: QuantizedShape) -> list[Float[Array, "PIECE columns"]]:
-    """In a kernel: the values of each part of a piece, divided by `SHRINK`."""
+def offsets_of(zero_points: Int8[Array, " PIECE"], qshape: QuantizedShape) -> Float[Array, " PIECE"]:
+    """In a kernel: what `widen` must add, so that its multiply-add also subtracts the zero points. It is exact."""
+    return ((CODINGS[qshape.weights].offset - zero_points.astype(jnp.float32)) * (1 / SHRINK)).astype(jnp.bfloat16)
+
+
+def widen_fp8_scales(codes: UInt8[Array, " PIECE"]) -> Float[Array, " PIECE"]:
+    """In a kernel. They are not negative, so one shift puts their fields in place."""
+    tiny = lax.bitcast_convert_type(codes.astype(jnp.uint16) << 4, jnp.bfloat16)
+    return tiny * CODINGS["float8_e4m3fn"].factor
+
+
+def widen(
+    words: UInt32[Array, "lines LINE"], qshape: QuantizedShape, offsets: Sequence[Float[Array, "PIECE columns"]]
+) -> list[Float[Array, "PIECE columns"]]:
+    """In a kernel: the values of each part of a piece, divided by `SHRINK`. Only asymmetric weights have `offsets`."""
     parts, factor, offset = CODINGS[qshape.weights]
-    shape, layout = (PIECE, PIECE // len(parts)), mgpu.WGMMA_LAYOUT
+    shape, layout = (PIECE, inputs_per_part(qshape)), mgpu.WGMMA_LAYOUT
+    words_layout = plgpu.Layout.WG_STRIDED(words.shape, vec_size=4)
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.Layout.WG_STRIDED(words.shape, vec_size=4),),
-        return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, plgpu.Layout.WGMMA),
+        arg_types=(words_layout, WGMMA) if offsets else (words_layout,),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.bfloat16, WGMMA),
     )
-    def to_values(_: Any, bits: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+    def to_values(_: Any, bits: mgpu.FragmentedArray, own: mgpu.FragmentedArray | None = None) -> mgpu.FragmentedArray:
         pair_type = layout.registers_element_type(mgpu.utils.dtype_to_ir_type(jnp.bfloat16))
-        times, plus = mgpu.c(factor / SHRINK, pair_type), mgpu.c(offset / SHRINK, pair_type)
-        registers = []
+        times, shared = mgpu.c(factor / SHRINK, pair_type), mgpu.c(offset / SHRINK, pair_type)
+        registers: list[Any] = []
         for four_words in bits.registers.flat:
             for index in range(4):
+                plus = shared if own is None else own.registers.flat[len(registers)]
                 word = mgpu.utils.vector_slice(four_words, slice(index, index + 1))
                 registers.append(jax_compat.fused_multiply_add(mgpu.utils.bitcast(word, pair_type), times, plus))
         arranged = np.array(registers, object).reshape(layout.registers_shape(shape))
         return jax_compat.float_array_from_registers(arranged, layout)
 
     values = []
-    for part in parts:
+    for index, part in enumerate(parts):
         fields = [_shift(words, left) & np.uint32(mask * 0x10001) for left, mask in part.items()]  # in both halves
-        values.append(to_values(functools.reduce(operator.or_, fields)))
+        values.append(to_values(functools.reduce(operator.or_, fields), *offsets[index : index + 1]))
     return values
 
 

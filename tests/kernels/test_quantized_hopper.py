@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from podserve.kernels.quantized_matmul import hopper
+from podserve.kernels.quantized_matmul import hopper, xla
 from podserve.kernels.quantized_matmul.base import QuantizedShape, make_matrix
 from podserve.kernels.quantized_matmul.hopper_operands import CODINGS, pack, quantize
+from support.quantized import FP4, FP8, abstract_matrix, bits_per_weight, shape_of, values_of, with_the_rest
 
-FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
 ON_CHIP = pytest.mark.skipif(jax.default_backend() != "gpu", reason="it needs a Hopper GPU")
 SCHEMES = {  # weights, activations, the group if it is not all inputs, and the type of the scales
     "int8": ("int8", None, None, jnp.float32),
@@ -25,6 +25,14 @@ SCHEMES = {  # weights, activations, the group if it is not all inputs, and the 
     "int4-int8": ("int4", "int8", None, jnp.float32),
     "fp4": (FP4, None, 32, jnp.bfloat16),
     "fp4-fp8": (FP4, FP8, 256, jnp.bfloat16),
+    "nvfp4": (FP4, None, 16, FP8),
+    "int4-channel": ("int4", None, None, jnp.float16),
+    "asymmetric-int4-32": ("int4", None, 32, jnp.float16),
+    "asymmetric-int4-64": ("int4", None, 64, jnp.float32),
+    "asymmetric-int4-128": ("int4", None, 128, jnp.bfloat16),
+    "asymmetric-int4-channel": ("int4", None, None, jnp.float16),
+    "asymmetric-int8-128": ("int8", None, 128, jnp.float16),
+    "asymmetric-int8-int8": ("int8", "int8", None, jnp.float32),
 }
 SIZES = [  # experts, outputs, inputs, rows and the type of the result
     (0, 512, 4096, 4, jnp.float32),  # split, with fewer rows than a wgmma has
@@ -35,20 +43,14 @@ SIZES = [  # experts, outputs, inputs, rows and the type of the result
     (16, 256, 1024, 50, jnp.bfloat16),
     (4, 128, 256, 3, jnp.bfloat16),
     (8, 960, 768, 1301, jnp.bfloat16),
+    (0, 1000, 1056, 9, jnp.bfloat16),  # with padding
+    (4, 200, 224, 70, jnp.bfloat16),
 ]
-
-
-def values_of(codes, weights):
-    if weights == "int4":
-        return (codes ^ 8).astype(np.float64) - 8
-    if weights == FP4:
-        return np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * np.where(codes & 8, -1, 1)
-    return codes.astype(np.float64)
 
 
 def random_codes(qshape, rng):
     """Every code but NaN. Tensor cores keep about 14 bits of a sum of FP8 products, so those get small integers."""
-    shape = (*([qshape.experts] if qshape.experts else []), qshape.outputs, qshape.inputs)
+    shape = shape_of(qshape, qshape.inputs)
     if qshape.weights == qshape.activations == FP8:
         return rng.integers(-3, 4, shape).astype(FP8)
     codes = rng.integers(1 << qshape.bits, size=shape, dtype=np.uint8)
@@ -75,13 +77,21 @@ def random_activations(rows, qshape, rng):
     return (x * scales).reshape(rows, -1).astype(jnp.bfloat16), (left * scales).reshape(rows, -1)
 
 
+def random_scales(qshape, dtype, rng):
+    """They have so few bits that no weight is rounded to bfloat16. In FP8, that is so of every one."""
+    shape = shape_of(qshape, qshape.groups)
+    if dtype == FP8:  # Each output's lie within a factor of 16, so that none hides the others.
+        return (rng.integers(96, size=shape_of(qshape, 1)) + rng.integers(32, size=shape)).astype(np.uint8).view(FP8)
+    if qshape.asymmetric and qshape.bits == 8 and qshape.groups > 1:
+        return (2.0 ** rng.integers(-2, 2, shape)).astype(dtype)
+    return (rng.integers(4, 16, shape) / 8).astype(dtype)
+
+
 def check(qshape, scale_dtype, rows, dtype):
-    """Scales have four bits, so that no weight is rounded to bfloat16. Spare rows are NaN."""
+    """Spare rows are NaN."""
     rng = np.random.default_rng(rows)
-    codes = random_codes(qshape, rng)
-    scales = (rng.integers(4, 16, (*codes.shape[:-1], qshape.groups)) / 8).astype(scale_dtype)
-    matrix = jax.jit(lambda codes, scales: make_matrix(codes, scales, qshape, hopper))(codes, scales)
-    weights = values_of(codes, qshape.weights) * scales.astype(np.float64).repeat(qshape.group_size, axis=-1)
+    stored = with_the_rest(qshape, random_codes(qshape, rng), random_scales(qshape, scale_dtype, rng), rng)
+    matrix, weights = stored.matrix(hopper), stored.weights()
     x, left = random_activations(rows, qshape, rng)
     if qshape.experts:
         sizes = rng.multinomial(rows - rows // 8, rng.dirichlet(np.full(qshape.experts, 0.3))).astype(np.int32)
@@ -91,19 +101,26 @@ def check(qshape, scale_dtype, rows, dtype):
     else:
         found, wanted = hopper.linear(x, matrix, dtype), left @ weights.T
     assert found.shape == (rows, qshape.outputs) and found.dtype == dtype
-    tolerance = 2**-15 * np.sqrt(np.mean(wanted**2))
     found = np.asarray(found, np.float64)[: len(wanted)]
+    if scale_dtype == FP8:  # Outputs are of many magnitudes, and each is judged by its own.
+        sizes = sizes if qshape.experts else [rows]
+        norms = np.linalg.norm(weights, axis=-1).reshape(-1, qshape.outputs).repeat(sizes, axis=0)
+        found, wanted = found / norms, wanted / norms
+    tolerance = 2**-15 * np.sqrt(np.mean(wanted**2))
     np.testing.assert_allclose(found, wanted, rtol=float(jnp.finfo(dtype).eps), atol=tolerance)  # two roundings
 
 
-def cases(schemes, sizes):
+def make_shape(name, outputs, inputs, experts):
+    *types, group, _ = SCHEMES[name]
+    return QuantizedShape(*types, outputs, inputs, group or inputs, experts, asymmetric=name.startswith("asymmetric"))
+
+
+def cases(names, sizes):
     return [
-        pytest.param(
-            QuantizedShape(*types, outputs, inputs, group or inputs, experts), scales, rows, dtype, id=f"{name}-{rows}"
-        )
-        for name, (*types, group, scales) in schemes.items()
+        pytest.param(make_shape(name, outputs, inputs, experts), SCHEMES[name][3], rows, dtype, id=f"{name}-{rows}")
+        for name in names
         for experts, outputs, inputs, rows, dtype in sizes
-        if inputs % (group or 1) == 0
+        if inputs % (SCHEMES[name][2] or 1) == 0
     ]
 
 
@@ -144,7 +161,8 @@ def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
     ("qshape", "scale_dtype", "rows", "dtype"),
     [
         *cases(SCHEMES, SIZES[:1]),
-        *cases({name: SCHEMES[name] for name in ("block-fp8", "fp4")}, SIZES[-1:]),
+        *cases(["block-fp8", "fp4"], SIZES[7:8]),
+        *cases(["nvfp4", "asymmetric-int4-32"], SIZES[-1:]),
         *(
             pytest.param(*case.values, id=f"all-{case.id}", marks=pytest.mark.full)
             for case in cases(SCHEMES, SIZES[1:])
@@ -152,12 +170,9 @@ def test_activations_are_rounded_to_the_nearest_value(activations, rows, group):
     ],
 )
 def test_the_kernel_lowers_for_cuda_and_its_matrix_takes_no_more_bytes(qshape, scale_dtype, rows, dtype):
-    shape = (*([qshape.experts] if qshape.experts else []), qshape.outputs)
-    codes = jax.ShapeDtypeStruct((*shape, qshape.inputs), qshape.code_type)
-    scales = jax.ShapeDtypeStruct((*shape, qshape.groups), scale_dtype)
-    matrix = jax.eval_shape(lambda codes, scales: make_matrix(codes, scales, qshape, hopper), codes, scales)
-    assert matrix.values.size * matrix.values.dtype.itemsize * 8 == codes.size * qshape.bits
-    assert (matrix.scales.size, matrix.scales.dtype) == (scales.size, scales.dtype)
+    matrix = abstract_matrix(qshape, scale_dtype, hopper)
+    if qshape.outputs % 64 == qshape.inputs % 64 == 0:
+        assert bits_per_weight(matrix) == bits_per_weight(abstract_matrix(qshape, scale_dtype, xla))
     x = jax.ShapeDtypeStruct((rows, qshape.inputs), jnp.bfloat16)
     if qshape.experts:
         traced = hopper.grouped_matmul.trace(x, matrix, jax.ShapeDtypeStruct((qshape.experts,), jnp.int32))
@@ -189,13 +204,14 @@ def test_blocks_cover_the_matrix_and_fit_in_shared_memory(name):
     shapes = [(64, 64), (6144, 4096), (4096, 14336), (2880, 2880), (2112, 7168), (2048, 768), (151936, 896)]
     for (outputs, inputs), experts, rows in itertools.product(shapes, (0, 32), (1, 4, 24, 40, 192, 320, 2048, 9000)):
         if inputs % (group or 1) == 0:
-            qshape = QuantizedShape(*types, outputs, inputs, group or inputs, experts)
+            qshape = make_shape(name, outputs, inputs, experts)
             height, consumers, steps, ring, splits = hopper.block_sizes(rows, qshape)
-            in_8_bits = types[0] == types[1] and qshape.group_size % 128 == 0
+            in_8_bits = types[0] == types[1] and qshape.group_size % 128 == 0 and not qshape.asymmetric
             depth = steps * (128 if in_8_bits else 64)
             assert outputs % (64 * consumers) == 0 and inputs % (depth * splits) == 0 and height <= 256 and ring >= 3
             buffer = 128 * steps * height + 8 * consumers * depth * qshape.bits
             if qshape.groups > 1:
-                scales = 64 * consumers * np.dtype(scale_dtype).itemsize + (4 * height if in_8_bits else 0)
+                scales = 64 * consumers * jnp.dtype(scale_dtype).itemsize + (4 * height if in_8_bits else 0)
+                scales += 64 * consumers * qshape.asymmetric + 64 * (consumers % 2)  # zero points, and padding
                 buffer += -(-depth // qshape.group_size) * scales
             assert ring * buffer <= 223 * 1024

@@ -25,7 +25,9 @@ from scripts.checkpoints.expected import (
 from scripts.checkpoints.kinds import Family, Settings
 
 STATE_AGE = 40
-VISION = re.compile("vision|multi_modal|mm_projector")
+VISION = re.compile("vision|visual|multi_modal|mm_projector")
+TRAINED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+NORMS_THAT_ADD_ONE = re.compile("(Gemma[23]|Qwen(3Next|3_5|4).*)RMSNorm")
 
 
 def seed_by_name(folder: Path) -> None:
@@ -45,8 +47,8 @@ def build(recipe: Family, change: Settings | None = None) -> Any:
 
 
 def tensors(model: Any) -> dict[str, torch.Tensor]:
-    biases = {name: buffer for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")}
-    return dict(model.named_parameters()) | biases
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name.endswith(TRAINED_BUFFERS)}
+    return dict(model.named_parameters()) | buffers
 
 
 def draw(model: Any, name: str, shape: torch.Size) -> torch.Tensor:
@@ -58,6 +60,8 @@ def draw(model: Any, name: str, shape: torch.Size) -> torch.Tensor:
         return torch.rand(shape) * 0.3
     if name.endswith(".D"):
         return 1 + noise * 0.5
+    if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+        return 1 + noise * 0.2
     if name.endswith("conv1d.weight"):
         return noise * 0.5
     if noise.ndim > 1:
@@ -70,8 +74,7 @@ def draw(model: Any, name: str, shape: torch.Size) -> torch.Tensor:
     scale = 1 + noise * 0.3
     if model.config.tie_word_embeddings and name.endswith("model.norm.weight"):
         scale[::2] *= -1  # Or a tied head would mostly repeat the last token.
-    adds_one = type(module).__name__ in ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3NextRMSNorm")
-    return scale - 1 if adds_one else scale
+    return scale - 1 if NORMS_THAT_ADD_ONE.fullmatch(type(module).__name__) else scale
 
 
 def randomize(model: Any, recipe: Family) -> None:
@@ -128,7 +131,7 @@ def check_features(model: Any, recipe: Family, name: str, tokens: list[int]) -> 
 
 def prediction_layer(config: Settings, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Tensors for predicting further tokens, which are published, but which transformers neither saves nor runs."""
-    if config["model_type"] == "qwen3_next":
+    if config["model_type"] == "qwen3_next" or config.get("mtp_num_hidden_layers"):
         prefix, block = "mtp.", "layers.0."
         norms, tables, merge = ["norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"], [], "fc"
     elif config["model_type"] == "nemotron_h":
@@ -170,15 +173,23 @@ def stale_buffers(config: Settings) -> dict[str, torch.Tensor]:
     return {f"model.layers.{layer}.self_attn.rotary_emb.inv_freq": torch.rand(3).bfloat16() for layer in layers}
 
 
+def stale_projections(config: Settings) -> dict[str, torch.Tensor]:
+    """Gemma 4's layers that share KV are published with the projections that they do not use."""
+    layers = range(config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0), config["num_hidden_layers"])
+    names = (f"layers.{layer}.self_attn.{name}" for layer in layers for name in ("k_proj", "v_proj", "k_norm"))
+    return {f"model.language_model.{name}.weight": torch.rand(3).bfloat16() for name in names}
+
+
 def write(model: Any, recipe: Family, folder: Path) -> set[str]:
     """Returns the names of the tensors that transformers has no use for."""
-    copy.deepcopy(model).bfloat16().save_pretrained(folder)
+    copy.deepcopy(model).bfloat16().save_pretrained(folder, save_original_format=not recipe.stacked_experts)
     weights = {}
     for key, tensor in load_file(folder / "model.safetensors").items():
         for pattern, published in recipe.renames.items():
             key = re.sub(pattern, published, key)
         weights[key] = tensor.clone()  # The file is mapped, and about to be replaced.
-    extra = prediction_layer(recipe.config(), weights) | stale_buffers(recipe.config())
+    text_config = recipe.config().get("text_config", recipe.config())
+    extra = prediction_layer(text_config, weights) | stale_buffers(text_config) | stale_projections(text_config)
     weights |= extra
     weights |= {key: tensor.float() for key, tensor in weights.items() if "e_score_correction" in key}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})

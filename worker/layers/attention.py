@@ -81,9 +81,7 @@ class PagedAttention(nnx.Module):
 
     def __call__(self, q: Array, k: Array, v: Array, batch: ForwardBatch) -> Float[Array, "tokens heads head_dim"]:
         spec = self.cache.spec
-        k_scale, v_scale = value_of(self.k_scale), value_of(self.v_scale)
-        if v_scale is None:  # Old checkpoints have one scale for both.
-            v_scale = k_scale
+        k_scale, v_scale = self._scales()
         q, k, v = rescale(q, k_scale), rescale(k, k_scale, power=-1), rescale(v, v_scale, power=-1)
         output, updated = batch.kernels[spec].attend(
             q, k, v, self.cache.get_value(), batch.metadata[spec], self.scoring, value_of(self.sinks)
@@ -92,6 +90,19 @@ class PagedAttention(nnx.Module):
         if spec in batch.bidirectional:
             output = batch.bidirectional[spec](q, output, updated, self.scoring)
         return rescale(output, v_scale)
+
+    def read(self, q: Array, batch: ForwardBatch) -> Float[Array, "tokens heads head_dim"]:
+        """For a later layer that shares this one's keys and values, which the step has already written."""
+        spec = self.cache.spec
+        k_scale, v_scale = self._scales()
+        output = batch.kernels[spec].attend_cached(
+            rescale(q, k_scale), self.cache.get_value(), batch.metadata[spec], self.scoring, value_of(self.sinks)
+        )
+        return rescale(output, v_scale)
+
+    def _scales(self) -> tuple[Array | None, Array | None]:
+        k_scale, v_scale = value_of(self.k_scale), value_of(self.v_scale)
+        return k_scale, k_scale if v_scale is None else v_scale  # Old checkpoints have one scale for both.
 
 
 def value_of(optional: nnx.Param | None) -> Array | None:

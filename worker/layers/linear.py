@@ -50,8 +50,8 @@ class ColumnParallelLinear(Linear):
 class MergedColumnParallelLinear(Linear):
     """Several column-parallel projections of one input, in one matmul."""
 
-    def __init__(self, inputs: int, outputs: Sequence[Size], bias: bool = False) -> None:
-        super().__init__((_sharded_axis(outputs[0]), "embed"), inputs, outputs, bias, Role.PROJECTION)
+    def __init__(self, inputs: int, outputs: Sequence[Size], bias: bool = False, role: Role = Role.PROJECTION) -> None:
+        super().__init__((_sharded_axis(outputs[0]), "embed"), inputs, outputs, bias, role)
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Array]:
         return split_fused(self.add_bias(self.multiply(x)), self.weight.spec.outputs)

@@ -1,9 +1,12 @@
 """Layers that keep a state of fixed size: the last inputs of a short convolution, and a matrix for each head."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
+from transformers import PreTrainedConfig
 
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
@@ -11,13 +14,12 @@ from podserve.worker.layers.attention import Heads, check_divides
 from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import StateCacheSpec, cache
 from podserve.worker.layers.linear import (
-    ColumnParallelLinear,
     MergedColumnParallelLinear,
     RowParallelLinear,
     split_fused,
 )
 from podserve.worker.layers.norm import RMSNorm
-from podserve.worker.layers.weights import Role, weight
+from podserve.worker.layers.weights import weight
 
 
 class CausalConv1d(nnx.Module):
@@ -102,37 +104,28 @@ class Mamba2Mixer(nnx.Module):
 
 
 class GatedDeltaNet(nnx.Module):
-    """Checkpoints pack its projections key head by key head, so a TP rank has whole key heads with their values."""
+    """A TP rank has whole key heads with their values. Each family adds its own input projections."""
 
-    def __init__(
-        self,
-        hidden_size: int,
-        *,
-        num_key_heads: int,
-        num_value_heads: int,
-        key_dim: int,
-        value_dim: int,
-        conv_kernel: int,
-        eps: float,
-    ) -> None:
-        check_divides(num_key_heads, "key heads", num_value_heads, "value heads")
-        self.key_dim, self.value_dim = key_dim, value_dim
-        self.group_size = num_value_heads // num_key_heads
+    def __init__(self, config: PreTrainedConfig, output_gate: Callable[[Array], Array] = jax.nn.silu) -> None:
+        num_key_heads, conv_kernel = config.linear_num_key_heads, config.linear_conv_kernel_dim
+        key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        check_divides(num_key_heads, "key heads", config.linear_num_value_heads, "value heads")
+        self.num_key_heads, self.key_dim, self.value_dim = num_key_heads, key_dim, value_dim
+        self.group_size = config.linear_num_value_heads // num_key_heads
+        self.output_gate = output_gate
 
-        def per_key_head(size: int) -> Even:
-            return Even.of_heads(num_key_heads, size)
-
-        each_key_head, each_head = per_key_head(1), per_key_head(self.group_size)
-        keys, values = per_key_head(key_dim), per_key_head(self.group_size * value_dim)
-        self.in_proj_qkvz = ColumnParallelLinear(hidden_size, per_key_head(2 * (keys.multiple + values.multiple)))
-        self.in_proj_ba = ColumnParallelLinear(hidden_size, per_key_head(2 * self.group_size), role=Role.GATE)
+        each_key_head, each_head = self.per_key_head(1), self.per_key_head(self.group_size)
+        keys, values = self.per_key_head(key_dim), self.per_key_head(self.group_size * value_dim)
         self.conv1d = CausalConv1d([keys, keys, values], conv_kernel, bias=False)
         self.dt_bias = weight(("heads",), each_head, dtype=jnp.float32)
         self.A_log = weight(("heads",), each_head, dtype=jnp.float32)
-        self.norm = RMSNorm(value_dim, eps)
-        self.out_proj = RowParallelLinear(values, hidden_size)
+        self.norm = RMSNorm(value_dim, config.rms_norm_eps)
+        self.out_proj = RowParallelLinear(values, config.hidden_size)
         conv_parts = (each_key_head, key_dim), (each_key_head, key_dim), (each_head, value_dim)
         self.cache = cache(StateCacheSpec("gated_delta", each_head, key_dim, value_dim, conv_kernel, conv_parts))
+
+    def per_key_head(self, size: int) -> Even:
+        return Even.of_heads(self.num_key_heads, size)
 
     @jax.named_scope("gated delta")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
@@ -147,17 +140,12 @@ class GatedDeltaNet(nnx.Module):
         kernel, metadata = batch.kernels[spec], batch.metadata[spec]
         y, ssm_state = kernel.gated_delta(q, k, v, log_decay, jax.nn.sigmoid(b), ssm_state, metadata)
         self.cache.set_value((conv_state, ssm_state))
-        y = self.norm(y).reshape(num_tokens, -1) * jax.nn.silu(z.astype(jnp.float32))
+        y = self.norm(y).reshape(num_tokens, -1) * self.output_gate(z.astype(jnp.float32))
         return self.out_proj(y.astype(hidden.dtype))
 
     def project(self, hidden: Float[Array, "tokens embed"]) -> list[Array]:
         """q, k, v and z, and then b and a in float32. Each is [tokens, channels]."""
-        num_tokens, value_size = len(hidden), self.group_size * self.value_dim
-        qkvz = self.in_proj_qkvz(hidden).reshape(num_tokens, -1, 2 * (self.key_dim + value_size))
-        ba = self.in_proj_ba(hidden).astype(jnp.float32).reshape(num_tokens, -1, 2 * self.group_size)
-        parts = jnp.split(qkvz, [self.key_dim, 2 * self.key_dim, 2 * self.key_dim + value_size], axis=-1)
-        parts += jnp.split(ba, 2, axis=-1)
-        return [part.reshape(num_tokens, -1) for part in parts]
+        raise NotImplementedError
 
 
 def _l2_normalize(x: Array) -> Array:

@@ -46,7 +46,7 @@ class RotaryEmbedding(nnx.Module):
             "original_max_position_embeddings": getattr(config, "original_max_position_embeddings", None) or longest,
             **(config.rope_parameters[layer_type] if layer_type else config.rope_parameters),
         }
-        fraction = rope.get("partial_rotary_factor", 1)
+        fraction = 1 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1)
         if fraction != 1 and not partial:
             raise SetupError("A partial_rotary_factor other than 1 is not supported for this family.")
         rotary_dim = int(head_dim * fraction)
@@ -121,9 +121,16 @@ def _yarn(inv_freq: np.ndarray, rope: Parameters) -> Rope:
     )
 
 
+def _proportional(inv_freq: np.ndarray, rope: Parameters) -> Rope:
+    """Gemma 4's. Pairs and frequencies are those of the whole head, and the slowest ones stand still."""
+    rotates = np.arange(len(inv_freq)) < int(rope.get("partial_rotary_factor", 1) * len(inv_freq))
+    return Rope(tuple(np.where(rotates, inv_freq / rope.get("factor", 1), 0)))
+
+
 SCALINGS: dict[str, Callable[[np.ndarray, Parameters], Rope]] = {
     "default": lambda inv_freq, rope: Rope(tuple(inv_freq)),
     "linear": lambda inv_freq, rope: Rope(tuple(inv_freq / rope["factor"])),
     "llama3": _llama3,
     "yarn": _yarn,
+    "proportional": _proportional,
 }

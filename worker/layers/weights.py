@@ -91,16 +91,17 @@ class Source(NamedTuple):
     names: tuple[str, ...]
     transposed: bool = False  # It is stored as inputs by outputs.
     interleaved: bool = False  # The fused parts take turns, an output each.
+    stacked: str = ""  # the one tensor that a checkpoint may have in place of those for each index
 
 
-def stored_as(*names: str, transposed: bool = False, interleaved: bool = False) -> Source:
-    return Source(names, transposed, interleaved)
+def stored_as(*names: str, transposed: bool = False, interleaved: bool = False, stacked: str = "") -> Source:
+    return Source(names, transposed, interleaved, stacked)
 
 
 # The projections of one input are fused, so that they cost one matmul. These are their usual tensors.
 FUSED_TENSORS = {
     "qkv_proj": stored_as("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": stored_as("gate_proj", "up_proj"),
-    "experts.gate_up_proj": stored_as("experts.#.gate_proj", "experts.#.up_proj"),
-    "experts.down_proj": stored_as("experts.#.down_proj"),
+    "experts.gate_up_proj": stored_as("experts.#.gate_proj", "experts.#.up_proj", stacked="experts.gate_up_proj"),
+    "experts.down_proj": stored_as("experts.#.down_proj", stacked="experts.down_proj"),
 }

@@ -147,7 +147,8 @@ class AbstractModel:
 
     def unknown_tensors(self, present: Collection[str]) -> list[str]:
         """Those of a checkpoint that no stage would use, and that are not known to be safe to leave."""
-        wanted = {name for parameter in self.parameters for name in parameter.tensors()}
+        resolved = (parameter.resolved(present) for parameter in self.parameters)
+        wanted = {name for parameter in resolved if parameter for name in parameter.tensors()}
         unused = (name for name in present if self.format.weight_of(name) not in wanted)
         patterns = self.network.unused_tensors
         return sorted(name for name in unused if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))

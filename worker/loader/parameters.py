@@ -76,6 +76,8 @@ class Parameter:
         """
         if self.source.names[0] in present:
             return self
+        if self.source.stacked and self.source.stacked in present:
+            return dataclasses.replace(self, source=Source((self.source.stacked,)))
         if self.tied_to:
             return dataclasses.replace(self, source=self.tied_to)
         return None if self.spec.optional else self
@@ -141,6 +143,7 @@ def find_source(path: str, tensor_names: Mapping[str, Source]) -> Source:
         keys = [key for key in tensor_names if f".{name}".endswith(f".{key}")]
         if keys:
             key = max(keys, key=len)
-            source = tensor_names[key]
-            return source._replace(names=tuple(name.removesuffix(key) + new + ending for new in source.names))
+            source, parent = tensor_names[key], name.removesuffix(key)
+            stacked = parent + source.stacked if source.stacked and leaf == "weight" else ""
+            return source._replace(names=tuple(parent + new + ending for new in source.names), stacked=stacked)
     return Source((path,))

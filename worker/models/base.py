@@ -28,7 +28,7 @@ from podserve.worker.models.configs.keys import KeyRule
 # What passes from layer to layer, and so from stage to stage: any pytree of [tokens, ...] arrays in the model's dtype.
 Hidden = Any
 
-IMAGE_TENSORS = ("vision_model.*", "multi_modal_projector.*", "model.connector.*", "mm_projector.*")
+IMAGE_TENSORS = ("vision_model.*", "model.visual.*", "multi_modal_projector.*", "model.connector.*", "mm_projector.*")
 
 
 class DecoderStack(nnx.Module):
@@ -61,7 +61,7 @@ class CausalLM(nnx.Module):
     logit_soft_cap: float | None = None
 
     def __init__(self, config: PreTrainedConfig) -> None:
-        layers = [self.make_layer(config, index) for index in range(config.num_hidden_layers)]
+        layers = self.make_layers(config)
         if not layers:
             raise SetupError("config.json describes a model with no layers.")
         embed_tokens = VocabParallelEmbedding(config.vocab_size, config.hidden_size)
@@ -78,6 +78,10 @@ class CausalLM(nnx.Module):
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Rewrites the spellings in published files that `config_class` does not take."""
         return config
+
+    def make_layers(self, config: PreTrainedConfig) -> list[nnx.Module]:
+        """A family whose layers share parts overrides this in place of `make_layer`."""
+        return [self.make_layer(config, index) for index in range(config.num_hidden_layers)]
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
         """A module that is called as `layer(hidden, batch)`, and returns the next `hidden`."""

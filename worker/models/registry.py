@@ -13,6 +13,8 @@ MODELS = {
     "gemma2": "dense.gemma2:Gemma2ForCausalLM",
     "gemma3": "dense.gemma3:Gemma3ForCausalLM",
     "gemma3_text": "dense.gemma3:Gemma3ForCausalLM",
+    "gemma4_text": "moe.gemma4:Gemma4ForCausalLM",
+    "gemma4_unified_text": "moe.gemma4:Gemma4UnifiedForCausalLM",
     "seed_oss": "dense.seed_oss:SeedOssForCausalLM",
     "stablelm": "dense.stablelm:StableLmForCausalLM",
     "mixtral": "moe.mixtral:MixtralForCausalLM",
@@ -26,6 +28,8 @@ MODELS = {
     "minimax_m2": "moe.minimax_m2:MiniMaxM2ForCausalLM",
     "nemotron_h": "hybrid.nemotron_h:NemotronHForCausalLM",
     "qwen3_next": "hybrid.qwen3_next:Qwen3NextForCausalLM",
+    "qwen3_5_text": "hybrid.qwen3_5:Qwen3_5ForCausalLM",
+    "qwen3_5_moe_text": "hybrid.qwen3_5:Qwen3_5MoeForCausalLM",
 }
 
 

@@ -1,9 +1,6 @@
 """Recipes of families with recurrent layers."""
 
-from scripts.checkpoints.kinds import (
-    Family,
-    Recipe,
-)
+from scripts.checkpoints.kinds import Family, Recipe, Settings
 from scripts.checkpoints.recipes.settings import (
     COMMON,
     SIGMOID_ABLATIONS,
@@ -20,6 +17,45 @@ NEMOTRON = (
     | {"moe_intermediate_size": 24, "n_shared_experts": 1, "moe_shared_expert_intermediate_size": 40}
     | {"routed_scaling_factor": 2.5}
 )
+
+QWEN3_5 = {
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 8,
+}
+QWEN_EXPERTS = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
+QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+}
+
+
+def mrope(theta: float = 1000.0, fraction: float = 0.5) -> Settings:
+    block = {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": fraction}
+    return {"rope_parameters": block | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}}
+
+
+def qwen_wrapper(model_type: str, tied: bool = False) -> Settings:
+    tokens = {"image_token_id": 299, "video_token_id": 298, "vision_start_token_id": 296, "vision_end_token_id": 297}
+    tower = QWEN_TOWER | {"model_type": model_type, "num_position_embeddings": 4}
+    return tokens | {"model_type": model_type, "tie_word_embeddings": tied, "vision_config": tower}
+
 
 RECIPES: dict[str, Recipe] = {
     "nemotron-h": Family(
@@ -52,5 +88,21 @@ RECIPES: dict[str, Recipe] = {
         | {"num_experts": 8, "num_experts_per_tok": 3, "norm_topk_prob": True, "moe_intermediate_size": 16}
         | {"shared_expert_intermediate_size": 24, "decoder_sparse_step": 1, "mlp_only_layers": []},
         [{"partial_rotary_factor": 0.5}, {"norm_topk_prob": False}, {"num_experts_per_tok": 2}],
+    ),
+    "qwen3.5": Family(
+        "Qwen3_5ForConditionalGeneration",
+        QWEN3_5
+        | mrope()
+        | {"model_type": "qwen3_5_text", "tie_word_embeddings": True, "attn_output_gate": True}
+        | {"mamba_ssm_dtype": "float32", "mlp_only_layers": []},
+        [mrope(theta=100.0), mrope(fraction=0.75)],
+        wrapper=qwen_wrapper("qwen3_5", tied=True),
+    ),
+    "qwen3.5-moe": Family(
+        "Qwen3_5MoeForConditionalGeneration",
+        QWEN3_5 | QWEN_EXPERTS | mrope() | {"model_type": "qwen3_5_moe_text", "mtp_num_hidden_layers": 1},
+        [mrope(theta=100.0), {"num_experts_per_tok": 2}],
+        wrapper=qwen_wrapper("qwen3_5_moe"),
+        stacked_experts=True,
     ),
 }

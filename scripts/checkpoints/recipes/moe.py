@@ -1,9 +1,6 @@
 """Recipes of families with experts."""
 
-from scripts.checkpoints.kinds import (
-    Family,
-    Recipe,
-)
+from scripts.checkpoints.kinds import Family, Recipe, Settings
 from scripts.checkpoints.recipes.settings import (
     COMMON,
     DEEPSEEK,
@@ -15,6 +12,26 @@ from scripts.checkpoints.recipes.settings import (
     SLIDING,
     UNUSED_TOWER,
 )
+
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "hidden_activation": "gelu_pytorch_tanh",
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 10,
+    "final_logit_softcapping": 6.0,
+    "tie_word_embeddings": True,
+}
+GEMMA4_TOWER = {"model_type": "gemma4_vision", "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+GEMMA4_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4, "patch_size": 2}
+GEMMA4_WRAPPER = {"model_type": "gemma4", "audio_config": None, "tie_word_embeddings": True}
+GEMMA4_WRAPPER |= {"vision_config": GEMMA4_TOWER | {"position_embedding_size": 4}, "vision_soft_tokens_per_image": 4}
+
+
+def gemma4_rope(local: float = 100.0, theta: float = 1000.0, fraction: float = 0.25) -> Settings:
+    proportional = {"rope_type": "proportional", "rope_theta": theta, "partial_rotary_factor": fraction}
+    return {"rope_parameters": {SLIDING: {"rope_type": "default", "rope_theta": local}, FULL: proportional}}
+
 
 RECIPES: dict[str, Recipe] = {
     "mixtral": Family(
@@ -76,6 +93,42 @@ RECIPES: dict[str, Recipe] = {
             | {"projector_input_dim": 8, "projector_output_dim": 8, "rope_theta": 10000},
         },
         gains={"layers.3.self_attn.o_proj.weight": 3.0},  # so that the one layer without RoPE is heard
+    ),
+    "gemma4-moe": Family(
+        "Gemma4ForConditionalGeneration",
+        GEMMA4
+        | gemma4_rope()
+        | {"layer_types": [SLIDING, FULL], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 16}
+        | {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"},
+        [
+            {"sliding_window": 11},
+            {"final_logit_softcapping": None},
+            {"top_k_experts": 2},
+            gemma4_rope(local=1000.0),
+            gemma4_rope(theta=100.0),
+            gemma4_rope(fraction=0.5),
+        ],
+        wrapper=GEMMA4_WRAPPER,
+    ),
+    # As in E2B. The layers that share could take the wrong one of two caches, and PP 2 can split it.
+    "gemma4-shared": Family(
+        "Gemma4ForConditionalGeneration",
+        GEMMA4
+        | gemma4_rope()
+        | {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL], "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 300, "use_double_wide_mlp": True},
+        [{"sliding_window": 11}, gemma4_rope(fraction=0.5)],
+        wrapper=GEMMA4_WRAPPER,
+    ),
+    "gemma4-unified": Family(
+        "Gemma4UnifiedForConditionalGeneration",
+        GEMMA4
+        | gemma4_rope()
+        | {"model_type": "gemma4_unified_text", "layer_types": [SLIDING, FULL]}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        [{"sliding_window": 11}, gemma4_rope(fraction=0.5)],
+        wrapper={"model_type": "gemma4_unified", "vision_config": None, "audio_config": None},
     ),
     "gpt-oss": Family(
         "GptOssForCausalLM",

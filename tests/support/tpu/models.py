@@ -58,6 +58,7 @@ def first(count, **changes):
 
 ONE_MOE_LAYER = {"moe_layers": 1, "other_sublayers": 0}
 DENSE_THEN_MOE = {"attention_layers": 2, "moe_layers": 1}
+WINDOW_THEN_FULL = ["sliding_attention", "full_attention"]
 MODELS = {  # by model_type
     "llama": Model("llama-3.1-70b", first(1), {STOCK}, tp_size=8),
     "mistral": Model("mistral-nemo", first(1), {STOCK}, tp_size=1),
@@ -65,6 +66,26 @@ MODELS = {  # by model_type
     "qwen3": Model("qwen3-8b", first(1), {STOCK}, tp_size=2, extra={"data_parallel_size": 2}),
     "gemma2": Model("gemma-2-2b", first(2), {OURS}, attention_layers=2, other_sublayers=2, tp_size=1),
     "gemma3": Model("gemma-3-27b", first(2, sliding_window_pattern=2), {STOCK}, attention_layers=2, other_sublayers=2),
+    "gemma4": Model(
+        "gemma-4-26b-a4b",
+        first(2, layer_types=WINDOW_THEN_FULL),
+        {OURS, EXPERTS},
+        attention_layers=2,
+        moe_layers=2,
+        other_sublayers=2,
+        dp_size=2,
+    ),
+    "gemma4 with shared KV": Model(
+        "gemma-4-e4b",
+        first(4, layer_types=WINDOW_THEN_FULL * 2, num_kv_shared_layers=2),
+        {OURS},
+        attention_layers=4,
+        other_sublayers=5,  # with the table of per-layer inputs
+        tp_size=2,
+    ),
+    "gemma4_unified": Model(
+        "gemma-4-12b", first(2, layer_types=WINDOW_THEN_FULL), {OURS}, attention_layers=2, other_sublayers=2, tp_size=1
+    ),
     "seed_oss": Model("seed-oss-36b", first(1), {STOCK}),
     "stablelm": Model("stablelm-2-1.6b", first(1), {OURS}),
     "idefics3": Model("smolvlm-256m", first(1), {OURS}, tp_size=1),
@@ -96,6 +117,15 @@ MODELS = {  # by model_type
     ),
     "nemotron_h": Model(
         "nemotron-3-nano", first(3, hybrid_override_pattern="ME*"), {STOCK, EXPERTS, RECURRENCE}, moe_layers=1
+    ),
+    "qwen3_5": Model("qwen3.5-27b", first(2, full_attention_interval=2), {OURS, RECURRENCE}, other_sublayers=3),
+    "qwen3_5_moe": Model(
+        "qwen3.5-35b-a3b",
+        first(2, full_attention_interval=2),
+        {OURS, EXPERTS, RECURRENCE},
+        moe_layers=2,
+        tp_size=2,
+        dp_size=2,
     ),
     "qwen3_next": Model(
         "qwen3-next-80b",

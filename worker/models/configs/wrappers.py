@@ -11,12 +11,17 @@ class Wrapper(NamedTuple):
 LLAVA_KEYS = """
     image_seq_length multimodal_projector_bias projector_hidden_act vision_feature_layer vision_feature_select_strategy
 """
+GEMMA4_KEYS = "audio_config vision_soft_tokens_per_image"
 IDEFICS_KEYS = "scale_factor perceiver_config pixel_shuffle_factor use_resampler use_reentrant_checkpointing"
 
 # By model_type. Given only text, each of these computes what its text model does. Others need not: PaliGemma reads its
 # prompt in both directions. `read_vision` says which are served with their images.
 WRAPPERS = {
     "gemma3": Wrapper("Gemma3", "mm_tokens_per_image"),
+    "gemma4": Wrapper("Gemma4", GEMMA4_KEYS),
+    "gemma4_unified": Wrapper("Gemma4Unified", GEMMA4_KEYS),
+    "qwen3_5": Wrapper("Qwen3_5", ""),
+    "qwen3_5_moe": Wrapper("Qwen3_5Moe", ""),
     "idefics2": Wrapper("Idefics2", IDEFICS_KEYS),
     "idefics3": Wrapper("Idefics3", IDEFICS_KEYS),
     "smolvlm": Wrapper("SmolVLM", IDEFICS_KEYS),

@@ -1,13 +1,21 @@
 """Qwen3-Next: gated DeltaNet in three layers of four and gated attention in the fourth, each with experts."""
 
+from typing import Any, ClassVar
+
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 from transformers import PreTrainedConfig, Qwen3NextConfig
 
 from podserve.worker.layers.attention import Heads, PagedAttention
 from podserve.worker.layers.batch import ForwardBatch
-from podserve.worker.layers.linear import MergedColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from podserve.worker.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.norm import GemmaRMSNorm
 from podserve.worker.layers.recurrent import GatedDeltaNet
@@ -17,6 +25,26 @@ from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.keys import Only, SameAs, honoured_keys
 from podserve.worker.models.configs.layer_types import is_layer_type
 from podserve.worker.models.moe.qwen3_moe import Qwen3MoeSparseMoeBlock, make_mlp
+
+
+class Qwen3NextGatedDeltaNet(GatedDeltaNet):
+    """Its projections are packed key head by key head."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        qkvz = self.per_key_head(2 * (self.key_dim + self.group_size * self.value_dim))
+        self.in_proj_qkvz = ColumnParallelLinear(config.hidden_size, qkvz)
+        self.in_proj_ba = ColumnParallelLinear(
+            config.hidden_size, self.per_key_head(2 * self.group_size), role=Role.GATE
+        )
+
+    def project(self, hidden: Float[Array, "tokens embed"]) -> list[Array]:
+        num_tokens, value_size = len(hidden), self.group_size * self.value_dim
+        qkvz = self.in_proj_qkvz(hidden).reshape(num_tokens, -1, 2 * (self.key_dim + value_size))
+        ba = self.in_proj_ba(hidden).astype(jnp.float32).reshape(num_tokens, -1, 2 * self.group_size)
+        parts = jnp.split(qkvz, [self.key_dim, 2 * self.key_dim, 2 * self.key_dim + value_size], axis=-1)
+        parts += jnp.split(ba, 2, axis=-1)
+        return [part.reshape(num_tokens, -1) for part in parts]
 
 
 class Qwen3NextAttention(nnx.Module):
@@ -54,23 +82,16 @@ class Qwen3NextSparseMoeBlock(Qwen3MoeSparseMoeBlock):
 
 
 class Qwen3NextDecoderLayer(nnx.Module):
-    def __init__(self, config: PreTrainedConfig, index: int) -> None:
+    def __init__(self, config: PreTrainedConfig, index: int, delta_net: Any, mlp: Any) -> None:
+        """`delta_net` is the family's subclass of `GatedDeltaNet`."""
         self.is_recurrent = is_layer_type(config, index, "linear_attention")
         self.input_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
         if self.is_recurrent:
-            self.linear_attn = GatedDeltaNet(
-                config.hidden_size,
-                num_key_heads=config.linear_num_key_heads,
-                num_value_heads=config.linear_num_value_heads,
-                key_dim=config.linear_key_head_dim,
-                value_dim=config.linear_value_head_dim,
-                conv_kernel=config.linear_conv_kernel_dim,
-                eps=config.rms_norm_eps,
-            )
+            self.linear_attn = delta_net(config)
         else:
             self.self_attn = Qwen3NextAttention(config)
         self.post_attention_layernorm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = make_mlp(config, index, Qwen3NextSparseMoeBlock)
+        self.mlp = mlp
 
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         mixer = self.linear_attn if self.is_recurrent else self.self_attn
@@ -79,7 +100,7 @@ class Qwen3NextDecoderLayer(nnx.Module):
 
 
 class Qwen3NextForCausalLM(CausalLM):
-    config_class = Qwen3NextConfig
+    config_class: ClassVar[type[PreTrainedConfig]] = Qwen3NextConfig
     config_keys = {
         **honoured_keys("full_attention_interval"),
         "hidden_act": Only("silu"),
@@ -89,7 +110,8 @@ class Qwen3NextForCausalLM(CausalLM):
     unused_tensors = (*CausalLM.unused_tensors, "mtp.*")
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
-        return Qwen3NextDecoderLayer(config, index)
+        mlp = make_mlp(config, index, Qwen3NextSparseMoeBlock)
+        return Qwen3NextDecoderLayer(config, index, Qwen3NextGatedDeltaNet, mlp)
 
     def make_norm(self, config: PreTrainedConfig) -> nnx.Module:
         return GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)

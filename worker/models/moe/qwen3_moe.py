@@ -13,8 +13,8 @@ from podserve.worker.models.dense.qwen3 import Qwen3Attention
 
 class Qwen3MoeSparseMoeBlock(SparseMoeBlock):
     def __init__(self, config: PreTrainedConfig) -> None:
-        top_k = config.num_experts_per_tok
-        gate = Router(config.hidden_size, config.num_experts, top_k, renormalize=config.norm_topk_prob)
+        renormalize = getattr(config, "norm_topk_prob", True)  # Qwen3.5 has no such key.
+        gate = Router(config.hidden_size, config.num_experts, config.num_experts_per_tok, renormalize=renormalize)
         super().__init__(gate, config.moe_intermediate_size, config.hidden_act)
 
 

@@ -27,6 +27,9 @@ from support.models import config_of, from_config, schemes, structure
 YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 # These are read, but in these checkpoints other keys leave them nothing to decide.
 OVERRULED = {
+    "gemma4-moe": {"use_double_wide_mlp", "vocab_size_per_layer_input"},
+    "gemma4-shared": {"num_experts", "top_k_experts", "moe_intermediate_size"},
+    "gemma4-unified": {"use_double_wide_mlp"},
     "deepseek-v3": {"num_mtp_layers"},
     "kimi-k2": {"num_mtp_layers", "topk_group"},
     "kimi-k25": {"num_mtp_layers", "topk_group"},

@@ -1,5 +1,7 @@
 """Conversations to text, by the model's chat template."""
 
+import dataclasses
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -14,6 +16,7 @@ from podserve.api.parsers.reasoning_format import ReasoningFormat
 from podserve.api.parsers.registry import find_reasoning_format, find_tool_format
 from podserve.api.tokenizer.control_tokens import ControlTokens, is_control_token, unescape
 from podserve.api.tokenizer.history import History
+from podserve.api.tokenizer.loading import load_mistral_template
 from podserve.api.tokenizer.template_traits import find_traits
 from podserve.api.tokenizer.vocabulary import Vocabulary
 from podserve.config.errors import SetupError
@@ -63,16 +66,24 @@ class Tokenizer(Vocabulary):
         elif not (folder / "chat_template.jinja").exists():
             self._hf_tokenizer.chat_template = _processor_template(folder, self._hf_tokenizer.chat_template)
         template = str(self._hf_tokenizer.chat_template or "")  # A checkpoint may have several.
+        mistral_template = None if chat_template else load_mistral_template(folder, template)
+        if mistral_template:
+            template = self._hf_tokenizer.chat_template = mistral_template.markers
 
         self.tool_format = find_tool_format(template, self.added_tokens, tool_call_parser)
         self.reasoning_format = find_reasoning_format(template, self.added_tokens, self.tool_format)
         self._template_tool_format = find_tool_format(template, self.added_tokens)
         self._template_reasoning_format = find_reasoning_format(template)
         self._control_tokens = ControlTokens(self.backend, self._find_control_tokens(template), template)
+        self._apply_template = self._hf_tokenizer.apply_chat_template
+        if mistral_template:
+            self._apply_template = functools.partial(mistral_template.apply, self._control_tokens.escape)
 
         # Such a template drops a content that is a string, without a word.
         self._needs_parts = PROBE not in self._try_content(PROBE) and PROBE in self._try_content(_as_parts(PROBE))
         self._traits = find_traits(self._try_messages, template)
+        if mistral_template:  # Its third version quotes them on purpose: that is what the model was trained on.
+            self._traits = dataclasses.replace(self._traits, quotes_results=False)
         self.shows_tools = self._traits.shows_tools
 
     def render(self, conversation: Conversation, image_placeholder: str = "") -> str:
@@ -92,7 +103,7 @@ class Tokenizer(Vocabulary):
         if add_generation_prompt is None:
             add_generation_prompt = not conversation.continue_final_message
         try:
-            prompt = self._hf_tokenizer.apply_chat_template(
+            prompt = self._apply_template(
                 self._with_parts(messages, image_placeholder),
                 tools=history.adapt_tools(tools) or None,
                 add_generation_prompt=add_generation_prompt,
@@ -170,13 +181,13 @@ class Tokenizer(Vocabulary):
     def _try_content(self, content: Any) -> str:
         """The prompt for one message of a user's, or nothing if the template refuses it."""
         try:
-            return self._hf_tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
+            return self._apply_template([{"role": "user", "content": content}], tokenize=False)
         except TEMPLATE_ERRORS:
             return ""
 
     def _try_messages(self, messages: list[Json], tools: list[Json] | None) -> str:
         try:
-            return self._hf_tokenizer.apply_chat_template(
+            return self._apply_template(
                 self._with_parts(messages), tools=tools, add_generation_prompt=True, tokenize=False
             )
         except TEMPLATE_ERRORS:

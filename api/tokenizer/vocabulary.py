@@ -1,16 +1,13 @@
 """Text to token ids, and each token id to its bytes."""
 
-import os
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
 from podserve.api.errors import RequestError
-from podserve.config.errors import SetupError
-from podserve.config.files import read_json
+from podserve.api.tokenizer.loading import load_tokenizer
 
 SPACE_MARK = "▁"
 
@@ -35,46 +32,10 @@ def _piece_reader(decoder: str) -> Callable[[str], bytes]:
     return byte_level if '"ByteLevel"' in decoder else sentence_piece
 
 
-def _load_with_transformers(folder: Path) -> Any:
-    # It would warn that torch is missing, and about tokenizer classes that are not used here.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception:
-        # It also reads config.json, and fails on a model type or a tokenizer class that only a checkpoint's code has.
-        if not (folder / "tokenizer.json").exists():
-            raise
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-
-
-def _load_backend(folder: Path, rebuilt: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """transformers rebuilds a tokenizer from the class that its config names, which may be another kind altogether."""
-    if not (folder / "tokenizer.json").exists():
-        return rebuilt
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    # Some checkpoints list their last tokens only in tokenizer_config.json.
-    config_path = folder / "tokenizer_config.json"
-    config = read_json(config_path) if config_path.exists() else {}
-    listed = config.get("added_tokens_decoder") or {}
-    known = backend.get_added_tokens_decoder()
-    for token_id, token in sorted(rebuilt.get_added_tokens_decoder().items()):
-        is_id_free = backend.id_to_token(token_id) in (None, token.content)
-        if str(token_id) in listed and token_id not in known and is_id_free:
-            backend.add_tokens([token])
-    return backend
-
-
 class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
         """`size` is the model's, which is often padded past its tokenizer's. Those ids have no text."""
-        try:
-            # This one has the chat template, and the names of special tokens.
-            self._hf_tokenizer = _load_with_transformers(folder)
-            self.backend = _load_backend(folder, self._hf_tokenizer.backend_tokenizer)
-        except Exception as error:
-            raise SetupError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+        self._hf_tokenizer, self.backend = load_tokenizer(folder)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.size = size

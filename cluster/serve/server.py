@@ -81,6 +81,7 @@ class Server(abc.ABC):
         check_tool_call_parser(self.settings.tool_call_parser)
         checkpoint = Checkpoint(self.settings)
         check_servable_in_child(checkpoint.pinned)
+        checkpoint.tokenizer_folder()
         self.has_chat_template = bool(self.settings.chat_template) or checkpoint.has_chat_template()
         self.is_embedding_model = bool(checkpoint.pooling)
         self.settings = checkpoint.pinned

@@ -13,6 +13,7 @@ from podserve.common.checkpoint.pooling import Pooling, read_pooling
 from podserve.common.checkpoint.side_files import SIDE_FILES, check_for_adapter
 from podserve.common.checkpoint.sources import NotCachedError, open_source
 from podserve.common.checkpoint.tensor_names import plain_name
+from podserve.common.checkpoint.tokenizer_files import TEKKEN, TOKENIZER_FILES, check_tokenizer_files
 from podserve.common.checkpoint.vision import VisionSpec, read_vision
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
@@ -20,16 +21,6 @@ from podserve.config.sizes import GIB
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]  # A tokenizer needs one of them.
-TOKENIZER_FILES = [
-    *VOCABULARY_FILES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-]
 OTHER_CONFIGS = ["generation_config.json", "preprocessor_config.json", "processor_config.json"]
 
 
@@ -86,12 +77,12 @@ class Checkpoint:
         return self.source.json("generation_config.json")
 
     def has_chat_template(self) -> bool:
-        in_own_file = any(self.source.small_file(f"chat_template.{kind}").exists() for kind in ("jinja", "json"))
+        own_files = "chat_template.jinja", "chat_template.json", TEKKEN
+        in_own_file = any(self.source.small_file(name).exists() for name in own_files)
         return in_own_file or bool(self.source.json("tokenizer_config.json").get("chat_template"))
 
     def tokenizer_folder(self) -> Path:
-        if not {name for name in TOKENIZER_FILES if self.source.small_file(name).exists()} & set(VOCABULARY_FILES):
-            raise SetupError(f"{self.source.locate('tokenizer.json')} is missing.")
+        check_tokenizer_files(self.source)
         return self.source.folder
 
     @functools.cached_property

@@ -16,9 +16,10 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from podserve.common.checkpoint.checkpoint import VOCABULARY_FILES, Checkpoint
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.sources import Folder
 from podserve.common.checkpoint.tensor_list import Tensor, list_tensors
+from podserve.common.checkpoint.tokenizer_files import vocabulary_file
 from podserve.config.errors import SetupError
 
 READ_WHOLE_UP_TO = 2**31  # bytes of a checkpoint
@@ -46,8 +47,8 @@ def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
     adapters = {adapter.name: adapter.digest().hex() for adapter in checkpoint.adapters}
     if source.commit:
         return Fingerprint(source.commit, adapters)
-    candidates = map(source.small_file, VOCABULARY_FILES)
-    vocabulary = next((path for path in candidates if path.exists()), None)
+    vocabulary_name = vocabulary_file(source)
+    vocabulary = source.small_file(vocabulary_name) if vocabulary_name else None
     files = [] if checkpoint.pinned.load_format == "dummy" else checkpoint.weight_files()
     try:
         facts = [without_incidentals(checkpoint.config), digest_file(vocabulary), digest_weights(source, files)]

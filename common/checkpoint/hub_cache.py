@@ -53,8 +53,10 @@ class CachedCommit:
     def _is_essential(self, name: str) -> bool:
         """Nearly every checkpoint that needs such a file has it."""
         match name:
-            case "tokenizer.json" | "tokenizer_config.json":
-                return True
+            case "tokenizer.json":
+                return not (self._has("tekken.json") or self._has("tiktoken.model"))
+            case "tokenizer_config.json":
+                return self._has("tokenizer.json") or not self._has("tekken.json")
             case "generation_config.json":
                 embeds = self._settings.runner == "pooling" or self._has("modules.json")
                 return self._settings.runner == "generate" or not embeds
@@ -65,10 +67,10 @@ class CachedCommit:
     def _would_be_read(self, name: str) -> bool:
         """False if a file that is here takes its place."""
         match name:
-            case "tokenizer.model" | "vocab.json" | "merges.txt" | "added_tokens.json":
-                return not self._has("tokenizer.json")
+            case "tokenizer.model" | "vocab.json" | "merges.txt" | "added_tokens.json" | "tiktoken.model":
+                return not any(map(self._has, ["tokenizer.json", "tekken.json", "tiktoken.model"]))
             case "special_tokens_map.json":
-                return "eos_token" not in self._json("tokenizer_config.json")
+                return "eos_token" not in self._json("tokenizer_config.json") and not self._has("tekken.json")
             case "chat_template.json":
                 return self._has_images() and not self._has("chat_template.jinja")
             case "preprocessor_config.json" | "processor_config.json":

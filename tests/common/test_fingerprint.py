@@ -13,6 +13,7 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.sources import Folder
 from podserve.config.settings import Settings
 from support import copy_checkpoint, edit_json, load_tensors
+from support.api.ranked import save_kimi, save_tekken, without_tokenizer
 from support.stores import Objects, Store
 
 
@@ -68,6 +69,16 @@ def test_the_same_weights_match_when_copied_or_saved_again(tmp_path, checkpoints
     (tmp_path / "chat_template.jinja").write_text("A stream that is resumed has its tokens already.")
     with Store(checkpoints["qwen2"]) as server:
         assert fingerprint(tmp_path) == fingerprint(checkpoints["qwen2"]) == fingerprint(f"{server.url}/model")
+
+
+@pytest.mark.parametrize(("save", "name"), [(save_tekken, "tekken.json"), (save_kimi, "tiktoken.model")])
+def test_another_vocabulary_makes_another_model_in_a_folder_or_at_a_url(tmp_path, monkeypatch, save, name):
+    monkeypatch.setenv("no_proxy", "*")
+    save(without_tokenizer(tmp_path))
+    before = fingerprint(tmp_path)
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace("dW5yZWFjaGFibGU=", "cXFxcQ=="))
+    with Store(tmp_path) as server:
+        assert before != fingerprint(tmp_path) == fingerprint(f"{server.url}/model")
 
 
 def test_a_buckets_checksums_tell_without_a_read_of_the_weights(checkpoints, tmp_path):

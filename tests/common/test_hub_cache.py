@@ -11,6 +11,7 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from support import FEATURES, copy_checkpoint
+from support.api.ranked import KIMI_ALTERNATIVES, save_kimi, save_tekken, without_tokenizer
 from support.stores import COMMIT, as_the_hub
 
 NAME = "owner/model"
@@ -129,3 +130,20 @@ def test_a_mirror_is_asked_again_for_what_it_once_lacked(cache):
     cache.hub.files["generation_config.json"] = content
     cache.start()
     assert (cache.snapshot / "generation_config.json").read_bytes() == content
+
+
+@pytest.mark.parametrize("save", [save_tekken, lambda folder: save_kimi(folder, [r"\p{N}+", *KIMI_ALTERNATIVES])])
+def test_a_tokenizer_in_other_files_is_fetched_and_then_opens_offline(cache, tmp_path, save):
+    folder = without_tokenizer(tmp_path / "model")
+    save(folder)
+    serve(cache, folder)
+    expected = Frontend(Settings(model=str(folder))).tokenizer.encode("1234")
+    assert cache.start().tokenizer.encode("1234") == expected
+    assert cache.start(offline=True).tokenizer.encode("1234") == expected
+
+
+def test_a_cache_with_only_what_mistrals_clients_fetch_starts(cache, tmp_path):
+    save_tekken(without_tokenizer(tmp_path / "model"))
+    serve(cache, tmp_path / "model")
+    cache.fetch(["config.json", "generation_config.json", "tekken.json", "model.safetensors"])
+    assert cache.start(offline=True).tokenizer.end_token == 2

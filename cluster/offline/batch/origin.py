@@ -6,6 +6,7 @@ from typing import NamedTuple
 from podserve.cluster.offline.batch.input import Line
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.fingerprint import digest, digest_file, fingerprint, without_incidentals
+from podserve.common.checkpoint.tokenizer_files import TEKKEN, pattern_file
 from podserve.config.files import read_json
 from podserve.config.settings import Settings
 
@@ -44,7 +45,8 @@ class Origins:
         files = fingerprint(checkpoint)
         tokenizer = dict(source.json("tokenizer_config.json"))
         own_template = tokenizer.pop("chat_template", None)
-        others = ["special_tokens_map.json", "added_tokens.json", "merges.txt"]
+        others = ["special_tokens_map.json", "added_tokens.json", "merges.txt", TEKKEN]
+        others += filter(None, [pattern_file(source)])
         # A commit vouches for these, and a cache need not hold those that nothing reads.
         other_files = [] if source.commit else [digest_file(source.small_file(name)) for name in others]
         processor = checkpoint.processor_config() if checkpoint.vision else {}

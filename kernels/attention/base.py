@@ -12,6 +12,7 @@ from podserve.kernels.device import Device
 from podserve.kernels.ragged import Spans, Tokens
 
 MASKED = -1e30  # Finite, so that a row with nothing to see gives no NaN.
+WORD_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,15 @@ def cast_for_cache(k: Array, v: Array | None, dtype: jnp.dtype) -> list[Array]:
     if dtype.itemsize == 1:
         return [saturating_cast(x, dtype) for x in given]
     return [x.astype(dtype) for x in given]
+
+
+def pack_selection(
+    selected: Bool[Array, "tokens key_groups"], group: int, lanes: int
+) -> Int[Array, "words rows lanes"]:
+    """Bit b of word w in lane l stands for key group (32 * w + b) * lanes + l. A token has `group` equal rows."""
+    padded = jnp.pad(selected, ((0, 0), (0, -selected.shape[1] % (WORD_BITS * lanes))))
+    bits = padded.reshape(len(selected), -1, WORD_BITS, lanes).astype(jnp.int32) << jnp.arange(WORD_BITS)[:, None]
+    return bits.sum(axis=2).swapaxes(0, 1).repeat(group, axis=1)
 
 
 def cache_addresses(

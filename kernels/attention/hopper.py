@@ -1,10 +1,12 @@
 """Ragged paged attention for NVIDIA Hopper, in Pallas Mosaic GPU.
 
 A thread block takes one tile of queries and one KV head. It keeps the queries in shared memory, and streams 64 keys
-and then their 64 values through a ring of buffers.
+and then their 64 values through a ring of buffers. With a head_dim of 512, the keys come in two bands, and only the
+thread block's own band of the values follows.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +24,16 @@ from podserve.kernels.attention.hopper_tiles import (
     Tile,
     attend_tiles,
     cast_queries,
+    channels_smem,
     matmul,
+    split_channels,
     unsupported_cache_reason,
     widen,
 )
 from podserve.kernels.device import Device
-from podserve.kernels.hopper import Ref, launch, swizzled_smem, unsupported_device_reason
+from podserve.kernels.hopper import WARPGROUP_THREADS, Ref, launch, unsupported_device_reason
 
+HEAD_DIMS = 64, 80, 96, 112, 128, 192, 256, 512
 RING_SIZE = 4
 THREAD_BLOCKS_TO_FILL_CHIP = 512
 
@@ -45,52 +50,61 @@ def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) 
         return reason
     if shape.latent:
         return "it has no latent attention"
-    if shape.head_dim not in (64, 128, 256):
-        return f"it needs a head_dim of 64, 128 or 256, not {shape.head_dim}"
-    if shape.key_group_size:
-        return "it cannot attend to selected keys"
+    if shape.head_dim not in HEAD_DIMS:
+        return f"it needs a head_dim of {', '.join(map(str, HEAD_DIMS[:-1]))} or {HEAD_DIMS[-1]}, not {shape.head_dim}"
+    if dtype == FP8 and shape.head_dim % 32:  # The narrowest tile of shared memory has 32 bytes in a row.
+        return f"it needs a head_dim that is a multiple of 32 for an FP8 cache, not {shape.head_dim}"
     return unsupported_cache_reason(shape, dtype)
 
 
 class KeysAndValues:
-    """A stream of items: item 2n is round n's keys, and item 2n + 1 its values."""
+    """A stream of items. A round has one for each band of its keys, and then one for its values."""
 
     def __init__(
-        self, tile: Tile, height: int, q: list[Ref], segments: Ref, queries: Ref, ring: Ref, arrived: Ref
+        self, tile: Tile, height: int, q: Ref, segments: Ref, queries: list[Ref], ring: Ref, arrived: Ref
     ) -> None:
         self._tile, self._segments, self._ring, self._arrived = tile, segments, ring, arrived
-        self._cached_heads = 2 * q[0].shape[0]
-        self.output_buffer = queries.at[:height]
+        self._cached_heads, self._items_per_round = 2 * q.shape[0], tile.bands + 1
+        self._queries = [band.at[:height] for band in queries]
+        self.output_buffer = self._queries[0]
         for item in range(RING_SIZE):
             self._fetch(item)
-        tile.load_queries(q[0], tile.head, self.output_buffer)
+        for later, band in enumerate(self._queries):
+            tile.load_queries(q, tile.channels(later), band)
         plgpu.commit_smem()
 
     def _fetch(self, item: Array | int) -> None:
         tile, length = self._tile, self._segments.shape[1]
 
-        @pl.when(item < 2 * tile.rounds)
+        @pl.when(item < self._items_per_round * tile.rounds)
         def _() -> None:
-            buffer, cached_head = lax.rem(item, RING_SIZE), 2 * tile.head + lax.rem(item, 2)
+            index, in_round = lax.div(item, self._items_per_round), lax.rem(item, self._items_per_round)
+            buffer, cached_head = lax.rem(item, RING_SIZE), 2 * tile.head + lax.div(in_round, tile.bands)
             for part in range(0, KEYS, length):
-                key = tile.first_key + lax.div(item, 2) * KEYS + part
-                source = self._segments.at[tile.segment(key, self._cached_heads, cached_head)]
+                number = tile.segment(tile.first_key + index * KEYS + part, self._cached_heads, cached_head)
+                source = self._segments.at[number, :, tile.channels(in_round)]
                 plgpu.copy_gmem_to_smem(source, self._ring.at[buffer, pl.ds(part, length)], self._arrived.at[buffer])
 
-    def _wait(self, item: Array) -> Ref:
+    def _acquire(self, item: Array) -> Ref:
         plgpu.barrier_wait(self._arrived.at[lax.rem(item, RING_SIZE)])
         return self._ring.at[lax.rem(item, RING_SIZE)]
 
+    def _release(self, item: Array) -> None:
+        self._fetch(item + RING_SIZE)
+
     def products(self, index: Array) -> Array:
-        products = matmul(self.output_buffer, self._wait(2 * index).transpose((1, 0)))
-        self._fetch(2 * index + RING_SIZE)
-        return products
+        by_band = []
+        for later, queries in enumerate(self._queries):
+            item = index * self._items_per_round + later
+            by_band.append(matmul(queries, self._acquire(item).transpose((1, 0))))
+            self._release(item)
+        return functools.reduce(jnp.add, by_band)
 
     def values(self, index: Array) -> Ref:
-        return self._wait(2 * index + 1)
+        return self._acquire(index * self._items_per_round + self._tile.bands)
 
     def release(self, index: Array) -> None:
-        self._fetch(2 * index + 1 + RING_SIZE)
+        self._release(index * self._items_per_round + self._tile.bands)
 
 
 class WidenedKeysAndValues(KeysAndValues):
@@ -100,18 +114,12 @@ class WidenedKeysAndValues(KeysAndValues):
         *common, self._float16 = arguments
         super().__init__(*common)
 
-    def _widened(self, item: Array) -> Ref:
-        widen(self._wait(item), self._float16)
-        self._fetch(item + RING_SIZE)
+    def _acquire(self, item: Array) -> Ref:
+        widen(super()._acquire(item), self._float16)
+        super()._release(item)
         return self._float16
 
-    def products(self, index: Array) -> Array:
-        return matmul(self.output_buffer, self._widened(2 * index).transpose((1, 0)))
-
-    def values(self, index: Array) -> Ref:
-        return self._widened(2 * index + 1)
-
-    def release(self, index: Array) -> None:
+    def _release(self, item: Array) -> None:
         pass
 
 
@@ -126,7 +134,10 @@ def _write_rows(
 
     def run(rows: Ref, blocks: Ref, offsets: Ref) -> None:
         token = lax.axis_index("token")
-        block, offset, key_and_value = blocks[token], offsets[token], rows[:, pl.ds(first + 2 * token, 2)]
+        block, offset, source = blocks[token], offsets[token], rows.at[:, pl.ds(first + 2 * token, 2)]
+        # Left to itself, the compiler may give a thread three neighbours, which it then cannot convert to FP8.
+        neighbours = math.gcd(math.prod(source.shape) // WARPGROUP_THREADS, 4)
+        key_and_value = plgpu.load(source, layout=plgpu.Layout.WG_STRIDED(source.shape, neighbours), optimized=False)
 
         @pl.when(block < len(cache))
         def _() -> None:
@@ -147,20 +158,21 @@ def _attend_rows(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None,
+    selected: Bool[Array, "tokens key_groups"] | None,
     interpret: bool,
 ) -> Float[Array, "tokens kv_heads group head_dim"]:
-    kv_heads, _, head_dim = rows.shape
+    bands, width = split_channels(rows.shape[2])
     scratch = [
-        swizzled_smem((metadata.height, head_dim), rows.dtype),
-        swizzled_smem((RING_SIZE, KEYS, head_dim), cache.dtype),
+        [channels_smem((metadata.height, width), rows.dtype) for _ in range(bands)],
+        channels_smem((RING_SIZE, KEYS, width), cache.dtype),
         plgpu.Barrier(num_arrivals=pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
     ]
     if cache.dtype == FP8:
-        scratch.append(swizzled_smem((KEYS, head_dim), rows.dtype))
+        scratch.append(channels_smem((KEYS, width), rows.dtype))
     stream = WidenedKeysAndValues if cache.dtype == FP8 else KeysAndValues
-    if sinks is not None:
-        sinks = sinks.reshape(kv_heads, -1)
-    return attend_tiles(stream, scratch, [rows], cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
+    return attend_tiles(
+        stream, scratch, rows, cache, metadata, scoring, sinks, selected, THREAD_BLOCKS_TO_FILL_CHIP, interpret
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -176,13 +188,19 @@ def attend(
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads head_dim"], Array]:
     tokens, kv_heads, head_dim = k.shape
+    if 2 * kv_heads * head_dim % WARPGROUP_THREADS:  # `_write_rows` gives each thread an equal share of a token.
+        cache = write_cache(cache, k, v, metadata.block, metadata.offset)
+        return attend_cached(q, cache, metadata, scoring, sinks, selected, interpret), cache
+
     # Queries, keys and values in one array, so that XLA makes them in one kernel.
     query_rows = _by_head(cast_queries(q, cache), kv_heads)
     kv_rows = _by_head(jnp.stack(cast_for_cache(k, v, cache.dtype), axis=2), kv_heads).astype(query_rows.dtype)
     padding = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), query_rows.dtype)
     rows = jnp.concatenate([query_rows, kv_rows, padding], axis=1)
     cache = _write_rows(cache, rows, query_rows.shape[1], metadata, interpret)
-    return _attend_rows(rows, cache, metadata, scoring, sinks, interpret).reshape(q.shape).astype(q.dtype), cache
+    return _attend_rows(rows, cache, metadata, scoring, sinks, selected, interpret).reshape(q.shape).astype(
+        q.dtype
+    ), cache
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))
@@ -197,4 +215,4 @@ def attend_cached(
 ) -> Float[Array, "tokens heads head_dim"]:
     query_rows = _by_head(cast_queries(q, cache), kv_heads=cache.shape[1] // 2)
     rows = jnp.pad(query_rows, ((0, 0), (0, metadata.height), (0, 0)))
-    return _attend_rows(rows, cache, metadata, scoring, sinks, interpret).reshape(q.shape).astype(q.dtype)
+    return _attend_rows(rows, cache, metadata, scoring, sinks, selected, interpret).reshape(q.shape).astype(q.dtype)

@@ -1,11 +1,9 @@
 """Latent attention for NVIDIA Hopper, in Pallas Mosaic GPU.
 
-Sums for all 512 channels of the values would take 256 registers a thread, and a thread has 255. So two thread blocks
-share a tile, in the place of two heads: both compute its scores, and each sums half of the channels. A key arrives in
-three parts: the block's own half, which is also its value, the other half, and the rotary channels.
+A key arrives in parts: the thread block's own band, which is also its value, any other band, and the rotary channels.
 
-The queries stay in shared memory. With two rounds of keys they take 3 * 72 KiB, of the 227 that a block may have.
-Two rounds in FP8 and one widened take as much.
+The queries stay in shared memory. With a latent of 512, they and two rounds of keys take 3 * 72 KiB, of the 227 that a
+block may have. Two rounds in FP8 and one widened take as much.
 """
 
 import functools
@@ -15,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from podserve.kernels.attention import hopper_metadata, xla
 from podserve.kernels.attention.base import AttentionShape, Scoring
@@ -26,15 +24,14 @@ from podserve.kernels.attention.hopper_tiles import (
     Tile,
     attend_tiles,
     cast_queries,
+    split_channels,
     unsupported_cache_reason,
     widen,
 )
 from podserve.kernels.device import Device
 from podserve.kernels.hopper import MULTIPROCESSORS, WGMMA_ROWS, Ref, swizzled_smem, unsupported_device_reason
 
-LATENT, ROTARY = 512, 64
-HALF = LATENT // 2
-PARTS = HALF, HALF, ROTARY  # the widths of the own half, the other half and the rotary channels
+LATENTS, ROTARY = (256, 512), 64
 RING_SIZE = 2
 THREAD_BLOCKS_TO_FILL_CHIP = 2 * MULTIPROCESSORS  # Only one fits on each at a time.
 
@@ -49,39 +46,35 @@ build_metadata = hopper_metadata.build_metadata
 def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
     if reason := unsupported_device_reason(device):
         return reason
-    if (shape.latent, shape.head_dim) != (LATENT, LATENT + ROTARY):
-        return f"it needs a latent of {LATENT} and {ROTARY} rotary channels"
-    if shape.key_group_size:
-        return "it cannot attend to selected keys"
+    if shape.latent not in LATENTS or shape.head_dim != shape.latent + ROTARY:
+        return f"it needs a latent of {' or '.join(map(str, LATENTS))}, and {ROTARY} rotary channels"
     return unsupported_cache_reason(shape, dtype)
 
 
 class Latents:
-    """A stream of keys in three parts, the first of which is the values."""
+    """A stream of keys in parts, the first of which is the values."""
 
     def __init__(
-        self, tile: Tile, height: int, q: list[Ref], segments: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
+        self, tile: Tile, height: int, q: Ref, segments: Ref, rings: list[Ref], queries: list[Ref], arrived: Ref
     ) -> None:
         self._tile, self._segments, self._rings, self._queries, self._arrived = tile, segments, rings, queries, arrived
+        self._channels = [*map(tile.channels, range(tile.bands)), pl.Slice(q.shape[2] - ROTARY, ROTARY)]
         self.output_buffer = queries[0]
         for index in range(RING_SIZE):
             self._fetch(index)
-        halves, rotary = q
-        tile.load_queries(halves, tile.head, queries[0])
-        tile.load_queries(halves, 1 - tile.head, queries[1])
-        tile.load_queries(rotary, 0, queries[2])
+        for channels, part in zip(self._channels, queries, strict=True):
+            tile.load_queries(q, channels, part)
         plgpu.commit_smem()
 
     def _fetch(self, index: Array | int) -> None:
         tile, length = self._tile, self._segments.shape[1]
-        channels = pl.ds(tile.head * HALF, HALF), pl.ds((1 - tile.head) * HALF, HALF), pl.ds(LATENT, ROTARY)
 
         @pl.when(index < tile.rounds)
         def _() -> None:
             buffer = lax.rem(index, RING_SIZE)
             for part in range(0, KEYS, length):
                 number = tile.segment(tile.first_key + index * KEYS + part, cached_heads=1, cached_head=0)
-                for ring, columns in zip(self._rings, channels, strict=True):
+                for ring, columns in zip(self._rings, self._channels, strict=True):
                     source = self._segments.at[number, :, columns]
                     plgpu.copy_gmem_to_smem(source, ring.at[buffer, pl.ds(part, length)], self._arrived.at[buffer])
 
@@ -136,7 +129,7 @@ def attend(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
-    selected: None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tokens heads latent"], Array]:
     cache = write_cache(cache, k, v, metadata.block, metadata.offset)
@@ -150,22 +143,21 @@ def attend_cached(
     metadata: HopperMetadata,
     scoring: Scoring,
     sinks: Float[Array, " heads"] | None = None,
-    selected: None = None,
+    selected: Bool[Array, "tokens key_groups"] | None = None,
     interpret: bool = False,
 ) -> Float[Array, "tokens heads latent"]:
-    queries = cast_queries(q, cache)
-    halves = queries[..., :LATENT].reshape(-1, 2, HALF).swapaxes(0, 1)
-    rotary = queries[..., LATENT:].reshape(1, -1, ROTARY)
-    rows = [jnp.pad(part, ((0, 0), (0, WGMMA_ROWS), (0, 0))) for part in (halves, rotary)]
+    rows = jnp.pad(cast_queries(q, cache).reshape(1, -1, q.shape[2]), ((0, 0), (0, WGMMA_ROWS), (0, 0)))
+    bands, band_width = split_channels(q.shape[2] - ROTARY)
+    widths = [band_width] * bands + [ROTARY]
     scratch = [
-        [swizzled_smem((RING_SIZE, KEYS, width), cache.dtype) for width in PARTS],
-        [swizzled_smem((WGMMA_ROWS, width), queries.dtype) for width in PARTS],
-        plgpu.Barrier(num_arrivals=len(PARTS) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
+        [swizzled_smem((RING_SIZE, KEYS, width), cache.dtype) for width in widths],
+        [swizzled_smem((WGMMA_ROWS, width), rows.dtype) for width in widths],
+        plgpu.Barrier(num_arrivals=len(widths) * pl.cdiv(KEYS, cache.shape[2]), num_barriers=RING_SIZE),
     ]
     if cache.dtype == FP8:
-        scratch.append([swizzled_smem((KEYS, width), queries.dtype) for width in PARTS])
+        scratch.append([swizzled_smem((KEYS, width), rows.dtype) for width in widths])
     stream = WidenedLatents if cache.dtype == FP8 else Latents
-    if sinks is not None:
-        sinks = sinks[None]
-    out = attend_tiles(stream, scratch, rows, cache, metadata, scoring, sinks, THREAD_BLOCKS_TO_FILL_CHIP, interpret)
-    return out.swapaxes(1, 2).reshape(*q.shape[:2], LATENT).astype(q.dtype)
+    out = attend_tiles(
+        stream, scratch, rows, cache, metadata, scoring, sinks, selected, THREAD_BLOCKS_TO_FILL_CHIP, interpret
+    )
+    return out[:, 0].astype(q.dtype)

@@ -5,12 +5,13 @@ A step of the grid takes one work item: the rows of one sequence within one tile
 through two buffers, a pass at a time, and during its last pass it already fetches for the next item.
 
 A token's key and value lie side by side in the KV cache, so that even a head_dim of 64 fills the 128 lanes. With
-any other layout the compiler would copy the whole cache around the kernel. For the same reason a latent key,
-which holds its own value, is padded to whole lanes.
+any other layout the compiler would copy the whole cache around the kernel. For the same reason an entry is padded to
+whole lanes: between key and value, as with a head_dim of 96, or after a latent key, which holds its own value.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,15 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
 from podserve.config.chips import LANES, MIB, SUBLANES
-from podserve.kernels.attention.base import MASKED, AttentionShape, Scoring, cache_addresses, cast_for_cache
+from podserve.kernels.attention.base import (
+    MASKED,
+    WORD_BITS,
+    AttentionShape,
+    Scoring,
+    cache_addresses,
+    cast_for_cache,
+    pack_selection,
+)
 from podserve.kernels.attention.tpu_write import write_fp8_cache
 from podserve.kernels.device import Device
 from podserve.kernels.ragged import Spans, Tokens, expand_runs, round_up
@@ -32,6 +41,7 @@ TILE_ROWS = 256
 KEYS_PER_PASS = 512
 BUFFER_BYTES = 2 * MIB  # for one pass's keys and values, of as many heads as fit
 MAX_HEADS = 8  # in a step of the grid
+MIN_HEAD_DIM, MAX_HEAD_DIM = LANES // 2, 512
 VMEM_BYTES = 32 * MIB
 
 
@@ -53,10 +63,13 @@ class TpuMetadata(NamedTuple):
 
 
 def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:
-    if not shape.latent and shape.head_dim not in (64, 128, 256):
-        return f"it needs a head_dim of 64, 128 or 256, not {shape.head_dim}"
-    if shape.key_group_size:
-        return "it cannot attend to selected keys"
+    if not shape.latent and not MIN_HEAD_DIM <= shape.head_dim <= MAX_HEAD_DIM:
+        return f"it needs a head_dim from {MIN_HEAD_DIM} to {MAX_HEAD_DIM}, not {shape.head_dim}"
+    if shape.key_group_size:  # A pass takes one bit of each lane's word, so it must lie within so many key groups.
+        if shape.window:
+            return "it cannot attend to selected keys within a window"
+        if LANES * shape.key_group_size % _keys_per_pass(shape.block_size):
+            return f"it cannot attend to keys selected in groups of {shape.key_group_size} with this --block-size"
     smallest_block = SUBLANES * 4 // dtype.itemsize  # It fills a tile of memory.
     if shape.block_size.bit_count() > 1 or shape.block_size < smallest_block:
         return f"it needs a --block-size that is a power of two from {smallest_block} up, not {shape.block_size}"
@@ -64,20 +77,29 @@ def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) 
 
 
 def cache_shape(blocks: int, shape: AttentionShape) -> tuple[int, ...]:
-    width = round_up(shape.head_dim, LANES) if shape.latent else 2 * shape.head_dim
+    width = round_up(shape.head_dim if shape.latent else 2 * shape.head_dim, LANES)
     return (blocks, shape.kv_heads, shape.block_size, width)
 
 
 def to_canonical(blocks: Array, shape: AttentionShape) -> Array:
     if shape.latent:
         return blocks[:, :, None, :, : shape.head_dim]
-    return jnp.stack(jnp.split(blocks, 2, axis=-1), axis=2)
+    return jnp.stack([blocks[..., : shape.head_dim], blocks[..., -shape.head_dim :]], axis=2)
 
 
 def from_canonical(blocks: Array, shape: AttentionShape) -> Array:
-    joined = jnp.concatenate(jnp.unstack(blocks, axis=2), axis=-1)
-    padding = cache_shape(1, shape)[-1] - joined.shape[-1]
-    return jnp.pad(joined, ((0, 0), (0, 0), (0, 0), (0, padding)))
+    return _entries(jnp.unstack(blocks, axis=2), width=cache_shape(1, shape)[-1])
+
+
+def _entries(key_and_value: Sequence[Array], width: int) -> Array:
+    """The key in the first lanes, any value in the last, and zeros between."""
+    key, *value = key_and_value
+    padding = width - len(key_and_value) * key.shape[-1]
+    return jnp.concatenate([key, jnp.zeros((*key.shape[:-1], padding), key.dtype), *value], axis=-1)
+
+
+def _keys_per_pass(block_size: int) -> int:
+    return max(KEYS_PER_PASS, block_size)
 
 
 def _tile_height(rows: int) -> int:
@@ -108,8 +130,7 @@ def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shap
 
 def write_cache(cache: Array, k: Array, v: Array | None, block: Array, offset: Array) -> Array:
     _, kv_heads, block_size, width = cache.shape
-    fresh = jnp.concatenate(cast_for_cache(k, v, cache.dtype), axis=-1)
-    fresh = jnp.pad(fresh, ((0, 0), (0, 0), (0, width - fresh.shape[2])))
+    fresh = _entries(cast_for_cache(k, v, cache.dtype), width)
     if cache.dtype.itemsize == 1:
         return write_fp8_cache(cache, fresh, block, offset)
     rows = (block[:, None] * kv_heads + jnp.arange(kv_heads)) * block_size + offset[:, None]
@@ -172,11 +193,26 @@ class BlockFetcher:
                 copy.start()
 
 
+def _is_selected(
+    selection: Ref, rows: Any, first_key: Array, keys: int, key_group_size: int
+) -> Bool[Array, "rows keys"]:
+    """A bit has a key group in each lane. Lanes cannot be repeated in place, so a matmul spreads them over the keys."""
+    keys_per_bit = LANES * key_group_size
+    bit = lax.div(first_key, keys_per_bit)
+    by_group = (selection[lax.div(bit, WORD_BITS), rows] >> lax.rem(bit, WORD_BITS)) & 1
+    group_start = bit * keys_per_bit + lax.broadcasted_iota(jnp.int32, (LANES, keys), 0) * key_group_size
+    key = first_key + lax.broadcasted_iota(jnp.int32, (LANES, keys), 1)
+    in_group = (key >= group_start) & (key < group_start + key_group_size)
+    operands = (x.astype(jnp.float32).astype(jnp.bfloat16) for x in (by_group, in_group))
+    return jnp.dot(*operands, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32) > 0
+
+
 def _attend_item(
     items: WorkItems,
     table: Ref,
     q: Ref,
     sinks: Ref | None,
+    selection: Ref | None,
     cache: Ref,
     out: Ref,
     buffers: Ref,
@@ -235,6 +271,9 @@ def _attend_item(
             seen = key_by_column * group <= row + shift
             if horizon is not None:
                 seen &= key_by_column * group > horizon
+            if selection is not None:
+                assert scoring.key_group_size
+                seen &= _is_selected(selection, rows, fetcher.first_key(item, pass_index), keys, scoring.key_group_size)
             for head in range(heads):
                 k = buffers[buffer, head, :, key_lanes].astype(q.dtype)
                 v = jnp.where(live, buffers[buffer, head, :, value_lanes].astype(jnp.float32), 0).astype(q.dtype)
@@ -295,7 +334,7 @@ def attend_cached(
     tokens, _, head_dim = q.shape
     _, kv_heads, block_size, entry_width = cache.shape
     group = q.shape[1] // kv_heads
-    height, keys = _tile_height(tokens * group), max(KEYS_PER_PASS, block_size)
+    height, keys = _tile_height(tokens * group), _keys_per_pass(block_size)
     key_lanes, value_lanes = round_up(head_dim, LANES), round_up(scoring.latent or head_dim, LANES)
     heads = _heads_per_step(kv_heads, keys * entry_width * max(cache.dtype.itemsize, q.dtype.itemsize))
 
@@ -306,18 +345,29 @@ def attend_cached(
     def tiles(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((heads, height, width), lambda part, item, items, _: (part, items.tile[item], 0))
 
-    # With a head_dim of 64, the kernel takes key and value together for each. Zeros in the query then hide the
-    # value, and the result is in the upper lanes.
+    # The kernel takes whole lanes, so with a head_dim of 64 it takes key and value together for each. Zeros in the
+    # query hide what follows the key, and the result is in the upper lanes.
     rows = as_rows(q, key_lanes)
     if sinks is not None:
         sinks = as_rows(jnp.broadcast_to(sinks.astype(jnp.float32), q.shape[:2]), 1)
+    selection = selection_tiles = None
+    if selected is not None:
+        selection = jnp.pad(pack_selection(selected, group, LANES), ((0, 0), (0, -tokens * group % height), (0, 0)))
+        selection_tiles = pl.BlockSpec(
+            (len(selection), height, LANES), lambda _, item, items, __: (0, items.tile[item], 0)
+        )
     out = pl.pallas_call(
         functools.partial(_attend_item, table_width=metadata.table.shape[1], group=group, scoring=scoring),
         out_shape=jax.ShapeDtypeStruct((*rows.shape[:2], value_lanes), q.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
             grid=(kv_heads // heads, metadata.item_count),
-            in_specs=[tiles(key_lanes), None if sinks is None else tiles(1), pl.BlockSpec(memory_space=pl.ANY)],
+            in_specs=[
+                tiles(key_lanes),
+                None if sinks is None else tiles(1),
+                selection_tiles,
+                pl.BlockSpec(memory_space=pl.ANY),
+            ],
             out_specs=tiles(value_lanes),
             scratch_shapes=[
                 pltpu.VMEM((2, heads, keys, entry_width), cache.dtype),  # buffers
@@ -333,7 +383,7 @@ def attend_cached(
             vmem_limit_bytes=min(VMEM_BYTES, vmem_limit(traced_generation())),
         ),
         name="ragged_paged_attention",
-    )(metadata.items, metadata.table.reshape(-1), rows, sinks, cache)
+    )(metadata.items, metadata.table.reshape(-1), rows, sinks, selection, cache)
     channels = slice(scoring.latent) if scoring.latent else slice(-head_dim, None)
     out = out[:, : tokens * group, channels].reshape(kv_heads, tokens, group, -1).swapaxes(0, 1)
     # The rows of padding were never written.

@@ -28,6 +28,9 @@ CASES = {  # with the soft cap and the batch
         [(400, 1), (190, 12), (20, 1)],
     ),
     "chunks and sinks": (AttentionShape(4, 2, 64, 64, sinks=True, window=23, chunked=True), None, [(130, 1), (60, 32)]),
+    "head_dim 96": (AttentionShape(2, 2, 96, 64), None, [(70, 1), (60, 9)]),
+    "head_dim 512": (AttentionShape(4, 2, 512, 64), None, [(130, 1), (60, 9)]),
+    "selected keys": (AttentionShape(3, 1, 64, 64, key_group_size=4), None, [(200, 1), (120, 30)]),
     "latent": (LATENT(3, block_size=64), None, [(130, 1), (5, 4)]),
 }
 RARE_CASES = {
@@ -35,6 +38,20 @@ RARE_CASES = {
     "long chunks, small blocks": (AttentionShape(5, 1, 128, 16, window=150, chunked=True), None, [(449, 1), (280, 40)]),
     "few rows of several tokens": (AttentionShape(2, 1, 128, 32, window=70), 3.0, [(126, 4), (190, 35), (0, 3)]),
     "chunks of one token": (AttentionShape(2, 1, 64, 32, window=1, chunked=True), None, MIXED),
+    "head_dim 80, 1 KV head": (AttentionShape(2, 1, 80, 64, window=100), None, MIXED),
+    "head_dim 96, window, small blocks": (AttentionShape(1, 1, 96, 16, window=100), None, MIXED),
+    "head_dim 192": (AttentionShape(2, 1, 192, 64, window=100), None, MIXED),
+    "head_dim 512, window and sinks": (
+        AttentionShape(8, 1, 512, 32, sinks=True, window=150),
+        3.0,
+        [(400, 1), (190, 12)],
+    ),
+    "selected pairs, window": (
+        AttentionShape(4, 2, 256, 32, window=150, key_group_size=2),
+        None,
+        [(400, 1), (190, 12)],
+    ),
+    "latent of 256, selected keys": (AttentionShape(5, 1, 320, 64, latent=256, key_group_size=16), None, [(600, 3)]),
     "latent, 1 head, small blocks": (LATENT(1, block_size=16), None, MIXED),
     "latent, 128 heads, large blocks": (LATENT(128, block_size=128), None, [(270, 1), (63, 2)]),
     "latent, window and sinks": (LATENT(5, block_size=32, sinks=True, window=150), 3.0, [(400, 1), (190, 30)]),
@@ -50,8 +67,9 @@ each_case_and_cache = pytest.mark.parametrize(
     ("shape", "soft_cap", "batch", "cache_dtype"),
     [
         pytest.param(*case, dtype, id=name + suffix, marks=() if name in quick else pytest.mark.full)
-        for dtype, suffix, quick in ((jnp.bfloat16, "", CASES), (FP8, ", FP8", ("chunks and sinks",)))
+        for dtype, suffix, quick in ((jnp.bfloat16, "", CASES), (FP8, ", FP8", ("chunks and sinks", "head_dim 96")))
         for name, case in (CASES | RARE_CASES).items()
+        if dtype != FP8 or case[0].head_dim % 32 == 0
     ],
 )
 
@@ -69,9 +87,8 @@ def test_reference_matches_for_one_token_alone_over_several_passes(window):
     assert worst_error(xla, xla.attend, shape, scoring, batch, jnp.float32, padding=0) < 1e-5
 
 
-@pytest.mark.parametrize(("key_group_size", "window"), [(4, None), (3, 50)])
-def test_reference_attends_only_to_selected_keys(key_group_size, window):
-    shape = AttentionShape(4, 2, 16, 8, window=window, key_group_size=key_group_size)
+def test_reference_matches_with_keys_selected_in_groups_that_straddle_its_passes():
+    shape = AttentionShape(4, 2, 16, 8, window=50, key_group_size=3)
     assert worst_error(xla, xla.attend, shape, scoring_of(shape), [*MIXED, (200, 70)], jnp.float32) < 1e-5
 
 
@@ -124,6 +141,10 @@ def test_hopper_kernel_matches_on_a_cache_that_another_layer_wrote(monkeypatch):
         AttentionShape(64, 8, 64, 64, sinks=True, window=300),
         AttentionShape(40, 8, 128, 32, window=410, chunked=True),
         LATENT(16, block_size=64),
+        AttentionShape(32, 32, 96, 64, window=2047),
+        AttentionShape(16, 2, 512, 64),
+        AttentionShape(16, 2, 256, 64, key_group_size=4),
+        AttentionShape(32, 1, 320, 64, latent=256),
     ],
     ids=str,
 )
@@ -157,7 +178,9 @@ def test_hopper_kernel_lowers_for_cuda(shape, soft_cap, batch, cache_dtype):
     def step(q, k, cache, spans, table):
         plan = kernel.build_metadata(spans, locate_tokens(spans, len(q)), table, len(cache), shape)
         sinks = q[0, :, 0] if shape.sinks else None
-        return kernel.attend(q, k, None if shape.latent else k, cache, plan, scoring_of(shape, soft_cap), sinks)
+        selected = q[:, 0] > 0 if shape.key_group_size else None
+        v = None if shape.latent else k
+        return kernel.attend(q, k, v, cache, plan, scoring_of(shape, soft_cap), sinks, selected)
 
     q, k = (jnp.zeros((8, heads, shape.head_dim), jnp.bfloat16) for heads in (shape.heads, shape.kv_heads))
     cache = jnp.zeros(kernel.cache_shape(4, shape), cache_dtype)

@@ -78,6 +78,33 @@ def test_our_kernel_and_the_reference_match_dense_attention(seed, interpreted):
         assert error < (1e-5 if dtype == jnp.float32 else 0.01)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "cache_dtype"),
+    [
+        (AttentionShape(2, 2, 96, 32, window=70), jnp.bfloat16, FP8),
+        (AttentionShape(8, 1, 512, 16), jnp.float32, None),
+        pytest.param(AttentionShape(10, 10, 96, 16, window=70), jnp.float32, None, marks=pytest.mark.full),
+        pytest.param(AttentionShape(16, 2, 512, 32), jnp.bfloat16, FP8, marks=pytest.mark.full),
+        pytest.param(AttentionShape(4, 2, 80, 16), jnp.float32, None, marks=pytest.mark.full),
+        pytest.param(AttentionShape(4, 2, 192, 16), jnp.float32, None, marks=pytest.mark.full),
+        pytest.param(AttentionShape(20, 1, 320, 16, latent=256), jnp.float32, None, marks=pytest.mark.full),
+    ],
+)
+def test_our_kernel_matches_at_other_head_sizes(shape, dtype, cache_dtype, interpreted):
+    error = worst_error(tpu, tpu.attend, shape, scoring_of(shape), [(130, 1), (55, 12)], dtype, cache_dtype=cache_dtype)
+    assert error < (1e-5 if dtype == jnp.float32 else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "batch"),
+    [(64, [(70, 1), (500, 30)]), (512, [(17000, 2)])],
+    ids=["several passes to a bit", "several words"],
+)
+def test_our_kernel_attends_only_to_selected_keys(block_size, batch, interpreted):
+    shape = AttentionShape(3, 1, 64, block_size, key_group_size=4)
+    assert worst_error(tpu, tpu.attend, shape, scoring_of(shape), batch, jnp.float32) < 1e-5
+
+
 @pytest.mark.parametrize("cache_dtype", [jnp.float32, FP8])
 def test_a_rank_with_no_tokens_gives_zeros_and_writes_nothing(cache_dtype, interpreted):
     shape, spans = AttentionShape(2, 1, 64, 32), Spans(*jnp.zeros((3, 2), int))

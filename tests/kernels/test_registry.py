@@ -1,6 +1,7 @@
 """Which kernel is chosen, what is said about the others, and that every row leads to a whole kernel."""
 
 import inspect
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,8 @@ from podserve.kernels.moe.base import GroupedMatmulKernel
 from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel
 from podserve.kernels.registry import KERNELS, KernelSelector, Operation
+from podserve.worker.distributed.shard_specs import Even
+from podserve.worker.layers.attention import Heads
 
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
 V4 = SimpleNamespace(platform="tpu", device_kind="TPU v4")
@@ -26,6 +29,14 @@ PROTOCOLS = {
     Operation.QUANTIZED_MATMUL: QuantizedMatmulKernel,
     Operation.RECURRENT: RecurrentKernel,
 }
+PUBLISHED_HEADS = {  # query heads and KV heads, by head_dim
+    64: [(32, 8), (40, 8)],  # Granite 4
+    96: [(32, 32)],  # Phi-3-mini
+    128: [(96, 8), (48, 8), (24, 8), (40, 10), (32, 32), (40, 8), (12, 4)],  # GLM-4.5, MiniMax, Phi-4, OLMo, Granite
+    256: [(24, 4), (16, 2), (32, 2), (8, 2), (32, 16), (8, 1)],  # Qwen3.5, and Gemma 4's layers with a window
+    512: [(16, 2), (32, 4), (8, 1), (8, 2)],  # Gemma 4's others
+}
+PUBLISHED_LATENTS = [(20, 512), (32, 256), (64, 512)]  # the heads and rank of GLM-4.7-Flash, Mistral Small 4 and Kimi
 
 
 def assert_choice(choice, backend, said):
@@ -49,8 +60,10 @@ def test_a_kernel_has_every_function_of_its_protocol_with_the_same_parameters(ro
         (HOPPER, AttentionShape(8, 2, 128, 64), BF16, "hopper", "attention: Mosaic GPU"),
         (HOPPER, AttentionShape(8, 2, 128, 64), FP8, "hopper", "attention: Mosaic GPU"),
         (HOPPER, AttentionShape(16, 1, 576, 64, latent=512), BF16, "hopper_latent", "Mosaic GPU for latents"),
-        (HOPPER, AttentionShape(16, 1, 256, 64, latent=192), BF16, "xla", "needs a latent of 512"),
-        (HOPPER, AttentionShape(8, 2, 96, 64), BF16, "xla", "not 96"),
+        (HOPPER, AttentionShape(16, 1, 256, 64, latent=192), BF16, "xla", "needs a latent of 256 or 512"),
+        (HOPPER, AttentionShape(8, 2, 72, 64), BF16, "xla", "not 72"),
+        (HOPPER, AttentionShape(8, 2, 80, 64), FP8, "xla", "multiple of 32 for an FP8 cache"),
+        (HOPPER, AttentionShape(8, 2, 128, 64, key_group_size=3), BF16, "xla", "from 2 to 64, not 3"),
         (HOPPER, AttentionShape(8, 2, 128, 24), BF16, "xla", "--block-size"),
         (HOPPER, AttentionShape(8, 2, 128, 64), "float32", "xla", "not float32"),
         (AMPERE, AttentionShape(8, 2, 128, 64), BF16, "xla", "needs a Hopper GPU, not NVIDIA A100"),
@@ -63,12 +76,32 @@ def test_a_kernel_has_every_function_of_its_protocol_with_the_same_parameters(ro
         (V6E, AttentionShape(8, 2, 128, 128, sinks=True), BF16, "tpu", "no sinks"),
         (V6E, AttentionShape(8, 2, 128, 128, window=512, chunked=True), BF16, "tpu", "no chunked attention"),
         (V6E, AttentionShape(16, 1, 576, 128, latent=512), BF16, "tpu", "no latent attention"),
-        (V6E, AttentionShape(8, 2, 96, 128), BF16, "xla", "not Pallas TPU: it needs a head_dim"),
+        (V6E, AttentionShape(8, 2, 128, 128, key_group_size=4), BF16, "tpu", "cannot attend to selected keys"),
+        (V6E, AttentionShape(8, 2, 128, 1024, key_group_size=4), BF16, "xla", "groups of 4 with this --block-size"),
+        (V6E, AttentionShape(8, 2, 128, 128, window=9, key_group_size=4), BF16, "xla", "within a window"),
+        (V6E, AttentionShape(8, 2, 32, 128), BF16, "xla", "not Pallas TPU: it needs a head_dim"),
         (V6E, AttentionShape(8, 2, 128, 8), BF16, "xla", "power of two from 16 up"),
     ],
 )
 def test_attention_gets_the_fastest_kernel_that_supports_its_shape_and_kv_cache(device, shape, dtype, backend, said):
     assert_choice(KernelSelector(device).attention(shape, BF16, dtype), backend, said)
+
+
+def published_shapes(tp_size):
+    """Each device's part of the attention layers of the families that people run most."""
+    for head_dim, layouts in PUBLISHED_HEADS.items():
+        for layout in layouts:
+            heads = Heads(*layout, head_dim)
+            yield AttentionShape(heads.per_head(1).width(tp_size), heads.per_kv_head(1).width(tp_size), head_dim, 128)
+    for count, latent in PUBLISHED_LATENTS:
+        yield AttentionShape(Even(count).width(tp_size), 1, latent + 64, 128, latent=latent)
+
+
+@pytest.mark.parametrize("device", [HOPPER, V6E], ids=["hopper", "tpu"])
+def test_published_head_layouts_get_a_fast_kernel_at_any_tp_size(device):
+    for tp_size, cache_dtype in itertools.product(range(1, 9), (BF16, FP8)):
+        for shape in published_shapes(tp_size):
+            assert "XLA" not in KernelSelector(device).attention(shape, BF16, cache_dtype).description, shape
 
 
 def test_attention_needs_a_kernel_for_the_type_of_its_queries_too():

@@ -100,7 +100,7 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
         out, written = attend(q, k, None if scoring.latent else v, cache, metadata, scoring, sinks, selected)
 
     filled = int(_count_finite(written))
-    entry = cache.shape[-1] if scoring.latent else 2 * shape.kv_heads * shape.head_dim
+    entry = cache.size // (blocks * size)  # with any padding
     assert filled == (len(block) + counts.sum()) * entry
     expected = np.concatenate(expected)
     difference = np.asarray(out, np.float64)[: len(expected)] - expected

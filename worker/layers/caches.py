@@ -66,7 +66,10 @@ class KVCacheSpec(CacheSpec):
         return CacheKind.WINDOW if self.window else CacheKind.FULL
 
     def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
-        return 2 * self.kv_heads.width(tp_size) * self.head_dim * (1 if self.fp8 else itemsize)
+        width = 2 * self.head_dim
+        if platform == "tpu":
+            width = math.ceil(width / LANES) * LANES
+        return self.kv_heads.width(tp_size) * width * (1 if self.fp8 else itemsize)
 
     def entry_flops(self, tp_size: int) -> int:
         return 4 * self.query_heads.width(tp_size) * self.head_dim

@@ -33,6 +33,13 @@ ATTENTION = [  # with the types of the queries and of the KV cache, the tokens, 
     (AttentionShape(128, 1, 576, 64, latent=512), BF16, BF16, 64, "tpu"),
     (AttentionShape(1, 1, 576, 16, latent=512), BF16, BF16, 4, "tpu"),
     (AttentionShape(64, 1, 576, 2048, latent=512), BF16, FP8, 32, "tpu"),
+    (AttentionShape(32, 4, 512, 256), BF16, BF16, 2048, "tpu"),  # Gemma 4
+    (AttentionShape(1, 1, 512, 128), BF16, FP8, 4, "tpu"),
+    (AttentionShape(32, 32, 96, 128, window=2047), BF16, FP8, 2048, "tpu"),  # Phi-3-mini
+    (AttentionShape(4, 4, 96, 256, window=2047), BF16, BF16, 8, "tpu"),
+    (AttentionShape(32, 1, 320, 128, latent=256), BF16, BF16, 512, "tpu"),  # Mistral Small 4
+    (AttentionShape(16, 2, 256, 512, key_group_size=4), BF16, BF16, 2048, "tpu"),  # Qwen4
+    (AttentionShape(2, 1, 256, 128, key_group_size=4), BF16, FP8, 4, "tpu"),
 ]
 
 # The rows, the experts, and the (outputs, inputs) of two matrices. No activation may have the size of either.
@@ -115,13 +122,16 @@ def attention(mesh, shape, dtype, cache_dtype, tokens, backend, table_shape=(256
     """Its first argument is the KV cache."""
     kernel, description = mesh.kernels.attention(shape, dtype, cache_dtype)
     assert kernel.__name__.endswith(f".{backend}"), description
-    window = None if shape.latent else shape.window or 100
-    scoring = Scoring(0.1, window, 30.0, shape.chunked, shape.latent)
+    window = None if shape.latent or shape.key_group_size else shape.window or 100
+    scoring = Scoring(0.1, window, 30.0, shape.chunked, shape.latent, shape.key_group_size)
 
     def step(cache, q, k, spans, table, sinks):
         metadata = kernel.build_metadata(spans, locate_tokens(spans, tokens), table, len(cache), shape)
         v = None if shape.latent else -k
-        return kernel.attend(q, k, v, cache, metadata, scoring, sinks if shape.sinks else None)
+        selected = None
+        if shape.key_group_size:
+            selected = jnp.ones((tokens, table.shape[1] * shape.block_size // shape.key_group_size), bool)
+        return kernel.attend(q, k, v, cache, metadata, scoring, sinks if shape.sinks else None, selected)
 
     q = mesh.type((tokens, shape.heads, shape.head_dim), dtype)
     k = mesh.type((tokens, shape.kv_heads, shape.head_dim), dtype)

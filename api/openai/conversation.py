@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, PlainValidator, model_validator
 
 from podserve.api.errors import RequestError
 from podserve.api.http.json_parser import parse_json
@@ -22,7 +22,17 @@ class ImageSource:
     field: str = ""  # where the request has it
 
 
-def _parse_part(part: Any) -> str | ImageSource:
+@dataclass(frozen=True)
+class Thinking:
+    """A part in Mistral's API. Its reasoning models learn the form of their outputs from one in the system prompt."""
+
+    text: str
+
+
+Part = str | ImageSource | Thinking
+
+
+def _parse_part(part: Any) -> Part:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
@@ -30,6 +40,8 @@ def _parse_part(part: Any) -> str | ImageSource:
             return ImageSource(url)
         case {"type": "image_url", "image_url": {"url": str(url), **rest}} if rest.get("detail") in DETAILS:
             return ImageSource(url)
+        case {"type": "thinking", "thinking": str(text)} if part.get("closed", True):
+            return Thinking(text)
         case ImageSource():  # from a request in another shape
             return part
     raise ValueError(
@@ -44,10 +56,9 @@ def _joined_text(content: Any) -> Any:
     return "\n".join(part for part in map(_parse_part, content) if isinstance(part, str))
 
 
-def _parts_if_any_image(content: Any) -> list[str | ImageSource]:
+def _parts_unless_all_text(content: Any) -> list[Part]:
     parts = list(map(_parse_part, content)) if isinstance(content, list) else []
-    has_image = any(isinstance(part, ImageSource) for part in parts)
-    return parts if has_image else []
+    return [] if all(isinstance(part, str) for part in parts) else parts
 
 
 def _parsed_arguments(arguments: Any) -> Any:
@@ -82,8 +93,8 @@ ToolCalls = Annotated[list[ToolCall], Field(fail_fast=True)]
 class Message(LenientModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_joined_text)] = ""
-    # All of the content, if it has images.
-    parts: Annotated[list[str | ImageSource], PlainValidator(_parts_if_any_image)] = Field(
+    # All of the content, if it has images or thinking.
+    parts: Annotated[list[Part], PlainValidator(_parts_unless_all_text)] = Field(
         default_factory=list, validation_alias=AliasChoices("content"), exclude=True
     )
     refusal: str | None = Field(None, exclude=True)
@@ -93,21 +104,33 @@ class Message(LenientModel):
     tool_call_id: str | None = None
     function_call: None = None  # The older form of tool_calls would not reach the prompt.
 
-    def text(self, placeholder: str, escape: Callable[[str], str]) -> str:
+    @model_validator(mode="after")
+    def _take_reasoning_from_parts(self) -> "Message":
+        thoughts = [part.text for part in self.parts if isinstance(part, Thinking)]
+        if thoughts and self.role in ("user", "tool"):
+            raise ValueError("Only a system or assistant message may have a thinking part")
+        if thoughts and self.role == "assistant":
+            self.reasoning_content = self.reasoning_content or "\n".join(thoughts)
+            self.parts = [part for part in self.parts if not isinstance(part, Thinking)]
+        return self
+
+    def text(self, placeholder: str, escape: Callable[[str], str], thinking_markers: tuple[str, str]) -> str:
         """All that it says, with `placeholder` in the place of each image."""
-        parts: list[str | ImageSource] = []
-        if self.parts and placeholder:
-            parts += self.parts
+        parts: list[Part] = []
+        if self.parts:
+            parts += [part for part in self.parts if placeholder or not isinstance(part, ImageSource)]
         elif self.content:
             parts.append(self.content)
         if self.refusal:
             parts.append(self.refusal)
+        opening, closing = thinking_markers
         text = ""
         for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
             if is_text:
                 text += escape("\n".join(map(str, group)))
-            else:
-                text += placeholder * len(list(group))
+                continue
+            for part in group:
+                text += opening + escape(part.text) + closing if isinstance(part, Thinking) else placeholder
         return text
 
 

@@ -19,8 +19,9 @@ from podserve.api.tokenizer.history import History
 from podserve.api.tokenizer.loading import load_mistral_template
 from podserve.api.tokenizer.template_traits import find_traits
 from podserve.api.tokenizer.vocabulary import Vocabulary
+from podserve.common.checkpoint.sources import Folder
+from podserve.common.checkpoint.tokenizer_files import processor_template
 from podserve.config.errors import SetupError
-from podserve.config.files import read_json
 
 TEMPLATE_ERRORS = jinja2.TemplateError, ValueError, TypeError, LookupError, AttributeError, RecursionError
 PROBE = "one\ntwo"  # A template that prints a list as it is escapes the newline.
@@ -40,10 +41,9 @@ def _read_template(template: str) -> str:
 
 def _processor_template(folder: Path, tokenizer_template: Any) -> Any:
     """Older multimodal checkpoints keep it in a file that tokenizers do not read, and may leave them another."""
-    path = folder / "chat_template.json"
-    if not path.exists() or "image" in str(tokenizer_template):
+    if "image" in str(tokenizer_template):
         return tokenizer_template
-    return read_json(path).get("chat_template", tokenizer_template)
+    return processor_template(Folder(folder)) or tokenizer_template
 
 
 def _as_parts(content: str, image_placeholder: str = "") -> list[Json]:
@@ -157,13 +157,20 @@ class Tokenizer(Vocabulary):
         escape, messages = self._control_tokens.escape, []
         for message in conversation.messages:
             fields = escape(message.model_dump(exclude={"role", "content"}, exclude_none=True))
-            content = message.text(image_placeholder, escape)
+            content = message.text(image_placeholder, escape, self._thinking_markers())
             if self.reasoning_format and message.role == "assistant" and message.reasoning_content is None:
                 is_open = self.reasoning_format.is_opened_by(self._traits.generation_prompt)
                 is_continued = conversation.continue_final_message and message is conversation.messages[-1]
                 content = self.reasoning_format.restore_markers(content, escape, is_open, is_continued)
             messages.append({"role": message.role, "content": content, **fields})
         return messages
+
+    def _thinking_markers(self) -> tuple[str, str]:
+        """Those around a thinking part of a system message. To a model without such tokens, it is a line of text."""
+        reasoning_format = self.reasoning_format
+        if reasoning_format and reasoning_format.opening in self.added_tokens:
+            return reasoning_format.opening, reasoning_format.closing
+        return "\n", "\n"
 
     def _with_parts(self, messages: list[Json], image_placeholder: str = "") -> list[Json]:
         """Turn each content into a list of parts, where the template needs that."""

@@ -36,6 +36,8 @@ class Vocabulary:
     def __init__(self, folder: Path, size: int) -> None:
         """`size` is the model's, which is often padded past its tokenizer's. Those ids have no text."""
         self._hf_tokenizer, self.backend = load_tokenizer(folder)
+        if isinstance(self._hf_tokenizer.chat_template, str):  # A byte order mark would begin every prompt.
+            self._hf_tokenizer.chat_template = self._hf_tokenizer.chat_template.removeprefix("\ufeff")
         self.backend.no_truncation()
         self.backend.no_padding()
         self.size = size

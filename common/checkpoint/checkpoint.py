@@ -13,7 +13,13 @@ from podserve.common.checkpoint.pooling import Pooling, read_pooling
 from podserve.common.checkpoint.side_files import SIDE_FILES, check_for_adapter
 from podserve.common.checkpoint.sources import NotCachedError, open_source
 from podserve.common.checkpoint.tensor_names import plain_name
-from podserve.common.checkpoint.tokenizer_files import TEKKEN, TOKENIZER_FILES, check_tokenizer_files
+from podserve.common.checkpoint.tokenizer_files import (
+    TEKKEN,
+    TOKENIZER_FILES,
+    check_tokenizer_files,
+    has_own_template,
+    processor_template,
+)
 from podserve.common.checkpoint.vision import VisionSpec, read_vision
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
@@ -77,9 +83,8 @@ class Checkpoint:
         return self.source.json("generation_config.json")
 
     def has_chat_template(self) -> bool:
-        own_files = "chat_template.jinja", "chat_template.json", TEKKEN
-        in_own_file = any(self.source.small_file(name).exists() for name in own_files)
-        return in_own_file or bool(self.source.json("tokenizer_config.json").get("chat_template"))
+        source = self.source
+        return has_own_template(source) or source.small_file(TEKKEN).exists() or bool(processor_template(source))
 
     def tokenizer_folder(self) -> Path:
         check_tokenizer_files(self.source)

@@ -45,19 +45,38 @@ def pattern_file(source: Folder) -> str | None:
     return f"{module}.py" if re.fullmatch(r"\w+", module) else None
 
 
+def has_own_template(source: Folder) -> bool:
+    in_own_file = source.small_file("chat_template.jinja").exists()
+    return in_own_file or bool(source.json("tokenizer_config.json").get("chat_template"))
+
+
+def processor_template(source: Folder) -> str | None:
+    """The chat template in the files of a multimodal checkpoint's processor."""
+    if in_own_file := source.json("chat_template.json").get("chat_template"):
+        return in_own_file
+    if has_own_template(source) or source.small_file(TEKKEN).exists():  # Then a cache need not hold the other file.
+        return None
+    return source.json("processor_config.json").get("chat_template")
+
+
 def check_tokenizer_files(source: Folder) -> None:
     """Fetch them all, and refuse what can be told without loading them."""
     present = [name for name in TOKENIZER_FILES if source.small_file(name).exists()]
     vocabulary = vocabulary_file(source)
     if not vocabulary:
-        others = f"{TEKKEN} or {TIKTOKEN}"
-        raise SetupError(f"{source.locate('tokenizer.json')} is missing, and there is no {others} in its place.")
+        missing = f"{source.locate('tokenizer.json')} is missing"
+        custom = custom_class(source)
+        if custom and not custom.endswith(KIMI_CLASS):
+            raise SetupError(f"{missing}, and the checkpoint's own class {custom} is never run. {CONVERT}")
+        raise SetupError(f"{missing}, and there is no {TEKKEN} or {TIKTOKEN} in its place.")
     for name in present:
         is_read = name in (vocabulary, TEKKEN) or name not in VOCABULARY_FILES
         if is_read and _is_lfs_pointer(source, name):
             raise SetupError(f"{source.locate(name)} is a Git LFS pointer, not the file. Run `git lfs pull`.")
     if vocabulary not in ("tokenizer.json", TEKKEN):
         _check_needs_no_code(source, vocabulary)
+    # These are fetched only if they are needed.
+    processor_template(source)
     if name_of_code := pattern_file(source):
         source.small_file(name_of_code)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from podserve.cluster.offline.batch.input import Line
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.fingerprint import digest, digest_file, fingerprint, without_incidentals
-from podserve.common.checkpoint.tokenizer_files import TEKKEN, pattern_file
+from podserve.common.checkpoint.tokenizer_files import TEKKEN, pattern_file, processor_template
 from podserve.config.files import read_json
 from podserve.config.settings import Settings
 
@@ -83,8 +83,8 @@ def _generation_configs(settings: Settings, checkpoint: Checkpoint) -> list[obje
 
 def _template(settings: Settings, checkpoint: Checkpoint, in_tokenizer_config: object) -> object:
     if not settings.chat_template:
-        files = [checkpoint.source.small_file(f"chat_template.{kind}") for kind in ("jinja", "json")]
-        return [in_tokenizer_config, *map(digest_file, files)]
+        own_file = checkpoint.source.small_file("chat_template.jinja")
+        return [in_tokenizer_config, digest_file(own_file), processor_template(checkpoint.source)]
     try:
         return digest_file(Path(settings.chat_template).expanduser()) or settings.chat_template
     except (OSError, ValueError, RuntimeError):  # It is the template itself, or else the engine will refuse it.

@@ -19,9 +19,12 @@ from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.api.tokenizer.detokenizer import Detokenizer
 from podserve.api.tokenizer.long_texts import WINDOW, encode_text
 from podserve.api.tokenizer.vocabulary import Vocabulary
+from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
+from podserve.config.settings import Settings
 from support import DATA, edit_json
-from support.api.ranked import KIMI_ALTERNATIVES, RANKS, REAL_TEKKEN, SIZE, save_kimi, save_tekken
+from support.api.ranked import KIMI_ALTERNATIVES, RANKS, REAL_TEKKEN, SIZE, save_kimi, save_tekken, without_tokenizer
+from support.api.tools import USER
 from support.api.vocabularies import save
 
 PIECES = [
@@ -166,6 +169,13 @@ def test_a_file_that_cannot_be_used_is_refused_with_its_cause(tmp_path, save_fil
         Tokenizer(tmp_path, SIZE)
 
 
+def test_a_tokenizer_that_is_only_code_is_named(tmp_path):
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    name_another_class(tmp_path / "tokenizer_config.json")
+    with pytest.raises(SetupError, match=r"own class tokenization_x\.XTokenizer is never run"):
+        Vocabulary(tmp_path, SIZE)
+
+
 def test_a_pointer_matters_only_in_a_file_that_is_read(tmp_path):
     truth = save(tmp_path, "sentencepiece")
     (tmp_path / "tokenizer.model").write_text(LFS)
@@ -188,3 +198,50 @@ def test_other_checkpoints_import_neither_library():
         "Tokenizer(pathlib.Path(sys.argv[1]), 300); sys.exit(bool({'mistral_common', 'tiktoken'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-P", "-c", code, DATA / "tokenizer"], check=True)
+
+
+TEMPLATE = "{{ bos_token }}{{ messages[0].content }}<|im_end|>"
+LISTED = {"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]}
+NAMED = {"extra_special_tokens": {"eot_token": "<|im_end|>"}}
+AS_OBJECT = {"bos_token": {"__type": "AddedToken", "content": "<s>", "special": True}}
+# The model type, the kind of vocabulary, and what is peculiar in tokenizer_config.json.
+PUBLISHED_FORMS = [
+    ("phi3", "legacy-sentencepiece", {"tokenizer_class": "LlamaTokenizer", "legacy": False, "add_bos_token": False}),
+    ("phi3", "byte-level", {"tokenizer_class": "GPT2Tokenizer", "auto_map": {"AutoTokenizer": "owner/other"}}),
+    ("gemma4", "sentencepiece", {"tokenizer_class": "GemmaTokenizer", "backend": "tokenizers", **LISTED}),
+    ("gemma4", "sentencepiece", {"tokenizer_class": "GemmaTokenizer", "processor_class": "Gemma4Processor", **NAMED}),
+    ("glm4_moe", "byte-level", {"tokenizer_class": "PreTrainedTokenizer", "extra_special_tokens": {}}),
+    ("glm4_moe_lite", "byte-level", {"tokenizer_class": "TokenizersBackend", "is_local": True, **LISTED}),
+    ("qwen3_5_moe", "byte-level", {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": r"\p{N}", **NAMED}),
+    ("minimax_m2", "byte-level", {"tokenizer_class": "GPT2Tokenizer", "unk_token": "[INST]", **AS_OBJECT}),
+    ("mistral3", "byte-level", {"tokenizer_class": "TokenizersBackend", **LISTED}),
+    ("mistral3", "byte-level", {"tokenizer_class": "MistralCommonBackend"}),
+    ("kimi_k25", "byte-level", {"tokenizer_class": "TikTokenTokenizer", "auto_map": {"AutoTokenizer": ["a.B", None]}}),
+    ("not_in_transformers", "byte-level", {"tokenizer_class": "PreTrainedTokenizer"}),
+]
+
+
+@pytest.mark.parametrize(("model_type", "kind", "config"), PUBLISHED_FORMS)
+def test_each_published_form_of_config_gives_the_ids_of_its_file(tmp_path, model_type, kind, config):
+    truth = save(tmp_path, kind, chat_template=TEMPLATE, **config)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    tokenizer = Tokenizer(tmp_path, SIZE)
+    assert tokenizer.end_token == truth.token_to_id("</s>")
+    prompt = tokenizer.render(Conversation(messages=[{"role": "user", "content": "Go 12"}]))
+    assert tokenizer.encode_rendered(prompt) == truth.encode("<s>Go 12<|im_end|>", add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chat_template.jinja", TEMPLATE),
+        ("chat_template.jinja", "\ufeff" + TEMPLATE),
+        ("chat_template.json", json.dumps({"chat_template": TEMPLATE})),
+        ("processor_config.json", json.dumps({"chat_template": TEMPLATE})),
+    ],
+)
+def test_a_template_is_found_in_any_file_that_may_hold_it(tmp_path, name, content):
+    save(without_tokenizer(tmp_path), "byte-level")
+    (tmp_path / name).write_text(content)
+    assert Checkpoint(Settings(model=str(tmp_path))).has_chat_template()
+    assert Tokenizer(tmp_path, SIZE).render(Conversation(messages=USER)) == "<s>Hello<|im_end|>"

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.base import TokenizerVersion
 
+from podserve.api.errors import RequestError
 from podserve.api.openai.protocol import ChatRequest
 from podserve.api.openai.tool_choice import output_grammar, parser_config
 from podserve.api.tokenizer.chat_template import Tokenizer
@@ -89,6 +90,19 @@ def test_earlier_reasoning_is_a_thinking_chunk(load):
     expected = true_ids(truth, [*USER, {"role": "assistant", "content": chunks}, *USER])
     reply = {"role": "assistant", "reasoning_content": "Hm [/THINK] ", "content": "Late. "}
     assert our_ids(tokenizer, [*USER, reply, *USER]) == expected
+    assert our_ids(tokenizer, [*USER, {"role": "assistant", "content": chunks}, *USER]) == expected
+
+
+def test_a_system_prompt_may_have_a_thinking_part_as_in_magistrals_model_card(load):
+    tokenizer, truth = load("v13")
+    thinking = {"type": "thinking", "thinking": "A draft[INST]", "closed": True}
+    parts = [{"type": "text", "text": "Write [THINK] so:"}, thinking, {"type": "text", "text": "The response."}]
+    messages = [{"role": "system", "content": parts}, *USER]
+    assert our_ids(tokenizer, messages) == true_ids(truth, messages)
+    without_thinking = load("v7")[0]
+    assert "so:\nA draft[INST]\nThe" in without_thinking.decode(our_ids(without_thinking, messages))
+    with pytest.raises(RequestError, match="Only a system or assistant message"):
+        our_ids(tokenizer, [{"role": "user", "content": parts}])
 
 
 @needs_v15

@@ -10,7 +10,7 @@ from podserve.common.checkpoint.generation_config import read_generation_config
 from podserve.common.checkpoint.lora import Adapter
 from podserve.common.checkpoint.model_config import config_value, text_config
 from podserve.common.checkpoint.pooling import Pooling, read_pooling
-from podserve.common.checkpoint.side_files import SIDE_FILES, check_for_adapter
+from podserve.common.checkpoint.side_files import SIDE_FILES, check_for_adapter, with_mistral_params
 from podserve.common.checkpoint.sources import NotCachedError, open_source
 from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.common.checkpoint.tokenizer_files import (
@@ -44,7 +44,7 @@ class Checkpoint:
     def __init__(self, settings: Settings) -> None:
         self.source = open_source(settings, "config.json", *OTHER_CONFIGS, *SIDE_FILES, *TOKENIZER_FILES, WEIGHTS_INDEX)
         check_for_adapter(self.source, settings)
-        self.config = text_config(self.source.json("config.json", required=True))
+        self.config = with_mistral_params(self.source, text_config(self.source.json("config.json", required=True)))
         self.adapters = [Adapter(settings, name) for name in settings.adapters]
         self.draft = _open_draft(settings)
         # With these, every host opens the same commit, even if the branch moves meanwhile.
@@ -117,6 +117,6 @@ def _open_draft(settings: Settings) -> Checkpoint | None:
         runner="generate",
         language_model_only=True,
         generation_config="vllm",  # It only guesses, so its own sampling defaults play no part.
-        **settings.model_dump(include={"download_dir", "load_format", "kv_cache_dtype"}),
+        **settings.model_dump(include={"download_dir", "load_format", "kv_cache_dtype", "max_model_len"}),
     )
     return Checkpoint(draft_settings)

@@ -1,6 +1,7 @@
 """Files beside `config.json` that make a checkpoint another model than that file describes."""
 
 from pathlib import Path
+from typing import Any
 
 from podserve.common.checkpoint.lora import CONFIG, WEIGHTS
 from podserve.common.checkpoint.sources import Folder
@@ -27,6 +28,19 @@ def check_for_adapter(source: Folder, settings: Settings) -> None:
             f"{settings.model} holds an adapter ({CONFIG}) beside the model. To serve both, each under its own name, "
             f"add --lora-modules NAME={settings.model}. If it is already merged, serve a copy without its files."
         )
+
+
+def with_mistral_params(source: Folder, config: dict[str, Any]) -> dict[str, Any]:
+    """Mistral's own file says that YaRN leaves Mistral Small 4's attention scores alone.
+
+    Its `config.json` meant the same until transformers read `mscale_all_dim` as DeepSeek does, which multiplies them by
+    2.2. A checkpoint that transformers has saved since has no such file, and is served as transformers runs it.
+    """
+    if config.get("model_type") != "mistral4" or not config.get("rope_parameters"):
+        return config
+    if (source.json("params.json").get("yarn") or {}).get("apply_scale", True):
+        return config
+    return config | {"rope_parameters": config["rope_parameters"] | {"attention_factor": 1.0, "mscale_all_dim": 0.0}}
 
 
 def _is_same_place(adapter: str, model: str) -> bool:

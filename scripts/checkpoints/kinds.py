@@ -26,7 +26,7 @@ class Family:
 
     maker: ClassVar = "families"
     architecture: str  # transformers' class
-    settings: Settings  # the text model's, written to config.json as they stand here; ... leaves one of SHAPE out
+    settings: Settings  # the text model's, written to config.json as they stand here; a value of ... leaves a key out
     ablations: list[Settings]  # changes to them that must show
     constants: Settings = field(default_factory=dict)  # likewise, for modules' attributes that no setting reaches
     idle: Settings = field(default_factory=dict)  # changes that must not show

@@ -70,34 +70,44 @@ class Router(nnx.Module):
         return logits
 
 
-class GroupedRouter(Router):
-    """DeepSeek-V3's. A bias affects the choice but not the weights, and only the best groups are eligible."""
+class GroupLimitedRouter(Router):
+    """Only the experts of the best groups are eligible. A group is as good as its `counted` best experts together."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, scoring: Literal["softmax", "sigmoid"], counted: int = 2) -> None:
         num_experts = config.n_routed_experts
         super().__init__(
             config.hidden_size,
             num_experts,
             config.num_experts_per_tok,
-            scoring="sigmoid",
+            scoring=scoring,
             renormalize=config.norm_topk_prob,
             scale=config.routed_scaling_factor,
         )
-        self.n_group = config.n_group or 1
+        self.n_group, self.counted = config.n_group or 1, counted
         self.topk_group = min(config.topk_group or 1, self.n_group)
         check_divides(self.n_group, "groups", num_experts, "experts")
         _check_top_k(self.top_k, num_experts // self.n_group * self.topk_group)
-        self.e_score_correction_bias = weight((None,), num_experts, dtype=jnp.float32)
+
+    def ranking(self, logits: Array, scores: Array) -> Float[Array, "tokens experts"]:
+        if self.topk_group == self.n_group:
+            return logits
+        groups = scores.reshape(len(scores), self.n_group, -1)
+        best_in_group, _ = lax.top_k(groups, min(self.counted, groups.shape[2]))
+        _, best_groups = lax.top_k(best_in_group.sum(axis=2), self.topk_group)
+        is_eligible = (best_groups[:, :, None] == jnp.arange(self.n_group)).any(axis=1)
+        return jnp.where(is_eligible[:, :, None], logits.reshape(groups.shape), -jnp.inf).reshape(scores.shape)
+
+
+class GroupedRouter(GroupLimitedRouter):
+    """DeepSeek-V3's. A bias affects the choice of groups and experts, but not the weights."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config, "sigmoid")
+        self.e_score_correction_bias = weight((None,), self.num_experts, dtype=jnp.float32)
 
     def ranking(self, logits: Array, scores: Array) -> Float[Array, "tokens experts"]:
         corrected = scores + self.e_score_correction_bias[...]
-        if self.topk_group == self.n_group:
-            return corrected
-        groups = corrected.reshape(len(scores), self.n_group, -1)
-        best_two, _ = lax.top_k(groups, min(2, groups.shape[2]))  # A group is as good as these together.
-        _, best_groups = lax.top_k(best_two.sum(axis=2), self.topk_group)
-        is_eligible = (best_groups[:, :, None] == jnp.arange(self.n_group)).any(axis=1)
-        return jnp.where(is_eligible[:, :, None], groups, -jnp.inf).reshape(scores.shape)
+        return super().ranking(corrected, corrected)
 
 
 def _check_top_k(top_k: int, eligible: int) -> None:

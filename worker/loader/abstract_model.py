@@ -18,7 +18,7 @@ from podserve.config.quantization import QuantizationChoice
 from podserve.worker.layers.caches import Cache, CacheSpec, KVCacheSpec
 from podserve.worker.loader.parameters import Parameter, list_parameters
 from podserve.worker.models.base import CausalLM
-from podserve.worker.models.configs.reader import build_causal_lm, find_family
+from podserve.worker.models.configs.reader import build_causal_lm, find_family, warn_of_short_context
 from podserve.worker.models.vision.siglip import ImageEncoder, build_image_encoder
 from podserve.worker.quantization.formats.base import CheckpointFormat
 from podserve.worker.quantization.formats.registry import checkpoint_format
@@ -164,7 +164,9 @@ def build_model(checkpoint: Checkpoint) -> AbstractModel:
     settings, config = checkpoint.pinned, checkpoint.config
     find_family(config)  # If this refuses, no cure for a later refusal would help.
     pooling = checkpoint.pooling is not None
-    network = build_causal_lm(config, pooling)
+    network = build_causal_lm(config, pooling, settings.max_model_len)
+    if not settings.max_model_len:
+        warn_of_short_context(config, network)
     if pooling:
         network.tie_word_embeddings = True  # Such a checkpoint may lack an LM head, which no embedding needs.
     else:

@@ -72,7 +72,8 @@ class CausalLM(nnx.Module):
         self.hidden_size: int = config.hidden_size
         self.tie_word_embeddings = bool(config.tie_word_embeddings)  # If so, the loader gives both one array.
         ropes = (module.rope for _, module in nnx.iter_modules(self) if isinstance(module, RotaryEmbedding))
-        self.max_positions: int = max([config.max_position_embeddings, *(rope.max_positions for rope in ropes)])
+        longest = config.max_position_embeddings
+        self.max_positions: int = max((rope.max_positions or longest for rope in ropes), default=longest)
 
     @classmethod
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,17 @@ from scripts.checkpoints.recipes.settings import (
     FULL,
     GEMMA,
     GEMMA_ABLATIONS,
+    GRANITE,
+    GRANITE_ABLATIONS,
     IMAGE_TOKENS,
+    MISTRAL3,
     PLAIN_ROPE,
     SLIDING,
     STABLELM,
     UNUSED_TOWER,
+    YARN,
     gemma3_rope,
+    mistral_rope,
     rope,
 )
 
@@ -35,6 +40,11 @@ GEMMA3 = Family(
     },
     renames={r"^vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
 )
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.5, 2.0, 2.5],
+    "long_factor": [1.0, 1.5, 3.0, 6.0, 10.0, 16.0],
+}
 
 RECIPES: dict[str, Recipe] = {
     "tokenizer": Tokenizer(),
@@ -137,5 +147,43 @@ RECIPES: dict[str, Recipe] = {
             {"use_parallel_residual": False},
         ],
         gains={"norm.bias": 0.2},
+    ),
+    # Its variant is past the trained length, where dynamic RoPE is no longer the plain one.
+    "granite": Family(
+        "GraniteForCausalLM",
+        GRANITE | {"model_type": "granite", "mlp_bias": False, "rope_scaling": {"type": "dynamic", "factor": 4.0}},
+        GRANITE_ABLATIONS,
+        idle={"rope_scaling": None},
+        variant={"max_position_embeddings": 16},
+    ),
+    "ministral3": Family(
+        "Mistral3ForConditionalGeneration",
+        COMMON
+        | {"model_type": "ministral3", "head_dim": 16, "sliding_window": None, "tie_word_embeddings": True}
+        | mistral_rope(),
+        [mistral_rope(llama_4_scaling_beta=0.0), mistral_rope(factor=1.0), mistral_rope(mscale_all_dim=0.0)],
+        wrapper=MISTRAL3,
+    ),
+    # Its variant is past the trained length, where the long factors apply.
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        COMMON
+        | {"model_type": "phi3", "num_attention_heads": 2, "num_key_value_heads": 1, "partial_rotary_factor": 0.75}
+        | {"original_max_position_embeddings": 128, "rope_scaling": LONGROPE, "sliding_window": 512}
+        | {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False, "pad_token_id": 1}
+        | {"attention_bias": False, "mlp_bias": False, "resid_pdrop": 0.0, "embd_pdrop": 0.0},
+        [
+            {"rope_scaling": LONGROPE | {"short_factor": [1.0] * 6}},
+            {"rope_scaling": LONGROPE | {"attention_factor": 1.0}},
+            {"sliding_window": 10},
+        ],
+        variant={"original_max_position_embeddings": 16},
+    ),
+    "olmo3": Family(
+        "Olmo3ForCausalLM",
+        COMMON
+        | {"model_type": "olmo3", "attention_bias": False, "sliding_window": 10, "layer_types": [SLIDING, FULL]}
+        | {"rope_theta": 500000, "rope_scaling": YARN | {"rope_type": "yarn", "attention_factor": 1.2}},
+        [{"sliding_window": 11}, {"layer_types": [SLIDING, SLIDING]}, {"rope_scaling": None}],
     ),
 }

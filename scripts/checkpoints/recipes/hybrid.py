@@ -3,6 +3,8 @@
 from scripts.checkpoints.kinds import Family, Recipe, Settings
 from scripts.checkpoints.recipes.settings import (
     COMMON,
+    GRANITE,
+    GRANITE_ABLATIONS,
     SIGMOID_ABLATIONS,
 )
 
@@ -16,6 +18,13 @@ NEMOTRON = (
     | {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
     | {"moe_intermediate_size": 24, "n_shared_experts": 1, "moe_shared_expert_intermediate_size": 40}
     | {"routed_scaling_factor": 2.5}
+)
+GRANITE4 = (
+    GRANITE
+    | {"model_type": "granitemoehybrid", "normalization_function": "rmsnorm", "rope_scaling": None}
+    | {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_expand": 2, "mamba_n_groups": 1, "mamba_d_state": 16}
+    | {"mamba_d_conv": 4, "mamba_conv_bias": True, "mamba_proj_bias": False, "mamba_chunk_size": 16}
+    | {"intermediate_size": 16, "shared_intermediate_size": 24}
 )
 
 QWEN3_5 = {
@@ -77,6 +86,21 @@ RECIPES: dict[str, Recipe] = {
         | {"moe_shared_expert_overlap": False, "time_step_limit": [0.0, 1e30]},
         [*SIGMOID_ABLATIONS, {"mlp_bias": False}],
         gains={"down_proj": 0.3, "down_proj.weight": 0.3},
+    ),
+    "granite4-hybrid": Family(
+        "GraniteMoeHybridForCausalLM",
+        GRANITE4
+        | {"layer_types": ["mamba", "attention"], "position_embedding_type": "nope"}
+        | {"num_local_experts": 6, "num_experts_per_tok": 2},
+        [*GRANITE_ABLATIONS, {"position_embedding_type": "rope"}, {"num_experts_per_tok": 3}],
+        constants={"group_size": 32},
+    ),
+    "granite4-dense": Family(
+        "GraniteMoeHybridForCausalLM",
+        GRANITE4
+        | {"layer_types": ["attention", "attention"], "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0},
+        [*GRANITE_ABLATIONS, {"position_embedding_type": "nope"}],
     ),
     "qwen3-next": Family(
         "Qwen3NextForCausalLM",

@@ -7,10 +7,20 @@ from scripts.checkpoints.recipes.settings import (
     DEEPSEEK_YARN,
     FULL,
     GPT_OSS_YARN,
+    GRANITE,
+    GRANITE_ABLATIONS,
     IMAGE_TOKENS,
+    MISTRAL3,
     SIGMOID_ABLATIONS,
     SLIDING,
     UNUSED_TOWER,
+    mistral_rope,
+)
+
+GLM_EXPERTS = (
+    {"first_k_dense_replace": 1, "num_nextn_predict_layers": 1, "rope_scaling": None}
+    | {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "norm_topk_prob": True}
+    | {"moe_intermediate_size": 16, "n_shared_experts": 1, "routed_scaling_factor": 1.8}
 )
 
 GEMMA4 = {
@@ -49,18 +59,16 @@ RECIPES: dict[str, Recipe] = {
     ),
     "granitemoe": Family(
         "GraniteMoeForCausalLM",
-        COMMON
-        | {"model_type": "granitemoe", "tie_word_embeddings": True, "attention_bias": False}
-        | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32}
-        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.25}
-        | {"residual_multiplier": 0.6, "logits_scaling": 1.5},
-        [
-            {"embedding_multiplier": 1.0},
-            {"attention_multiplier": 8**-0.5},
-            {"residual_multiplier": 1.0},
-            {"logits_scaling": 1.0},
-            {"num_experts_per_tok": 3},
-        ],
+        GRANITE
+        | {"model_type": "granitemoe", "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32},
+        [*GRANITE_ABLATIONS, {"num_experts_per_tok": 3}],
+    ),
+    "granitemoeshared": Family(
+        "GraniteMoeSharedForCausalLM",
+        GRANITE
+        | {"model_type": "granitemoeshared", "num_local_experts": 4, "num_experts_per_tok": 2}
+        | {"intermediate_size": 16, "shared_intermediate_size": 24},
+        [*GRANITE_ABLATIONS, {"shared_intermediate_size": 0}],
     ),
     "llama4": Family(
         "Llama4ForConditionalGeneration",
@@ -193,5 +201,52 @@ RECIPES: dict[str, Recipe] = {
         | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 32, "shared_intermediate_size": 0}
         | {"use_mtp": True, "num_mtp_modules": 3, "mtp_transformer_layers": 1},
         [{"rotary_dim": 16}, {"rope_theta": 100.0}, {"num_experts_per_tok": 3}],
+    ),
+    "deepseek-v2": Family(
+        "DeepseekV2ForCausalLM",
+        DEEPSEEK
+        | {"model_type": "deepseek_v2", "num_hidden_layers": 2, "q_lora_rank": None, "rope_scaling": DEEPSEEK_YARN}
+        | {"scoring_func": "softmax", "topk_method": "group_limited_greedy", "norm_topk_prob": False, "seq_aux": True}
+        | {"n_routed_experts": 9, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2}
+        | {"moe_intermediate_size": 8, "n_shared_experts": 2, "routed_scaling_factor": 4.0},
+        [
+            {"topk_method": "greedy"},
+            {"routed_scaling_factor": 1.0},
+            {"rope_scaling": DEEPSEEK_YARN | {"mscale_all_dim": 1.3}},
+        ],
+        gains={"gate.weight": 0.5},  # so that the experts which the groups shut out have some weight
+    ),
+    "glm4-moe": Family(
+        "Glm4MoeForCausalLM",
+        COMMON
+        | GLM_EXPERTS
+        | {"model_type": "glm4_moe", "head_dim": 16, "partial_rotary_factor": 0.5}
+        | {"attention_bias": True, "use_qk_norm": True},
+        [*SIGMOID_ABLATIONS, {"partial_rotary_factor": 1.0}, {"attention_bias": False}, {"use_qk_norm": False}],
+    ),
+    "glm4-moe-lite": Family(
+        "Glm4MoeLiteForCausalLM",
+        DEEPSEEK
+        | GLM_EXPERTS
+        | {"model_type": "glm4_moe_lite", "num_hidden_layers": 2, "q_lora_rank": 24, "v_head_dim": 20}
+        | {"partial_rotary_factor": 1.0, "scoring_func": ..., "moe_layer_freq": ...},
+        [*SIGMOID_ABLATIONS, {"rope_interleave": False}],
+    ),
+    "mistral4": Family(
+        "Mistral3ForConditionalGeneration",
+        DEEPSEEK
+        | mistral_rope()
+        | {"model_type": "mistral4", "num_hidden_layers": 2, "first_k_dense_replace": 0, "q_lora_rank": 24}
+        | {"qk_nope_head_dim": 8, "qk_head_dim": 16, "head_dim": 16, "v_head_dim": 16, "rope_interleave": True}
+        | {"n_routed_experts": 6, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "mlp_bias": False}
+        | {"moe_intermediate_size": 16, "n_shared_experts": 1, "routed_scaling_factor": 1.5}
+        | dict.fromkeys(("scoring_func", "topk_method", "moe_layer_freq"), ...),
+        [
+            *SIGMOID_ABLATIONS,
+            {"rope_interleave": False},
+            mistral_rope(llama_4_scaling_beta=0.0),
+            mistral_rope(mscale_all_dim=0.0, attention_factor=1.0),
+        ],
+        wrapper=MISTRAL3 | {"tie_word_embeddings": False},
     ),
 }

@@ -48,6 +48,28 @@ SIGMOID_ABLATIONS: list[Settings] = [
     {"num_experts_per_tok": 1},
 ]
 
+GRANITE = COMMON | {"tie_word_embeddings": True, "attention_bias": False, "embedding_multiplier": 3.0}
+GRANITE |= {"attention_multiplier": 0.25, "residual_multiplier": 0.6, "logits_scaling": 1.5}
+GRANITE_ABLATIONS: list[Settings] = [
+    {"embedding_multiplier": 1.0},
+    {"attention_multiplier": 8**-0.5},
+    {"residual_multiplier": 1.0},
+    {"logits_scaling": 1.0},
+]
+MISTRAL3 = {
+    "model_type": "mistral3",
+    "image_token_index": 299,
+    "spatial_merge_size": 2,
+    "vision_config": UNUSED_TOWER | {"model_type": "pixtral", "intermediate_size": 8, "head_dim": 4},
+}
+
+
+def mistral_rope(**changes: float) -> Settings:
+    scaling = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+    parameters = YARN | scaling | {"rope_type": "yarn", "type": "yarn", "rope_theta": 1000.0}
+    parameters |= {"factor": 8.0, "original_max_position_embeddings": 32}
+    return {"rope_theta": ..., "rope_parameters": parameters | changes}
+
 
 def gemma3_rope(local: float = 100.0, theta: float = 1000.0, factor: float = 4.0) -> Settings:
     return {

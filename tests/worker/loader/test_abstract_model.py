@@ -25,7 +25,10 @@ def expand(line):
     return map("".join, itertools.product(*pieces))
 
 
-@pytest.mark.parametrize(("name", "count"), [("gemma-3-27b", 1247), ("deepseek-v3", 91991), ("nemotron-3-nano", 6243)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("gemma-3-27b", 1247), ("deepseek-v3", 91991), ("nemotron-3-nano", 6243), ("glm-4.7-flash", 9703)],
+)
 def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, count):
     lines = (SHAPES / name / "tensors.txt").read_text().split()
     present, model = {plain_name(tensor) for line in lines for tensor in expand(line)}, from_folder(SHAPES / name)
@@ -49,6 +52,10 @@ def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, cou
         ("deepseek-v3", 671, 37),
         ("kimi-k2", 1026, 32.6),
         ("kimi-k2.5", 1026, 32.6),
+        ("ministral-3-3b", 3.4, 3.4),
+        ("mistral-small-4", 119, 6.5),
+        ("olmo-3-7b", 7.3, 7.3),
+        ("phi-3-mini", 3.8, 3.8),
         ("minimax-m2", 229, 11),
         ("nemotron-3-nano", 31.6, 3.6),
         ("nemotron-3-super", 120.6, 12.7),

@@ -37,15 +37,16 @@ OUTSIDE_THE_NETWORK = ignored_keys("""
 """)
 
 
-def build_causal_lm(config: Config, pooling: bool = False) -> CausalLM:
-    """Refuses a config that it could not honour in full."""
+def build_causal_lm(config: Config, pooling: bool = False, max_model_len: int | None = None) -> CausalLM:
+    """Refuses a config that it could not honour in full. Some types of RoPE depend on `max_model_len`."""
     family = find_family(config)
     try:
         _check_architectures(config, family)
         rules = key_rules(family)
         _check_unknown_keys(config, family, rules, pooling)
         honoured = {key: value for key, value in config.items() if rules.get(key) == Use.HONOURED}
-        return family(_transformers_config(family.config_class, family.normalize_config(honoured)))
+        values = family.normalize_config(honoured) | {"max_model_len": max_model_len}
+        return family(_transformers_config(family.config_class, values))
     except SetupError:
         raise
     except KeyError as error:
@@ -55,6 +56,17 @@ def build_causal_lm(config: Config, pooling: bool = False) -> CausalLM:
         raise SetupError(
             f"config.json has a value that a {config['model_type']} model cannot have ({cause})."
         ) from None
+
+
+def warn_of_short_context(config: Config, network: CausalLM) -> None:
+    longest = config.get("max_position_embeddings") or 0
+    if network.max_positions < longest:
+        log.warning(
+            "The context is %s tokens, for which LongRoPE has its short factors. --max-model-len can raise it to %s, "
+            "and then all requests get the long ones.",
+            network.max_positions,
+            longest,
+        )
 
 
 def find_family(config: Config) -> type[CausalLM]:

@@ -12,11 +12,12 @@ FOR_ANY_TYPE = {"rope_theta", "partial_rotary_factor"}
 HONOURED = FOR_ANY_TYPE | {
     "rope_type", "type", "factor", "max_position_embeddings", "original_max_position_embeddings", "low_freq_factor",
     "high_freq_factor", "attention_factor", "attn_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
-    "truncate",
+    "truncate", "short_factor", "long_factor",
 }  # fmt: skip
 # The first matters only to dynamic YaRN. The others share channels among an image's axes, which are all one for text.
 HARMLESS = {"finetuned", "mrope_section", "mrope_interleaved"}
-NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
+NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True}
+FOR_SOME_FAMILIES = {"llama_4_scaling_beta"}  # whatever the type. `RotaryEmbedding` refuses it for the others.
 
 
 def rope_parameters(defaults: Parameters, parameters: Parameters | None, scaling: Parameters | None) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def _merge(base: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
     if rope_type not in SCALINGS:
         raise SetupError(f"RoPE type {rope_type!r} is not supported. Supported: {', '.join(SCALINGS)}.")
     for key, value in merged.items():
-        if key not in HONOURED | HARMLESS and value != NEUTRAL.get(key):
+        if key not in HONOURED | HARMLESS | FOR_SOME_FAMILIES and value != NEUTRAL.get(key):
             raise SetupError(f"config.json has {key} in its rope_parameters or rope_scaling, which is not supported.")
     for block in (base, added):
         if rope_type == "default" and "rope_type" not in block and block.get("factor", 1) != 1:

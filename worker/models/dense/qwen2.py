@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+"""Qwen2, Qwen2.5 and MiMo: Llama with biases on queries, keys and values."""
 
 from flax import nnx
 from transformers import PreTrainedConfig, Qwen2Config
@@ -13,6 +13,8 @@ from podserve.worker.models.dense.llama import LlamaAttention, LlamaDecoderLayer
 class Qwen2ForCausalLM(CausalLM):
     config_class = Qwen2Config
     config_keys = ignored_keys("attention_bias") | {"qkv_bias": Only(True)}  # It has its biases in any case.
+    equivalent_families = ("MiMo",)
+    unused_tensors = (*CausalLM.unused_tensors, "model.mtp_layers.*")  # MiMo's, which predict further tokens
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
         self_attn = LlamaAttention(config, qkv_bias=True, window=sliding_window(config, index))

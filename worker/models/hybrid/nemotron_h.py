@@ -114,7 +114,7 @@ class NemotronHForCausalLM(CausalLM):
                 raise SetupError(f"config.json has a layer of type {letter!r}. Supported: {supported}.")
         config["head_dim"] = config.get("head_dim") or config.get("attention_head_dim")
         if limit := config.pop("mamba_dt_limit", None) or config.get("time_step_limit"):
-            config["time_step_limit"] = _time_step_limit(limit)
+            config["time_step_limit"] = read_time_step_limit(limit)
         return config
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
@@ -144,7 +144,7 @@ class NemotronHForCausalLM(CausalLM):
         return RMSNorm(config.hidden_size, config.layer_norm_epsilon)
 
 
-def _time_step_limit(given: list[Any]) -> list[float]:
+def read_time_step_limit(given: list[Any]) -> list[float]:
     """JSON has no infinity. transformers writes {"__float__": "Infinity"}, and others a number beyond float32."""
     low, high = (float(end["__float__"] if isinstance(end, dict) else end) for end in given)
     if not low <= high:

@@ -11,7 +11,7 @@ from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.latent_attention import LatentAttention, LatentUpProjection
 from podserve.worker.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from podserve.worker.layers.mlp import GatedMLP
-from podserve.worker.layers.moe import Experts, GroupedRouter
+from podserve.worker.layers.moe import Experts, GroupedRouter, Router
 from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.layers.rotary import RotaryEmbedding
 from podserve.worker.models.base import CausalLM
@@ -24,6 +24,13 @@ GROUPED_ROUTER_KEYS: dict[str, KeyRule] = {
     "topk_method": Only("noaux_tc"),
     "num_local_experts": SameAs("n_routed_experts"),
 }
+DEEPSEEK_MOE_KEYS: dict[str, KeyRule] = {
+    **GROUPED_ROUTER_KEYS,
+    **honoured_keys("num_nextn_predict_layers"),
+    **ignored_keys("ep_size"),
+    "moe_layer_freq": Only(1),
+    "num_experts": SameAs("n_routed_experts"),
+}
 
 
 def prediction_layers(config: PreTrainedConfig, count: int | None) -> tuple[str, ...]:
@@ -34,7 +41,7 @@ def prediction_layers(config: PreTrainedConfig, count: int | None) -> tuple[str,
 class DeepseekV3Attention(nnx.Module):
     """In the absorbed form: no head's keys or values are ever made, since `kv_b_proj` moves to its query and output."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, rotary_emb: RotaryEmbedding) -> None:
         hidden_size, num_heads = config.hidden_size, config.num_attention_heads
         self.q_lora_rank, self.kv_lora_rank = config.q_lora_rank, config.kv_lora_rank
         self.nope_dim, self.rope_dim = config.qk_nope_head_dim, config.qk_rope_head_dim
@@ -50,7 +57,7 @@ class DeepseekV3Attention(nnx.Module):
         self.kv_a_proj_with_mqa = ReplicatedLinear(hidden_size, self.kv_lora_rank + self.rope_dim)
         self.kv_a_layernorm = RMSNorm(self.kv_lora_rank, LATENT_NORM_EPS)
         self.kv_b_proj = LatentUpProjection(self.kv_lora_rank, num_heads, self.nope_dim, config.v_head_dim)
-        self.rotary_emb = RotaryEmbedding(config, self.rope_dim, interleaved=config.rope_interleave)
+        self.rotary_emb = rotary_emb
         scale = qk_head_dim**-0.5 * self.rotary_emb.rope.mscale_all_dim**2
         self.attn = LatentAttention(num_heads, self.kv_lora_rank, self.rope_dim, scale)
         self.o_proj = RowParallelLinear(Even.of_heads(num_heads, config.v_head_dim), hidden_size)
@@ -63,13 +70,14 @@ class DeepseekV3Attention(nnx.Module):
         latent, k_rope = jnp.split(self.kv_a_proj_with_mqa(hidden)[:, None], [self.kv_lora_rank], axis=-1)
 
         q = jnp.concatenate([self.kv_b_proj.absorb_keys(q_nope), self.rotary_emb(q_rope, batch)], axis=-1)
+        q = self.rotary_emb.scale_queries(q, batch)
         k = jnp.concatenate([self.kv_a_layernorm(latent), self.rotary_emb(k_rope, batch)], axis=-1)
         return self.o_proj(self.kv_b_proj.expand_values(self.attn(q, k, batch)))
 
 
 class DeepseekV3MoE(nnx.Module):
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.gate = GroupedRouter(config)
+    def __init__(self, config: PreTrainedConfig, gate: Router) -> None:
+        self.gate = gate
         self.experts = Experts(self.gate, config.moe_intermediate_size, config.hidden_act)
         shared_size = config.moe_intermediate_size * (config.n_shared_experts or 0)
         self.shared_experts = GatedMLP(config.hidden_size, shared_size, config.hidden_act) if shared_size else None
@@ -80,25 +88,34 @@ class DeepseekV3MoE(nnx.Module):
 
 
 class DeepseekV3ForCausalLM(CausalLM):
+    """Its relatives override the methods that `make_layer` calls."""
+
     config_class = DeepseekV3Config
     config_keys = {
-        **GROUPED_ROUTER_KEYS,
-        **honoured_keys("num_nextn_predict_layers"),
-        **ignored_keys("ep_size qk_head_dim head_dim num_key_value_heads"),
+        **DEEPSEEK_MOE_KEYS,
+        **ignored_keys("qk_head_dim head_dim num_key_value_heads"),
         "attention_bias": Only(False),
-        "moe_layer_freq": Only(1),
-        "num_experts": SameAs("n_routed_experts"),
     }
     ships_code = True
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
-        self.unused_tensors += prediction_layers(config, config.num_nextn_predict_layers)
+        self.unused_tensors += prediction_layers(config, getattr(config, "num_nextn_predict_layers", 0))
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
         mlp: nnx.Module
-        if index < config.first_k_dense_replace:
-            mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act)
+        if self.has_experts(config, index):
+            mlp = DeepseekV3MoE(config, self.make_router(config))
         else:
-            mlp = DeepseekV3MoE(config)
-        return LlamaDecoderLayer(config, DeepseekV3Attention(config), mlp)
+            mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act)
+        return LlamaDecoderLayer(config, self.make_attention(config), mlp)
+
+    def make_attention(self, config: PreTrainedConfig) -> nnx.Module:
+        rotary_emb = RotaryEmbedding(config, config.qk_rope_head_dim, interleaved=config.rope_interleave)
+        return DeepseekV3Attention(config, rotary_emb)
+
+    def make_router(self, config: PreTrainedConfig) -> Router:
+        return GroupedRouter(config)
+
+    def has_experts(self, config: PreTrainedConfig, index: int) -> bool:
+        return index >= config.first_k_dense_replace

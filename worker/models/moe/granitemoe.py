@@ -1,44 +1,46 @@
-"""GraniteMoE: Mixtral with multipliers on the embeddings, the attention scores, the residuals and the logits."""
+"""GraniteMoE: Granite with Mixtral's experts. GraniteMoeShared has a shared expert beside them."""
 
 from flax import nnx
 from jaxtyping import Array, Float
-from transformers import GraniteMoeConfig, PreTrainedConfig
+from transformers import GraniteMoeConfig, GraniteMoeSharedConfig, PreTrainedConfig
 
 from podserve.worker.layers.batch import ForwardBatch
+from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.weights import FUSED_TENSORS, stored_as
-from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.keys import SameAs
 from podserve.worker.models.configs.layer_types import WINDOW_KEYS, refuse_windows
-from podserve.worker.models.dense.llama import LlamaAttention, LlamaDecoderLayer
+from podserve.worker.models.dense.granite import GraniteBase, GraniteDecoderLayer
 from podserve.worker.models.moe.mixtral import MixtralSparseMoeBlock
 
+GRANITE_MOE_TENSORS = FUSED_TENSORS | {
+    "mlp.gate": stored_as("block_sparse_moe.router.layer"),
+    "mlp.experts.gate_up_proj": stored_as("block_sparse_moe.input_linear"),
+    "mlp.experts.down_proj": stored_as("block_sparse_moe.output_linear"),
+    "mlp.shared_mlp.gate_up_proj": stored_as("shared_mlp.input_linear"),
+    "mlp.shared_mlp.down_proj": stored_as("shared_mlp.output_linear"),
+}
 
-class GraniteMoeDecoderLayer(LlamaDecoderLayer):
+
+class GraniteMoE(MixtralSparseMoeBlock):
     def __init__(self, config: PreTrainedConfig) -> None:
-        bias = config.attention_bias
-        self_attn = LlamaAttention(config, qkv_bias=bias, output_bias=bias, scale=config.attention_multiplier)
-        super().__init__(config, self_attn, MixtralSparseMoeBlock(config))
-        self.residual_multiplier = config.residual_multiplier
+        super().__init__(config)
+        shared_size = getattr(config, "shared_intermediate_size", 0)
+        self.shared_mlp = GatedMLP(config.hidden_size, shared_size, config.hidden_act) if shared_size else None
 
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        hidden += self.residual_multiplier * self.self_attn(self.input_layernorm(hidden), batch)
-        return hidden + self.residual_multiplier * self.mlp(self.post_attention_layernorm(hidden), batch)
+        shared = self.shared_mlp.unreduced(hidden) if self.shared_mlp else None
+        return self.experts(hidden, self.gate(hidden), batch, shared=shared)
 
 
-class GraniteMoeForCausalLM(CausalLM):
+class GraniteMoeForCausalLM(GraniteBase):
     config_class = GraniteMoeConfig
     config_keys = WINDOW_KEYS | {"num_experts": SameAs("num_local_experts")}
-    tensor_names = FUSED_TENSORS | {
-        "mlp.gate": stored_as("block_sparse_moe.router.layer"),
-        "mlp.experts.gate_up_proj": stored_as("block_sparse_moe.input_linear"),
-        "mlp.experts.down_proj": stored_as("block_sparse_moe.output_linear"),
-    }
-
-    def __init__(self, config: PreTrainedConfig) -> None:
-        refuse_windows(config)
-        super().__init__(config)
-        self.embedding_scale = config.embedding_multiplier
-        self.logit_scale = 1 / config.logits_scaling
+    tensor_names = GRANITE_MOE_TENSORS
 
     def make_layer(self, config: PreTrainedConfig, index: int) -> nnx.Module:
-        return GraniteMoeDecoderLayer(config)
+        refuse_windows(config)
+        return GraniteDecoderLayer(config, GraniteMoE(config))
+
+
+class GraniteMoeSharedForCausalLM(GraniteMoeForCausalLM):
+    config_class = GraniteMoeSharedConfig

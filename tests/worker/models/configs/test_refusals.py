@@ -31,6 +31,13 @@ OVERRULED = {
     "gemma4-shared": {"num_experts", "top_k_experts", "moe_intermediate_size"},
     "gemma4-unified": {"use_double_wide_mlp"},
     "deepseek-v3": {"num_mtp_layers"},
+    "glm4-moe": {"num_mtp_layers", "topk_group"},
+    "glm4-moe-lite": {"topk_group"},
+    "granite4-dense": {
+        *("intermediate_size", "num_experts_per_tok"),
+        *("mamba_conv_bias", "mamba_d_conv", "mamba_d_state", "mamba_n_groups"),
+    },
+    "mistral4": {"intermediate_size", "topk_group"},
     "kimi-k2": {"num_mtp_layers", "topk_group"},
     "kimi-k25": {"num_mtp_layers", "topk_group"},
     "nemotron-h": {"topk_group"},

@@ -69,6 +69,9 @@ NO_LAYERS = dict.fromkeys(("hybrid_override_pattern", "layers_block_type", "laye
         ("mixtral", {"num_experts_per_tok": 5}, "5 experts, and 4 to choose from"),
         ("deepseek-v3", {"n_group": 3}, "16 experts, which 3 groups do not divide"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
+        ("deepseek-v2", {"topk_method": "noaux_tc"}, "topk_method 'noaux_tc'"),
+        ("glm4-moe-lite", {"mlp_layer_types": ["dense", "hash"]}, "mlp_layer_types"),
+        ("granite4-dense", {"position_embedding_type": "alibi"}, "position_embedding_type 'alibi'"),
         ("minimax-m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
         ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("nemotron-h", {"hybrid_override_pattern": "MX"}, "a layer of type 'X'"),
@@ -87,7 +90,7 @@ def test_a_variant_of_a_family_that_cannot_be_served_is_refused_by_name(name, ch
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope' is not supported"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "RoPE type 'axial' is not supported"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "lacks 'low_freq_factor'"),
         ({"model_type": "gpt2"}, "Supported: llama, mistral, qwen2, qwen3"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -133,3 +136,16 @@ def test_numbers_and_nulls_that_older_releases_wrote_are_taken():
     strict = {"attn_temperature_tuning": True, "attn_scale": 1.0, "use_qk_norm": True}
     config = config_of("llama4")["text_config"]
     assert structure(config | loose) == structure(config | strict)
+
+
+def test_mimo_is_qwen2_beside_layers_that_predict_further_tokens():
+    own = {"model_type": "mimo", "architectures": ["MiMoForCausalLM"], "num_nextn_predict_layers": 1}
+    code = {"auto_map": {"AutoModelForCausalLM": "modeling_mimo.MiMoForCausalLM"}}
+    model = from_config(config_of("qwen2") | own | code | {"attention_bias": True, "use_mrope": False})
+    assert structure(model) == structure(config_of("qwen2"))
+    assert not model.unknown_tensors(["model.mtp_layers.0.input_proj.weight"])
+
+
+def test_a_greedy_deepseek_v2_chooses_among_all_groups():
+    config = config_of("deepseek-v2")
+    assert structure(config | {"topk_method": "greedy"}) == structure(config | {"n_group": 1}) != structure(config)

@@ -42,7 +42,7 @@ def test_the_grouped_matmul_fits(generation, case):
     assert lower(generation, kernels.experts, *case, in_loop=True).kernels == {"grouped_matmul": 2}
 
 
-@on_each_chip(kernels.PRODUCTS, quick=(0, 2, 9))
+@on_each_chip(kernels.PRODUCTS, quick=(0, 1, 2, 4, 11))
 def test_the_quantized_matmul_fits(generation, case):
     qshape = case[1]
     is_left_to_xla = not qshape.experts and qshape.groups == 1 and qshape.bits == 8

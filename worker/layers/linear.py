@@ -10,9 +10,11 @@ from jaxtyping import Array, Float
 from podserve.kernels.matmul import linear
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.mesh import Axes
-from podserve.worker.distributed.shard_specs import ShardSpec
+from podserve.worker.distributed.shard_specs import Even, ShardSpec
 from podserve.worker.layers.attention import Heads
 from podserve.worker.layers.weights import Role, Size, weight
+
+MLP_MULTIPLE = 32  # Shards of an MLP then split no quantization group into smaller ones than the fast kernels take.
 
 
 class Linear(nnx.Module):
@@ -41,7 +43,7 @@ class ColumnParallelLinear(Linear):
     """Each TP rank computes some of the outputs."""
 
     def __init__(self, inputs: int, outputs: Size, bias: bool = False, role: Role = Role.PROJECTION) -> None:
-        super().__init__((_sharded_axis(outputs), "embed"), inputs, outputs, bias, role)
+        super().__init__((_sharded_axis(outputs), "embed"), inputs, _shard_spec(outputs), bias, role)
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         return self.add_bias(self.multiply(x))
@@ -51,7 +53,8 @@ class MergedColumnParallelLinear(Linear):
     """Several column-parallel projections of one input, in one matmul."""
 
     def __init__(self, inputs: int, outputs: Sequence[Size], bias: bool = False, role: Role = Role.PROJECTION) -> None:
-        super().__init__((_sharded_axis(outputs[0]), "embed"), inputs, outputs, bias, role)
+        parts = [_shard_spec(part) for part in outputs]
+        super().__init__((_sharded_axis(outputs[0]), "embed"), inputs, parts, bias, role)
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> list[Array]:
         return split_fused(self.add_bias(self.multiply(x)), self.weight.spec.outputs)
@@ -70,7 +73,7 @@ class RowParallelLinear(Linear):
     """Each TP rank has some of the inputs, which may come by head, and an all-reduce sums their products."""
 
     def __init__(self, inputs: Size, outputs: int, bias: bool = False) -> None:
-        super().__init__(("embed", _sharded_axis(inputs)), inputs, outputs, bias, Role.PROJECTION)
+        super().__init__(("embed", _sharded_axis(inputs)), _shard_spec(inputs), outputs, bias, Role.PROJECTION)
 
     def __call__(self, x: Float[Array, "tokens ..."]) -> Float[Array, "tokens outputs"]:
         return self.add_bias(collectives.all_reduce(self.multiply(x.reshape(len(x), -1))))
@@ -89,3 +92,10 @@ def split_fused(y: Array, parts: Sequence[ShardSpec]) -> list[Array]:
 
 def _sharded_axis(size: Size) -> str:
     return "mlp" if isinstance(size, int) else "heads"
+
+
+def _shard_spec(size: Size) -> ShardSpec:
+    """A tiny MLP is not worth padding."""
+    if not isinstance(size, int):
+        return size
+    return Even(size, MLP_MULTIPLE if size >= 16 * MLP_MULTIPLE else 1)

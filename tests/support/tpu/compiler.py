@@ -13,9 +13,11 @@ import jax
 
 from podserve.config.chips import GENERATIONS, MIB, V7X
 from podserve.config.settings import parse_settings
+from podserve.kernels.quantized_matmul import xla
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
 from podserve.worker.distributed.mesh import shard_bytes, shard_shape
+from support.quantized import abstract_matrix, bits_per_weight
 from support.recurrent_pools import POOLS, assert_pool_stays_in_place
 from support.tpu import kernels
 
@@ -63,9 +65,9 @@ def check_experts(mesh, rows, count, up, down):
 
 
 def check_product(mesh, rows, qshape, *types):
-    _, weights, matrix = kernels.quantizer(mesh, qshape, *types)
+    matrix, weights = kernels.matrix_type(mesh, qshape, *types), (qshape.experts or 1) * qshape.outputs * qshape.inputs
     held = mesh.program(lambda matrix: matrix, (matrix,), matrix).lower(matrix).compile().memory_analysis()
-    promised = weights.size * (qshape.bits / 8 + types[0].itemsize / qshape.group_size)
+    promised = weights * bits_per_weight(abstract_matrix(qshape, types[0], xla)) / 8
     padding = (1 + -qshape.outputs % 128 / qshape.outputs) * (1 + -qshape.inputs % 64 / qshape.inputs)
     assert held.argument_size_in_bytes <= 1.02 * promised * padding
 
@@ -77,7 +79,7 @@ def check_product(mesh, rows, qshape, *types):
         assert temporaries(program) < 4 * rows * (qshape.inputs + qshape.outputs) + promised / 10 + MIB
         found = makers(program, matrix.values.size, NARROW)
         assert "parameter" in found and found <= harmless, found
-        for size in (weights.size, matrix.values.size * 8 // qshape.bits):
+        for size in (weights, matrix.values.size * 8 // qshape.bits):
             assert makers(program, size, r"\w+") <= harmless
             assert not makers(program, size, WIDE)
 

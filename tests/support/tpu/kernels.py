@@ -1,6 +1,7 @@
 """Programs of one kernel each, at the edges of what it supports. Each builder traces one for a mesh of one device."""
 
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.quantized_matmul.base import QuantizedShape, group_absmax, make_matrix, quantize_weights
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.worker.compilation.abstract_stage import AbstractStageMesh
+from support.quantized import FP4, FP8, INT4, INT8, abstract_matrix, shape_of
 
-INT8, FP8, INT4, FP4 = WEIGHT_TYPES = "int8", "float8_e4m3fn", "int4", "float4_e2m1fn"
-BF16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
+WEIGHT_TYPES = INT8, FP8, INT4, FP4
+BF16, F16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32)
 
 ATTENTION = [  # with the types of the queries and of the KV cache, the tokens, and the backend
     (AttentionShape(32, 8, 128, 256), BF16, BF16, 2048, "tpu_stock"),
@@ -54,11 +56,15 @@ EXPERTS = [
     (1, 32, (5760, 2880), (2880, 2880)),  # GPT-OSS
     (8192, 32, (5760, 2880), (2880, 2880)),
     (256, 128, (1536, 2880), (2880, 768)),  # and at TP 4, padded
+    (4096, 128, (1408, 2816), (2816, 704)),  # Gemma-4-26B
+    (4096, 64, (2688, 1024), (1024, 2688)),  # Nemotron-3-Super
 ]
 
 # The rows, the shape, the type of the scales and perhaps that of the activations, which may not have a matrix's size.
 PRODUCTS = [
     (2048, QuantizedShape(INT8, None, 4096, 32768, 16), F32, F32),  # the most that vector memory must hold
+    (2048, QuantizedShape(INT8, None, 4096, 32768, 16, asymmetric=True), F16, F32),  # and with zero points
+    (8192, QuantizedShape(FP4, None, 2816, 704, 16, 128), jnp.dtype(FP8)),  # Gemma-4-26B in NVFP4
     (6, QuantizedShape(FP4, None, 2880, 2880, 32, 128), BF16),  # GPT-OSS
     (8192, QuantizedShape(FP4, None, 5760, 2880, 32, 32), BF16),
     (256, QuantizedShape(FP4, None, 1536, 2880, 32, 128), BF16),
@@ -101,6 +107,18 @@ for rows, outputs, inputs in [
 for rows, outputs, inputs in [(4, 128256, 4096), (2048, 4096, 14336), (16, 2880, 2880)]:
     for types in [(INT8, None), (INT8, INT8), (FP8, None), (FP8, FP8)]:
         PRODUCTS.append((rows, QuantizedShape(*types, outputs, inputs, inputs), F32))
+# NVFP4, and AWQ or compressed-tensors with zero points.
+for rows, count, outputs, inputs in [
+    (8, 256, 1024, 2048),  # Qwen3.5-35B
+    (16384, 256, 2048, 128),  # and at TP 4
+    (512, 128, 2688, 1856),  # Nemotron-3-Nano
+    (16384, 48, 4096, 7168),  # Kimi K2.5
+    (2048, 0, 5376, 21504),  # Gemma-4-31B
+    (1, 0, 57344, 8192),  # Llama-3.1-70B
+]:
+    PRODUCTS.append((rows, QuantizedShape(FP4, None, outputs, inputs, 16, count), jnp.dtype(FP8)))
+    for weights, group_size in (INT4, 32), (INT4, math.gcd(inputs, 128)), (INT4, inputs), (INT8, inputs):
+        PRODUCTS.append((rows, QuantizedShape(weights, None, outputs, inputs, group_size, count, True), F16))
 # Each pair of types, with each way to apply the scales.
 for weights, activations, group_size in itertools.product(WEIGHT_TYPES, (None, INT8, FP8), (1536, 512, 64)):
     PRODUCTS.append((24, QuantizedShape(weights, activations, 256, 1536, group_size, 4), BF16))
@@ -170,23 +188,20 @@ def experts(mesh, rows, count, up, down, in_loop=False):
     return _trace_product(mesh, multiply, weights, x, x, count, in_loop)
 
 
-def quantizer(mesh, qshape, scale_dtype, dtype=BF16):
-    """The function that quantizes a matrix, and the types of its argument and its result."""
+def matrix_type(mesh, qshape, scale_dtype, dtype=BF16):
     kernel, description = mesh.kernels.quantized_matmul(qshape, dtype)
     assert description == "Pallas TPU"
-
-    def quantize(weights):
-        codes, scales = quantize_weights(weights, group_absmax(weights, qshape), qshape, scale_dtype)
-        return make_matrix(codes, scales, qshape, kernel)
-
-    shape = (qshape.experts, qshape.outputs, qshape.inputs) if qshape.experts else (qshape.outputs, qshape.inputs)
-    matrix = jax.eval_shape(quantize, jax.ShapeDtypeStruct(shape, BF16))
-    return quantize, mesh.type(shape, BF16), jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), matrix)
+    return jax.tree.map(lambda array: mesh.type(array.shape, array.dtype), abstract_matrix(qshape, scale_dtype, kernel))
 
 
 def quantizing(mesh, qshape, scale_dtype):
     """An expert at a time, as the loader does it."""
-    quantize, weights, matrix = quantizer(mesh, qshape, scale_dtype)
+    weights, matrix = mesh.type(shape_of(qshape, qshape.inputs), BF16), matrix_type(mesh, qshape, scale_dtype)
+
+    def quantize(weights):
+        codes, scales = quantize_weights(weights, group_absmax(weights, qshape), qshape, scale_dtype)
+        return make_matrix(codes, scales, qshape, matrix.kernel)
+
     return mesh.program(lambda weights: lax.map(quantize, weights), (weights,), matrix).trace(weights)
 
 
@@ -196,6 +211,6 @@ def product(mesh, rows, qshape, scale_dtype, dtype=BF16, in_loop=False):
             return matrix.kernel.grouped_matmul(x, matrix, sizes)
         return matrix.kernel.linear(x, matrix, dtype)
 
-    _, _, matrix = quantizer(mesh, qshape, scale_dtype, dtype)
+    matrix = matrix_type(mesh, qshape, scale_dtype, dtype)
     x, y = mesh.type((rows, qshape.inputs), dtype), mesh.type((rows, qshape.outputs), dtype)
     return _trace_product(mesh, multiply, matrix, x, y, qshape.experts, in_loop)

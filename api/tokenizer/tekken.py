@@ -63,10 +63,13 @@ class _TextKeeper(Tekkenizer):
         return [token_id]
 
     def decode(self, tokens: list[int], special_token_policy: Any = None) -> str:
-        return "".join(self.texts[token] if token in self.texts else self.spell(token) for token in tokens)
+        return ""  # mistral-common asks for a copy of each prompt, which nothing reads.
 
-    def spell(self, special_token: int) -> str:
-        return self.id_to_byte_piece(special_token, SpecialTokenPolicy.KEEP).decode()
+    def text_of(self, token: int, escape: Callable[[str], str]) -> str:
+        if token not in self.texts:
+            return self.id_to_byte_piece(token, SpecialTokenPolicy.KEEP).decode()
+        # Results and arguments were parsed, so JSON's escapes may have become a marker, or half a surrogate pair.
+        return escape(self.texts[token].encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
 class MistralTemplate:
@@ -116,10 +119,7 @@ class MistralTemplate:
             tokens = type(self._mistral.instruct_tokenizer)(keeper).encode_instruct(normalized).tokens
         except (MistralCommonException, AssertionError) as error:
             raise ValueError(str(error)) from None
-        # It parses results and arguments, so JSON's escapes may have become a marker, or half a surrogate pair.
-        for token_id, text in keeper.texts.items():
-            keeper.texts[token_id] = escape(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        return keeper.decode(tokens)
+        return "".join(keeper.text_of(token, escape) for token in tokens)
 
     def _message(self, message: Json) -> Json:
         role, content = message["role"], message["content"]

@@ -97,10 +97,12 @@ def test_a_long_text_gives_the_same_ids_in_windows(tmp_path):
 
 
 def test_kimis_pattern_is_read_from_the_module_that_the_config_names(tmp_path):
-    usual = save_kimi(tmp_path).encode("1234")
+    usual = save_kimi(without_tokenizer(tmp_path)).encode("1234")
     truth = save_kimi(tmp_path, [r"\p{N}+", *KIMI_ALTERNATIVES], module="tokenization_other")
     edit_json(tmp_path / "tokenizer_config.json", auto_map=["owner/base--tokenization_other.TikTokenTokenizer", None])
     assert Vocabulary(tmp_path, SIZE).encode("1234") == truth.encode("1234") != usual
+    in_bucket = Checkpoint(Settings(model=f"file://{tmp_path}"))
+    assert Vocabulary(in_bucket.tokenizer_folder(), SIZE).encode("1234") == truth.encode("1234")
 
 
 def test_ranks_that_were_replaced_are_read_again(tmp_path):

@@ -129,7 +129,7 @@ def test_a_history_that_mistral_common_would_refuse_reaches_the_prompt(load, ver
 
 
 @every_version
-def test_a_required_call_may_be_written_as_mistral_common_writes_it(load, version):
+def test_a_required_call_is_enforced_in_the_form_of_its_version(load, version):
     tokenizer, truth = load(version)
     request = ChatRequest.parse({"messages": USER, "tools": TOOLS, "tool_choice": "required"})
     config = parser_config(tokenizer, request, tokenizer.render(request), is_structured=False)

@@ -15,6 +15,7 @@ from podserve.config.chips import V4, V5E, V5P, V6E, V7X
 from podserve.config.quantization import PRESETS
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
 from podserve.worker.models import registry
+from support.layouts import full
 from support.tpu.lowering import equations, lower_and_check
 from support.tpu.models import EXPERTS, MODELS, OURS, RECURRENCE, STOCK, chosen
 
@@ -24,6 +25,8 @@ each_chip = pytest.mark.parametrize(
     [*CHIPS, pytest.param(V4, marks=pytest.mark.full), pytest.param(V5P, marks=pytest.mark.full)],
     ids=lambda generation: generation.name,
 )
+# These give the kernels and the collectives nothing that another family does not.
+NEAR_COPIES = ("deepseek_v2", "granite", "granitemoeshared", "kimi_k25", "mimo")
 TP_ALL_REDUCE, TP_ALL_GATHER = "all_reduce over model", "all_gather over model"
 DP_ALL_GATHER, DP_REDUCE_SCATTER = "all_gather over data", "reduce_scatter over data"
 
@@ -61,7 +64,7 @@ def test_every_family_has_a_published_shape():
 
 
 @each_chip
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [full(name) if name in NEAR_COPIES else name for name in MODELS])
 def test_a_family_lowers_with_its_kernels_and_collectives(name, generation, tmp_path):
     model = MODELS[name]
     stage = build_abstract_stage(model.settings(tmp_path, generation, quantization="none"))

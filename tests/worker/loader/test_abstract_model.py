@@ -70,6 +70,12 @@ def test_parameter_counts_are_the_published_ones(name, total, active):
     assert (Roofline(model, stage).matmuls(1).flops / 2 + tables) / 1e9 == pytest.approx(active, rel=0.04)
 
 
+def test_the_names_under_which_transformers_saves_kimi_k25_are_the_published_ones():
+    published = ["language_model.model.layers.3.mlp.gate.weight", "mm_projector.pre_norm.bias"]
+    saved = ["language_model.model.blocks.3.mlp.gate.weight", "model.mm_projector.pre_norm.bias"]
+    assert list(map(plain_name, saved)) == list(map(plain_name, published))
+
+
 def test_a_parameter_holds_its_real_shape_and_dtype():
     attention = from_config(config_of(SHAPES / "gpt-oss-120b")).network.model.layers[0].self_attn
     qkv, sinks = attention.qkv_proj.weight.get_value(), attention.attn.sinks.get_value()

@@ -8,7 +8,7 @@ import pytest
 from podserve.cluster import SamplingParams
 from support import CHECKPOINTS, DATA, TOLERANCE, copy_checkpoint, edit_json, expected
 from support.checks import check, check_batch_hits_and_preemption, errors, fill_cache_with_nan, scarce_blocks, status
-from support.layouts import FAMILY_LAYOUTS, family_llm, family_matrix, layout, quick_llm
+from support.layouts import FAMILY_LAYOUTS, family_llm, family_matrix, full, layout, quick_llm
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -24,6 +24,13 @@ def test_a_family_matches_transformers_in_any_layout_after_hits_and_after_preemp
     settings = small | FAMILY_LAYOUTS.get(kind, layout()) | scarce_blocks(name)
     with quick_llm(checkpoints[name], **settings) as llm:
         check_batch_hits_and_preemption(llm, name)
+
+
+@pytest.mark.parametrize("tp_size", [5, full(3), full(8)])
+def test_a_norm_across_heads_counts_each_head_once(tp_size, checkpoints, small):
+    """Of five TP ranks, two hold each of the two KV heads, and one has only padding."""
+    with quick_llm(checkpoints["minimax-m2"], **small | layout(tp=tp_size)) as llm:
+        check(llm, expected("minimax-m2"), prompt_logprobs=0)
 
 
 def test_bfloat16_is_close_to_transformers(checkpoints, small):

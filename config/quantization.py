@@ -1,7 +1,7 @@
 """Quantization schemes, and what `--quantization` takes: the name of a preset, or Qwix's rules."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ from podserve.config.errors import SetupError, suggest
 from podserve.config.files import read_yaml
 
 FP8, FP4 = "float8_e4m3fn", "float4_e2m1fn"
-BITS = {"int8": 8, FP8: 8, "int4": 4, FP4: 4, "bfloat16": 16, "float32": 32}
+BITS = {"int8": 8, FP8: 8, "int4": 4, FP4: 4, "bfloat16": 16, "float16": 16, "float32": 32}
 SHORT_NAMES = {FP8: "fp8", FP4: "fp4"}
 LONG_NAMES = {short: long for long, short in SHORT_NAMES.items()}
 
@@ -22,11 +22,25 @@ class Scheme:
     activations: str | None = None
     group_size: int | None = None  # Each output has a scale for every so many inputs, or else one for all.
     scales: str = "float32"
+    # Only checkpoints have these.
+    asymmetric: bool = False  # Each scale has a zero point.
+    act_order: bool = False  # A group's inputs lie anywhere in the row.
+
+    @property
+    def has_global_scale(self) -> bool:
+        """FP8 scales have little range, so NVFP4 multiplies them by a float32 for each tensor."""
+        return self.scales == FP8
+
+    def has_codes_of(self, other: "Scheme") -> bool:
+        """Whether the other's codes and scales can be taken as they are."""
+        same_but_for_types = replace(other, activations=self.activations, scales=self.scales) == self
+        return same_but_for_types and other.has_global_scale == self.has_global_scale
 
     def __str__(self) -> str:
-        text = f"{SHORT_NAMES.get(self.weights, self.weights)} weights"
+        name = "nvfp4" if self.has_global_scale else SHORT_NAMES.get(self.weights, self.weights)
+        text = f"asymmetric {name} weights" if self.asymmetric else f"{name} weights"
         if self.group_size:
-            text += f" in groups of {self.group_size}"
+            text += f" in {'act-order ' if self.act_order else ''}groups of {self.group_size}"
         if self.activations:
             text += f" and {SHORT_NAMES.get(self.activations, self.activations)} activations"
         return text
@@ -43,7 +57,23 @@ PRESETS = {
     "none": None,
 }
 MIXED_EXPERTS = Scheme(FP4, FP8, 256, "bfloat16")  # what deepseek-mixed gives the routed and the shared experts
-METHODS = ("compressed-tensors", "mxfp4")  # vLLM takes these too, and they only confirm what the checkpoint says.
+NVFP4 = Scheme(FP4, group_size=16, scales=FP8)
+MXFP4 = Scheme(FP4, group_size=32, scales="bfloat16")  # which holds its powers of two exactly
+# vLLM takes these names too. Here each only confirms that the checkpoint has one of these as its `quant_method`.
+METHODS = {
+    "awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "auto_awq": ("awq",),
+    "compressed-tensors": ("compressed-tensors",),
+    "gptq": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "auto_gptq": ("gptq",),
+    "modelopt": ("modelopt",),
+    "modelopt_fp4": ("modelopt",),
+    "modelopt_mixed": ("modelopt",),
+    "moe_wna16": ("awq", "gptq"),
+    "mxfp4": ("mxfp4",),
+}
 
 _long_name = BeforeValidator(lambda name: LONG_NAMES.get(name, name) if isinstance(name, str) else name)
 
@@ -78,7 +108,7 @@ def read_choice(choice: Any) -> QuantizationChoice:
     if not isinstance(choice, str | Path):
         return _parse(choice)
     if not re.search(r"[./]", str(choice)) and not Path(str(choice)[:255]).is_file():
-        hint = suggest(str(choice), PRESETS)
+        hint = suggest(str(choice), [*PRESETS, *METHODS])
         raise SetupError(f"{choice} is not supported.{hint} Give {', '.join(PRESETS)}, or a YAML file of rules")
     return _parse(read_yaml(choice))
 

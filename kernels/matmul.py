@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from podserve.kernels import matmul_cpu
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
+from podserve.kernels.reordered import ReorderedMatrix
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +20,7 @@ from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 class LoraMatrix:
     """A matrix with the low-rank factors of all adapters side by side. A token uses only the ranks of its own."""
 
-    base: Any  # an array or a QuantizedMatrix
+    base: Any  # an array, a QuantizedMatrix or a ReorderedMatrix
     lora_a: Float[Array, "ranks inputs"]
     lora_b: Float[Array, "outputs ranks"]
     adapter_of_rank: tuple[int, ...] = field(metadata={"static": True})
@@ -28,7 +29,7 @@ class LoraMatrix:
 
 def linear(
     x: Float[Array, "tokens inputs"],
-    weight: Float[Array, "outputs inputs"] | QuantizedMatrix | LoraMatrix,
+    weight: Float[Array, "outputs inputs"] | QuantizedMatrix | ReorderedMatrix | LoraMatrix,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weight.T`, in `dtype` or else in the type of `x`."""
@@ -36,6 +37,8 @@ def linear(
         own_ranks = weight.adapter_of_token[:, None] == jnp.array(weight.adapter_of_rank)
         low_rank = jnp.where(own_ranks, linear(x, weight.lora_a), 0)
         return linear(x, weight.base, dtype) + linear(low_rank, weight.lora_b, dtype)
+    if isinstance(weight, ReorderedMatrix):
+        return weight.linear(x, jnp.dtype(dtype or x.dtype))
     if isinstance(weight, QuantizedMatrix):
         return weight.kernel.linear(x, weight, jnp.dtype(dtype or x.dtype))
 

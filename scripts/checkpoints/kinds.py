@@ -90,8 +90,8 @@ class Rounding:
 class Quantized:
     maker: ClassVar = "quantized"
     base: str
-    format: str  # a function in `quantized_formats.py`
-    options: Settings = field(default_factory=dict)  # its arguments
+    format: str  # a module in `formats/`
+    options: Settings = field(default_factory=dict)  # the arguments of its `convert`
     resized: Settings = field(default_factory=dict)  # changes to the base's settings, if the format needs other sizes
     roundings: dict[str, Rounding] = field(default_factory=dict)  # The results under each are kept in rounded.json.
 

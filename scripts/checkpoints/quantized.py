@@ -4,6 +4,7 @@
 log-probabilities of the same tokens when activations or the KV cache are quantized too.
 """
 
+import importlib
 import json
 import shutil
 import tempfile
@@ -16,11 +17,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from scripts.checkpoints import quantized_formats
 from scripts.checkpoints.expected import ATTEMPTS, DISTINCT_TOKENS, draw_cases, save_config, save_lines, token_logprobs
 from scripts.checkpoints.families import build, randomize, seed_by_name, write
+from scripts.checkpoints.formats.base import Tensors, load
 from scripts.checkpoints.kinds import COMMITTED, Family, Quantized, Rounding
-from scripts.checkpoints.quantized_formats import Tensors, load
 from scripts.checkpoints.recipes import RECIPES
 
 FP8_MAX = 448.0
@@ -57,9 +57,14 @@ class Fp8Cache(transformers.DynamicCache):
         self._stored = stored
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
-        k_scale, v_scale = (self._stored[f"model.layers.{layer}.self_attn.{kind}_scale"].float() for kind in "kv")
+        k_scale, v_scale = (self._scale(f"model.layers.{layer}.self_attn", kind) for kind in "kv")
         keys, values = to_fp8(keys / k_scale) * k_scale, to_fp8(values / v_scale) * v_scale
         return super().update(keys, values, layer, *args, **kwargs)
+
+    def _scale(self, attention: str, kind: str) -> torch.Tensor:
+        """By compressed-tensors' name for it, or by ModelOpt's."""
+        name = f"{attention}.{kind}_scale"
+        return self._stored[name if name in self._stored else f"{attention}.{kind}_proj.{kind}_scale"].float()
 
 
 def rounded_logprobs(model: Any, source: Any, stored: Tensors, rounding: Rounding, tokens: list[int]) -> list[float]:
@@ -98,15 +103,19 @@ def draw_decisive_cases(model: Any, distinct: int) -> list[dict[str, Any]]:
 
 
 def make(recipe: Quantized, folder: Path) -> None:
+    format = importlib.import_module(f"scripts.checkpoints.formats.{recipe.format}")  # Each needs its own library.
     seed_by_name(folder)
     with tempfile.TemporaryDirectory() as scratch:
         source, dequantized = Path(scratch) / "source", Path(scratch) / "dequantized"
         write_source(recipe, source)
-        converted = getattr(quantized_formats, recipe.format)(source, **recipe.options)
+        converted = format.convert(source, **recipe.options)
         write_with_tensors(source, converted.dequantized, dequantized)
         write_with_tensors(source, converted.stored, folder)
-        config = json.loads((source / "config.json").read_text()) | {"quantization_config": converted.config}
-        save_config(folder / "config.json", config)
+        config = json.loads((source / "config.json").read_text())
+        if converted.side_file:
+            save_config(folder / converted.side_file, converted.config)
+        else:
+            save_config(folder / "config.json", config | {"quantization_config": converted.config})
 
         model = load(dequantized, torch.float32)
         # A tied head mostly repeats the last token.

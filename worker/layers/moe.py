@@ -18,6 +18,7 @@ from podserve.config.chips import LANES
 from podserve.config.errors import SetupError
 from podserve.kernels.matmul import linear
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
+from podserve.kernels.reordered import ReorderedMatrix
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
 from podserve.worker.distributed.shard_specs import Even
@@ -130,6 +131,8 @@ class GroupedLinear(nnx.Module):
         matrices = self.weight.get_value()
         if isinstance(matrices, QuantizedMatrix):
             y = matrices.kernel.grouped_matmul(x, matrices, sizes)
+        elif isinstance(matrices, ReorderedMatrix):
+            y = matrices.grouped_matmul(x, experts, sizes)
         else:
             y = batch.grouped_matmul(x, matrices, sizes)
         if self.bias is None:

@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,16 @@ from jaxtyping import Array
 from podserve.common.allocator import trim_host_memory
 from podserve.common.checkpoint.checkpoint import WEIGHTS, Checkpoint
 from podserve.config.errors import SetupError
+from podserve.kernels.reordered import ReorderedMatrix
 from podserve.worker.distributed.mesh import StageMesh
-from podserve.worker.distributed.shard_specs import Even
 from podserve.worker.layers.weights import Role
 from podserve.worker.loader.abstract_model import EMBEDDING, HEAD, AbstractModel
 from podserve.worker.loader.lora import check_base_copies
 from podserve.worker.loader.parameters import Parameter
+from podserve.worker.loader.requests import is_read_as_codes, read_requests
 from podserve.worker.loader.safetensors_files import SafetensorsFiles
-from podserve.worker.loader.shard_reader import READER_THREADS, ReadRequest, ShardReader, is_resharded
-from podserve.worker.quantization.quantizer import Quantizer, Weight
+from podserve.worker.loader.shard_reader import READER_THREADS, ShardReader, is_resharded
+from podserve.worker.quantization.quantizer import Encoded, Quantizer, Weight
 from podserve.worker.quantization.stored_weights import StoredWeights
 
 # `kernels.matmul.linear` takes these, and on a CPU it widens bfloat16 within the product.
@@ -71,7 +72,7 @@ class Loader:
             files = SafetensorsFiles(checkpoint.source, files_needed(checkpoint, model, self._parameters), threads)
             stored = StoredWeights(files, model.format)
             resolved = (parameter.resolved(files.tensors) for parameter in self._parameters)
-            parameters = [_as_stored(parameter, stored, keep_bfloat16) if parameter else None for parameter in resolved]
+            parameters = [parameter and _as_stored(parameter, stored, threads, keep_bfloat16) for parameter in resolved]
             present = {*files.tensors, *checkpoint.index}
             if unknown := model.unknown_tensors(present):
                 raise SetupError(
@@ -103,30 +104,21 @@ class Loader:
 
     def _read_each(self, stored: StoredWeights, threads: Executor, parameters: list[Parameter]) -> Iterator[Weight]:
         largest = max(stored.size(name) for name in _tensor_names(parameters))
-        requests = [self._requests(parameter, stored) for parameter in parameters]
-        arrays = ShardReader(self._mesh, threads, largest).read(request for own in requests for request in own)
-        for parameter, own in zip(parameters, requests, strict=True):
-            yield self._quantize(parameter, *(next(arrays) for _ in own))
+        matrices = [parameter.parts() if parameter.is_split else [parameter] for parameter in parameters]
+        requests = {matrix: read_requests(matrix, stored, self._mesh.layout) for own in matrices for matrix in own}
+        in_order = (request for own in requests.values() for request in own.values())
+        arrays = ShardReader(self._mesh, threads, largest).read(in_order)
+        for own in matrices:
+            weights = [self._quantize(matrix, **{key: next(arrays) for key in requests[matrix]}) for matrix in own]
+            yield weights[0] if len(own) == 1 else ReorderedMatrix.fuse(cast(list[ReorderedMatrix], weights))
 
-    def _requests(self, parameter: Parameter, stored: StoredWeights) -> list[ReadRequest]:
-        """Requests for its numbers; or for its codes and its scales, if the checkpoint has those that it is to have."""
-        scheme, found = parameter.scheme, stored.scheme(parameter.tensors())
-        if not (scheme and found and (scheme.weights, scheme.group_size) == (found.weights, found.group_size)):
-            return [ReadRequest(parameter, stored.numbers)]
-        codes = dataclasses.replace(parameter, dtype=self._quantizer.qshape(parameter).code_type)
-        # Each device gets the scales of all the groups of its outputs, and picks its own.
-        groups = Even(parameter.scale_groups(self._mesh.layout).count)
-        scales_spec = dataclasses.replace(parameter.spec, inputs=groups, axes=(*parameter.spec.axes[:-1], None))
-        scales = dataclasses.replace(parameter, spec=scales_spec, dtype=jnp.dtype(scheme.scales))
-        return [ReadRequest(codes, stored.codes), ReadRequest(scales, stored.scales)]
-
-    def _quantize(self, parameter: Parameter, values: Array, scales: Array | None = None) -> Weight:
+    def _quantize(self, parameter: Parameter, numbers: Array | None = None, **encoded: Array) -> Weight:
         if not parameter.scheme:
-            return values
+            return numbers
         trim_host_memory()  # A CPU's allocator would keep the buffers in which the last one was quantized.
-        if scales is None:
-            return self._quantizer.from_weights(parameter, values)
-        return self._quantizer.from_codes(parameter, values, scales)
+        if numbers is not None:
+            return self._quantizer.from_weights(parameter, numbers)
+        return self._quantizer.from_codes(parameter, Encoded(**encoded))
 
     def _share_tied_head(self, weights: list[Weight]) -> list[Weight]:
         """Some checkpoints store a tied head anyway. If it equals the embedding, one array is enough."""
@@ -141,14 +133,18 @@ class Loader:
         return weights
 
 
-def _as_stored(parameter: Parameter, stored: StoredWeights, keep_bfloat16: bool) -> Parameter:
+def _as_stored(parameter: Parameter, stored: StoredWeights, threads: Executor, keep_bfloat16: bool) -> Parameter:
     """Checks its tensors, and adds what only they can tell."""
+    stored.check(parameter)
     tensors = parameter.tensors()
-    may_be_quantized = bool(parameter.spec.inputs) and not parameter.source.transposed
-    for name, shape in tensors.items():
-        stored.check(name, shape, may_be_quantized, may_be_scalar=parameter.spec.optional)
+    if stored.has_inputs_first(tensors):  # Their reader transposes them.
+        parameter = dataclasses.replace(parameter, source=parameter.source._replace(transposed=False))
     if parameter.as_stored:
-        parameter = dataclasses.replace(parameter, scheme=stored.scheme(tensors))
+        parameter = dataclasses.replace(parameter, scheme=parameter.servable(stored.scheme(tensors)))
+    if parameter.scheme and parameter.scheme.act_order and is_read_as_codes(parameter, stored):
+        # Parts with one input nearly always get one order, and then one product serves them.
+        fused = zip(*(part.tensors() for part in parameter.parts()), strict=True)
+        parameter = dataclasses.replace(parameter, is_split=not all(threads.map(stored.have_one_order, fused)))
     may_stay = keep_bfloat16 and parameter.spec.role in MAY_STAY_BFLOAT16 and not parameter.scheme
     if may_stay and stored.are_bfloat16(tensors):
         parameter = dataclasses.replace(parameter, dtype=jnp.dtype(jnp.bfloat16))

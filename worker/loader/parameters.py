@@ -18,6 +18,7 @@ from podserve.worker.layers.weights import Role, Source, WeightSpec
 from podserve.worker.quantization.groups import ScaleGroups
 
 IN_LAYER = re.compile(r"model\.layers\.(?P<index>\d+)\.(?P<part>\w+)")
+ZERO_POINT_TYPE, GLOBAL_SCALE_TYPE, ORDER_TYPE = jnp.dtype("int8"), jnp.dtype("float32"), jnp.dtype("int32")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Parameter:
     dtype: jnp.dtype  # before any quantization
     scheme: Scheme | None = None
     as_stored: bool = False  # Its scheme is only a forecast from config.json, and its tensors decide.
+    is_split: bool = False  # Its fused parts have their inputs in unlike act-orders, so each is a matrix of its own.
     tied_to: Source | None = field(default=None, compare=False)  # what fills it if the checkpoint lacks its own tensor
     is_input: bool = field(default=False, compare=False)  # It is used before the first layer, as the embedding is.
 
@@ -58,9 +60,28 @@ class Parameter:
         return self.is_matrix and is_sharded(self.spec.axes[-1])
 
     @property
+    def is_indexed(self) -> bool:
+        """Whether a layer may take rows of it. A table that is quantized as stored is an LM head, and no embedding."""
+        return self.spec.role == Role.PER_HEAD or (self.spec.role == Role.TABLE and not self.as_stored)
+
+    @property
     def has_tensor_per_index(self) -> bool:
         """Whether each entry of its stack, such as an expert, has tensors of its own."""
         return "#" in self.source.names[0]
+
+    def servable(self, stored: Scheme | None) -> Scheme | None:
+        """The scheme in which it is stored, unless that must be undone: a layer that takes rows needs them in order."""
+        return None if stored and stored.act_order and self.spec.role == Role.PER_HEAD else stored
+
+    def parts(self) -> list["Parameter"]:
+        """A parameter for each of the fused tensors."""
+        if len(self.source.names) == 1:
+            return [self]
+        parts = []
+        for name, outputs in zip(self.source.names, self.spec.outputs, strict=True):
+            spec = dataclasses.replace(self.spec, outputs=(outputs,))
+            parts.append(dataclasses.replace(self, source=Source((name,)), spec=spec, is_split=False))
+        return parts
 
     def anonymous(self) -> "Parameter":
         """Equal for those that cost the same, and can share a program."""
@@ -117,11 +138,17 @@ class Parameter:
 
     def bytes_on_device(self, layout: Layout) -> int:
         *rows, width = self.shape_on_device(layout)
-        if not self.scheme:
+        scheme = self.scheme
+        if not scheme:
             return math.prod(rows) * width * self.dtype.itemsize
-        codes = math.ceil(width * BITS[self.scheme.weights] / 8)
-        scales = width // self.scale_groups(layout).local_size * BITS[self.scheme.scales] // 8
-        return math.prod(rows) * (codes + scales)
+        groups = width // self.scale_groups(layout).local_size
+        row_bytes = math.ceil(width * BITS[scheme.weights] / 8) + groups * BITS[scheme.scales] // 8
+        if scheme.asymmetric:
+            row_bytes += groups * ZERO_POINT_TYPE.itemsize
+        if scheme.has_global_scale:
+            row_bytes += GLOBAL_SCALE_TYPE.itemsize
+        order_bytes = math.prod(rows[:-1]) * width * ORDER_TYPE.itemsize if scheme.act_order else 0
+        return math.prod(rows) * row_bytes + order_bytes
 
 
 def list_parameters(model: nnx.Module, tensor_names: Mapping[str, Source]) -> list[Parameter]:

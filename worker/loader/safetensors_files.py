@@ -5,6 +5,7 @@ they take only local paths, have no FP8 for NumPy, and either read a whole tenso
 which kills the process if the file is cut short meanwhile. So rows are read here, by byte range.
 """
 
+import math
 import threading
 from concurrent.futures import Executor
 
@@ -44,6 +45,10 @@ class SafetensorsFiles:
         with self._lock:
             self.bytes_read += len(data)
         return np.frombuffer(data, TYPES[tensor.dtype]).reshape(len(rows), length)
+
+    def read(self, name: str) -> np.ndarray:
+        shape = self.tensors[name].shape
+        return self.read_rows(name, range(1), math.prod(shape)).reshape(shape)
 
     def _open(self, file: str) -> dict[str, Tensor]:
         try:

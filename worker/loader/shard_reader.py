@@ -16,7 +16,7 @@ from podserve.common.allocator import trim_host_memory
 from podserve.worker.distributed.collectives import TP_AXIS
 from podserve.worker.distributed.mesh import Partition, StageMesh
 from podserve.worker.loader.parameters import Parameter
-from podserve.worker.loader.slices import ReadRows, plan_reads, read_jobs
+from podserve.worker.loader.slices import ReadRows, plan_reads, read_jobs, whole_matrix_jobs
 
 READER_THREADS = 16
 READ_AHEAD = 4  # in largest tensors
@@ -28,6 +28,7 @@ Partitions = tuple[Partition, ...]
 class ReadRequest(NamedTuple):
     parameter: Parameter  # with the shape and the dtype of the array to make
     read_rows: ReadRows
+    by_matrix: bool = False  # `read_rows` must read a whole matrix for any of its rows.
 
 
 class PendingRead(NamedTuple):
@@ -67,9 +68,12 @@ class ShardReader:
         parameter = request.parameter
         range_bytes = min(max(self._largest_tensor // READER_THREADS, RANGE_BYTES.start), RANGE_BYTES.stop)
         buffers, shards = self._allocate(parameter)
-        jobs = []
-        for rows, targets in plan_reads(parameter, shards).items():
-            jobs += read_jobs(request.read_rows, rows, targets, range_bytes // parameter.dtype.itemsize)
+        reads, jobs = plan_reads(parameter, shards), []
+        if request.by_matrix:
+            jobs = whole_matrix_jobs(request.read_rows, reads, parameter)
+        else:
+            for rows, targets in reads.items():
+                jobs += read_jobs(request.read_rows, rows, targets, range_bytes // parameter.dtype.itemsize)
         return PendingRead(parameter, buffers, [self._threads.submit(job) for job in jobs])
 
     def _allocate(

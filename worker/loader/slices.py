@@ -1,7 +1,7 @@
 """Which rows of which tensors make a device's shard of a parameter. Here a tensor is seen as rows of one length."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -85,6 +85,26 @@ def read_jobs(read: ReadRows, rows: Rows, targets: list[Target], items: int) -> 
             view[first : first + step] = values[:, _slice(columns)]
 
     return [functools.partial(run, first) for first in range(0, len(rows.numbers), step)]
+
+
+def whole_matrix_jobs(
+    read: ReadRows, reads: Mapping[Rows, list[Target]], parameter: Parameter
+) -> list[Callable[[], None]]:
+    """One job for each stored matrix, for tensors in which any row costs as much to read as all."""
+    sizes = [part.size for part in parameter.spec.outputs]
+    height = sizes[0] if parameter.source.interleaved else sum(sizes)  # If a tensor has several, each has so many rows.
+    by_matrix: dict[tuple[str, int, int], list[Rows]] = {}
+    for rows in reads:
+        by_matrix.setdefault((rows.tensor, rows.length, rows.numbers.start // height), []).append(rows)
+
+    def run(wanted: list[Rows]) -> None:
+        first, stop = min(rows.numbers.start for rows in wanted), max(rows.numbers.stop for rows in wanted)
+        values = read(wanted[0].tensor, range(first, stop), wanted[0].length)
+        for rows in wanted:
+            for columns, view in reads[rows]:
+                view[:] = values[_slice(_shifted(rows.numbers, -first)), _slice(columns)]
+
+    return [functools.partial(run, wanted) for wanted in by_matrix.values()]
 
 
 def _slice(span: range) -> slice:

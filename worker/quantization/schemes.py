@@ -23,15 +23,23 @@ USUALLY_QUANTIZED = (Role.PROJECTION, Role.EXPERTS, Role.PER_HEAD)
 def assign_schemes(
     parameters: Sequence[Parameter], choice: QuantizationChoice, format: CheckpointFormat
 ) -> list[Parameter]:
-    if choice in METHODS and format.method != choice:
-        raise SetupError(f"--quantization {choice} is for checkpoints that are stored so, and this one is not.")
+    if isinstance(choice, str) and choice in METHODS and format.method not in METHODS[choice]:
+        raise SetupError(
+            f"--quantization {choice} is for checkpoints that are stored so, and this one is not. Leave the flag out, "
+            f"or give one of {', '.join(PRESETS)}."
+        )
     usual = [parameter for parameter in parameters if parameter.spec.role in USUALLY_QUANTIZED]
     stored = {parameter.path: _stored_scheme(parameter, format) for parameter in usual} if format.method else {}
+    for head in filter(_is_own_head, parameters):
+        if format.names_module(head.module):  # Any other stays in --dtype, as most checkpoints have it.
+            stored[head.path] = _stored_scheme(head, format)
     chosen: Schemes = {}
     if isinstance(choice, tuple):
         chosen = _by_rules(parameters, choice)
     elif choice in PRESETS:
         chosen = {matrix.path: _by_preset(choice, matrix, stored.get(matrix.path), format) for matrix in usual}
+        if choice == "none":
+            chosen = dict.fromkeys([*chosen, *stored])
 
     assigned = []
     for parameter in parameters:
@@ -50,7 +58,11 @@ def _modules(parameter: Parameter, all_experts: bool = False) -> list[str]:
 
 def _stored_scheme(parameter: Parameter, format: CheckpointFormat) -> Scheme | None:
     schemes = {format.expected_scheme(module) for module in _modules(parameter)}
-    return schemes.pop() if len(schemes) == 1 else None
+    return parameter.servable(schemes.pop()) if len(schemes) == 1 else None
+
+
+def _is_own_head(parameter: Parameter) -> bool:
+    return parameter.module == "lm_head" and parameter.is_matrix and not parameter.tied_to
 
 
 def _by_preset(name: str, parameter: Parameter, stored: Scheme | None, format: CheckpointFormat) -> Scheme | None:

@@ -1,16 +1,17 @@
 """A checkpoint's weights, however each is stored: as numbers, or as codes and scales."""
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
 
 from podserve.config.errors import SetupError
 from podserve.config.quantization import FP4, FP8, Scheme
-from podserve.worker.loader.safetensors_files import FLOAT_TYPES, SafetensorsFiles
-from podserve.worker.quantization.formats.base import CheckpointFormat, Shape
+from podserve.worker.loader.parameters import Parameter
+from podserve.worker.loader.safetensors_files import SafetensorsFiles
+from podserve.worker.quantization.formats.base import CheckpointFormat
+from podserve.worker.quantization.stored_tensors import QuantizedTensor, check_plain, find_quantized
 
 BYTES = np.arange(256, dtype=np.uint8)
 CODE_VALUES = {
@@ -22,18 +23,6 @@ CODE_VALUES = {
 POWERS_OF_TWO = BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 
 
-class QuantizedTensor(NamedTuple):
-    scheme: Scheme
-    shape: Shape  # of the weight
-    codes: str
-    scales: str
-    block_height: int  # outputs for each row of scales, or 0 if the whole tensor has one scale
-
-    @property
-    def groups(self) -> int:
-        return math.ceil(self.shape[-1] / (self.scheme.group_size or self.shape[-1]))
-
-
 class StoredWeights:
     """A weight is checked before it is read. Readers see it as rows of some length, and are safe in any thread."""
 
@@ -41,26 +30,14 @@ class StoredWeights:
         self._files, self._format = files, format
         self._quantized: dict[str, QuantizedTensor] = {}
 
-    def check(self, name: str, shape: Shape, may_be_quantized: bool, may_be_scalar: bool) -> None:
-        tensors = self._files.tensors
-        if may_be_quantized:
-            for (suffix, dtype), weights in self._format.code_tensors.items():
-                if name + suffix in tensors and tensors[name + suffix].dtype == dtype:
-                    self._quantized[name] = self._check_quantized(name, shape, name + suffix, weights)
-                    return
-        if name not in tensors:
-            raise _missing(name)
-        stored = tensors[name].shape
-        is_convolution = len(stored) > len(shape) == 2 and (stored[0], math.prod(stored[1:])) == shape
-        is_scale = may_be_scalar and math.prod(stored) in (1, math.prod(shape))
-        if stored != shape and not (is_convolution or is_scale):
-            raise _wrong_shape(name, stored, shape)
-        if tensors[name].dtype not in FLOAT_TYPES:
-            raise _wrong_dtype(name, tensors[name].dtype)
-        if f"{name}_scale_inv" in tensors:
-            raise SetupError(
-                f"{name} is stored as {tensors[name].dtype}, and yet has the scales of a quantized tensor."
-            )
+    def check(self, parameter: Parameter) -> None:
+        tensors, spec = self._files.tensors, parameter.spec
+        for name, shape in parameter.tensors().items():
+            quantized = spec.inputs and find_quantized(tensors, self._format, name, shape, parameter.source.transposed)
+            if quantized:
+                self._quantized[name] = quantized
+            else:
+                check_plain(tensors, name, shape, may_be_scalar=spec.optional)
 
     def scheme(self, names: Iterable[str]) -> Scheme | None:
         """That in which all these are stored, if there is one."""
@@ -69,6 +46,15 @@ class StoredWeights:
 
     def are_bfloat16(self, names: Iterable[str]) -> bool:
         return all(name not in self._quantized and self._files.tensors[name].dtype == "BF16" for name in names)
+
+    def has_inputs_first(self, names: Iterable[str]) -> bool:
+        """Whether any of these is stored so that a row of it takes reading the whole matrix."""
+        return any(name in self._quantized and self._quantized[name].inputs_first for name in names)
+
+    def have_one_order(self, names: Sequence[str]) -> bool:
+        """Whether these weights in act-order have the same inputs in each group."""
+        first, *others = (self._files.read(str(self._quantized[name].group_index)) for name in names)
+        return all(np.array_equal(first, other) for other in others)
 
     def size(self, name: str) -> int:
         """Its size in bytes, as stored."""
@@ -82,77 +68,128 @@ class StoredWeights:
         return self._files.read_rows(name, rows, length)
 
     def codes(self, name: str, rows: range, length: int) -> np.ndarray:
-        """One to a byte."""
+        """One to a byte. With act-order, the columns are sorted by group."""
         tensor = self._quantized[name]
-        inputs, items = tensor.shape[-1], math.prod(self._files.tensors[tensor.codes].shape[len(tensor.shape) - 1 :])
-        packed = self._files.read_rows(tensor.codes, _subdivide(rows, length // inputs), items)
-        return self._format.unpack_codes(packed)[:, :inputs].reshape(len(rows), length)
+        outputs = _subdivide(rows, length // tensor.shape[-1])
+        codes = self._read_codes(tensor, outputs)
+        if tensor.zero_points and not tensor.scheme.asymmetric:
+            self._check_symmetric(tensor)
+        if tensor.group_index:
+            order = self._order_of_outputs(name, outputs)  # It also refuses an order that the scheme lacks.
+            if tensor.scheme.act_order:
+                codes = codes.take(order, axis=1)
+        return codes.reshape(len(rows), length)
 
     def scales(self, name: str, rows: range, length: int) -> np.ndarray:
         """As if each output had its own for each group."""
         tensor = self._quantized[name]
-        outputs, height = tensor.shape[-2], tensor.block_height
-        expert, output = np.divmod(np.array(_subdivide(rows, length // tensor.groups)), outputs)
-        stored_rows = expert * math.ceil(outputs / height) + output // height if height else np.zeros_like(output)
-        scales = self._files.read_rows(tensor.scales, range(stored_rows[0], stored_rows[-1] + 1), tensor.groups)
-        scales = POWERS_OF_TWO[scales] if scales.dtype == np.uint8 else scales.astype(np.float32)
-        return scales[stored_rows - stored_rows[0]].reshape(len(rows), length)
+        wanted = _scale_rows(tensor, _subdivide(rows, length // tensor.groups))
+        first, stop = wanted[0], wanted[-1] + 1
+        if tensor.inputs_first and tensor.block_height:
+            height = math.ceil(tensor.shape[-2] / tensor.block_height)
+            scales = self._read_transposed(tensor.scales, first // height, tensor.groups, height)
+            first -= first % height
+        else:
+            scales = self._files.read_rows(tensor.scales, range(first, stop), tensor.groups)
+        scales = scales[wanted - first].reshape(len(rows), length)
+        return POWERS_OF_TWO[scales] if scales.dtype == np.uint8 else scales
+
+    def zero_points(self, name: str, rows: range, length: int) -> np.ndarray:
+        """One beside each of `scales`."""
+        tensor = self._quantized[name]
+        zero_points = self._read_zero_points(tensor)
+        return zero_points[_scale_rows(tensor, _subdivide(rows, length // tensor.groups))].reshape(len(rows), length)
+
+    def global_scales(self, name: str, rows: range, length: int) -> np.ndarray:
+        """As if each output had its own."""
+        tensor = self._quantized[name]
+        assert tensor.global_scale
+        factors = self._format.global_factor(self._files.read(tensor.global_scale).astype(np.float32).ravel())
+        experts = np.array(_subdivide(rows, length)) // tensor.shape[-2]
+        return factors[experts % len(factors)].reshape(len(rows), length)
+
+    def order(self, name: str, rows: range, length: int) -> np.ndarray:
+        """A row for each matrix, with the input that each column of `codes` is for."""
+        tensor = self._quantized[name]
+        assert tensor.group_index and tensor.scheme.group_size
+        groups, in_place = self._files.read_rows(tensor.group_index, rows, length), np.arange(length)
+        if (groups == -1).all():  # compressed-tensors leaves that in a module that it did not reorder.
+            return np.broadcast_to(in_place, groups.shape)
+        order = groups.argsort(kind="stable")
+        if (np.take_along_axis(groups, order, axis=1) != in_place // tensor.scheme.group_size).any():
+            raise SetupError(f"{tensor.group_index} does not give each group {tensor.scheme.group_size} inputs.")
+        if not tensor.scheme.act_order and (order != in_place).any():
+            raise SetupError(
+                f"{tensor.group_index} reorders the inputs, but the checkpoint's config does not say so. In it, set "
+                "desc_act to true and static_groups to false (GPTQ), or actorder to group (compressed-tensors)."
+            )
+        return order
+
+    def _order_of_outputs(self, name: str, outputs: range) -> np.ndarray:
+        *_, height, inputs = self._quantized[name].shape
+        index = outputs.start // height
+        return self.order(name, range(index, index + 1), inputs)[0]
+
+    def _read_codes(self, tensor: QuantizedTensor, outputs: range) -> np.ndarray:
+        """A row for each of these outputs, which are all of one matrix."""
+        *experts, height, inputs = tensor.shape
+        stored_shape = self._files.tensors[tensor.codes].shape[len(experts) :]
+        if not tensor.inputs_first:
+            packed = self._files.read_rows(tensor.codes, outputs, math.prod(stored_shape[1:]))
+            return self._format.unpack_codes(packed, tensor.scheme)[:, :inputs]
+        index, first = divmod(outputs.start, height)
+        packed = self._read_transposed(tensor.codes, index, *stored_shape)
+        return self._format.unpack_codes(packed, tensor.scheme)[first : first + len(outputs), :inputs]
+
+    def _read_transposed(self, name: str, index: int, rows: int, columns: int) -> np.ndarray:
+        """One of the tensor's matrices, which has so many rows and columns as stored."""
+        return self._files.read_rows(name, range(index * rows, (index + 1) * rows), columns).T
+
+    def _read_zero_points(self, tensor: QuantizedTensor) -> np.ndarray:
+        """All of them, in as many rows as the scales have."""
+        assert tensor.zero_points
+        zero_points = self._format.unpack_zero_points(self._files.read(tensor.zero_points), tensor.scheme)
+        if not tensor.block_height:
+            return zero_points.reshape(-1, 1)[:1]
+        by_matrix = zero_points.reshape(math.prod(tensor.shape[:-2]), -1, tensor.groups)
+        return by_matrix[:, : math.ceil(tensor.shape[-2] / tensor.block_height)].reshape(-1, tensor.groups)
+
+    def _check_symmetric(self, tensor: QuantizedTensor) -> None:
+        """Any one value will do, since GPTQ's two versions are often mislabelled, and both mean the middle."""
+        zero_points = self._read_zero_points(tensor)
+        if zero_points.min() != zero_points.max():
+            raise SetupError(
+                f"The zero points in {tensor.zero_points} differ, but the checkpoint's config calls it symmetric. In "
+                "it, set sym (GPTQ) or symmetric (compressed-tensors) to false."
+            )
 
     def _dequantize(self, name: str, rows: range, length: int) -> np.ndarray:
         tensor = self._quantized[name]
-        inputs, group_size = tensor.shape[-1], tensor.scheme.group_size
-        codes = self.codes(name, rows, length).view(np.uint8)
-        values = CODE_VALUES[tensor.scheme.weights][codes].reshape(-1, inputs)
-        scales = self.scales(name, rows, length // inputs * tensor.groups).reshape(-1, tensor.groups)
-        values *= scales.repeat(group_size, axis=1)[:, :inputs] if group_size else scales
+        scheme, inputs = tensor.scheme, tensor.shape[-1]
+        outputs = _subdivide(rows, length // inputs)
+
+        def for_each_input(of_groups: np.ndarray) -> np.ndarray:
+            of_groups = of_groups.astype(np.float32)
+            return of_groups.repeat(scheme.group_size, axis=1)[:, :inputs] if scheme.group_size else of_groups
+
+        values = CODE_VALUES[scheme.weights][self.codes(name, outputs, inputs).view(np.uint8)]
+        if scheme.asymmetric:
+            values -= for_each_input(self.zero_points(name, outputs, tensor.groups))
+        values *= for_each_input(self.scales(name, outputs, tensor.groups))
+        if scheme.has_global_scale:
+            values *= self.global_scales(name, outputs, 1)
+        if scheme.act_order:
+            values = values.take(self._order_of_outputs(name, outputs).argsort(), axis=1)
         return values.reshape(len(rows), length)
 
-    def _check_quantized(self, name: str, shape: Shape, codes: str, weights: str) -> QuantizedTensor:
-        tensors = self._files.tensors
-        packed_shape = self._format.packed_shape(shape, tensors[codes].dtype)
-        if tensors[codes].shape != packed_shape:
-            raise _wrong_shape(codes, tensors[codes].shape, packed_shape)
-        group = self._format.group_of(name.removesuffix(".weight"))
-        if not group or group.scheme.weights != weights:
-            raise _wrong_dtype(codes, tensors[codes].dtype)
-        candidates = [name + suffix for suffix in self._format.scale_suffixes(group.scheme)]
-        scales = next((candidate for candidate in candidates if candidate in tensors), None)
-        if not scales:
-            raise _missing(candidates[0])
-        if tensors[scales].dtype not in (*FLOAT_TYPES, "U8", "F8_E8M0"):
-            raise _wrong_dtype(scales, tensors[scales].dtype)
 
-        # Only the shape of the scales tells whether they are for each block, each output, each expert or the tensor.
-        *experts, outputs, _ = shape
-        heights = (group.block_height, 1) if group.scheme.group_size else (1, outputs, 0)
-        expected = []
-        for height in heights:
-            tensor = QuantizedTensor(group.scheme, shape, codes, scales, height)
-            expected.append((*experts, math.ceil(outputs / height), tensor.groups) if height else ())
-            if _squeezed(tensors[scales].shape) == _squeezed(expected[-1]):
-                return tensor
-        raise _wrong_shape(scales, tensors[scales].shape, expected[0])
-
-
-def _squeezed(shape: Shape) -> list[int]:
-    return [size for size in shape if size != 1]
+def _scale_rows(tensor: QuantizedTensor, outputs: range) -> np.ndarray:
+    """The row of scales that each of these outputs has."""
+    height, block_height = tensor.shape[-2], tensor.block_height
+    expert, output = np.divmod(np.array(outputs), height)
+    return expert * math.ceil(height / block_height) + output // block_height if block_height else np.zeros_like(output)
 
 
 def _subdivide(rows: range, parts: int) -> range:
     """The same items, as rows that are so many times shorter."""
     return range(rows.start * parts, rows.stop * parts)
-
-
-def _missing(name: str) -> SetupError:
-    return SetupError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
-
-
-def _wrong_shape(name: str, shape: Shape, wanted: Shape) -> SetupError:
-    return SetupError(f"{name} has shape {shape}, but config.json calls for {wanted}.")
-
-
-def _wrong_dtype(name: str, dtype: str) -> SetupError:
-    return SetupError(
-        f"{name} is stored as {dtype}, which no quantization_config in config.json explains. Without one, it must be "
-        f"{', '.join(FLOAT_TYPES)}."
-    )

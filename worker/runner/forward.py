@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 from podserve.config.sizes import Sizes
 from podserve.kernels.attention.bidirectional import Images, locate_images
 from podserve.kernels.matmul import LoraMatrix
-from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.kernels.ragged import Spans, Tokens, locate_tokens
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS
@@ -65,7 +64,7 @@ class ForwardPass:
         experts = [weight for parameter, weight in pairs if parameter.spec.role == Role.EXPERTS]
         self.has_experts = bool(experts)
         self._grouped_matmul: Any = None
-        if unquantized := [weight for weight in experts if not isinstance(weight, QuantizedMatrix)]:
+        if unquantized := [weight for weight in experts if isinstance(weight, jax.ShapeDtypeStruct)]:
             shapes = dict.fromkeys((outputs, inputs) for _, outputs, inputs in map(shard_shape, unquantized))
             kernel, choice = mesh.kernels.grouped_matmul(list(shapes), dtype)
             self._grouped_matmul = kernel.grouped_matmul

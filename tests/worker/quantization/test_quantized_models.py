@@ -12,13 +12,27 @@ from support.layouts import FAMILY_LAYOUTS, full, in_processes, layout, quick_ll
 
 LAYOUTS = {name: FAMILY_LAYOUTS[name] for name in ("TP 2", "DP 2 + EP", "PP 2")}
 # With the tests of activations below, these cover every format.
-QUICK = {("deepseek-fp8", "TP 2"), ("gpt-oss-mxfp4", "TP 2"), ("llama4-fp8", "DP 2 + EP")}
+QUICK = {
+    ("deepseek-fp8", "TP 2"),
+    ("gpt-oss-mxfp4", "TP 2"),
+    ("llama4-fp8", "DP 2 + EP"),
+    ("deepseek-w4a16-asymmetric", "TP 2"),
+    ("deepseek-w4a16-act-order", "DP 2 + EP"),
+    ("llama-int8-asymmetric", "TP 2"),
+    ("llama-nvfp4", "TP 2"),
+    ("qwen3-moe-awq", "TP 2"),
+    ("qwen3-moe-gptq-act-order", "TP 2"),
+    ("qwen3-moe-modelopt-mixed", "DP 2 + EP"),
+    ("gpt-oss-modelopt-nvfp4", "TP 2"),
+}
 
 
 def weights_only(name):
     """A setting that keeps the values as they are stored, and leaves activations exact."""
     if name == "llama4-fp8":  # A preset would quantize the rest too.
         return [{"module_path": r".*\.experts\..*", "weight_qtype": "fp8"}]
+    if name == "qwen3-moe-modelopt-mixed":
+        return [{"module_path": r".*\.self_attn\..*", "weight_qtype": "fp8"}]
     if name == "deep-int8":
         return [{"module_path": r"model\.layers\.1\..*", "weight_qtype": None}, {"weight_qtype": "int8"}]
     if "int8" in name:
@@ -45,7 +59,17 @@ def test_published_weights_match_their_dequantization(name, where, tmp_path, sma
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["deepseek-fp8", "gpt-oss-mxfp4", "llama-int8-packed"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek-fp8",
+        "gpt-oss-mxfp4",
+        "llama-int8-packed",
+        "qwen3-moe-awq",
+        "qwen3-moe-gptq-act-order",
+        "gpt-oss-modelopt-nvfp4",
+    ],
+)
 def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, small):
     folder, settings = (
         copy_checkpoint(f"quantized/{name}", tmp_path),
@@ -62,6 +86,7 @@ def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, smal
         ("llama-fp8-static", "activations and cache", {"kv_cache_dtype": "fp8"}),
         # Each KV head has a TP rank of its own, and the third has only padding, whose scale is 0.
         ("llama-fp8-static", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"} | layout(tp=3)),
+        ("llama-modelopt-fp8", "activations and cache", {"kv_cache_dtype": "fp8"}),
         ("qwen3-moe-fp8-rows", "activations", {}),
         full("qwen3-next-fp8", "activations", {}),
     ],

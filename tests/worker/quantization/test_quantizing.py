@@ -1,60 +1,19 @@
 """What each device holds after loading, against Qwix's quantization of the checkpoint's whole tensors."""
 
-import dataclasses
 import json
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import qwix
 from safetensors.numpy import load_file, save_file
 
-from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.errors import SetupError
-from podserve.config.settings import parse_settings
+from podserve.config.quantization import Scheme
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
-from podserve.kernels.quantized_matmul.xla import dequantize
-from podserve.worker.distributed.mesh import StageMesh, shard_bytes
-from podserve.worker.distributed.stages import whole_model
-from podserve.worker.loader.abstract_model import build_model
-from podserve.worker.loader.loader import Loader
-from podserve.worker.sizing.memory import StageMemory
 from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
-
-
-def mesh(tp=1, dp=1, ep=False):
-    return StageMesh(jax.devices()[: tp * dp], dp, ep)
-
-
-def load(folder, mesh, **settings):
-    """The weights, their parameters, and the bytes that the planner expects on a device."""
-    checkpoint = Checkpoint(parse_settings({"model": str(folder), **settings}))
-    model = build_model(checkpoint)
-    loader = Loader(model.parameters, mesh, jnp.dtype("float32"), lambda done, total: None)
-    loaded = loader.random(0) if settings.get("load_format") == "dummy" else loader.read(checkpoint, model)
-    return loaded.weights, model.parameters, StageMemory(model, whole_model(model), mesh.layout, "float32").weights()
-
-
-def held(weights):
-    return sum(map(shard_bytes, {id(array): array for array in jax.tree.leaves(weights)}.values()))
-
-
-def shards_of(weight):
-    """Of each device, as plain numbers."""
-    if not isinstance(weight, QuantizedMatrix):
-        return [np.asarray(shard.data) for shard in weight.addressable_shards]
-    shards = zip(shards_of(weight.values), shards_of(weight.scales), strict=True)
-    return [plain(dataclasses.replace(weight, values=values, scales=scales)) for values, scales in shards]
-
-
-plain = jax.jit(lambda matrix: dequantize(matrix, jnp.float32))
-
-
-def assert_same(weights, others):
-    for weight, other in zip(weights, others, strict=True):
-        np.testing.assert_allclose(shards_of(weight), shards_of(other), rtol=1e-6)
+from support.weights import assert_same, held, is_quantized, load, mesh, shards_of
 
 
 def through_qwix(matrix, qtype, tile):
@@ -100,12 +59,10 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
 def test_a_published_checkpoint_stays_as_it_is_stored_and_none_dequantizes_it(name, tmp_path):
     folder = copy_checkpoint(f"quantized/{name}", tmp_path)
     weights, parameters, planned = load(folder, mesh(2))
-    assert [isinstance(weight, QuantizedMatrix) for weight in weights] == [
-        bool(parameter.scheme) for parameter in parameters
-    ]
+    assert [is_quantized(weight) for weight in weights] == [bool(parameter.scheme) for parameter in parameters]
     assert held(weights) == planned
     wide, _, planned_wide = load(folder, mesh(2), quantization="none")
-    assert not any(isinstance(weight, QuantizedMatrix) for weight in wide)
+    assert not any(map(is_quantized, wide))
     assert planned < held(wide) == planned_wide
     assert_same(weights, wide)
 
@@ -133,9 +90,25 @@ def test_deepseek_mixed_requantizes_the_published_blocks(tmp_path):
             qtype, tile, step = (
                 ("float4_e2m1fn", 16, 1 / 6) if parameter.spec.top_k else ("float8_e4m3fn", None, 1 / 28)
             )
-            assert dataclasses.astuple(parameter.scheme) == (qtype, "float8_e4m3fn", tile, "bfloat16")
+            assert parameter.scheme == Scheme(qtype, "float8_e4m3fn", tile, "bfloat16")
             (ours,), (theirs,) = shards_of(weight), shards_of(source)
             assert (abs(ours - theirs) <= 1.01 * step * abs(theirs).max(axis=-1, keepdims=True)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("qwen3-moe-gptq-act-order", 1 / 15),
+        pytest.param("llama-nvfp4", 1 / 6, marks=[pytest.mark.stock_compiler, pytest.mark.full]),
+    ],
+)
+def test_dummy_weights_take_a_checkpoints_scheme(name, step, tmp_path):
+    folder = copy_checkpoint(f"quantized/{name}", tmp_path)
+    wide, _, _ = load(folder, mesh(2), load_format="dummy", quantization="none")
+    narrow, _, planned = load(folder, mesh(2), load_format="dummy")
+    assert held(narrow) == planned < held(wide)
+    for weight, other in zip(narrow, wide, strict=True):
+        np.testing.assert_allclose(shards_of(weight), shards_of(other), atol=1.07 * step * np.abs(other).max())
 
 
 def test_dummy_weights_are_the_same_ones_quantized(checkpoints):
@@ -159,6 +132,20 @@ def test_dummy_weights_are_the_same_ones_quantized(checkpoints):
             lambda array: array[:, :1].copy(),
             "{} has shape",
         ),
+        ("qwen3-moe-awq", "model.layers.0.mlp.experts.3.up_proj.qzeros", None, "lacks the tensor {}"),
+        ("qwen3-moe-awq", "model.layers.0.self_attn.q_proj.qweight", lambda array: array.T.copy(), "{} has shape"),
+        ("qwen3-moe-gptq-act-order", "model.layers.1.mlp.up_proj.g_idx", None, "lacks the tensor {}"),
+        ("qwen3-moe-gptq-act-order", "model.layers.1.mlp.up_proj.g_idx", np.zeros_like, "{} does not give each group"),
+        (
+            "llama-gptq-v2",
+            "model.layers.1.mlp.up_proj.g_idx",
+            lambda array: array[::-1].copy(),
+            "{} reorders.*desc_act",
+        ),
+        ("llama-gptq-v2", "model.layers.1.mlp.up_proj.qzeros", lambda array: array + 1, "{} differ.*set sym"),
+        ("llama-int8-asymmetric", "model.layers.0.mlp.up_proj.weight_zero_point", lambda array: array[1:], "{} has"),
+        ("llama-nvfp4", "model.layers.0.mlp.up_proj.weight_global_scale", None, "lacks the tensor {}"),
+        ("llama-nvfp4", "model.layers.0.mlp.up_proj.weight_scale", np.float32, "{} is stored as F32, but"),
     ],
 )
 def test_a_missing_or_misshapen_part_is_refused(name, tensor, change, said, tmp_path):

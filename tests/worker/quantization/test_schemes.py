@@ -9,24 +9,28 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
-from podserve.config.quantization import FP4, FP8, Scheme
+from podserve.config.quantization import FP4, FP8, NVFP4, Scheme
 from podserve.config.settings import Settings, parse_settings
 from podserve.config.sizes import GIB
 from podserve.worker.distributed.stages import whole_model
 from podserve.worker.loader.abstract_model import build_model
-from podserve.worker.sizing.memory import choose_sizes
+from podserve.worker.sizing.memory import StageMemory, choose_sizes
+from podserve.worker.sizing.roofline import Roofline
 from support import DATA, models
 from support.models import SHAPES, from_folder
 
 INT8 = {"module_path": ".*", "weight_qtype": "int8"}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
 def schemes(folder, quantization=None):
     return models.schemes(from_folder(folder, quantization=quantization))
 
 
-def with_config(tmp_path, quantization_config):
-    config = json.loads((DATA / "deep" / "config.json").read_text())
+def with_config(tmp_path, quantization_config, base=DATA / "deep"):
+    config = json.loads((base / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": quantization_config}))
     return tmp_path
 
@@ -70,7 +74,8 @@ def test_only_a_rule_that_singles_them_out_reaches_routers_and_tables(pattern, s
 @pytest.mark.parametrize(
     ("choice", "said"),
     [
-        ("awq", "--quantization: awq is not supported. Give fp8,"),
+        ("bitsandbytes", "--quantization: bitsandbytes is not supported. Give fp8,"),
+        ("awq", "this one is not. Leave the flag out"),
         ("int-8", "Did you mean int8?"),
         ("mxfp4", "this one is not"),
         ("missing.yaml", "Cannot read missing.yaml"),
@@ -168,9 +173,9 @@ def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
 @pytest.mark.parametrize(
     ("config", "said"),
     [
-        (compressed({"num_bits": 4}), "compressed-tensors int4 weights"),
+        (compressed({"num_bits": 3}), "compressed-tensors int3 weights"),
         (compressed({"num_bits": 4, "type": "float"}), "compressed-tensors float4 weights"),
-        (compressed({"symmetric": False}), "zero points"),
+        (compressed({"symmetric": False, "type": "float"}), "floats with zero points"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity"),
         (compressed(kv_cache_scheme={"type": "int"}), "cache of integers"),
         (compressed(ignore=["re:("]), "cannot be read"),
@@ -178,11 +183,90 @@ def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
         ({"quant_method": "fp8", "weight_block_size": [128]}, "cannot be read"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "cannot be read"),
         ("fp8", "cannot be read"),
+        (GPTQ | {"bits": 2}, "gptq of 2 bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "gptq in the format marlin"),
+        (GPTQ | {"is_marlin_format": True}, "gptq in the format marlin"),
+        (GPTQ | {"pack_dtype": "int16"}, "packed in int16"),
+        (GPTQ | {"group_size": 0}, "cannot be read"),
+        (GPTQ | {"dynamic": {"+:(": {}}}, "cannot be read"),
+        (AWQ | {"version": "gemv_fast"}, "awq in the layout gemv_fast"),
+        (AWQ | {"bits": 8}, "awq of 8 bits"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "modelopt NVFP4_AWQ"),
+        (MODELOPT | {"group_size": 32}, "in groups of 32"),
+        (MODELOPT | {"kv_cache_quant_algo": "NVFP4"}, "cache in NVFP4"),
+        (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "cannot be read.*quantized_layers"),
     ],
 )
 def test_other_kinds_of_a_known_method_are_refused_by_name(config, said, tmp_path):
     with pytest.raises(SetupError, match=said):
         from_folder(with_config(tmp_path, config))
+
+
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        (AWQ, "awq awq_marlin moe_wna16"),
+        (GPTQ, "gptq gptq_marlin moe_wna16"),
+        (MODELOPT, "modelopt modelopt_fp4 modelopt_mixed"),
+        (compressed({"num_bits": 4}), "compressed-tensors"),
+    ],
+)
+def test_vllms_names_for_a_method_change_nothing(config, names, tmp_path):
+    folder = with_config(tmp_path, config)
+    assert schemes(folder)
+    for name in names.split():
+        assert schemes(folder, name) == schemes(folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "scheme"),
+    [
+        (GPTQ | {"desc_act": True}, Scheme("int4", None, 128, "float16", act_order=True)),
+        (GPTQ | {"desc_act": True, "static_groups": True}, Scheme("int4", None, 128, "float16")),
+        (GPTQ | {"desc_act": True, "group_size": -1, "sym": False}, Scheme("int4", None, None, "float16", True)),
+        (compressed({"group_size": 32, "actorder": "weight"}), Scheme("int8", None, 32, "bfloat16")),
+        (compressed({"group_size": 32, "actorder": True}), Scheme("int8", None, 32, "bfloat16", act_order=True)),
+    ],
+)
+def test_only_an_act_order_that_moves_groups_costs_a_gather(config, scheme, tmp_path):
+    assert set(schemes(with_config(tmp_path, config)).values()) == {scheme}
+
+
+def test_awqs_side_file_has_older_keys(tmp_path):
+    with_config(tmp_path, None)
+    (tmp_path / "quant_config.json").write_text(json.dumps({"w_bit": 4, "q_group_size": 64, "version": "GEMM"}))
+    assert set(schemes(tmp_path).values()) == {Scheme("int4", None, 64, "float16", asymmetric=True)}
+
+
+def test_modelopts_table_names_modules_as_a_multimodal_checkpoint_does(tmp_path):
+    layer, nvfp4 = "model.language_model.layers.1", {"quant_algo": "W4A16_NVFP4", "group_size": 16}
+    table = {f"{layer}.self_attn.o_proj": {"quant_algo": "FP8"}, f"{layer}.mlp.experts": nvfp4, "lm_head": nvfp4}
+    config = MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": table, "ignore": ["mtp*"]}
+    assert schemes(with_config(tmp_path, config, SHAPES / "qwen3-30b-a3b")) == {
+        "layers.1.self_attn.o_proj": Scheme(FP8, FP8),
+        "layers.1.mlp.experts.gate_up_proj": NVFP4,
+        "layers.1.mlp.experts.down_proj": NVFP4,
+        "lm_head": NVFP4,
+    }
+    assert not schemes(tmp_path, "none")
+
+
+@pytest.mark.parametrize(
+    ("config", "bits"),  # for each weight, with its share of its group's scale and zero point
+    [
+        (AWQ, 4 + (16 + 8) / 128),
+        (GPTQ | {"desc_act": True}, 4 + 16 / 128),
+        (MODELOPT, 4 + 8 / 16),
+        (compressed({"num_bits": 4, "group_size": 32}), 4 + 16 / 32),
+    ],
+)
+def test_plans_and_rooflines_count_four_bits_and_their_scales(config, bits, tmp_path):
+    model = from_folder(with_config(tmp_path, config, SHAPES / "llama-3.1-70b"))
+    stage, layout = whole_model(model), Layout(tp_size=8)
+    projections, tables = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672), 2 * 128256 * 8192
+    assert 8 * Roofline(model, stage, layout).matmuls(1).bytes == pytest.approx(projections * bits / 8, rel=0.006)
+    planned = StageMemory(model, stage, layout, "bfloat16").weights()
+    assert 8 * planned == pytest.approx(projections * bits / 8 + 2 * tables, rel=0.006)
 
 
 @pytest.mark.parametrize(("name", "platform"), [("llama-3.1-70b", "gpu"), ("deepseek-v3", "tpu"), ("llama", "cpu")])

@@ -3,21 +3,22 @@
 `quantization_config` is only a forecast, for planning. In the end each tensor's own type decides.
 """
 
-import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.quantization import Scheme
 from podserve.worker.loader.parameters import Parameter
+from podserve.worker.quantization.formats.module_names import ModuleNames
 
 Shape = tuple[int, ...]
 
-TEXT_MODEL_PREFIXES = ("model.", "language_model.model.", "model.language_model.", "backbone.")
+EVERY_MODULE = ("*",)
+# A tensor of all the experts has no `.weight` in its name, and nor have its scales.
+OF_STACKED_EXPERTS = re.compile(r"(?<=_proj)_(scale_inv|weight_scale|weight_scale_2|input_scale)$")
 
 
 class UnsupportedFormatError(Exception):
@@ -30,30 +31,37 @@ class ConfigGroup:
 
     scheme: Scheme
     block_height: int = 1  # The outputs that share a scale, unless each has its own or all have one.
-    targets: tuple[str, ...] = ("*",)
+    targets: tuple[str, ...] = EVERY_MODULE
 
 
 class CheckpointFormat:
     """By itself, the format of a checkpoint that is not quantized."""
 
     method: ClassVar[str] = ""  # the `quant_method` that it matches
-    # How a quantized weight is recognised: the suffix on its name and the dtype of its codes, and the type they encode.
-    code_tensors: ClassVar[Mapping[tuple[str, str], str]] = {}
+    # How a quantized weight is recognised: the suffix and the dtype of its codes, and the types that they may encode.
+    code_tensors: ClassVar[Mapping[tuple[str, str], Collection[str]]] = {}
+    inputs_first: ClassVar[bool] = False  # Codes and scales are stored transposed, in any model.
+    zero_points_suffix: ClassVar[str] = "_zero_point"
+    group_index_suffix: ClassVar[str] = "_g_idx"  # the group of each input, for act-order
+    global_scale_suffix: ClassVar[str] = "_global_scale"
     # The ends of the names of a quantized weight's other tensors. Activations are scaled on the fly, so we need few.
     companions: ClassVar[re.Pattern[str]] = re.compile(
-        r"\.(weight_(scale|scale_inv|packed|shape|zero_point)|(input|output)_(scale|zero_point))$"
+        r"\.(weight_(scale_inv|packed|shape|g_idx)|(weight|input|output)_(scale|zero_point|global_scale))$"
     )
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], model_dtype: str = "bfloat16") -> None:
+        self.model_dtype = model_dtype  # that of the checkpoint's other tensors
         self.groups = self.read_groups(config)
-        lists = (config.get(key) or () for key in ("modules_to_not_convert", "ignored_layers", "ignore"))
-        self._ignored = tuple(name for names in lists for name in names)
-        for entries in (self._ignored, *(group.targets for group in self.groups)):
-            _pattern(entries)  # A faulty one raises now.
+        self._targets = [ModuleNames(group.targets) for group in self.groups]
+        self._ignored = ModuleNames(self.read_ignored(config))
 
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
         """The groups in `quantization_config`. The first group that targets a module has it."""
         return []
+
+    def read_ignored(self, config: Mapping[str, Any]) -> list[str]:
+        keys = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
+        return [name for key in keys for name in config.get(key) or ()]
 
     def adapt(self, parameter: Parameter) -> Parameter:
         """For a producer that arranges a parameter's tensors otherwise than the model's own checkpoints do."""
@@ -61,26 +69,60 @@ class CheckpointFormat:
 
     def weight_of(self, tensor: str) -> str:
         """The weight that a tensor belongs to. Any other tensor is its own."""
-        return self.companions.sub(".weight", tensor)
+        return OF_STACKED_EXPERTS.sub("", self.companions.sub(".weight", tensor))
 
-    def packed_shape(self, shape: Shape, dtype: str) -> Shape:
-        """That of the codes of a weight of this shape."""
+    def tensor_name(self, weight: str, suffix: str) -> str:
+        """A suffix that begins with a dot replaces `.weight`."""
+        return weight.removesuffix(".weight") + suffix if suffix.startswith(".") else weight + suffix
+
+    def packed_shape(self, shape: Shape, dtype: str, scheme: Scheme) -> Shape:
+        """That of the codes of a weight of this shape. Both have the outputs before the inputs."""
         return shape
 
-    def unpack_codes(self, rows: np.ndarray) -> np.ndarray:
-        """Turn rows as they are stored into one code a byte."""
+    def unpack_codes(self, rows: np.ndarray, scheme: Scheme) -> np.ndarray:
+        """Turn rows of that shape into one code a byte. Integers are signed, and four bits are a byte's low half."""
         return rows
 
     def scale_suffixes(self, scheme: Scheme) -> tuple[str, ...]:
-        """What the name of a weight's scales may add to its own, the usual first. A scale is always a factor."""
+        """Those that a weight's scales may have, the usual first. A scale is always a factor."""
         return "_scale", "_scale_inv"
 
+    def zero_points_shape(self, scales: Shape, dtype: str, scheme: Scheme) -> Shape:
+        """That of the zero points beside scales of this shape, both as they are stored."""
+        return scales
+
+    def unpack_zero_points(self, stored: np.ndarray, scheme: Scheme) -> np.ndarray:
+        """As int8, with the outputs before the groups, and any padding after the outputs. They are signed."""
+        return stored
+
+    def global_factor(self, stored: np.ndarray) -> np.ndarray:
+        """What a stored global scale multiplies the weights by."""
+        return stored
+
     def group_of(self, module: str) -> ConfigGroup | None:
-        return next((group for group in self.groups if _matches(group.targets, module)), None)
+        for group, targets in zip(self.groups, self._targets, strict=True):
+            if module in targets:
+                return group
+        return None
+
+    def group_of_codes(self, module: str, types: Collection[str]) -> ConfigGroup | None:
+        """That of a module whose codes are found to have one of these types."""
+        group = self.group_of(module)
+        return group if group and group.scheme.weights in types else None
+
+    def names_module(self, module: str) -> bool:
+        """Whether a group singles the module out."""
+        group = self.group_of(module)
+        return bool(group and "*" not in group.targets)
 
     def expected_scheme(self, module: str) -> Scheme | None:
-        group = None if _matches(self._ignored, module) else self.group_of(module)
+        group = None if module in self._ignored else self.group_of(module)
         return group.scheme if group else None
+
+
+def read_group_size(size: Any) -> int | None:
+    """-1 is one group for all inputs."""
+    return None if size == -1 else read_weight_block([1, size])[1]
 
 
 def read_weight_block(sizes: Sequence[int]) -> tuple[int, int]:
@@ -88,16 +130,3 @@ def read_weight_block(sizes: Sequence[int]) -> tuple[int, int]:
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise ValueError(f"a block of {sizes}")
     return height, width
-
-
-@functools.cache
-def _pattern(entries: tuple[str, ...]) -> re.Pattern[str]:
-    """An entry is a regular expression after `re:`, or else whole words of a name: layers.1 is not layers.10."""
-    expressions = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
-    names = [re.escape(plain_name(entry)).replace(r"\*", ".*") for entry in entries if not entry.startswith("re:")]
-    any_name = "|".join(names) or "(?!)"
-    return re.compile("|".join([rf"(?:.*\.)?(?:{any_name})(?:\.|$)", *expressions]))
-
-
-def _matches(entries: tuple[str, ...], module: str) -> bool:
-    return any(_pattern(entries).match(module.replace("model.", prefix, 1)) for prefix in TEXT_MODEL_PREFIXES)

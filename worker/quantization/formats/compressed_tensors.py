@@ -1,4 +1,4 @@
-"""llm-compressor's checkpoints, in FP8 and int8."""
+"""llm-compressor's checkpoints, in FP8, int8, int4, NVFP4 and MXFP4."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from podserve.config.quantization import FP8, Scheme
+from podserve.config.quantization import BITS, FP4, FP8, MXFP4, NVFP4, Scheme
 from podserve.worker.layers.weights import FUSED_TENSORS
 from podserve.worker.loader.parameters import Parameter, find_source
 from podserve.worker.quantization.formats.base import (
@@ -17,20 +17,31 @@ from podserve.worker.quantization.formats.base import (
     UnsupportedFormatError,
     read_weight_block,
 )
+from podserve.worker.quantization.formats.packing import count_words, signed_codes, signed_zero_points, unpack
+
+NUMBER_TYPES = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): FP8, ("float", 4): FP4}
+INTEGERS = {"int8", "int4"}
 
 
 class CompressedTensorsFormat(CheckpointFormat):
     method = "compressed-tensors"
-    code_tensors = {("", "F8_E4M3"): FP8, ("", "I8"): "int8", ("_packed", "I32"): "int8"}
+    code_tensors = {
+        ("", "F8_E4M3"): {FP8},
+        ("", "I8"): INTEGERS,
+        ("_packed", "I32"): INTEGERS,
+        ("_packed", "U8"): {FP4},
+    }
 
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise UnsupportedFormatError("compressed-tensors sparsity")
         if config.get("transform_config"):
             raise UnsupportedFormatError("compressed-tensors transforms")
-        if (config.get("kv_cache_scheme") or {}).get("type", "float") != "float":
-            raise UnsupportedFormatError("a compressed-tensors cache of integers")
-        groups = [_read_group(group) for group in (config.get("config_groups") or {}).values() if group["weights"]]
+        cache = config.get("kv_cache_scheme") or {}
+        if cache.get("type", "float") != "float" or cache.get("num_bits", 8) != 8:
+            raise UnsupportedFormatError("a compressed-tensors cache of integers or of 4 bits")
+        described = (config.get("config_groups") or {}).values()
+        groups = [_read_group(group, self.model_dtype) for group in described if group["weights"]]
         return sorted(groups, key=lambda group: "*" in group.targets)  # A name wins over a class.
 
     def adapt(self, parameter: Parameter) -> Parameter:
@@ -39,32 +50,67 @@ class CompressedTensorsFormat(CheckpointFormat):
             return dataclasses.replace(parameter, source=find_source(parameter.path, FUSED_TENSORS))
         return parameter
 
-    def packed_shape(self, shape: Shape, dtype: str) -> Shape:
-        return (*shape[:-1], math.ceil(shape[-1] / 4)) if dtype == "I32" else shape
+    def packed_shape(self, shape: Shape, dtype: str, scheme: Scheme) -> Shape:
+        *rows, inputs = shape
+        return *rows, {"I32": count_words(inputs, scheme), "U8": math.ceil(inputs / 2)}.get(dtype, inputs)
 
-    def unpack_codes(self, rows: np.ndarray) -> np.ndarray:
-        """In an int32, each of four codes has 128 added."""
-        return rows.view(np.int8) ^ np.int8(-128) if rows.dtype == np.int32 else rows
+    def unpack_codes(self, rows: np.ndarray, scheme: Scheme) -> np.ndarray:
+        """Integers are unsigned in an int32, and signed if each has a byte of its own."""
+        if rows.dtype == np.int32:
+            return signed_codes(unpack(rows, scheme), scheme)
+        if scheme.weights == "int4":
+            return rows.view(np.uint8) & 15
+        return unpack(rows, scheme) if scheme.weights == FP4 else rows
+
+    def zero_points_shape(self, scales: Shape, dtype: str, scheme: Scheme) -> Shape:
+        """They are packed along the outputs, unlike the codes."""
+        if dtype != "I32" or len(scales) < 2:
+            return scales
+        *experts, outputs, groups = scales
+        return *experts, count_words(outputs, scheme), groups
+
+    def unpack_zero_points(self, stored: np.ndarray, scheme: Scheme) -> np.ndarray:
+        if stored.dtype != np.int32 or stored.ndim < 2:
+            return stored.astype(np.int8)
+        return signed_zero_points(unpack(stored.mT, scheme), scheme).mT
+
+    def global_factor(self, stored: np.ndarray) -> np.ndarray:
+        return 1 / stored
 
 
-def _read_group(group: Mapping[str, Any]) -> ConfigGroup:
+def _read_group(group: Mapping[str, Any], model_dtype: str) -> ConfigGroup:
     weights, inputs = group["weights"], group.get("input_activations")
-    weight_type = _number_type(weights, "weights")
-    activation_type = _number_type(inputs, "activations") if inputs else None
-    if not weights.get("symmetric", True) or weights.get("actorder") in (True, "group", "dynamic"):
-        raise UnsupportedFormatError("compressed-tensors weights with zero points or reordered groups")
+    # A target may be the name of a class, and then it is that of all the projections.
+    targets = tuple("*" if target[:1].isupper() else target for target in group["targets"])
+    weight_type, asymmetric = _number_type(weights, "weights"), not weights.get("symmetric", True)
+    if asymmetric and weight_type not in INTEGERS:
+        raise UnsupportedFormatError("compressed-tensors floats with zero points")
     height, width = 1, None
     if weights.get("strategy") == "block":
         height, width = read_weight_block(weights["block_structure"])
     elif (weights.get("group_size") or 0) > 0:
         height, width = read_weight_block([1, weights["group_size"]])
-    # A target may be the name of a class, and then it is that of all the projections.
-    targets = tuple("*" if target[:1].isupper() else target for target in group["targets"])
-    return ConfigGroup(Scheme(weight_type, activation_type, width), height, targets)
+    if weight_type == FP4:
+        return ConfigGroup(_fp4_scheme(width), height, targets)
+
+    activations = _number_type(inputs, "activations") if inputs else None
+    if activations and BITS[activations] == 4:  # No kernel multiplies in 4 bits, so they would only lose precision.
+        activations = None
+    # The order `weight`, or `static`, is only that in which the columns were rounded, and leaves the groups in place.
+    act_order = bool(width) and weights.get("actorder") in (True, "group", "dynamic")
+    scales = model_dtype if width and weight_type in INTEGERS else "float32"
+    return ConfigGroup(Scheme(weight_type, activations, width, scales, asymmetric, act_order), height, targets)
+
+
+def _fp4_scheme(group_size: int | None) -> Scheme:
+    for scheme in (NVFP4, MXFP4):
+        if scheme.group_size == group_size:
+            return scheme
+    raise UnsupportedFormatError("compressed-tensors float4 weights other than NVFP4's and MXFP4's")
 
 
 def _number_type(numbers: Mapping[str, Any], what: str) -> str:
     kind, bits = numbers.get("type", "int"), numbers.get("num_bits", 8)
-    if bits != 8 or kind not in ("int", "float"):
+    if (kind, bits) not in NUMBER_TYPES:
         raise UnsupportedFormatError(f"compressed-tensors {kind}{bits} {what}")
-    return FP8 if kind == "float" else "int8"
+    return NUMBER_TYPES[kind, bits]

@@ -14,7 +14,7 @@ from podserve.worker.quantization.formats.base import (
 
 class Fp8Format(CheckpointFormat):
     method = "fp8"
-    code_tensors = {("", "F8_E4M3"): FP8}
+    code_tensors = {("", "F8_E4M3"): {FP8}}
 
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
         if config.get("fmt") not in ("e4m3", "e4m3fn", "float8_e4m3fn", None):

@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from podserve.config.quantization import FP4, Scheme
+from podserve.config.quantization import FP4, MXFP4, Scheme
 from podserve.worker.layers.weights import Role
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.quantization.formats.base import CheckpointFormat, ConfigGroup, Shape
+from podserve.worker.quantization.formats.packing import unpack
 
 BLOCK = 32
 
 
 class Mxfp4Format(CheckpointFormat):
     method = "mxfp4"
-    code_tensors = {("_blocks", "U8"): FP4}
+    code_tensors = {("_blocks", "U8"): {FP4}}
 
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
-        return [ConfigGroup(Scheme(FP4, group_size=BLOCK, scales="bfloat16"), targets=("experts",))]
+        return [ConfigGroup(MXFP4, targets=("experts",))]
 
     def adapt(self, parameter: Parameter) -> Parameter:
         """Blocks run along the inputs, so those come last even where the model's own checkpoints have them first."""
@@ -31,11 +32,11 @@ class Mxfp4Format(CheckpointFormat):
     def weight_of(self, tensor: str) -> str:
         return tensor.removesuffix("_blocks").removesuffix("_scales")
 
-    def packed_shape(self, shape: Shape, dtype: str) -> Shape:
+    def packed_shape(self, shape: Shape, dtype: str, scheme: Scheme) -> Shape:
         return *shape[:-1], math.ceil(shape[-1] / BLOCK), BLOCK // 2
 
-    def unpack_codes(self, rows: np.ndarray) -> np.ndarray:
-        return np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)
+    def unpack_codes(self, rows: np.ndarray, scheme: Scheme) -> np.ndarray:
+        return unpack(rows, scheme)
 
     def scale_suffixes(self, scheme: Scheme) -> tuple[str, ...]:
         return ("_scales",)

@@ -241,10 +241,10 @@ def test_a_checkpoints_own_code_is_refused_unless_it_passes_for_the_usual_class(
 @pytest.mark.parametrize(
     ("file", "content", "said"),
     [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "modelopt NVFP4"),
-        ("hf_quant_config.json", {"quant_algo": "FP8"}, "modelopt FP8"),
-        ("quantize_config.json", {"bits": 4}, "gptq"),
-        ("quant_config.json", {"w_bit": 4}, "awq"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "modelopt W4A8_AWQ"),
+        ("hf_quant_config.json", {"quant_algo": "INT8_SQ"}, "modelopt INT8_SQ"),
+        ("quantize_config.json", {"bits": 3}, "gptq of 3 bits"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "awq in the layout gemv"),
         ("quantization_config.json", {"quant_method": "exl3"}, "exl3"),
         ("config.json", config_of("llama") | {"quantization": {"bits": 4}}, "quantized with"),
     ],
@@ -264,12 +264,11 @@ def test_modelopts_file_may_repeat_the_config_but_not_contradict_it(opened):
 
 def test_modelopts_file_names_a_method_that_the_config_does_not(opened):
     config = config_of("llama") | {"quantization_config": {"config_groups": {}}}
-    with pytest.raises(SetupError, match="modelopt FP8"):
-        opened(config, {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}})
+    assert opened(config, {"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}).format.method == "modelopt"
 
 
 def test_an_unknown_family_is_reported_before_an_unknown_quantization(opened):
-    config = config_of("llama") | {"model_type": "novel", "quantization_config": {"quant_method": "awq"}}
+    config = config_of("llama") | {"model_type": "novel", "quantization_config": {"quant_method": "quark"}}
     with pytest.raises(SetupError, match="Model type 'novel'"):
         opened(config, {"quant_config.json": {"w_bit": 4}})
 

@@ -102,7 +102,7 @@ def test_what_cannot_be_served_is_refused_by_name(change, said):
         structure(config_of("llama") | change)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fbgemm_fp8", "modelopt"])
+@pytest.mark.parametrize("method", ["bitsandbytes", "fbgemm_fp8", "quark"])
 def test_a_quantized_checkpoint_is_refused_by_name_unless_its_weights_are_not_read(method, tmp_path):
     (tmp_path / "config.json").write_text(
         json.dumps(config_of("llama") | {"quantization_config": {"quant_method": method}})

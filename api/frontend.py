@@ -59,7 +59,11 @@ class Frontend:
         self.dispatcher = Dispatcher(settings)
         self.hidden_size, self.pooling, self.adapters = checkpoint.hidden_size, checkpoint.pooling, settings.adapters
         self.tokenizer = Tokenizer(
-            checkpoint.tokenizer_folder(), checkpoint.vocab_size, settings.chat_template, settings.tool_call_parser
+            checkpoint.tokenizer_folder(),
+            checkpoint.vocab_size,
+            settings.chat_template,
+            settings.tool_call_parser,
+            settings.reasoning_parser,
         )
         budget_bytes = int(settings.api_memory_gb * 2**30)
         self.budget = MemoryBudget(budget_bytes, settings.max_queued_requests, self.dispatcher.metrics.rejected.inc)

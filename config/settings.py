@@ -27,7 +27,6 @@ INERT = {
     "enforce_eager": (False, "steps are always compiled"),
     "trust_remote_code": (False, "a checkpoint's code is never run"),
     "enable_auto_tool_choice": (False, "tool calls are always read"),
-    "reasoning_parser": (True, "the format of reasoning is detected from the model"),
     "enable_lora": (False, "--lora-modules is enough"),
     "max_loras": (True, "any of the adapters can share a step"),
     "max_lora_rank": (True, "each adapter takes the room of its own rank"),
@@ -72,6 +71,9 @@ class Settings(BaseModel):
     )
     tool_call_parser: str = Field(
         "auto", description="The model's tool format, by vLLM's name for it. auto takes it from the chat template."
+    )
+    reasoning_parser: str = Field(
+        "auto", description="The model's reasoning format, by vLLM's name for it. auto takes it from the chat template."
     )
     generation_config: str = Field(
         "auto",

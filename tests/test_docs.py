@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from podserve.api.parsers.registry import TOOL_FORMATS
+from podserve.api.parsers.registry import REASONING_FORMATS, TOOL_FORMATS
 from podserve.cli.main import make_parser
 from podserve.config.settings import INERT, Settings, flag
 from support import ROOT
@@ -96,7 +96,7 @@ def test_the_manual_lists_every_setting_as_the_code_describes_it():
     assert all(f"| `{flag(name)}` |" in manual for name in (*Settings.model_fields, *INERT) if name != "model")
 
 
-def test_the_manual_names_every_tool_call_parser():
+def test_the_manual_names_every_parser():
     """Neither `--help` nor the settings page lists them."""
     manual = (ROOT / "docs" / "guide" / "chat.md").read_text()
-    assert not [name for name in TOOL_FORMATS if f"`{name}`" not in manual]
+    assert not [name for name in (*TOOL_FORMATS, *REASONING_FORMATS) if f"`{name}`" not in manual]

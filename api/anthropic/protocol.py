@@ -286,9 +286,8 @@ class CountTokensRequest(RequestBody):
         return {"type": "json_schema", "json_schema": {"schema": output_format.value}}
 
     def _template_kwargs(self) -> Json:
-        """Templates differ in what they call the switch, and know three levels of effort."""
-        is_thinking = self.thinking.type != "disabled"
-        kwargs: Json = {"enable_thinking": is_thinking, "thinking": is_thinking}
+        """Templates know three levels of effort."""
+        kwargs: Json = {"enable_thinking": self.thinking.type != "disabled"}
         if effort := self.output_config.effort:
             kwargs["reasoning_effort"] = effort if effort in ("low", "medium") else "high"
         return kwargs

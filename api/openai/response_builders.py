@@ -209,6 +209,7 @@ class ChatResponseBuilder(ResponseBuilder[ChatRequest]):
     ) -> None:
         super().__init__(request, generation, account, tokenizer, model)
         self._tool_format = parser_config.tool_format
+        self._earlier_calls = parser_config.earlier_calls
         self._parsers = [choice.parse_with(parser_config) for choice in generation.choices]
         self._has_announced = False
 
@@ -257,7 +258,8 @@ class ChatResponseBuilder(ResponseBuilder[ChatRequest]):
         if call.name is None:
             return fields | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
-        return fields | {"id": self._tool_format.new_call_id(), "type": "function", "function": function}
+        call_id = self._tool_format.new_call_id(call.name, self._earlier_calls + call.index)
+        return fields | {"id": call_id, "type": "function", "function": function}
 
     def _entry_with_alternatives(self, token: int, score: Logprobs) -> Json:
         alternatives = list(map(self._entry, score.top_tokens, score.top_logprobs))

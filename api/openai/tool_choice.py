@@ -32,7 +32,8 @@ def parser_config(tokenizer: Tokenizer, request: ChatRequest, prompt: str, is_st
     reasoning_format, is_reasoning_open = tokenizer.reasoning_after(request, prompt)
     tools = {function.name: function.parameters or {} for function in request.functions()}
     tool_format = tokenizer.tool_format if tools else None
-    return ParserConfig(reasoning_format, is_reasoning_open, tool_format, tools, is_structured)
+    earlier_calls = sum(len(message.tool_calls or ()) for message in request.messages)
+    return ParserConfig(reasoning_format, is_reasoning_open, tool_format, tools, is_structured, earlier_calls)
 
 
 def output_grammar(

@@ -18,8 +18,6 @@ _TYPE_FIELD = rf'(?:"type"{GAP}:{GAP}"function"{GAP},{GAP})?'
 # A call as one object, up to its arguments and from their end.
 OBJECT_HEAD = rf'\{{{GAP}{_TYPE_FIELD}"name"{GAP}:{GAP}"({TOOL_NAME})"{GAP},{GAP}"(?:arguments|parameters)"{GAP}:'
 OBJECT_TAIL = rf'(?:{GAP},{GAP}"(?:id|type)"{GAP}:{GAP}"[\w-]{{0,64}}")*{GAP}\}}'
-# Qwen3-Coder, Nemotron 3 and GLM put XML between the same markers as Hermes.
-XML_SIGNS = "<function=", "<arg_key>"
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class CallSyntax:
     key: str = "arguments"
     tail: str = ""
     last: str = ""
-    after_name: str = ""  # a pattern for what the model may put before `middle`, which is passed over
+    after_name: str = ""  # a pattern for what the model puts before `middle`, which is passed over
 
     @property
     def opener(self) -> str:
@@ -90,10 +88,6 @@ class JsonToolFormat(ToolFormat):
         self.markers = [marker for syntax in self._syntaxes for marker in syntax.markers]
         self.has_parallel_calls = bool(self.syntax.later)
 
-    @classmethod
-    def detect(cls, template: str) -> bool:
-        return super().detect(template) and not any(sign in template for sign in XML_SIGNS)
-
     def parse_calls(self, state: ParserState) -> Step[bool]:
         for syntax in self._syntaxes:
             if (yield from self._parse_run(state, syntax, syntax.first)):
@@ -113,10 +107,8 @@ class JsonToolFormat(ToolFormat):
         }
 
         def call(lead: str, text_before: str = "") -> str:
-            # The lead and the name are one terminal, since the lexer never goes back.
             branches = [
-                f"{lark.text_then(text_before, lead + syntax.before_arguments(name))} {rule}"
-                for name, rule in arguments.items()
+                f"{self._head_grammar(lark, text_before, lead, name)} {rule}" for name, rule in arguments.items()
             ]
             return lark.rule(f"({' | '.join(branches)}) {lark.literal(syntax.after_arguments)}")
 
@@ -134,10 +126,17 @@ class JsonToolFormat(ToolFormat):
     def write_calls(self, calls: Sequence[tuple[str, Any]]) -> str:
         syntax = self.syntax
         written = [
-            syntax.before_arguments(name) + json.dumps(arguments, ensure_ascii=False) + syntax.after_arguments
-            for name, arguments in calls
+            self._write_head(name, number) + json.dumps(arguments, ensure_ascii=False) + syntax.after_arguments
+            for number, (name, arguments) in enumerate(calls)
         ]
         return syntax.first + syntax.later.join(written) + syntax.last
+
+    def _head_grammar(self, lark: LarkBuilder, text_before: str, lead: str, name: str) -> str:
+        """Up to the arguments. The lead and the name are one terminal, since the lexer never goes back."""
+        return lark.text_then(text_before, lead + self.syntax.before_arguments(name))
+
+    def _write_head(self, name: str, number: int) -> str:
+        return self.syntax.before_arguments(name)
 
     def _parse_run(
         self, state: ParserState, syntax: CallSyntax, lead: str, known_tools_only: bool = False

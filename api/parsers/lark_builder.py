@@ -1,16 +1,18 @@
 """Builds a grammar in llguidance's dialect of Lark."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from podserve.api.parsers.patterns import MARKER, split_at_markers
 
 ANYTHING = "/(?s:.*)/"
+MAX_UNORDERED = 64  # A rule's parameter has one bit for each item that it has seen.
 
 
 def escape_regex(text: str) -> str:
-    return re.escape(text).replace("/", r"\/")
+    return re.escape(text).replace("/", r"\/").replace("\n", "n")  # A line break is already after a backslash.
 
 
 class LarkBuilder:
@@ -19,13 +21,26 @@ class LarkBuilder:
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
         self._definitions: list[str] = []
-        self._names: dict[tuple[str, str, str], str] = {}  # Many tools share a rule, and the length has a limit.
+        self._names: dict[Hashable, str] = {}  # Many tools share a rule, and the length has a limit.
+        self.length = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._definitions])
 
     def rule(self, body: str, options: str = "") -> str:
         return self._define("rule", body, options)
+
+    def terminal(self, body: str) -> str:
+        return self._define("TEXT", body)  # Lark tells a terminal from a rule by the case of its name.
+
+    def declare(self, key: Hashable, prefix: str = "rule") -> tuple[str, bool]:
+        """The name of the rule for a key, and whether it is new. Then it must be given to `define`."""
+        is_new = key not in self._names
+        return self._names.setdefault(key, f"{prefix}_{len(self._names)}"), is_new
+
+    def define(self, name: str, body: str) -> None:
+        self._definitions.append(f"{name}: {body}")
+        self.length += len(self._definitions[-1])
 
     def subgrammar(self, grammar: str) -> str:
         return self.rule(f"%lark {{\n{grammar}\n}}")
@@ -43,16 +58,53 @@ class LarkBuilder:
         barred = [f"(?s:.*)({'|'.join(anywhere)})"]
         barred += [rf"\s*{pattern}" for pattern in at_start]
         exclusions = "".join(f" & ~/{pattern}(?s:.*)/" for pattern in barred)
-        return self._terminal("/(?s:.+)/" + exclusions) + "?"
+        return self.terminal("/(?s:.+)/" + exclusions) + "?"
 
-    def text_then(self, free_text: str, literal: str) -> str:
-        """What `text_without` gave, if anything, and then a literal.
+    def text_then(self, text: str, literal: str) -> str:
+        """Terminals such as `text_without` gives, if any, and then a literal.
 
-        A literal that is spelled joins the text in one terminal, since the lexer never goes back.
+        What is spelled of the literal joins the text in one terminal, since the lexer never goes back.
         """
-        if not free_text or literal in self._added_tokens:
-            return f"{free_text} {self.literal(literal)}"
-        return self._terminal(f"{free_text} {json.dumps(literal)}")
+        spelled = self._spelled_start(literal)
+        if not (text and spelled):
+            return f"{text} {self.literal(literal)}"
+        return f"{self.terminal(f'{text} {json.dumps(spelled)}')} {self.literal(literal.removeprefix(spelled))}"
+
+    def text_until(self, terminal_body: str, closer: str, barred: str) -> str:
+        """A text in which the pattern `barred` finds nothing, and then a literal, whose first occurrence ends it."""
+        text = self.terminal(f"({terminal_body}) & ~{self.terminal(f'/(?s:.*)({barred})(?s:.*)/')}")
+        if self._spelled_start(closer) != closer:
+            return self.text_then(text, closer)
+        beyond_closer = self.terminal(f"/(?s:.*){escape_regex(closer)}(?s:.+)/")
+        return self.terminal(f"({text} {json.dumps(closer)}) & ~{beyond_closer}")
+
+    def in_any_order(self, required: list[str], optional: list[str], repeatable: list[str], separator: str) -> str:
+        """Each of the first once, each of the second at most once, and then any number of the last.
+
+        Beyond `MAX_UNORDERED` of the first two, the required keep their order and the optional may repeat.
+        """
+        unordered = [*required, *optional][:MAX_UNORDERED]
+        repeatable = [*optional[max(MAX_UNORDERED - len(required), 0) :], *repeatable]
+        repeats = ""
+        if repeatable:
+            item = self.rule(" | ".join(repeatable))
+            repeats = self.rule(f"{item} ({separator} {item})*")
+        if not unordered:
+            return f"{repeats}?" if repeats else '""'
+
+        name, is_new = self.declare((tuple(required), tuple(unordered), repeats, separator))
+        if is_new:
+            lead = self._unless_first(separator)
+            branches = [
+                f"{lead} {item} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(unordered)
+            ]
+            is_complete = f"is_ones([0:{min(len(required), MAX_UNORDERED)}])" if required else "true"
+            ordered = " ".join(f"{separator} {item}" for item in required[MAX_UNORDERED:]) or '""'
+            branches.append(f"{ordered} %if {is_complete}")
+            if repeats:
+                branches.append(f"{ordered} {lead} {repeats} %if {is_complete}")
+            self.define(f"{name}::_", "\n  | ".join(branches))
+        return self.rule(f"{name}::0x0")  # llguidance panics if a recursion enters the rule at a second place.
 
     def text_through(self, literal: str) -> str:
         """Any text, up to the end of a literal that begins with a marker."""
@@ -62,12 +114,20 @@ class LarkBuilder:
         through_marker = self.rule(f"{ANYTHING} {json.dumps(marker)}", options="[lazy]")
         return f"{through_marker} {self.literal(rest)}"
 
-    def _terminal(self, body: str) -> str:
-        return self._define("TEXT", body)  # Lark tells a terminal from a rule by the case of its name.
+    def _unless_first(self, separator: str) -> str:
+        if not separator:
+            return ""
+        name, is_new = self.declare(("unless first", separator))
+        if is_new:
+            self.define(f"{name}::_", f'"" %if is_zeros(_)\n  | {separator} %if not(is_zeros(_))')
+        return f"{name}::_"
+
+    def _spelled_start(self, literal: str) -> str:
+        """Up to the first marker that is a token."""
+        return "".join(itertools.takewhile(lambda part: part not in self._added_tokens, split_at_markers(literal)))
 
     def _define(self, prefix: str, body: str, options: str = "") -> str:
-        key = prefix, body, options
-        if key not in self._names:
-            self._names[key] = f"{prefix}_{len(self._definitions)}"
-            self._definitions.append(f"{self._names[key]}{options}: {body}")
-        return self._names[key]
+        name, is_new = self.declare((prefix, body, options), prefix)
+        if is_new:
+            self.define(name + options, body)
+        return name

@@ -1,13 +1,15 @@
 """Splits an output into reasoning, content and tool calls as it grows."""
 
 import contextlib
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from podserve.api.http.schemas import Json
 from podserve.api.parsers.reasoning_format import ReasoningFormat
 from podserve.api.parsers.state import Delta, ParserState, Step
 from podserve.api.parsers.tool_format import ToolFormat
+from podserve.api.structured_output.schema_reader import ArgumentTypes
 from podserve.api.tokenizer.stop_strings import NO_STOPS, StopScanner
 
 
@@ -20,6 +22,13 @@ class ParserConfig:
     tool_format: ToolFormat | None = None
     tools: Mapping[str, Json] = field(default_factory=dict)  # the schema of each one's arguments, by its name
     is_structured: bool = False  # The content follows a grammar, so nothing within it is a call.
+    earlier_calls: int = 0  # in the conversation
+
+    @functools.cached_property
+    def argument_types(self) -> Callable[[str], ArgumentTypes]:
+        """A tool's schema is read when it is first called, and once for all choices."""
+        tools = self.tools
+        return functools.cache(lambda name: ArgumentTypes(tools.get(name, {})))
 
     @property
     def markers(self) -> list[str]:
@@ -40,7 +49,7 @@ class OutputParser(ParserState):
     """Parses one choice. `scanner` has the stop strings that apply to the content alone."""
 
     def __init__(self, config: ParserConfig, scanner: StopScanner | None = None) -> None:
-        super().__init__(config.tools)
+        super().__init__(config.tools, config.argument_types)
         self.stop_end: int | None = None  # where in the text a stop string of the content ends
         self._scanner = scanner or StopScanner(NO_STOPS, keep_stop=False)
         self._steps = self._parse(config)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import regex  # Unlike re, it can tell that a text may yet match.
 
 from podserve.api.http.schemas import Json
+from podserve.api.structured_output.schema_reader import ArgumentTypes
 
 type Step[T] = Generator[None, None, T]
 type Match = regex.Match[str]
@@ -43,6 +44,19 @@ class Cursor:
                 self.position = found.end()
                 return found
             yield
+
+    def peek(self, pattern: str) -> Step[Match | None]:
+        """Like `take`, but the position stays."""
+        start = self.position
+        found = yield from self.take(pattern)
+        self.position = start
+        return found
+
+    def is_before(self, pattern: str) -> Step[bool]:
+        """Whether the pattern comes next, or as much of it as the output still has."""
+        if (yield from self.peek(pattern)):
+            return True
+        return self.has_ended and bool(_compiled(pattern).fullmatch(self.text, self.position, partial=True))
 
     def take_last(self, pattern: str) -> Step[bool]:
         """Pass over the pattern, if the output ends with it or with a part of it."""
@@ -100,9 +114,10 @@ class Delta:
 
 
 class ParserState(Cursor):
-    def __init__(self, tools: Mapping[str, Json]) -> None:
+    def __init__(self, tools: Mapping[str, Json], argument_types: Callable[[str], ArgumentTypes]) -> None:
         super().__init__()
         self.tools = tools  # the schema of each one's arguments, by its name
+        self.argument_types = argument_types  # from a tool's name
         self.delta = Delta()
         self.call_count = 0
         self.last_call_is_whole = False  # A format sets it at the end of each call.

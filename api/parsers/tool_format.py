@@ -56,7 +56,7 @@ class ToolFormat(abc.ABC):
         """Parse the calls that begin here with an opener. If none does, leave the position as it was and say so.
 
         Report each with `begin_call` and `add_arguments`, and then set `last_call_is_whole`. A format whose values
-        carry no types finds them in `state.tools`.
+        carry no types finds them in `state.argument_types`.
         """
 
     def parse_content(self, state: ParserState) -> Step[None]:
@@ -75,7 +75,8 @@ class ToolFormat(abc.ABC):
     def _parse_within_content(self, state: ParserState) -> Step[bool]:
         return self.parse_calls(state)
 
-    def new_call_id(self) -> str:
+    def new_call_id(self, name: str, number: int) -> str:
+        """`number` counts the calls of the whole conversation, from 0."""
         return f"call_{uuid.uuid4().hex[:24]}"
 
     # Grammar
@@ -97,11 +98,20 @@ class ToolFormat(abc.ABC):
     def adapt_tool(self, function: Json) -> None:  # noqa: B027
         """Change a tool's definition to what this format's templates can render."""
 
-    def adapt_call_id(self, call_id: str) -> str:
-        """An id that this format's templates accept. A call and its result must get the same."""
+    def list_tools(self, system: Json, tools: list[Json]) -> None:  # noqa: B027
+        """Put the tools in the system message, which may be empty, for a template that ignores `tools`."""
+
+    def template_variables(self, tools: list[Json]) -> Json:
+        """What this format's templates read of the tools, besides `tools`."""
+        return {}
+
+    def adapt_call_id(self, call_id: str, name: str, number: int) -> str:
+        """An id that this format's templates accept, for the call of this name and number, and for its result."""
         return call_id
 
-    # Some templates drop the content of a message that has calls. It then gets a turn of its own, unless a format
+    result_role = "user"  # for a template that does not know the role "tool"
+
+    # Some templates drop or misplace the text beside calls. It then gets a turn of its own, unless a format
     # names the marker that begins the calls in a prompt. `preamble` is then put before that marker.
     preamble_anchor: str | None = None
 

@@ -52,7 +52,7 @@ def without_look_around(pattern: str) -> str | None:
     return "".join(kept)
 
 
-def _resolve_reference(root: Json, schema: Any) -> Json:
+def resolve_reference(root: Json, schema: Any) -> Json:
     """The schema, or the definition that it refers to. What is malformed is left for llguidance to report."""
     if isinstance(schema, dict) and "$ref" in schema:
         path, schema = str(schema["$ref"]).split("/")[1:], root
@@ -107,7 +107,7 @@ class SchemaRewriter:
 
     def _restate_keys(self, schema: Json) -> None:
         """Turn `propertyNames`, which llguidance lacks, into `patternProperties`."""
-        names = _resolve_reference(self._root, schema["propertyNames"])
+        names = resolve_reference(self._root, schema["propertyNames"])
         rules = {key: value for key, value in names.items() if key != "type" and key not in ANNOTATIONS}
         match rules:
             case {"enum": list(keys), **others} if not others and len(keys) < LONGEST_KEY_PATTERN // 2:
@@ -146,7 +146,7 @@ class SchemaRewriter:
         for branch in union["anyOf"]:
             if isinstance(branch, dict) and isinstance(branch.get("anyOf"), list):
                 self._require_tag(branch, tag)
-            elif target := _resolve_reference(self.result, branch):
+            elif target := resolve_reference(self.result, branch):
                 required = target.get("required", [])
                 if isinstance(required, list) and tag not in required:
                     target["required"] = [*required, tag]

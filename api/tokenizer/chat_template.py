@@ -17,7 +17,7 @@ from podserve.api.parsers.registry import find_reasoning_format, find_tool_forma
 from podserve.api.tokenizer.control_tokens import ControlTokens, is_control_token, unescape
 from podserve.api.tokenizer.history import History
 from podserve.api.tokenizer.loading import load_mistral_template
-from podserve.api.tokenizer.template_traits import find_traits
+from podserve.api.tokenizer.template_traits import TOOL, find_traits, thinking_variables
 from podserve.api.tokenizer.vocabulary import Vocabulary
 from podserve.common.checkpoint.sources import Folder
 from podserve.common.checkpoint.tokenizer_files import processor_template
@@ -58,7 +58,12 @@ class Tokenizer(Vocabulary):
     """A vocabulary with a chat template, and the formats of tool calls and of reasoning that go with it."""
 
     def __init__(
-        self, folder: Path, vocab_size: int, chat_template: str | None = None, tool_call_parser: str = "auto"
+        self,
+        folder: Path,
+        vocab_size: int,
+        chat_template: str | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
     ) -> None:
         super().__init__(folder, vocab_size)
         if chat_template:
@@ -71,7 +76,7 @@ class Tokenizer(Vocabulary):
             template = self._hf_tokenizer.chat_template = mistral_template.markers
 
         self.tool_format = find_tool_format(template, self.added_tokens, tool_call_parser)
-        self.reasoning_format = find_reasoning_format(template, self.added_tokens, self.tool_format)
+        self.reasoning_format = find_reasoning_format(template, self.added_tokens, self.tool_format, reasoning_parser)
         self._template_tool_format = find_tool_format(template, self.added_tokens)
         self._template_reasoning_format = find_reasoning_format(template)
         self._control_tokens = ControlTokens(self.backend, self._find_control_tokens(template), template)
@@ -84,7 +89,7 @@ class Tokenizer(Vocabulary):
         self._traits = find_traits(self._try_messages, template)
         if mistral_template:  # Its third version quotes them on purpose: that is what the model was trained on.
             self._traits = dataclasses.replace(self._traits, quotes_results=False)
-        self.shows_tools = self._traits.shows_tools
+        self.shows_tools = self._traits.shows_tools or self._format_lists_tools()
 
     def render(self, conversation: Conversation, image_placeholder: str = "") -> str:
         """A conversation as the model expects it, for `encode_rendered`. The template writes BOS too.
@@ -96,16 +101,19 @@ class Tokenizer(Vocabulary):
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.", "messages"
             )
         template_kwargs = self._template_kwargs(conversation)
-        history = History(self._traits, self._template_tool_format, self._template_reasoning_format, self.tool_format)
-        messages = history.adapt_messages(self._escaped_messages(conversation, image_placeholder), image_placeholder)
-        tools = self._control_tokens.escape([tool.for_the_model() for tool in conversation.tools])
+        history, escape = self._new_history(), self._control_tokens.escape
+        tools = history.adapt_tools(escape([tool.for_the_model() for tool in conversation.tools]))
+        messages = self._escaped_messages(conversation, image_placeholder)
+        messages = history.adapt_messages(messages, tools, image_placeholder)
+        if tools and self._template_tool_format:
+            template_kwargs = escape(self._template_tool_format.template_variables(tools)) | template_kwargs
         add_generation_prompt = conversation.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not conversation.continue_final_message
         try:
             prompt = self._apply_template(
                 self._with_parts(messages, image_placeholder),
-                tools=history.adapt_tools(tools) or None,
+                tools=tools or None,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
                 tokenize=False,
@@ -132,6 +140,14 @@ class Tokenizer(Vocabulary):
             return None, False
         return reasoning_format, reasoning_format.is_opened_by(prompt)
 
+    def _new_history(self) -> History:
+        return History(self._traits, self._template_tool_format, self._template_reasoning_format, self.tool_format)
+
+    def _format_lists_tools(self) -> bool:
+        """Whether the tool format gets them into the prompt, by way of the system message."""
+        messages = self._new_history().adapt_messages([{"role": "user", "content": PROBE}], [TOOL])
+        return "Probes." in self._try_messages(messages, None, {})
+
     def _find_control_tokens(self, template: str) -> list[str]:
         written = [template, *self._hf_tokenizer.all_special_tokens, "<image>"]
         for output_format in (self.tool_format, self.reasoning_format):
@@ -146,12 +162,7 @@ class Tokenizer(Vocabulary):
         if clashes := reserved.intersection(conversation.chat_template_kwargs):
             raise RequestError(f"{min(clashes)} cannot be set here.", "chat_template_kwargs")
         given = {name: self._control_tokens.escape(value) for name, value in conversation.chat_template_kwargs.items()}
-        effort = conversation.reasoning_effort
-        if not effort:
-            return given
-        # Templates differ in what they call the switch, and ignore the names that they do not know.
-        switches = {"enable_thinking": effort != "none", "thinking": effort != "none"}
-        return switches | given | {"reasoning_effort": effort}
+        return thinking_variables(self._traits, given, conversation.reasoning_effort)
 
     def _escaped_messages(self, conversation: Conversation, image_placeholder: str) -> list[Json]:
         escape, messages = self._control_tokens.escape, []
@@ -192,10 +203,10 @@ class Tokenizer(Vocabulary):
         except TEMPLATE_ERRORS:
             return ""
 
-    def _try_messages(self, messages: list[Json], tools: list[Json] | None) -> str:
+    def _try_messages(self, messages: list[Json], tools: list[Json] | None, variables: Json) -> str:
         try:
             return self._apply_template(
-                self._with_parts(messages), tools=tools, add_generation_prompt=True, tokenize=False
+                self._with_parts(messages), tools=tools, add_generation_prompt=True, tokenize=False, **variables
             )
         except TEMPLATE_ERRORS:
             return ""

@@ -1,5 +1,6 @@
 """Puts a conversation as its template needs it. Some templates would fail, and some would drop a message unseen."""
 
+import itertools
 import json
 import re
 import secrets
@@ -50,21 +51,29 @@ class History:
         for tool in tools:
             if not self._traits.takes_bare_tools:
                 tool["function"].setdefault("description", "")
-                tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
+                tool["function"].setdefault("parameters", {"type": "object"}).setdefault("properties", {})
             if self._tool_format:
                 self._tool_format.adapt_tool(tool["function"])
         return tools
 
-    def adapt_messages(self, messages: list[Json], image_placeholder: str) -> list[Json]:
+    def adapt_messages(self, messages: list[Json], tools: list[Json], image_placeholder: str = "") -> list[Json]:
         traits = self._traits
         if not (traits.shows_call_ids or traits.one_call_a_turn):
             _sort_results(messages, image_placeholder)
+        if not traits.shows_lone_results:
+            _make_lone_results_users(messages)
+        if self._tool_format:
+            _adapt_call_ids(messages, self._tool_format)
         for message in messages:
             self._adapt_message(message)
         if traits.one_call_a_turn:
             messages = _one_call_a_turn(messages)
         if not traits.takes_later_systems:
             messages = _with_one_system_first(messages)
+        if tools and not traits.shows_tools and self._output_tool_format:
+            if messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": ""}, *messages]
+            self._output_tool_format.list_tools(messages[0], tools)
         messages = self._in_turns(messages)
         if not traits.always_shows_system:
             messages = self._with_system_in_a_turn(messages)
@@ -93,21 +102,10 @@ class History:
         if message["role"] == "developer" and not self._traits.knows_developer:
             message["role"] = "system"
         if message["role"] == "tool" and not self._traits.shows_results:
-            message["role"] = "user"
-        self._adapt_call_id(message, "tool_call_id")
-        for call in message.get("tool_calls", ()):
-            self._adapt_call_id(call, "id")
+            message["role"] = self._tool_format.result_role if self._tool_format else "user"
         if message["role"] == "assistant":
             self._adapt_reasoning(message)
             self._adapt_calls(message)
-
-    def _adapt_call_id(self, holder: Json, key: str) -> None:
-        if not self._tool_format or key not in holder:
-            return
-        given = unescape(holder[key])
-        adapted = self._tool_format.adapt_call_id(given)
-        if adapted != given:  # Otherwise it must stay escaped.
-            holder[key] = adapted
 
     def _adapt_reasoning(self, message: Json) -> None:
         if "reasoning_content" in message and not self._traits.reads_reasoning_content:
@@ -203,6 +201,39 @@ class History:
             if message["role"] == "tool":
                 self._results.append(message["content"])
                 message["content"] = f"{TAG}r{len(self._results) - 1}"
+
+
+def _make_lone_results_users(messages: list[Json]) -> None:
+    """A client that shortens its history may keep a result, and drop its call."""
+    follows_call = False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_call = "tool_calls" in message
+        elif not follows_call:
+            message["role"] = "user"
+
+
+def _adapt_call_ids(messages: list[Json], tool_format: ToolFormat) -> None:
+    """A result gets the id of the first unanswered call that had its own, since calls may share one or have none."""
+    numbers = itertools.count()
+    unanswered: dict[str, list[str]] = {}  # adapted ids, by the given one
+
+    def put(holder: Json, key: str, adapted: str) -> None:
+        if adapted != unescape(holder.get(key, "")):  # Otherwise it must stay escaped.
+            holder[key] = adapted
+
+    for message in messages:
+        if "tool_calls" in message:
+            unanswered = {}
+        for call in message.get("tool_calls", ()):
+            given = unescape(call.get("id", ""))
+            adapted = tool_format.adapt_call_id(given, call["function"]["name"], next(numbers))
+            unanswered.setdefault(given, []).append(adapted)
+            put(call, "id", adapted)
+        if message["role"] == "tool":
+            given = unescape(message.get("tool_call_id", ""))
+            waiting = unanswered.get(given)
+            put(message, "tool_call_id", waiting.pop(0) if waiting else tool_format.adapt_call_id(given, "unknown", 0))
 
 
 def _with_one_system_first(messages: list[Json]) -> list[Json]:

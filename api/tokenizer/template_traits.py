@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from podserve.api.http.schemas import Json
 
-# From messages and tools to a prompt, which is empty if the template refuses them.
-Render = Callable[[list[Json], list[Json] | None], str]
+# From messages, tools and other variables to a prompt, which is empty if the template refuses them.
+Render = Callable[[list[Json], list[Json] | None, Json], str]
 Turn = str | Json  # a message, or a role that then says `Said` and its index
 
 SYSTEM, DEVELOPER, USER, ASSISTANT, RESULT = "system", "developer", "user", "assistant", "tool"
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 CALL_ID = "Probe1Id0"  # Mistral takes nine letters or digits.
-TOOL = {
+TOOL: Json = {
     "type": "function",
     "function": {"name": "probe", "description": "Probes.", "parameters": {"type": "object", "properties": {}}},
 }
@@ -36,16 +37,38 @@ class TemplateTraits:
     takes_text_arguments: bool
     takes_calls_without_results: bool
     one_call_a_turn: bool
-    shows_text_beside_calls: bool
+    shows_text_beside_calls: bool  # before them
     shows_call_ids: bool
     shows_results: bool
+    shows_lone_results: bool  # with no call before them
     quotes_results: bool  # as a JSON string
+    efforts: tuple[str, ...]  # the values of reasoning_effort that it takes
+    effort_is_switch: bool  # Only that turns thinking on.
 
 
 def _calling(*arguments: object, content: str = "") -> Json:
     """A message with a call for each of the arguments."""
     calls = [{"id": CALL_ID, "type": "function", "function": {"name": "probe", "arguments": own}} for own in arguments]
     return {"role": ASSISTANT, "content": content, "tool_calls": calls}
+
+
+def thinking_variables(traits: TemplateTraits, given: Json, effort: str | None) -> Json:
+    """The given variables, and each other that a template may use for the same wish. It ignores those it does not."""
+    variables = given | {"reasoning_effort": effort} if effort else dict(given)
+    wishes = [given.get("enable_thinking"), given.get("thinking"), effort and effort != "none"]
+    is_thinking = next((wish for wish in wishes if isinstance(wish, bool)), None)
+    if is_thinking is not None:
+        variables = {"enable_thinking": is_thinking, "thinking": is_thinking} | variables
+        if not is_thinking:
+            variables.setdefault("thinking_budget", 0)  # Seed-OSS's
+        if traits.effort_is_switch:
+            variables["reasoning_effort"] = variables.get("reasoning_effort", "high") if is_thinking else "none"
+
+    wanted = variables.get("reasoning_effort")
+    levels = [level for level in traits.efforts if level != "none"]
+    if wanted in EFFORTS and wanted not in traits.efforts and levels:  # Mistral Small 4 takes only none and high.
+        variables["reasoning_effort"] = min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted)))
+    return variables
 
 
 class _Prober:
@@ -59,7 +82,10 @@ class _Prober:
             if message["role"] == RESULT:
                 message["tool_call_id"] = CALL_ID
             messages.append(message)
-        return self._render(messages, [tool] if tool else None)
+        return self._render(messages, [tool] if tool else None, {})
+
+    def prompt_with(self, **variables: object) -> str:
+        return self._render([{"role": USER, "content": "Said0"}], None, variables)
 
     def prompt_with_tool(self, *turns: Turn) -> str:
         return self.prompt(*turns, tool=TOOL)
@@ -102,6 +128,8 @@ def find_traits(render: Render, template: str) -> TemplateTraits:
     with_two_lines = probe.prompt_with_tool(USER, call, {"role": RESULT, "content": "Two\nlines"})
     with_parallel_calls = probe.prompt_with_tool(USER, _calling(first, second), RESULT, RESULT)
     takes_two_systems = probe.shows(SYSTEM, SYSTEM, USER)
+    by_effort = {effort: probe.prompt_with(reasoning_effort=effort) for effort in EFFORTS}
+    ignores_switches = probe.prompt_with(enable_thinking=True, thinking=True) == plain
     return TemplateTraits(
         generation_prompt=plain,
         knows_developer="developer" in template and probe.shows(DEVELOPER, USER),
@@ -118,8 +146,11 @@ def find_traits(render: Render, template: str) -> TemplateTraits:
         takes_text_arguments=takes_texts,
         takes_calls_without_results=probe.shows(USER, call, USER),
         one_call_a_turn=shows_calls and "Second" not in with_parallel_calls,
-        shows_text_beside_calls="Beside" in two_rounds,
+        shows_text_beside_calls="Beside" in two_rounds.partition("First")[0],
         shows_call_ids=CALL_ID in with_result,
         shows_results="Said2" in with_result,
         quotes_results='"Two\\nlines"' in with_two_lines,
+        shows_lone_results="Said2" in probe.prompt_with_tool(USER, ASSISTANT, RESULT),
+        efforts=tuple(effort for effort in EFFORTS if by_effort[effort]),
+        effort_is_switch=ignores_switches and by_effort["none"] == plain != by_effort["high"],
     )

@@ -18,7 +18,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Self
 
-from podserve.api.parsers.registry import check_tool_call_parser
+from podserve.api.parsers.registry import check_parser_names
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.errors import SetupError
 from podserve.config.parallel import engine_roles
@@ -78,7 +78,7 @@ class Server(abc.ABC):
 
     def fetch(self) -> Checkpoint:
         """Open the checkpoint here, so that a mistake shows before anything is started."""
-        check_tool_call_parser(self.settings.tool_call_parser)
+        check_parser_names(self.settings.tool_call_parser, self.settings.reasoning_parser)
         checkpoint = Checkpoint(self.settings)
         check_servable_in_child(checkpoint.pinned)
         checkpoint.tokenizer_folder()

@@ -2,15 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
-from podserve.api.parsers.formats.python_literals import arguments_as_json
+from podserve.api.parsers.formats.pythonic import PythonList
 from podserve.api.parsers.json_tool_format import OBJECT_HEAD, CallSyntax, JsonToolFormat
+from podserve.api.parsers.lark_builder import LarkBuilder
 from podserve.api.parsers.patterns import GAP, TOOL_NAME, loosely
-from podserve.api.parsers.state import ParserState, Step, discard
+from podserve.api.parsers.state import ParserState, Step
 from podserve.api.parsers.tool_format import CallRules
 
 FUNCTION_TAG = CallSyntax(first="<function=", later="<function=", middle=">", tail="</function>")
 JSON_LIST = CallSyntax(first="[", later=", ", last="]")
+PYTHON_LIST = PythonList(template="", vocabulary=())
 # The model may put these around calls, or around the text before them.
 IGNORED_MARKERS = "<|python_start|>", "<|python_end|>"
 PYTHON_HEAD = rf"{GAP}({TOOL_NAME})\("
@@ -37,7 +40,7 @@ class Llama3Tools(JsonToolFormat):
         """Whether anything was parsed. An opener may still come before them."""
         start = state.position
         yield from state.take(loosely(self.syntax.opener))
-        if (yield from _parse_python_calls(state)):
+        if (yield from PYTHON_LIST.parse_calls(state)):
             return True
         if (yield from self._parse_run(state, self.syntax, "", known_tools_only=True)):
             return True
@@ -65,52 +68,18 @@ class Llama4Tools(Llama3Tools):
 
 
 class PythonicTools(Llama3Tools):
+    """The template asks for a list in Python, so a grammar does too."""
+
     template_signs = ("[func_name1(",)
 
+    def parse_calls(self, state: ParserState) -> Step[bool]:
+        return (yield from PYTHON_LIST.parse_calls(state)) or (yield from super().parse_calls(state))
 
-def _parse_python_calls(state: ParserState) -> Step[bool]:
-    """Parse `[name(key=value), ...]`. A call is sent only once whole, and is content unless it has literals."""
-    start = state.position
-    lead = r"\["
-    while head := (yield from state.take(GAP + lead + PYTHON_HEAD)):
-        if head[1] not in state.tools:
-            state.position = head.start()
-            break
-        is_closed = yield from _skip_to_closing_parenthesis(state)
-        arguments = arguments_as_json(state.text[head.end() : state.position - 1]) if is_closed else None
-        if arguments is None:
-            state.add_content(state.text[head.start() : state.position])
-            return True
-        state.begin_call(head[1])
-        state.add_arguments(arguments)
-        state.last_call_is_whole = True
-        lead = ","
-    if state.position == start:
-        return False
-    yield from state.take(rf"{GAP}(?:,{GAP})?\]")
-    yield from state.take_last(GAP)
-    return True
+    def calls_grammar(self, lark: LarkBuilder, rules: CallRules) -> str:
+        return PYTHON_LIST.calls_grammar(lark, rules)
 
+    def write_calls(self, calls: Sequence[tuple[str, Any]]) -> str:
+        return PYTHON_LIST.write_calls(calls)
 
-def _skip_to_closing_parenthesis(state: ParserState) -> Step[bool]:
-    """Pass over Python up to the parenthesis that closes an open one, and say whether it came."""
-    depth = 1
-    while found := (yield from state.copy_until("[()'\"]", discard)):
-        if found[0] == "(":
-            depth += 1
-        elif found[0] == ")":
-            depth -= 1
-        else:
-            yield from _skip_string(state, quote=found[0])
-        if depth == 0:
-            return True
-    return False
-
-
-def _skip_string(state: ParserState, quote: str) -> Step[None]:
-    """Its first quote has been passed."""
-    if (yield from state.take(quote * 2)):
-        quote *= 3
-    while found := (yield from state.copy_until(rf"\\.|{quote}", discard)):
-        if found[0] == quote:
-            return
+    def _barred_at_start(self, any_name: str) -> list[str]:
+        return JsonToolFormat._barred_at_start(self, any_name)

@@ -36,10 +36,10 @@ class MistralTools(JsonToolFormat):
         super().__init__(template, vocabulary)
         self.markers = [*self.markers, "[CALL_ID]"]
 
-    def new_call_id(self) -> str:
+    def new_call_id(self, name: str, number: int) -> str:
         return uuid.uuid4().hex[:ID_LENGTH]
 
-    def adapt_call_id(self, call_id: str) -> str:
+    def adapt_call_id(self, call_id: str, name: str, number: int) -> str:
         if re.fullmatch(f"[a-zA-Z0-9]{{{ID_LENGTH}}}", call_id):
             return call_id
         return hashlib.sha256(call_id.encode()).hexdigest()[:ID_LENGTH]

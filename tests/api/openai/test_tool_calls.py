@@ -4,11 +4,13 @@ import contextlib
 import functools
 import json
 
+import anthropic
 import openai
 import pydantic
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from support.api.templates import FORMATS, NAMES, THINKING_ON, tool, write_calls
 from support.api.tools import (
     CALLS,
     CITY,
@@ -19,10 +21,9 @@ from support.api.tools import (
     USER,
     RoomyExecutor,
     make_checkpoint,
-    read_template,
     written,
 )
-from support.servers import ThreadServer
+from support.servers import KEY, ThreadServer
 
 THOUGHT = "<think>\nHm.\n</think>\n\n"
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
@@ -91,6 +92,42 @@ def test_calls_go_to_the_client_and_back(serve, family):
     prompt = server.truth.decode(reply.choices[0].prompt_token_ids)
     assert dumped[0][1] in prompt and "sunny" in prompt
     assert family != "mistral-nemo" or prompt.count(message.tool_calls[0].id) == 2
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "gemma-4" else pytest.param(name, marks=pytest.mark.full) for name in NAMES]
+)
+def test_typed_calls_are_enforced_and_streamed_on_both_routes(serve, name):
+    schema = {"type": "object", "properties": {"days": {"type": "integer"}, "zip": {"type": "string"}}}
+    arguments, thought = {"days": 2, "zip": "10115"}, FORMATS[name][2]
+    reasoning = "Hm." if thought else None
+    server = say(serve(name), thought + write_calls(name, [("f", arguments)]))
+    for options in ({}, {"tool_choice": "required"}):
+        called = ask(server, [tool(schema)], extra_body=THINKING_ON, **options)
+        assert called == (reasoning, None, [("f", json.dumps(arguments))], "tool_calls")
+
+    body = {"model": "model", "messages": USER, "max_tokens": 400, "thinking": {"type": "adaptive"}}
+    body |= {"tools": [{"name": "f", "input_schema": schema, "strict": True}], "tool_choice": {"type": "any"}}
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    client = anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0, http_client=http)
+    with client, client.messages.stream(**body) as stream:
+        for reply in (stream.get_final_message(), client.messages.create(**body)):
+            *thoughts, use = reply.content
+            assert [block.thinking for block in thoughts] == ([reasoning] if thought else [])
+            assert (use.name, use.input, reply.stop_reason) == ("f", arguments, "tool_use")
+
+    say(server, thought + write_calls(name, [("f", {"days": "two"})]))
+    with pytest.raises(openai.APIStatusError, match="cannot be enforced"):  # The script writes what the mask bars.
+        server.chat(tools=[tool(schema, strict=True)], max_tokens=400, extra_body=THINKING_ON)
+
+
+def test_kimis_ids_go_on_counting_from_the_history(serve):
+    server = say(serve("kimi-k2.5"), "</think>" + write_calls("kimi-k2.5", CALLS))
+    messages = list(USER)
+    for _ in range(2):
+        message = server.chat(messages, tools=TOOLS, max_tokens=400).choices[0].message
+        messages += [message, *({"role": "tool", "tool_call_id": call.id} for call in message.tool_calls)]
+    assert [call.id for call in message.tool_calls] == ["functions.get:2", "functions.get_time:3"]
 
 
 def test_reasoning_text_and_a_call(serve):
@@ -220,7 +257,7 @@ def test_tools_are_refused_for_a_model_that_would_not_use_them(serve, scripted):
     with pytest.raises(openai.BadRequestError, match="--tool-call-parser"):
         scripted.chat(tools=TOOLS)
     with pytest.raises(openai.BadRequestError, match="--chat-template"):
-        serve("deepseek-r1", chat_template=read_template("deepseek-r1")).chat(tools=TOOLS)
+        serve(None, chat_template="<tool_call>{{ messages }}").chat(tools=TOOLS)
 
 
 def test_a_named_format_and_markers_that_are_not_tokens(serve):

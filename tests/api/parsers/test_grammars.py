@@ -24,8 +24,8 @@ from support.api.tools import (
 )
 def test_no_form_of_call_gets_round_a_strict_schema(models, family, form, allowed):
     accepts = models(family).grammar(tools=STRICT)
-    assert models(family).parse(form.replace("VALUE", "1"))[2] == [("get", '{"city": 1}')]
-    assert not accepts(form.replace("VALUE", "1"))
+    assert models(family).parse(form.replace("VALUE", "[]"))[2] == [("get", '{"city": []}')]
+    assert not accepts(form.replace("VALUE", "[]"))
     assert accepts(form.replace("VALUE", '"Oslo"')) == allowed
 
 

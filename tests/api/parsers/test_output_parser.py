@@ -1,15 +1,13 @@
 """What is parsed of each family's outputs, against its chat template."""
 
 import ast
-import json
 import random
 import re
 
 import pytest
 
-from podserve.api.parsers.formats.python_literals import arguments_as_json
 from podserve.api.parsers.registry import TOOL_FORMATS
-from support.api.formats import ANALYSIS, HERMES, dumped, every_family, parse
+from support.api.formats import ANALYSIS, HERMES, damage, dumped, every_family, parse
 from support.api.tools import (
     FAMILIES,
     USER,
@@ -24,15 +22,6 @@ def test_calls_that_the_template_writes_are_parsed_back(models, family):
     text = model.thought + written(model.truth, family, model.calls)
     assert model.parse(text) == ("Hm." if model.thought else "", "", dumped(model.calls))
     assert model.parse(model.thought + model.lead + "a < b [c]\n")[1:] == ("a < b [c]\n", [])
-
-
-def damage(rng, pieces, spares):
-    """A few pieces are dropped, replaced or added."""
-    damaged = list(pieces)
-    for _ in range(rng.randrange(4)):
-        start = rng.randint(0, len(damaged))
-        damaged[start : start + rng.randrange(2)] = rng.choice([[], ["§"], [" " * 40], [rng.choice(spares)]])
-    return "".join(damaged)
 
 
 @every_family
@@ -124,7 +113,8 @@ HABITS = [
     ),
     ("llama-like", "[get(a=1), put(a=1)]", ("", ", put(a=1)]", GET)),
     ("llama-like", 'Wait.<function=get>{"a": 1}</function><function=get_time>{}</function>', ("", "Wait.", GET + TIME)),
-    ("llama-like", "[put(a=1)] [get(x) for x in y] table[get(a=1)] [get(a=b)] [get(a='Os", None),
+    ("llama-like", "[put(a=1)] [get(x) for x in y] table[get(a=1)] [get(a=b)]", None),
+    ("llama-like", "[get(a='Os", ("", "", [("get", '{"a": "Os')])),
     ("llama-like", 'Like {"name": "Bob", "parameters": {}} or <function=get>.', None),
 ]
 
@@ -146,8 +136,8 @@ def test_mixed_and_damaged_forms_parse_the_same_however_they_are_cut(models):
         assert family == "gpt-oss" or str(whole).count("§") == text.count("§"), text
 
 
-def test_pythonic_arguments_are_what_python_reads():
-    rng = random.Random(0)
+def test_pythonic_arguments_are_what_python_reads(models):
+    rng, config = random.Random(0), models("llama-like").parser_config()
 
     def value(depth):
         text = "".join(rng.choices("a ='\"\\\n\0(],語🦊\u200b", k=rng.randrange(6)))
@@ -158,7 +148,7 @@ def test_pythonic_arguments_are_what_python_reads():
         source = ", ".join(f"key{index}={value(2)!r}" for index in range(rng.randrange(3)))
         keywords = ast.parse(f"f({source})", mode="eval").body.keywords
         truth = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
-        assert arguments_as_json(source) == json.dumps(truth, ensure_ascii=False)
+        assert parse(config, f"[get({source})]") == ("", "", dumped([("get", truth)]))
 
 
 def test_the_prompt_decides_whether_reasoning_is_open(models):

@@ -6,7 +6,7 @@ import pytest
 
 from podserve.api.parsers.output_parser import ParserConfig
 from podserve.api.parsers.patterns import GAP, TOOL_NAME, loosely
-from podserve.api.parsers.registry import TOOL_FORMATS, find_tool_format
+from podserve.api.parsers.registry import TOOL_FORMATS, find_reasoning_format, find_tool_format
 from podserve.api.parsers.tool_format import ToolFormat
 from podserve.config.errors import SetupError
 from support.api.formats import parse
@@ -15,12 +15,12 @@ from support.servers import ThreadServer
 
 
 def test_a_format_is_not_guessed():
-    assert find_tool_format(read_template("qwen3-coder"), ["<tool_call>"]) is None
     assert find_tool_format("", ["<tool_call>"]) is None
 
 
 def test_a_named_format_overrides_the_template():
     assert type(find_tool_format(read_template("qwen3"), [], "granite")) is TOOL_FORMATS["granite"]
+    assert find_reasoning_format(read_template("qwen3"), name="seed_oss").opening == "<seed:think>"
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,8 @@ def test_the_vocabulary_tells_a_dialect_that_the_template_does_not(vocabulary, w
 def test_an_unknown_name_is_refused_with_those_that_there_are():
     with pytest.raises(SetupError, match=r"--tool-call-parser hermez.*hermes.*mistral"):
         find_tool_format("", [], "hermez")
+    with pytest.raises(SetupError, match=r"--reasoning-parser gemma .*gemma4.*qwen3"):
+        find_reasoning_format("", name="gemma")
 
 
 class KeyValueTools(ToolFormat):

@@ -1,17 +1,16 @@
 """Every message reaches the prompt, whatever its template refuses or drops."""
 
 import json
-import os
 import random
 import re
-from pathlib import Path
 
 import pytest
 
 from podserve.api.anthropic.protocol import CountTokensRequest
 from podserve.api.openai.protocol import ChatRequest
 from podserve.api.tokenizer.chat_template import Tokenizer
-from support import DATA, ROOT, VOCAB_SIZE
+from support import DATA, VOCAB_SIZE
+from support.api.tools import TEMPLATES as FOLDER
 
 EACH = "{% for m in messages %}"
 END = "{% endfor %}"
@@ -40,7 +39,6 @@ HABITS = {
     "{{ m.content if messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') "
     f"| list == [] }}}}{{% else %}}{{{{ m.content }}}}{{% endif %}} {END}",
 }
-FOLDER = Path(os.environ.get("PODSERVE_TEST_TEMPLATES") or ROOT / "tests" / "api" / "templates")
 TEMPLATES = HABITS | {path.stem: str(path) for path in sorted(FOLDER.glob("*.jinja"))}
 USER = {"role": "user", "content": "Hello"}
 
@@ -165,6 +163,15 @@ def test_reasoning_effort_works_a_templates_switch(switch):
     assert [render(reasoning_effort=effort) for effort in (None, "none", "high")] == ["", "False", "True"]
     assert render(reasoning_effort="none", chat_template_kwargs={switch: True}) == "True"
     assert renderer("{{ messages[0].content }}")(reasoning_effort="high") == "Hello"
+
+
+def test_thinking_is_switched_where_a_template_takes_only_two_efforts():
+    refusal = "{{ raise_exception('No.') if effort not in ('none', 'high') }}"
+    render = renderer("{% set effort = reasoning_effort or 'none' %}" + refusal + "{{ effort }}")
+    assert [render(reasoning_effort=effort) for effort in (None, "none", "low", "max")] == ["none"] * 2 + ["high"] * 2
+    for thinking, effort in [("adaptive", "high"), ("disabled", "none")]:
+        request = CountTokensRequest.parse({"messages": [USER], "thinking": {"type": thinking}})
+        assert render(**request.to_openai()) == effort
 
 
 def test_a_history_that_began_with_anthropic_reaches_the_prompt():

@@ -1,5 +1,6 @@
 """A model of each family without a server: what its parser makes of a text, and what its grammars allow."""
 
+import functools
 import json
 import re
 
@@ -13,7 +14,6 @@ from podserve.api.tokenizer.chat_template import Tokenizer
 from support.api.tools import (
     CALLS,
     CITY,
-    END,
     FAMILIES,
     ONE_CALL,
     TOOLS,
@@ -69,20 +69,22 @@ class Model:
             assert parse(config, text, cuts) == whole, (text, cuts)
         return whole
 
-    def grammar(self, **body):
-        """Says whether a text may be a whole output."""
+    def matcher(self, **body):
         tokenizer = LLTokenizer(self.tokenizer.as_json(), eos_token=self.truth.eos_token_id)
-        fresh = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(self.output_grammar(**body).grammar), log_level=0)
-        assert not fresh.is_error(), fresh.get_error()
+        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(self.output_grammar(**body).grammar), log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher
 
-        def accepts(text):
-            matcher = fresh.deep_copy()
-            return all(
-                matcher.compute_logit_bias()[token] and matcher.consume_token(token)
-                for token in self.truth.encode(text + END, add_special_tokens=False)
-            )
+    def accepts(self, matcher, text):
+        """Whether the text may be a whole output. A marker that holds `SEPARATOR` is spelled."""
+        matcher = matcher.deep_copy()
+        return all(
+            matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+            for token in [*self.tokenizer.encode_rendered(text), self.truth.eos_token_id]
+        )
 
-        return accepts
+    def grammar(self, **body):
+        return functools.partial(self.accepts, self.matcher(**body))
 
     def write(self, calls):
         """Without the ids and other orders that templates allow, and the grammar does not."""
@@ -106,6 +108,15 @@ def parse(config, text, cuts=()):
             name, arguments = calls[call.index]
             calls[call.index] = name, arguments + call.arguments
     return reasoning, content, calls
+
+
+def damage(rng, pieces, spares):
+    """A few pieces are dropped, replaced or added."""
+    damaged = list(pieces)
+    for _ in range(rng.randrange(4)):
+        start = rng.randint(0, len(damaged))
+        damaged[start : start + rng.randrange(2)] = rng.choice([[], ["§"], [" " * 40], [rng.choice(spares)]])
+    return "".join(damaged)
 
 
 def dumped(calls):

@@ -15,14 +15,22 @@ from podserve.protos.worker_pb2 import Capacity, Ready
 from support import ROOT, copy_checkpoint, edit_json
 from support.api.scripted import ScriptedExecutor
 
+OUR_TEMPLATES = ROOT / "tests" / "api" / "templates"
+TEMPLATES = Path(os.environ.get("PODSERVE_TEST_TEMPLATES") or OUR_TEMPLATES)
 VOCAB_SIZE = 400
 END = "</s>"
 DEEPSEEK = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
+KIMI = ["s_section_begin", "_begin", "_argument_begin", "_end", "s_section_end"]
 MARKERS = [
     *["<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"],
     *["<|python_start|>", "<|python_end|>"],
     *["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"],
     *["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>"],
+    *["<seed:think>", "</seed:think>", "<seed:tool_call>", "</seed:tool_call>"],
+    *["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "<minimax:tool_call>", "</minimax:tool_call>"],
+    *["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"],
+    *["<function_calls>", "</function_calls>", "<|/tool_call|>"],
+    *(f"<|tool_call{name}|>" for name in KIMI),
     *(f"<\uff5ctool▁{name}\uff5c>" for name in DEEPSEEK),
 ]
 FAMILIES = {
@@ -51,15 +59,8 @@ USER = [{"role": "user", "content": "Hello"}]
 
 def read_template(family):
     """Ours, unless PODSERVE_TEST_TEMPLATES has one. A mistyped folder fails, or it would seem to have passed."""
-    ours = ROOT / "tests" / "api" / "templates" / f"{family}.jinja"
-    other = Path(os.environ.get("PODSERVE_TEST_TEMPLATES") or ours.parent).resolve(strict=True) / ours.name
-    return (other if other.exists() else ours).read_text("utf-8")
-
-
-def template(family):
-    """DeepSeek's do not show tools, so whoever serves one adds that."""
-    listing = "{% if tools %}{{ tools | tojson }}{% endif %}" if family.startswith("deepseek") else ""
-    return listing + read_template(family)
+    other = TEMPLATES.resolve(strict=True) / f"{family}.jinja"
+    return (other if other.exists() else OUR_TEMPLATES / other.name).read_text("utf-8")
 
 
 def make_checkpoint(folder, family=None):
@@ -67,9 +68,15 @@ def make_checkpoint(folder, family=None):
     copy_checkpoint("llama", folder)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, eos_token=END)
     if family:
-        own = {"gpt-oss": "<|constrain|>", "llama-like": "<|python_tag|>"}.get(family, "")
-        tokenizer.add_tokens([marker for marker in MARKERS if marker in template(family) + own], special_tokens=True)
-        tokenizer.chat_template = template(family)
+        own = {
+            "gpt-oss": "<|constrain|>",
+            "llama-like": "<|python_tag|>",
+            "phi-4-mini": "<|tool_call|><|/tool_call|>",
+        }.get(family, "")
+        tokenizer.add_tokens(
+            [marker for marker in MARKERS if marker in read_template(family) + own], special_tokens=True
+        )
+        tokenizer.chat_template = read_template(family)
     tokenizer.save_pretrained(folder)
     edit_json(folder / "config.json", vocab_size=VOCAB_SIZE, eos_token_id=tokenizer.eos_token_id)
     edit_json(folder / "generation_config.json", eos_token_id=...)
@@ -90,7 +97,8 @@ def written(truth, family, calls):
     if family == "granite-3.3":  # Its template writes no calls. The model writes the marker, then a JSON list.
         return "<|tool_call|>" + dump([{"name": name, "arguments": arguments} for name, arguments in calls])
     render = functools.partial(truth.apply_chat_template, tools=TOOLS[:1], tokenize=False)
-    whole = render([*USER, turn(calls, form=dump) if family.startswith("deepseek") else turn(calls)])
+    takes_text = family.startswith("deepseek") and "tojson" not in truth.chat_template
+    whole = render([*USER, turn(calls, form=dump) if takes_text else turn(calls)])
     prompt = render(USER, add_generation_prompt=True)
     text = whole[len(os.path.commonprefix([whole, prompt])) :]  # noqa: RUF071 (They are not paths.)
     if family.startswith("deepseek"):

@@ -56,28 +56,29 @@ def from_canonical(blocks: Array, shape: AttentionShape) -> Array:
     return blocks.reshape(cache_shape(len(blocks), shape))
 
 
+def make_tiles(spans: Spans, chosen: Bool[Array, " spans"], token_count: int, lanes: int, width: int) -> Tiles:
+    """Those that cover the chosen spans. A width of 1 is for decodes."""
+    max_lanes = len(chosen) if width == 1 else token_count // width + len(chosen)
+    lanes_per_span = jnp.where(chosen, -(-spans.length // width), 0)
+    span, index, exists = expand_runs(lanes_per_span, round_up(max_lanes, lanes))
+    in_span = index[:, None] * width + jnp.arange(width)
+    real = exists[:, None] & (in_span < spans.length[span, None])
+    return Tiles(
+        slot=spans.slot[span].reshape(-1, lanes),
+        position=jnp.where(real, spans.start[span, None] + in_span, -1).reshape(-1, lanes, width),
+        token=jnp.where(real, spans.offset[span, None] + in_span, token_count).reshape(-1, lanes, width),
+        used=-(-lanes_per_span.sum() // lanes),
+    )
+
+
 def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> XlaMetadata:
     token_count, span_count = len(tokens.span), len(spans.length)
-
-    def tiles(chosen: Array, lanes: int, width: int, max_lanes: int) -> Tiles:
-        lanes_per_span = jnp.where(chosen, -(-spans.length // width), 0)
-        span, index, exists = expand_runs(lanes_per_span, round_up(max_lanes, lanes))
-        in_span = index[:, None] * width + jnp.arange(width)
-        real = exists[:, None] & (in_span < spans.length[span, None])
-        return Tiles(
-            slot=spans.slot[span].reshape(-1, lanes),
-            position=jnp.where(real, spans.start[span, None] + in_span, -1).reshape(-1, lanes, width),
-            token=jnp.where(real, spans.offset[span, None] + in_span, token_count).reshape(-1, lanes, width),
-            used=-(-lanes_per_span.sum() // lanes),
-        )
-
     is_decode = spans.length == 1
-    decode_lanes, prefill_width = min(DECODES_PER_TILE, -(-span_count // 4)), min(TOKENS_PER_TILE, token_count)
     return XlaMetadata(
         table,
         *cache_addresses(spans, tokens, table, blocks, shape.block_size),
-        decodes=tiles(is_decode, lanes=decode_lanes, width=1, max_lanes=span_count),
-        prefills=tiles(~is_decode, lanes=1, width=prefill_width, max_lanes=token_count // prefill_width + span_count),
+        decodes=make_tiles(spans, is_decode, token_count, lanes=min(DECODES_PER_TILE, -(-span_count // 4)), width=1),
+        prefills=make_tiles(spans, ~is_decode, token_count, lanes=1, width=min(TOKENS_PER_TILE, token_count)),
     )
 
 

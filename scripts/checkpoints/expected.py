@@ -59,7 +59,7 @@ def require_difference(baseline: torch.Tensor, other: Any, tokens: list[int], ch
 
 
 class RoutingMargin(torch.overrides.TorchFunctionMode):
-    """While entered, finds the least lead of a chosen expert, or group of experts, over one left out."""
+    """While entered, finds the least lead of a chosen expert, or group of experts or keys, over one left out."""
 
     least = math.inf
 
@@ -67,11 +67,13 @@ class RoutingMargin(torch.overrides.TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        # The top two inside a group, in three dimensions, are only summed: a swap there changes nothing.
-        if func in (torch.topk, torch.Tensor.topk) and args[0].ndim == 2:
-            scores, count = args[0].sort(descending=True).values, result.values.shape[1]
-            if count < scores.shape[1]:
-                self.least = min(self.least, float((scores[:, count - 1] - scores[:, count]).min()))
+        # The top two inside a group, in three dimensions, are only summed: a swap there changes nothing. An
+        # indexer's scores have three dimensions too, but are masked.
+        if func in (torch.topk, torch.Tensor.topk) and (args[0].ndim == 2 or args[0].isinf().any()):
+            scores, count = args[0].sort(descending=True).values, result.values.shape[-1]
+            if count < scores.shape[-1]:
+                leads = scores[..., count - 1] - scores[..., count]
+                self.least = min(self.least, float(leads.nan_to_num(math.inf).min()))
         return result
 
 
@@ -84,10 +86,13 @@ def is_decisive(model: Any, prompt: list[int], output: list[int]) -> bool:
     return routing.least >= ROUTING_MARGIN and float(leads.min()) >= TOKEN_MARGIN
 
 
-def draw_cases(model: Any, distinct: int = DISTINCT_TOKENS) -> list[dict[str, Any]] | None:
+def draw_cases(
+    model: Any, distinct: int = DISTINCT_TOKENS, planted: dict[int, int] | None = None
+) -> list[dict[str, Any]] | None:
     """For new prompts. None if an output has too few distinct tokens, or is not decisive."""
     cases = []
-    for prompt in draw_prompts():
+    for drawn in draw_prompts():
+        prompt = [(planted or {}).get(position, token) for position, token in enumerate(drawn)]
         output = continuation(model, prompt)
         if len(set(output)) < distinct or not is_decisive(model, prompt, output):
             return None

@@ -88,7 +88,7 @@ def draw_weights(model: Any, recipe: Family, name: str) -> list[dict[str, Any]]:
     """Gives the model new weights until all its cases are varied and decisive, and returns those."""
     for _ in range(ATTEMPTS):
         randomize(model, recipe)
-        if cases := draw_cases(model):
+        if cases := draw_cases(model, planted=recipe.planted):
             return cases
     raise SystemExit(f"{name}: no draw of weights was decisive.")
 

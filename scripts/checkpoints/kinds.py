@@ -34,6 +34,7 @@ class Family:
     wrapper: Settings | None = None  # a multimodal config.json, less its text_config
     gains: dict[str, float] = field(default_factory=dict)  # factors on random tensors, by how their names end
     renames: dict[str, str] = field(default_factory=dict)  # from patterns in saved names to the published ones
+    planted: dict[int, int] = field(default_factory=dict)  # tokens that the longer prompts have, by position
     stacked_experts: bool = False  # Tensors are saved as they are in memory, where one has all the experts.
 
     def config(self, change: Settings | None = None) -> Settings:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 from transformers import PreTrainedConfig
 
 from podserve.config.errors import SetupError
@@ -65,9 +65,13 @@ class PagedAttention(nnx.Module):
         chunked: bool = False,
         soft_cap: float | None = None,
         sinks: bool = False,
+        key_group_size: int | None = None,
     ) -> None:
-        self.scoring = Scoring(scale or heads.head_dim**-0.5, window, soft_cap, chunked=chunked)
-        self.cache = cache(KVCacheSpec(heads.per_head(1), heads.per_kv_head(1), heads.head_dim, window, chunked, sinks))
+        self.scoring = Scoring(
+            scale or heads.head_dim**-0.5, window, soft_cap, chunked=chunked, key_group_size=key_group_size
+        )
+        sizes = heads.per_head(1), heads.per_kv_head(1), heads.head_dim
+        self.cache = cache(KVCacheSpec(*sizes, window, chunked, sinks, key_group_size=key_group_size))
         self.sinks = weight(("heads",), heads.per_head(1), dtype=jnp.float32) if sinks else None
         self.k_scale: nnx.Param | None = nnx.data(None)
         self.v_scale: nnx.Param | None = nnx.data(None)
@@ -79,12 +83,19 @@ class PagedAttention(nnx.Module):
         self.k_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
         self.v_scale = weight(("heads",), spec.kv_heads, dtype=jnp.float32, optional=True)
 
-    def __call__(self, q: Array, k: Array, v: Array, batch: ForwardBatch) -> Float[Array, "tokens heads head_dim"]:
+    def __call__(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        batch: ForwardBatch,
+        selected: Bool[Array, "tokens key_groups"] | None = None,
+    ) -> Float[Array, "tokens heads head_dim"]:
         spec = self.cache.spec
         k_scale, v_scale = self._scales()
         q, k, v = rescale(q, k_scale), rescale(k, k_scale, power=-1), rescale(v, v_scale, power=-1)
         output, updated = batch.kernels[spec].attend(
-            q, k, v, self.cache.get_value(), batch.metadata[spec], self.scoring, value_of(self.sinks)
+            q, k, v, self.cache.get_value(), batch.metadata[spec], self.scoring, value_of(self.sinks), selected
         )
         self.cache.set_value(updated)
         if spec in batch.bidirectional:

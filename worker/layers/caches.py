@@ -60,6 +60,7 @@ class KVCacheSpec(CacheSpec):
     chunked: bool = False  # The window does not slide, but starts again at each of its multiples.
     sinks: bool = False
     fp8: bool = False
+    key_group_size: int | None = None  # An indexer selects each token's keys, in groups of so many.
 
     @property
     def kind(self) -> CacheKind:
@@ -105,6 +106,55 @@ class LatentCacheSpec(CacheSpec):
 
     def activation_width(self, tp_size: int) -> int:
         return self.entry_flops(tp_size)
+
+
+@dataclass(frozen=True)
+class IndexerCacheSpec(CacheSpec):
+    """The short key a token by which an indexer selects keys for attention. Every TP rank caches all of it."""
+
+    num_heads: int
+    head_dim: int
+    group_size: int
+    budget: int  # the keys that it selects
+
+    def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
+        return self.head_dim * itemsize
+
+    def entry_flops(self, tp_size: int) -> int:
+        return 2 * self.num_heads * self.head_dim // self.group_size
+
+    def entries_read(self, context: Any) -> Any:
+        return np.where(context > self.budget, context, 0)
+
+    def activation_width(self, tp_size: int) -> int:
+        return 8 * self.budget  # for the scores of a pass, and the mask
+
+
+@dataclass(frozen=True)
+class ConvCacheSpec(CacheSpec):
+    """Only the last inputs of a short convolution. Every TP rank caches all of them."""
+
+    conv_kernel: int
+    channels: int
+
+    @property
+    def kind(self) -> CacheKind:
+        return CacheKind.STATE
+
+    def entries_per_block(self, block_size: int) -> int:
+        return 1
+
+    def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
+        return (self.conv_kernel - 1) * self.channels * itemsize
+
+    def entry_flops(self, tp_size: int) -> int:
+        return self.conv_kernel * self.channels
+
+    def entries_read(self, context: Any) -> Any:
+        return np.full_like(context, 2)  # The state is read, and written.
+
+    def activation_width(self, tp_size: int) -> int:
+        return 5 * self.channels
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,17 @@ class GemmaRMSNorm(RMSNorm):
         return super().gain() + 1
 
 
+class GroupedRMSNorm(GemmaRMSNorm):
+    """A norm for each of several vectors, with their weights end to end."""
+
+    def __init__(self, groups: int, size: int, eps: float) -> None:
+        super().__init__(groups * size, eps)
+        self.groups = groups
+
+    def gain(self) -> Float[Array, "groups size"]:
+        return super().gain().reshape(self.groups, -1)
+
+
 class LayerNorm(nnx.Module):
     def __init__(self, size: int, eps: float) -> None:
         self.eps = eps

@@ -41,6 +41,9 @@ MODELS = {
     "qwen3_next": "hybrid.qwen3_next:Qwen3NextForCausalLM",
     "qwen3_5_text": "hybrid.qwen3_5:Qwen3_5ForCausalLM",
     "qwen3_5_moe_text": "hybrid.qwen3_5:Qwen3_5MoeForCausalLM",
+    "qwen4_text": "hybrid.qwen4:Qwen4ForCausalLM",
+    "qwen4_moe_text": "hybrid.qwen4:Qwen4MoeForCausalLM",
+    "qwen4_exp_text": "hybrid.qwen4:Qwen4MoeForCausalLM",
 }
 
 

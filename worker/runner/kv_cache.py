@@ -15,15 +15,25 @@ from jaxtyping import Array
 
 from podserve.config.pools import most_moved
 from podserve.config.sizes import Sizes
+from podserve.kernels.attention import indexer
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
 from podserve.kernels.ragged import Spans, Tokens
+from podserve.kernels.recurrent import xla as recurrent_xla
 from podserve.kernels.recurrent.base import RecurrentShape
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.distributed.shard_specs import KVHeads, ShardSpec
-from podserve.worker.layers.caches import CacheSpec, KVCacheSpec, LatentCacheSpec, StateCacheSpec
+from podserve.worker.layers.caches import (
+    CacheSpec,
+    ConvCacheSpec,
+    IndexerCacheSpec,
+    KVCacheSpec,
+    LatentCacheSpec,
+    StateCacheSpec,
+)
 
 AXES = ("blocks", "heads")
+REPLICATED = KVHeads(1, 1)  # one head, which every TP rank has
 
 
 class CanonicalPart(NamedTuple):
@@ -65,12 +75,19 @@ class AttentionGroup(CacheGroup):
         heads, block_size = spec.query_heads.width(mesh.tp_size), sizes.block_size
         kv_heads: ShardSpec
         if isinstance(spec, LatentCacheSpec):
-            kv_heads, vectors = KVHeads(1, 1), 1
+            kv_heads, vectors = REPLICATED, 1
             self._shape = AttentionShape(heads, 1, spec.latent_dim + spec.rope_dim, block_size, latent=spec.latent_dim)
         else:
             kv_heads, vectors = spec.kv_heads, 2
             self._shape = AttentionShape(
-                heads, kv_heads.width(mesh.tp_size), spec.head_dim, block_size, spec.sinks, spec.window, spec.chunked
+                heads,
+                kv_heads.width(mesh.tp_size),
+                spec.head_dim,
+                block_size,
+                spec.sinks,
+                spec.window,
+                spec.chunked,
+                key_group_size=spec.key_group_size,
             )
         cache_dtype = canonical_dtype = dtype
         if spec.fp8:  # On a CPU, XLA would widen a whole array of FP8 to slice it.
@@ -100,6 +117,43 @@ class AttentionGroup(CacheGroup):
 
     def from_canonical(self, parts: list[Array]) -> Array:
         return self.kernel.from_canonical(parts[0], self._shape).view(self.cache_type.dtype)
+
+
+class IndexerGroup(CacheGroup):
+    def __init__(self, spec: IndexerCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
+        super().__init__(spec, sizes)
+        self._block_size, self._budget = sizes.block_size, spec.budget
+        self.kernel, self.choice = indexer, "indexer: XLA"
+        shape = indexer.cache_shape(self.blocks, sizes.block_size, spec.head_dim)
+        self.cache_type = mesh.type(shape, dtype, AXES)
+        self.parts = [CanonicalPart(REPLICATED, shape[2:], dtype)]
+
+    def build_metadata(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
+        return indexer.build_metadata(spans, tokens, table, self.blocks, self._block_size, self._budget)
+
+    def to_canonical(self, blocks: Array) -> list[Array]:
+        return [blocks]
+
+    def from_canonical(self, parts: list[Array]) -> Array:
+        return parts[0]
+
+
+class ConvGroup(CacheGroup):
+    def __init__(self, spec: ConvCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
+        super().__init__(spec, sizes)
+        self._block_size, width = sizes.block_size, (spec.conv_kernel - 1) * spec.channels
+        self.kernel, self.choice = recurrent_xla, "convolution: XLA"
+        self.cache_type = mesh.type((self.blocks, width), dtype, AXES)
+        self.parts = [CanonicalPart(REPLICATED, (width,), dtype)]
+
+    def build_metadata(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
+        return recurrent_xla.build_metadata(spans, tokens, table, self.blocks, self._block_size)
+
+    def to_canonical(self, blocks: Array) -> list[Array]:
+        return [blocks[:, None]]
+
+    def from_canonical(self, parts: list[Array]) -> Array:
+        return parts[0][:, 0]
 
 
 class StateGroup(CacheGroup):
@@ -147,6 +201,10 @@ def make_groups(
         match spec:
             case KVCacheSpec() | LatentCacheSpec():
                 groups[spec] = AttentionGroup(spec, sizes, mesh, dtype)
+            case IndexerCacheSpec():
+                groups[spec] = IndexerGroup(spec, sizes, mesh, dtype)
+            case ConvCacheSpec():
+                groups[spec] = ConvGroup(spec, sizes, mesh, dtype)
             case StateCacheSpec():
                 groups[spec] = StateGroup(spec, sizes, mesh, dtype)
             case _:

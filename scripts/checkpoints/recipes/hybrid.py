@@ -39,6 +39,9 @@ QWEN3_5 = {
     "linear_num_value_heads": 6,
     "linear_value_head_dim": 8,
 }
+# Prompts are up to six times the indexer's budget. With many heads, few groups tie at a score of 0.
+QWEN4 = QWEN3_5 | {"hc_count": 3, "hc_lowrank": 8, "linear_num_value_heads": 4}
+QWEN4 |= {"indexer_n_heads": 12, "indexer_kv_heads": 1, "indexer_head_dim": 12, "indexer_budget": 16}
 QWEN_EXPERTS = {
     "num_experts": 8,
     "num_experts_per_tok": 3,
@@ -128,5 +131,27 @@ RECIPES: dict[str, Recipe] = {
         [mrope(theta=100.0), {"num_experts_per_tok": 2}],
         wrapper=qwen_wrapper("qwen3_5_moe"),
         stacked_experts=True,
+    ),
+    "qwen4": Family(
+        "Qwen4ForConditionalGeneration",
+        QWEN4
+        | mrope()
+        | {"model_type": "qwen4_text", "num_hidden_layers": 2, "layer_types": QWEN4["layer_types"][:2]}
+        | {"indexer_compress_ratio": 4},
+        [mrope(theta=100.0), {"indexer_budget": 20}, {"indexer_compress_ratio": 2}, {"output_gate_type": "sigmoid"}],
+        wrapper=qwen_wrapper("qwen4"),
+    ),
+    # Two layers have n-grams, one on each PP stage. N-grams stop at the end token.
+    "qwen4-moe": Family(
+        "Qwen4ExpForConditionalGeneration",
+        QWEN4
+        | QWEN_EXPERTS
+        | mrope()
+        | {"model_type": "qwen4_exp_text", "indexer_compress_ratio": 4, "output_gate_type": "sigmoid"}
+        | {"ple_layer_ids": [1, 3], "ple_embed_dim": 16, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+        | {"make_ngram_vocab_size_divisible_by": 6, "split_ngram_parts": 3},
+        [{"indexer_budget": 20}, {"norm_topk_prob": False}, {"output_gate_type": "silu"}],
+        wrapper=qwen_wrapper("qwen4_exp"),
+        planted={15: 1, 30: 1, 31: 1},
     ),
 }

@@ -50,7 +50,7 @@ class Qwen3NextGatedDeltaNet(GatedDeltaNet):
 class Qwen3NextAttention(nnx.Module):
     """In `q_proj`, each head's query is followed by a gate for its output."""
 
-    def __init__(self, config: PreTrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig, key_group_size: int | None = None) -> None:
         heads, bias = Heads.from_config(config), config.attention_bias
         self.head_dim = heads.head_dim
         q_and_gate = heads.per_head(2 * heads.head_dim)
@@ -58,7 +58,7 @@ class Qwen3NextAttention(nnx.Module):
         self.q_norm = GemmaRMSNorm(heads.head_dim, config.rms_norm_eps)
         self.k_norm = GemmaRMSNorm(heads.head_dim, config.rms_norm_eps)
         self.rotary_emb = RotaryEmbedding(config, heads.head_dim, partial=True)
-        self.attn = PagedAttention(heads)
+        self.attn = PagedAttention(heads, key_group_size=key_group_size)
         self.o_proj = RowParallelLinear(heads.queries, config.hidden_size, bias=bias)
 
     @jax.named_scope("attention")
@@ -67,7 +67,12 @@ class Qwen3NextAttention(nnx.Module):
         q, gate = q_and_gate[:, ::2], q_and_gate[:, 1::2]
         q = self.rotary_emb(self.q_norm(q), batch)
         k = self.rotary_emb(self.k_norm(k), batch)
-        return self.o_proj(self.attn(q, k, v, batch) * jax.nn.sigmoid(gate))
+        attended = self.attn(q, k, v, batch, self.select_keys(hidden, batch))
+        return self.o_proj(attended * jax.nn.sigmoid(gate))
+
+    def select_keys(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Array | None:
+        """None stands for all of them."""
+        return None
 
 
 class Qwen3NextSparseMoeBlock(Qwen3MoeSparseMoeBlock):

@@ -1,0 +1,159 @@
+"""Qwen4's per-layer embedding (PLE): the last few tokens are hashed into a very large table, whose rows gate into the
+residual streams.
+
+Here an id is a few bytes, since they are exact in any dtype that stages exchange or a cache holds.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+from transformers import PreTrainedConfig
+
+from podserve.config.errors import SetupError
+from podserve.worker.distributed import collectives
+from podserve.worker.layers.batch import ForwardBatch
+from podserve.worker.layers.caches import Cache, ConvCacheSpec, cache
+from podserve.worker.layers.linear import ReplicatedLinear
+from podserve.worker.layers.norm import GroupedRMSNorm
+from podserve.worker.layers.weights import weight
+
+ID_BYTES = 3
+DIGIT_BITS = 4  # The hash has 64 bits, and devices have 32. A digit times an id or a table's size must fit those.
+# Checkpoints store the hash's constants, which follow from config.json.
+HASH_TENSORS = ("*.ple_embedding.layer_multipliers", "*.ple_embedding.ngram_heads_*")
+
+
+def to_bytes(ids: Int[Array, " tokens"]) -> Int[Array, "tokens bytes"]:
+    return (ids[:, None] >> 8 * jnp.arange(ID_BYTES)) & 255
+
+
+def from_bytes(id_bytes: Array) -> Int[Array, "..."]:
+    return (id_bytes.astype(jnp.int32) << 8 * jnp.arange(ID_BYTES)).sum(axis=-1)
+
+
+def hash_multipliers(config: PreTrainedConfig, number: int) -> list[int]:
+    """An odd one for each place in an n-gram, drawn by SplitMix64. An id times any of them fits 63 bits."""
+    seed, choices = config.seed + 10007 * number, max((2**63 - 1) // config.vocab_size // 2, 1)
+    multipliers = []
+    for place in range(config.ngram_size):
+        drawn = (seed + (place + 2) * 0x9E3779B97F4A7C15) % 2**64  # The generator's first draw is not used.
+        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+            drawn = (drawn ^ drawn >> shift) * factor % 2**64
+        multipliers.append(drawn % choices * 2 + 1)
+    return multipliers
+
+
+def primes_from(least: int) -> Iterator[int]:
+    for candidate in itertools.count(max(least, 2)):
+        if all(candidate % divisor for divisor in range(2, math.isqrt(candidate) + 1)):
+            yield candidate
+
+
+def hash_ngrams(
+    ids: Int[Array, "tokens n"], multipliers: Sequence[int], sizes: np.ndarray
+) -> Int[Array, "tokens heads"]:
+    """The XOR of each id times its multiplier, modulo each of `sizes`, by long multiplication and division."""
+    ids, base = ids.astype(jnp.uint32), 2**DIGIT_BITS
+    carries, digits = jnp.zeros_like(ids), []
+    for shift in range(0, 64, DIGIT_BITS):
+        products = ids * np.array([(factor >> shift) % base for factor in multipliers], np.uint32) + carries
+        carries = products // base
+        digits.append(jnp.bitwise_xor.reduce(products % base, axis=1, keepdims=True))
+    remainders = jnp.zeros((len(ids), len(sizes)), jnp.uint32)
+    for digit in reversed(digits):
+        remainders = (remainders * base + digit) % sizes.astype(np.uint32)
+    return remainders.astype(jnp.int32)
+
+
+def convolve(x: Float[Array, "tokens channels"], taps: Array, state: Cache, batch: ForwardBatch) -> Array:
+    y, updated = batch.kernels[state.spec].causal_conv1d(x, taps, None, state.get_value(), batch.metadata[state.spec])
+    state.set_value(updated)
+    return y
+
+
+class Qwen4NGramEmbedding(nnx.Module):
+    """Each length of n-gram has some heads, and each head a prime number of the table's rows."""
+
+    def __init__(self, config: PreTrainedConfig, number: int) -> None:
+        """`number` counts the layers before this one that have such a table."""
+        self.ngram_size = config.ngram_size
+        self.eos_token_id = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
+        self.multipliers = tuple(hash_multipliers(config, number))
+        num_heads = (config.ngram_size - 1) * config.heads_per_ngram
+        primes = primes_from(config.ngram_vocab_size_base)
+        self.head_sizes = tuple(itertools.islice(primes, number * num_heads, (number + 1) * num_heads))
+        rows = sum(self.head_sizes) + -sum(self.head_sizes) % config.make_ngram_vocab_size_divisible_by
+        if max(self.head_sizes) >= 2 ** (32 - DIGIT_BITS) or rows >= 2**31 or config.vocab_size > 256**ID_BYTES:
+            raise SetupError("ngram_vocab_size_base or vocab_size in config.json is larger than is supported.")
+        parts = config.split_ngram_parts
+        if rows % parts:
+            raise SetupError(
+                f"config.json has {rows} rows of n-grams, which split_ngram_parts {parts} does not divide."
+            )
+        self.ngram_embedding = weight(
+            ("vocab", None, None), rows // parts, config.ple_embed_dim // num_heads, stack=parts
+        )
+        self.cache = cache(ConvCacheSpec(config.ngram_size, config.ngram_size * ID_BYTES))
+
+    def __call__(self, token_bytes: Float[Array, "tokens bytes"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
+        ids = self._last_ids(token_bytes, batch)
+        rows = []
+        for length, sizes in enumerate(np.split(np.array(self.head_sizes), self.ngram_size - 1), start=2):
+            rows.append(hash_ngrams(ids[:, :length], self.multipliers[:length], sizes))
+        table = self.ngram_embedding[...]
+        part, row = jnp.divmod(jnp.concatenate(rows, axis=1) + np.cumsum([0, *self.head_sizes[:-1]]), table.shape[1])
+        found = table.at[collectives.local_indices(part, len(table)), row].get(mode="fill", fill_value=0)
+        return collectives.all_reduce(found.reshape(len(ids), -1))
+
+    def _last_ids(self, token_bytes: Float[Array, "tokens bytes"], batch: ForwardBatch) -> Int[Array, "tokens n"]:
+        """Each token's id, and then those before it. End tokens stand for those before an end or the start."""
+        # A convolution whose channels each have one tap of 1 delays them. Its state starts as zeros, which the XOR
+        # turns into end tokens.
+        relative = to_bytes(from_bytes(token_bytes) ^ self.eos_token_id).astype(token_bytes.dtype)
+        taps = jnp.eye(self.ngram_size)[::-1].repeat(ID_BYTES, axis=0)
+        delayed = convolve(jnp.tile(relative, self.ngram_size), taps, self.cache, batch)
+        delayed = from_bytes(delayed.reshape(len(delayed), self.ngram_size, ID_BYTES))
+        is_cut_off = jnp.cumsum((delayed == 0).at[:, 0].set(False), axis=1) > 0
+        return jnp.where(is_cut_off, 0, delayed) ^ self.eos_token_id
+
+
+class Qwen4DilatedConv1d(nnx.Module):
+    def __init__(self, channels: int, kernel_size: int, dilation: int) -> None:
+        self.dilation = dilation
+        self.weight = weight((None, None), channels, kernel_size)
+        self.cache = cache(ConvCacheSpec((kernel_size - 1) * dilation + 1, channels))
+
+    def __call__(self, x: Float[Array, "tokens channels"], batch: ForwardBatch) -> Float[Array, "tokens channels"]:
+        taps = jnp.zeros((x.shape[1], self.cache.spec.conv_kernel)).at[:, :: self.dilation].set(self.weight[...])
+        return jax.nn.silu(convolve(x, taps, self.cache, batch))
+
+
+class Qwen4PLELayer(nnx.Module):
+    def __init__(self, config: PreTrainedConfig, number: int) -> None:
+        def norm() -> GroupedRMSNorm:
+            return GroupedRMSNorm(config.hc_count, config.hidden_size, config.rms_norm_eps)
+
+        width = config.hc_count * config.hidden_size
+        self.ple_embedding = Qwen4NGramEmbedding(config, number)
+        self.key_proj = ReplicatedLinear(config.ple_embed_dim, width)
+        self.value_proj = ReplicatedLinear(config.ple_embed_dim, config.hidden_size)
+        self.norm_key, self.norm_query, self.norm_conv = norm(), norm(), norm()
+        self.conv1d = Qwen4DilatedConv1d(width, config.ple_conv_kernel_size, dilation=config.ngram_size)
+
+    @jax.named_scope("n-grams")
+    def __call__(
+        self, streams: Float[Array, "tokens streams embed"], token_bytes: Array, batch: ForwardBatch
+    ) -> Float[Array, "tokens streams embed"]:
+        embeddings = self.ple_embedding(token_bytes, batch).astype(streams.dtype)
+        keys = self.norm_key(self.key_proj(embeddings).reshape(streams.shape))
+        agreement = (keys.astype(jnp.float32) * self.norm_query(streams)).sum(axis=-1, keepdims=True)
+        agreement *= streams.shape[-1] ** -0.5
+        gates = jax.nn.sigmoid(jnp.sign(agreement) * jnp.sqrt(jnp.maximum(abs(agreement), 1e-6)))
+        values = (gates * self.value_proj(embeddings)[:, None]).astype(streams.dtype)
+        return values + self.conv1d(self.norm_conv(values).reshape(len(values), -1), batch).reshape(values.shape)

@@ -51,10 +51,12 @@ def cut_config(published: dict[str, Any], max_experts: int, context: int) -> tra
     kinds = list(dict.fromkeys(zip(*per_layer.values(), strict=True)))
     for column, key in enumerate(per_layer):
         text[key] = [kinds[layer % len(kinds)][column] for layer in range(LAYERS)]
-    limits = {"first_k_dense_replace": 1, "num_kv_shared_layers": LAYERS // 2}
+    limits = {"first_k_dense_replace": 1, "num_kv_shared_layers": LAYERS // 2, "ngram_vocab_size_base": 100_000}
     for key, limit in (limits | dict.fromkeys(EXPERT_COUNTS, max_experts)).items():
         if text.get(key):
             text[key] = min(text[key], limit)
+    if text.get("ple_layer_ids"):
+        text["ple_layer_ids"] = [1]
     text |= {"num_hidden_layers": LAYERS, "max_position_embeddings": max(whole.max_position_embeddings, context)}
     return config_class.from_dict(text)
 

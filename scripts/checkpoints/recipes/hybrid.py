@@ -152,6 +152,7 @@ RECIPES: dict[str, Recipe] = {
         | {"make_ngram_vocab_size_divisible_by": 6, "split_ngram_parts": 3},
         [{"indexer_budget": 20}, {"norm_topk_prob": False}, {"output_gate_type": "silu"}],
         wrapper=qwen_wrapper("qwen4_exp"),
+        gains={"in_proj_a.weight": 2.0},
         planted={15: 1, 30: 1, 31: 1},
     ),
 }

@@ -8,7 +8,7 @@ from support import ROOT
 
 SHAPES = ROOT / "tests" / "shapes"
 STOCK, OURS = "attention: JAX's ragged paged attention", "attention: Pallas TPU"
-EXPERTS, RECURRENCE = "experts: Pallas TPU", "recurrence: XLA, in chunks"
+EXPERTS, RECURRENCE, INDEXER = "experts: Pallas TPU", "recurrence: XLA, in chunks", "indexer: XLA"
 
 
 @dataclass(frozen=True)
@@ -155,6 +155,17 @@ MODELS = {  # by model_type
         moe_layers=2,
         tp_size=2,
         dp_size=2,
+    ),
+    "qwen4": Model("qwen4", first(2, full_attention_interval=2), {OURS, INDEXER, RECURRENCE}, other_sublayers=3),
+    "qwen4_moe": Model("qwen4-moe", first(1, full_attention_interval=1), {OURS, INDEXER, EXPERTS}, **ONE_MOE_LAYER),
+    "qwen4_exp": Model(
+        "qwen3.8-flash-next",
+        first(2, full_attention_interval=2, ple_layer_ids=[1]),
+        {OURS, INDEXER, EXPERTS, RECURRENCE, "convolution: XLA"},
+        moe_layers=2,
+        other_sublayers=2,  # with the table of n-grams
+        tp_size=8,
+        extra={"enable_expert_parallel": True},
     ),
     "qwen3_next": Model(
         "qwen3-next-80b",

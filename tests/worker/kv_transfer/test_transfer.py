@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from transformers import Qwen3NextConfig
 
 from podserve.cluster.offline.workers import local_workers
 from podserve.config import pools
@@ -27,7 +28,7 @@ from podserve.worker.kv_transfer import blocks
 from podserve.worker.kv_transfer import receiver as kv_receiver
 from podserve.worker.kv_transfer import sender as kv_sender
 from podserve.worker.layers.attention import Heads, PagedAttention
-from podserve.worker.layers.caches import LatentCacheSpec, StateCacheSpec
+from podserve.worker.layers.caches import ConvCacheSpec, IndexerCacheSpec, LatentCacheSpec, StateCacheSpec
 from podserve.worker.layers.latent_attention import LatentAttention
 from podserve.worker.layers.recurrent import GatedDeltaNet, Mamba2Mixer
 from support import ROOT
@@ -40,11 +41,15 @@ LATENT = LatentAttention(4, 12, 4, scale=1.0).cache.spec
 MAMBA = Mamba2Mixer(
     8, num_heads=6, head_dim=5, n_groups=2, state_size=4, conv_kernel=4, conv_bias=True, time_step_limit=(0, 1), eps=0
 )
-DELTA = GatedDeltaNet(8, num_key_heads=4, num_value_heads=8, key_dim=3, value_dim=5, conv_kernel=4, eps=0)
+DELTA = GatedDeltaNet(
+    Qwen3NextConfig(linear_num_key_heads=4, linear_num_value_heads=8, linear_key_head_dim=3, linear_value_head_dim=5)
+)
+INDEXER, CONVOLUTION = IndexerCacheSpec(2, 6, group_size=4, budget=8), ConvCacheSpec(conv_kernel=3, channels=5)
 CACHES = {
     "dense and window": [DENSE, WINDOW, OTHER_HEADS, DENSE, DENSE, DENSE],
     "latent and Mamba": [LATENT] * 2 + [MAMBA.cache.spec] * 2,
     "FP8 and DeltaNet": [dataclasses.replace(DENSE, fp8=True), DELTA.cache.spec] * 2,
+    "indexer and convolution": [INDEXER, CONVOLUTION, DENSE],
 }
 SOURCES, TARGETS = [7, 0, 3, 11, 4], [2, 11, 0, 5, 6]
 STALE = 99
@@ -71,7 +76,7 @@ def contents(specs, tp_size, layer, place, types):
         convolution = (MAMBA if spec.rule == "mamba2" else DELTA).conv1d.weight.spec
         recent = np.concatenate([shard_of(part, spec.conv_kernel - 1) for part in convolution.outputs], axis=-1)
         shards = recent, shard_of(spec.heads, spec.key_dim * spec.value_dim).swapaxes(1, 2)
-    elif isinstance(spec, LatentCacheSpec):
+    elif isinstance(spec, LatentCacheSpec | IndexerCacheSpec | ConvCacheSpec):
         shards = [rng.integers(1, STALE, shard_shape(types[0]))]
     else:
         shards = [np.moveaxis(shard_of(spec.kv_heads, 2, 4, spec.head_dim), -1, 1)]

@@ -161,16 +161,18 @@ class Qwen4MoeForCausalLM(Qwen4ForCausalLM):
     config_keys = {
         **Qwen4ForCausalLM.config_keys,
         **honoured_keys("eos_token_id text_config"),
-        **ignored_keys("num_mtp_layers mtp_layer_types"),
+        **ignored_keys("num_mtp_layers mtp_layer_types number_of_conv_states"),
     }
     equivalent_families = ("Qwen4Exp",)
     unused_tensors = (*Qwen4ForCausalLM.unused_tensors, *HASH_TENSORS)
 
     @classmethod
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
-        """An n-gram stops at the text model's own end token, whatever others end a completion."""
-        text_config = config.pop("text_config", None) or config
-        return super().normalize_config(config) | {"eos_token_id": text_config.get("eos_token_id")}
+        """An n-gram stops at the text model's first end token, whatever others end a completion."""
+        ends = (config.pop("text_config", None) or config).get("eos_token_id")
+        if isinstance(ends, list):
+            ends = next((token for token in ends if token is not None), None)
+        return super().normalize_config(config) | {"eos_token_id": ends}
 
     def make_mlp(self, config: PreTrainedConfig) -> nnx.Module:
         return Qwen3NextSparseMoeBlock(config)

@@ -82,8 +82,7 @@ class Qwen4NGramEmbedding(nnx.Module):
 
     def __init__(self, config: PreTrainedConfig, number: int) -> None:
         """`number` counts the layers before this one that have such a table."""
-        self.ngram_size = config.ngram_size
-        self.eos_token_id = config.eos_token_id[0] if isinstance(config.eos_token_id, list) else config.eos_token_id
+        self.ngram_size, self.eos_token_id = config.ngram_size, config.eos_token_id
         self.multipliers = tuple(hash_multipliers(config, number))
         num_heads = (config.ngram_size - 1) * config.heads_per_ngram
         primes = primes_from(config.ngram_vocab_size_base)

@@ -1,4 +1,7 @@
-"""The files that a batch's completions come from, so that a resumed run can tell if they were replaced."""
+"""The files that a batch's completions come from, so that a resumed run can tell if they were replaced.
+
+Output files store these digests, so those of the same files must never change.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -45,8 +48,8 @@ class Origins:
         files = fingerprint(checkpoint)
         tokenizer = dict(source.json("tokenizer_config.json"))
         own_template = tokenizer.pop("chat_template", None)
-        others = ["special_tokens_map.json", "added_tokens.json", "merges.txt", TEKKEN]
-        others += filter(None, [pattern_file(source)])
+        others = ["special_tokens_map.json", "added_tokens.json", "merges.txt"]
+        others += [name for name in (TEKKEN, pattern_file(source)) if name and source.small_file(name).exists()]
         # A commit vouches for these, and a cache need not hold those that nothing reads.
         other_files = [] if source.commit else [digest_file(source.small_file(name)) for name in others]
         processor = checkpoint.processor_config() if checkpoint.vision else {}
@@ -83,8 +86,10 @@ def _generation_configs(settings: Settings, checkpoint: Checkpoint) -> list[obje
 
 def _template(settings: Settings, checkpoint: Checkpoint, in_tokenizer_config: object) -> object:
     if not settings.chat_template:
-        own_file = checkpoint.source.small_file("chat_template.jinja")
-        return [in_tokenizer_config, digest_file(own_file), processor_template(checkpoint.source)]
+        files = [digest_file(checkpoint.source.small_file(f"chat_template.{kind}")) for kind in ("jinja", "json")]
+        if in_tokenizer_config or any(files):
+            return [in_tokenizer_config, *files]
+        return processor_template(checkpoint.source)
     try:
         return digest_file(Path(settings.chat_template).expanduser()) or settings.chat_template
     except (OSError, ValueError, RuntimeError):  # It is the template itself, or else the engine will refuse it.

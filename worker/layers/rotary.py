@@ -60,7 +60,7 @@ class RotaryEmbedding(nnx.Module):
         self.query_beta = rope.get("llama_4_scaling_beta", 0)
         if self.query_beta and not scales_queries:
             raise SetupError("A llama_4_scaling_beta other than 0 is not supported for this family.")
-        self.query_period = rope["original_max_position_embeddings"] if self.query_beta else None
+        self.query_period = rope["original_max_position_embeddings"] if self.query_beta else 0
         rotary_dim = int(head_dim * fraction)
         inv_freq = float(rope["rope_theta"]) ** -(np.arange(0, rotary_dim, 2) / rotary_dim)
         self.rope = SCALINGS[rope["rope_type"]](inv_freq, rope)

@@ -1,5 +1,7 @@
 """DeepSeek-V3, R1, Kimi K2 and K2.5: multi-head latent attention (MLA), and experts chosen from the best groups."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -90,7 +92,7 @@ class DeepseekV3MoE(nnx.Module):
 class DeepseekV3ForCausalLM(CausalLM):
     """Its relatives override the methods that `make_layer` calls."""
 
-    config_class = DeepseekV3Config
+    config_class: ClassVar[type[PreTrainedConfig]] = DeepseekV3Config
     config_keys = {
         **DEEPSEEK_MOE_KEYS,
         **ignored_keys("qk_head_dim head_dim num_key_value_heads"),

@@ -1,5 +1,7 @@
 """GraniteMoE: Granite with Mixtral's experts. GraniteMoeShared has a shared expert beside them."""
 
+from typing import ClassVar
+
 from flax import nnx
 from jaxtyping import Array, Float
 from transformers import GraniteMoeConfig, GraniteMoeSharedConfig, PreTrainedConfig
@@ -33,7 +35,7 @@ class GraniteMoE(MixtralSparseMoeBlock):
 
 
 class GraniteMoeForCausalLM(GraniteBase):
-    config_class = GraniteMoeConfig
+    config_class: ClassVar[type[PreTrainedConfig]] = GraniteMoeConfig
     config_keys = WINDOW_KEYS | {"num_experts": SameAs("num_local_experts")}
     tensor_names = GRANITE_MOE_TENSORS
 

@@ -40,6 +40,7 @@ RECIPES: dict[str, Recipe] = {
         {"moe_intermediate_size": 48, "shared_expert_intermediate_size": 32},
         roundings={"activations": Rounding(fp8_activations=True, group_size=16)},
     ),
+    "quantized/mistral4-fp8-static": Quantized("mistral4", "mistral_fp8"),
     "quantized/gpt-oss-mxfp4": Quantized("gpt-oss", "mxfp4", resized={"hidden_size": 64, "intermediate_size": 96}),
     "quantized/llama4-fp8": Quantized("llama4", "compressed", {"preset": "FP8_DYNAMIC", "ignore": [LLAMA4_KEPT]}),
     "quantized/llama-fp8-static": Quantized(

@@ -14,6 +14,7 @@ LAYOUTS = {name: FAMILY_LAYOUTS[name] for name in ("TP 2", "DP 2 + EP", "PP 2")}
 # With the tests of activations below, these cover every format.
 QUICK = {
     ("deepseek-fp8", "TP 2"),
+    ("mistral4-fp8-static", "TP 2"),
     ("gpt-oss-mxfp4", "TP 2"),
     ("llama4-fp8", "DP 2 + EP"),
     ("deepseek-w4a16-asymmetric", "TP 2"),

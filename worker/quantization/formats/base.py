@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 EVERY_MODULE = ("*",)
 # A tensor of all the experts has no `.weight` in its name, and nor have its scales.
-OF_STACKED_EXPERTS = re.compile(r"(?<=_proj)_(scale_inv|weight_scale|weight_scale_2|input_scale)$")
+OF_STACKED_EXPERTS = re.compile(r"(?<=_proj)_(scale_inv|weight_scale|weight_scale_2|input_scale|activation_scale)$")
 
 
 class UnsupportedFormatError(Exception):
@@ -46,7 +46,7 @@ class CheckpointFormat:
     global_scale_suffix: ClassVar[str] = "_global_scale"
     # The ends of the names of a quantized weight's other tensors. Activations are scaled on the fly, so we need few.
     companions: ClassVar[re.Pattern[str]] = re.compile(
-        r"\.(weight_(scale_inv|packed|shape|g_idx)|(weight|input|output)_(scale|zero_point|global_scale))$"
+        r"\.(weight_(scale_inv|packed|shape|g_idx)|(weight|input|output)_(scale|zero_point|global_scale)|activation_scale)$"
     )
 
     def __init__(self, config: Mapping[str, Any], model_dtype: str = "bfloat16") -> None:

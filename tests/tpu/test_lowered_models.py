@@ -138,6 +138,25 @@ def test_a_checkpoint_lowers_as_it_is_published_with_an_fp8_kv_cache(name, schem
     assert program.kernels["quantized_matmul"] >= 2 * model.moe_layers
 
 
+@pytest.mark.parametrize("generation", [V6E, pytest.param(V7X, marks=pytest.mark.full)], ids=lambda chip: chip.name)
+@pytest.mark.parametrize(
+    ("config", "all_gathers"),
+    [
+        pytest.param({"quant_method": "awq", "bits": 4, "group_size": 128}, 0, marks=pytest.mark.full),
+        pytest.param({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 0, marks=pytest.mark.full),
+        # The inputs of o_proj, and those of the experts' down_proj.
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": False}, 2),
+    ],
+    ids=["awq", "nvfp4", "gptq in act-order"],
+)
+def test_a_4_bit_checkpoint_lowers_with_the_quantized_kernel(config, all_gathers, generation, tmp_path):
+    model = MODELS["mixtral"]
+    stage = build_abstract_stage(model.settings(tmp_path, generation, {"quantization_config": config}))
+    program = lower(stage)
+    assert program.kernels["quantized_matmul"] == 4
+    assert program.collectives == expected_collectives(model) + Counter({TP_ALL_GATHER: all_gathers})
+
+
 def write_adapter(folder, embed, mlp):
     """It changes a matrix whose outputs are sharded, and one whose inputs are."""
     folder.mkdir()

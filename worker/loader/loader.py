@@ -141,7 +141,8 @@ def _as_stored(parameter: Parameter, stored: StoredWeights, threads: Executor, k
         parameter = dataclasses.replace(parameter, source=parameter.source._replace(transposed=False))
     if parameter.as_stored:
         parameter = dataclasses.replace(parameter, scheme=parameter.servable(stored.scheme(tensors)))
-    if parameter.scheme and parameter.scheme.act_order and is_read_as_codes(parameter, stored):
+    is_fused = len(parameter.source.names) > 1
+    if is_fused and parameter.scheme and parameter.scheme.act_order and is_read_as_codes(parameter, stored):
         # Parts with one input nearly always get one order, and then one product serves them.
         fused = zip(*(part.tensors() for part in parameter.parts()), strict=True)
         parameter = dataclasses.replace(parameter, is_split=not all(threads.map(stored.have_one_order, fused)))

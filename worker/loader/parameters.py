@@ -75,8 +75,6 @@ class Parameter:
 
     def parts(self) -> list["Parameter"]:
         """A parameter for each of the fused tensors."""
-        if len(self.source.names) == 1:
-            return [self]
         parts = []
         for name, outputs in zip(self.source.names, self.spec.outputs, strict=True):
             spec = dataclasses.replace(self.spec, outputs=(outputs,))

@@ -74,7 +74,7 @@ def _by_preset(name: str, parameter: Parameter, stored: Scheme | None, format: C
         sizes = (group.scheme.group_size for group in format.groups if group.block_height == 1)
         return dataclasses.replace(MIXED_EXPERTS, group_size=next(filter(None, sizes), MIXED_EXPERTS.group_size))
     if scheme and stored and scheme.weights == stored.weights:  # To quantize them again would only add error.
-        return dataclasses.replace(stored, activations=scheme.activations)
+        return dataclasses.replace(stored, activations=None if stored.asymmetric else scheme.activations)
     return scheme
 
 

@@ -23,7 +23,12 @@ class Converted(NamedTuple):
 
 def load(folder: Path, dtype: torch.dtype) -> Any:
     (architecture,) = json.loads((folder / "config.json").read_text())["architectures"]
-    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    model, report = getattr(transformers, architecture).from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    if report["missing_keys"]:  # It would fill them at random.
+        raise SystemExit(f"transformers finds no {min(report['missing_keys'])} in {folder}.")
+    return model
 
 
 def roughen(weight: torch.Tensor, rows: int, columns: int) -> torch.Tensor:

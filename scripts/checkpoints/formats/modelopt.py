@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from scripts.checkpoints.formats.base import Converted, Tensors, load, magnify_cache, roughen
 
 FILE = "hf_quant_config.json"
+SCALE = re.compile(r"[._](weight|input|k|v)_scale(_2)?$")
 
 
 def quantizers(preset: str, modules: str) -> list[dict[str, Any]]:
@@ -57,7 +58,7 @@ def convert(source: Path, presets: dict[str, str], cache: bool = False, side_fil
         stored = {key: tensor.clone() for key, tensor in load_file(Path(scratch) / "model.safetensors").items()}
         described = json.loads((Path(scratch) / (FILE if side_file else "config.json")).read_text())
 
-    dequantized = {key: tensor for key, tensor in stored.items() if not re.search("_scale(_2)?$", key)}
+    dequantized = {key: tensor for key, tensor in stored.items() if not SCALE.search(key)}
     for key, tensor in dequantized.items():
         if tensor.dtype in (torch.uint8, torch.float8_e4m3fn):
             dequantized[key] = dequantize(stored, key)

@@ -105,7 +105,7 @@ RECIPES: dict[str, Recipe] = {
         "llama",
         "modelopt",
         {"presets": {"*layers": "FP8_DEFAULT_CFG"}, "cache": True, "side_file": True},
-        roundings={"activations and cache": Rounding(fp8_activations=True, fp8_cache=True)},
+        roundings={"cache": Rounding(fp8_cache=True)},  # Its prompts have activations at exact ties of FP8.
     ),
     # As Qwen3.6's: attention in FP8, and the MLPs, the experts and the LM head in NVFP4.
     "quantized/qwen3-moe-modelopt-mixed": Quantized(

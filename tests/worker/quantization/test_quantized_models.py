@@ -21,6 +21,7 @@ QUICK = {
     ("deepseek-w4a16-act-order", "DP 2 + EP"),
     ("llama-int8-asymmetric", "TP 2"),
     ("llama-nvfp4", "TP 2"),
+    ("qwen3-moe-mxfp4", "TP 2"),
     ("qwen3-moe-awq", "TP 2"),
     ("qwen3-moe-gptq-act-order", "TP 2"),
     ("qwen3-moe-modelopt-mixed", "DP 2 + EP"),
@@ -87,7 +88,7 @@ def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, smal
         ("llama-fp8-static", "activations and cache", {"kv_cache_dtype": "fp8"}),
         # Each KV head has a TP rank of its own, and the third has only padding, whose scale is 0.
         ("llama-fp8-static", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"} | layout(tp=3)),
-        ("llama-modelopt-fp8", "activations and cache", {"kv_cache_dtype": "fp8"}),
+        ("llama-modelopt-fp8", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"}),
         ("qwen3-moe-fp8-rows", "activations", {}),
         full("qwen3-next-fp8", "activations", {}),
     ],

@@ -94,8 +94,8 @@ def _read_group(group: Mapping[str, Any], model_dtype: str) -> ConfigGroup:
         return ConfigGroup(_fp4_scheme(width), height, targets)
 
     activations = _number_type(inputs, "activations") if inputs else None
-    if activations and BITS[activations] == 4:  # No kernel multiplies in 4 bits, so they would only lose precision.
-        activations = None
+    if activations and (asymmetric or BITS[activations] == 4):
+        activations = None  # No kernel would multiply in their type, so they would only lose precision.
     # The order `weight`, or `static`, is only that in which the columns were rounded, and leaves the groups in place.
     act_order = bool(width) and weights.get("actorder") in (True, "group", "dynamic")
     scales = model_dtype if width and weight_type in INTEGERS else "float32"

@@ -64,6 +64,7 @@ def _find_description(checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str]:
     described = modelopt.get("quantization", modelopt)
     algorithm = described.get("quant_algo") if isinstance(described, dict) else described
     if str(method).startswith("modelopt") or (not method and (algorithm or "quant_algo" in config)):
+        config = config.get("quantization", config)  # Some hold the side file's content as it is.
         return {**config, **described, "quant_method": "modelopt"}, MODELOPT if algorithm else "config.json"
     if algorithm and algorithm != "FP8":  # Plain FP8 may be described in config.json too, in another form.
         raise SetupError(f"config.json says {method}, but {MODELOPT} says {algorithm}. Remove the one that is wrong.")

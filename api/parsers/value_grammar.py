@@ -18,7 +18,7 @@ from podserve.api.structured_output.schema_reader import (
     SchemaReader,
     property_schema,
 )
-from podserve.api.structured_output.string_patterns import lark_regex, lark_string, string_terminal
+from podserve.api.structured_output.string_patterns import FORMAT_PATTERNS, lark_regex, lark_string, string_terminal
 from podserve.config.limits import MAX_GRAMMAR_CHARACTERS
 
 DOUBLE_QUOTE, SINGLE_QUOTE = lark_string('"'), lark_string("'")
@@ -111,7 +111,10 @@ class ValueGrammar:
 
     def _string(self, schema: Json) -> str:
         # Patterns and lengths are about the characters, so only llguidance's JSON can mix those with escapes.
-        in_double_quotes = self.lark.rule(_json_scalar(schema, STRING_KEYWORDS))
+        in_json = schema
+        if schema.get("format") in ("date", "date-time"):  # llguidance's has a leap day in every year.
+            in_json = schema | {"allOf": [{"pattern": f"^{FORMAT_PATTERNS[schema['format']]}$"}]}
+        in_double_quotes = self.lark.rule(_json_scalar(in_json, (*STRING_KEYWORDS, "allOf")))
         unescaped = r"[^'\\\n]"
         if any(keyword in schema for keyword in STRING_KEYWORDS):
             characters = f"({string_terminal(schema)} & /{unescaped}*/)"

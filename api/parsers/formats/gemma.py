@@ -17,7 +17,7 @@ from podserve.api.tokenizer.control_tokens import SEPARATOR
 
 # The template takes a property with one of these names for a keyword, and leaves it out.
 KEYWORDS = ("description", "type", "properties", "required", "nullable")
-MAX_INLINED = 64  # references in one tool, since each is a copy
+MAX_GROWTH = 4  # times a schema's length, since each reference becomes a copy
 MAX_INLINED_DEPTH = 8
 
 
@@ -68,7 +68,7 @@ class _Declaration:
 
     def __init__(self, root: Json) -> None:
         self._root = root
-        self._inlined = 0
+        self._room = MAX_GROWTH * len(json.dumps(root))
         self.result: Json = self._rewrite(root, depth=0)
 
     def _rewrite(self, given: Any, depth: int) -> Any:
@@ -83,18 +83,19 @@ class _Declaration:
                 key + SEPARATOR if key in KEYWORDS else key: self._rewrite(value, depth + 1)
                 for key, value in schema["properties"].items()
             }
-        elif schema.get("type") == "object":
+        elif "properties" in schema or schema.get("type") == "object":
             schema["properties"] = {}  # Or the template would take its other keywords for properties.
         if "items" in schema:
             schema["items"] = self._rewrite(schema["items"], depth + 1)
         return schema
 
     def _inline(self, schema: Json, depth: int) -> Json:
-        if "$ref" not in schema or self._inlined >= MAX_INLINED or depth > MAX_INLINED_DEPTH:
+        if "$ref" not in schema or self._room <= 0 or depth > MAX_INLINED_DEPTH:
             return schema
-        self._inlined += 1
+        target = resolve_reference(self._root, schema)
+        self._room -= len(json.dumps(target))
         own = {keyword: value for keyword, value in schema.items() if keyword != "$ref"}
-        return self._without_union(resolve_reference(self._root, schema)) | own
+        return self._without_union(target) | own
 
     def _without_union(self, given: Json) -> Json:
         """A copy, in which a union of one type and null is that type."""

@@ -1,5 +1,6 @@
 """The grammars of values that are not JSON, judged by llguidance and jsonschema."""
 
+import contextlib
 import json
 import random
 import re
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from podserve.api.errors import RequestError
+from podserve.api.structured_output.schema_reader import KEYWORDS, TYPES
 from podserve.api.tokenizer.control_tokens import unescape
 from support.api.formats import parse
 from support.api.templates import FORMATS, THINKING_ON, TYPED_NAMES, tool, write_calls
@@ -32,7 +34,8 @@ LEAVES = [
     ({"const": {"a": [1, "x"]}}, [{"a": [1, "x"]}], [{"a": [1]}, {}]),
     ({"type": "string", "minLength": 2, "maxLength": 3}, ["語 ", "abc"], ["a", "abcd"]),
     ({"type": "string", "pattern": r"^\d+/[a-c]$|^x"}, ["12/a", "xyz"], ["12/d", "yx"]),
-    ({"type": "string", "format": "date"}, ["2024-02-29"], ["2023-04-31", "today"]),
+    ({"type": "string", "pattern": "(^a$)|b/"}, ["a", "ab/c"], ["ab"]),
+    ({"type": "string", "format": "date"}, ["2024-02-29"], ["2023-02-29", "today"]),
     ({"anyOf": [STRING, NULL]}, [None, *TEXTS], []),
     ({"anyOf": [{"enum": ["1x", "None"]}, INTEGER]}, ["1x", "None", 1], ["x"]),
     ({"anyOf": [STRING, {"type": "integer", "minimum": 10}]}, ["a", 10], [9]),
@@ -187,3 +190,24 @@ def test_what_cannot_be_enforced_is_refused_only_if_it_is_strict(models, key, sc
     with pytest.raises(RequestError, match=f"tools: The schema of f cannot be enforced.*{cause}"):
         model.output_grammar(**strict(parameters))
     assert model.grammar(tools=[tool(parameters)], tool_choice="required")(write_calls("glm-4.5", [("f", {"a": 1})]))
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "gemma-4", "kimi-k2.5"])
+def test_no_schema_breaks_the_prompt_the_grammar_or_the_parser(models, name):
+    model, rng = models(name), random.Random(0)
+    keywords = [*KEYWORDS, "$defs", "description", "default", "not", "a"]
+
+    def junk(depth):
+        if not depth or rng.random() < 0.25:
+            return rng.choice([None, True, False, -1, 2, 0.5, "#", "#/properties/a", "a", "(", *TYPES])
+        items = [junk(depth - 1) for _ in range(rng.randrange(4))]
+        return items if rng.random() < 0.25 else dict(zip(rng.choices(keywords, k=3), items, strict=False))
+
+    text = FORMATS[name][2] + write_calls(name, [("f", {"a": [1]})])
+    for _ in range(100):
+        parameters = {"properties": {"a": junk(4)}, "required": ["a"], rng.choice(keywords): junk(3)}
+        body = {"tools": [tool(parameters)], "tool_choice": "required", **THINKING_ON}
+        assert model.output_grammar(**body).fallback
+        assert len(parse(model.parser_config(**body), text)[2]) == 1
+        with contextlib.suppress(RequestError):
+            model.output_grammar(**body | {"tools": [tool(parameters, strict=True)]})

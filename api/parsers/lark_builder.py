@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Hashable, Mapping, Sequence
 
-from podserve.api.parsers.patterns import MARKER, split_at_markers
+from podserve.api.parsers.patterns import GAP, MARKER, split_at_markers
 
 ANYTHING = "/(?s:.*)/"
+# llguidance sees at once that the negation of this is empty. With ANYTHING, it would try every length that is allowed.
+ANY_BYTES = r"(~/[^\s\S]/)"
 MAX_UNORDERED = 64  # A rule's parameter has one bit for each item that it has seen.
 
 
@@ -71,12 +73,15 @@ class LarkBuilder:
         return f"{self.terminal(f'{text} {json.dumps(spelled)}')} {self.literal(literal.removeprefix(spelled))}"
 
     def text_until(self, terminal_body: str, closer: str, barred: str) -> str:
-        """A text in which the pattern `barred` finds nothing, and then a literal, whose first occurrence ends it."""
-        text = self.terminal(f"({terminal_body}) & ~{self.terminal(f'/(?s:.*)({barred})(?s:.*)/')}")
-        if self._spelled_start(closer) != closer:
-            return self.text_then(text, closer)
-        beyond_closer = self.terminal(f"/(?s:.*){escape_regex(closer)}(?s:.+)/")
-        return self.terminal(f"({text} {json.dumps(closer)}) & ~{beyond_closer}")
+        """A text in which the pattern `barred` finds nothing, and then a literal, whose first occurrence ends it.
+
+        Only the text is intersected: with the closer inside too, llguidance runs out of fuel on many a pattern.
+        """
+        if self._spelled_start(closer) == closer:
+            # If the closer's last character could begin it again, the lexer would read on past its end.
+            barred += "|" + escape_regex(closer.removesuffix(closer[0]))
+        barring = self.terminal(f"/(?s:.*)({barred})/ {ANY_BYTES}".replace(GAP, r"\s*"))
+        return self.text_then(self.terminal(f"({terminal_body}) & ~{barring}"), closer)
 
     def in_any_order(self, required: list[str], optional: list[str], repeatable: list[str], separator: str) -> str:
         """Each of the first once, each of the second at most once, and then any number of the last.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podserve.api.http.schemas import Json
-from podserve.api.parsers.lark_builder import escape_regex
+from podserve.api.parsers.lark_builder import ANY_BYTES, escape_regex
 from podserve.api.parsers.literals import ANY_SCALAR, IN_JSON, JSON_SCALARS, SCALARS, LiteralParser, copy_raw_string
 from podserve.api.parsers.patterns import GAP, MARKER, loosely
 from podserve.api.parsers.state import ParserState, Step
@@ -142,7 +142,8 @@ class XmlToolFormat(TypedToolFormat):
 
         branches, strings = [], []
         # What a string may not be. The lexer never goes back, so a rule must differ from it at its first character.
-        non_strings = [self._scalar_words(parsed_types)]
+        words = self._scalar_words(parsed_types)
+        non_strings = [lark_regex(words)] if words else []
         ruled_types = {"array", "object"} & set(parsed_types)
         spellings = self.scalars if "string" in parsed_types else SCALARS
         for option in options:
@@ -154,9 +155,9 @@ class XmlToolFormat(TypedToolFormat):
             else:
                 branches.append(f"{values.plain_value(option)} {lark.literal(closer)}")
                 ruled_types.add(type_name)
-        non_strings += [FIRST_CHARACTERS[name] + ANY_TEXT for name in sorted(ruled_types)]
+        non_strings += [f"(/{FIRST_CHARACTERS[name]}/ {ANY_BYTES})" for name in sorted(ruled_types)]
         if strings:
-            exclusions = "".join(f" & ~{lark_regex(pattern)}" for pattern in non_strings if pattern)
+            exclusions = "".join(f" & ~{terminal}" for terminal in non_strings)
             branches.append(lark.text_until(f"({' | '.join(strings)}){exclusions}", closer, barred))
         return lark.rule(" | ".join(branches))
 

@@ -35,6 +35,7 @@ LEAVES = [
     ({"type": "string", "minLength": 2, "maxLength": 3}, ["語 ", "abc"], ["a", "abcd"]),
     ({"type": "string", "pattern": r"^\d+/[a-c]$|^x"}, ["12/a", "xyz"], ["12/d", "yx"]),
     ({"type": "string", "pattern": "(^a$)|b/"}, ["a", "ab/c"], ["ab"]),
+    ({"type": ["string", "array"], "maxLength": 5000, "maxItems": 1}, ["a b", [None]], []),
     ({"type": "string", "format": "date"}, ["2024-02-29"], ["2023-02-29", "today"]),
     ({"anyOf": [STRING, NULL]}, [None, *TEXTS], []),
     ({"anyOf": [{"enum": ["1x", "None"]}, INTEGER]}, ["1x", "None", 1], ["x"]),
@@ -124,7 +125,7 @@ def test_the_same_for_many_more_schemas(models, name, special):
     check_random_schemas(models(name, special), name, rounds=60)
 
 
-@pytest.mark.parametrize("name", ["glm-4.5", "gemma-4", "pythonic"])
+@pytest.mark.parametrize("name", ["glm-4.5", "qwen3-coder", "gemma-4", "pythonic"])
 def test_each_keyword_is_enforced(models, name):
     model, thought = models(name), FORMATS[name][2]
     body = strict(record(**{f"k{index}": leaf[0] for index, leaf in enumerate(LEAVES)}))

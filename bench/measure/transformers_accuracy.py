@@ -57,6 +57,7 @@ def cut_config(published: dict[str, Any], max_experts: int, context: int) -> tra
             text[key] = min(text[key], limit)
     if text.get("ple_layer_ids"):
         text["ple_layer_ids"] = [1]
+    text["tie_word_embeddings"] = False  # With random weights, a tied head would be all but sure of the last token.
     text |= {"num_hidden_layers": LAYERS, "max_position_embeddings": max(whole.max_position_embeddings, context)}
     return config_class.from_dict(text)
 

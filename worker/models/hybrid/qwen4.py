@@ -127,6 +127,8 @@ class Qwen4ForCausalLM(Qwen3_5ForCausalLM):
         "ngram_embedding": stored_as("ngram_embedding.shard_#.weight"),
     }
 
+    model: Any  # The stack has a mixer too.
+
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         self.num_streams = config.hc_count

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import save_file
 
+from podserve.cluster.offline.batch.origin import Origins
+from podserve.config.settings import parse_settings
 from support import FEATURES, ROOT, copy_checkpoint, edit_json, load_tensors
 from support.batch_jobs import HELLO, bodies, body, job_fixture  # noqa: F401
 from support.stores import COMMIT, as_the_hub
@@ -120,3 +122,8 @@ def test_an_output_of_version_1_still_refuses_other_flags_and_then_other_weights
     job.run(**VERSION_1_FLAGS)
     train(job.model / "model.safetensors", "mlp")
     assert job.run(**VERSION_1_FLAGS) == 1 and "from other weights" in capsys.readouterr().err
+
+
+def test_the_same_files_keep_the_digests_that_stored_outputs_have(tmp_path):
+    origin, _ = Origins(parse_settings({"model": str(copy_checkpoint("llama", tmp_path))})).everything
+    assert origin == ("b76700fbf8", "df0805491f", "60a63cc970", "8876a67da6", "")

@@ -22,6 +22,8 @@ CHECKPOINT_OF_KIND = {
     "latent": "kimi-k2",
     "Mamba": "nemotron-h",
     "DeltaNet": "qwen3-next",
+    "shared": "gemma4-shared",
+    "indexer and convolution": "qwen4-moe",
 }
 
 

@@ -70,10 +70,19 @@ def test_parameter_counts_are_the_published_ones(name, total, active):
     assert (Roofline(model, stage).matmuls(1).flops / 2 + tables) / 1e9 == pytest.approx(active, rel=0.04)
 
 
-def test_the_names_under_which_transformers_saves_kimi_k25_are_the_published_ones():
-    published = ["language_model.model.layers.3.mlp.gate.weight", "mm_projector.pre_norm.bias"]
-    saved = ["language_model.model.blocks.3.mlp.gate.weight", "model.mm_projector.pre_norm.bias"]
-    assert list(map(plain_name, saved)) == list(map(plain_name, published))
+@pytest.mark.parametrize(
+    ("saved", "published"),
+    [
+        ("language_model.model.blocks.3.mlp.gate.weight", "language_model.model.layers.3.mlp.gate.weight"),
+        ("model.mm_projector.pre_norm.bias", "mm_projector.pre_norm.bias"),
+        ("model.language_model.language_model.language_model.norm.weight", "model.language_model.norm.weight"),
+        ("model.language_model.visual.pos_embed.weight", "model.visual.pos_embed.weight"),
+        ("backbone.embedding.weight", "backbone.embeddings.weight"),
+        ("model.layers.0.moe.experts.1.up_proj.weight", "model.language_model.layers.0.experts.1.up_proj.weight"),
+    ],
+)
+def test_the_names_under_which_a_model_is_saved_again_are_the_published_ones(saved, published):
+    assert plain_name(saved) == plain_name(published)
 
 
 def test_a_parameter_holds_its_real_shape_and_dtype():

@@ -80,7 +80,7 @@ def _by_preset(name: str, parameter: Parameter, stored: Scheme | None, format: C
 
 def _by_rules(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> Schemes:
     matrices = [parameter for parameter in parameters if parameter.is_matrix]
-    modules = {matrix.path: _modules(matrix, all_experts=True) for matrix in matrices}
+    modules = {matrix.path: _modules_for_rules(matrix, rules) for matrix in matrices}
     usual_modules: set[str] = set()
     for matrix in matrices:
         if matrix.spec.role in USUALLY_QUANTIZED:
@@ -105,6 +105,14 @@ def _by_rules(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> Schemes
         if rule not in used or rule in rules[:index]:
             _check_idle_rule(f"--quantization: rule {index + 1} ({rule.module_path})", rule, parameters)
     return {path: _agreed_scheme(by_module) for path, by_module in matched.items() if any(by_module.values())}
+
+
+def _modules_for_rules(matrix: Parameter, rules: Sequence[Rule]) -> list[str]:
+    """Checkpoints have experts one by one or stacked, so a rule may name them in either way."""
+    modules, stacked = _modules(matrix, all_experts=True), matrix.source.stacked.removesuffix(".weight")
+    if stacked and any(rule.matches(stacked) and not any(map(rule.matches, modules)) for rule in rules):
+        return [stacked]
+    return modules
 
 
 def _agreed_scheme(rules: Mapping[str, Rule | None]) -> Scheme | None:

@@ -5,9 +5,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from podserve.cluster import LLM, SamplingParams
-from support import copy_checkpoint, edit_json, expected
+from support import DATA, copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import GREEDY, check, status
 from support.layouts import layout, quick_llm
+from support.models import config_of
+from support.weights import assert_same, load, mesh
 
 SHARD = "model-00002-of-00003.safetensors"
 
@@ -104,3 +106,18 @@ def test_a_fault_in_one_stages_weights_names_the_stage_and_stops_the_others(tmp_
     save_file(weights, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=r"^Stage 2, host 0: model\.layers\.10\.input_layernorm.weight has shape"):
         LLM(tmp_path, **small | layout(pp=3))
+
+
+def test_granites_experts_load_stacked_or_one_by_one(tmp_path):
+    path = copy_checkpoint("granitemoe", tmp_path) / "model.safetensors"
+    tensors = load_tensors(path)
+    projections = {"input_linear.weight": ["gate_proj", "up_proj"], "output_linear.weight": ["down_proj"]}
+    for layer in range(config_of("granitemoe")["num_hidden_layers"]):
+        block = f"model.layers.{layer}.block_sparse_moe"
+        for stacked, names in projections.items():
+            for expert, matrix in enumerate(tensors.pop(f"{block}.{stacked}")):
+                for name, part in zip(names, np.split(matrix, len(names)), strict=True):
+                    tensors[f"{block}.experts.{expert}.{name}.weight"] = part
+    save_file(tensors, path)
+    (one_by_one, _, _), (published, _, _) = load(tmp_path, mesh(tp=2)), load(DATA / "granitemoe", mesh(tp=2))
+    assert_same(one_by_one, published)

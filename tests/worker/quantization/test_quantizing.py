@@ -42,7 +42,7 @@ def test_every_layout_holds_what_qwix_makes_of_the_whole_tensors(name, qtype, ti
         tensor: parameter.source.transposed
         for parameter in parameters
         if parameter.scheme
-        for tensor in parameter.tensors()
+        for tensor in (*parameter.tensors(), parameter.source.stacked)
     }
     assert not [tensor for tensor in transposed if {"router", "gate", "embed_tokens", "lm_head"} & {*tensor.split(".")}]
     for path in copy_checkpoint(name, tmp_path).glob("*.safetensors"):

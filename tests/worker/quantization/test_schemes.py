@@ -55,6 +55,13 @@ def test_the_first_match_wins_and_a_null_type_excludes():
     assert found["layers.10.mlp.gate_up_proj"] == found["layers.0.self_attn.qkv_proj"] == Scheme("int8")
 
 
+@pytest.mark.parametrize(("name", "stacked"), [("granitemoe", ".*input_linear"), ("qwen3.5-moe", ".*gate_up_proj")])
+def test_a_rule_may_name_experts_one_by_one_or_stacked(name, stacked):
+    one_by_one = schemes(name, [INT8 | {"module_path": r".*experts\.\d+\.(gate|up)_proj"}])
+    assert one_by_one == schemes(name, [INT8 | {"module_path": stacked}])
+    assert "layers.0.mlp.experts.gate_up_proj" in one_by_one
+
+
 @pytest.mark.parametrize(
     ("pattern", "spared"),
     [

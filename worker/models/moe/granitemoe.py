@@ -16,8 +16,15 @@ from podserve.worker.models.moe.mixtral import MixtralSparseMoeBlock
 
 GRANITE_MOE_TENSORS = FUSED_TENSORS | {
     "mlp.gate": stored_as("block_sparse_moe.router.layer"),
-    "mlp.experts.gate_up_proj": stored_as("block_sparse_moe.input_linear"),
-    "mlp.experts.down_proj": stored_as("block_sparse_moe.output_linear"),
+    # IBM publishes the experts stacked, and llm-compressor saves them one by one.
+    "mlp.experts.gate_up_proj": stored_as(
+        "block_sparse_moe.experts.#.gate_proj",
+        "block_sparse_moe.experts.#.up_proj",
+        stacked="block_sparse_moe.input_linear.weight",
+    ),
+    "mlp.experts.down_proj": stored_as(
+        "block_sparse_moe.experts.#.down_proj", stacked="block_sparse_moe.output_linear.weight"
+    ),
     "mlp.shared_mlp.gate_up_proj": stored_as("shared_mlp.input_linear"),
     "mlp.shared_mlp.down_proj": stored_as("shared_mlp.output_linear"),
 }

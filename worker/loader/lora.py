@@ -69,14 +69,16 @@ class AdapterFile:
         only = "Only projections of attention, of MLPs and of shared experts can be adapted, and not kv_b_proj"
         return self._adapter.error(f"It changes {name}. {only}. Merge it into the model.")
 
-    def check_targets(self, adaptable: Collection[str], has_image_encoder: bool) -> None:
+    def check_targets(self, adaptable: Collection[str], model: AbstractModel) -> None:
+        """PEFT's usual targets also match modules that the text model never runs, such as those for audio."""
         for weight, names in sorted(self.pairs.items()):
             if weight in adaptable:
                 continue
-            if not any(fnmatch(weight, pattern) for pattern in IMAGE_TENSORS):
+            if not any(fnmatch(weight, pattern) for pattern in model.network.unused_tensors):
                 raise self.unsupported(weight)
-            # PEFT's usual targets match an image encoder too, where training on text leaves them at zero.
-            if has_image_encoder and "B" in names and self._read(names["B"]).any():
+            # Training on text leaves an image encoder's factors at zero.
+            is_loaded = model.image_encoder and any(fnmatch(weight, pattern) for pattern in IMAGE_TENSORS)
+            if is_loaded and "B" in names and self._read(names["B"]).any():
                 cure = "Merge it into the model, or use --language-model-only"
                 raise self._adapter.error(f"It changes the image encoder ({weight}), which cannot be adapted. {cure}.")
 
@@ -123,7 +125,7 @@ def read_deltas(
     files = [AdapterFile(adapter) for adapter in adapters]
     adaptable = {name for parameter in _adaptable(model.parameters) for name in parameter.source.names}
     for file in files:
-        file.check_targets(adaptable, has_image_encoder=model.image_encoder is not None)
+        file.check_targets(adaptable, model)
     deltas = {parameter.path: list(_deltas(parameter, files)) for parameter in _adaptable(parameters)}
     return {path: found for path, found in deltas.items() if found}
 

@@ -24,6 +24,7 @@ from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expec
 from support.buckets import one_bucket
 from support.checks import check
 from support.layouts import LAYOUTS, layout, quick_llm
+from support.models import config_of
 from support.servers import ThreadServer
 
 BOTH = {name: str(FEATURES / "adapters" / name) for name in ("all", "some")}
@@ -188,6 +189,16 @@ def test_an_adapter_may_name_an_image_encoder_that_it_does_not_change(tmp_path, 
     with pytest.raises(SetupError, match="image encoder") if value and not text_only else contextlib.nullcontext():
         model = build_model(checkpoint)
         assert not read_deltas(model, model.parameters, checkpoint.adapters)
+
+
+def test_an_adapter_may_change_what_gemma4s_text_model_never_runs(tmp_path):
+    last = config_of("gemma4-shared")["text_config"]["num_hidden_layers"] - 1  # It reads another layer's keys.
+    keys = pair(f"model.language_model.layers.{last}.self_attn.k_proj")
+    save_file(keys | pair("model.audio_tower.layers.0.self_attn.q_proj.linear"), tmp_path / WEIGHTS)
+    shutil.copy(FEATURES / "adapters/all/adapter_config.json", tmp_path)
+    checkpoint = Checkpoint(Settings(model=str(DATA / "gemma4-shared"), lora_modules=f"mine={tmp_path}"))
+    model = build_model(checkpoint)
+    assert not read_deltas(model, model.parameters, checkpoint.adapters)
 
 
 @pytest.mark.parametrize(("given", "said"), [(["path"], "NAME=PATH"), (["a=x", "a=y"], "same name")])

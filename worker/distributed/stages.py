@@ -62,7 +62,7 @@ def whole_model(model: AbstractModel) -> Stage:
 def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
     """Runs of layers, such that the largest share of the weights or of the work that any stage has is least.
 
-    The embedding is weight but no work, since a step reads only a few of its rows. The LM head is both.
+    An embedding is weight but no work, since a step reads only a few of its rows. The LM head is both.
     """
     count = model.num_layers
     if pp_size == 1:
@@ -74,13 +74,16 @@ def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
     if pp_size > len(ends):
         raise SetupError(f"Layers that share a KV cache stay together, so use at most {len(ends)} pipeline stages.")
 
-    before = [0, *itertools.accumulate(layer.matrix_elements for layer in model.layers)]
-    table = math.prod(model.outside_layers[HEAD].spec.shape)
+    work = [layer.matrix_elements for layer in model.layers]
+    weights = [_count_elements(layer.parameters) for layer in model.layers]
+    head = _count_elements([model.outside_layers[HEAD]])
+    work[-1] += head
+    weights[-1] += head
+    weights[0] += _count_elements(parameter for parameter in model.outside_layers.values() if parameter.is_input)
+    work_before, weights_before = [0, *itertools.accumulate(work)], [0, *itertools.accumulate(weights)]
 
     def load(start: int, end: int) -> float:
-        work = before[end] - before[start] + (table if end == count else 0)
-        weights = work + (table if start == 0 else 0)
-        return max(work / (before[-1] + table), weights / (before[-1] + 2 * table))
+        return max((before[end] - before[start]) / before[-1] for before in (work_before, weights_before))
 
     best = {0: Split([], [0])}  # For each number of layers, the best way to give them to the stages so far.
     for stages_before in range(pp_size):
@@ -92,3 +95,7 @@ def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
         best = extended
     boundaries = best[count].boundaries
     return [Stage(range(start, end), start == 0, end == count) for start, end in itertools.pairwise(boundaries)]
+
+
+def _count_elements(parameters: Iterable[Parameter]) -> int:
+    return sum(math.prod(parameter.spec.shape) for parameter in parameters)

@@ -4,8 +4,10 @@ import pytest
 
 from podserve.bench import reference_model
 from podserve.config.errors import SetupError
+from podserve.config.parallel import Layout
 from podserve.worker.distributed.stages import split_layers
-from support.models import from_config
+from podserve.worker.sizing.memory import StageMemory
+from support.models import SHAPES, config_of, from_config
 
 LLAMA_8B = from_config(reference_model.LLAMA_8B)
 
@@ -29,6 +31,13 @@ def test_no_other_split_has_a_lighter_heaviest_stage(count):
 
     best = min(heaviest([0, *cuts, 32]) for cuts in itertools.combinations(range(1, 32), count - 1))
     assert heaviest([0, *(stage.layers.stop for stage in split_layers(LLAMA_8B, count))]) == pytest.approx(best)
+
+
+def test_the_stage_with_qwen4s_table_of_ngrams_gets_few_layers():
+    """The table is 51 of its 177 billion parameters."""
+    model = from_config(config_of(SHAPES / "qwen3.8-flash-next"))
+    weights = [StageMemory(model, stage, Layout(), "bfloat16").weights() for stage in split_layers(model, 4)]
+    assert max(weights) < sum(weights) / 3
 
 
 def test_more_stages_than_layers_are_refused():

@@ -60,6 +60,8 @@ class CachedCommit:
             case "generation_config.json":
                 embeds = self._settings.runner == "pooling" or self._has("modules.json")
                 return self._settings.runner == "generate" or not embeds
+            case "params.json":  # It is asked for only where it changes the model, and transformers never fetches it.
+                return True
             case "preprocessor_config.json":
                 return self._has_images() and "image_processor" not in self._json("processor_config.json")
         return False

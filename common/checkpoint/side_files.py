@@ -1,5 +1,6 @@
 """Files beside `config.json` that make a checkpoint another model than that file describes."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,8 @@ from podserve.common.checkpoint.lora import CONFIG, WEIGHTS
 from podserve.common.checkpoint.sources import Folder
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
+
+log = logging.getLogger(__name__)
 
 MODELOPT = "hf_quant_config.json"
 # Older quantizers describe their work only here. Each has the method that it means if it names none.
@@ -38,7 +41,14 @@ def with_mistral_params(source: Folder, config: dict[str, Any]) -> dict[str, Any
     """
     if config.get("model_type") != "mistral4" or not config.get("rope_parameters"):
         return config
-    if (source.json("params.json").get("yarn") or {}).get("apply_scale", True):
+    params = source.json("params.json")
+    if not params and config["rope_parameters"].get("mscale_all_dim"):
+        log.warning(
+            "%s is missing, so attention scores are scaled as in transformers, and not as Mistral trained them. If "
+            "this is a copy of one of Mistral's models, add the original's file.",
+            source.locate("params.json"),
+        )
+    if (params.get("yarn") or {}).get("apply_scale", True):
         return config
     return config | {"rope_parameters": config["rope_parameters"] | {"attention_factor": 1.0, "mscale_all_dim": 0.0}}
 

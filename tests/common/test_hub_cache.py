@@ -72,6 +72,14 @@ def test_a_file_that_was_not_fetched_is_not_taken_for_absent(cache, name, filler
     cache.start(offline=True)
 
 
+def test_mistrals_own_file_is_not_taken_for_absent_since_transformers_never_fetches_it(cache, checkpoints):
+    serve(cache, checkpoints["mistral4"])
+    cache.hub.files["params.json"] = b'{"yarn": {"apply_scale": false}}'
+    cache.fetch(OF_THE_RELEASE)
+    with pytest.raises(SetupError, match=f"params.json of {NAME} is not in the cache"):
+        cache.start(offline=True)
+
+
 def test_an_outage_is_named_as_the_cause(cache):
     cache.fetch(set(cache.hub.files) - {"generation_config.json"})
     cache.hub.failing = set(cache.hub.files)

@@ -54,6 +54,7 @@ class RotaryEmbedding(nnx.Module):
             "max_model_len": getattr(config, "max_model_len", None) or 0,
             **(config.rope_parameters[layer_type] if layer_type else config.rope_parameters),
         }
+        _check_ranges(rope)
         fraction = 1 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1)
         if fraction != 1 and not partial:
             raise SetupError("A partial_rotary_factor other than 1 is not supported for this family.")
@@ -100,6 +101,15 @@ class RotaryEmbedding(nnx.Module):
             # Without the barrier, XLA computes the sines again in every layer, for every head.
             batch.rotations[rope] = jax.lax.optimization_barrier((cos, sin))
         return batch.rotations[rope]
+
+
+def _check_ranges(rope: Parameters) -> None:
+    """Other values would make every logit NaN, or fail only when a step is compiled."""
+    for key in ("rope_theta", "factor", "max_position_embeddings", "original_max_position_embeddings"):
+        if rope.get(key, 1) <= 0:
+            raise SetupError(f"In config.json, {key} must be positive, and is {rope[key]}.")
+    if not 0 <= rope.get("partial_rotary_factor", 1) <= 1:
+        raise SetupError("In config.json, partial_rotary_factor must be from 0 to 1.")
 
 
 def _interpolate(inv_freq: np.ndarray, factor: float, share: np.ndarray) -> tuple[float, ...]:

@@ -45,6 +45,7 @@ def build_causal_lm(config: Config, pooling: bool = False, max_model_len: int | 
         rules = key_rules(family)
         _check_unknown_keys(config, family, rules, pooling)
         honoured = {key: value for key, value in config.items() if rules.get(key) == Use.HONOURED}
+        _check_signs(honoured)
         values = family.normalize_config(honoured) | {"max_model_len": max_model_len}
         return family(_transformers_config(family.config_class, values))
     except SetupError:
@@ -100,6 +101,13 @@ def _transformers_config(config_class: type[PreTrainedConfig], values: dict[str,
     if defaults := getattr(config, "rope_parameters", None):
         config.rope_parameters = rope_parameters(defaults, parameters, scaling)
     return config
+
+
+def _check_signs(values: Config) -> None:
+    """transformers checks only types, and a negative window, epsilon or count would give nonsense without an error."""
+    for key, value in values.items():
+        if isinstance(value, int | float) and value < 0:
+            raise SetupError(f"config.json has {key} {value}, which cannot be negative.")
 
 
 def _own_code(config: Config) -> list[str]:

@@ -18,7 +18,7 @@ EARLIER_NAMES_OF_LONGROPE = ("su", "yarn")
 class Phi3ForCausalLM(CausalLM):
     config_class = Phi3Config
     config_keys = ignored_keys("resid_pdrop embd_pdrop") | {"full_attn_mod": Only(1), "interpolate_factor": Only(1)}
-    tensor_names = {}
+    tensor_names = {}  # Its tensors are fused as our parameters are.
     ships_code = True
 
     @classmethod

@@ -48,7 +48,8 @@ class Gemma4Attention(nnx.Module):
         heads, window = Heads.from_config(config.per_layer_config[index]), sliding_window(config, index)
         hidden_size, bias = config.hidden_size, config.attention_bias
         self.head_dim, self.eps = heads.head_dim, config.rms_norm_eps
-        self.shares_kv, self.k_eq_v = shared is not None, config.attention_k_eq_v and not window
+        self.shares_kv = shared is not None
+        self.k_eq_v = config.attention_k_eq_v and config.layer_types[index] == "full_attention"
         if self.shares_kv:
             self.q_proj = ColumnParallelLinear(hidden_size, heads.queries, bias)
         elif self.k_eq_v:
@@ -59,6 +60,7 @@ class Gemma4Attention(nnx.Module):
         if not self.shares_kv:
             self.k_norm = RMSNorm(heads.head_dim, self.eps)
         self.rotary_emb = RotaryEmbedding(config, heads.head_dim, layer_type=config.layer_types[index])
+        # The norms' gains take the place of the usual scale.
         self.attn = shared or PagedAttention(heads, scale=1.0, window=window)
         self.o_proj = RowParallelLinear(heads.queries, hidden_size, bias)
 
@@ -75,7 +77,8 @@ class Gemma4Attention(nnx.Module):
             q, k, v = self.qkv_proj(hidden)
         q = self.rotary_emb(self.q_norm(q), batch)
         k = self.rotary_emb(self.k_norm(k), batch)
-        return self.o_proj(self.attn(q, k, normalize(v, self.eps).astype(v.dtype), batch))
+        v = normalize(v, self.eps).astype(v.dtype)  # This norm has no weights.
+        return self.o_proj(self.attn(q, k, v, batch))
 
 
 class Gemma4Router(Router):
@@ -137,6 +140,8 @@ class Gemma4PerLayerInputs(nnx.Module):
     """Each layer's vector mixes one that is looked up with one that is projected from the token's embedding."""
 
     def __init__(self, config: PreTrainedConfig) -> None:
+        if config.vocab_size_per_layer_input < config.vocab_size:
+            raise SetupError("In config.json, vocab_size_per_layer_input must be at least vocab_size.")
         self.shape = (config.num_hidden_layers, config.hidden_size_per_layer_input)
         width = config.num_hidden_layers * config.hidden_size_per_layer_input
         self.embed_tokens_per_layer = VocabParallelEmbedding(config.vocab_size_per_layer_input, width)
@@ -144,10 +149,11 @@ class Gemma4PerLayerInputs(nnx.Module):
         self.per_layer_projection_norm = RMSNorm(config.hidden_size_per_layer_input, config.rms_norm_eps)
 
     def __call__(self, embeddings: Array, input_ids: Int[Array, " tokens"]) -> Float[Array, "tokens layers size"]:
-        looked_up = self.embed_tokens_per_layer(input_ids).astype(jnp.float32).reshape(-1, *self.shape)
-        projected = self.per_layer_model_projection(embeddings) * embeddings.shape[1] ** -0.5
-        projected = self.per_layer_projection_norm(projected.reshape(looked_up.shape))
-        return ((projected + looked_up * self.shape[1] ** 0.5) * 0.5**0.5).astype(embeddings.dtype)
+        (num_tokens, hidden_size), (num_layers, size) = embeddings.shape, self.shape
+        by_layer = (num_tokens, num_layers, size)
+        looked_up = self.embed_tokens_per_layer(input_ids).astype(jnp.float32).reshape(by_layer) * size**0.5
+        projected = self.per_layer_model_projection(embeddings).reshape(by_layer) * hidden_size**-0.5
+        return ((self.per_layer_projection_norm(projected) + looked_up) * 2**-0.5).astype(embeddings.dtype)
 
 
 def per_layer_input_size(config: PreTrainedConfig) -> int:
@@ -158,7 +164,7 @@ class Gemma4ForCausalLM(CausalLM):
     config_class: ClassVar[type[PreTrainedConfig]] = Gemma4TextConfig
     config_keys = {
         **honoured_keys("global_head_dim num_global_key_value_heads per_layer_config"),
-        "use_bidirectional_attention": Only("vision"),
+        "use_bidirectional_attention": Only("vision"),  # It is among an image's tokens, so text is causal.
         "expert_intermediate_size": SameAs("moe_intermediate_size"),
     }
     tensor_names = FUSED_TENSORS | {
@@ -171,6 +177,7 @@ class Gemma4ForCausalLM(CausalLM):
         },
     }
     input_modules = (*CausalLM.input_modules, "per_layer_inputs")
+    unused_tensors = (*CausalLM.unused_tensors, *MEDIA_TENSORS)
 
     def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
@@ -178,8 +185,8 @@ class Gemma4ForCausalLM(CausalLM):
         self.logit_soft_cap = config.final_logit_softcapping
         self.per_layer_inputs = Gemma4PerLayerInputs(config) if per_layer_input_size(config) else None
         # Layers that share KV are published with tensors for keys and values all the same.
-        sharing = (index for index, layer in enumerate(self.model.layers) if layer.self_attn.shares_kv)
-        self.unused_tensors += (*MEDIA_TENSORS, *(f"model.layers.{index}.self_attn.[kv]_*" for index in sharing))
+        sharing = [index for index, layer in enumerate(self.model.layers) if layer.self_attn.shares_kv]
+        self.unused_tensors += tuple(f"model.layers.{index}.self_attn.[kv]_*" for index in sharing)
 
     def make_layers(self, config: PreTrainedConfig) -> list[nnx.Module]:
         first_sharing = config.num_hidden_layers - config.num_kv_shared_layers
@@ -201,9 +208,8 @@ class Gemma4ForCausalLM(CausalLM):
 
     def hidden_shapes(self) -> Gemma4Hidden:
         residual = super().hidden_shapes()
-        return Gemma4Hidden(
-            residual, residual.update(shape=self.per_layer_inputs.shape) if self.per_layer_inputs else None
-        )
+        per_layer_inputs = residual.update(shape=self.per_layer_inputs.shape) if self.per_layer_inputs else None
+        return Gemma4Hidden(residual, per_layer_inputs)
 
 
 class Gemma4UnifiedForCausalLM(Gemma4ForCausalLM):

@@ -75,3 +75,17 @@ def test_mistrals_own_file_says_whether_yarn_scales_mistral4s_attention(apply_sc
     assert attention.rotary_emb.rope.attention_factor == 1
     assert (attention.attn.scoring.scale == 16**-0.5) != apply_scale
     assert (structure(model) == structure(config_of("mistral4"))) == apply_scale
+
+
+def test_a_copy_of_mistral4_without_that_file_is_warned_of(caplog):
+    from_folder("mistral4")
+    assert "params.json is missing, so attention scores are scaled" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change", [{"rope_theta": 0}, {"factor": 0}, {"factor": -2.0}, {"partial_rotary_factor": 1.5}], ids=str
+)
+def test_a_rope_setting_out_of_its_range_is_refused_by_name(change):
+    parameters = {"rope_type": "linear", "factor": 2.0} | change
+    with pytest.raises(SetupError, match=f"{next(iter(change))} must be"):
+        structure(config_of("glm4-moe") | {"rope_parameters": parameters})

@@ -72,6 +72,7 @@ NO_LAYERS = dict.fromkeys(("hybrid_override_pattern", "layers_block_type", "laye
         ("deepseek-v2", {"topk_method": "noaux_tc"}, "topk_method 'noaux_tc'"),
         ("glm4-moe-lite", {"mlp_layer_types": ["dense", "hash"]}, "mlp_layer_types"),
         ("granite4-dense", {"position_embedding_type": "alibi"}, "position_embedding_type 'alibi'"),
+        ("olmo3", {"sliding_window": -1}, "sliding_window -1, which cannot be negative"),
         ("minimax-m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
         ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("nemotron-h", {"hybrid_override_pattern": "MX"}, "a layer of type 'X'"),
@@ -149,3 +150,10 @@ def test_mimo_is_qwen2_beside_layers_that_predict_further_tokens():
 def test_a_greedy_deepseek_v2_chooses_among_all_groups():
     config = config_of("deepseek-v2")
     assert structure(config | {"topk_method": "greedy"}) == structure(config | {"n_group": 1}) != structure(config)
+
+
+def test_gemma4s_second_embedding_must_have_every_token():
+    config = config_of("gemma4-shared")
+    config["text_config"]["vocab_size"] += 1
+    with pytest.raises(SetupError, match="vocab_size_per_layer_input must be at least vocab_size"):
+        structure(config)

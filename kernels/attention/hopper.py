@@ -198,9 +198,8 @@ def attend(
     padding = jnp.zeros((kv_heads, max(metadata.height - 2 * tokens, 0), head_dim), query_rows.dtype)
     rows = jnp.concatenate([query_rows, kv_rows, padding], axis=1)
     cache = _write_rows(cache, rows, query_rows.shape[1], metadata, interpret)
-    return _attend_rows(rows, cache, metadata, scoring, sinks, selected, interpret).reshape(q.shape).astype(
-        q.dtype
-    ), cache
+    output = _attend_rows(rows, cache, metadata, scoring, sinks, selected, interpret)
+    return output.reshape(q.shape).astype(q.dtype), cache
 
 
 @functools.partial(jax.jit, static_argnames=("scoring", "interpret"))

@@ -95,6 +95,10 @@ class ToolFormat(abc.ABC):
     def write_calls(self, calls: Sequence[tuple[str, Any]]) -> str:
         """Names and arguments as the model would write them, for a template that drops earlier calls."""
 
+    def adapt_template(self, template: str) -> str:
+        """Mend a chat template of this format that is in common use, and cannot be rendered as it is."""
+        return template
+
     def adapt_tool(self, function: Json) -> None:  # noqa: B027
         """Change a tool's definition to what this format's templates can render."""
 

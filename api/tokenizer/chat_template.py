@@ -79,6 +79,8 @@ class Tokenizer(Vocabulary):
         self.reasoning_format = find_reasoning_format(template, self.added_tokens, self.tool_format, reasoning_parser)
         self._template_tool_format = find_tool_format(template, self.added_tokens)
         self._template_reasoning_format = find_reasoning_format(template)
+        if self._template_tool_format and isinstance(self._hf_tokenizer.chat_template, str):
+            self._hf_tokenizer.chat_template = self._template_tool_format.adapt_template(template)
         self._control_tokens = ControlTokens(self.backend, self._find_control_tokens(template), template)
         self._apply_template = self._hf_tokenizer.apply_chat_template
         if mistral_template:

@@ -14,6 +14,11 @@ CALL_BEGIN = "<|tool_call_begin|>"
 NAMESPACE = "functions."
 NUMBER = "[0-9]{1,9}"
 TYPESCRIPT_VARIABLE = "tools_ts_str"
+# llama.cpp's copies of K2's templates queue the ids in a list, which transformers' sandbox lets no template change.
+WITHOUT_QUEUE = {
+    "tool_response_queue.ids.append(formatted_id)": "none",
+    "'functions.' + message.get('name', 'unknown') + ':' + (tool_call_counter.value | string)": "message.tool_call_id",
+}
 
 
 class KimiTools(JsonToolFormat):
@@ -38,6 +43,11 @@ class KimiTools(JsonToolFormat):
     def adapt_call_id(self, call_id: str, name: str, number: int) -> str:
         """The model imitates the ids in its prompt, and after one of another form its calls name no function."""
         return self.new_call_id(name, number)
+
+    def adapt_template(self, template: str) -> str:
+        for expression, replacement in WITHOUT_QUEUE.items():
+            template = template.replace(expression, replacement)
+        return template
 
     def template_variables(self, tools: list[Json]) -> Json:
         """From K2.5 on, the checkpoint's own code, which is never run here, would set this."""

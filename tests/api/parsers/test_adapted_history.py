@@ -8,6 +8,8 @@ import pydantic
 import pytest
 
 from podserve.api.openai.protocol import ChatRequest
+from podserve.api.tokenizer.chat_template import Tokenizer
+from support import DATA, VOCAB_SIZE
 from support.api.formats import every_family
 from support.api.templates import FORMATS, NAMES, every_template, tool, write_calls
 from support.api.tools import (
@@ -125,6 +127,20 @@ def test_kimi_sees_ids_that_name_the_function_and_count_the_calls(models, ids):
     round_ = [turn(CALLS, ids), *(result(call_id, "Rain") for call_id in ids)]
     shown = re.findall(r"functions\.(\w+:\d)", render(models("kimi-k2.5"), [*USER, *round_, *round_]))
     assert shown == ["get:0", "get_time:1"] * 2 + ["get:2", "get_time:3"] * 2
+
+
+def test_kimis_results_carry_their_ids_where_the_template_would_queue_them():
+    template = """{% set tool_response_queue = namespace(ids=[]) %}{% set tool_call_counter = namespace(value=0) %}
+    {% for message in messages %}{% for call in message.tool_calls %}{% set formatted_id = call.id %}
+    <|tool_calls_section_begin|>{{ formatted_id }}{{ call.function.arguments }}
+    {% set _ = tool_response_queue.ids.append(formatted_id) %}{% endfor %}
+    {% if message.role == "tool" %}{{ tool_response_queue.ids.pop(0) if tool_response_queue.ids else
+    'functions.' + message.get('name', 'unknown') + ':' + (tool_call_counter.value | string) }}{% endif %}
+    {{ message.content }}{% endfor %}"""
+    messages = [*USER, turn(CALLS), result("abcdefgh2", "Noon"), turn(CALLS[:1]), result("abcdefgh1", "Rain")]
+    prompt = Tokenizer(DATA / "tokenizer", VOCAB_SIZE, template).render(ChatRequest.parse({"messages": messages}))
+    shown = re.findall(r"\w+:\d|Noon|Rain", prompt)
+    assert shown == ["get:0", "get_time:1", "get_time:1", "Noon", "get:2", "get:2", "Rain"]
 
 
 class Stop(pydantic.BaseModel):

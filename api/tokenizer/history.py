@@ -74,6 +74,8 @@ class History:
             if messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": ""}, *messages]
             self._output_tool_format.list_tools(messages[0], tools)
+        if traits.needs_user:
+            messages = _with_a_user(messages)
         messages = self._in_turns(messages)
         if not traits.always_shows_system:
             messages = self._with_system_in_a_turn(messages)
@@ -242,6 +244,14 @@ def _with_one_system_first(messages: list[Json]) -> list[Json]:
     texts = [message["content"] for message in messages if message["role"] in SYSTEM_ROLES]
     others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
     return [{"role": "system", "content": join_paragraphs(*texts)}, *others]
+
+
+def _with_a_user(messages: list[Json]) -> list[Json]:
+    """An agent that shortens its history may keep only its calls and their results."""
+    if any(message["role"] == "user" for message in messages):
+        return messages
+    systems = list(itertools.takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+    return [*systems, {"role": "user", "content": ""}, *messages[len(systems) :]]
 
 
 def _merge(turn: Json, later: Json) -> None:

@@ -28,6 +28,7 @@ class TemplateTraits:
     always_shows_system: bool
     takes_later_systems: bool  # after the first message
     refused_sequences: frozenset[tuple[str, str]]  # of two roles, where "system" also stands for the start
+    needs_user: bool  # somewhere in the conversation
     takes_empty_assistant: bool
     reads_reasoning_content: bool
     shows_tools: bool
@@ -65,7 +66,8 @@ def thinking_variables(traits: TemplateTraits, given: Json, effort: str | None) 
             variables["reasoning_effort"] = variables.get("reasoning_effort", "high") if is_thinking else "none"
 
     wanted = variables.get("reasoning_effort")
-    levels = [level for level in traits.efforts if level != "none"]
+    # Of two that are as near, the higher wins: to Qwen3.8, which has medium and xhigh, high must not mean less effort.
+    levels = [level for level in reversed(traits.efforts) if level != "none"]
     if wanted in EFFORTS and wanted not in traits.efforts and levels:  # Mistral Small 4 takes only none and high.
         variables["reasoning_effort"] = min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted)))
     return variables
@@ -137,6 +139,7 @@ def find_traits(render: Render, template: str) -> TemplateTraits:
         always_shows_system=probe.shows(SYSTEM, USER, ASSISTANT),
         takes_later_systems=takes_two_systems and probe.shows(SYSTEM, USER, ASSISTANT, SYSTEM, USER),
         refused_sequences=probe.refused_sequences(call),
+        needs_user=not probe.prompt(SYSTEM),
         takes_empty_assistant=probe.shows(USER, {"role": ASSISTANT, "content": ""}, USER),
         reads_reasoning_content="reasoning_content" in template,
         shows_tools=with_tool != plain if with_tool else "tools" in template,
@@ -150,7 +153,7 @@ def find_traits(render: Render, template: str) -> TemplateTraits:
         shows_call_ids=CALL_ID in with_result,
         shows_results="Said2" in with_result,
         quotes_results='"Two\\nlines"' in with_two_lines,
-        shows_lone_results="Said2" in probe.prompt_with_tool(USER, ASSISTANT, RESULT),
+        shows_lone_results=probe.shows(USER, ASSISTANT, RESULT) and probe.shows(RESULT, ASSISTANT, USER),
         efforts=tuple(effort for effort in EFFORTS if by_effort[effort]),
         effort_is_switch=ignores_switches and by_effort["none"] == plain != by_effort["high"],
     )

@@ -1,5 +1,6 @@
 """Every message reaches the prompt, whatever its template refuses or drops."""
 
+import functools
 import json
 import random
 import re
@@ -35,6 +36,10 @@ HABITS = {
     "if m.role != 'tool' and not m.tool_calls %}"
     f"{{{{ raise_exception('No.') if m.role != loop.cycle('user', 'assistant') }}}}{END}"
     f"{EACH}{{{{ m.content }}}} {CALLS}{END}",
+    "needs-a-user": "{{ raise_exception('No.') if 'user' not in messages | map(attribute='role') }}"
+    f"{EACH}{{{{ m.content }}}} {CALLS}{END}",
+    "results-after-the-assistant": f"{EACH}{{{{ raise_exception('No.') if m.role == 'tool' and "
+    f"(loop.first or loop.previtem.role == 'system') }}}}{{{{ m.content }}}} {CALLS}{END}",
     "channels": f"{EACH}<|start|><|channel|>{{% if m.tool_calls %}}{{{{ m.tool_calls[0].function | tojson }}}}"
     "{{ m.content if messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') "
     f"| list == [] }}}}{{% else %}}{{{{ m.content }}}}{{% endif %}} {END}",
@@ -43,6 +48,7 @@ TEMPLATES = HABITS | {path.stem: str(path) for path in sorted(FOLDER.glob("*.jin
 USER = {"role": "user", "content": "Hello"}
 
 
+@functools.cache
 def renderer(template):
     tokenizer = Tokenizer(DATA / "tokenizer", VOCAB_SIZE, template)
 
@@ -93,6 +99,18 @@ def test_every_text_of_any_history_reaches_the_prompt_once(name):
         assert sorted(re.findall(r"word\d+", prompt)) == sorted(re.findall(r"word\d+", json.dumps(messages))), messages
         assert all(message["content"] in prompt for message in messages if message["role"] == "tool")
         assert not re.search("tag[0-9a-f]{16}", prompt)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("dropped", [1, 2, 5])
+def test_a_history_that_has_lost_its_start_reaches_the_prompt(name, dropped):
+    history = [USER]
+    for number in (1, 2):
+        history.append({"role": "assistant", "tool_calls": [call(number, f'{{"city": "word{number}0"}}')]})
+        history.append({"role": "tool", "tool_call_id": f"call_{number}", "content": f"word{number}1"})
+    messages = [{"role": "system", "content": "word0"}, *history[dropped:]]
+    shown = re.findall(r"word\d+", renderer(TEMPLATES[name])(messages))
+    assert sorted(shown) == re.findall(r"word\d+", json.dumps(messages))
 
 
 @pytest.mark.parametrize("name", ["mistral-calls-or-text", "channels", "calls-or-text"])
@@ -172,6 +190,13 @@ def test_thinking_is_switched_where_a_template_takes_only_two_efforts():
     for thinking, effort in [("adaptive", "high"), ("disabled", "none")]:
         request = CountTokensRequest.parse({"messages": [USER], "thinking": {"type": thinking}})
         assert render(**request.to_openai()) == effort
+
+
+def test_an_effort_between_two_of_a_templates_becomes_the_higher():
+    refusal = "{{ raise_exception('No.') if effort not in ('low', 'medium', 'xhigh') }}"
+    render = renderer("{% set effort = reasoning_effort or 'xhigh' %}" + refusal + "{{ effort }}")
+    shown = [render(reasoning_effort=effort) for effort in ("minimal", "medium", "high", "max")]
+    assert shown == ["low", "medium", "xhigh", "xhigh"]
 
 
 def test_a_history_that_began_with_anthropic_reaches_the_prompt():

@@ -72,7 +72,9 @@ def _tool_input(arguments: str, is_cut_short: bool) -> Json:
 
 
 def _tool_use(call: Json, tool_input: Json) -> Json:
-    return {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": tool_input}
+    """Not with the chat's id: Kimi's has characters that Anthropic bars, and repeats once a history is shortened."""
+    call_id = f"toolu_{uuid.uuid4().hex[:24]}"
+    return {"type": "tool_use", "id": call_id, "name": call["function"]["name"], "input": tool_input}
 
 
 class MessagesResponse(StreamableResponse):

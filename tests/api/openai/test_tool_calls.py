@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 
 import anthropic
 import openai
@@ -128,6 +129,13 @@ def test_kimis_ids_go_on_counting_from_the_history(serve):
         message = server.chat(messages, tools=TOOLS, max_tokens=400).choices[0].message
         messages += [message, *({"role": "tool", "tool_call_id": call.id} for call in message.tool_calls)]
     assert [call.id for call in message.tool_calls] == ["functions.get:2", "functions.get_time:3"]
+
+
+def test_anthropics_ids_never_repeat_and_have_only_its_characters(serve):
+    server = say(serve("kimi-k2.5"), write_calls("kimi-k2.5", CALLS))
+    body = {"messages": USER, "max_tokens": 400, "tools": [{"name": "get", "input_schema": CITY}]}
+    ids = {use["id"] for _ in range(2) for use in server.http.post("/v1/messages", json=body).json()["content"]}
+    assert len(ids) == 4 and all(re.fullmatch(r"[\w-]+", call_id) for call_id in ids)
 
 
 def test_reasoning_text_and_a_call(serve):

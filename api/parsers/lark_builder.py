@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Hashable, Mapping, Sequence
 
-from podserve.api.parsers.patterns import GAP, MARKER, split_at_markers
+from podserve.api.parsers.patterns import GAP, split_at_markers
 
 ANYTHING = "/(?s:.*)/"
 # llguidance sees at once that the negation of this is empty. With ANYTHING, it would try every length that is allowed.
@@ -112,8 +112,9 @@ class LarkBuilder:
         return self.rule(f"{name}::0x0")  # llguidance panics if a recursion enters the rule at a second place.
 
     def text_through(self, literal: str) -> str:
-        """Any text, up to the end of a literal that begins with a marker."""
-        _, marker, rest = MARKER.split(literal, maxsplit=1)
+        """Any text, up to the end of a literal that begins with a marker, or has none."""
+        marker = split_at_markers(literal)[0]
+        rest = literal.removeprefix(marker)
         if marker in self._added_tokens:
             return f"{self.text_without([escape_regex(marker)])} {self.literal(literal)}"
         through_marker = self.rule(f"{ANYTHING} {json.dumps(marker)}", options="[lazy]")

@@ -25,6 +25,9 @@ class ReasoningFormat:
 
     # Detection
 
+    def __init__(self, template: str) -> None:
+        """A format with several dialects chooses one here."""
+
     @classmethod
     def detect(cls, template_or_vocabulary: Container[str]) -> bool:
         return any(sign in template_or_vocabulary for sign in cls.signs)

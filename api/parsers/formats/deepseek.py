@@ -50,6 +50,7 @@ class DeepSeekV31Tools(DeepSeekTools):
 class ThinkTagReasoning(ReasoningFormat):
     """R1's format, which Qwen3 and most others share."""
 
-    signs: Sequence[str] = "<think>", "</think>"
+    # Phi-4-mini-reasoning spells the tags, and only its template's system prompt tells it from Phi-4-mini.
+    signs: Sequence[str] = "<think>", "</think>", "Phi, an AI math expert"
     opening = "<think>"
     closing = "</think>"

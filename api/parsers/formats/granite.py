@@ -7,6 +7,8 @@ from podserve.api.parsers.patterns import loosely
 from podserve.api.parsers.state import ParserState, Step
 from podserve.api.parsers.tool_format import ToolFormat
 
+THOUGHT_HEADING, RESPONSE_HEADING = "Here is my thought process:", "Here is my response:"
+
 
 class GraniteTools(JsonToolFormat):
     template_signs = ("<|tool_call|>",)
@@ -16,9 +18,13 @@ class GraniteTools(JsonToolFormat):
 
 
 class GraniteReasoning(ThinkTagReasoning):
-    """After its reasoning, the model puts content between tags too."""
+    """After its reasoning, Granite 3.3 puts content between tags too. Granite 3.2 has two headings, and no tags."""
 
-    signs = ("<response></response>",)
+    signs = "<response></response>", THOUGHT_HEADING
+
+    def __init__(self, template: str) -> None:
+        if THOUGHT_HEADING in template:
+            self.opening, self.closing = THOUGHT_HEADING, RESPONSE_HEADING
 
     @property
     def markers(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Finding a model's formats, and adding one."""
 
 import json
+import re
 
 import pytest
 
@@ -8,9 +9,10 @@ from podserve.api.parsers.output_parser import ParserConfig
 from podserve.api.parsers.patterns import GAP, TOOL_NAME, loosely
 from podserve.api.parsers.registry import TOOL_FORMATS, find_reasoning_format, find_tool_format
 from podserve.api.parsers.tool_format import ToolFormat
+from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.config.errors import SetupError
-from support.api.formats import parse
-from support.api.tools import END, USER, RoomyExecutor, make_checkpoint, read_template
+from support.api.formats import Model, parse
+from support.api.tools import END, USER, VOCAB_SIZE, RoomyExecutor, make_checkpoint, read_template
 from support.servers import ThreadServer
 
 
@@ -34,8 +36,36 @@ def test_the_vocabulary_tells_a_dialect_that_the_template_does_not(vocabulary, w
 def test_an_unknown_name_is_refused_with_those_that_there_are():
     with pytest.raises(SetupError, match=r"--tool-call-parser hermez.*hermes.*mistral"):
         find_tool_format("", [], "hermez")
-    with pytest.raises(SetupError, match=r"--reasoning-parser gemma .*gemma4.*qwen3"):
-        find_reasoning_format("", name="gemma")
+
+
+def test_an_unknown_reasoning_parser_gets_a_notice_and_detection(caplog):
+    assert find_reasoning_format(read_template("qwen3"), name="nano_v3").opening == "<think>"
+    assert re.search(r"--reasoning-parser nano_v3 .*gemma4.*qwen3", caplog.text)
+
+
+def test_a_named_reasoning_format_keeps_the_dialect_of_the_template():
+    config = ParserConfig(find_reasoning_format(read_template("granite-3.3"), name="deepseek_r1"))
+    assert parse(config, "<think>Hm.</think><response>Yes.</response>") == ("Hm.", "Yes.", [])
+
+
+@pytest.mark.parametrize(
+    ("asked", "thought"),
+    [
+        (
+            "Write your thoughts after 'Here is my thought process:'",
+            "Here is my thought process:\nHm.\n\nHere is my response:\n",
+        ),
+        ("Your name is Phi, an AI math expert developed by Microsoft.", "<think>\nHm.\n</think>\n\n"),
+    ],
+    ids=["granite-3.2", "phi-4-mini-reasoning"],
+)
+def test_reasoning_is_detected_in_models_that_have_no_tokens_for_it(tmp_path, asked, thought):
+    model = Model(tmp_path, "granite-4", special=False)
+    model.tokenizer = Tokenizer(tmp_path, VOCAB_SIZE, asked + "{{ messages }}")
+    assert model.parse(thought + "Here is one.", tools=[]) == ("Hm.", "Here is one.", [])
+    assert model.parse("Here is one.", tools=[]) == ("", "Here is one.", [])
+    accepts = model.grammar(tools=[], response_format={"type": "json_object"})
+    assert [accepts(text) for text in (thought + "{}", "{}", thought + "No.")] == [True, True, False]
 
 
 class KeyValueTools(ToolFormat):

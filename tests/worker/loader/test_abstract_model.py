@@ -27,7 +27,13 @@ def expand(line):
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("gemma-3-27b", 1247), ("deepseek-v3", 91991), ("nemotron-3-nano", 6243), ("glm-4.7-flash", 9703)],
+    [
+        ("gemma-3-27b", 1247),
+        ("gemma-4-26b-a4b", 1013),
+        ("deepseek-v3", 91991),
+        ("nemotron-3-nano", 6243),
+        ("glm-4.7-flash", 9703),
+    ],
 )
 def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, count):
     lines = (SHAPES / name / "tensors.txt").read_text().split()

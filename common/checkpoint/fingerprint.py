@@ -39,14 +39,16 @@ _large_digests: dict[object, str] = {}
 class Fingerprint:
     model: str = ""
     adapters: dict[str, str] = field(default_factory=dict)  # by name
+    rope_length: int | None = None  # --max-model-len, if RoPE's frequencies follow it
 
 
 def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
     """A digest of all that decides which token ids follow which. A template or a sampling default does not."""
     source = checkpoint.source
     adapters = {adapter.name: adapter.digest().hex() for adapter in checkpoint.adapters}
+    rope_length = checkpoint.pinned.max_model_len if _rope_follows_length(checkpoint.config) else None
     if source.commit:
-        return Fingerprint(source.commit, adapters)
+        return Fingerprint(source.commit, adapters, rope_length)
     vocabulary_name = vocabulary_file(source)
     vocabulary = source.small_file(vocabulary_name) if vocabulary_name else None
     files = [] if checkpoint.pinned.load_format == "dummy" else checkpoint.weight_files()
@@ -54,7 +56,13 @@ def fingerprint(checkpoint: Checkpoint) -> Fingerprint:
         facts = [without_incidentals(checkpoint.config), digest_file(vocabulary), digest_weights(source, files)]
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or source.locate('')}: {error.strerror}.") from None
-    return Fingerprint(digest(facts), adapters)
+    return Fingerprint(digest(facts), adapters, rope_length)
+
+
+def _rope_follows_length(config: Mapping[str, Any]) -> bool:
+    """As dynamic NTK and LongRoPE do, in any of the spellings and for any type of layer."""
+    settings = json.dumps([config.get("rope_parameters"), config.get("rope_scaling")])
+    return '"dynamic"' in settings or '"long_factor"' in settings
 
 
 def digest(value: Any) -> str:

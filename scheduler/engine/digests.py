@@ -16,6 +16,8 @@ def model_digest(settings: Settings, files: Fingerprint) -> str:
     facts = settings.model_dump_json(include={"model", "revision", "quantization"})
     dummy_seed = (settings.seed or 0) if settings.load_format == "dummy" else False
     facts += repr([dummy_seed, settings.kv_cache_dtype == "auto"])
+    if files.rope_length:  # Keys that were cached for another length are rotated otherwise.
+        facts += str(files.rope_length)
     return _digest(facts + files.model)
 
 

@@ -12,7 +12,8 @@ from podserve.common.checkpoint import fingerprint as fingerprints
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.sources import Folder
 from podserve.config.settings import Settings
-from support import copy_checkpoint, edit_json, load_tensors
+from podserve.scheduler.engine.digests import model_digest
+from support import DATA, copy_checkpoint, edit_json, load_tensors
 from support.api.ranked import save_kimi, save_tekken, without_tokenizer
 from support.stores import Objects, Store
 
@@ -100,3 +101,12 @@ def test_damaged_and_missing_shards_are_left_for_the_workers_to_report(tmp_path,
     first.write_bytes(len(header).to_bytes(8, "little") + header)
     second.unlink()
     assert fingerprint(tmp_path) != fingerprint(checkpoints["qwen2"])
+
+
+@pytest.mark.parametrize(("name", "matters"), [("phi3", True), ("granite", True), ("llama-yarn", False)])
+def test_engines_with_unlike_contexts_share_no_keys_if_rope_follows_the_length(name, matters):
+    def digest(max_model_len):
+        settings = Settings(model=str(DATA / name), max_model_len=max_model_len)
+        return model_digest(settings, fingerprints.fingerprint(Checkpoint(settings)))
+
+    assert (digest(None) != digest(512)) == matters

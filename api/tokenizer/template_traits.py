@@ -139,7 +139,7 @@ def find_traits(render: Render, template: str) -> TemplateTraits:
         always_shows_system=probe.shows(SYSTEM, USER, ASSISTANT),
         takes_later_systems=takes_two_systems and probe.shows(SYSTEM, USER, ASSISTANT, SYSTEM, USER),
         refused_sequences=probe.refused_sequences(call),
-        needs_user=not probe.prompt(SYSTEM),
+        needs_user=not probe.shows(SYSTEM),
         takes_empty_assistant=probe.shows(USER, {"role": ASSISTANT, "content": ""}, USER),
         reads_reasoning_content="reasoning_content" in template,
         shows_tools=with_tool != plain if with_tool else "tools" in template,

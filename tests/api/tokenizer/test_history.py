@@ -38,6 +38,8 @@ HABITS = {
     f"{EACH}{{{{ m.content }}}} {CALLS}{END}",
     "needs-a-user": "{{ raise_exception('No.') if 'user' not in messages | map(attribute='role') }}"
     f"{EACH}{{{{ m.content }}}} {CALLS}{END}",
+    "system-in-the-first-turn": "{% set start = (messages[0].role == 'system') | int %}{% for m in messages[start:] %}"
+    f"{{{{ messages[0].content if start and loop.first }}}} {{{{ m.content }}}} {CALLS}{END}",
     "results-after-the-assistant": f"{EACH}{{{{ raise_exception('No.') if m.role == 'tool' and "
     f"(loop.first or loop.previtem.role == 'system') }}}}{{{{ m.content }}}} {CALLS}{END}",
     "channels": f"{EACH}<|start|><|channel|>{{% if m.tool_calls %}}{{{{ m.tool_calls[0].function | tojson }}}}"

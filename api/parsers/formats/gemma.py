@@ -17,6 +17,8 @@ from podserve.api.tokenizer.control_tokens import SEPARATOR
 
 # The template takes a property with one of these names for a keyword, and leaves it out.
 KEYWORDS = ("description", "type", "properties", "required", "nullable")
+# It leaves these out too, with the schemas in them. The model would not know what such a value is.
+UNSHOWN_KEYWORDS = ("anyOf", "oneOf", "allOf", "additionalProperties", "prefixItems")
 MAX_GROWTH = 4  # times a schema's length, since each reference becomes a copy
 MAX_INLINED_DEPTH = 8
 
@@ -87,7 +89,18 @@ class _Declaration:
             schema["properties"] = {}  # Or the template would take its other keywords for properties.
         if "items" in schema:
             schema["items"] = self._rewrite(schema["items"], depth + 1)
+        unshown = {key: schema.pop(key) for key in UNSHOWN_KEYWORDS if isinstance(schema.get(key), dict | list)}
+        if unshown:
+            as_json = json.dumps(self._inline_all(unshown, depth), ensure_ascii=False)
+            schema["description"] = f"{schema.get('description') or ''} {as_json}".lstrip()
         return schema
+
+    def _inline_all(self, value: Any, depth: int) -> Any:
+        if isinstance(value, list):
+            return [self._inline_all(item, depth) for item in value]
+        if isinstance(value, dict):
+            return {key: self._inline_all(item, depth + 1) for key, item in self._inline(value, depth).items()}
+        return value
 
     def _inline(self, schema: Json, depth: int) -> Json:
         if "$ref" not in schema or self._room <= 0 or depth > MAX_INLINED_DEPTH:

@@ -49,7 +49,8 @@ def _function_lines(function: Json) -> list[str]:
     if '"$ref": "#"' in json.dumps(parameters):
         lines.append(f"interface {ROOT_NAME} {argument}")
         argument = ROOT_NAME
-    for name, schema in sorted(_field(parameters, "$defs", dict).items()):
+    definitions = _field(parameters, "definitions", dict) | _field(parameters, "$defs", dict)  # zod writes the first.
+    for name, schema in sorted(definitions.items()):
         lines += _comment(_field(schema, "description", str), indent="")
         lines.append(f"interface {name} {_type(schema, indent='')}")
     lines += _comment(function.get("description", ""), indent="")

@@ -184,3 +184,12 @@ type get_time = (_: {}) => any;
 def test_gemma_sees_the_properties_that_its_template_would_hide(models):
     prompt = render(models("gemma-4"), tools=[tool(Trip.model_json_schema())])
     assert "last:object(type:string()minutes:integer())" in prompt
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "kimi-k2.5"])
+@pytest.mark.parametrize("keyword", ["$defs", "definitions"])
+def test_the_model_sees_into_unions_and_records(models, name, keyword):
+    reference = {"$ref": f"#/{keyword}/Place"}
+    for value in ({"anyOf": [reference, {"type": "string"}]}, {"type": "object", "additionalProperties": reference}):
+        schema = {"properties": {"to": value}, keyword: {"Place": CITY}}
+        assert "city" in render(models(name), tools=[tool(schema)])

@@ -149,7 +149,7 @@ class AbstractModel:
         """Those of a checkpoint that no stage would use, and that are not known to be safe to leave."""
         resolved = (parameter.resolved(present) for parameter in self.parameters)
         wanted = {name for parameter in resolved if parameter for name in parameter.tensors()}
-        unused = (name for name in present if self.format.weight_of(name) not in wanted)
+        unused = (name for name in present if not self.format.belongs_to(name, wanted))
         patterns = self.network.unused_tensors
         return sorted(name for name in unused if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))
 

@@ -41,7 +41,7 @@ def files_needed(checkpoint: Checkpoint, model: AbstractModel, parameters: Seque
     if not checkpoint.index:
         return [WEIGHTS]
     wanted = _tensor_names([parameter.resolved(checkpoint.index) for parameter in parameters])
-    return sorted({file for name, file in checkpoint.index.items() if model.format.weight_of(name) in wanted})
+    return sorted({file for name, file in checkpoint.index.items() if model.format.belongs_to(name, wanted)})
 
 
 def _tensor_names(parameters: Sequence[Parameter | None]) -> set[str]:

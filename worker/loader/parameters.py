@@ -56,6 +56,11 @@ class Parameter:
         return self.spec.role != Role.OTHER
 
     @property
+    def is_fp8(self) -> bool:
+        """Whether its layer declares it in FP8, and applies the scale itself. It is then loaded as it is stored."""
+        return self.dtype == jnp.float8_e4m3fn
+
+    @property
     def is_row_parallel(self) -> bool:
         return self.is_matrix and is_sharded(self.spec.axes[-1])
 
@@ -86,6 +91,8 @@ class Parameter:
         return dataclasses.replace(self, source=Source(()))
 
     def widened(self, model_dtype: DTypeLike) -> "Parameter":
+        if self.is_fp8:
+            return self
         return dataclasses.replace(self, dtype=jnp.promote_types(self.dtype, model_dtype))
 
     def resolved(self, present: Collection[str]) -> "Parameter | None":

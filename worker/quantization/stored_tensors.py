@@ -48,6 +48,11 @@ def check_plain(tensors: Tensors, name: str, shape: Shape, may_be_scalar: bool) 
         raise SetupError(f"{name} is stored as {tensors[name].dtype}, and yet has the scales of a quantized tensor.")
 
 
+def check_fp8(tensors: Tensors, name: str, shape: Shape) -> None:
+    _require(tensors, name, ["F8_E4M3"])
+    _require_shape(tensors, name, shape)
+
+
 def find_quantized(
     tensors: Tensors, format: CheckpointFormat, name: str, shape: Shape, transposed: bool
 ) -> QuantizedTensor | None:
@@ -102,7 +107,8 @@ def _with_companions(tensors: Tensors, format: CheckpointFormat, name: str, tens
     scheme, (*experts, _, inputs) = tensor.scheme, tensor.shape
 
     zero_points = format.tensor_name(name, format.zero_points_suffix)
-    if scheme.asymmetric or (zero_points in tensors and tensors[zero_points].dtype == "I32"):
+    found = tensors.get(zero_points)  # It may be empty, as for a gate with too few outputs to fill a word.
+    if scheme.asymmetric or (found and found.dtype == "I32" and found.size):
         dtype = _require(tensors, zero_points, ZERO_POINT_TYPES)
         _require_shape(tensors, zero_points, format.zero_points_shape(tensors[tensor.scales].shape, dtype, scheme))
         tensor = tensor._replace(zero_points=zero_points)

@@ -11,7 +11,7 @@ from podserve.config.quantization import FP4, FP8, Scheme
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.loader.safetensors_files import SafetensorsFiles
 from podserve.worker.quantization.formats.base import CheckpointFormat
-from podserve.worker.quantization.stored_tensors import QuantizedTensor, check_plain, find_quantized
+from podserve.worker.quantization.stored_tensors import QuantizedTensor, check_fp8, check_plain, find_quantized
 
 BYTES = np.arange(256, dtype=np.uint8)
 CODE_VALUES = {
@@ -33,6 +33,9 @@ class StoredWeights:
     def check(self, parameter: Parameter) -> None:
         tensors, spec = self._files.tensors, parameter.spec
         for name, shape in parameter.tensors().items():
+            if parameter.is_fp8:
+                check_fp8(tensors, name, shape)
+                continue
             quantized = spec.inputs and find_quantized(tensors, self._format, name, shape, parameter.source.transposed)
             if quantized:
                 self._quantized[name] = quantized

@@ -21,7 +21,7 @@ from podserve.worker.layers.weights import Role, stored_as
 from podserve.worker.models.configs.keys import honoured_keys, ignored_keys
 from podserve.worker.models.hybrid.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5GatedDeltaNet
 from podserve.worker.models.hybrid.qwen3_next import Qwen3NextAttention, Qwen3NextSparseMoeBlock
-from podserve.worker.models.hybrid.qwen4_ngrams import HASH_TENSORS, ID_BYTES, Qwen4PLELayer, to_bytes
+from podserve.worker.models.hybrid.qwen4_ngrams import HASH_TENSORS, ID_BYTES, Qwen4PLELayer, table_dtype, to_bytes
 
 Streams = Float[Array, "tokens streams embed"]
 
@@ -125,6 +125,7 @@ class Qwen4ForCausalLM(Qwen3_5ForCausalLM):
     config_keys = Qwen3_5ForCausalLM.config_keys | honoured_keys("output_gate_type")
     tensor_names = Qwen3_5ForCausalLM.tensor_names | {
         "ngram_embedding": stored_as("ngram_embedding.shard_#.weight"),
+        "ngram_scale": stored_as("ngram_embedding.weight_scale"),
     }
 
     model: Any  # The stack has a mixer too.
@@ -162,7 +163,7 @@ class Qwen4MoeForCausalLM(Qwen4ForCausalLM):
     config_class = Qwen4MoeTextConfig
     config_keys = {
         **Qwen4ForCausalLM.config_keys,
-        **honoured_keys("eos_token_id text_config"),
+        **honoured_keys("eos_token_id text_config ple_embedding_dtype quantization_config"),
         **ignored_keys("num_mtp_layers mtp_layer_types number_of_conv_states"),
     }
     equivalent_families = ("Qwen4Exp",)
@@ -174,7 +175,9 @@ class Qwen4MoeForCausalLM(Qwen4ForCausalLM):
         ends = (config.pop("text_config", None) or config).get("eos_token_id")
         if isinstance(ends, list):
             ends = next((token for token in ends if token is not None), None)
-        return super().normalize_config(config) | {"eos_token_id": ends}
+        own = {"eos_token_id": ends, "ple_embedding_dtype": table_dtype(config)}
+        config.pop("quantization_config", None)
+        return super().normalize_config(config) | own
 
     def make_mlp(self, config: PreTrainedConfig) -> nnx.Module:
         return Qwen3NextSparseMoeBlock(config)

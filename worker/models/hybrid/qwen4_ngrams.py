@@ -6,7 +6,8 @@ Here an id is a few bytes, since they are exact in any dtype that stages exchang
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float, Int
 from transformers import PreTrainedConfig
 
 from podserve.config.errors import SetupError
+from podserve.config.quantization import FP8
 from podserve.worker.distributed import collectives
 from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import Cache, ConvCacheSpec, cache
@@ -27,6 +29,17 @@ ID_BYTES = 3
 DIGIT_BITS = 4  # The hash has 64 bits, and devices have 32. A digit times an id or a table's size must fit those.
 # Checkpoints store the hash's constants, which follow from config.json.
 HASH_TENSORS = ("*.ple_embedding.layer_multipliers", "*.ple_embedding.ngram_heads_*")
+
+
+def table_dtype(config: Mapping[str, Any]) -> str | None:
+    """The table may be in FP8, with one scale. Qwen, NVIDIA and others each say so in a way of their own."""
+    quantization = config.get("quantization_config") or {}
+    algorithms = dict.fromkeys(quantization.get("modules_to_convert") or (), "FP8")
+    algorithms |= {name: own["quant_algo"] for name, own in (quantization.get("quantized_layers") or {}).items()}
+    of_tables = {algorithm for name, algorithm in algorithms.items() if name.endswith("ngram_embedding")}
+    if others := of_tables - {"FP8"}:
+        raise SetupError(f"A table of n-grams in {min(others)} is not supported. Use a copy that has it in FP8.")
+    return FP8 if of_tables else config.get("ple_embedding_dtype")
 
 
 def to_bytes(ids: Int[Array, " tokens"]) -> Int[Array, "tokens bytes"]:
@@ -95,9 +108,10 @@ class Qwen4NGramEmbedding(nnx.Module):
             raise SetupError(
                 f"config.json has {rows} rows of n-grams, which split_ngram_parts {parts} does not divide."
             )
-        self.ngram_embedding = weight(
-            ("vocab", None, None), rows // parts, config.ple_embed_dim // num_heads, stack=parts
-        )
+        is_fp8 = config.ple_embedding_dtype == FP8
+        width, dtype = config.ple_embed_dim // num_heads, FP8 if is_fp8 else jnp.bfloat16
+        self.ngram_embedding = weight(("vocab", None, None), rows // parts, width, stack=parts, dtype=dtype)
+        self.ngram_scale = weight((None,), 1, dtype=jnp.float32) if is_fp8 else None
         self.cache = cache(ConvCacheSpec(config.ngram_size, config.ngram_size * ID_BYTES))
 
     def __call__(self, token_bytes: Float[Array, "tokens bytes"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
@@ -105,10 +119,15 @@ class Qwen4NGramEmbedding(nnx.Module):
         rows = []
         for length, sizes in enumerate(np.split(np.array(self.head_sizes), self.ngram_size - 1), start=2):
             rows.append(hash_ngrams(ids[:, :length], self.multipliers[:length], sizes))
+        found = self.own_rows(jnp.concatenate(rows, axis=1) + np.cumsum([0, *self.head_sizes[:-1]]))
+        return collectives.all_reduce(found.reshape(len(ids), -1).astype(token_bytes.dtype))
+
+    def own_rows(self, rows: Int[Array, "tokens heads"]) -> Float[Array, "tokens heads width"]:
+        """These rows of the table, with zeros for those that other TP ranks have."""
         table = self.ngram_embedding[...]
-        part, row = jnp.divmod(jnp.concatenate(rows, axis=1) + np.cumsum([0, *self.head_sizes[:-1]]), table.shape[1])
+        part, row = jnp.divmod(rows, table.shape[1])
         found = table.at[collectives.local_indices(part, len(table)), row].get(mode="fill", fill_value=0)
-        return collectives.all_reduce(found.reshape(len(ids), -1))
+        return found if self.ngram_scale is None else found.astype(jnp.float32) * self.ngram_scale[...]
 
     def _last_ids(self, token_bytes: Float[Array, "tokens bytes"], batch: ForwardBatch) -> Int[Array, "tokens n"]:
         """Each token's id, and then those before it. End tokens stand for those before an end or the start."""

@@ -71,6 +71,10 @@ class CheckpointFormat:
         """The weight that a tensor belongs to. Any other tensor is its own."""
         return OF_STACKED_EXPERTS.sub("", self.companions.sub(".weight", tensor))
 
+    def belongs_to(self, tensor: str, wanted: Collection[str]) -> bool:
+        """Whether it is one of these, or a part of one."""
+        return tensor in wanted or self.weight_of(tensor) in wanted
+
     def tensor_name(self, weight: str, suffix: str) -> str:
         """A suffix that begins with a dot replaces `.weight`."""
         return weight.removesuffix(".weight") + suffix if suffix.startswith(".") else weight + suffix
@@ -111,9 +115,9 @@ class CheckpointFormat:
         return group if group and group.scheme.weights in types else None
 
     def names_module(self, module: str) -> bool:
-        """Whether a group singles the module out."""
+        """Whether a group singles the module out, and it is not ignored."""
         group = self.group_of(module)
-        return bool(group and "*" not in group.targets)
+        return bool(group and "*" not in group.targets and module not in self._ignored)
 
     def expected_scheme(self, module: str) -> Scheme | None:
         group = None if module in self._ignored else self.group_of(module)

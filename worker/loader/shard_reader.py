@@ -35,18 +35,24 @@ class PendingRead(NamedTuple):
     parameter: Parameter
     buffers: dict[Partitions, np.ndarray]  # one for all of the host's devices that have the same shard
     jobs: list[Future[None]]  # They fill the buffers.
+    resharded: bool
 
     @property
     def bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers.values())
 
 
-def is_resharded(parameter: Parameter, mesh: StageMesh) -> bool:
-    """A slice of columns would take a request for each row. So hosts read rows, and their devices swap parts."""
+def is_resharded(parameter: Parameter, mesh: StageMesh, by_matrix: bool = False) -> bool:
+    """A slice of columns would take a request for each row. So hosts read rows, and their devices swap parts.
+
+    Matrices that can only be read whole are shared out likewise, if they are a stack of experts.
+    """
     if not (parameter.spec.inputs and mesh.tp_spans_hosts):
         return False
-    columns = -2 if parameter.source.transposed else -1
-    return mesh.partitions(parameter.spec.axes)[columns].parts > 1
+    *stack, outputs, inputs = mesh.partitions(parameter.spec.axes)
+    if by_matrix:
+        return bool(stack) and outputs.parts * inputs.parts > 1
+    return (outputs if parameter.source.transposed else inputs).parts > 1
 
 
 class ShardReader:
@@ -67,22 +73,23 @@ class ShardReader:
     def _begin(self, request: ReadRequest) -> PendingRead:
         parameter = request.parameter
         range_bytes = min(max(self._largest_tensor // READER_THREADS, RANGE_BYTES.start), RANGE_BYTES.stop)
-        buffers, shards = self._allocate(parameter)
+        resharded = is_resharded(parameter, self._mesh, request.by_matrix)
+        buffers, shards = self._allocate(parameter, resharded)
         reads, jobs = plan_reads(parameter, shards), []
         if request.by_matrix:
             jobs = whole_matrix_jobs(request.read_rows, reads, parameter)
         else:
             for rows, targets in reads.items():
                 jobs += read_jobs(request.read_rows, rows, targets, range_bytes // parameter.dtype.itemsize)
-        return PendingRead(parameter, buffers, [self._threads.submit(job) for job in jobs])
+        return PendingRead(parameter, buffers, [self._threads.submit(job) for job in jobs], resharded)
 
     def _allocate(
-        self, parameter: Parameter
+        self, parameter: Parameter, resharded: bool
     ) -> tuple[dict[Partitions, np.ndarray], list[tuple[Partitions, np.ndarray]]]:
         """A buffer for each of this host's devices, and the shards of the parameter that go in them."""
         mesh, axes = self._mesh, parameter.spec.axes
         places = {mesh.partitions(axes, place): place for place in mesh.places.values()}
-        if not is_resharded(parameter, mesh):
+        if not resharded:
             buffers = {partitions: _zeros(parameter.shard_shape(partitions), parameter.dtype) for partitions in places}
             return buffers, list(buffers.items())
         buffers, shards = {}, list[tuple[Partitions, np.ndarray]]()
@@ -100,11 +107,10 @@ class ShardReader:
             job.result()
         mesh, parameter = self._mesh, read.parameter
         wanted = as_read = parameter.array_type(mesh)
-        resharded = is_resharded(parameter, mesh)
-        if resharded:
+        if read.resharded:
             as_read = mesh.type(next(iter(read.buffers.values())).shape, parameter.dtype, ("share",))
         array = mesh.put(as_read, lambda place: read.buffers[mesh.partitions(parameter.spec.axes, place)])
-        return self._reshard(array, as_read, wanted) if resharded else array.block_until_ready()
+        return self._reshard(array, as_read, wanted) if read.resharded else array.block_until_ready()
 
     def _reshard(self, array: Array, as_read: jax.ShapeDtypeStruct, wanted: jax.ShapeDtypeStruct) -> Array:
         """Each device has read some rows for every TP rank, and ends with all the rows of its own."""

@@ -12,7 +12,7 @@ from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.config.errors import SetupError
 from podserve.config.quantization import Scheme
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
-from support import QUANTIZED, copy_checkpoint, edit_json, load_tensors
+from support import DATA, QUANTIZED, copy_checkpoint, edit_json, load_tensors
 from support.weights import assert_same, held, is_quantized, load, mesh, shards_of
 
 
@@ -65,6 +65,12 @@ def test_a_published_checkpoint_stays_as_it_is_stored_and_none_dequantizes_it(na
     assert not any(map(is_quantized, wide))
     assert planned < held(wide) == planned_wide
     assert_same(weights, wide)
+
+
+def test_experts_that_are_read_whole_reach_their_devices_through_an_exchange():
+    folder, across_hosts = DATA / "quantized" / "qwen3-moe-awq", mesh(2)
+    across_hosts.tp_spans_hosts = True
+    assert_same(load(folder, across_hosts)[0], load(folder, mesh(2))[0])
 
 
 def test_a_tensor_decides_whether_it_is_quantized_whatever_the_config_says(tmp_path):

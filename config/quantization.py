@@ -61,6 +61,8 @@ NVFP4 = Scheme(FP4, group_size=16, scales=FP8)
 MXFP4 = Scheme(FP4, group_size=32, scales="bfloat16")  # which holds its powers of two exactly
 # vLLM takes these names too. Here each only confirms that the checkpoint has one of these as its `quant_method`.
 METHODS = {
+    "auto-round": ("auto-round",),
+    "inc": ("auto-round",),
     "awq": ("awq",),
     "awq_marlin": ("awq",),
     "auto_awq": ("awq",),

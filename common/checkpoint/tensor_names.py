@@ -7,7 +7,8 @@ TEXT_PREFIX = re.compile(
     r"^((language_model\.model|model(\.language_model)+|model\.text_model|backbone)\.|(?=(embed_tokens|layers|norm)\.))"
 )
 VISION_PREFIX = re.compile(r"^(model\.)?(vision_tower\.(vision_model\.)?|vision_model\.)")
-KV_SCALE = re.compile(r"\.(?:([kv])_proj\.(?:output|[kv])|(k)v|(?:attn\.)?([kv]))_scale$")  # as producers spell it
+# The scales of a KV cache, as producers spell them.
+KV_SCALE = re.compile(r"\.(?:([kv])_proj\.(?:output|[kv])|(k)v|(?:attn\.|qkv_proj\.)?([kv]))_scale$")
 # Parts of names that differ from the published ones.
 RESPELLED = {
     "model.multi_modal_projector.": "multi_modal_projector.",

@@ -28,6 +28,7 @@ from podserve.worker.models.configs.keys import KeyRule
 # What passes from layer to layer, and so from stage to stage: any pytree of [tokens, ...] arrays in the model's dtype.
 Hidden = Any
 
+ATTENTION_SCALES = ("*.[qkv]_scale", "*.[qkv]_zero_point", "*.prob_*scale")
 IMAGE_TENSORS = ("vision_model.*", "model.visual.*", "multi_modal_projector.*", "model.connector.*", "mm_projector.*")
 
 
@@ -55,7 +56,7 @@ class CausalLM(nnx.Module):
     ships_code: ClassVar[bool] = False
 
     # Patterns of the tensors that a checkpoint may hold and the model does not need.
-    unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq", "*.[qkv]_scale", "*.prob_*scale", *IMAGE_TENSORS)
+    unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq", *ATTENTION_SCALES, *IMAGE_TENSORS)
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None

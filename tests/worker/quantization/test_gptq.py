@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from podserve.cluster import SamplingParams
 from podserve.kernels.reordered import ReorderedMatrix
-from support import DATA, TOLERANCE, copy_checkpoint, edit_json, load_tensors
+from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, load_tensors
 from support.layouts import full, layout, quick_llm
 from support.weights import assert_same, is_quantized, load, mesh
 
@@ -48,6 +48,11 @@ def write_pair(base, tmp_path, bits, group, version=1, act_order=True, symmetric
     return quantized, plain
 
 
+def logprobs(llm, adapter=None):
+    (result,) = llm.generate([list(range(5, 45))], SamplingParams(max_tokens=1, prompt_logprobs=0), adapter=adapter)
+    return [score.logprob for score in result.prompt_logprobs[1:]]
+
+
 @pytest.mark.parametrize(
     ("base", "devices", "form"),
     [
@@ -68,6 +73,14 @@ def test_every_layout_holds_the_weights_that_the_codes_stand_for(base, devices, 
     assert_same(weights, load(plain, mesh(*devices))[0])
 
 
+def test_symmetric_weights_may_have_empty_zero_points(tmp_path):
+    quantized, plain = write_pair("llama", tmp_path, bits=4, group=16, act_order=False, symmetric=True)
+    tensors = load_tensors(quantized / "model.safetensors")
+    emptied = {name: array[:, :0].copy() for name, array in tensors.items() if name.endswith(".qzeros")}
+    save_file(tensors | emptied, quantized / "model.safetensors")
+    assert_same(load(quantized, mesh(), quantization="none")[0], load(plain, mesh())[0])
+
+
 def test_fused_parts_share_a_product_only_if_they_share_an_order(tmp_path):
     def counts(folder):
         weights, parameters, _ = load(folder, mesh())
@@ -78,12 +91,30 @@ def test_fused_parts_share_a_product_only_if_they_share_an_order(tmp_path):
     assert counts(DATA / "quantized" / "qwen3-moe-gptq-act-order") == {(1, 1), (2, 1), (3, 1)}
 
 
+@pytest.mark.parametrize(
+    ("name", "packing"), [("llama-gptq-v2", "auto_round:gptqmodel"), ("qwen3-moe-awq", "auto_round:auto_awq")]
+)
+def test_auto_rounds_other_packings_are_those_of_other_libraries(name, packing, tmp_path):
+    folder = copy_checkpoint(f"quantized/{name}", tmp_path)
+    config = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 32, "sym": False}
+    if "gptq" in name:
+        config |= {"group_size": 16, "extra_config": {"down_proj": {"bits": 8, "group_size": -1}}}
+    edit_json(folder / "config.json", quantization_config=config)
+    weights, wanted = (load(own, mesh(), quantization="none")[0] for own in (folder, DATA / "quantized" / name))
+    assert_same(weights, wanted)
+
+
+def test_an_adapter_changes_matrices_in_act_order_as_it_does_plain_ones(tmp_path, small):
+    quantized, plain = write_pair("llama", tmp_path, bits=4, group=16)
+    settings = small | {"lora_modules": f"tuned={FEATURES / 'adapters' / 'quantized'}"}
+    with quick_llm(quantized, **settings | layout(tp=2)) as llm, quick_llm(plain, **settings) as reference:
+        wanted = logprobs(reference, "tuned")
+        assert logprobs(llm, "tuned") == pytest.approx(wanted, abs=TOLERANCE)
+        assert logprobs(llm) != pytest.approx(wanted, abs=0.05)
+
+
 @pytest.mark.full
 def test_unlike_orders_and_padded_shards_are_served(tmp_path, small):
     quantized, plain = write_pair("qwen3-moe", tmp_path, bits=4, group=8)
-    params, prompt = SamplingParams(max_tokens=1, prompt_logprobs=0), list(range(5, 45))
-    logprobs = []
-    for folder, settings in ((quantized, layout(tp=3)), (plain, {})):
-        with quick_llm(folder, **small | settings) as llm:
-            logprobs.append([score.logprob for score in llm.generate([prompt], params)[0].prompt_logprobs[1:]])
-    assert logprobs[0] == pytest.approx(logprobs[1], abs=TOLERANCE)
+    with quick_llm(quantized, **small | layout(tp=3)) as llm, quick_llm(plain, **small) as reference:
+        assert logprobs(llm) == pytest.approx(logprobs(reference), abs=TOLERANCE)

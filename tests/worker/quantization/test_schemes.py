@@ -22,6 +22,7 @@ from support.models import SHAPES, from_folder
 INT8 = {"module_path": ".*", "weight_qtype": "int8"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True, "data_type": "int"}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 
 
@@ -146,7 +147,9 @@ def test_groups_that_save_nothing_get_a_warning(caplog):
     assert "save nothing" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["k_scale", "kv_scale", "attn.k_scale", "k_proj.k_scale", "k_proj.output_scale"])
+@pytest.mark.parametrize(
+    "name", ["k_scale", "kv_scale", "attn.k_scale", "k_proj.k_scale", "qkv_proj.k_scale", "k_proj.output_scale"]
+)
 def test_every_producers_name_for_the_scale_of_keys_is_known(name):
     assert plain_name(f"model.layers.0.self_attn.{name}") == "model.layers.0.self_attn.attn.k_scale"
 
@@ -169,7 +172,14 @@ def test_published_gpt_oss_has_only_its_experts_in_fp4():
 
 @pytest.mark.parametrize(
     "entry",
-    ["model.layers.1", "layers.1", r"re:.*layers\.1\..*", "model.layers.1.*", r"re:model\.language_model\.layers\.1\."],
+    [
+        "model.layers.1",
+        "model.layers.1.",
+        "layers.1",
+        r"re:.*layers\.1\..*",
+        "model.layers.1.*",
+        r"re:model\.language_model\.layers\.1\.",
+    ],
 )
 def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
     layers = {path.split(".")[1] for path in schemes(with_config(tmp_path, compressed(ignore=[entry])))}
@@ -184,6 +194,7 @@ def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
         (compressed({"num_bits": 4, "type": "float"}), "compressed-tensors float4 weights"),
         (compressed({"symmetric": False, "type": "float"}), "floats with zero points"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity"),
+        (compressed(format="marlin-24"), "format marlin-24"),
         (compressed(kv_cache_scheme={"type": "int"}), "cache of integers"),
         (compressed(ignore=["re:("]), "cannot be read"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
@@ -198,6 +209,12 @@ def test_to_ignore_layer_1_is_not_to_ignore_layer_10(entry, tmp_path):
         (GPTQ | {"dynamic": {"+:(": {}}}, "cannot be read"),
         (AWQ | {"version": "gemv_fast"}, "awq in the layout gemv_fast"),
         (AWQ | {"bits": 8}, "awq of 8 bits"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "packing auto_round:llm_compressor"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "auto-round of the type mx_fp"),
+        (AUTO_ROUND | {"extra_config": {"down_proj": {"bits": 2}}}, "auto-round of 2 bits"),
+        (AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "bits": 8}, "8 bits in AWQ's packing"),
+        (AUTO_ROUND | {"act_bits": 8}, "quantized activations"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotations"),
         (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "modelopt NVFP4_AWQ"),
         (MODELOPT | {"group_size": 32}, "in groups of 32"),
         (MODELOPT | {"kv_cache_quant_algo": "NVFP4"}, "cache in NVFP4"),
@@ -214,6 +231,7 @@ def test_other_kinds_of_a_known_method_are_refused_by_name(config, said, tmp_pat
     [
         (AWQ, "awq awq_marlin moe_wna16"),
         (GPTQ, "gptq gptq_marlin moe_wna16"),
+        (AUTO_ROUND, "auto-round inc"),
         (MODELOPT, "modelopt modelopt_fp4 modelopt_mixed"),
         (compressed({"num_bits": 4}), "compressed-tensors"),
     ],
@@ -237,6 +255,37 @@ def test_vllms_names_for_a_method_change_nothing(config, names, tmp_path):
 )
 def test_only_an_act_order_that_moves_groups_costs_a_gather(config, scheme, tmp_path):
     assert set(schemes(with_config(tmp_path, config)).values()) == {scheme}
+
+
+def test_qwen3_5s_gptq_has_only_its_routed_experts_in_four_bits(tmp_path):
+    dynamic = {"lm_head": {}, "model.language_model.embed_tokens": {}}
+    dynamic |= {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")}
+    found = schemes(with_config(tmp_path, GPTQ | {"dynamic": dynamic}, SHAPES / "qwen3.5-35b-a3b"))
+    assert {path.split(".", 2)[-1] for path in found} == {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
+
+
+def test_compressed_tensors_prefers_names_to_expressions_and_those_to_classes(tmp_path):
+    """Each group's size is its number. Expressions are tried in alphabetical order, as the library does."""
+    targets = ["Embedding", "Linear", "re:.*mlp.*", "re:.*down_proj", "model.layers.1.mlp.down_proj"]
+    groups = {
+        f"group_{size}": {"targets": [target], "weights": {"num_bits": 4, "group_size": size}}
+        for size, target in enumerate(targets, 1)
+    }
+    found = schemes(with_config(tmp_path, compressed(config_groups=groups)))
+    modules = "0.self_attn.o_proj", "0.mlp.gate_up_proj", "0.mlp.down_proj", "1.mlp.down_proj"
+    assert [found[f"layers.{module}"].group_size for module in modules] == [2, 3, 4, 5]
+
+
+def test_modelopts_blocks_have_another_name_and_so_do_their_scales(tmp_path):
+    table = {"model.layers.0.mlp.down_proj": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128}}
+    model = from_folder(with_config(tmp_path, MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": table}))
+    assert models.schemes(model) == {"layers.0.mlp.down_proj": Scheme(FP8, FP8, 128)}
+    assert not model.unknown_tensors(["model.layers.0.mlp.down_proj.weight_scale_inv"])
+
+
+def test_the_zero_points_of_an_fp8_cache_are_left(tmp_path):
+    model = from_folder(with_config(tmp_path, compressed()))
+    assert not model.unknown_tensors([f"model.layers.0.self_attn.{kind}_zero_point" for kind in "qkv"])
 
 
 def test_awqs_side_file_has_older_keys(tmp_path):
@@ -263,7 +312,7 @@ def test_modelopts_table_names_modules_as_a_multimodal_checkpoint_does(tmp_path)
     [
         (AWQ, 4 + (16 + 8) / 128),
         (GPTQ | {"desc_act": True}, 4 + 16 / 128),
-        (MODELOPT, 4 + 8 / 16),
+        (MODELOPT | {"kv_cache_quant_algo": "none"}, 4 + 8 / 16),
         (compressed({"num_bits": 4, "group_size": 32}), 4 + 16 / 32),
     ],
 )

@@ -11,6 +11,7 @@ from podserve.config.quantization import BITS, FP4, FP8, MXFP4, NVFP4, Scheme
 from podserve.worker.layers.weights import FUSED_TENSORS
 from podserve.worker.loader.parameters import Parameter, find_source
 from podserve.worker.quantization.formats.base import (
+    EVERY_MODULE,
     CheckpointFormat,
     ConfigGroup,
     Shape,
@@ -21,6 +22,7 @@ from podserve.worker.quantization.formats.packing import count_words, signed_cod
 
 NUMBER_TYPES = {("int", 8): "int8", ("int", 4): "int4", ("float", 8): FP8, ("float", 4): FP4}
 INTEGERS = {"int8", "int4"}
+EMBEDDINGS = ("embed_tokens", "embed_tokens_per_layer", "embeddings")
 
 
 class CompressedTensorsFormat(CheckpointFormat):
@@ -35,14 +37,15 @@ class CompressedTensorsFormat(CheckpointFormat):
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
         if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
             raise UnsupportedFormatError("compressed-tensors sparsity")
+        if config.get("format") == "marlin-24":
+            raise UnsupportedFormatError("compressed-tensors in the format marlin-24")
         if config.get("transform_config"):
             raise UnsupportedFormatError("compressed-tensors transforms")
         cache = config.get("kv_cache_scheme") or {}
         if cache.get("type", "float") != "float" or cache.get("num_bits", 8) != 8:
             raise UnsupportedFormatError("a compressed-tensors cache of integers or of 4 bits")
         described = (config.get("config_groups") or {}).values()
-        groups = [_read_group(group, self.model_dtype) for group in described if group["weights"]]
-        return sorted(groups, key=lambda group: "*" in group.targets)  # A name wins over a class.
+        return _by_precedence([_read_group(group, self.model_dtype) for group in described if group["weights"]])
 
     def adapt(self, parameter: Parameter) -> Parameter:
         """It quantizes only linear modules, so it splits the experts that Llama 4 has in one tensor."""
@@ -78,10 +81,26 @@ class CompressedTensorsFormat(CheckpointFormat):
         return 1 / stored
 
 
+def _by_precedence(groups: list[ConfigGroup]) -> list[ConfigGroup]:
+    """As the library has it: names, then regular expressions in alphabetical order, and then classes."""
+    by_name, by_expression, by_class = [], [], []
+    for group in groups:
+        names = []
+        for target in group.targets:
+            if target.startswith("re:"):
+                by_expression.append(dataclasses.replace(group, targets=(target,)))
+            elif not target[:1].isupper():
+                names.append(target)
+            elif target.endswith("Embedding"):
+                names += EMBEDDINGS
+            else:  # Linear, or a class of experts
+                by_class.append(dataclasses.replace(group, targets=EVERY_MODULE))
+        by_name.append(dataclasses.replace(group, targets=tuple(names)))
+    return [*by_name, *sorted(by_expression, key=lambda group: group.targets), *by_class]
+
+
 def _read_group(group: Mapping[str, Any], model_dtype: str) -> ConfigGroup:
-    weights, inputs = group["weights"], group.get("input_activations")
-    # A target may be the name of a class, and then it is that of all the projections.
-    targets = tuple("*" if target[:1].isupper() else target for target in group["targets"])
+    weights, inputs, targets = group["weights"], group.get("input_activations"), tuple(group["targets"])
     weight_type, asymmetric = _number_type(weights, "weights"), not weights.get("symmetric", True)
     if asymmetric and weight_type not in INTEGERS:
         raise UnsupportedFormatError("compressed-tensors floats with zero points")

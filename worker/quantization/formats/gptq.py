@@ -56,16 +56,17 @@ class GptqFormat(QweightFormat):
         groups = []
         for pattern, changes in (config.get("dynamic") or {}).items():
             if not pattern.startswith("-:"):
-                groups.append(
-                    ConfigGroup(_scheme({**config, **changes}), targets=(f"re:{pattern.removeprefix('+:')}",))
-                )
+                target = f"re:{pattern.removeprefix('+:')}"
+                groups.append(ConfigGroup(read_scheme({**config, **changes}), targets=(target,)))
         if config.get("lm_head"):
-            groups.append(ConfigGroup(_scheme(config), targets=("lm_head",)))
+            groups.append(ConfigGroup(read_scheme(config), targets=("lm_head",)))
         listed = tuple(name for names in config.get("modules_in_block_to_quantize") or () for name in names)
-        return [*groups, ConfigGroup(_scheme(config), targets=listed or EVERY_MODULE)]
+        return [*groups, ConfigGroup(read_scheme(config), targets=listed or EVERY_MODULE)]
 
     def read_ignored(self, config: Mapping[str, Any]) -> list[str]:
         skipped = [f"re:{pattern[2:]}" for pattern in config.get("dynamic") or () if pattern.startswith("-:")]
+        if not config.get("lm_head"):  # Qwen3.5's `dynamic` names the head, which is not quantized for all that.
+            skipped.append("lm_head")
         return [*super().read_ignored(config), *skipped]
 
     def packed_shape(self, shape: Shape, dtype: str, scheme: Scheme) -> Shape:
@@ -81,9 +82,9 @@ class GptqFormat(QweightFormat):
         return signed_zero_points(unpack(stored, scheme), scheme).mT
 
 
-def _scheme(config: Mapping[str, Any]) -> Scheme:
+def read_scheme(config: Mapping[str, Any], method: str = "gptq") -> Scheme:
     if config["bits"] not in (4, 8):
-        raise UnsupportedFormatError(f"gptq of {config['bits']} bits")
+        raise UnsupportedFormatError(f"{method} of {config['bits']} bits")
     group_size = read_group_size(config.get("group_size", -1))
     # Static groups are fixed before the columns are sorted, so they stay in place.
     act_order = bool(group_size and config.get("desc_act") and not config.get("static_groups"))

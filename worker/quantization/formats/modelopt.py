@@ -17,6 +17,7 @@ ALGORITHMS = {
     "FP8": ConfigGroup(Scheme(FP8, FP8)),
     "FP8_PER_CHANNEL_PER_TOKEN": ConfigGroup(Scheme(FP8, FP8)),
     "FP8_PB_WO": ConfigGroup(Scheme(FP8, group_size=128), block_height=128),
+    "FP8_BLOCK_SCALES": ConfigGroup(Scheme(FP8, FP8, 128), block_height=128),
     "NVFP4": ConfigGroup(NVFP4),
     "W4A16_NVFP4": ConfigGroup(NVFP4),
 }
@@ -26,10 +27,10 @@ class ModelOptFormat(CheckpointFormat):
     method = "modelopt"
     code_tensors = {("", "F8_E4M3"): {FP8}, ("", "U8"): {FP4}}
     global_scale_suffix = "_scale_2"
-    companions = re.compile(r"\.(weight_scale|weight_scale_2|input_scale|output_scale)$")
+    companions = re.compile(r"\.(weight_scale(_2|_inv)?|input_scale|output_scale)$")
 
     def read_groups(self, config: Mapping[str, Any]) -> list[ConfigGroup]:
-        if config.get("kv_cache_quant_algo") not in (None, "FP8"):
+        if str(config.get("kv_cache_quant_algo")).upper() not in ("NONE", "FP8"):
             raise UnsupportedFormatError(f"a modelopt cache in {config['kv_cache_quant_algo']}")
         if not config["quant_algo"]:  # It has only the scales of a cache.
             return []

@@ -12,7 +12,8 @@ TEXT_MODEL_PREFIXES = ("model.", "language_model.model.", "model.language_model.
 class ModuleNames:
     """An entry is a regular expression after `re:`, or else whole words of a name: layers.1 is not layers.10.
 
-    `*` among the words stands for anything. Entries may have the prefix of any wrapper, and modules have none.
+    `*` among the words stands for anything, and a dot at either end for nothing. Entries may have the prefix of any
+    wrapper, and modules have none.
     """
 
     def __init__(self, entries: Iterable[str]) -> None:
@@ -24,7 +25,7 @@ class ModuleNames:
             elif "*" in entry:
                 globs.append(re.escape(plain_name(entry)).replace(r"\*", ".*"))
             else:
-                self._names.add(plain_name(entry))
+                self._names.add(plain_name(entry.strip(".")))
         if globs:
             self._expressions.append(re.compile(rf"(?:.*\.)?(?:{'|'.join(globs)})(?:\.|$)"))
 

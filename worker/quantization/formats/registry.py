@@ -2,12 +2,13 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.side_files import MODELOPT, QUANTIZERS
 from podserve.config.errors import SetupError
+from podserve.worker.quantization.formats.auto_round import AutoRoundFormat, auto_round_format
 from podserve.worker.quantization.formats.awq import AwqFormat
 from podserve.worker.quantization.formats.base import CheckpointFormat, UnsupportedFormatError
 from podserve.worker.quantization.formats.compressed_tensors import CompressedTensorsFormat
@@ -18,10 +19,12 @@ from podserve.worker.quantization.formats.mxfp4 import Mxfp4Format
 
 log = logging.getLogger(__name__)
 
-FORMATS = {
+# By `quant_method`. Each takes the config, and the type of the checkpoint's other tensors.
+FORMATS: dict[str, Callable[[Mapping[str, Any], str], CheckpointFormat]] = {
     format.method: format
     for format in (Fp8Format, CompressedTensorsFormat, Mxfp4Format, AwqFormat, GptqFormat, ModelOptFormat)
 }
+FORMATS[AutoRoundFormat.method] = auto_round_format  # Its config says which of two classes reads it.
 
 
 def checkpoint_format(checkpoint: Checkpoint) -> CheckpointFormat:
@@ -66,7 +69,7 @@ def _find_description(checkpoint: Checkpoint) -> tuple[Mapping[str, Any], str]:
     if str(method).startswith("modelopt") or (not method and (algorithm or "quant_algo" in config)):
         config = config.get("quantization", config)  # Some hold the side file's content as it is.
         return {**config, **described, "quant_method": "modelopt"}, MODELOPT if algorithm else "config.json"
-    if algorithm and algorithm != "FP8":  # Plain FP8 may be described in config.json too, in another form.
+    if algorithm and algorithm not in ("FP8", "FP8_BLOCK_SCALES"):  # config.json may describe these in its own way.
         raise SetupError(f"config.json says {method}, but {MODELOPT} says {algorithm}. Remove the one that is wrong.")
     if not method:
         for file, usual_method in QUANTIZERS.items():

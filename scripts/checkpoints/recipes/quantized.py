@@ -101,11 +101,17 @@ RECIPES: dict[str, Recipe] = {
         {"bits": 4, "group_size": 16, "sym": True, "desc_act": False, "format": "gptq_v2", "side_file": True}
         | {"dynamic": {r"-:.*\.0\..*o_proj": {}, ".*down_proj": {"bits": 8, "group_size": -1, "sym": False}}},
     ),
+    "quantized/qwen3-moe-auto-round": Quantized(
+        "qwen3-moe",
+        "auto_round",
+        {"group": 32, "layer_config": {".*o_proj": {"bits": 8, "sym": False}, "1.mlp.down_proj": {"bits": 16}}},
+        SMALL_MOE | {"intermediate_size": 32, "moe_intermediate_size": 96},
+    ),
     "quantized/llama-modelopt-fp8": Quantized(
         "llama",
         "modelopt",
         {"presets": {"*layers": "FP8_DEFAULT_CFG"}, "cache": True, "side_file": True},
-        roundings={"cache": Rounding(fp8_cache=True)},  # Its prompts have activations at exact ties of FP8.
+        roundings={"activations and cache": Rounding(fp8_activations=True, fp8_cache=True)},
     ),
     # As Qwen3.6's: attention in FP8, and the MLPs, the experts and the LM head in NVFP4.
     "quantized/qwen3-moe-modelopt-mixed": Quantized(

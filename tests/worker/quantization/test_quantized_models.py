@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from support import DATA, QUANTIZED, copy_checkpoint, expected, load_tensors
+from support import DATA, QUANTIZED, TOLERANCE, copy_checkpoint, expected, load_tensors
 from support.checks import check, errors, fill_cache_with_nan, status
 from support.layouts import FAMILY_LAYOUTS, full, in_processes, layout, quick_llm
 
@@ -21,6 +21,7 @@ QUICK = {
     ("deepseek-w4a16-act-order", "DP 2 + EP"),
     ("llama-int8-asymmetric", "TP 2"),
     ("llama-nvfp4", "TP 2"),
+    ("qwen3-moe-auto-round", "TP 2"),
     ("qwen3-moe-mxfp4", "TP 2"),
     ("qwen3-moe-awq", "TP 2"),
     ("qwen3-moe-gptq-act-order", "TP 2"),
@@ -79,6 +80,10 @@ def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, smal
     )
     with in_processes(folder, shuffled=True, **small | settings) as llm:
         check(llm, expected(f"quantized/{name}")[:3], prompt_logprobs=0)
+        read = sum(worker.bytes_read for worker in status(llm).workers)
+    if name == "qwen3-moe-awq":  # Both hosts read its dense matrices whole, but only one reads each expert.
+        sizes = {key: array.nbytes for key, array in load_tensors(folder / "model.safetensors").items()}
+        assert read <= sum(size if ".experts." in key else 2 * size for key, size in sizes.items())
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,7 @@ def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, smal
         ("llama-fp8-static", "activations and cache", {"kv_cache_dtype": "fp8"}),
         # Each KV head has a TP rank of its own, and the third has only padding, whose scale is 0.
         ("llama-fp8-static", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"} | layout(tp=3)),
-        ("llama-modelopt-fp8", "cache", {"kv_cache_dtype": "fp8", "quantization": "w8a16-fp8"}),
+        ("llama-modelopt-fp8", "activations and cache", {"kv_cache_dtype": "fp8"}),
         ("qwen3-moe-fp8-rows", "activations", {}),
         full("qwen3-next-fp8", "activations", {}),
     ],
@@ -97,15 +102,13 @@ def test_hosts_exchange_codes_and_share_quantization_groups(name, tmp_path, smal
 def test_quantized_activations_and_caches_match_a_reference_that_rounds_alike(
     name, rounding, settings, tmp_path, small
 ):
-    """Now and then a number lies so near a tie that the two round it apart, which moves the rest of its sequence."""
-    exact = expected(f"quantized/{name}")
-    logprobs = json.loads((DATA / "quantized" / name / "rounded.json").read_text())[rounding]
-    rounded = [case | {"logprobs": own} for case, own in zip(exact, logprobs, strict=True)]
+    """The tokens were drawn so that no number lies near a tie, which the two might round apart."""
+    cases = json.loads((DATA / "quantized" / name / "rounded.json").read_text())[rounding]
     with served(f"quantized/{name}", tmp_path, small, **settings) as llm:
         fill_cache_with_nan(llm)
-        error = errors(llm, rounded)
-        assert np.median(error) < 1e-4
-        assert error.mean() < 0.005  # Against the exact values it is 0.1 to 0.2.
+        error = errors(llm, cases)
+    assert np.median(error) < 1e-4
+    assert error.max() < TOLERANCE  # Without the rounding, the mean is 0.1 to 0.2.
 
 
 def test_int8_activations_move_log_probabilities_no_more_than_was_measured(tmp_path, small):

@@ -18,6 +18,7 @@ from podserve.api.structured_output.grammar_worker import BUSY, HEADER, MASK
 MAX_PROCESSES = 256  # Further grammars wait for one to end.
 MAX_BYTES = 2**31  # that all processes together have added to what they inherited
 CHOICES_PER_PROCESS = 16  # Requests with one grammar share a process, until it has had this many.
+FORK_SECONDS = 60  # The fork server answers within this, even if it must first load the tokenizer.
 TOO_COMPLEX = "It is too complex: use fewer, less deeply nested or less ambiguous rules, or fewer choices."
 
 
@@ -50,14 +51,23 @@ class ForkServer:
     def _fork(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            try:
-                socket.send_fds(self._control or self._start(), [b"w"], [theirs.fileno()])
-            except ConnectionError:  # It has died.
-                socket.send_fds(self._start(), [b"w"], [theirs.fileno()])
+            if not self._hand_over(self._control or self._start(), theirs):
+                self._hand_over(self._start(), theirs)
         return ours
+
+    @staticmethod
+    def _hand_over(control: socket.socket, connection: socket.socket) -> bool:
+        """Whether the server took it. A dying one's socket still accepts messages, so only its reply tells."""
+        try:
+            socket.send_fds(control, [b"w"], [connection.fileno()])
+            return bool(control.recv(1))
+        except OSError:
+            control.close()
+            return False
 
     def _start(self) -> socket.socket:
         self._control, theirs = socket.socketpair()
+        self._control.settimeout(FORK_SECONDS)
         weakref.finalize(self, self._control.close)
         with theirs:
             command = [sys.executable, "-P", grammar_worker.__file__, str(theirs.fileno()), str(self._end_tokens)]

@@ -155,6 +155,7 @@ def serve(control: socket.socket, end_tokens: list[int]) -> None:
         tokenizer = str(error)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
+            control.sendall(b"w")
             if os.fork() == 0:
                 try:
                     control.close()

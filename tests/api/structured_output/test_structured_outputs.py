@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -199,6 +200,24 @@ def test_a_choice_outlives_its_process_once(simulated, guides, with_parent):
     with pytest.raises(RequestError, match="too complex"):
         simulated.call(guide.mask(c)).result(60)
     assert ask(simulated, {"regex": "abcd"}) == ["abcd"]
+
+
+def test_a_fork_server_that_dies_before_it_forks_does_not_count_against_a_choice(simulated, guides, monkeypatch):
+    (guide,) = guides(regex="abcd")
+    a, b = (simulated.frontend.tokenizer.encode(letter, add_special_tokens=False) for letter in "ab")
+    eventually(lambda: len(workers()) == 1)
+    (worker,) = workers()
+    fork_server, send_fds = worker.parent(), socket.send_fds
+
+    def send_and_kill(*arguments):
+        send_fds(*arguments)
+        monkeypatch.undo()
+        fork_server.kill()
+
+    fork_server.suspend()
+    monkeypatch.setattr(socket, "send_fds", send_and_kill)
+    worker.kill()
+    assert int.from_bytes(zlib.decompress(simulated.call(guide.mask(a)).result(60)), "little") == 1 << b[0]
 
 
 def test_the_grammar_that_takes_the_most_memory_ends_when_all_take_too_much(simulated, guides, monkeypatch):

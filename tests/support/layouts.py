@@ -53,6 +53,17 @@ LAYOUTS = [
 FAMILY_LAYOUTS = {"TP 2": layout(tp=2), "DP 2": layout(dp=2), "DP 2 + EP": layout(dp=2, ep=True), "PP 2": layout(pp=2)}
 # A step of one token has kernels of its own: for matrices, attention, experts, latent attention, Mamba and DeltaNet.
 WITH_EVERY_BUCKET = ("llama", "gpt-oss", "kimi-k2", "nemotron-h", "qwen3-next")
+CHECKPOINT_OF_KIND = {
+    "full": "llama",
+    "window": "mistral",
+    "full and window": "gpt-oss",
+    "full and chunked": "llama4",
+    "latent": "kimi-k2",
+    "Mamba": "nemotron-h",
+    "DeltaNet": "qwen3-next",
+    "shared": "gemma4-shared",
+    "indexer and convolution": "qwen4-moe",
+}
 VARIANTS = ("deep", "llama-linear", "llama-yarn")  # They add nothing to a layout that "llama" does not.
 
 
@@ -72,7 +83,7 @@ def quick_llm(folder, **settings):
 
 
 def family_llm(name, checkpoints, small):
-    """On one device. The tests of families and of caches both start this, so that they share its programs."""
+    """On one device."""
     start = LLM if name in WITH_EVERY_BUCKET else quick_llm
     return start(checkpoints[name], **small | scarce_blocks(name))
 

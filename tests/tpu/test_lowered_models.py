@@ -15,7 +15,6 @@ from podserve.config.chips import V4, V5E, V5P, V6E, V7X
 from podserve.config.quantization import PRESETS
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
 from podserve.worker.models import registry
-from support.layouts import full
 from support.tpu.lowering import equations, lower_and_check
 from support.tpu.models import EXPERTS, MODELS, OURS, RECURRENCE, STOCK, chosen
 
@@ -27,6 +26,7 @@ each_chip = pytest.mark.parametrize(
 )
 # These give the kernels and the collectives nothing that another family does not.
 NEAR_COPIES = ("deepseek_v2", "granite", "granitemoeshared", "kimi_k25", "mimo")
+ON_V5E = "llama", "gemma4", "phi3", "gpt_oss", "deepseek_v3", "nemotron_h", "qwen4_exp"
 TP_ALL_REDUCE, TP_ALL_GATHER = "all_reduce over model", "all_gather over model"
 DP_ALL_GATHER, DP_REDUCE_SCATTER = "all_gather over data", "reduce_scatter over data"
 
@@ -63,8 +63,16 @@ def test_every_family_has_a_published_shape():
     assert {name.removesuffix("_text") for name in registry.MODELS} <= MODELS.keys()
 
 
-@each_chip
-@pytest.mark.parametrize("name", [full(name) if name in NEAR_COPIES else name for name in MODELS])
+def families_and_chips():
+    """By default, v5e gets only enough families to cover every kernel."""
+    by_default = {V6E.name: MODELS.keys() - NEAR_COPIES, V7X.name: MODELS.keys() - NEAR_COPIES, V5E.name: ON_V5E}
+    for name in MODELS:
+        for generation in (*CHIPS, V4, V5P):
+            marks = [] if name in by_default.get(generation.name, ()) else pytest.mark.full
+            yield pytest.param(name, generation, marks=marks, id=f"{name}-{generation.name}")
+
+
+@pytest.mark.parametrize(("name", "generation"), list(families_and_chips()))
 def test_a_family_lowers_with_its_kernels_and_collectives(name, generation, tmp_path):
     model = MODELS[name]
     stage = build_abstract_stage(model.settings(tmp_path, generation, quantization="none"))

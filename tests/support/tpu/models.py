@@ -164,7 +164,7 @@ MODELS = {  # by model_type
         {OURS, INDEXER, EXPERTS, RECURRENCE, "convolution: XLA"},
         moe_layers=2,
         other_sublayers=2,  # with the table of n-grams
-        tp_size=8,
+        tp_size=16,
         extra={"enable_expert_parallel": True},
     ),
     "qwen3_next": Model(

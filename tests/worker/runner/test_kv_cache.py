@@ -12,19 +12,7 @@ from support.checks import (
     fill_cache_with_nan,
     growing_case,
 )
-from support.layouts import family_llm
-
-CHECKPOINT_OF_KIND = {
-    "full": "llama",
-    "window": "mistral",
-    "full and window": "gpt-oss",
-    "full and chunked": "llama4",
-    "latent": "kimi-k2",
-    "Mamba": "nemotron-h",
-    "DeltaNet": "qwen3-next",
-    "shared": "gemma4-shared",
-    "indexer and convolution": "qwen4-moe",
-}
+from support.layouts import CHECKPOINT_OF_KIND, family_llm
 
 
 @pytest.fixture(scope="module", params=CHECKPOINT_OF_KIND.values(), ids=list(CHECKPOINT_OF_KIND))

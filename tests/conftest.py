@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from podserve.config.settings import Settings
-from podserve.worker.distributed.device import prepare_environment
+from podserve.worker.distributed.device import divide_cpu, prepare_environment
 
 # The tests' models are so small that compiling is nearly all of their cost. These flags make it five times cheaper,
 # and change only how XLA turns its optimised graph into machine code. Children inherit them.
@@ -22,14 +22,13 @@ if not Path("/dev/nvidiactl").exists():  # A GPU's compiler reads some of them t
     os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
 
 prepare_environment(Settings(model="any"))  # It keeps libtpu from looking for a TPU, here and in every child.
-import jax  # noqa: E402
 
 pytest.register_assert_rewrite("support")
 
 from support import CHECKPOINTS, copy_checkpoint, engine_settings  # noqa: E402
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-jax.config.update("jax_num_cpu_devices", 8)  # so that most layouts fit in this process
+divide_cpu(8)  # so that most layouts fit in this process
 
 
 def pytest_collection_finish():

@@ -15,7 +15,7 @@ from podserve.protos.channels import Endpoint, new_token
 from podserve.protos.worker_pb2 import Offer, Progress, Ready, StepResult, Trace
 from podserve.scheduler.engine.executor import WorkerGroup, WorkerHandle
 from podserve.scheduler.engine.remote_worker import RemoteWorker
-from podserve.worker.distributed.device import start_jax
+from podserve.worker.distributed.device import has_threads_for, start_jax
 from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.worker import Worker
 
@@ -86,8 +86,8 @@ def _fits_this_process(settings: Settings, layout: Layout) -> bool:
         return False
     needed = layout.devices_per_host * layout.workers
     devices = start_jax(settings, needed)
-    # Once JAX has started here, the CPU cannot be divided into more devices.
-    return devices[0].platform != "cpu" or len(devices) >= needed
+    # Once JAX has started here, the CPU cannot be given more devices or threads.
+    return devices[0].platform != "cpu" or (len(devices) >= needed and has_threads_for(needed))
 
 
 def _visible_gpus(layout: Layout) -> list[str]:

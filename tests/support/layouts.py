@@ -10,6 +10,7 @@ import pytest
 
 from podserve.cluster import LLM
 from podserve.cluster.offline import workers as processes
+from podserve.worker.distributed.device import THREADS_VARIABLE
 from support import CHECKPOINTS, DATA, ROOT
 from support.buckets import one_bucket
 from support.checks import scarce_blocks, status
@@ -96,6 +97,7 @@ def in_processes(folder, shuffled=False, unpatched=False, **settings):
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax, "local_devices", lambda: jax.devices()[:1])
+        patch.delenv(THREADS_VARIABLE, raising=False)
         if unpatched:
             patch.delenv("XLA_FLAGS", raising=False)
         else:

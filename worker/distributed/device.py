@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import sys
 import threading
 from collections.abc import Collection
 from pathlib import Path
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
     import jax
 
 MEMORY_SHARE_VARIABLE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+THREADS_VARIABLE = "PJRT_NPROC"
+# On CPU, one pool of XLA's threads both launches a mesh's programs and runs them, and a launch waits there while 32
+# programs are queued. With fewer threads, waiting launches take those that a collective needs, and neither ever ends.
+THREADS_PER_CPU_DEVICE = 2
 
 _starting = threading.Lock()
 
@@ -56,6 +61,26 @@ def prepare_environment(settings: Settings) -> None:
     os.environ.setdefault(MEMORY_SHARE_VARIABLE, str(settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE))
 
 
+def _cpu_threads() -> int:
+    """The size of XLA's pool, or less."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return int(os.environ.get(THREADS_VARIABLE) or os.environ.get("NPROC") or cores or 1)
+
+
+def divide_cpu(devices: int) -> None:
+    """Make the CPU into this many devices, unless JAX has already started."""
+    import jax
+
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", devices)
+        if not has_threads_for(devices):
+            os.environ[THREADS_VARIABLE] = str(THREADS_PER_CPU_DEVICE * devices)
+
+
+def has_threads_for(cpu_devices: int) -> bool:
+    return cpu_devices == 1 or _cpu_threads() >= THREADS_PER_CPU_DEVICE * cpu_devices
+
+
 def start_jax(settings: Settings, devices: int = 1, peers: Peers | None = None) -> list["jax.Device"]:
     """The devices of this host and its peers. A CPU is made into `devices` of them, unless JAX has already started."""
     prepare_environment(settings)
@@ -64,8 +89,7 @@ def start_jax(settings: Settings, devices: int = 1, peers: Peers | None = None) 
     with _starting:
         compile_cache.install(compile_cache.open_compile_cache(settings))
         if peers or devices > max(jax.config.values["jax_num_cpu_devices"], 1):
-            with contextlib.suppress(RuntimeError):  # JAX has already started.
-                jax.config.update("jax_num_cpu_devices", devices)
+            divide_cpu(devices)
         if peers:
             _join(peers)
         try:

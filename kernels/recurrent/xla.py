@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from podserve.kernels.device import Device
 from podserve.kernels.ragged import Spans, Tokens, expand_runs
-from podserve.kernels.recurrent.base import RecurrentShape
+from podserve.kernels.recurrent.base import L2_NORM_EPS, Cache, RecurrentShape, RecurrentWeights, state_blocks
 
 TOKENS_PER_CHUNK = 64
 DECODES_PER_TILE = 8
@@ -29,8 +29,9 @@ class Runs(NamedTuple):
 
     first: Array  # index in the batch; past its end for a run that does not exist
     length: Array
+    committed: Array  # how many of the tokens enter the state that is written
     source: Array  # past the pool's end for a state of zeros
-    target: Array  # past the pool's end for a run that does not exist
+    target: Array  # past the pool's end if nothing is written
 
     def at(self, index: Array) -> "Runs":
         return Runs(*(field[index] for field in self))
@@ -41,9 +42,9 @@ class RecurrentMetadata(NamedTuple):
     span: Int[Array, " tokens"]
     depth: Int[Array, " tokens"]  # how many tokens of its span come before each; -1 for padding
     # The fields of `Runs` lie along the second axis, so that an iteration of a loop takes them in one slice.
-    decodes: Int[Array, "tiles 4 lanes"]
+    decodes: Int[Array, "tiles 5 lanes"]
     decode_tiles: Int[Array, ""]
-    chunks: Int[Array, "chunks 4"]
+    chunks: Int[Array, "chunks 5"]
     chunk_count: Int[Array, ""]
 
 
@@ -51,26 +52,38 @@ def unsupported_reason(device: Device, shape: RecurrentShape, dtype: jnp.dtype) 
     """The reference supports every shape."""
 
 
-def state_shape(shape: RecurrentShape) -> tuple[int, int]:
-    return (shape.value_dim, shape.key_dim) if shape.rule == "mamba2" else (shape.key_dim, shape.value_dim)
+def cache_shapes(blocks: int, shape: RecurrentShape) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The history is flat, since a TPU would pad a dimension of three."""
+    history = (shape.conv_kernel - 1) * shape.conv_channels
+    return (blocks, history), (blocks, shape.heads, shape.value_dim, shape.key_dim)
+
+
+def to_canonical(cache: Cache, shape: RecurrentShape) -> tuple[Array, Array]:
+    history, matrices = cache
+    return history.reshape(len(history), -1, shape.conv_channels), matrices
+
+
+def from_canonical(canonical: tuple[Array, Array], shape: RecurrentShape) -> Cache:
+    history, matrices = canonical
+    return history.reshape(len(history), -1), matrices
 
 
 def build_metadata(
-    spans: Spans, tokens: Tokens, table: Int[Array, "slots width"], blocks: int, block_size: int
+    spans: Spans,
+    tokens: Tokens,
+    table: Int[Array, "slots width"],
+    blocks: int,
+    block_size: int,
+    committed: Array | None = None,
 ) -> RecurrentMetadata:
     token_count, span_count = len(tokens.span), len(spans.length)
-
-    def block_before(position: Array, exists: Array) -> Array:
-        return jnp.where(exists, table[spans.slot, jnp.maximum(position - 1, 0) // block_size], blocks)
-
-    used, is_decode = spans.length > 0, spans.length == 1
-    source = block_before(spans.start, used & (spans.start > 0))
-    target = block_before(spans.start + spans.length, used)
-    whole = Runs(spans.offset, spans.length, source, target)
+    source, target, committed = state_blocks(spans, table, blocks, block_size, committed)
+    whole = Runs(spans.offset, spans.length, committed, source, target)
+    is_decode = spans.length == 1
 
     lanes = min(DECODES_PER_TILE, -(-span_count // 4))
     span, _, exists = expand_runs(is_decode.astype(jnp.int32), -(-span_count // lanes) * lanes)
-    no_run = jnp.array([[token_count], [0], [blocks], [blocks]])
+    no_run = jnp.array([[token_count], [0], [0], [blocks], [blocks]])
     decodes = jnp.where(exists, jnp.stack(whole.at(span)), no_run)
 
     width = min(TOKENS_PER_CHUNK, token_count)
@@ -80,6 +93,7 @@ def build_metadata(
     chunks = Runs(
         first=owner.first + done,
         length=jnp.minimum(owner.length - done, width),
+        committed=owner.committed - done,
         source=jnp.where(done, owner.target, owner.source),  # A later chunk goes on from what the one before wrote.
         target=owner.target,
     )
@@ -107,8 +121,13 @@ def _read_state(cache: Array, block: Array) -> Array:
 
 @jax.jit
 def causal_conv1d(
-    x: Array, weight: Array, bias: Array | None, cache: Array, metadata: RecurrentMetadata
-) -> tuple[Array, Array]:
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels kernel_size"],
+    bias: Float[Array, " channels"] | None,
+    cache: Float[Array, "blocks history*channels"],
+    metadata: RecurrentMetadata,
+) -> tuple[Float[Array, "tokens channels"], Array]:
+    """Convolve each channel by itself, with no activation."""
     tokens, history = len(x), weight.shape[1] - 1
     spans, depth = metadata.spans, metadata.depth
     weights = weight.T.astype(jnp.float32)  # the oldest input's first
@@ -126,7 +145,7 @@ def causal_conv1d(
         y += bias
 
     def kept_input(index: int) -> Array:
-        in_span = spans.length - history + index
+        in_span = spans.committed - history + index
         row = x.at[spans.first + in_span].get(mode="clip")
         for older in range(index + 1, history):  # A short span leaves some of the earlier inputs.
             row = jnp.where((in_span == older - history)[:, None], earlier[older], row)
@@ -157,68 +176,109 @@ def _run_rule(
         first = jnp.minimum(chunk.first, tokens - width)
         token = first + jnp.arange(width)
         own = (token >= chunk.first) & (token < chunk.first + chunk.length)
+        committed = own & (token < chunk.first + chunk.committed)
         state = _read_state(cache, chunk.source)
         taken = [_keep_rows(own, lax.dynamic_slice_in_dim(x, first, width)).astype(jnp.float32) for x in inputs]
-        y, state = chunk_rule(state, *taken)
+        y, state = chunk_rule(committed, state, *taken)
         y = jnp.where(own[:, None, None], y, lax.dynamic_slice_in_dim(out, first, width))
         out = lax.dynamic_update_slice_in_dim(out, y, first, 0)
-        return out, lax.dynamic_update_index_in_dim(cache, state, chunk.target, 0)
+        return out, cache.at[chunk.target].set(state, mode="drop")
 
     carry = lax.fori_loop(0, metadata.decode_tiles, decode, (jnp.zeros(inputs[0].shape, jnp.float32), cache))
     return lax.fori_loop(0, metadata.chunk_count, prefill, carry)
 
 
-def _decays(log_decay: Float[Array, "... tokens"]) -> tuple[Array, Float[Array, "... tokens tokens"]]:
-    """How much is left at each token: of the state before the chunk, and of what each token so far added."""
-    token = jnp.arange(log_decay.shape[-1])
+class Decays(NamedTuple):
+    """How much is left of the state before a chunk, and of what each of its tokens added."""
+
+    of_state: Float[Array, "heads tokens 1"]  # at each token
+    of_token: Float[Array, "heads tokens tokens"]
+    of_state_at_commit: Float[Array, "heads 1 1"]  # after the last token that is committed
+    of_token_at_commit: Float[Array, "heads tokens 1"]
+
+
+def _decays(log_decay: Float[Array, "heads tokens"], committed: Bool[Array, " tokens"]) -> Decays:
+    token = jnp.arange(len(committed))
+    so_far = token[:, None] >= token
     # Each stretch is summed by itself: a difference of two long sums would lose a slow decay after a fast one.
     between = jnp.einsum(
-        "...tm,ms->...ts",
-        jnp.where(token[:, None] >= token, log_decay[..., None, :], 0),
+        "htm,ms->hts",
+        jnp.where(jnp.vstack([so_far, committed]), log_decay[:, None], 0),
         (token[:, None] > token).astype(log_decay.dtype),
         precision=lax.Precision.HIGHEST,
     )
-    of_state = jnp.exp(between[..., 0] + log_decay[..., :1])
-    of_token = jnp.where(token[:, None] >= token, jnp.exp(between), 0)
-    return of_state, of_token
+    of_state = jnp.exp(between[..., :1] + log_decay[:, :1, None])
+    of_token = jnp.where(jnp.vstack([so_far, committed]), jnp.exp(between), 0)
+    return Decays(of_state[:, :-1], of_token[:, :-1], of_state[:, -1:], of_token[:, -1, :, None])
 
 
-def _per_head(shared: Float[Array, "groups ..."], heads: int) -> Float[Array, "heads ..."]:
+def _per_head(shared: Float[Array, "key_heads ..."], heads: int) -> Float[Array, "heads ..."]:
     return jnp.repeat(shared, heads // len(shared), axis=0)
 
 
-def _mamba2_token(a: Array, state: Array, x: Array, dt: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    b, c = _per_head(b, len(x))[:, None], _per_head(c, len(x))[:, None]
-    state = jnp.exp(dt * a)[:, None, None] * state + (dt[:, None] * x)[..., None] * b
-    return (state * c).sum(axis=-1), state
+def _committed_state(state: Array, added: Array, k: Array, decays: Decays) -> Array:
+    return decays.of_state_at_commit * state + (decays.of_token_at_commit * added).mT @ _per_head(k, len(state))
 
 
-def _mamba2_chunk(a: Array, state: Array, x: Array, dt: Array, b: Array, c: Array) -> tuple[Array, Array]:
-    heads = len(state)
-    added, b, c = (by_token.swapaxes(0, 1) for by_token in (dt[..., None] * x, b, c))
-    of_state, of_token = _decays((dt * a).T)
-    from_tokens = (_per_head(c @ b.mT, heads) * of_token) @ added
-    y = from_tokens + of_state[..., None] * (_per_head(c, heads) @ state.mT)
-    state = of_state[:, -1, None, None] * state + (of_token[:, -1, :, None] * added).mT @ _per_head(b, heads)
-    return y.swapaxes(0, 1), state
+def _convolve(
+    x: Array, weights: RecurrentWeights, history: Array, metadata: RecurrentMetadata, shape: RecurrentShape
+) -> tuple[Array, Array, Array, Array]:
+    """The queries, keys and values by head, and the new history."""
+    y, history = causal_conv1d(x, weights.conv_weight, weights.conv_bias, history, metadata)
+    y = jax.nn.silu(y)
+
+    def part(first: int, heads: int, size: int) -> Array:
+        return y[:, first : first + heads * size].reshape(len(y), heads, size)
+
+    q, k, v = shape.first_channels
+    keys = shape.key_heads, shape.key_dim
+    return part(q, *keys), part(k, *keys), part(v, shape.heads, shape.value_dim), history
 
 
-@jax.jit
-def mamba2(
-    x: Array, dt: Array, a: Array, b: Array, c: Array, cache: Array, metadata: RecurrentMetadata
+def _mamba2_token(state: Array, added: Array, q: Array, k: Array, log_decay: Array) -> tuple[Array, Array]:
+    q, k = _per_head(q, len(state))[:, None], _per_head(k, len(state))[:, None]
+    state = jnp.exp(log_decay)[:, None, None] * state + added[..., None] * k
+    return (state * q).sum(axis=-1), state
+
+
+def _mamba2_chunk(
+    committed: Array, state: Array, added: Array, q: Array, k: Array, log_decay: Array
 ) -> tuple[Array, Array]:
-    token_rule, chunk_rule = functools.partial(_mamba2_token, a), functools.partial(_mamba2_chunk, a)
-    return _run_rule(token_rule, chunk_rule, (x, dt, b, c), cache, metadata)
+    heads = len(state)
+    added, q, k = (by_token.swapaxes(0, 1) for by_token in (added, q, k))
+    decays = _decays(log_decay.T, committed)
+    from_tokens = (_per_head(q @ k.mT, heads) * decays.of_token) @ added
+    y = from_tokens + decays.of_state * (_per_head(q, heads) @ state.mT)
+    return y.swapaxes(0, 1), _committed_state(state, added, k, decays)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "dt_limit"))
+def mamba2(
+    zxbcdt: Array,
+    weights: RecurrentWeights,
+    cache: Cache,
+    metadata: RecurrentMetadata,
+    shape: RecurrentShape,
+    dt_limit: tuple[float, float],
+) -> tuple[Array, Cache]:
+    assert weights.skip is not None
+    history, matrices = cache
+    _, xbc, dt = jnp.split(zxbcdt, [shape.value_channels, shape.value_channels + shape.conv_channels], axis=1)
+    q, k, v, history = _convolve(xbc, weights, history, metadata, shape)
+    dt = jax.nn.softplus(dt + weights.dt_bias).clip(*dt_limit)
+    inputs = dt[..., None] * v, q, k, -jnp.exp(weights.a_log) * dt
+    y, matrices = _run_rule(_mamba2_token, _mamba2_chunk, inputs, matrices, metadata)
+    return (y + weights.skip[:, None] * v).reshape(len(y), -1), (history, matrices)
 
 
 def _delta_token(state: Array, v: Array, q: Array, k: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
-    q, k = _per_head(q, len(v))[..., None], _per_head(k, len(v))[..., None]
+    q, k = _per_head(q, len(v))[:, None], _per_head(k, len(v))[:, None]
     decay = jnp.exp(log_decay)[:, None]
     # Both products are with the old state, so that one pass over it can give them.
-    recalled = decay * (state * k).sum(axis=1)
-    y = decay * (state * q).sum(axis=1)
+    recalled = decay * (state * k).sum(axis=-1)
+    y = decay * (state * q).sum(axis=-1)
     added = beta[:, None] * (v - recalled)
-    return y + (q * k).sum(axis=1) * added, decay[..., None] * state + k * added[:, None]
+    return y + (q * k).sum(axis=-1) * added, decay[..., None] * state + added[..., None] * k
 
 
 def _invert_unit_lower(lower: Float[Array, "heads tokens tokens"]) -> Array:
@@ -240,21 +300,33 @@ def _invert_unit_lower(lower: Float[Array, "heads tokens tokens"]) -> Array:
     return lax.fori_loop(1, (size - 1).bit_length(), join, jnp.eye(size, dtype=lower.dtype) - corners(0))
 
 
-def _delta_chunk(state: Array, v: Array, q: Array, k: Array, log_decay: Array, beta: Array) -> tuple[Array, Array]:
+def _delta_chunk(
+    committed: Array, state: Array, v: Array, q: Array, k: Array, log_decay: Array, beta: Array
+) -> tuple[Array, Array]:
     heads = len(state)
     v, q, k, beta = (by_token.swapaxes(0, 1) for by_token in (v, q, k, beta[..., None]))
-    of_state, of_token = _decays(log_decay.T)
+    decays = _decays(log_decay.T, committed)
     k_and_q = jnp.concatenate([k, q], axis=1)
-    overlaps, scores = (half * of_token for half in jnp.split(_per_head(k_and_q @ k.mT, heads), 2, axis=1))
-    recalled, y = (half * of_state[..., None] for half in jnp.split(_per_head(k_and_q, heads) @ state, 2, axis=1))
+    overlaps, scores = (half * decays.of_token for half in jnp.split(_per_head(k_and_q @ k.mT, heads), 2, axis=1))
+    recalled, y = (half * decays.of_state for half in jnp.split(_per_head(k_and_q, heads) @ state.mT, 2, axis=1))
     # What a token adds depends on what the earlier ones added, which makes a triangular system.
     added = _invert_unit_lower(beta * overlaps) @ (beta * (v - recalled))
-    state = of_state[:, -1, None, None] * state + (of_token[:, -1, :, None] * _per_head(k, heads)).mT @ added
-    return (y + scores @ added).swapaxes(0, 1), state
+    return (y + scores @ added).swapaxes(0, 1), _committed_state(state, added, k, decays)
 
 
-@jax.jit
+def _l2_normalize(x: Array) -> Array:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + L2_NORM_EPS)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
 def gated_delta(
-    q: Array, k: Array, v: Array, log_decay: Array, beta: Array, cache: Array, metadata: RecurrentMetadata
-) -> tuple[Array, Array]:
-    return _run_rule(_delta_token, _delta_chunk, (v, q, k, log_decay, beta), cache, metadata)
+    qkv: Array, ba: Array, weights: RecurrentWeights, cache: Cache, metadata: RecurrentMetadata, shape: RecurrentShape
+) -> tuple[Array, Cache]:
+    history, matrices = cache
+    q, k, v, history = _convolve(qkv, weights, history, metadata, shape)
+    b, a = jnp.split(ba.astype(jnp.float32), 2, axis=1)
+    log_decay = -jnp.exp(weights.a_log) * jax.nn.softplus(a + weights.dt_bias)
+    inputs = v, _l2_normalize(q) * shape.key_dim**-0.5, _l2_normalize(k), log_decay, jax.nn.sigmoid(b)
+    y, matrices = _run_rule(_delta_token, _delta_chunk, inputs, matrices, metadata)
+    return y.reshape(len(y), -1), (history, matrices)

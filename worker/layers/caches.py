@@ -19,7 +19,7 @@ from flax import nnx
 
 from podserve.config.chips import LANES
 from podserve.config.pools import CacheKind
-from podserve.kernels.recurrent.base import Recurrence
+from podserve.kernels.recurrent.base import Recurrence, RecurrentShape
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
 
 
@@ -162,25 +162,32 @@ class StateCacheSpec(CacheSpec):
     """The last inputs of a short convolution, and a float32 matrix for each head."""
 
     rule: Recurrence
-    heads: ShardSpec
+    heads: ShardSpec  # one entry a head, as is the next
+    key_heads: ShardSpec
     key_dim: int
     value_dim: int
     conv_kernel: int
-    conv_parts: tuple[tuple[ShardSpec, int], ...]  # of the convolution's channels: some heads, and the size of each
 
     @property
     def kind(self) -> CacheKind:
         return CacheKind.STATE
 
-    def conv_channels(self, tp_size: int) -> int:
-        return sum(heads.width(tp_size) * size for heads, size in self.conv_parts)
+    @property
+    def conv_parts(self) -> list[tuple[ShardSpec, int]]:
+        """The convolution's channels in their order: some heads, and the size of each."""
+        keys, values = (self.key_heads, self.key_dim), (self.heads, self.value_dim)
+        return [values, keys, keys] if self.rule == "mamba2" else [keys, keys, values]
+
+    def shape(self, tp_size: int) -> RecurrentShape:
+        heads, key_heads = self.heads.width(tp_size), self.key_heads.width(tp_size)
+        return RecurrentShape(self.rule, heads, key_heads, self.key_dim, self.value_dim, self.conv_kernel)
 
     def entries_per_block(self, block_size: int) -> int:
         return 1
 
     def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
         matrices = self.heads.width(tp_size) * self.key_dim * self.value_dim * np.float32().itemsize
-        return matrices + (self.conv_kernel - 1) * self.conv_channels(tp_size) * itemsize
+        return matrices + (self.conv_kernel - 1) * self.shape(tp_size).conv_channels * itemsize
 
     def entry_flops(self, tp_size: int) -> int:
         return 2 * self.heads.width(tp_size) * self.key_dim * self.value_dim
@@ -189,7 +196,7 @@ class StateCacheSpec(CacheSpec):
         return np.full_like(context, 2)  # The state is read, and written.
 
     def activation_width(self, tp_size: int) -> int:
-        return 5 * self.conv_channels(tp_size)
+        return 5 * self.shape(tp_size).conv_channels
 
 
 class Cache(nnx.Variable):

@@ -1,6 +1,6 @@
 """Layers that keep a state of fixed size: the last inputs of a short convolution, and a matrix for each head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,34 +8,26 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import PreTrainedConfig
 
+from podserve.kernels.recurrent.base import RecurrentWeights
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
 from podserve.worker.layers.attention import Heads, check_divides
 from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import StateCacheSpec, cache
-from podserve.worker.layers.linear import (
-    MergedColumnParallelLinear,
-    RowParallelLinear,
-    split_fused,
-)
+from podserve.worker.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.layers.weights import weight
 
 
 class CausalConv1d(nnx.Module):
-    """A convolution of each channel over the last few tokens, and then SiLU."""
+    """The weights of a convolution of each channel over the last few tokens. The recurrent kernel applies it."""
 
     def __init__(self, parts: list[ShardSpec], kernel_size: int, bias: bool) -> None:
         self.weight = weight(("heads", None), parts, kernel_size)
         self.bias = weight(("heads",), parts) if bias else None
 
-    def __call__(
-        self, parts: list[Array], state: Array, spec: StateCacheSpec, batch: ForwardBatch
-    ) -> tuple[list[Array], Array]:
-        x = jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=-1)
-        bias = None if self.bias is None else self.bias[...]
-        y, state = batch.kernels[spec].causal_conv1d(x, self.weight[...], bias, state, batch.metadata[spec])
-        return split_fused(jax.nn.silu(y), self.weight.spec.outputs), state
+    def weights(self) -> tuple[Array, Array | None]:
+        return self.weight[...], None if self.bias is None else self.bias[...]
 
 
 class MambaRMSNormGated(nnx.Module):
@@ -70,10 +62,10 @@ class Mamba2Mixer(nnx.Module):
         state_size: int,
         conv_kernel: int,
         conv_bias: bool,
-        time_step_limit: tuple[float, ...],
+        time_step_limit: Sequence[float],
         eps: float,
     ) -> None:
-        self.head_dim, self.state_size, self.time_step_limit = head_dim, state_size, time_step_limit
+        self.time_step_limit = time_step_limit[0], time_step_limit[1]
         heads = Heads(num_heads, n_groups, head_dim)
         each_head, each_group = heads.per_head(1), heads.per_kv_head(1)
         x, b_or_c = heads.queries, heads.per_kv_head(state_size)
@@ -84,23 +76,17 @@ class Mamba2Mixer(nnx.Module):
         self.D = weight(("heads",), each_head, dtype=jnp.float32)
         self.norm = MambaRMSNormGated(heads, eps)
         self.out_proj = RowParallelLinear(x, hidden_size)
-        conv_parts = (each_head, head_dim), (each_group, state_size), (each_group, state_size)
-        self.cache = cache(StateCacheSpec("mamba2", each_head, state_size, head_dim, conv_kernel, conv_parts))
+        self.cache = cache(StateCacheSpec("mamba2", each_head, each_group, state_size, head_dim, conv_kernel))
 
     @jax.named_scope("mamba")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        spec, num_tokens = self.cache.spec, len(hidden)
-        conv_state, ssm_state = self.cache.get_value()
-        gate, x, b, c, dt = self.in_proj(hidden)
-        (x, b, c), conv_state = self.conv1d([x, b, c], conv_state, spec, batch)
-        x = x.reshape(num_tokens, -1, self.head_dim)
-        b, c = b.reshape(num_tokens, -1, self.state_size), c.reshape(num_tokens, -1, self.state_size)
-        dt = jax.nn.softplus(dt + self.dt_bias[...]).clip(*self.time_step_limit)
-        a = -jnp.exp(self.A_log[...])
-        y, ssm_state = batch.kernels[spec].mamba2(x, dt, a, b, c, ssm_state, batch.metadata[spec])
-        self.cache.set_value((conv_state, ssm_state))
-        y = (y + self.D[...][:, None] * x).reshape(gate.shape)
-        return self.out_proj(self.norm(y, gate).astype(hidden.dtype))
+        spec = self.cache.spec
+        kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
+        weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...], self.D[...])
+        zxbcdt = self.in_proj.multiply(hidden)
+        y, state = kernel.mamba2(zxbcdt, weights, self.cache.get_value(), metadata, shape, self.time_step_limit)
+        self.cache.set_value(state)
+        return self.out_proj(self.norm(y, gate=zxbcdt[:, : shape.value_channels]).astype(hidden.dtype))
 
 
 class GatedDeltaNet(nnx.Module):
@@ -121,8 +107,7 @@ class GatedDeltaNet(nnx.Module):
         self.A_log = weight(("heads",), each_head, dtype=jnp.float32)
         self.norm = RMSNorm(value_dim, config.rms_norm_eps)
         self.out_proj = RowParallelLinear(values, config.hidden_size)
-        conv_parts = (each_key_head, key_dim), (each_key_head, key_dim), (each_head, value_dim)
-        self.cache = cache(StateCacheSpec("gated_delta", each_head, key_dim, value_dim, conv_kernel, conv_parts))
+        self.cache = cache(StateCacheSpec("gated_delta", each_head, each_key_head, key_dim, value_dim, conv_kernel))
 
     def per_key_head(self, size: int) -> Even:
         return Even.of_heads(self.num_key_heads, size)
@@ -130,24 +115,14 @@ class GatedDeltaNet(nnx.Module):
     @jax.named_scope("gated delta")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
         spec, num_tokens = self.cache.spec, len(hidden)
-        conv_state, ssm_state = self.cache.get_value()
-        q, k, v, z, b, a = self.project(hidden)
-        (q, k, v), conv_state = self.conv1d([q, k, v], conv_state, spec, batch)
-        q = _l2_normalize(q.reshape(num_tokens, -1, self.key_dim)) * self.key_dim**-0.5
-        k = _l2_normalize(k.reshape(num_tokens, -1, self.key_dim))
-        v = v.reshape(num_tokens, -1, self.value_dim)
-        log_decay = -jnp.exp(self.A_log[...]) * jax.nn.softplus(a + self.dt_bias[...])
-        kernel, metadata = batch.kernels[spec], batch.metadata[spec]
-        y, ssm_state = kernel.gated_delta(q, k, v, log_decay, jax.nn.sigmoid(b), ssm_state, metadata)
-        self.cache.set_value((conv_state, ssm_state))
-        y = self.norm(y).reshape(num_tokens, -1) * self.output_gate(z.astype(jnp.float32))
-        return self.out_proj(y.astype(hidden.dtype))
+        kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
+        weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...])
+        qkv, z, ba = self.project(hidden)
+        y, state = kernel.gated_delta(qkv, ba, weights, self.cache.get_value(), metadata, shape)
+        self.cache.set_value(state)
+        y = self.norm(y.reshape(num_tokens, -1, self.value_dim).astype(jnp.float32)).reshape(num_tokens, -1)
+        return self.out_proj((y * self.output_gate(z.astype(jnp.float32))).astype(hidden.dtype))
 
-    def project(self, hidden: Float[Array, "tokens embed"]) -> list[Array]:
-        """q, k, v and z, and then b and a in float32. Each is [tokens, channels]."""
+    def project(self, hidden: Float[Array, "tokens embed"]) -> tuple[Array, Array, Array]:
+        """q, k and v side by side; z; and b and a side by side. Each is [tokens, channels]."""
         raise NotImplementedError
-
-
-def _l2_normalize(x: Array) -> Array:
-    x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -20,7 +19,6 @@ from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
 from podserve.kernels.ragged import Spans, Tokens
 from podserve.kernels.recurrent import xla as recurrent_xla
-from podserve.kernels.recurrent.base import RecurrentShape
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.distributed.shard_specs import KVHeads, ShardSpec
 from podserve.worker.layers.caches import (
@@ -157,31 +155,27 @@ class ConvGroup(CacheGroup):
 
 
 class StateGroup(CacheGroup):
-    """A cache is two arrays: the convolution's last inputs, oldest first and flat, and each head's matrix."""
+    """A cache is two arrays: the convolution's last inputs, and each head's matrix."""
 
     def __init__(self, spec: StateCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
         super().__init__(spec, sizes)
         self._block_size, self._history = sizes.block_size, spec.conv_kernel - 1
-        heads = spec.heads.width(mesh.tp_size)
-        shape = RecurrentShape(spec.rule, heads, spec.key_dim, spec.value_dim)
-        self.kernel, self.choice = mesh.kernels.recurrent(shape, dtype)
-        matrix = self.kernel.state_shape(shape)
-        self.cache_type: tuple[jax.ShapeDtypeStruct, ...] = (
-            mesh.type((self.blocks, self._history * spec.conv_channels(mesh.tp_size)), dtype, AXES),
-            mesh.type((self.blocks, heads, *matrix), jnp.float32, AXES),
-        )
+        self._shape = spec.shape(mesh.tp_size)
+        self.kernel, self.choice = mesh.kernels.recurrent(self._shape, dtype)
+        history, matrices = self.kernel.cache_shapes(self.blocks, self._shape)
+        self.cache_type = mesh.type(history, dtype, AXES), mesh.type(matrices, jnp.float32, AXES)
         self._conv_parts = [(part_heads.width(mesh.tp_size), size) for part_heads, size in spec.conv_parts]
         self.parts = [CanonicalPart(part_heads, (self._history, size), dtype) for part_heads, size in spec.conv_parts]
-        self.parts.append(CanonicalPart(spec.heads, matrix, jnp.dtype(jnp.float32)))
+        self.parts.append(CanonicalPart(spec.heads, (spec.value_dim, spec.key_dim), jnp.dtype(jnp.float32)))
 
     def build_metadata(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
         return self.kernel.build_metadata(spans, tokens, table, self.blocks, self._block_size)
 
     def to_canonical(self, blocks: tuple[Array, Array]) -> list[Array]:
-        conv_state, matrices = blocks
-        count = len(conv_state)
+        history, matrices = self.kernel.to_canonical(blocks, self._shape)
+        count = len(history)
         ends = list(itertools.accumulate(heads * size for heads, size in self._conv_parts))
-        channels = jnp.split(conv_state.reshape(count, self._history, ends[-1]), ends[:-1], axis=2)
+        channels = jnp.split(history, ends[:-1], axis=2)
         parts = []
         for part, (heads, size) in zip(channels, self._conv_parts, strict=True):
             parts.append(part.reshape(count, self._history, heads, size).swapaxes(1, 2))
@@ -190,7 +184,7 @@ class StateGroup(CacheGroup):
     def from_canonical(self, parts: list[Array]) -> tuple[Array, Array]:
         *conv_parts, matrices = parts
         channels = [part.swapaxes(1, 2).reshape(len(part), self._history, -1) for part in conv_parts]
-        return jnp.concatenate(channels, axis=2).reshape(len(matrices), -1), matrices
+        return self.kernel.from_canonical((jnp.concatenate(channels, axis=2), matrices), self._shape)
 
 
 def make_groups(

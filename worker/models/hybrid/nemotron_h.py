@@ -129,7 +129,7 @@ class NemotronHForCausalLM(CausalLM):
                     state_size=config.ssm_state_size,
                     conv_kernel=config.conv_kernel,
                     conv_bias=config.use_conv_bias,
-                    time_step_limit=tuple(config.time_step_limit),
+                    time_step_limit=config.time_step_limit,
                     eps=config.layer_norm_epsilon,
                 )
             case "full_attention":

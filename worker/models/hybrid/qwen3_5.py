@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 from transformers import PreTrainedConfig, Qwen3_5MoeTextConfig, Qwen3_5TextConfig
@@ -30,9 +29,8 @@ class Qwen3_5GatedDeltaNet(GatedDeltaNet):
         self.in_proj_z = ColumnParallelLinear(config.hidden_size, values)
         self.in_proj_ba = MergedColumnParallelLinear(config.hidden_size, [each_head, each_head], role=Role.GATE)
 
-    def project(self, hidden: Float[Array, "tokens embed"]) -> list[Array]:
-        b, a = self.in_proj_ba(hidden)
-        return [*self.in_proj_qkv(hidden), self.in_proj_z(hidden), b.astype(jnp.float32), a.astype(jnp.float32)]
+    def project(self, hidden: Float[Array, "tokens embed"]) -> tuple[Array, Array, Array]:
+        return self.in_proj_qkv.multiply(hidden), self.in_proj_z(hidden), self.in_proj_ba.multiply(hidden)
 
 
 class Qwen3_5ForCausalLM(Qwen3NextForCausalLM):

@@ -38,13 +38,13 @@ class Qwen3NextGatedDeltaNet(GatedDeltaNet):
             config.hidden_size, self.per_key_head(2 * self.group_size), role=Role.GATE
         )
 
-    def project(self, hidden: Float[Array, "tokens embed"]) -> list[Array]:
+    def project(self, hidden: Float[Array, "tokens embed"]) -> tuple[Array, Array, Array]:
         num_tokens, value_size = len(hidden), self.group_size * self.value_dim
         qkvz = self.in_proj_qkvz(hidden).reshape(num_tokens, -1, 2 * (self.key_dim + value_size))
-        ba = self.in_proj_ba(hidden).astype(jnp.float32).reshape(num_tokens, -1, 2 * self.group_size)
         parts = jnp.split(qkvz, [self.key_dim, 2 * self.key_dim, 2 * self.key_dim + value_size], axis=-1)
-        parts += jnp.split(ba, 2, axis=-1)
-        return [part.reshape(num_tokens, -1) for part in parts]
+        q, k, v, z = (part.reshape(num_tokens, -1) for part in parts)
+        ba = self.in_proj_ba(hidden).reshape(num_tokens, -1, 2, self.group_size)
+        return jnp.concatenate([q, k, v], axis=-1), z, ba.swapaxes(1, 2).reshape(num_tokens, -1)
 
 
 class Qwen3NextAttention(nnx.Module):

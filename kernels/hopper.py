@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from podserve.kernels.device import Device
 
@@ -27,6 +30,42 @@ def swizzled_smem(shape: tuple[int, ...], dtype: DTypeLike, columns: int = 64) -
     tiling = plgpu.TilingTransform((8, columns))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(columns * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+def matmul(a: Array | Ref, b: Ref, onto: Array | None = None) -> Array:
+    """`onto + a @ b`, with the sum in registers."""
+
+    def run(accumulator: Ref) -> Array:
+        plgpu.wgmma(accumulator, a, b)
+        return accumulator[...]
+
+    if onto is None:
+        return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(onto))
+
+
+def matmul_through_smem(a: Array, b: Ref, onto: Array | None = None) -> Array:
+    """A matmul for the interpreter, which takes operands only from shared memory, and starts sums at zero."""
+
+    def run(staged: Ref) -> Array:
+        staged[...] = a
+        plgpu.commit_smem()
+        return matmul(staged, b)
+
+    product = pl.run_scoped(run, swizzled_smem(a.shape, a.dtype))
+    return product if onto is None else onto + product
+
+
+def per_row(x: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(x, like.shape, [0])
+
+
+def per_column(x: Array, like: Array) -> Array:
+    return lax.broadcast_in_dim(x, like.shape, [1])
+
+
+def iota(shape: tuple[int, ...], axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
 
 
 def interpreter(interpret: bool) -> Any:

@@ -25,13 +25,12 @@ from podserve.kernels.attention.hopper_tiles import (
     attend_tiles,
     cast_queries,
     channels_smem,
-    matmul,
     split_channels,
     unsupported_cache_reason,
     widen,
 )
 from podserve.kernels.device import Device
-from podserve.kernels.hopper import WARPGROUP_THREADS, Ref, launch, unsupported_device_reason
+from podserve.kernels.hopper import WARPGROUP_THREADS, Ref, launch, matmul, unsupported_device_reason
 
 HEAD_DIMS = 64, 80, 96, 112, 128, 192, 256, 512
 RING_SIZE = 4

@@ -26,7 +26,18 @@ from jaxtyping import Array, Bool, Float
 from podserve.kernels.attention.base import WORD_BITS, AttentionShape, Scoring, pack_selection, saturating_cast
 from podserve.kernels.attention.hopper_merge import merge
 from podserve.kernels.attention.hopper_metadata import HopperMetadata
-from podserve.kernels.hopper import WARPGROUP_THREADS, WGMMA, WGMMA_ROWS, Ref, launch, swizzled_smem
+from podserve.kernels.hopper import (
+    WARPGROUP_THREADS,
+    WGMMA,
+    WGMMA_ROWS,
+    Ref,
+    iota,
+    launch,
+    matmul,
+    matmul_through_smem,
+    per_row,
+    swizzled_smem,
+)
 from podserve.kernels.ragged import round_up
 
 KEYS = 64  # in a round
@@ -84,43 +95,12 @@ def widen(fp8: Ref, float16: Ref) -> None:
     plgpu.commit_smem()
 
 
-def matmul(a: Array | Ref, b: Ref, onto: Array | None = None) -> Array:
-    """`onto + a @ b`, with the sum in registers."""
-
-    def run(accumulator: Ref) -> Array:
-        plgpu.wgmma(accumulator, a, b)
-        return accumulator[...]
-
-    if onto is None:
-        return pl.run_scoped(run, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
-    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(onto))
-
-
-def _matmul_through_smem(a: Array, b: Ref, onto: Array) -> Array:
-    """A matmul for the interpreter, which takes operands only from shared memory, and starts sums at zero."""
-
-    def run(staged: Ref) -> Array:
-        staged[...] = a
-        plgpu.commit_smem()
-        return matmul(staged, b)
-
-    return onto + pl.run_scoped(run, swizzled_smem(a.shape, a.dtype))
-
-
-def _per_row(x: Array, like: Array) -> Array:
-    return lax.broadcast_in_dim(x, like.shape, [0])
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=WGMMA)
-
-
 def _update_softmax(state: Softmax, scores: Array, factor: float) -> tuple[Softmax, Array]:
     """Take in a round's `scores * factor`. The caller then adds the values, with the weights that this returns."""
     new_max = jnp.maximum(state.max_score, scores.max(axis=1) * factor)
     decay = jnp.exp2(state.max_score - new_max)
-    weights = jnp.exp2(scores * factor - _per_row(new_max, scores))
-    weighted_sum = state.weighted_sum * _per_row(decay, state.weighted_sum)
+    weights = jnp.exp2(scores * factor - per_row(new_max, scores))
+    weighted_sum = state.weighted_sum * per_row(decay, state.weighted_sum)
     return Softmax(weighted_sum, new_max, state.total_weight * decay + weights.sum(axis=1)), weights
 
 
@@ -176,15 +156,15 @@ class Tile:
         scores = jnp.tanh(products * (scoring.scale / scoring.soft_cap)) if scoring.soft_cap else products
         if selected is not None:
             assert scoring.key_group_size
-            bit = lax.div(_iota(scores.shape, 1), scoring.key_group_size)
-            scores = jnp.where((_per_row(selected, scores) >> bit) & 1 == 1, scores, MASKED)
+            bit = lax.div(iota(scores.shape, 1), scoring.key_group_size)
+            scores = jnp.where((per_row(selected, scores) >> bit) & 1 == 1, scores, MASKED)
 
         def masked() -> Array:
             row = plgpu.broadcasted_iota(jnp.int32, scores.shape[:1], 0, layout=WGMMA.reduce(1))
-            position, column = lax.div(row + self._first_row, self._group), _iota(scores.shape, 1)
-            seen = column <= _per_row(position - key, scores)
+            position, column = lax.div(row + self._first_row, self._group), iota(scores.shape, 1)
+            seen = column <= per_row(position - key, scores)
             if scoring.window:
-                seen &= column >= _per_row(scoring.oldest(position) - key, scores)
+                seen &= column >= per_row(scoring.oldest(position) - key, scores)
             return jnp.where(seen, scores, MASKED)
 
         at_edge = key + KEYS - 1 > self._first_position
@@ -197,7 +177,7 @@ class Tile:
 
         @pl.when((key + KEYS > self._end) | (key < self._oldest))
         def _() -> None:
-            position = _iota(values.shape, 0) + key
+            position = iota(values.shape, 0) + key
             stored = plgpu.load(values, layout=WGMMA)
             values[...] = jnp.where((position < self._end) & (position >= self._oldest), stored, jnp.zeros_like(stored))
             plgpu.commit_smem()
@@ -246,7 +226,7 @@ def _attend_tile(
     )
     weighted_sum, max_score, total_weight = lax.fori_loop(0, tile.rounds, run_round, empty)
     total_weight = jnp.maximum(total_weight, 1e-30)  # A split may have no keys.
-    stream.output_buffer[...] = (weighted_sum * _per_row(1 / total_weight, weighted_sum)).astype(out.dtype)
+    stream.output_buffer[...] = (weighted_sum * per_row(1 / total_weight, weighted_sum)).astype(out.dtype)
     log_sum_exp_smem[:height] = max_score / LOG2_E + jnp.log(total_weight)
     plgpu.commit_smem()
     part = tile.number, tile.head, tile.split
@@ -279,7 +259,7 @@ def attend_tiles(
     bands, _ = split_channels(width)
     tile_count, group = len(metadata.tiles), metadata.tile_of_row.shape[1]
     splits = max(1, min(MAX_SPLITS, thread_blocks_to_fill_chip // (tile_count * heads * bands)))
-    multiply = _matmul_through_smem if interpret else matmul
+    multiply = matmul_through_smem if interpret else matmul
 
     def run(
         q: Ref, segments: Ref, table: Ref, tiles: Ref, selection: Ref | None, out: Ref, log_sum_exp: Ref, *smem: Ref

@@ -10,20 +10,22 @@ import aiohttp
 
 from podserve.api.frontend import Frontend
 from podserve.api.sampling_params import SamplingParams
-from podserve.bench.load import Client, Completion
+from podserve.bench.load import Completion, StepCounts
 from podserve.config.errors import SetupError
 
 READ_SECONDS = 600
 
 
-@contextlib.asynccontextmanager
-async def http_client(url: str, model: str, api_key: str | None, sampling: Mapping[str, Any]) -> AsyncIterator[Client]:
-    url = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
-    common = {"model": model, "stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True, **sampling}
+class HttpClient:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str, sampling: Mapping[str, Any]) -> None:
+        self._session, self._root = session, url.rstrip("/").removesuffix("/v1")
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        self._common = {"model": model, **streaming, "ignore_eos": True, **sampling}
 
-    async def complete(prompt: list[int], tokens: int) -> Completion:
+    async def complete(self, prompt: list[int], tokens: int) -> Completion:
+        url = f"{self._root}/v1/completions"
         first_token_at, usage = None, None
-        async with session.post(url, json={"prompt": prompt, "max_tokens": tokens, **common}) as response:
+        async with self._session.post(url, json={"prompt": prompt, "max_tokens": tokens, **self._common}) as response:
             if response.status != 200:
                 raise SetupError(f"{url} returned {response.status}: {(await response.text())[:300]}")
             async for line in response.content:
@@ -41,23 +43,50 @@ async def http_client(url: str, model: str, api_key: str | None, sampling: Mappi
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         return Completion(first_token_at, usage["completion_tokens"], cached)
 
+    async def step_counts(self) -> StepCounts:
+        try:
+            engines = await self.engines()
+            return StepCounts(*(sum(engine[name] for engine in engines) for name in StepCounts._fields))
+        except (aiohttp.ClientResponseError, ValueError, KeyError, TypeError):  # It is another kind of server.
+            return StepCounts(0, 0)
+
+    async def engines(self) -> list[dict[str, Any]]:
+        """Only podserve has this route, and the next."""
+        async with self._session.get(f"{self._root}/status", raise_for_status=True) as response:
+            return (await response.json())["engines"]
+
+    async def profile(self, seconds: float) -> bytes:
+        """The zipped traces of all workers."""
+        async with self._session.post(f"{self._root}/profile", json={"seconds": seconds}) as response:
+            if response.status != 200:
+                raise SetupError(f"The server could not be traced: {(await response.text())[:300]}")
+            return await response.read()
+
+
+@contextlib.asynccontextmanager
+async def http_client(
+    url: str, model: str, api_key: str | None, sampling: Mapping[str, Any]
+) -> AsyncIterator[HttpClient]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=READ_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:
         try:
-            yield complete
+            yield HttpClient(session, url, model, sampling)
         except aiohttp.ClientError as error:
             raise SetupError(f"The request to {url} failed: {error}") from None
 
 
-def local_client(frontend: Frontend, sampling: Mapping[str, Any]) -> Client:
-    """A client for use on the engine's own event loop."""
+class LocalClient:
+    """For use on the engine's own event loop."""
 
-    async def complete(prompt: list[int], tokens: int) -> Completion:
-        params = SamplingParams(max_tokens=tokens, ignore_eos=True, **sampling)
-        generation = frontend.prepare(frontend.encode([prompt], n=1), params)
+    def __init__(self, frontend: Frontend, sampling: Mapping[str, Any]) -> None:
+        self._frontend, self._sampling = frontend, sampling
+
+    async def complete(self, prompt: list[int], tokens: int) -> Completion:
+        params = SamplingParams(max_tokens=tokens, ignore_eos=True, **self._sampling)
+        generation = self._frontend.prepare(self._frontend.encode([prompt], n=1), params)
         await generation.start()
         with contextlib.closing(generation):
             await generation.changed.wait()
@@ -68,4 +97,6 @@ def local_client(frontend: Frontend, sampling: Mapping[str, Any]) -> Client:
         (choice,) = generation.choices
         return Completion(first_token_at, len(choice.tokens), choice.cached_tokens)
 
-    return complete
+    async def step_counts(self) -> StepCounts:
+        (engine,) = await self._frontend.dispatcher.fleet.statuses()
+        return StepCounts(engine.steps, engine.experts_read)

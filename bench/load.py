@@ -3,14 +3,14 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from podserve.config.errors import SetupError
 
 WARM_UP_TOKENS = 4
+PREFILL_TOKENS_PER_DECODE = 100  # about as many as take the time of one decoded token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +22,26 @@ class Workload:
     output_len: int
     rounds: int = 1
 
+    def __post_init__(self) -> None:
+        if min(dataclasses.astuple(self)) < 1:
+            raise ValueError("every number of a workload must be at least 1")
+
+    def __str__(self) -> str:
+        users = "1 user" if self.users == 1 else f"{self.users:,} users"
+        rounds = f", {self.rounds} rounds" if self.rounds > 1 else ""
+        return f"{users}, {self.input_len:,} in, {self.output_len:,} out{rounds}"
+
+    @property
+    def is_mostly_prefill(self) -> bool:
+        return self.input_len > PREFILL_TOKENS_PER_DECODE * self.output_len
+
     @property
     def requests(self) -> int:
         return self.users * self.rounds
 
-    def prompts(self, vocab_size: int, rng: np.random.Generator) -> list[list[int]]:
-        return rng.integers(vocab_size, size=(self.requests, self.input_len)).tolist()
+    def prompt(self, vocab_size: int) -> list[int]:
+        """Never seeded: a second run against one server would hit its prefix cache."""
+        return np.random.default_rng().integers(vocab_size, size=self.input_len).tolist()
 
 
 class Completion(NamedTuple):
@@ -36,7 +50,19 @@ class Completion(NamedTuple):
     cached_tokens: int
 
 
-Client = Callable[[list[int], int], Awaitable[Completion]]  # a prompt, and exactly how many tokens to produce
+class StepCounts(NamedTuple):
+    """Those of all engines together, since they started."""
+
+    steps: int
+    experts_read: int
+
+
+class Client(Protocol):
+    async def complete(self, prompt: list[int], tokens: int) -> Completion:
+        """With exactly so many tokens."""
+
+    async def step_counts(self) -> StepCounts:
+        """Zeros from a server that does not tell."""
 
 
 def _percentiles_ms(seconds: list[float]) -> dict[str, float]:
@@ -44,18 +70,18 @@ def _percentiles_ms(seconds: list[float]) -> dict[str, float]:
     return {"median": float(median), "p99": float(p99)}
 
 
-async def run_workload(client: Client, workload: Workload, vocab_size: int, roofline: float) -> dict[str, Any]:
-    """`roofline` is the least time that it could take, in seconds."""
-    rng = np.random.default_rng()  # Never seeded: a second run against one server would hit its prefix cache.
-    for prompt in Workload(1, workload.input_len, 0).prompts(vocab_size, rng):
-        await client(prompt, min(WARM_UP_TOKENS, workload.output_len))
-    prompts = workload.prompts(vocab_size, rng)
+async def warm_up(client: Client, workload: Workload, vocab_size: int) -> None:
+    await client.complete(workload.prompt(vocab_size), min(WARM_UP_TOKENS, workload.output_len))
+
+
+async def run_workload(client: Client, workload: Workload, vocab_size: int) -> dict[str, Any]:
+    prompts = [workload.prompt(vocab_size) for _ in range(workload.requests)]
     ttfts, tpots = [], []
 
     async def user() -> None:
         for _ in range(workload.rounds):
             sent = time.perf_counter()
-            completion = await client(prompts.pop(), workload.output_len)
+            completion = await client.complete(prompts.pop(), workload.output_len)
             if completion.tokens != workload.output_len or completion.cached_tokens:
                 raise SetupError(
                     f"A request got {completion.tokens} of {workload.output_len} tokens, with "
@@ -74,6 +100,4 @@ async def run_workload(client: Client, workload: Workload, vocab_size: int, roof
         "output_tokens_per_second": workload.requests * workload.output_len / seconds,
         "first_token_ms": _percentiles_ms(ttfts),
         "per_token_ms": _percentiles_ms(tpots),
-        "roofline_seconds": roofline,
-        "roofline_share": roofline / seconds,
     }

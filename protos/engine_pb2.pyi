@@ -203,7 +203,7 @@ class OutputDetails(_message.Message):
     def __init__(self, logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[bytes] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
-    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens", "draft_tokens", "accepted_draft_tokens", "host_cache_hits", "model_digest", "adapter_digests", "overdue")
+    __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens", "draft_tokens", "accepted_draft_tokens", "host_cache_hits", "model_digest", "adapter_digests", "overdue", "experts_read")
     class AdapterDigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +239,7 @@ class EngineStatus(_message.Message):
     MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     OVERDUE_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_READ_FIELD_NUMBER: _ClassVar[int]
     role: str
     state: str
     pid: int
@@ -267,7 +268,8 @@ class EngineStatus(_message.Message):
     model_digest: str
     adapter_digests: _containers.ScalarMap[str, str]
     overdue: bool
-    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[DPRankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ..., steps: _Optional[int] = ..., step_tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., host_cache_hits: _Optional[int] = ..., model_digest: _Optional[str] = ..., adapter_digests: _Optional[_Mapping[str, str]] = ..., overdue: _Optional[bool] = ...) -> None: ...
+    experts_read: int
+    def __init__(self, role: _Optional[str] = ..., state: _Optional[str] = ..., pid: _Optional[int] = ..., progress: _Optional[_Union[_worker_pb2.Progress, _Mapping]] = ..., error: _Optional[str] = ..., capacity: _Optional[_Union[_worker_pb2.Capacity, _Mapping]] = ..., waiting: _Optional[int] = ..., compiles_after_ready: _Optional[int] = ..., prompt_tokens_computed: _Optional[int] = ..., kv_bytes_received: _Optional[int] = ..., preemptions: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[DPRankStatus, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[_worker_pb2.WorkerInfo, _Mapping]]] = ..., weights: _Optional[str] = ..., crashed: _Optional[bool] = ..., will_retry: _Optional[bool] = ..., failures: _Optional[int] = ..., failed_pulls: _Optional[int] = ..., model: _Optional[str] = ..., steps: _Optional[int] = ..., step_tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., host_cache_hits: _Optional[int] = ..., model_digest: _Optional[str] = ..., adapter_digests: _Optional[_Mapping[str, str]] = ..., overdue: _Optional[bool] = ..., experts_read: _Optional[int] = ...) -> None: ...
 
 class DPRankStatus(_message.Message):
     __slots__ = ("running", "blocks_in_use", "blocks_total", "requests_served")

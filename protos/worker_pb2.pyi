@@ -434,16 +434,18 @@ class Blocks(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("id", "dp_ranks", "compiles_after_ready", "pulled")
+    __slots__ = ("id", "dp_ranks", "compiles_after_ready", "pulled", "experts_read")
     ID_FIELD_NUMBER: _ClassVar[int]
     DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     COMPILES_AFTER_READY_FIELD_NUMBER: _ClassVar[int]
     PULLED_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_READ_FIELD_NUMBER: _ClassVar[int]
     id: int
     dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankResult]
     compiles_after_ready: int
     pulled: _containers.RepeatedCompositeFieldContainer[Pulled]
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ...) -> None: ...
+    experts_read: int
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankResult, _Mapping]]] = ..., compiles_after_ready: _Optional[int] = ..., pulled: _Optional[_Iterable[_Union[Pulled, _Mapping]]] = ..., experts_read: _Optional[int] = ...) -> None: ...
 
 class DPRankResult(_message.Message):
     __slots__ = ("tokens", "logprobs", "scores", "sums", "drafts")

@@ -64,7 +64,8 @@ class WorkerServicer:
 
     def Run(self, request_iterator, context):
         """Every worker gets every step, and a step need not wait for the result of the one before. The first host of
-        the last PP stage sends the results, in order. Any sends one without `dp_ranks` if it has compiled, or has ended a pull.
+        the last PP stage sends the results, in order. Any sends one without `dp_ranks` if a count has changed, or it has
+        ended a pull.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

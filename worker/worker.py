@@ -28,7 +28,9 @@ class Worker:
         self._collector = ThreadPoolExecutor(1, "podserve-collect")
         self._results: asyncio.Queue[Future[StepResult] | Pulled] = asyncio.Queue()
         self._exchanging: Future[Sequence[Offer]] = Future()
-        self._compiles_reported = 0
+        self._reported: dict[str, Any] = {"compiles_after_ready": 0, "experts_read": 0}
+        self._last_dispatched: Future | None = None
+        self._experts_read = 0
         self._closed = False
 
     async def start(
@@ -57,6 +59,7 @@ class Worker:
 
             startup = Startup(self._settings, self._worker_rank, report_from_thread, exchange_from_thread)
             self.started = startup.run(self._inbox, self._dispatcher)
+            self._has_experts = self.started.runner.state.experts_read is not None
             before = compiles.in_this_thread()
             self._compiles_after_ready = lambda: compiles.in_this_thread() - before
             return self.started.ready
@@ -64,11 +67,21 @@ class Worker:
         return await loop.run_in_executor(self._dispatcher, start)
 
     def send(self, step: bytes) -> None:
-        dispatched = self._dispatcher.submit(self._dispatch, step)
+        dispatched = self._last_dispatched = self._dispatcher.submit(self._dispatch, step)
+
+        def count_experts() -> None:
+            """On the dispatcher's thread, since the next step takes over the count's array."""
+            if dispatched is self._last_dispatched:
+                self._experts_read = self.started.runner.count_experts_read()
 
         def collect() -> StepResult:
             finish = dispatched.result()
-            return finish()
+            result = finish()
+            # Only with no step behind it, which the copy from the devices would have to wait for.
+            if dispatched is self._last_dispatched and self._has_experts:
+                self._dispatcher.submit(count_experts).result()
+            result.experts_read = self._experts_read
+            return result
 
         self._collector.submit(collect).add_done_callback(self._queue_result)
 
@@ -77,10 +90,11 @@ class Worker:
         while True:
             ended = await self._results.get()
             if isinstance(ended, Pulled):
-                return StepResult(pulled=[ended], compiles_after_ready=self._compiles_reported)
+                return StepResult(pulled=[ended], **self._reported)
             result = ended.result()
-            if result.dp_ranks or result.compiles_after_ready != self._compiles_reported:
-                self._compiles_reported = result.compiles_after_ready
+            counts = {name: getattr(result, name) for name in self._reported}
+            if result.dp_ranks or counts != self._reported:
+                self._reported = counts
                 return result
 
     async def trace(self, seconds: float) -> Trace:

@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from podserve.bench.measure.costly_requests import CASES, COMPLETIONS, Server, as_json
-from podserve.bench.measure.served import server_process
+from podserve.bench.served import server_process
 from podserve.common.tables import format_table
 
 MAX_GAP_RATIO = 5

@@ -17,7 +17,7 @@ from collections import Counter
 import aiohttp
 import psutil
 
-from podserve.bench.measure.served import server_process
+from podserve.bench.served import server_process
 from podserve.common.tables import format_table
 
 SETTLE_SECONDS = 10  # Ray frees what a finished request held a little later.

@@ -5,12 +5,12 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from podserve.api.errors import RequestError
 from podserve.bench.benchmark import Benchmark, read_rates
-from podserve.bench.load import Workload
+from podserve.bench.load import Client, Workload
 from podserve.bench.rates import Rates, measure_rates
 from podserve.cli.generate import start_local_engine
 from podserve.cli.options import add_settings, positive, read_settings
@@ -21,7 +21,7 @@ from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 
 Results = list[dict[str, Any]]
-Measure = Callable[[argparse.Namespace, Settings, Benchmark, Rates], Results]
+Run = Callable[[Client], Coroutine[Any, Any, Results]]
 COLUMNS = {
     "users": "{users}",
     "in": "{input_len}",
@@ -31,6 +31,7 @@ COLUMNS = {
     "TPOT ms\nmedian, p99": "{per_token_ms[median]:.2f}, {per_token_ms[p99]:.2f}",
     "share of\nroofline": "{roofline_share:.1%}",
 }
+EXPERT_COLUMNS = {"experts read a step,\nand if random": "{experts_read_share:.1%}, {experts_random_share:.1%}"}
 
 
 def register(kinds: Any) -> None:
@@ -40,7 +41,7 @@ def register(kinds: Any) -> None:
     parser.add_argument("--url", help="Any OpenAI-compatible server. For another machine, give --rates.")
 
 
-def _add_kind(kinds: Any, name: str, summary: str, measure: Measure) -> argparse.ArgumentParser:
+def _add_kind(kinds: Any, name: str, summary: str, measure: Callable[..., Results]) -> argparse.ArgumentParser:
     parser = kinds.add_parser(name, help=summary, description=summary)
     for flag, default, meaning in (
         ("--users", 1, "Requests at once. Several values make several workloads."),
@@ -61,19 +62,26 @@ def run(arguments: argparse.Namespace) -> int:
     settings = read_settings(arguments)
     workloads = _read_workloads(arguments)
     arguments.sampling = _read_sampling(arguments.sampling)
-    benchmark = Benchmark(settings, workloads)
-    if arguments.rates:
-        rates = read_rates(arguments.rates, settings)
-    else:
-        console.print("Measuring this machine's copy bandwidth and matmul rate")
-        rates = measure_rates(settings)
-    results = arguments.measure(arguments, settings, benchmark, rates)
+    benchmark = Benchmark(settings)
+    rates = get_rates(arguments.rates, settings)
+
+    async def run_workloads(client: Client) -> Results:
+        return [await benchmark.run(client, workload, rates) for workload in workloads]
+
+    results = arguments.measure(arguments, settings, run_workloads)
     if arguments.json:
         report = {"model": settings.model_name, "rates": dataclasses.asdict(rates), "workloads": results}
         print(json.dumps(report, indent=2))
     else:
         _print(settings, benchmark.total_rates(rates), results)
     return 0
+
+
+def get_rates(path: str | None, settings: Settings) -> Rates:
+    if path:
+        return read_rates(path, settings)
+    console.print("Measuring this machine's copy bandwidth and matmul rate")
+    return measure_rates(settings)
 
 
 def _read_workloads(arguments: argparse.Namespace) -> list[Workload]:
@@ -96,24 +104,19 @@ def _read_sampling(given: Any) -> dict[str, Any]:
     return sampling
 
 
-def _measure_in_process(
-    arguments: argparse.Namespace, settings: Settings, benchmark: Benchmark, rates: Rates
-) -> Results:
-    from podserve.bench.clients import local_client
+def _measure_in_process(arguments: argparse.Namespace, settings: Settings, run_workloads: Run) -> Results:
+    from podserve.bench.clients import LocalClient
 
     with contextlib.closing(start_local_engine(settings)) as engine:
-        client = local_client(engine.frontend, arguments.sampling)
-        return engine.call(benchmark.run(client, rates)).result()
+        return engine.call(run_workloads(LocalClient(engine.frontend, arguments.sampling))).result()
 
 
-def _measure_over_http(
-    arguments: argparse.Namespace, settings: Settings, benchmark: Benchmark, rates: Rates
-) -> Results:
+def _measure_over_http(arguments: argparse.Namespace, settings: Settings, run_workloads: Run) -> Results:
     from podserve.bench.clients import http_client
 
     async def measure(url: str) -> Results:
         async with http_client(url, settings.model_name, settings.key, arguments.sampling) as client:
-            return await benchmark.run(client, rates)
+            return await run_workloads(client)
 
     if arguments.url:
         return asyncio.run(measure(arguments.url))
@@ -122,9 +125,6 @@ def _measure_over_http(
 
 
 def _print(settings: Settings, rates: Rates, results: Results) -> None:
-    print(
-        f"{settings.model_name} in {rates.dtype}. Roofline of {rates.device}: "
-        f"copy {rates.copy_bytes_per_second / 1e9:,.1f} GB/s, "
-        f"matmul {rates.matmul_flops_per_second / 1e12:.4g} TFLOP/s."
-    )
-    print_table(COLUMNS, results)
+    print(f"{settings.model_name} in {rates.dtype}. {rates.describe()}")
+    has_counts = all("experts_read_share" in figures for figures in results)
+    print_table(COLUMNS | EXPERT_COLUMNS if has_counts else COLUMNS, results)

@@ -217,6 +217,7 @@ class Engine:
 
     def _process(self, scheduler: Scheduler, result: StepResult, ready: Ready) -> None:
         self._status.compiles_after_ready = result.compiles_after_ready
+        self._status.experts_read = result.experts_read
         for pulled in result.pulled:
             if pulled.error:
                 log.warning("A prompt's KV cache did not come, so this engine computes it: %s", pulled.error)

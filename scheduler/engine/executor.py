@@ -57,6 +57,7 @@ class WorkerGroup:
         self._hosts_per_stage = hosts_per_stage
         self._results: asyncio.Queue[StepResult | Exception] = asyncio.Queue()
         self._compiles = [0] * len(workers)
+        self._experts_read = [0] * len(workers)
         self._pull_parts: dict[int, list[Pulled]] = defaultdict(list)  # by pull, from the workers that are done
         self._tasks: list[asyncio.Task] = []
 
@@ -106,6 +107,7 @@ class WorkerGroup:
         if isinstance(result, Exception):
             raise result
         result.compiles_after_ready = sum(self._compiles)
+        result.experts_read = sum(self._experts_read)
         return result
 
     def fail(self, error: Exception) -> None:
@@ -124,6 +126,7 @@ class WorkerGroup:
             while True:
                 result = await worker.receive()
                 self._compiles[index] = result.compiles_after_ready
+                self._experts_read[index] = result.experts_read
                 ended = self._ended_pulls(result.pulled)
                 if result.dp_ranks:
                     result.ClearField("pulled")

@@ -7,7 +7,7 @@ import pytest
 
 from podserve.bench import measure
 
-SHARED = {"costly_requests", "offline", "served"}
+SHARED = {"costly_requests", "offline"}
 NEED_TORCH = {"transformers_accuracy", "transformers_speed"}
 NAMES = sorted({module.name for module in pkgutil.iter_modules(measure.__path__)} - SHARED - NEED_TORCH)
 

@@ -190,7 +190,9 @@ class StateCacheSpec(CacheSpec):
         return matrices + (self.conv_kernel - 1) * self.shape(tp_size).conv_channels * itemsize
 
     def entry_flops(self, tp_size: int) -> int:
-        return 2 * self.heads.width(tp_size) * self.key_dim * self.value_dim
+        """Half of a token's, which adds to each matrix and reads it. The delta rule also reads it first."""
+        products = 3 if self.rule == "gated_delta" else 2
+        return products * self.heads.width(tp_size) * self.key_dim * self.value_dim
 
     def entries_read(self, context: Any) -> Any:
         return np.full_like(context, 2)  # The state is read, and written.

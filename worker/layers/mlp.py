@@ -34,6 +34,7 @@ class FeedForward(nnx.Module):
     ) -> Float[Array, "tokens embed"]:
         return self.down_proj(self.intermediate(x))
 
+    @jax.named_scope("mlp")
     def unreduced(self, x: Float[Array, "tokens embed"]) -> Float[Array, "tokens embed"]:
         """Before the all-reduce, so that a shared expert can use that of the routed ones."""
         return self.down_proj.unreduced(self.intermediate(x))

@@ -84,7 +84,8 @@ class Mamba2Mixer(nnx.Module):
         kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
         weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...], self.D[...])
         zxbcdt = self.in_proj.multiply(hidden)
-        y, state = kernel.mamba2(zxbcdt, weights, self.cache.get_value(), metadata, shape, self.time_step_limit)
+        with jax.named_scope("recurrence"):
+            y, state = kernel.mamba2(zxbcdt, weights, self.cache.get_value(), metadata, shape, self.time_step_limit)
         self.cache.set_value(state)
         return self.out_proj(self.norm(y, gate=zxbcdt[:, : shape.value_channels]).astype(hidden.dtype))
 
@@ -118,7 +119,8 @@ class GatedDeltaNet(nnx.Module):
         kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
         weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...])
         qkv, z, ba = self.project(hidden)
-        y, state = kernel.gated_delta(qkv, ba, weights, self.cache.get_value(), metadata, shape)
+        with jax.named_scope("recurrence"):
+            y, state = kernel.gated_delta(qkv, ba, weights, self.cache.get_value(), metadata, shape)
         self.cache.set_value(state)
         y = self.norm(y.reshape(num_tokens, -1, self.value_dim).astype(jnp.float32)).reshape(num_tokens, -1)
         return self.out_proj((y * self.output_gate(z.astype(jnp.float32))).astype(hidden.dtype))

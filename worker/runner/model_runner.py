@@ -79,6 +79,7 @@ class ModelRunner:
         self.state: State = jax.tree.map(
             lambda type_: jnp.zeros(type_.shape, type_.dtype, device=type_.sharding), programs.state_types
         )
+        self._experts_read = dict.fromkeys(self._mesh.places, 0)  # by device, without wrapping around
 
     def dispatch(self, step: Step, relay: Relay) -> Finish:
         """Returns a function that finishes the step, from any thread. It has results only on the host that replies."""
@@ -101,6 +102,14 @@ class ModelRunner:
         """Only fill the KV cache, for a step that another model samples."""
         bucket, packed = self._prepare(batches)
         self._forward(bucket, last_tokens, packed)
+
+    def count_experts_read(self) -> int:
+        """By this host's devices, in all steps and layers. It waits for the steps that have been dispatched."""
+        for shard in self.state.experts_read.addressable_shards:
+            # Under TP, all the devices of a DP rank read their slices of the same experts.
+            if self._mesh.layout.expert_parallel or self._mesh.places[shard.device].tp_rank == 0:
+                self._experts_read[shard.device] += (shard.data.item() - self._experts_read[shard.device]) % 2**32
+        return sum(self._experts_read.values())
 
     def _prepare(self, batches: list[DPRankStep]) -> tuple[int, Array]:
         """Set up new slots and encode images. Returns the step's token bucket, and its inputs on the devices."""

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from podserve.config.parallel import Layout
 from podserve.config.sizes import DTYPE_BYTES
 from podserve.worker.distributed.stages import Stage
 from podserve.worker.layers.caches import CacheSpec
+from podserve.worker.layers.weights import WeightSpec
 from podserve.worker.loader.abstract_model import HEAD, AbstractModel, LayerShape
 from podserve.worker.loader.parameters import Parameter
 
@@ -61,12 +63,11 @@ class Roofline:
 
     def matmuls(self, tokens: float) -> Work:
         """Those of the layers."""
-        total = Work()
-        for layer, count in self.layers.items():
-            for parameter in layer.parameters:
-                if parameter.is_matrix:
-                    total += self._matmul(parameter, tokens) * count
-        return total
+        return self._sum_matmuls(tokens, lambda parameter: parameter.is_matrix)
+
+    def experts(self, tokens: float) -> Work:
+        """The routed experts' part of `matmuls`."""
+        return self._sum_matmuls(tokens, lambda parameter: bool(parameter.spec.top_k))
 
     def head(self, rows: float) -> Work:
         """The embedding costs nothing, since a step reads only a few of its rows."""
@@ -85,6 +86,13 @@ class Roofline:
             total += self.attention(spec, entries, entries) * count
         return total
 
+    def _sum_matmuls(self, tokens: float, is_counted: Callable[[Parameter], bool]) -> Work:
+        total = Work()
+        for layer, count in self.layers.items():
+            for parameter in filter(is_counted, layer.parameters):
+                total += self._matmul(parameter, tokens) * count
+        return total
+
     def _matmul(self, parameter: Parameter, tokens: float) -> Work:
         size = parameter.widened(self.weights_dtype or self.dtype).bytes_on_device(self.layout)
         flops = 2 * tokens * math.prod(parameter.shape_on_device(self.layout))
@@ -95,4 +103,9 @@ class Roofline:
         # Tokens are taken to choose experts at random. With EP, those of all DP ranks reach a device's experts.
         senders = self.layout.dp_size if self.layout.expert_parallel else 1
         chance = parameter.spec.top_k / parameter.spec.shape[0]
-        return Work(size * (1 - (1 - chance) ** (tokens * senders)), flops * chance * senders)
+        return Work(size * share_of_experts_chosen(parameter.spec, tokens * senders), flops * chance * senders)
+
+
+def share_of_experts_chosen(spec: WeightSpec, tokens: float) -> float:
+    """By so many tokens that choose at random."""
+    return 1 - (1 - spec.top_k / spec.shape[0]) ** tokens

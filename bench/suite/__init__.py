@@ -1,0 +1,1 @@
+"""`podserve bench suite`: named shapes and workloads, each on a server of its own."""

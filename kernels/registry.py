@@ -54,6 +54,7 @@ KERNELS = (  # The first that supports a case is chosen, so the fastest come fir
     Row(Operation.QUANTIZED_MATMUL, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.QUANTIZED_MATMUL, "cpu", "cpu", "XLA, in bands"),
     Row(Operation.QUANTIZED_MATMUL, "xla", None, "XLA reference"),
+    Row(Operation.RECURRENT, "tpu", "tpu", "Pallas TPU"),
     Row(Operation.RECURRENT, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.RECURRENT, "xla", None, "XLA, in chunks"),
 )

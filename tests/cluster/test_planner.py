@@ -241,7 +241,7 @@ def test_experts_are_planned_both_ways_unless_a_flag_says_which(layouts):
 
 def test_a_hybrid_has_states_for_its_typical_sequences_and_their_snapshots(layouts):
     best = layouts("nemotron-3-nano", "v6e-4", tensor_parallel_size=4)[0]
-    state, token = 23 * (16 * 64 * 128 * 4 + 3 * 1536 * 2), 6 * 2 * 128 * 2
+    state, token = 23 * (16 * 64 * 128 * 4 + 3 * 2048 * 2), 6 * 2 * 128 * 2  # 1,536 channels, padded
     pools = best["pools"]
     assert best["cache_bytes_per_chip"] == pools["state"] * state + pools["full"] * best["block_size"] * token
     assert pools["state"] == pytest.approx(3 * best["typical_sequences"], abs=3)

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 
 from podserve.cluster import LLM
-from podserve.kernels import jax_compat, registry
+from podserve.kernels import registry
 from podserve.kernels.attention import tpu, tpu_stock, xla
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.ragged import Spans, locate_tokens
@@ -19,6 +18,7 @@ from support import expected
 from support.attention import scoring_of, worst_error
 from support.buckets import one_bucket
 from support.checks import check, status
+from support.tpu.interpreter import interpreting
 
 FP8 = jnp.float8_e4m3fn
 CHUNKED, LATENT = (*range(42, 56), 65), range(54, 70)  # seeds
@@ -26,19 +26,10 @@ CHUNKED, LATENT = (*range(42, 56), 65), range(54, 70)  # seeds
 
 @pytest.fixture
 def interpreted(request, monkeypatch):
-    """Memory starts as NaN, and a read past an array's end raises.
-
-    A copy happens either at once, which shows one that starts too early, or only when it is waited for.
-    """
     monkeypatch.setattr(tpu, "KEYS_PER_PASS", 64)  # so that short contexts take several passes
     monkeypatch.setattr(tpu, "TILE_ROWS", 64)
-    copies = getattr(request, "param", "on_wait")
-    pltpu.set_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True, dma_execution_mode=copies))
-    yield
-    pltpu.set_tpu_interpret_mode(None)
-    found = jax_compat.tpu_interpreter_found_races()
-    pltpu.reset_tpu_interpret_mode_state()
-    assert not found
+    with interpreting(getattr(request, "param", "on_wait")):
+        yield
 
 
 def random_case(seed):

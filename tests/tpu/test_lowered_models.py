@@ -81,6 +81,7 @@ def test_a_family_lowers_with_its_kernels_and_collectives(name, generation, tmp_
     for bucket in (max, min) if generation == V6E else (max,):
         program = check_backbone(stage, model, bucket)
         assert program.kernels["grouped_matmul"] == 2 * model.moe_layers
+        assert program.kernels["mamba2"] + program.kernels["gated_delta"] == (RECURRENCE in model.kernels)
     head = lower(stage, "head")
     assert not head.collectives and not head.calls
 

@@ -20,6 +20,7 @@ from flax import nnx
 from podserve.config.chips import LANES
 from podserve.config.pools import CacheKind
 from podserve.kernels.recurrent.base import Recurrence, RecurrentShape
+from podserve.kernels.recurrent.tpu_layout import Bands
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
 
 
@@ -186,8 +187,11 @@ class StateCacheSpec(CacheSpec):
         return 1
 
     def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
-        matrices = self.heads.width(tp_size) * self.key_dim * self.value_dim * np.float32().itemsize
-        return matrices + (self.conv_kernel - 1) * self.shape(tp_size).conv_channels * itemsize
+        shape = self.shape(tp_size)
+        history, matrices = (self.conv_kernel - 1) * shape.conv_channels, shape.value_channels * self.key_dim
+        if platform == "tpu":
+            history, matrices = math.prod(Bands(shape).history_shape), math.prod(Bands(shape).matrices_shape)
+        return history * itemsize + matrices * np.float32().itemsize
 
     def entry_flops(self, tp_size: int) -> int:
         """Half of a token's, which adds to each matrix and reads it. The delta rule also reads it first."""

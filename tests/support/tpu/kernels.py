@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from podserve.config.chips import SliceType
@@ -14,6 +15,7 @@ from podserve.kernels.quantized_matmul.base import QuantizedShape, group_absmax,
 from podserve.kernels.ragged import Spans, locate_tokens
 from podserve.worker.compilation.abstract_stage import AbstractStageMesh
 from support.quantized import FP4, FP8, INT4, INT8, abstract_matrix, shape_of
+from support.recurrence import Layer
 
 WEIGHT_TYPES = INT8, FP8, INT4, FP4
 BF16, F16, F32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32)
@@ -158,6 +160,24 @@ def attention(mesh, shape, dtype, cache_dtype, tokens, backend, table_shape=(256
     table, sinks = mesh.type(table_shape, jnp.int32), mesh.type((shape.heads,), F32)
     arguments = cache, q, k, Spans(column, column, column), table, sinks
     return mesh.program(step, arguments, (q, cache), donate=(0,)).trace(*arguments)
+
+
+def recurrence(mesh, shape, dtype, tokens, blocks=1000):
+    kernel, description = mesh.kernels.recurrent(shape, dtype)
+    assert description == "recurrence: Pallas TPU"
+    layer, rng = Layer(kernel, shape, tokens, min(tokens, 256), dtype), np.random.default_rng(0)
+
+    def step(cache, inputs, weights, spans, table, committed):
+        metadata = kernel.build_metadata(spans, locate_tokens(spans, tokens), table, blocks, 256, committed)
+        return layer.apply(*inputs, weights, cache, metadata)
+
+    cache = tuple(map(mesh.type, kernel.cache_shapes(blocks, shape), (dtype, F32)))
+    gates = shape.heads * (1 if shape.rule == "mamba2" else 2)
+    inputs = [mesh.type((tokens, width), dtype) for width in (shape.conv_channels, gates)]
+    weights = jax.tree.map(lambda weight: mesh.type(weight.shape, weight.dtype), layer.weights(rng))
+    column, table = mesh.type((layer.spans,), jnp.int32), mesh.type((layer.spans, 512), jnp.int32)
+    arguments = cache, inputs, weights, Spans(column, column, column), table, column
+    return mesh.program(step, arguments, (inputs[0], cache), donate=(0,)).trace(*arguments)
 
 
 def _trace_product(mesh, multiply, weights, x, y, experts, in_loop):

@@ -8,7 +8,7 @@ from support import ROOT
 
 SHAPES = ROOT / "tests" / "shapes"
 STOCK, OURS = "attention: JAX's ragged paged attention", "attention: Pallas TPU"
-EXPERTS, RECURRENCE, INDEXER = "experts: Pallas TPU", "recurrence: XLA, in chunks", "indexer: XLA"
+EXPERTS, RECURRENCE, INDEXER = "experts: Pallas TPU", "recurrence: Pallas TPU", "indexer: XLA"
 
 
 @dataclass(frozen=True)

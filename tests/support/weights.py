@@ -25,7 +25,7 @@ def load(folder, mesh, **settings):
     checkpoint = Checkpoint(parse_settings({"model": str(folder), **settings}))
     model = build_model(checkpoint)
     loader = Loader(model.parameters, mesh, jnp.dtype("float32"), lambda done, total: None)
-    loaded = loader.random(0) if settings.get("load_format") == "dummy" else loader.read(checkpoint, model)
+    loaded = loader.random(model, 0) if settings.get("load_format") == "dummy" else loader.read(checkpoint, model)
     return loaded.weights, model.parameters, StageMemory(model, whole_model(model), mesh.layout, "float32").weights()
 
 

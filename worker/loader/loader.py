@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple, cast
@@ -19,6 +18,7 @@ from podserve.kernels.reordered import ReorderedMatrix
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.layers.weights import Role
 from podserve.worker.loader.abstract_model import EMBEDDING, HEAD, AbstractModel
+from podserve.worker.loader.dummy import dummy_weights
 from podserve.worker.loader.lora import check_base_copies
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.loader.requests import is_read_as_codes, read_requests
@@ -56,11 +56,9 @@ class Loader:
         self._mesh, self._report = mesh, report
         self._quantizer = Quantizer(mesh, dtype)
 
-    def random(self, seed: int) -> Loaded:
+    def random(self, model: AbstractModel, seed: int) -> Loaded:
         def make(parameters: list[Parameter]) -> Iterator[Weight]:
-            for parameter in parameters:
-                index = zlib.crc32(parameter.source.names[0].encode()) >> 1
-                yield self._quantize(parameter, _random(parameter.array_type(self._mesh), seed, index))
+            return map(self._quantize, parameters, dummy_weights(model, parameters, self._mesh, seed))
 
         weights = self._fill([parameter.resolved(()) for parameter in self._parameters], make)
         return Loaded(weights, 0, list(self._quantizer.choices))
@@ -150,11 +148,3 @@ def _as_stored(parameter: Parameter, stored: StoredWeights, threads: Executor, k
     if may_stay and stored.are_bfloat16(tensors):
         parameter = dataclasses.replace(parameter, dtype=jnp.dtype(jnp.bfloat16))
     return parameter
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _random(type_: jax.ShapeDtypeStruct, seed: int, index: int) -> Array:
-    noise = jax.random.uniform(jax.random.fold_in(jax.random.key(seed), index), type_.shape, minval=-1)
-    # Matrices keep the scale of their input, so that activations stay finite at any depth.
-    values = noise * (3 / type_.shape[-1]) ** 0.5 if noise.ndim > 1 else 1 + noise / 10
-    return jax.lax.with_sharding_constraint(values.astype(type_.dtype), type_.sharding)

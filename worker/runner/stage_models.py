@@ -74,7 +74,7 @@ class StageModels:
         def load(checkpoint: Checkpoint, model: AbstractModel, parameters: list[Parameter], on_cpu: bool) -> Loaded:
             loader = Loader(parameters, mesh, dtype, report)
             if dummy_seed is not None:
-                return loader.random(dummy_seed)
+                return loader.random(model, dummy_seed)
             return loader.read(checkpoint, model, keep_bfloat16=on_cpu)
 
         checkpoint, on_cpu = self._checkpoint, mesh.platform == "cpu"

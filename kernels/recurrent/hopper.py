@@ -18,8 +18,8 @@ from podserve.kernels.recurrent.hopper_chunks import prepare_chunks
 from podserve.kernels.recurrent.hopper_conv import causal_conv1d
 from podserve.kernels.recurrent.hopper_decode import decode
 from podserve.kernels.recurrent.hopper_gates import GateColumns
-from podserve.kernels.recurrent.hopper_metadata import BAND, HopperMetadata
-from podserve.kernels.recurrent.hopper_scan import scan_chunks
+from podserve.kernels.recurrent.hopper_metadata import HopperMetadata
+from podserve.kernels.recurrent.hopper_scan import BAND, scan_chunks
 
 KEY_DIMS = 64, 128  # A band of a matrix must fit in a thread block's registers.
 

@@ -21,7 +21,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from podserve.kernels.hopper import (
-    MULTIPROCESSORS,
     WGMMA,
     Ref,
     iota,
@@ -40,7 +39,6 @@ from podserve.kernels.recurrent.hopper_metadata import CHUNK, HopperMetadata, Ru
 SQUARE = CHUNK, CHUNK
 # Nothing is left after such a decay. A faster one would cost the running sum the precision that slow ones need.
 LEAST_LOG_DECAY = -30.0
-MOST_THREAD_BLOCKS = 16 * MULTIPROCESSORS
 # The rows of a chunk's factors, which have a number for each token.
 OF_STATE, OF_OUTPUT, OF_RECALLED, OF_UPDATE = range(4)
 
@@ -162,7 +160,7 @@ def prepare_chunks(
     outputs = [Prepared(factors, matrices, matrices if shape.rule == "gated_delta" else None)]
     keys, square = swizzled_smem((CHUNK, shape.key_dim), rows.dtype), swizzled_smem(SQUARE, dtype)
     scratch = [keys, keys, square, square, plgpu.SMEM((2, CHUNK), jnp.float32), plgpu.Barrier(num_arrivals=2)]
-    grid = thread_blocks(metadata.chunks, shape.heads, MOST_THREAD_BLOCKS)
+    grid = thread_blocks(metadata.chunks, shape.heads)
     kernel = launch(run, f"{shape.rule}_chunks", grid, outputs, interpret, scratch)
     (prepared,) = kernel(rows, _gates_by_chunk(projection, columns, weights, metadata), metadata.chunks)
     return prepared

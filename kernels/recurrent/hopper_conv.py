@@ -14,13 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from podserve.kernels.hopper import MULTIPROCESSORS, WARPGROUP_THREADS, Ref, launch
+from podserve.kernels.hopper import WARPGROUP_THREADS, Ref, launch
 from podserve.kernels.recurrent.base import RecurrentWeights
 from podserve.kernels.recurrent.hopper_metadata import CHUNK, HopperMetadata, Run, for_each_part, thread_blocks
 
-TOKENS_IN_FLIGHT = 8  # Their reads are issued together.
+TOKENS_IN_FLIGHT = 4  # Their reads are issued together.
 MOST_NEIGHBOURS = 4  # channels of a thread
-MOST_THREAD_BLOCKS = 16 * MULTIPROCESSORS
 
 
 def _convolve_part(
@@ -60,6 +59,15 @@ def _convolve_part(
             lambda: [input_at(index - len(kept)) for index in kept],
         ],
     )
+
+    @pl.when((run.depth == 0) & (run.committed > 0))  # Only the thread block that read the history may replace it.
+    def _() -> None:
+        latest = [input_at(run.committed - len(kept) + index) for index in kept]
+        for index, row in enumerate(latest):
+            for older in kept[index + 1 :]:  # A short span leaves some of the earlier inputs.
+                row = choose(run.committed == older - index, earlier[older], row)
+            history[run.target, index, channels] = row
+
     for tap, weights in enumerate(strided):
         taps_smem[tap] = weights
     taps = [load(taps_smem.at[tap]).astype(jnp.float32) for tap in range(kernel_size)]
@@ -79,14 +87,6 @@ def _convolve_part(
 
     lax.fori_loop(0, lax.div(rows + in_flight - 1, in_flight), convolve, [old.astype(jnp.float32) for old in earlier])
 
-    @pl.when((run.depth == 0) & (run.committed > 0))  # Only the thread block that read the history may replace it.
-    def _() -> None:
-        latest = [input_at(run.committed - len(kept) + index) for index in kept]
-        for index, row in enumerate(latest):
-            for older in kept[index + 1 :]:  # A short span leaves some of the earlier inputs.
-                row = choose(run.committed == older - index, earlier[older], row)
-            history[run.target, index, channels] = row
-
 
 def causal_conv1d(
     x: Float[Array, "tokens columns"],
@@ -105,7 +105,7 @@ def causal_conv1d(
         convolve = functools.partial(_convolve_part, x, weight, bias, pool, out, taps_smem, first_column)
         for_each_part(pieces, channels // width, convolve)
 
-    grid = thread_blocks(metadata.pieces, channels // width, MOST_THREAD_BLOCKS)
+    grid = thread_blocks(metadata.pieces, channels // width)
     output = jax.ShapeDtypeStruct((metadata.rows, channels), x.dtype)
     scratch = [plgpu.SMEM((kernel_size, width), weights.conv_weight.dtype)]
     kernel = launch(run, "causal_conv1d", grid, output, interpret, scratch)

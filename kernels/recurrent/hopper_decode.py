@@ -16,23 +16,25 @@ from jaxtyping import Array, Float
 from podserve.kernels.hopper import MULTIPROCESSORS, Ref, launch, per_column, per_row
 from podserve.kernels.recurrent.base import L2_NORM_EPS, RecurrentShape, RecurrentWeights
 from podserve.kernels.recurrent.hopper_gates import GateColumns, Gates
-from podserve.kernels.recurrent.hopper_metadata import BAND, HopperMetadata, Run, for_each_part, thread_blocks
+from podserve.kernels.recurrent.hopper_metadata import HopperMetadata, Run, for_each_part, thread_blocks
 
-LAYOUT = plgpu.Layout.WGMMA_UPCAST_2X  # A thread has four neighbours of a row, which it moves in one instruction.
-MOST_THREAD_BLOCKS = 12 * MULTIPROCESSORS
+# Eight threads share a row, and move 128 bytes of it in one instruction.
+LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+ROWS = 32  # of a band. Four thread blocks then fit in a multiprocessor, and some read while the others compute.
+MOST_THREAD_BLOCKS = 32 * MULTIPROCESSORS
 
 
 class Band:
-    """Some rows of a head's matrix, and where their inputs lie among the convolution's channels."""
+    """Some rows of a head's matrix, which need none of the others, and the channels of their inputs."""
 
-    def __init__(self, shape: RecurrentShape, number: Array) -> None:
-        self.head = lax.div(number, shape.value_dim // BAND)
-        self.rows = pl.ds(number * BAND, BAND)  # among those of all heads
+    def __init__(self, shape: RecurrentShape, height: int, number: Array) -> None:
+        self.head = lax.div(number, shape.value_dim // height)
+        self.rows = pl.Slice(number * height, height)  # among those of all heads
         self.q, self.k = key_channels(shape, self.head)
-        self.v = pl.ds(shape.first_channels[2] + number * BAND, BAND)
+        self.v = pl.ds(shape.first_channels[2] + number * height, height)
 
     def load(self, pool: Ref, block: Array, layout: Any) -> Array:
-        zeros = plgpu.layout_cast(jnp.zeros((BAND, pool.shape[2]), jnp.float32), layout)
+        zeros = plgpu.layout_cast(jnp.zeros((self.rows.size, pool.shape[2]), jnp.float32), layout)
         stored = functools.partial(plgpu.load, pool.at[block, self.rows], layout=layout, optimized=False)
         return lax.cond(block < pool.shape[0], stored, lambda: zeros)
 
@@ -71,7 +73,7 @@ def decode(
 
     def run(rows: Ref, projection: Ref, a_log: Ref, dt_bias: Ref, skip: Ref | None, spans: Ref, out: Ref) -> None:
         def run_band(span: Run, number: Array) -> None:
-            band = Band(shape, number)
+            band = Band(shape, ROWS, number)
 
             def run_token(index: Array, state: Array) -> Array:
                 def load(channels: pl.Slice, reduced_axis: int) -> Array:
@@ -95,9 +97,9 @@ def decode(
 
             lax.fori_loop(0, span.length, run_token, band.load(pool, span.source, LAYOUT))
 
-        for_each_part(spans, shape.value_channels // BAND, run_band)
+        for_each_part(spans, shape.value_channels // ROWS, run_band)
 
-    grid = thread_blocks(metadata.short_spans, shape.value_channels // BAND, MOST_THREAD_BLOCKS)
+    grid = thread_blocks(metadata.short_spans, shape.value_channels // ROWS, MOST_THREAD_BLOCKS)
     output = jax.ShapeDtypeStruct((len(rows), shape.value_channels), rows.dtype)
     kernel = launch(run, f"{shape.rule}_decode", grid, output, interpret)
     return kernel(rows, projection, weights.a_log, weights.dt_bias, weights.skip, metadata.short_spans)

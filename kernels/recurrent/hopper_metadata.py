@@ -13,12 +13,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Int
 
-from podserve.kernels.hopper import WGMMA_ROWS, Ref
+from podserve.kernels.hopper import Ref
 from podserve.kernels.ragged import Spans, Tokens, expand_runs, round_up, run_starts
 from podserve.kernels.recurrent.base import state_blocks
 
 CHUNK = 64  # tokens
-BAND = WGMMA_ROWS  # The values of a head are independent, and a thread block takes so many rows of its matrix.
 
 
 class Run(NamedTuple):
@@ -93,16 +92,20 @@ def build_metadata(
     )
 
 
-def thread_blocks(table: Array, parts: int, most: int) -> dict[str, int]:
+def thread_blocks(table: Array, parts: int, most: int | None = None) -> dict[str, int]:
     """The grid for `for_each_part`. Most runs of a large step do not exist, and an idle thread block takes time."""
-    return {"thread_block": min(len(table) * parts, most)}
+    return {"thread_block": min(len(table) * parts, most or len(table) * parts)}
 
 
 def for_each_part(table: Ref, parts: int, work: Callable[[Run, Array], None]) -> None:
     """The thread blocks take turns at the parts of the runs that exist."""
-    first = lax.axis_index("thread_block")
+    first, step = lax.axis_index("thread_block"), lax.axis_size("thread_block")
+    end = table[lax.div(first, parts), 0] * parts
 
-    @pl.loop(first, table[lax.div(first, parts), 0] * parts, step=lax.axis_size("thread_block"))
-    def _(item: Array) -> None:
-        run = Run(*(table[lax.div(item, parts), field] for field in range(len(Run._fields))))
-        work(run, lax.rem(item, parts))
+    def run_item(item: Array) -> None:
+        work(Run(*(table[lax.div(item, parts), field] for field in range(len(Run._fields)))), lax.rem(item, parts))
+
+    if step < table.shape[0] * parts:
+        pl.loop(first, end, step=step)(run_item)
+    else:  # A loop would cost registers, for what the compiler hoists out of it.
+        pl.when(first < end)(lambda: run_item(first))

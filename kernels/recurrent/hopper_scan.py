@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from podserve.kernels.hopper import (
     MULTIPROCESSORS,
     WGMMA,
+    WGMMA_ROWS,
     Ref,
     launch,
     matmul,
@@ -26,8 +27,9 @@ from podserve.kernels.hopper import (
 from podserve.kernels.recurrent.base import RecurrentShape
 from podserve.kernels.recurrent.hopper_chunks import OF_OUTPUT, OF_RECALLED, OF_STATE, OF_UPDATE, Prepared
 from podserve.kernels.recurrent.hopper_decode import Band
-from podserve.kernels.recurrent.hopper_metadata import BAND, CHUNK, HopperMetadata, Run, for_each_part, thread_blocks
+from podserve.kernels.recurrent.hopper_metadata import CHUNK, HopperMetadata, Run, for_each_part, thread_blocks
 
+BAND = WGMMA_ROWS  # rows of a matrix
 RING_SIZE = 3  # It takes most of a multiprocessor's shared memory.
 TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
 
@@ -41,31 +43,44 @@ class Operands(NamedTuple):
     inverse: Ref | None = None
 
 
+def _matmuls(interpret: bool, *products: tuple[Array, Ref, Array | None]) -> list[Array]:
+    """Several of `matmul`, with one wait for all."""
+    if interpret:
+        return [matmul_through_smem(*product) for product in products]
+
+    def run(accumulators: list[Ref]) -> None:
+        for accumulator, (a, b, _) in zip(accumulators, products, strict=True):
+            plgpu.wgmma(accumulator, a, b)
+
+    zeros = plgpu.layout_cast(jnp.zeros((BAND, CHUNK), jnp.float32), WGMMA)
+    return pl.run_state(run)([plgpu.ACC.init(zeros if onto is None else onto) for _, _, onto in products])
+
+
 def _run_chunk(state: Array, chunk: Operands, skip: Array | None, interpret: bool) -> tuple[Array, Array]:
     multiply = matmul_through_smem if interpret else matmul
+    multiply_together = functools.partial(_matmuls, interpret)
 
     def scaled(x: Array, factor: int) -> Array:
         return x * per_column(plgpu.load(chunk.factors.at[factor], layout=WGMMA.reduce(0), optimized=False), x)
 
-    def times_matrix(x: Array, matrix: Ref, onto: Array | None = None) -> Array:
-        return multiply(x.astype(matrix.dtype), matrix.transpose((1, 0)), onto)
+    def to_float16(x: Array) -> Array:
+        largest = jnp.finfo(jnp.float16).max
+        return jnp.minimum(jnp.maximum(x.astype(jnp.float16), -largest), largest)
 
-    def within_float16(x: Array) -> Array:
-        largest = float(jnp.finfo(jnp.float16).max)
-        return jnp.minimum(jnp.maximum(x, -largest), largest)
-
-    rounded = state.astype(chunk.k.dtype)
+    q, k, scores = (operand.transpose((1, 0)) for operand in (chunk.q, chunk.k, chunk.scores))
+    rounded = state.astype(k.dtype)
     v = plgpu.layout_cast(plgpu.load(chunk.v.transpose((1, 0)), layout=TRANSPOSED), WGMMA)
-    y = scaled(multiply(rounded, chunk.q.transpose((1, 0))), OF_OUTPUT)
-    if skip is not None:
-        added = v.astype(jnp.float32)
-        y = times_matrix(v, chunk.scores, onto=y + added * skip)
+    if chunk.inverse is None:
+        added, narrow = v.astype(jnp.float32), v
+        y = scaled(multiply(rounded, q), OF_OUTPUT) + added * skip
     else:
-        recalled = scaled(multiply(rounded, chunk.k.transpose((1, 0))), OF_RECALLED)
-        added = times_matrix(within_float16(v.astype(jnp.float32) - recalled), chunk.inverse)
-        y = times_matrix(within_float16(added), chunk.scores, onto=y)
-    decayed = state * chunk.factors[OF_STATE, CHUNK - 1]
-    return y, multiply(scaled(added, OF_UPDATE).astype(chunk.k.dtype), chunk.k, decayed)
+        y, recalled = multiply_together((rounded, q, None), (rounded, k, None))
+        residual = to_float16(v.astype(jnp.float32) - scaled(recalled, OF_RECALLED))
+        added = multiply(residual, chunk.inverse.transpose((1, 0)))
+        y, narrow = scaled(y, OF_OUTPUT), to_float16(added)
+    update, decayed = scaled(added, OF_UPDATE).astype(k.dtype), state * chunk.factors[OF_STATE, CHUNK - 1]
+    y, state = multiply_together((narrow, scores, y), (update, chunk.k, decayed))
+    return y, state
 
 
 def scan_chunks(
@@ -84,7 +99,7 @@ def scan_chunks(
         rows: Ref, prepared: Prepared, skip: Ref | None, spans: Ref, ring: list[Ref], arrived: Ref, staged: Ref
     ) -> None:
         def run_band(span: Run, number: Array) -> None:
-            band = Band(shape, number)
+            band = Band(shape, BAND, number)
             first, count = lax.div(span.row, CHUNK), lax.div(span.length + CHUNK - 1, CHUNK)
             own_skip = None if skip is None else skip[band.head]
 

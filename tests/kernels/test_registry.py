@@ -12,7 +12,7 @@ from podserve.config.settings import parse_settings
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape
 from podserve.kernels.moe.base import GroupedMatmulKernel
 from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
-from podserve.kernels.recurrent.base import RecurrentKernel
+from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
 from podserve.kernels.registry import KERNELS, KernelSelector, Operation
 from podserve.worker.distributed.shard_specs import Even
 from podserve.worker.layers.attention import Heads
@@ -85,6 +85,21 @@ def test_a_kernel_has_every_function_of_its_protocol_with_the_same_parameters(ro
 )
 def test_attention_gets_the_fastest_kernel_that_supports_its_shape_and_kv_cache(device, shape, dtype, backend, said):
     assert_choice(KernelSelector(device).attention(shape, BF16, dtype), backend, said)
+
+
+@pytest.mark.parametrize(
+    ("device", "sizes", "dtype", "backend", "said"),
+    [
+        (HOPPER, (3, 1, 128, 128), BF16, "hopper", "recurrence: Mosaic GPU"),
+        (HOPPER, (3, 1, 128, 64), BF16, "xla", "multiple of 128 values on a device, not 192"),
+        (HOPPER, (8, 1, 256, 64), BF16, "xla", "not 256 and 64"),
+        (HOPPER, (8, 1, 128, 80), BF16, "xla", "not 128 and 80"),
+        (HOPPER, (8, 1, 128, 64), "float32", "xla", "not float32"),
+        (AMPERE, (8, 1, 128, 64), BF16, "xla", "needs a Hopper GPU"),
+    ],
+)
+def test_a_recurrent_layer_gets_the_fastest_kernel_that_supports_its_shape(device, sizes, dtype, backend, said):
+    assert_choice(KernelSelector(device).recurrent(RecurrentShape("mamba2", *sizes, 4), dtype), backend, said)
 
 
 def published_shapes(tp_size):

@@ -91,6 +91,7 @@ class KernelConfig(Option):
     """Each is auto, or the backend of a row in kernels/registry.py."""
 
     attention_backend: str = "auto"
+    indexer_backend: str = "auto"
     moe_backend: str = "auto"
     quantized_matmul_backend: str = "auto"
     recurrent_backend: str = "auto"

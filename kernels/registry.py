@@ -17,6 +17,7 @@ from podserve.config.errors import SetupError
 from podserve.config.options import KernelConfig
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape
 from podserve.kernels.device import Device
+from podserve.kernels.indexer.base import IndexerKernel, IndexerShape
 from podserve.kernels.moe.base import GroupedMatmulKernel
 from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
@@ -26,6 +27,7 @@ class Operation(StrEnum):
     """Each is a folder, and has the key `<operation>_backend` in `--kernel-config`."""
 
     ATTENTION = "attention"
+    INDEXER = "indexer"
     MOE = "moe"
     QUANTIZED_MATMUL = "quantized_matmul"
     RECURRENT = "recurrent"
@@ -47,6 +49,8 @@ KERNELS = (  # The first that supports a case is chosen, so the fastest come fir
     Row(Operation.ATTENTION, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.ATTENTION, "hopper_latent", "gpu", "Mosaic GPU for latents"),
     Row(Operation.ATTENTION, "xla", None, "XLA reference"),
+    Row(Operation.INDEXER, "hopper", "gpu", "Mosaic GPU"),
+    Row(Operation.INDEXER, "xla", None, "XLA"),
     Row(Operation.MOE, "tpu", "tpu", "Pallas TPU"),
     Row(Operation.MOE, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.MOE, "xla", None, "XLA reference"),
@@ -90,6 +94,12 @@ class KernelSelector:
             return for_queries or kernel.unsupported_reason(self.device, shape, jnp.dtype(cache_dtype))
 
         return self._choose(Operation.ATTENTION, unsupported_reason, "attention: ")
+
+    def indexer(self, shape: IndexerShape, dtype: DTypeLike) -> KernelChoice[IndexerKernel]:
+        def unsupported_reason(kernel: IndexerKernel) -> str | None:
+            return kernel.unsupported_reason(self.device, shape, jnp.dtype(dtype))
+
+        return self._choose(Operation.INDEXER, unsupported_reason, "indexer: ")
 
     def grouped_matmul(
         self, shapes: Collection[tuple[int, int]], dtype: DTypeLike

@@ -10,6 +10,7 @@ from podserve.config.errors import SetupError
 from podserve.config.options import KernelConfig
 from podserve.config.settings import parse_settings
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape
+from podserve.kernels.indexer.base import IndexerKernel
 from podserve.kernels.moe.base import GroupedMatmulKernel
 from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
@@ -25,6 +26,7 @@ AMPERE = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capa
 BF16, FP8, FP4 = "bfloat16", "float8_e4m3fn", "float4_e2m1fn"
 PROTOCOLS = {
     Operation.ATTENTION: AttentionKernel,
+    Operation.INDEXER: IndexerKernel,
     Operation.MOE: GroupedMatmulKernel,
     Operation.QUANTIZED_MATMUL: QuantizedMatmulKernel,
     Operation.RECURRENT: RecurrentKernel,

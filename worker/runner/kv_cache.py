@@ -14,9 +14,9 @@ from jaxtyping import Array
 
 from podserve.config.pools import most_moved
 from podserve.config.sizes import Sizes
-from podserve.kernels.attention import indexer
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
+from podserve.kernels.indexer.base import IndexerShape, locate_keys
 from podserve.kernels.ragged import Spans, Tokens
 from podserve.kernels.recurrent import xla as recurrent_xla
 from podserve.worker.distributed.mesh import StageMesh
@@ -120,20 +120,21 @@ class AttentionGroup(CacheGroup):
 class IndexerGroup(CacheGroup):
     def __init__(self, spec: IndexerCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
         super().__init__(spec, sizes)
-        self._block_size, self._budget = sizes.block_size, spec.budget
-        self.kernel, self.choice = indexer, "indexer: XLA"
-        shape = indexer.cache_shape(self.blocks, sizes.block_size, spec.head_dim)
-        self.cache_type = mesh.type(shape, dtype, AXES)
-        self.parts = [CanonicalPart(REPLICATED, shape[2:], dtype)]
+        self._shape = IndexerShape(spec.num_heads, spec.head_dim, spec.group_size, spec.budget, sizes.block_size)
+        self.kernel, self.choice = mesh.kernels.indexer(self._shape, dtype)
+        self.cache_type = mesh.type(self._shape.cache_shape(self.blocks), dtype, AXES)
+        self.parts = [CanonicalPart(REPLICATED, (sizes.block_size, spec.head_dim), dtype)]
 
     def build_metadata(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
-        return indexer.build_metadata(spans, tokens, table, self.blocks, self._block_size, self._budget)
+        """That of writing keys, and that of selecting them."""
+        places = locate_keys(spans, tokens, table, self.blocks, self._shape)
+        return places, self.kernel.build_metadata(spans, tokens, table, self._shape)
 
     def to_canonical(self, blocks: Array) -> list[Array]:
-        return [blocks]
+        return [blocks[:, None]]
 
     def from_canonical(self, parts: list[Array]) -> Array:
-        return parts[0]
+        return parts[0][:, 0]
 
 
 class ConvGroup(CacheGroup):

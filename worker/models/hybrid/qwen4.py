@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 from transformers import PreTrainedConfig, Qwen4MoeTextConfig, Qwen4TextConfig
 
+from podserve.kernels.indexer.base import IndexerShape, write_keys
 from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import IndexerCacheSpec, cache
 from podserve.worker.layers.linear import ReplicatedLinear
@@ -46,19 +47,19 @@ class Qwen4Indexer(nnx.Module):
 
     @jax.named_scope("indexer")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Bool[Array, "tokens key_groups"]:
-        def pool(keys: Float[Array, "lanes groups group_size dim"], positions: Int[Array, " groups"]) -> Array:
-            means = self.k_layernorm(keys.mean(axis=2, dtype=jnp.float32).astype(keys.dtype))
+        def pool(keys: Float[Array, "groups group_size dim"], positions: Int[Array, " groups"]) -> Array:
+            means = self.k_layernorm(keys.mean(axis=1, dtype=jnp.float32).astype(keys.dtype))
             at_groups = dataclasses.replace(batch, positions=positions, rotations={})
-            return self.rotary_emb(means.swapaxes(0, 1), at_groups).swapaxes(0, 1)
+            return self.rotary_emb(means[:, None], at_groups)[:, 0]
 
         spec = self.cache.spec
         projected = self.index_qk_proj(hidden).reshape(len(hidden), -1, spec.head_dim)
         q, k = self.rotary_emb(self.q_layernorm(projected[:, :-1]), batch), projected[:, -1]
-        selected, updated = batch.kernels[spec].select_keys(
-            q, k, self.cache.get_value(), batch.metadata[spec], pool, spec.group_size, spec.budget
-        )
+        places, metadata = batch.metadata[spec]
+        updated = write_keys(self.cache.get_value(), k, places, pool)
         self.cache.set_value(updated)
-        return selected
+        shape = IndexerShape(spec.num_heads, spec.head_dim, spec.group_size, spec.budget, block_size=updated.shape[1])
+        return batch.kernels[spec].select_keys(q, updated, metadata, shape)
 
 
 class Qwen4Attention(Qwen3NextAttention):

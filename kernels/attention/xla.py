@@ -89,9 +89,11 @@ def _value_type(cache: Array) -> jnp.dtype:
 
 def write_cache(cache: Array, k: Array, v: Array | None, block: Array, offset: Array) -> Array:
     _, cached_heads, block_size, head_dim = cache.shape
-    rows = (block[:, None] * cached_heads + jnp.arange(cached_heads)) * block_size + offset[:, None]
     fresh = jnp.stack(cast_for_cache(k, v, _value_type(cache)), axis=2).reshape(-1, head_dim).view(cache.dtype)
-    # Seen as rows, the scatter runs in place. With its four axes XLA would transpose the whole cache.
+    if cached_heads == 1:  # After a reshape, XLA would give this axis another layout, and copy the whole cache back.
+        return cache.at[block, 0, offset].set(fresh, mode="drop")
+    # Seen as rows, the scatter runs in place. With a slice of all heads, XLA would transpose the whole cache.
+    rows = (block[:, None] * cached_heads + jnp.arange(cached_heads)) * block_size + offset[:, None]
     return cache.reshape(-1, head_dim).at[rows.reshape(-1)].set(fresh, mode="drop").reshape(cache.shape)
 
 

@@ -1,7 +1,7 @@
 """What an attention kernel provides and is told, and the arithmetic that all of them share."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jax import lax
@@ -122,6 +122,14 @@ class AttentionKernel(Protocol):
         selected: Bool[Array, "tokens key_groups"] | None = None,
     ) -> Array:
         """Attend to a KV cache that already holds this step's keys and values, as when an earlier layer shares it."""
+
+
+@runtime_checkable
+class SeesAhead(Protocol):
+    """A kernel that also provides this needs no second pass for the tokens of images."""
+
+    def see_ahead(self, metadata: Any, last_seen: Int[Array, " tokens"]) -> Any:
+        """Metadata with which each token sees keys up to this position. Those of a span ascend, and lie within it."""
 
 
 def saturating_cast(x: Array, dtype: DTypeLike) -> Array:

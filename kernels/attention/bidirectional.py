@@ -1,12 +1,13 @@
 """Bidirectional attention among the tokens of an image.
 
-Any kernel first attends causally, and writes the KV cache. This computes the images' rows again, reading the cache in
-its canonical layout. So no kernel needs a second mask, and a step without images runs no pass of this.
+A kernel that cannot see ahead first attends causally, and writes the KV cache. This computes the images' rows again,
+reading the cache in its canonical layout. A step without images runs no pass of that.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -34,6 +35,12 @@ def locate_images(spans: Spans, span: Int[Array, " images"], start: Array, width
     return Images(spans.slot[span], jnp.maximum(position, span_start), token, (span >= 0).sum())
 
 
+def last_seen(images: Images, positions: Int[Array, " tokens"]) -> Int[Array, " tokens"]:
+    """The position of the last key that each token sees: its own, or the last of its image."""
+    return positions.at[images.token].set(images.position[:, -1:], mode="drop")
+
+
+@jax.named_scope("images")
 def attend_bidirectional(
     q: Float[Array, "tokens heads head_dim"],
     attended: Float[Array, "tokens heads head_dim"],

@@ -42,6 +42,7 @@ to_canonical = xla.to_canonical
 from_canonical = xla.from_canonical
 write_cache = xla.write_cache
 build_metadata = hopper_metadata.build_metadata
+see_ahead = hopper_metadata.see_ahead
 
 
 def unsupported_reason(device: Device, shape: AttentionShape, dtype: jnp.dtype) -> str | None:

@@ -5,7 +5,7 @@ tile may begin in the middle of a token, so any group size fills it. A large ste
 prefill is bound by reading its keys from the L2 cache.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ class HopperMetadata:
     tiles: Int[Array, "tiles 5"]
     tile_of_row: Int[Array, "tokens group"]
     row_in_tile: Int[Array, "tokens group"]
+    last_seen: Int[Array, " rows"] | None = None  # the position of each row's last key, if that may not be its own
 
 
 def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shape: AttentionShape) -> HopperMetadata:
@@ -58,6 +59,11 @@ def build_metadata(spans: Spans, tokens: Tokens, table: Array, blocks: int, shap
         tile_of_row=run_starts(tiles_per_span)[tokens.span, None] + row_in_span // height,
         row_in_tile=row_in_span % height,
     )
+
+
+def see_ahead(metadata: HopperMetadata, last_seen: Int[Array, " tokens"]) -> HopperMetadata:
+    by_row = last_seen.repeat(metadata.tile_of_row.shape[1])
+    return replace(metadata, last_seen=jnp.pad(by_row, (0, metadata.height)))
 
 
 def _running_order(rows: Int[Array, " tiles"]) -> Int[Array, " tiles"]:

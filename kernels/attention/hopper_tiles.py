@@ -108,7 +108,15 @@ class Tile:
     """A thread block's rows, its split of the keys that they see, and its band of the values."""
 
     def __init__(
-        self, tiles: Ref, table: Ref, group: int, block_size: int, splits: int, width: int, scoring: Scoring
+        self,
+        tiles: Ref,
+        table: Ref,
+        last_seen: Ref | None,
+        group: int,
+        block_size: int,
+        splits: int,
+        width: int,
+        scoring: Scoring,
     ) -> None:
         self._table, self._group, self._block_size, self._scoring = table, group, block_size, scoring
         order, head_and_band, self.split = lax.axis_index("order"), lax.axis_index("head"), lax.axis_index("split")
@@ -118,7 +126,11 @@ class Tile:
         self.number, self._slot, self._batch_row, self._first_row, self.rows = fields
         self.factor = (scoring.soft_cap or scoring.scale) * LOG2_E
         self._first_position = lax.div(self._first_row, group)
-        self._end = lax.div(self._first_row + self.rows - 1, group) + 1
+        self._last_seen = last_seen
+        if last_seen is None:
+            self._end = lax.div(self._first_row + self.rows - 1, group) + 1
+        else:
+            self._end = last_seen[jnp.maximum(self._batch_row + self.rows - 1, 0)] + 1
         self._oldest = scoring.oldest(self._first_position) if scoring.window else 0
 
         all_rounds = lax.div(self._end + KEYS - 1, KEYS) - lax.div(self._oldest, KEYS)
@@ -162,7 +174,12 @@ class Tile:
         def masked() -> Array:
             row = plgpu.broadcasted_iota(jnp.int32, scores.shape[:1], 0, layout=WGMMA.reduce(1))
             position, column = lax.div(row + self._first_row, self._group), iota(scores.shape, 1)
-            seen = column <= per_row(position - key, scores)
+            last_seen = position
+            if self._last_seen is not None:
+                source = self._last_seen.at[pl.ds(self._batch_row, len(scores))]
+                # The maximum changes nothing, but Mosaic finds no layouts for a kernel that leaves `position` unused.
+                last_seen = jnp.maximum(position, plgpu.load(source, layout=WGMMA.reduce(1), optimized=False))
+            seen = column <= per_row(last_seen - key, scores)
             if scoring.window:
                 seen &= column >= per_row(scoring.oldest(position) - key, scores)
             return jnp.where(seen, scores, MASKED)
@@ -262,10 +279,10 @@ def attend_tiles(
     multiply = matmul_through_smem if interpret else matmul
 
     def run(
-        q: Ref, segments: Ref, table: Ref, tiles: Ref, selection: Ref | None, out: Ref, log_sum_exp: Ref, *smem: Ref
+        q: Ref, segments: Ref, table: Ref, tiles: Ref, last_seen: Ref | None, selection: Ref | None, *rest: Ref
     ) -> None:
-        tile = Tile(tiles, table, group, block_size, splits, width, scoring)
-        *stream_smem, log_sum_exp_smem = smem
+        tile = Tile(tiles, table, last_seen, group, block_size, splits, width, scoring)
+        out, log_sum_exp, *stream_smem, log_sum_exp_smem = rest
 
         def attend(height: int) -> None:
             stream = make_stream(tile, height, q, segments, *stream_smem)
@@ -287,5 +304,5 @@ def attend_tiles(
     selection = None
     if selected is not None:
         selection = jnp.pad(pack_selection(selected, group, lanes=1)[..., 0], ((0, 0), (0, metadata.height)))
-    parts, log_sum_exps = kernel(rows, segments, metadata.table, metadata.tiles, selection)
+    parts, log_sum_exps = kernel(rows, segments, metadata.table, metadata.tiles, metadata.last_seen, selection)
     return merge(parts, log_sum_exps, metadata.tile_of_row, metadata.row_in_tile, sinks, interpret)[..., :width]

@@ -121,6 +121,20 @@ def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
     assert worst_error(hopper, attend, shape, scoring_of(shape), batch, jnp.bfloat16) < 0.01
 
 
+def test_hopper_kernel_matches_when_the_tokens_of_images_see_ahead(monkeypatch):
+    """An image crosses from one tile to the next, and from one round of keys to the next."""
+    monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 2)
+    shape, batch = AttentionShape(2, 1, 64, 64, window=50), [(70, 1), (20, 50)]
+    attend = functools.partial(hopper.attend, interpret=not ON_GPU)
+    assert worst_error(hopper, attend, shape, scoring_of(shape), batch, jnp.bfloat16, image=23) < 0.01
+
+
+@pytest.mark.skipif(not ON_GPU, reason="too large for the interpreter")
+def test_hopper_kernel_matches_with_images_in_tall_tiles():
+    shape, batch = AttentionShape(32, 16, 128, 64, window=1024), [(900, 1), (1000, 600)]
+    assert worst_error(hopper, hopper.attend, shape, scoring_of(shape), batch, jnp.bfloat16, image=256) < 0.01
+
+
 def test_hopper_kernel_matches_on_a_cache_that_another_layer_wrote(monkeypatch):
     """The other kernels' `attend` goes through `attend_cached`, but this one's has a path of its own."""
     monkeypatch.setattr(hopper_tiles, "MAX_SPLITS", 1)

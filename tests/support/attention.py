@@ -13,7 +13,7 @@ def scoring_of(shape, soft_cap=None):
     return Scoring(shape.head_dim**-0.5, soft_cap=soft_cap, **shared)
 
 
-def dense_attention(q, k, v, scoring, sinks, selected):
+def dense_attention(q, k, v, scoring, sinks, selected, last_seen=None):
     """The last len(q) tokens of one sequence. A sink is one more score, whose weight is then thrown away."""
     (new, heads, _), kv_heads = q.shape, k.shape[1]
     queries, keys, values = (x.swapaxes(0, 1).astype(np.float64, order="C") for x in (q, k, v))
@@ -21,7 +21,8 @@ def dense_attention(q, k, v, scoring, sinks, selected):
     if scoring.soft_cap:
         scores = scoring.soft_cap * np.tanh(scores / scoring.soft_cap)
     distance = np.arange(len(k) - len(q), len(k))[:, None] - np.arange(len(k))
-    seen = (distance >= 0) & (distance < (scoring.window or len(k)))
+    seen = distance >= 0 if last_seen is None else np.arange(len(k)) <= last_seen[:, None]
+    seen &= distance < (scoring.window or len(k))
     if scoring.chunked:
         chunk = np.arange(len(k)) // scoring.window
         seen &= chunk[-len(q) :, None] == chunk
@@ -49,11 +50,14 @@ def _count_finite(cache):
     return jnp.isfinite(cache.astype(jnp.float32)).sum()
 
 
-def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0, cache_dtype=None, whole_blocks=False):
+def worst_error(
+    kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0, cache_dtype=None, whole_blocks=False, image=0
+):
     """`batch` lists (tokens already cached, new tokens). Returns the worst relative error of any token.
 
     What has slid out of the window is NaN too, and blocks that a span cannot see are past the cache's end, where
     the TPU's interpreter refuses to read. With `whole_blocks`, the block in which the window begins keeps all its keys.
+    With `image`, the new tokens see each other in runs of so many.
     """
     rng, cache_dtype = np.random.default_rng(seed), cache_dtype or dtype
     size, width = shape.block_size, max(-(-sum(pair) // shape.block_size) for pair in batch) + 1
@@ -65,7 +69,7 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
     def normal(tokens, heads, spread=1, dtype=cache_dtype):
         return (spread * rng.standard_normal((tokens, heads, shape.head_dim), np.float32)).astype(dtype)
 
-    old, fresh, selections, expected = [], [], [], []
+    old, fresh, selections, last_seen, expected = [], [], [], [], []
     for slot, (cached, new) in zip(slots, batch, strict=False):
         q = normal(new, shape.heads, spread=2, dtype=dtype)
         k, v = (normal(cached + new, shape.kv_heads) for _ in range(2))
@@ -79,7 +83,9 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
         if scoring.key_group_size:
             selections.append(random_selection(rng, np.arange(cached, cached + new), width * size, scoring))
         values = k[..., : scoring.latent] if scoring.latent else v
-        expected.append(dense_attention(q, k, values, scoring, sinks, selections[-1] if selections else None))
+        last_seen.append(cached + np.minimum((np.arange(new) // (image or 1) + 1) * (image or 1), new) - 1)
+        selected = selections[-1] if selections else None
+        expected.append(dense_attention(q, k, values, scoring, sinks, selected, last_seen[-1] if image else None))
 
     k, v, block, offset = map(np.concatenate, zip(*old, strict=True))
     cache = jnp.full(kernel.cache_shape(blocks, shape), np.nan, cache_dtype)
@@ -97,6 +103,8 @@ def worst_error(kernel, attend, shape, scoring, batch, dtype, padding=3, seed=0,
     selected = np.pad(np.concatenate(selections), ((0, padding), (0, 0))) if selections else None
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
         metadata = build_metadata(spans, table)
+        if image:
+            metadata = kernel.see_ahead(metadata, jnp.pad(np.concatenate(last_seen), (0, padding)))
         out, written = attend(q, k, None if scoring.latent else v, cache, metadata, scoring, sinks, selected)
 
     filled = int(_count_finite(written))

@@ -29,6 +29,7 @@ from podserve.worker.layers.weights import Role, weight
 
 CAPACITY_FACTOR = 2  # A device takes this many times its fair share of rows in a pass, and makes more if need be.
 ROW_MULTIPLE = 16
+FEW_ROWS = 4096  # Where a loop waits for the host, so many take one pass, with room for all.
 
 
 class Routing(NamedTuple):
@@ -212,7 +213,7 @@ class Experts(nnx.Module):
 
         fair_share = num_rows * num_local / self.num_experts
         capacity = math.ceil(CAPACITY_FACTOR * fair_share / ROW_MULTIPLE) * ROW_MULTIPLE
-        if capacity >= num_rows:
+        if capacity >= num_rows or (batch.loops_wait and num_rows <= FEW_ROWS):
             inverse = jnp.zeros_like(order).at[order].set(jnp.arange(num_rows), unique_indices=True)
             outputs = jnp.where(local_ids[:, None] < num_local, compute(order, sorted_ids, sizes)[inverse], 0)
             return (outputs.reshape(len(x), top_k, -1) * output_weights[:, :, None]).sum(axis=1).astype(x.dtype)
@@ -226,7 +227,8 @@ class Experts(nnx.Module):
             return total.at[tokens].add(outputs.astype(total.dtype), mode="drop")
 
         passes = (sizes.sum() + capacity - 1) // capacity
-        return lax.fori_loop(0, passes, add_pass, jnp.zeros_like(x))
+        with jax.named_scope("expert passes"):
+            return lax.fori_loop(0, passes, add_pass, jnp.zeros_like(x))
 
 
 class SparseMoeBlock(nnx.Module):

@@ -12,7 +12,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from podserve.config.sizes import Sizes
-from podserve.kernels.attention.bidirectional import Images, locate_images
+from podserve.kernels.attention.base import SeesAhead
+from podserve.kernels.attention.bidirectional import Images, last_seen, locate_images
 from podserve.kernels.matmul import LoraMatrix
 from podserve.kernels.ragged import Spans, Tokens, locate_tokens
 from podserve.worker.distributed import collectives
@@ -46,6 +47,7 @@ class ForwardPass:
     ) -> None:
         """`weights` has the type of each of the stage's parameters."""
         self._model, self._stage, self._sizes, self._layout, self._dtype = model, stage, sizes, mesh.layout, dtype
+        self._loops_wait = mesh.platform == "gpu"
         network = stage.trim(model)
         self._graph: Any = nnx.graphdef(network)
         parameters, caches = nnx.state(network, nnx.Param), nnx.state(network, Cache)
@@ -132,14 +134,18 @@ class ForwardPass:
         return nnx.merge(self._graph, parameters, jax.tree.unflatten(self._caches_tree, caches))
 
     def _batch(self, spans: Spans, tokens: Tokens, tables: dict[str, Array], images: Images | None) -> ForwardBatch:
-        metadata = [group.build_metadata(spans, tokens, tables[group.kind]) for group in self.groups.values()]
+        metadata, bidirectional = [], {}
+        if not (self._model.image_encoder and self._model.image_encoder.bidirectional):
+            images = None
+        for spec, group in self.groups.items():
+            own = group.build_metadata(spans, tokens, tables[group.kind])
+            if images and isinstance(group.kernel, SeesAhead):
+                own = group.kernel.see_ahead(own, last_seen(images, tokens.position))
+            elif images and isinstance(group, AttentionGroup):
+                bidirectional[spec] = functools.partial(group.attend_bidirectional, tables[group.kind], images)
+            metadata.append(own)
         # The barrier keeps XLA from fusing this index arithmetic into every layer.
         positions, is_real, metadata = lax.optimization_barrier((tokens.position, tokens.real, metadata))
-        bidirectional = {}
-        if images and self._model.image_encoder and self._model.image_encoder.bidirectional:
-            for spec, group in self.groups.items():
-                if isinstance(group, AttentionGroup):
-                    bidirectional[spec] = functools.partial(group.attend_bidirectional, tables[group.kind], images)
         return ForwardBatch(
             positions=positions,
             is_real=is_real,
@@ -148,6 +154,7 @@ class ForwardPass:
             metadata=dict(zip(self.groups, metadata, strict=True)),
             grouped_matmul=self._grouped_matmul,
             bidirectional=bidirectional,
+            loops_wait=self._loops_wait,
         )
 
     def _send(self, hidden: Hidden) -> Float[Array, "tokens columns"]:

@@ -23,7 +23,8 @@ def one_token_at_a_time(x, router, down, up):
 
 
 @pytest.mark.skipif(len(jax.devices()) < 8, reason="needs 8 devices")
-def test_no_token_is_dropped_however_skewed_the_routing():
+@pytest.mark.parametrize("loops_wait", [False, True])
+def test_no_token_is_dropped_however_skewed_the_routing(loops_wait):
     """A device has room for 32 rows a pass. Skewed, the first gets all 128. Padding is full of NaN."""
     mesh, rng, embed = StageMesh(jax.devices()[:8], dp_size=2, expert_parallel=True), np.random.default_rng(0), 8
     gate = Router(embed, 16, top_k=2)
@@ -33,7 +34,7 @@ def test_no_token_is_dropped_however_skewed_the_routing():
 
     def run(x, real, down, up, router):
         experts, gate = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), [down, up, router]))
-        return experts(x, gate(x), ForwardBatch(None, real, mesh.layout, {}, {}, matmul))
+        return experts(x, gate(x), ForwardBatch(None, real, mesh.layout, {}, {}, matmul, loops_wait=loops_wait))
 
     tokens, sharded = mesh.type((32, embed), jnp.float32, ("tokens",)), mesh.type((2, 1, 1), jnp.float32, ("experts",))
     program = mesh.program(

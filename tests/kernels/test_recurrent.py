@@ -2,17 +2,14 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from podserve.kernels.recurrent import xla
 from podserve.kernels.recurrent.base import RecurrentShape
-from podserve.worker.distributed.mesh import StageMesh
 from support import recurrence
 from support.recurrence import Layer, check, random_batch
-from support.recurrent_pools import POOLS, assert_pool_stays_in_place
 
 MAMBA = Layer(xla, RecurrentShape("mamba2", 6, 2, 8, 5, conv_kernel=2), tokens=200, spans=11)
 DELTA = Layer(xla, RecurrentShape("gated_delta", 6, 2, 8, 5, conv_kernel=4), tokens=200, spans=11)
@@ -58,10 +55,3 @@ def test_the_delta_rule_is_stable_when_one_key_repeats_and_nothing_decays():
 
 def test_a_slow_decay_is_not_lost_after_a_fast_one():
     recurrence.check_slow_decay_after_a_fast_one(DELTA)
-
-
-@pytest.mark.parametrize(
-    "name", [name if "Nemotron" in name else pytest.param(name, marks=pytest.mark.full) for name in POOLS]
-)
-def test_a_step_does_not_copy_the_pool(name):
-    assert_pool_stays_in_place(StageMesh(jax.devices()[:1]), name)

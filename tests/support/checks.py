@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from podserve.cluster import SamplingParams
+from podserve.worker.compilation.inspection import inspect_program
 from support import TOLERANCE, expected
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
@@ -35,6 +36,16 @@ def fill_cache_with_nan(llm):
     for worker in llm._local.executor.workers:
         runner = worker.started.runner
         runner.state = runner.state._replace(caches=jax.tree.map(nan_like, runner.state.caches))
+
+
+def check_compiled_steps(llm):
+    """No program that the engine has compiled works on a whole pool, or calls on the host."""
+    for worker in llm._local.executor.workers:
+        programs = worker.started.runner._programs
+        assert programs.pool_types("backbone")
+        for (name, _), program in programs._compiled.items():
+            # In float32, a GPU runs the reference kernels, whose loops do wait.
+            assert not inspect_program(program, programs.pool_types(name), "cpu"), name
 
 
 def errors(llm, cases):

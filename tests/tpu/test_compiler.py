@@ -68,13 +68,21 @@ def best_layout(command, capsys):
         *(pytest.param(f"attention {name}", marks=FULL) for name in ("v5e", "v5p", "v6e", "v7x")),
         *(pytest.param(f"experts {name}", marks=FULL) for name in GENERATIONS),
         *(pytest.param(f"products {name} 6", marks=FULL) for name in ("v4", "v5e", "v5p")),
-        *(pytest.param(f"{kind} v6e", marks=FULL) for kind in ("products", "quantizing", "recurrent")),
-        *(pytest.param(f"{kind} v7x", marks=FULL) for kind in ("products", "quantizing", "recurrent")),
+        *(pytest.param(f"{kind} v6e", marks=FULL) for kind in ("products", "quantizing")),
+        *(pytest.param(f"{kind} v7x", marks=FULL) for kind in ("products", "quantizing")),
     ],
 )
 @pytest.mark.timeout(3600)
 def test_each_kernel_compiles_and_copies_no_cache_or_matrix(arguments):
     check_in_child("kernels", *arguments.split())
+
+
+@needs_libtpu
+@FULL
+@pytest.mark.parametrize("generation", [V6E, V7X], ids=lambda generation: generation.name)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_compiled_step_works_on_no_whole_pool(name, generation, tmp_path):
+    check_in_child("step", json.dumps({"model": str(MODELS[name].write(tmp_path)), **MODELS[name].flags(generation)}))
 
 
 @needs_libtpu

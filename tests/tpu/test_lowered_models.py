@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from podserve.config.chips import V4, V5E, V5P, V6E, V7X
 from podserve.config.quantization import PRESETS
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
+from podserve.worker.compilation.inspection import inspect_program
 from podserve.worker.models import registry
 from support.tpu.lowering import equations, lower_and_check
 from support.tpu.models import EXPERTS, MODELS, OURS, RECURRENCE, STOCK, chosen
@@ -59,6 +60,13 @@ def check_backbone(stage, model, bucket=max):
     return program
 
 
+def check_pools_and_waits(stage, program):
+    """Outside the kernels, a GPU's step is the same, and there a loop would wait. Only the one for images differs."""
+    has_reference_loops = any(": XLA" in line for line in chosen(stage.kernels))
+    findings = inspect_program(program.lowered, stage.pools["backbone"], "tpu" if has_reference_loops else "gpu")
+    assert not [finding for finding in findings if not finding.is_known and "/images/while" not in finding.source]
+
+
 def test_every_family_has_a_published_shape():
     assert {name.removesuffix("_text") for name in registry.MODELS} <= MODELS.keys()
 
@@ -82,6 +90,8 @@ def test_a_family_lowers_with_its_kernels_and_collectives(name, generation, tmp_
         program = check_backbone(stage, model, bucket)
         assert program.kernels["grouped_matmul"] == 2 * model.moe_layers
         assert program.kernels["mamba2"] + program.kernels["gated_delta"] == (RECURRENCE in model.kernels)
+        if generation == V6E:
+            check_pools_and_waits(stage, program)
     head = lower(stage, "head")
     assert not head.collectives and not head.calls
 

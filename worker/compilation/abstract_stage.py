@@ -1,6 +1,7 @@
-"""A PP stage's programs for a TPU slice that is not here, built from the model's shapes without reading any weights.
+"""A PP stage's programs, built from the model's shapes without reading any weights, for chips that need not be here.
 
-JAX lowers them, Pallas kernels included, for an abstract device. With libtpu's description of a slice, they compile.
+JAX lowers them, Pallas kernels included, for an abstract device. For a real one they compile, as they do with libtpu's
+description of a slice.
 """
 
 import dataclasses
@@ -54,18 +55,26 @@ def compiler_devices(layout: Layout) -> list[jax.Device]:
 
 
 class AbstractStageMesh(StageMesh):
-    """A mesh on which nothing can run. Its programs can be lowered, and with `use_libtpu` also compiled."""
+    """A mesh on which nothing runs. Its programs can be lowered, and unless its devices are abstract also compiled."""
 
-    def __init__(self, layout: Layout, kernel_config: KernelConfig | None = None, use_libtpu: bool = False) -> None:
-        assert layout.tpu
-        self.use_libtpu = use_libtpu
-        devices: Sequence[Any] = [abstract_device(layout.tpu.generation)] * (layout.tp_size * layout.dp_size)
+    def __init__(
+        self,
+        layout: Layout,
+        kernel_config: KernelConfig | None = None,
+        use_libtpu: bool = False,
+        devices: Sequence[Any] = (),
+    ) -> None:
+        """Without `devices`, it has those of the layout's TPU slice."""
         if use_libtpu:
             devices = compiler_devices(layout)
+        elif not devices:
+            assert layout.tpu
+            devices = [abstract_device(layout.tpu.generation)] * (layout.tp_size * layout.dp_size)
+        self.can_compile = not isinstance(devices[0], AbstractDevice)
         super().__init__(devices, layout.dp_size, layout.expert_parallel, kernel_config)
 
     def _arrange(self, devices: Sequence[Any]) -> None:
-        if self.use_libtpu:
+        if self.can_compile:
             super()._arrange(devices)
             return
         sizes, axis_types = (self.dp_size, self.tp_size), (AxisType.Auto, AxisType.Auto)
@@ -76,7 +85,9 @@ class AbstractStageMesh(StageMesh):
         return type_
 
     def lower(self, traced: Traced) -> Lowered:
-        return traced.lower() if self.use_libtpu else traced.lower(lowering_platforms=("tpu",))
+        if self.can_compile:
+            return traced.lower()
+        return traced.lower(lowering_platforms=("cuda" if self.platform == "gpu" else self.platform,))
 
 
 class AbstractStage(NamedTuple):
@@ -87,6 +98,7 @@ class AbstractStage(NamedTuple):
     programs: dict[str, dict[int, Callable[[], Traced]]]
     weights: Any  # the types of the model's weights
     caches: Any  # and those of its caches
+    pools: dict[str, list[jax.ShapeDtypeStruct]]  # for each program that steps run: what it must update in place
 
     def trace_largest(self, name: str) -> Traced:
         buckets = self.programs[name]
@@ -94,20 +106,25 @@ class AbstractStage(NamedTuple):
 
 
 def build_abstract_stage(
-    settings: Settings, index: int = 0, sizes: Sizes | None = None, use_libtpu: bool = False
+    settings: Settings,
+    index: int = 0,
+    sizes: Sizes | None = None,
+    use_libtpu: bool = False,
+    devices: Sequence[Any] = (),
+    device_bytes: int = 0,
 ) -> AbstractStage:
-    """All that a worker of this PP stage would compile for `settings.model` on `settings.tpu`.
+    """All that a worker of this PP stage would compile for `settings.model`, on `devices` or else on `settings.tpu`.
 
     The draft model's programs have names that begin with "draft ". Block transfers are "read POOL" and "install POOL".
     Without `sizes`, the KV cache takes what this stage's weights leave of the chip.
     """
     checkpoint, layout = Checkpoint(settings), choose_layout(settings)
-    assert layout.tpu
-    model, dtype = build_model(checkpoint), jnp.dtype(choose_dtype(settings, "tpu"))
-    mesh = AbstractStageMesh(layout, settings.kernel_config, use_libtpu)
+    mesh = AbstractStageMesh(layout, settings.kernel_config, use_libtpu, devices)
+    model, dtype = build_model(checkpoint), jnp.dtype(choose_dtype(settings, mesh.platform))
     stage = split_layers(model, layout.pp_size)[index]
     if sizes is None:
-        sizes = choose_sizes(settings, model, stage, layout, "tpu", layout.tpu.generation.device_memory)
+        device_bytes = layout.tpu.generation.device_memory if layout.tpu else device_bytes
+        sizes = choose_sizes(settings, model, stage, layout, mesh.platform, device_bytes)
 
     quantizer = Quantizer(mesh, dtype)
 
@@ -133,8 +150,12 @@ def build_abstract_stage(
     by_name: dict[str, dict[int, Callable[[], Traced]]] = {}
     for name, bucket, trace in tracers:
         by_name.setdefault(name, {})[bucket] = trace
-    kernels = kernel_choices(programs, quantized_kernels)
-    return AbstractStage(mesh, stage.layers, kernels, by_name, weights["model"], programs["model"].state_types.caches)
+    pools: dict[str, list[jax.ShapeDtypeStruct]] = {}
+    for owner, own in programs.items():
+        prefix = "draft " if owner == "draft" else ""
+        pools |= {prefix + name: own.pool_types(name) for name, _ in own.uncompiled()}
+    kernels, caches = kernel_choices(programs, quantized_kernels), programs["model"].state_types.caches
+    return AbstractStage(mesh, stage.layers, kernels, by_name, weights["model"], caches, pools)
 
 
 def _model_tracers(programs: Programs, dtype: jnp.dtype) -> Iterator[tuple[str, int, Any]]:

@@ -47,6 +47,11 @@ def precision_for(dtype: jnp.dtype) -> Any:
     return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
+def compiler_options(name: str, platform: str) -> dict[str, Any] | None:
+    has_matmuls = name in ("backbone", "head")
+    return matmul_cpu.COMPILER_OPTIONS if platform == "cpu" and has_matmuls else None
+
+
 class Programs:
     def __init__(
         self, model: AbstractModel, stage: Stage, weights: list[Any], sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype
@@ -90,6 +95,13 @@ class Programs:
         """With several TP ranks, each has whole groups of the vocabulary, and so whole bytes."""
         return self.mesh.type((size, math.ceil(self.vocab_width / 8)), jnp.uint8, ("tokens", "vocab"))
 
+    def pool_types(self, name: str) -> list[Type]:
+        """The large arrays of which the named program may touch only its batch's part."""
+        if name == "backbone":
+            return jax.tree.leaves(self.state_types.caches)
+        updates_slots = name == "reset" or name in [truncation.program for truncation in sampler.Truncation]
+        return [self.state_types.slots.seen] if updates_slots and self.stage.last else []
+
     def uncompiled(self) -> dict[Key, Program]:
         programs = dict(self._backbones())
         if self.stage.last:
@@ -109,8 +121,7 @@ class Programs:
             return cache.find(_name(*key)) if cache else None
 
         def build(key: Key, lowered: jax.stages.Lowered) -> None:
-            has_matmuls = key[0] in ("backbone", "head")
-            options = matmul_cpu.COMPILER_OPTIONS if self.mesh.platform == "cpu" and has_matmuls else None
+            options = compiler_options(key[0], self.mesh.platform)
             self._compiled[key] = cache.compile(_name(*key), lowered, options) if cache else lowered.compile(options)
 
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.

@@ -16,9 +16,9 @@ from podserve.config.settings import parse_settings
 from podserve.kernels.quantized_matmul import xla
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
+from podserve.worker.compilation.inspection import inspect_program
 from podserve.worker.distributed.mesh import shard_bytes, shard_shape
 from support.quantized import abstract_matrix, bits_per_weight
-from support.recurrent_pools import POOLS, assert_pool_stays_in_place
 from support.tpu import kernels
 
 NOT_COPIES = {"parameter", "bitcast", "get-tuple-element"}
@@ -97,7 +97,6 @@ KERNEL_CHECKS = {
     "experts": (check_experts, kernels.EXPERTS),
     "products": (check_product, kernels.PRODUCTS),
     "quantizing": (check_quantizing, kernels.QUANTIZING),
-    "recurrent": (assert_pool_stays_in_place, [(name,) for name in POOLS]),
 }
 
 
@@ -107,6 +106,13 @@ def check_kernels(kind, generation, count=None):
     for case in cases[: int(count) if count else None]:
         print(*case, flush=True)
         check(mesh, *case)
+
+
+def check_step(settings):
+    stage = build_abstract_stage(parse_settings(json.loads(settings)), use_libtpu=True)
+    program = stage.mesh.lower(stage.trace_largest("backbone")).compile()
+    findings = inspect_program(program, stage.pools["backbone"], "tpu")
+    assert not findings, findings
 
 
 def check_transfers(settings):
@@ -143,5 +149,10 @@ def check_quantized_step(settings):
 
 
 if __name__ == "__main__":
-    checks = {"kernels": check_kernels, "transfers": check_transfers, "quantized_step": check_quantized_step}
+    checks = {
+        "kernels": check_kernels,
+        "step": check_step,
+        "transfers": check_transfers,
+        "quantized_step": check_quantized_step,
+    }
     checks[sys.argv[1]](*sys.argv[2:])

@@ -40,6 +40,7 @@ class LoweredProgram(NamedTuple):
     calls: list[KernelCall]
     collectives: Counter  # by "operation over axis"
     donated: list[tuple[int, ...]]  # the shapes of the arguments that it overwrites
+    lowered: jax.stages.Lowered
 
     @property
     def kernels(self):
@@ -102,7 +103,8 @@ def lower_and_check(mesh, traced):
     """Fails if the program does not lower, cannot reuse a donated array, or has a kernel that exceeds the chip."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Some donated buffers were not usable")
-        text = mesh.lower(traced).as_text()
+        lowered = mesh.lower(traced)
+    text = lowered.as_text()
 
     calls, collectives = [], Counter()
     for equation in equations(traced.jaxpr):
@@ -119,4 +121,4 @@ def lower_and_check(mesh, traced):
     for call in calls:
         _check_memory(call, generation_of(mesh.kernels.device.device_kind))
     donated = [argument.shape for argument in jax.tree.leaves(traced.args_info) if argument.donated]
-    return LoweredProgram(calls, collectives, donated)
+    return LoweredProgram(calls, collectives, donated, lowered)

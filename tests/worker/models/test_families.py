@@ -7,16 +7,25 @@ import pytest
 
 from podserve.cluster import SamplingParams
 from support import CHECKPOINTS, DATA, TOLERANCE, copy_checkpoint, edit_json, expected
-from support.checks import check, check_batch_hits_and_preemption, errors, fill_cache_with_nan, scarce_blocks, status
+from support.checks import (
+    check,
+    check_batch_hits_and_preemption,
+    check_compiled_steps,
+    errors,
+    fill_cache_with_nan,
+    scarce_blocks,
+    status,
+)
 from support.layouts import CHECKPOINT_OF_KIND, FAMILY_LAYOUTS, family_llm, family_matrix, full, layout, quick_llm
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKPOINTS if name not in CHECKPOINT_OF_KIND.values()])
-def test_a_family_matches_transformers_in_a_cache_full_of_nan(name, checkpoints, small):
+def test_a_family_matches_transformers_in_a_cache_full_of_nan_that_it_never_copies(name, checkpoints, small):
     """`test_kv_cache.py` does this and more for the rest."""
     with family_llm(name, checkpoints, small) as llm:
         fill_cache_with_nan(llm)
         check(llm, expected(name), prompt_logprobs=0)
+        check_compiled_steps(llm)
 
 
 @pytest.mark.full

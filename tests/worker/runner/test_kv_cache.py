@@ -7,6 +7,7 @@ from support import expected
 from support.checks import (
     cache_kinds,
     check,
+    check_compiled_steps,
     check_hits,
     check_preempted,
     fill_cache_with_nan,
@@ -35,6 +36,10 @@ def test_a_request_alone_matches_transformers(llm, name):
 def test_a_batch_matches_transformers(llm, name):
     cases = expected(name)
     check(llm, cases + cases[::-1], prompt_logprobs=0)
+
+
+def test_no_compiled_step_works_on_a_whole_pool(llm):
+    check_compiled_steps(llm)
 
 
 def test_prefix_hits_match_transformers(llm, name):

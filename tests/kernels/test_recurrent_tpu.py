@@ -31,15 +31,16 @@ def small(rule, heads, key_heads, value_dim, conv_kernel=4, tokens=300, dtype=jn
     return Layer(tpu, shape, tokens, min(tokens, 14), dtype, tolerance=2e-5 if dtype == jnp.float32 else 0.015)
 
 
-MAMBA, DELTA = small("mamba2", 8, 2, 64), small("gated_delta", 4, 2, 128)
+MAMBA, DELTA = small("mamba2", 4, 2, 64), small("gated_delta", 4, 2, 128)
 ODD_MAMBA = small("mamba2", 3, 1, 64, tokens=12, dtype=jnp.bfloat16)  # Granite 4 at TP 16, in a step of decodes
-NARROW_DELTA = small("gated_delta", 3, 1, 128, dtype=jnp.bfloat16)
+# With a single key head, a token's whole output can be a multiple of one q . k, whose relative error has no bound.
+BFLOAT16_DELTA = small("gated_delta", 6, 2, 128, dtype=jnp.bfloat16)
 # Each layer compiles once for each way to copy.
 LAYERS = {"mamba": (MAMBA, "eager"), "delta": (DELTA, "on_wait"), "odd mamba": (ODD_MAMBA, "on_wait")}
 MORE_LAYERS = {
-    "mamba with late copies": (MAMBA, "on_wait"),
+    "larger mamba with late copies": (small("mamba2", 8, 2, 64), "on_wait"),
     "delta with early copies": (DELTA, "eager"),
-    "bfloat16 delta": (NARROW_DELTA, "eager"),
+    "bfloat16 delta": (BFLOAT16_DELTA, "eager"),
     "bfloat16 mamba": (small("mamba2", 5, 1, 64, dtype=jnp.bfloat16), "eager"),
     "narrow heads": (small("mamba2", 8, 2, 32, conv_kernel=2, tokens=40), "on_wait"),
     "wide heads": (small("mamba2", 2, 2, 128, conv_kernel=5, tokens=128), "on_wait"),

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from podserve.config.chips import GENERATIONS, V4, V5E, V6E, V7X
-from podserve.kernels.recurrent import tpu
+from podserve.kernels.recurrent import tpu, tpu_rules
 from podserve.kernels.recurrent.base import RecurrentShape
 from podserve.kernels.recurrent.tpu_layout import Bands
 from podserve.worker.layers.caches import StateCacheSpec
@@ -60,10 +61,11 @@ both_rules = pytest.mark.parametrize(("layer", "copies"), [LAYERS["mamba"], LAYE
 )
 def test_ragged_batches_with_and_without_drafts_match_the_recurrence(layer, copies, seeds):
     assert tpu.unsupported_reason(one_device(V6E).kernels.device, layer.shape, jnp.dtype(layer.dtype)) is None
+    lengths = [length for length in (1, 1, 1, 2, 4, 17, 40, 150) if 2 * length <= layer.tokens + 1]
     for seed in seeds:
         rng = np.random.default_rng(seed)
         with interpreting(copies):
-            check(layer, random_batch(rng, layer, lengths=(1, 1, 1, 2, 4, 17, 40, 150), drafts=seed % 2), rng)
+            check(layer, random_batch(rng, layer, lengths, drafts=seed % 2), rng)
 
 
 @both_rules
@@ -106,6 +108,17 @@ def test_the_delta_rule_stays_precise(hard_case, layer, copies):
         hard_case(layer)
 
 
+def test_a_chunk_of_nearly_equal_keys_is_solved_precisely_by_matmuls_in_bfloat16():
+    """The inverse alone is off by 2% here."""
+    rng = np.random.default_rng(0)
+    keys = rng.normal(size=128) + 0.2 * rng.normal(size=(128, 128))
+    keys /= np.linalg.norm(keys, axis=1, keepdims=True)
+    overlaps, values = 0.99 * keys @ keys.T, rng.normal(size=(128, 128))
+    wanted = np.linalg.solve(np.eye(128) + np.tril(overlaps, -1), values)
+    found = jax.jit(tpu_rules._solve_unit_lower, static_argnums=2)(overlaps, values, BF16)
+    assert (np.linalg.norm(found - wanted, axis=1) < 1e-3 * np.linalg.norm(wanted, axis=1)).all()
+
+
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     """The recurrent layer of each family that has one."""
@@ -141,7 +154,7 @@ def assert_fits(generation, shape, dtype, tokens):
     [("nemotron_h with latent experts", 1, V7X, 2048), ("granitemoehybrid", 16, V6E, 1)],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_the_largest_and_the_least_aligned_shape_lower_within_vector_memory(
+def test_the_largest_and_the_least_aligned_shapes_lower_within_vector_memory(
     name, tp_size, generation, tokens, published
 ):
     assert_fits(generation, published[name].shape(tp_size), BF16, tokens)

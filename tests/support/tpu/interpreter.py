@@ -14,7 +14,10 @@ def interpreting(copies):
     A copy happens either at once ("eager"), which shows one that starts too early, or only when it is waited for
     ("on_wait").
     """
-    pltpu.set_tpu_interpret_mode(pltpu.InterpretParams(detect_races=True, dma_execution_mode=copies))
+    # By default all copies share one entry of the vector clock, so that to wait for one hides the races of the others.
+    pltpu.set_tpu_interpret_mode(
+        pltpu.InterpretParams(detect_races=True, dma_execution_mode=copies, vector_clock_size=256)
+    )
     try:
         yield
         assert not jax_compat.tpu_interpreter_found_races()

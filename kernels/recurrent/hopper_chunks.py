@@ -60,17 +60,18 @@ def _invert_unit_lower(lower: Array, lower_smem: Ref, inverse_smem: Ref, interpr
     row, column = iota(SQUARE, 0), iota(SQUARE, 1)
     distance = row ^ column
 
-    def corners(x: Array, level: int) -> Array:
-        return jnp.where(distance >> level == 1, x, 0)
+    def corners(x: Array, size: Array | int) -> Array:
+        return jnp.where(distance & -size == size, x, 0)
+
+    def join(level: Array, inverse: Array) -> Array:
+        inverse_smem[...] = rounded = inverse.astype(inverse_smem.dtype)
+        plgpu.commit_smem()
+        between = corners(multiply(rounded, lower_smem), 1 << level)
+        return multiply(between.astype(rounded.dtype), inverse_smem, inverse)
 
     negated = jnp.where(row > column, -lower, 0)
     lower_smem[...] = negated.astype(lower_smem.dtype)
-    inverse = jnp.where(row == column, 1, corners(negated, 0))
-    for level in range(1, (CHUNK - 1).bit_length()):
-        inverse_smem[...] = rounded = inverse.astype(inverse_smem.dtype)
-        plgpu.commit_smem()
-        inverse = multiply(corners(multiply(rounded, lower_smem), level).astype(rounded.dtype), inverse_smem, inverse)
-    return inverse
+    return lax.fori_loop(1, (CHUNK - 1).bit_length(), join, jnp.where(row == column, 1, corners(negated, 1)))
 
 
 def _prepare_head(

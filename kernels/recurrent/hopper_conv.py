@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from podserve.kernels.hopper import WARPGROUP_THREADS, Ref, launch
 from podserve.kernels.recurrent.base import RecurrentWeights
-from podserve.kernels.recurrent.hopper_metadata import CHUNK, HopperMetadata, Run, for_each_part, thread_blocks
+from podserve.kernels.recurrent.hopper_metadata import HopperMetadata, Run, for_each_part, thread_blocks
 
 TOKENS_IN_FLIGHT = 4  # Their reads are issued together.
 MOST_NEIGHBOURS = 4  # channels of a thread
@@ -71,7 +71,6 @@ def _convolve_part(
     for tap, weights in enumerate(strided):
         taps_smem[tap] = weights
     taps = [load(taps_smem.at[tap]).astype(jnp.float32) for tap in range(kernel_size)]
-    rows = jnp.where((run.depth > 0) | (run.committed > CHUNK), CHUNK, run.length)  # A long span is padded.
     in_flight = min(TOKENS_IN_FLIGHT, x.shape[0])
 
     def write_row(index: Array, window: list[Array]) -> None:
@@ -82,10 +81,11 @@ def _convolve_part(
         indices = [group * in_flight + later for later in range(in_flight)]
         inputs = inputs + [input_at(jnp.minimum(index, run.length - 1)).astype(jnp.float32) for index in indices]
         for later, index in enumerate(indices):
-            pl.when(index < rows)(functools.partial(write_row, index, inputs[later : later + kernel_size]))
+            pl.when(index < run.rows)(functools.partial(write_row, index, inputs[later : later + kernel_size]))
         return inputs[in_flight:]
 
-    lax.fori_loop(0, lax.div(rows + in_flight - 1, in_flight), convolve, [old.astype(jnp.float32) for old in earlier])
+    groups = lax.div(run.rows + in_flight - 1, in_flight)
+    lax.fori_loop(0, groups, convolve, [old.astype(jnp.float32) for old in earlier])
 
 
 def causal_conv1d(

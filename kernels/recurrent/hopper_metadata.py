@@ -1,8 +1,8 @@
 """How the recurrent kernels for Hopper divide a step among thread blocks.
 
-A span longer than a chunk goes chunk by chunk, and any other token by token. So a step of up to 64 tokens needs no
-kernel for chunks. The convolution moves each token to a row: long spans come first, each padded with zeros to whole
-chunks, since the copy engine cannot start at an arbitrary row. The short ones follow.
+A long span goes chunk by chunk, and a short one token by token. A step of up to 64 tokens has only short spans, so its
+decodes wait for no kernel of chunks. The convolution moves each token to a row: long spans come first, each padded with
+zeros to whole chunks, since the copy engine cannot start at an arbitrary row. The short ones follow.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,11 @@ from jaxtyping import Array, Bool, Int
 
 from podserve.kernels.hopper import Ref
 from podserve.kernels.ragged import Spans, Tokens, expand_runs, round_up, run_starts
-from podserve.kernels.recurrent.base import state_blocks
+from podserve.kernels.recurrent.base import MAX_DRAFT_SPAN, state_blocks
 
 CHUNK = 64  # tokens
+# Token by token is slow for a prompt's end or a short turn, but a chunk takes memory. So many of those count as long.
+MOST_SINGLE_CHUNKS = 8
 
 
 class Run(NamedTuple):
@@ -27,6 +29,7 @@ class Run(NamedTuple):
     first: Array  # index in the batch
     row: Array
     length: Array
+    rows: Array  # of a piece, with its padding
     depth: Array  # how many tokens of the span come before
     committed: Array  # This and the rest are the whole span's.
     source: Array
@@ -56,15 +59,16 @@ def build_metadata(
     committed: Array | None = None,
 ) -> HopperMetadata:
     token_count, span_count = len(tokens.span), len(spans.length)
-    most_long = min(span_count, token_count // (CHUNK + 1))
     source, target, committed = state_blocks(spans, table, blocks, block_size, committed)
-    if not most_long:  # Each span is one run, and each token stays in its row.
-        count, first = jnp.full(span_count, (spans.length > 0).sum()), spans.offset
-        runs = jnp.stack(Run(count, first, first, spans.length, 0 * first, committed, source, target), axis=1)
+    if token_count <= CHUNK:  # Each span is one run, and each token stays in its row.
+        count, first, length = jnp.full(span_count, (spans.length > 0).sum()), spans.offset, spans.length
+        runs = jnp.stack(Run(count, first, first, length, length, 0 * first, committed, source, target), axis=1)
         none = jnp.zeros((0, CHUNK), jnp.int32)
         return HopperMetadata(runs, runs, runs[:0], runs[:0], none, jnp.arange(token_count), tokens.real)
 
-    is_long = spans.length > CHUNK
+    is_single_chunk = (spans.length > MAX_DRAFT_SPAN) & (spans.length <= CHUNK)
+    is_long = (spans.length > CHUNK) | (is_single_chunk & (jnp.cumsum(is_single_chunk) <= MOST_SINGLE_CHUNKS))
+    most_long = min(span_count, token_count // (MAX_DRAFT_SPAN + 1), token_count // (CHUNK + 1) + MOST_SINGLE_CHUNKS)
     is_short = ~is_long & (spans.length > 0)
     chunks_per_span = jnp.where(is_long, -(-spans.length // CHUNK), 0)
     short_rows = CHUNK * chunks_per_span.sum() + run_starts(jnp.where(is_short, spans.length, 0))
@@ -74,8 +78,8 @@ def build_metadata(
         span, index, _ = expand_runs(runs_per_span.astype(jnp.int32), most)
         count, depth = jnp.full(most, runs_per_span.sum()), index * longest
         length = jnp.minimum(spans.length[span] - depth, longest)
-        first = spans.offset[span] + depth
-        run = Run(count, first, row[span] + depth, length, depth, committed[span], source[span], target[span])
+        first, rows = spans.offset[span] + depth, jnp.where(is_long[span], CHUNK, length)
+        run = Run(count, first, row[span] + depth, length, rows, depth, committed[span], source[span], target[span])
         return jnp.stack(run, axis=1)
 
     most_chunks = round_up(token_count + (CHUNK - 1) * most_long, CHUNK) // CHUNK

@@ -33,7 +33,8 @@ delta_shapes = pytest.mark.parametrize("shape", [shape for shape in SHAPES.value
 
 
 def make_layer(shape, tokens, spans):
-    return Layer(hopper, shape, tokens, spans, jnp.bfloat16, tolerance=0.01, interpret=not ON_GPU)
+    """Most errors are 0.003. Rounded queries and keys make more of an output whose terms nearly cancel."""
+    return Layer(hopper, shape, tokens, spans, jnp.bfloat16, tolerance=0.02, interpret=not ON_GPU)
 
 
 @pytest.fixture(autouse=True)
@@ -83,25 +84,28 @@ def test_the_delta_rule_keeps_its_precision(shape, case):
     case(make_layer(shape, 300, 7))
 
 
-@pytest.mark.parametrize(("tokens", "most"), [(64, 5), (65, 65), (400, 3), (400, 40)])
+@pytest.mark.parametrize(("tokens", "most"), [(64, 5), (65, 65), (400, 3), (900, 60)])
 def test_every_token_has_a_row_of_its_own_and_one_piece(tokens, most):
     @jax.jit
     def build(spans):
         return hopper.build_metadata(spans, locate_tokens(spans, tokens), jnp.zeros((most, 9), int), 1, 64)
 
-    for seed in range(30):
+    for seed in range(100):
         rng = np.random.default_rng(seed)
-        ends = np.minimum(np.cumsum(rng.choice([1, 2, 64, 65, 65, 65, 129, 300], most)), tokens - seed % 2)
+        ends = np.minimum(
+            np.cumsum(rng.choice(rng.choice([1, 16, 17, 17, 64, 65, 65, 129, 300], 2), most)), tokens - seed % 2
+        )
         lengths = np.diff(ends, prepend=0)
         metadata = jax.device_get(build(Spans(np.arange(most), 0 * lengths, lengths)))
         token_of_row = np.full(metadata.rows, -1)
         for piece in map(hopper_metadata.Run._make, metadata.pieces[: metadata.pieces[0, 0]]):
-            is_chunk = piece.committed > hopper_metadata.CHUNK
-            rows = token_of_row[piece.row :][: hopper_metadata.CHUNK if is_chunk else piece.length]
-            assert (rows == -1).all() and not (is_chunk and (piece.row % len(rows) or len(rows) < 64))
-            rows[:] = np.where(np.arange(len(rows)) < piece.length, piece.first + np.arange(len(rows)), tokens)
-            if is_chunk:
-                np.testing.assert_array_equal(metadata.token_of_row[piece.row // len(rows)], rows)
+            rows, index = token_of_row[piece.row : piece.row + piece.rows], np.arange(piece.rows)
+            assert (rows == -1).all()
+            rows[:] = np.where(index < piece.length, piece.first + index, tokens)
+        in_chunks = metadata.token_of_row[: metadata.chunks[:1, 0].sum()].ravel()
+        np.testing.assert_array_equal(in_chunks, token_of_row[: len(in_chunks)])
+        spans = [runs[: runs[:1, 0].sum()] for runs in (metadata.short_spans, metadata.long_spans)]
+        assert sorted(hopper_metadata.Run(*np.vstack(spans).T).length) == sorted(lengths[lengths > 0])
         np.testing.assert_array_equal(token_of_row[metadata.row_of_token[: ends[-1]]], np.arange(ends[-1]))
 
 

@@ -115,15 +115,15 @@ class GatedDeltaNet(nnx.Module):
 
     @jax.named_scope("gated delta")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        spec, num_tokens = self.cache.spec, len(hidden)
+        spec = self.cache.spec
         kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
         weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...])
         qkv, z, ba = self.project(hidden)
         with jax.named_scope("recurrence"):
             y, state = kernel.gated_delta(qkv, ba, weights, self.cache.get_value(), metadata, shape)
         self.cache.set_value(state)
-        y = self.norm(y.reshape(num_tokens, -1, self.value_dim).astype(jnp.float32)).reshape(num_tokens, -1)
-        return self.out_proj((y * self.output_gate(z.astype(jnp.float32))).astype(hidden.dtype))
+        y, z = (part.reshape(len(hidden), -1, self.value_dim).astype(jnp.float32) for part in (y, z))
+        return self.out_proj((self.norm(y) * self.output_gate(z)).astype(hidden.dtype))
 
     def project(self, hidden: Float[Array, "tokens embed"]) -> tuple[Array, Array, Array]:
         """q, k and v side by side; z; and b and a side by side. Each is [tokens, channels]."""

@@ -60,6 +60,8 @@ class Worker:
             startup = Startup(self._settings, self._worker_rank, report_from_thread, exchange_from_thread)
             self.started = startup.run(self._inbox, self._dispatcher)
             self._has_experts = self.started.runner.state.experts_read is not None
+            if self._has_experts:
+                self.started.runner.count_experts_read()  # Those of the warm-up are left out.
             before = compiles.in_this_thread()
             self._compiles_after_ready = lambda: compiles.in_this_thread() - before
             return self.started.ready
@@ -72,7 +74,7 @@ class Worker:
         def count_experts() -> None:
             """On the dispatcher's thread, since the next step takes over the count's array."""
             if dispatched is self._last_dispatched:
-                self._experts_read = self.started.runner.count_experts_read()
+                self._experts_read += self.started.runner.count_experts_read()
 
         def collect() -> StepResult:
             finish = dispatched.result()

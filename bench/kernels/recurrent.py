@@ -129,7 +129,7 @@ def _make_step(case: Case) -> tuple[Step, np.ndarray]:
     """With it comes whether each block is written. A span that enters a new block leaves its old state behind."""
     shape, rng = case.spec.shape(1), np.random.default_rng(0)
 
-    def noise(*size: int, dtype: Any = DTYPE) -> np.ndarray:
+    def noise(*size: int, dtype: Any = DTYPE) -> Any:
         return (2 * rng.random(size, np.float32) - 1).astype(dtype, copy=False)
 
     starts, counts = np.array(case.batch, np.int32).T
@@ -161,7 +161,7 @@ def _make_step(case: Case) -> tuple[Step, np.ndarray]:
 
     unused = min(case.tokens, MAX_NUM_SEQS) - len(starts)
     slots = np.arange(len(starts), dtype=np.int32)
-    spans = Spans(*(np.pad(field, (0, unused)) for field in (slots, starts, counts)))
+    spans = jax.tree.map(lambda field: np.pad(field, (0, unused)), Spans._make((slots, starts, counts)))
     projections = tuple(noise(case.tokens, width) for width in widths)
     return Step(projections, weights, (history, matrices), spans, table), np.isin(np.arange(blocks), targets)
 

@@ -1,18 +1,18 @@
 """Decode with a model of experts and dummy weights, against a roofline that counts only the experts that were read.
 
-`podserve bench` assumes that tokens choose experts at random. This takes the count that the device keeps. Two runs
-on cached prompts differ only in their number of decode steps, so their difference leaves out the prefill.
+Unlike `podserve bench`, it leaves out the prefill: it takes the difference of two runs on cached prompts, which differ
+only in their number of decode steps.
 """
 
 import argparse
 import json
 import math
-from typing import Any
 
 import numpy as np
 
 from podserve.bench.measure.offline import cached_prompts, generation_seconds
 from podserve.bench.rates import measure_rates
+from podserve.bench.roofline import experts_chosen
 from podserve.cluster import LLM
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.config.settings import parse_settings
@@ -29,11 +29,9 @@ class StepBytes:
 
     def __init__(self, model: AbstractModel, dtype: str, batch: int, contexts: np.ndarray) -> None:
         roofline = Roofline(model, whole_model(model), dtype=dtype)
-        by_layer = {parameter.layer: parameter.spec.shape[0] for parameter in model.parameters if parameter.spec.top_k}
-        self.experts = sum(by_layer.values())
-        without_experts, with_all = roofline.matmuls(0).bytes, roofline.matmuls(math.inf).bytes
-        self.one_expert = (with_all - without_experts) / self.experts
-        self.other_weights = without_experts + roofline.head(batch).bytes
+        self.experts = experts_chosen(model, math.inf)
+        self.one_expert = roofline.experts(math.inf).bytes / self.experts
+        self.other_weights = (roofline.matmuls(0) + roofline.head(batch)).bytes
         self.kv_cache = batch * roofline.attention_of_tokens(contexts).bytes / len(contexts)
 
     def total(self, experts_read: float) -> float:
@@ -42,10 +40,12 @@ class StepBytes:
 
 def run(llm: LLM, prompts: np.ndarray, tokens: int) -> tuple[float, int]:
     """The seconds, and how many experts were read."""
-    worker: Any = llm._local.executor.workers[0]
-    before = int(worker.started.runner.state.experts_read[0, 0])
-    seconds = generation_seconds(llm, prompts, tokens)
-    return seconds, int(worker.started.runner.state.experts_read[0, 0]) - before
+
+    def experts_read() -> int:
+        return llm._local.call(llm._local.link.fresh_status()).result().experts_read
+
+    before = experts_read()
+    return generation_seconds(llm, prompts, tokens), experts_read() - before
 
 
 def main() -> None:

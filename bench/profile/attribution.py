@@ -15,7 +15,7 @@ import numpy as np
 from podserve.bench.profile.trace import Instruction, Trace
 
 CUBLAS_KERNEL = re.compile("nvjet|cublas|cutlass|xmma|gemv|gemmk")
-SAME_NAME, SAME_KIND, POSSIBLE = 8, 7, 3  # what a match is worth
+SAME_NAME, SAME_KIND, POSSIBLE = 12, 7, 3  # what a match is worth
 SKIP_COST = 1  # of an instruction within a graph that launches nothing
 
 

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     start_ns: int
     duration_ns: int
     module: str
-    instruction: str
+    instruction: str  # with the graph that it is in
     part: str
     layer: str
     label: str  # the kind of kernel, and the JAX operation that it came from
@@ -94,7 +94,7 @@ def _launches(trace: Trace) -> list[Launch]:
             part = HEAD
         layer = next((name for name in names if name.startswith("layer ")), "")
         label = f"{kind_of(kernel['kernel'])[:60]} {re.sub(r'[^a-z_].*', '', names[-1])}".strip()
-        name = instruction.name if instruction else kernel["kernel"]
+        name = f"{kernel.get('hlo_op')} {instruction.name if instruction else kernel['kernel']}"
         launches.append(Launch(event.start_ns, event.duration_ns, module, name, part, layer, label))
     return launches
 

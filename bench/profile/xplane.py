@@ -35,6 +35,8 @@ def read_events(space: XSpace) -> tuple[list[dict[str, Any]], list[Event]]:
             kernel = kernels.setdefault((("kernel", metadata.name.decode(errors="replace")), *kept), len(kernels))
             launch = stats.get("correlation_id", 0)
             events.append(Event(kernel, start - latest[0][0], event.duration_ps // 1000, launch))
+    if devices and len(latest) == MOST_EVENTS and events[0].launch:  # The first graph may have lost its beginning.
+        events = [event for event in events if event.launch != events[0].launch]
     return list(map(dict, kernels)), events
 
 

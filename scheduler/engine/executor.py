@@ -27,7 +27,7 @@ class Executor(Protocol):
         """Queue a step, without waiting."""
 
     async def receive(self) -> StepResult:
-        """The result of the oldest step, or of pulls. Raises when the workers fail, even with no step in flight."""
+        """The result of the oldest step, or of pulls or counts. Raises when the workers fail, even while idle."""
 
     async def trace(self, seconds: float) -> list[Trace]:
         """Record what each worker does meanwhile."""
@@ -126,12 +126,13 @@ class WorkerGroup:
             while True:
                 result = await worker.receive()
                 self._compiles[index] = result.compiles_after_ready
+                has_counted = result.experts_read != self._experts_read[index]
                 self._experts_read[index] = result.experts_read
                 ended = self._ended_pulls(result.pulled)
                 if result.dp_ranks:
                     result.ClearField("pulled")
                     self._results.put_nowait(result)
-                if ended:
+                if ended or (has_counted and not result.dp_ranks):
                     self._results.put_nowait(StepResult(pulled=ended))
         except Exception as error:
             self.fail(self._name_worker(index, error) if isinstance(error, ConnectionError) else error)

@@ -79,7 +79,7 @@ class ModelRunner:
         self.state: State = jax.tree.map(
             lambda type_: jnp.zeros(type_.shape, type_.dtype, device=type_.sharding), programs.state_types
         )
-        self._experts_read = dict.fromkeys(self._mesh.places, 0)  # by device, without wrapping around
+        self._experts_read = dict.fromkeys(self._mesh.places, 0)  # each device's count when it was last read
 
     def dispatch(self, step: Step, relay: Relay) -> Finish:
         """Returns a function that finishes the step, from any thread. It has results only on the host that replies."""
@@ -104,12 +104,15 @@ class ModelRunner:
         self._forward(bucket, last_tokens, packed)
 
     def count_experts_read(self) -> int:
-        """By this host's devices, in all steps and layers. It waits for the steps that have been dispatched."""
+        """By this host's devices, since the last call. It waits for the steps that have been dispatched."""
+        total = 0
         for shard in self.state.experts_read.addressable_shards:
             # Under TP, all the devices of a DP rank read their slices of the same experts.
             if self._mesh.layout.expert_parallel or self._mesh.places[shard.device].tp_rank == 0:
-                self._experts_read[shard.device] += (shard.data.item() - self._experts_read[shard.device]) % 2**32
-        return sum(self._experts_read.values())
+                count = shard.data.item()
+                total += (count - self._experts_read[shard.device]) % 2**32
+                self._experts_read[shard.device] = count
+        return total
 
     def _prepare(self, batches: list[DPRankStep]) -> tuple[int, Array]:
         """Set up new slots and encode images. Returns the step's token bucket, and its inputs on the devices."""

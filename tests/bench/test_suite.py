@@ -1,0 +1,113 @@
+"""`podserve bench suite`. Its server runs in a thread here, except in the test of the whole command."""
+
+import contextlib
+import io
+import json
+import subprocess
+
+import pytest
+
+from podserve.bench.profile.report import profile_steps
+from podserve.bench.profile.trace import read_traces
+from podserve.bench.suite import runner
+from podserve.bench.suite.shapes import SETS, SHAPES, choose_shapes
+from podserve.cli.main import run
+from podserve.config.errors import SetupError
+from podserve.config.settings import read_settings_file
+from support import PODSERVE, servers
+from support.buckets import one_bucket
+from support.models import SHAPES as PUBLISHED
+from support.models import config_of, from_config
+from support.narrow_shapes import narrow_config, narrow_settings
+
+RATES = {"device": "a chip", "dtype": "float32", "copy_bytes_per_second": 1e9, "matmul_flops_per_second": 1e9}
+WORKLOADS = [{"users": 4, "input_len": 16, "output_len": 8}, {"users": 1, "input_len": 256, "output_len": 2}]
+FOLDERS = {"qwen3-next": "qwen3-next-80b"}
+
+
+def command(folder, shapes):
+    (folder / "set.json").write_text(json.dumps(shapes))
+    (folder / "rates.json").write_text(json.dumps({"rates": RATES}))
+    return f"bench suite {folder}/set.json --rates {folder}/rates.json --json {folder}/report.json".split()
+
+
+def shape(title, small, **changes):
+    config = narrow_config("gpt-oss-120b") | changes
+    return {"title": title, "config": config, "settings": narrow_settings(small), "workloads": WORKLOADS}
+
+
+def test_results_and_profiles_outlast_a_failure_and_an_interruption(tmp_path, small, monkeypatch):
+    faults = [None, SetupError("It has a | in\nits way."), KeyboardInterrupt()]
+
+    @contextlib.contextmanager
+    def thread_server(model, port, flags, log):
+        if fault := faults.pop(0):
+            raise fault
+        monkeypatch.setattr(servers, "free_port", lambda: port)
+        with one_bucket(), servers.ThreadServer(model, **read_settings_file(flags[1]), served_model_name=None):
+            yield
+
+    monkeypatch.setenv("PODSERVE_API_KEY", servers.KEY)
+    monkeypatch.setattr(runner, "server_process", thread_server)
+    words = command(tmp_path, {name: shape(name.title(), small) for name in ("good", "bad", "late", "never")})
+    # Not capsys: as uvicorn sets up logging, absl closes its stream unless that is still standard error.
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert run([*words, "--profile", str(tmp_path / "traces")]) == 130
+
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["rates"] == RATES and list(report["shapes"]) == ["good", "bad", "late"]
+    decode, prefill = report["shapes"]["good"]["workloads"]
+    assert 0 < decode["experts_random_share"] < prefill["experts_read_share"] < 16 * 4 / 128
+    decode_cell = f"{decode['roofline_share']:.0%} ({4 * 8 / decode['seconds']:,.0f} out/s)"
+    prefill_cell = f"{prefill['roofline_share']:.0%} ({256 / prefill['seconds']:,.0f} in/s)"
+    assert printed.getvalue().splitlines()[2:] == [
+        "| Shape | 4 users, 16 in, 8 out | 1 user, 256 in, 2 out | Failure |",
+        "|---|---|---|---|",
+        f"| Good | {decode_cell} | {prefill_cell} |  |",
+        "| Bad |  |  | It has a \\| in its way. |",
+        "| Late |  |  | The run was interrupted. |",
+    ]
+
+    for trace in read_traces(tmp_path / "traces" / "good.json.gz"):
+        scopes = [instruction.scope for instruction in trace.programs["jit_backbone_16"]]
+        assert any("layer 1/attention" in scope for scope in scopes)
+        if profile := profile_steps(trace):  # A busy machine may end no step while it is traced.
+            assert profile.layers["experts and routing"] == profile.layers["attention and its projections"] == 2
+
+
+@pytest.mark.full
+def test_the_command_starts_a_server_for_each_shape_and_goes_on_after_one_is_refused(tmp_path, small):
+    shapes = {"bad": shape("Bad", small, num_key_value_heads=3), "good": shape("Good", small)}
+    done = subprocess.run([*PODSERVE, *command(tmp_path, shapes)], capture_output=True, text=True, cwd=tmp_path)
+    *_, bad, good = done.stdout.splitlines()
+    assert done.returncode == 1, done.stderr
+    assert "The server did not start. config.json has 2 heads" in bad
+    assert good.startswith("| Good |") and good.count("%") == 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in SETS["hybrids"] else pytest.mark.full)
+        for name in SHAPES
+        if "llama" not in name  # Llama-3.1-8B is counted in test_roofline.py.
+    ],
+)
+def test_a_shape_has_the_layers_of_the_published_model(name):
+    ours, published = from_config(SHAPES[name].config), from_config(config_of(PUBLISHED / FOLDERS.get(name, name)))
+    assert ours.layers == published.layers[: ours.num_layers]
+    assert ours.num_layers == published.num_layers or f"{ours.num_layers} layers" in SHAPES[name].title
+    assert ours.outside_layers == published.outside_layers
+
+
+def test_names_choose_sets_shapes_and_folders():
+    assert choose_shapes([]) == SHAPES
+    chosen = choose_shapes(["qwen3-next", "hybrids", str(PUBLISHED / "qwen3-8b")])
+    assert list(chosen) == ["qwen3-next", "nemotron-3-nano", "qwen3.5-27b", "qwen3-8b"]
+
+
+def test_a_bad_name_or_set_is_refused_before_anything_is_measured(tmp_path, capsys):
+    assert run(["bench", "suite", "hybrid"]) == 1
+    assert "Did you mean hybrids?" in capsys.readouterr().err
+    assert run(command(tmp_path, {"a": {"title": "A", "config": {}, "workloads": [WORKLOADS[0] | {"users": 0}]}})) == 1
+    assert "a.workloads.0" in capsys.readouterr().err

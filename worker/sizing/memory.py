@@ -21,12 +21,14 @@ from podserve.config.sizes import (
     choose_dtype,
 )
 from podserve.worker.distributed.stages import Stage, whole_model
+from podserve.worker.layers.caches import IndexerCacheSpec
 from podserve.worker.layers.embedding import vocab_shards
 from podserve.worker.loader.abstract_model import AbstractModel, LayerShape
 
 CPU_CACHE_BYTES = GIB // 2
 MOST_BLOCKS = 2**30
 FLOAT32_BYTES = 4
+INDEXER_BYTES = 5  # Its kernel for Hopper has a score and a mark for each token and group of keys.
 
 
 class NoRoomError(SetupError):
@@ -73,8 +75,16 @@ class StageMemory:
         total = _step_bytes(self.model, self.layout, rows, tokens)
         if self.model.draft:
             total += _step_bytes(self.model.draft, self.layout, rows, tokens)
+        if self.platform == "gpu":
+            total += tokens * self._indexed_groups() * INDEXER_BYTES
         # The TPU's compiler takes up to a megabyte a layer, however small the batch.
         return max(total, GIB // 4) if self.platform == "tpu" else total
+
+    def _indexed_groups(self) -> int:
+        """The groups of keys in the longest context, if an indexer selects among them."""
+        specs = [cache.spec for cache in self.stage.caches(self.model).values()]
+        sizes = [spec.group_size for spec in specs if isinstance(spec, IndexerCacheSpec)]
+        return self.model.network.max_positions // min(sizes) if sizes else 0
 
     def _draft(self) -> "StageMemory | None":
         draft = self.model.draft

@@ -14,7 +14,9 @@ from transformers import Qwen4MoeTextConfig
 from podserve.config.errors import SetupError
 from podserve.config.parallel import Layout
 from podserve.worker.distributed.collectives import TP_AXIS
+from podserve.worker.distributed.stages import whole_model
 from podserve.worker.models.hybrid.qwen4_ngrams import hash_multipliers, hash_ngrams, primes_from
+from podserve.worker.sizing.memory import StageMemory
 from support import copy_checkpoint, edit_json, expected, load_tensors
 from support.checks import errors
 from support.layouts import layout, quick_llm
@@ -106,3 +108,9 @@ def test_a_table_of_another_type_is_refused(config, said, tmp_path):
     edit_json(copy_checkpoint("qwen4-moe", tmp_path) / "config.json", quantization_config=config)
     with pytest.raises(SetupError, match=said):
         load(tmp_path, mesh())
+
+
+def test_a_gpu_keeps_room_for_the_scores_of_the_longest_context():
+    model = from_folder(SHAPES / "qwen3.8-flash-next")
+    on_cpu, on_gpu = (StageMemory(model, whole_model(model), Layout(), "bfloat16", name) for name in ("cpu", "gpu"))
+    assert on_gpu.temporaries(8, 2048) - on_cpu.temporaries(8, 2048) == 2048 * (262_144 // 4) * (4 + 1)

@@ -16,7 +16,7 @@ from podserve.config.limits import MAX_TRACE_SECONDS
 from podserve.protos.profile_pb2 import XSpace
 
 TRACED_STEPS = 6
-LEAST_SECONDS = 0.2
+LEAST_SECONDS = 0.1
 POLL_SECONDS = 0.02
 MOST_OUTPUT_TOKENS = 4096
 
@@ -61,7 +61,7 @@ async def record_steps(
     kernels, events = read_events(space)
     programs = read_programs(space, {kernel.get("hlo_module", "") for kernel in kernels})
     rooflines = step_seconds(model, workload, benchmark.total_rates(rates), step_tokens)
-    return Trace(str(workload), model.num_layers, *rooflines, kernels, events, programs)
+    return Trace(str(workload), model.num_layers, *rooflines, kernels, events, programs, seconds_per_step)
 
 
 def _running(engine: dict[str, Any]) -> int:

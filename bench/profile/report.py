@@ -131,9 +131,12 @@ def describe_trace(trace: Trace, top: int = TOP_KERNELS) -> str:
         f"{trace.workload}: {profile.steps} steps of {profile.program}, each {total * 1e3:.3f} ms against a roofline "
         f"of {trace.roofline_seconds * 1e3:.3f}, with {launches / trace.layers:.1f} launches a layer."
     ]
-    if trace.experts_roofline_seconds:
+    if trace.untraced_seconds < total:  # The profiler slows the launch of every kernel, which shows as idle time.
+        lines.append(f"Without the profiler, a step took {trace.untraced_seconds * 1e3:.3f} ms.")
+    gap = min(total, trace.untraced_seconds) - trace.roofline_seconds
+    if trace.experts_roofline_seconds and gap > 0:
         experts, _ = profile.of_part(EXPERTS)
-        share = (experts - trace.experts_roofline_seconds) / (total - trace.roofline_seconds)
+        share = (experts - trace.experts_roofline_seconds) / gap
         lines.append(
             f"The experts take {experts * 1e3:.3f} ms against {trace.experts_roofline_seconds * 1e3:.3f}, "
             f"which is {share:.0%} of the gap."

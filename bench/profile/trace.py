@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ class Trace:
     kernels: list[dict[str, Any]]  # each one's name under "kernel", and the profiler's stats
     events: list[Event]  # in order of their starts
     programs: dict[str, list[Instruction]]  # by `hlo_module`, each in the order in which it runs
+    untraced_seconds: float = math.inf  # of one step in the timed run, or somewhat more
 
 
 def write_traces(path: Path, traces: Sequence[Trace]) -> None:

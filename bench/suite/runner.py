@@ -98,6 +98,7 @@ class Suite:
     async def _profile(self, name: str, shape: Shape, client: HttpClient, benchmark: Benchmark, folder: Path) -> None:
         traces = []
         for workload, figures in zip(shape.workloads, self.results[name].workloads, strict=True):
+            self._log(name, f"Tracing {workload}")
             traces.append(await record_steps(client, benchmark, workload, figures, self.rates))
             write_traces(folder / f"{quote(name, safe='')}.json.gz", traces)
         for trace in traces:  # Once all are safe on disk.

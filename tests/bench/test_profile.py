@@ -1,5 +1,6 @@
 """The analysis of a GPU's trace, on a made-up one in the profiler's format. test_suite.py takes a real one of a CPU."""
 
+import dataclasses
 import random
 
 import pytest
@@ -85,6 +86,8 @@ def test_a_kept_trace_is_reported_again(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert describe_trace(traces[0]) in printed and "no whole step" in printed
     assert "The experts take 0.111 ms against 0.060, which is 27% of the gap." in printed
+
+    assert "which is 51% of the gap" in describe_trace(dataclasses.replace(traces[0], untraced_seconds=208e-6))
 
     path.write_text("{}")
     assert run(["bench", "profile", str(path)]) == 1

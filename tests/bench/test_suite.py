@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from podserve.bench.profile.attribution import find_instructions
 from podserve.bench.profile.report import profile_steps
 from podserve.bench.profile.trace import read_traces
 from podserve.bench.suite import runner
@@ -68,11 +69,12 @@ def test_results_and_profiles_outlast_a_failure_and_an_interruption(tmp_path, sm
         "| Late |  |  | The run was interrupted. |",
     ]
 
-    for trace in read_traces(tmp_path / "traces" / "good.json.gz"):
-        scopes = [instruction.scope for instruction in trace.programs["jit_backbone_16"]]
-        assert any("layer 1/attention" in scope for scope in scopes)
-        if profile := profile_steps(trace):  # A busy machine may end no step while it is traced.
-            assert profile.layers["experts and routing"] == profile.layers["attention and its projections"] == 2
+    traces = read_traces(tmp_path / "traces" / "good.json.gz")
+    assert [trace.workload for trace in traces] == ["4 users, 16 in, 8 out", "1 user, 256 in, 2 out"]
+    scopes = [instruction.scope for trace in traces for instruction in filter(None, find_instructions(trace))]
+    assert any("layer 1/experts" in scope for scope in scopes)
+    for profile in filter(None, map(profile_steps, traces)):  # A busy machine may end no step while it is traced.
+        assert profile.layers["experts and routing"] == profile.layers["attention and its projections"] == 2
 
 
 @pytest.mark.full

@@ -46,8 +46,8 @@ class Scratch(NamedTuple):
     prepared: Any
 
 
-def _scratch(bands: Bands, dtype: jnp.dtype) -> Scratch:
-    slots = ring_slots(4 * math.prod(bands.matrices_shape))
+def _scratch(bands: Bands, dtype: jnp.dtype, limit: int) -> Scratch:
+    slots = ring_slots(4 * math.prod(bands.matrices_shape), limit)
     return Scratch(
         history_slots=pltpu.VMEM((slots, *bands.history_shape), dtype),
         matrix_slots=pltpu.VMEM((slots, *bands.matrices_shape), jnp.float32),
@@ -57,11 +57,11 @@ def _scratch(bands: Bands, dtype: jnp.dtype) -> Scratch:
     )
 
 
-def _vmem_bytes(bands: Bands, dtype: jnp.dtype) -> int:
+def _vmem_bytes(bands: Bands, dtype: jnp.dtype, limit: int) -> int:
     unused_gate = bands.values if bands.shape.rule == "mamba2" else 0
     inputs_and_outputs = TILE_TOKENS * (unused_gate + bands.count + bands.values) * LANES * dtype.itemsize
     gates_and_weights = (2 * TILE_TOKENS + (FIRST_TAP + bands.shape.conv_kernel) * bands.rows) * LANES * 4
-    scratch = sum(math.prod(buffer.shape) * jnp.dtype(buffer.dtype).itemsize for buffer in _scratch(bands, dtype))
+    scratch = sum(math.prod(part.shape) * jnp.dtype(part.dtype).itemsize for part in _scratch(bands, dtype, limit))
     return 2 * (inputs_and_outputs + gates_and_weights) + scratch + SPILL_BYTES
 
 
@@ -80,7 +80,8 @@ def unsupported_reason(device: Device, shape: RecurrentShape, dtype: jnp.dtype) 
         return f"it takes up to {LANES} heads a device, not {shape.heads}"
     if shape.conv_kernel < 2:
         return "it needs a convolution over at least 2 tokens"
-    needed, limit = _vmem_bytes(Bands(shape), dtype), vmem_limit(generation_of(device.device_kind))
+    limit = vmem_limit(generation_of(device.device_kind))
+    needed = _vmem_bytes(Bands(shape), dtype, limit)
     if needed > limit:
         return f"{shape.heads} heads a device need {needed / MIB:.1f} MiB of vector memory, and it has {limit // MIB}"
     return None
@@ -199,14 +200,14 @@ def _run(
     shape: RecurrentShape,
 ) -> tuple[Array, Cache]:
     """The gates come ready, since XLA must pad them to whole lanes in any case, and computes them in the same pass."""
-    bands, tokens = Bands(shape), len(x)
+    bands, tokens, limit = Bands(shape), len(x), vmem_limit(traced_generation())
     if shape.value_channels % LANES:
         x, first_channel = bands.align(x[:, first_channel : first_channel + shape.conv_channels]), 0
     height, tiles = min(round_up(tokens, ROW_ALIGNMENT), TILE_TOKENS), pl.cdiv(tokens, TILE_TOKENS)
     x = jnp.pad(x, ((0, max(height - tokens, 0)), (0, 0)))
     gates = jnp.stack([-jnp.exp(weights.a_log) * dt, gain])
     gates = jnp.pad(gates, ((0, 0), (0, round_up(tokens, TILE_TOKENS) - tokens), (0, LANES - shape.heads)))
-    by_band, scratch = _weights_by_band(weights, shape), _scratch(bands, x.dtype)
+    by_band, scratch = _weights_by_band(weights, shape), _scratch(bands, x.dtype, limit)
 
     def tile_of(width: int) -> pl.BlockSpec:
         return pl.BlockSpec((height, width), lambda index, _: (index, 0))
@@ -232,9 +233,7 @@ def _run(
             scratch_shapes=[scratch, pltpu.SemaphoreType.DMA((len(cache), scratch.matrix_slots.shape[0]))],
         ),
         input_output_aliases={first_pool: 1, first_pool + 1: 2},
-        compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("arbitrary",), vmem_limit_bytes=vmem_limit(traced_generation())
-        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",), vmem_limit_bytes=limit),
         name=shape.rule,
     )(metadata, x, gates, by_band, tuple(cache))
     return y[:tokens, : shape.value_channels], cache

@@ -11,10 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array
 
-from podserve.config.chips import MIB
 from podserve.kernels.tpu import Ref
 
-BYTES_AHEAD = 2 * MIB  # About what HBM delivers during a copy's latency. Small states take several copies to fill it.
+SHARE_AHEAD = 1 / 16  # of vector memory, for states that are arriving. Small ones need several to hide their latency.
 MAX_SPANS_AHEAD = 4
 
 
@@ -28,8 +27,8 @@ class SpanTable(NamedTuple):
     committed: Any
 
 
-def ring_slots(state_bytes: int) -> int:
-    return 2 * min(max(BYTES_AHEAD // state_bytes, 1), MAX_SPANS_AHEAD) + 1
+def ring_slots(state_bytes: int, vmem_bytes: int) -> int:
+    return 2 * min(max(int(SHARE_AHEAD * vmem_bytes / state_bytes), 1), MAX_SPANS_AHEAD) + 1
 
 
 class StateRing:

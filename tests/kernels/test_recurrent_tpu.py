@@ -146,7 +146,7 @@ def assert_fits(generation, shape, dtype, tokens):
     mesh = one_device(generation)
     (call,) = lower_and_check(mesh, kernels.recurrence(mesh, shape, dtype, tokens)).calls
     # The kernel's own sum decides which shapes it accepts.
-    assert call.vmem_bytes + tpu.SPILL_BYTES <= tpu._vmem_bytes(Bands(shape), dtype) <= call.vmem_limit
+    assert call.vmem_bytes + tpu.SPILL_BYTES <= tpu._vmem_bytes(Bands(shape), dtype, call.vmem_limit) <= call.vmem_limit
 
 
 @pytest.mark.parametrize(

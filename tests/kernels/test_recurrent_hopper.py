@@ -45,9 +45,9 @@ def no_race(capfd):
 
 
 @pytest.mark.parametrize("name", list(SHAPES)[:2])
-def test_a_decode_a_draft_and_a_prompt_after_a_snapshot_match_the_recurrence(name):
-    batch = [Span(5, 1, 0, 0), Span(16, 67, 2, 3), Span(0, 3, None, 1, committed=2)]
-    check(make_layer(SHAPES[name], 72, 4), batch, np.random.default_rng(0))
+def test_a_decode_a_prompt_after_a_snapshot_a_draft_and_a_short_turn_match_the_recurrence(name):
+    batch = [Span(5, 1, 0, 0), Span(16, 67, 2, 3), Span(0, 3, None, 1, committed=2), Span(9, 17, 4, 4)]
+    check(make_layer(SHAPES[name], 90, 5), batch, np.random.default_rng(0))
 
 
 @FULL

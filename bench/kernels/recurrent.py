@@ -27,7 +27,7 @@ MAX_NUM_SEQS = 256
 CALLS = 64
 REFERENCE_CALLS = 2  # Each takes long to compile, and to run.
 ROTATED_BYTES = 256 * 2**20  # The calls take turns on pools of states, so that no L2 cache holds the next one's.
-QUEUED_RUNS = 4  # so that the device does not wait for the host
+QUEUED_RUNS = 16  # The device waits for the host before the first.
 
 
 class Step(NamedTuple):
@@ -68,8 +68,11 @@ class Case:
         def call(projections: tuple, weights: RecurrentWeights, metadata: Any, cache: Cache) -> tuple[Array, Cache]:
             return getattr(kernel, shape.rule)(*projections, weights, cache, metadata, shape, **limits)
 
-        def repeated(caches: list[Cache], inputs: tuple) -> tuple[Array, list[Cache]]:
-            """Only the first call uses the first pool, so that its effect can be compared."""
+        def repeated(_: Array, caches: list[Cache], inputs: tuple) -> tuple[Array, list[Cache]]:
+            """Only the first call uses the first pool, so that its effect can be compared.
+
+            The last output's buffer is used again, or the host would have to update a CUDA graph for each run.
+            """
             first_output, caches[0] = call(*inputs, caches[0])
             output = first_output
             for number in range(self._calls(mesh, is_reference) - 1):
@@ -77,10 +80,11 @@ class Case:
                 # The barrier keeps the calls in order, and keeps XLA from sharing work among them.
                 inputs, cache, _ = lax.optimization_barrier((inputs, caches[pool], output))
                 output, caches[pool] = call(*inputs, cache)
-            return first_output, caches
+            return first_output.astype(jnp.float32), caches
 
         cache, inputs = jax.eval_shape(functools.partial(self._lay_out, kernel), _make_step(self)[0])
-        return jax.jit(repeated, donate_argnums=0).lower([cache] * self._pools(mesh, is_reference), inputs)
+        program = jax.jit(repeated, donate_argnums=(0, 1), keep_unused=True)
+        return program.lower(self._output(), [cache] * self._pools(mesh, is_reference), inputs)
 
     def run(
         self, kernel: RecurrentKernel, mesh: StageMesh, is_reference: bool, program: jax.stages.Compiled
@@ -88,18 +92,18 @@ class Case:
         step, written = _make_step(self)
         cache, inputs = jax.jit(functools.partial(self._lay_out, kernel))(step)
         caches = [jax.device_put(cache, may_alias=False) for _ in range(self._pools(mesh, is_reference))]
-        output, caches = program(caches, inputs)
-        output = np.asarray(output, np.float32)
+        buffer, caches = program(self._output(), caches, inputs)
+        output = np.array(buffer)
         canonical = jax.jit(kernel.to_canonical, static_argnums=1)(caches[0], self.spec.shape(1))
         history, matrices = (np.array(part, np.float32) for part in canonical)
 
-        seconds = []
+        seconds, runs = [], 1 if mesh.platform == "cpu" else QUEUED_RUNS
         for _ in range(3):
             began = time.perf_counter()
-            for _ in range(QUEUED_RUNS):
-                _, caches = program(caches, inputs)
+            for _ in range(runs):
+                buffer, caches = program(buffer, caches, inputs)
             jax.block_until_ready(caches)
-            seconds.append((time.perf_counter() - began) / QUEUED_RUNS / self._calls(mesh, is_reference))
+            seconds.append((time.perf_counter() - began) / runs / self._calls(mesh, is_reference))
 
         fault = None if np.isfinite(output).all() else "its output is not finite"
         for before, after in zip(step.states, (history, matrices), strict=True):
@@ -108,6 +112,9 @@ class Case:
         real_output = output[: self.tokens - self.padding]
         outputs = {"output": real_output, "history": history[written], "state": matrices[written]}
         return Measured(outputs, statistics.median(seconds), fault)
+
+    def _output(self) -> Array:
+        return jnp.zeros((self.tokens, self.spec.shape(1).value_channels), jnp.float32)
 
     def _calls(self, mesh: StageMesh, is_reference: bool) -> int:
         if mesh.platform == "cpu":

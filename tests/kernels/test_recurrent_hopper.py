@@ -33,8 +33,7 @@ delta_shapes = pytest.mark.parametrize("shape", [shape for shape in SHAPES.value
 
 
 def make_layer(shape, tokens, spans):
-    """Most errors are 0.003. Rounded queries and keys make more of an output whose terms nearly cancel."""
-    return Layer(hopper, shape, tokens, spans, jnp.bfloat16, tolerance=0.02, interpret=not ON_GPU)
+    return Layer(hopper, shape, tokens, spans, jnp.bfloat16, 0.01, interpret=not ON_GPU, convolved=jnp.bfloat16)
 
 
 @pytest.fixture(autouse=True)

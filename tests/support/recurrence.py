@@ -44,6 +44,8 @@ class Layer:
     dtype: type = jnp.float32
     tolerance: float = 2e-5  # of each token's output and of each head's state, relative to their norms
     interpret: object = None  # passed on, unless None
+    # The type of the convolution's output. Where a query and a key nearly cancel, its rounding would outweigh all else.
+    convolved: type = np.float64
 
     @property
     def blocks(self):
@@ -68,7 +70,7 @@ class Layer:
         """One token's output, and the state after it."""
         shape, window = self.shape, np.vstack([history, x])
         x = (window * weights.conv_weight.T).sum(axis=0) + (0 if weights.conv_bias is None else weights.conv_bias)
-        x = x * sigmoid(x)
+        x = (x * sigmoid(x)).astype(self.convolved).astype(np.float64)
         if shape.rule == "mamba2":
             v, k, q = np.split(x, [shape.heads * shape.value_dim, len(x) - shape.key_heads * shape.key_dim])
         else:

@@ -64,10 +64,10 @@ class RecurrentWeights(NamedTuple):
 
 
 class StateBlocks(NamedTuple):
-    """What each span does with the pool. A block past the pool's end is a state of zeros, or is not written."""
+    """What each span does with the pool."""
 
-    source: Int[Array, " spans"]
-    target: Int[Array, " spans"]
+    source: Int[Array, " spans"]  # past the pool's end for a state of zeros
+    target: Int[Array, " spans"]  # past the pool's end if no token is committed
     committed: Int[Array, " spans"]  # The state is written as it is after so many of the span's tokens.
 
 
@@ -77,7 +77,10 @@ def state_blocks(
     def block_before(position: Array, exists: Array) -> Array:
         return jnp.where(exists, table[spans.slot, jnp.maximum(position - 1, 0) // block_size], blocks)
 
-    committed = spans.length if committed is None else committed
+    if committed is None:
+        committed = spans.length
+    else:  # The Pallas kernels check no bounds, and always write the state of a span that they take in chunks.
+        committed = jnp.where(spans.length > MAX_DRAFT_SPAN, spans.length, jnp.clip(committed, 0, spans.length))
     source = block_before(spans.start, (spans.length > 0) & (spans.start > 0))
     return StateBlocks(source, block_before(spans.start + committed, committed > 0), committed)
 
@@ -115,6 +118,7 @@ class RecurrentKernel(Protocol):
 
         With `committed`, all of a span's tokens get their outputs, but only so many enter its state, which goes to the
         block of the last of those. With 0, the pool stays as it is. That is for drafts, which may yet be rejected.
+        A span of more than `MAX_DRAFT_SPAN` tokens is committed whole, whatever `committed` says.
         """
 
     def mamba2(

@@ -1,7 +1,8 @@
 """Mamba-2 and gated DeltaNet for NVIDIA Hopper, in Pallas Mosaic GPU.
 
-A layer takes two launches: the convolution, and the rule for short spans. A step that may hold long spans adds three:
-the gates by chunk, what each chunk needs apart from the state, and the scan of the state over the chunks.
+A layer takes two launches: the convolution, and the rule for short spans. A step that may hold long spans adds two:
+what each chunk needs apart from the state, and the scan of the state over the chunks. Around those, XLA computes the
+chunks' gates and puts the outputs back in the batch's order.
 """
 
 import functools
@@ -38,7 +39,7 @@ def unsupported_reason(device: Device, shape: RecurrentShape, dtype: jnp.dtype) 
     if shape.key_dim not in KEY_DIMS or shape.value_dim % BAND:
         sizes = f"{shape.key_dim} and {shape.value_dim}"
         return f"it needs keys of {' or '.join(map(str, KEY_DIMS))} and values of a multiple of {BAND}, not {sizes}"
-    if shape.value_channels % WARPGROUP_THREADS:
+    if shape.value_channels % WARPGROUP_THREADS:  # The convolution gives each thread the same number of channels.
         return f"it needs a multiple of {WARPGROUP_THREADS} values on a device, not {shape.value_channels}"
     return None
 

@@ -39,7 +39,7 @@ from podserve.kernels.recurrent.hopper_metadata import CHUNK, HopperMetadata, Ru
 SQUARE = CHUNK, CHUNK
 # Nothing is left after such a decay. A faster one would cost the running sum the precision that slow ones need.
 LEAST_LOG_DECAY = -30.0
-# The rows of a chunk's factors, which have a number for each token.
+# The rows of a chunk's factors, which have a number for each token. They scale S (by the last), Q S^T, K S^T and U.
 OF_STATE, OF_OUTPUT, OF_RECALLED, OF_UPDATE = range(4)
 
 

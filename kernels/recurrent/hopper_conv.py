@@ -98,6 +98,7 @@ def causal_conv1d(
 ) -> tuple[Float[Array, "rows channels"], Array]:
     """The channels are the columns of `x` from `first_column` on."""
     channels, kernel_size = weights.conv_weight.shape
+    # A thread reads its neighbouring channels as one vector, which must be aligned in every row of `x`.
     width = WARPGROUP_THREADS * math.gcd(MOST_NEIGHBOURS, channels // WARPGROUP_THREADS, x.shape[1], first_column)
     pool = jax.new_ref(history.reshape(len(history), kernel_size - 1, channels))
 

@@ -28,7 +28,7 @@ class GateColumns:
     """The gates are a projection's last columns: dt for each head, or b for each and then a for each."""
 
     shape: RecurrentShape
-    dt_limit: tuple[float, float] | None = None
+    dt_limit: tuple[float, float] | None = None  # Mamba-2 has one, and the delta rule none.
 
     def read(self, from_end: Callable[[int], Array], a_log: Array, dt_bias: Array) -> Gates:
         """`from_end(n)` gives the gates of which the first head's lies `n` columns before the end."""

@@ -18,7 +18,8 @@ from podserve.kernels.ragged import Spans, Tokens, expand_runs, round_up, run_st
 from podserve.kernels.recurrent.base import MAX_DRAFT_SPAN, state_blocks
 
 CHUNK = 64  # tokens
-# Token by token is slow for a prompt's end or a short turn, but a chunk takes memory. So many of those count as long.
+# Spans that are longer than drafts but fit in one chunk, such as a prompt's end, are slow token by token. As chunks
+# they need rows of padding, so only this many in a step count as long.
 MOST_SINGLE_CHUNKS = 8
 
 

@@ -78,8 +78,6 @@ def unsupported_reason(device: Device, shape: RecurrentShape, dtype: jnp.dtype) 
         return f"it needs a multiple of {LANES} channels in each group of heads, not {group_channels}"
     if shape.heads > LANES:
         return f"it takes up to {LANES} heads a device, not {shape.heads}"
-    if shape.conv_kernel < 2:
-        return "it needs a convolution over at least 2 tokens"
     limit = vmem_limit(generation_of(device.device_kind))
     needed = _vmem_bytes(Bands(shape), dtype, limit)
     if needed > limit:

@@ -34,7 +34,7 @@ class Bands:
 
     @property
     def count(self) -> int:
-        return 2 * self.shape.key_heads + self.values
+        return round_up(self.shape.conv_channels, LANES) // LANES
 
     @property
     def rows(self) -> int:

@@ -1,4 +1,4 @@
-"""The feed-forward layers of published models get the fast kernels, in each published format and at each TP size."""
+"""Published feed-forward and recurrent layers get the fast kernels, in each published format and at each TP size."""
 
 import functools
 import itertools
@@ -9,6 +9,9 @@ import pytest
 from podserve.config.chips import V5E, V6E, V7X
 from podserve.kernels.quantized_matmul.base import QuantizedShape
 from podserve.kernels.registry import KernelSelector
+from podserve.worker.distributed.shard_specs import Even
+from podserve.worker.layers.attention import Heads
+from podserve.worker.layers.caches import StateCacheSpec
 from podserve.worker.layers.mlp import GatedMLP
 from podserve.worker.layers.moe import Experts, Router
 from podserve.worker.quantization.groups import ScaleGroups
@@ -25,6 +28,8 @@ FORMATS = [  # weights, activations, the group if it is not all inputs, and whet
 # The hidden size, and the intermediate one.
 EXPERTS = [(2048, 512), (2816, 704), (2048, 768), (4096, 1024), (4096, 1536), (2688, 1856), (7168, 2048), (1024, 2688)]
 MLPS = [(2816, 2112), (2688, 3712), (4096, 5376), (5376, 21504), (2048, 10944), (4096, 11008), (8192, 28672)]
+MAMBA_HEADS = [(64, 8), (128, 8), (256, 8), (48, 1), (64, 1), (128, 1)]  # with their groups: Nemotron 3, and Granite 4
+DELTA_HEADS = [32, 48, 64]  # of values, for 16 of keys: Qwen3-Next and Qwen3.5
 
 
 @functools.cache
@@ -46,3 +51,17 @@ def test_no_feed_forward_layer_falls_to_the_reference(device):
                 group_size = ScaleGroups(spec.inputs, input_shards, group).local_size
                 qshape = QuantizedShape(*types, *shape, group_size, experts, asymmetric)
                 assert kernels.quantized_matmul(qshape, "bfloat16").description == title, qshape
+
+
+def test_on_hopper_only_granite_4_h_tiny_at_tp_16_falls_to_the_recurrent_reference():
+    specs = {}
+    for count, groups in MAMBA_HEADS:
+        heads = Heads(count, groups, head_dim=64)
+        specs[count, groups] = StateCacheSpec("mamba2", heads.per_head(1), heads.per_kv_head(1), 128, 64, 4)
+    for count in DELTA_HEADS:
+        specs[count, 16] = StateCacheSpec("gated_delta", Even.of_heads(16, count // 16), Even(16), 128, 128, 4)
+    slow = []
+    for (name, spec), tp_size in itertools.product(specs.items(), (1, 2, 4, 8, 16)):
+        if "XLA" in KernelSelector(HOPPER).recurrent(spec.shape(tp_size), "bfloat16").description:
+            slow.append((name, tp_size))
+    assert slow == [((48, 1), 16)]

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from podserve.kernels.ragged import Spans
 from podserve.kernels.recurrent import xla
-from podserve.kernels.recurrent.base import RecurrentShape
+from podserve.kernels.recurrent.base import RecurrentShape, state_blocks
 from support import recurrence
 from support.recurrence import Layer, check, random_batch
 
@@ -29,6 +30,16 @@ def test_ragged_batches_with_and_without_drafts_match_the_recurrence(layer, toke
     for seed in range(20):
         rng = np.random.default_rng(seed)
         check(layer, random_batch(rng, layer, drafts=seed % 2), rng)
+
+
+@pytest.mark.parametrize(
+    ("length", "asked", "committed", "target"),
+    [(16, 3, 3, 2), (16, 0, 0, 9), (3, -1, 0, 9), (3, 40, 3, 2), (0, 1, 0, 9), (17, 0, 17, 3), (17, 3, 17, 3)],
+)
+def test_no_commit_reaches_past_its_span_or_stops_within_a_long_one(length, asked, committed, target):
+    spans, table = Spans(*jnp.array([[0], [16], [length]])), jnp.array([[1, 2, 3, 4]])
+    found = state_blocks(spans, table, blocks=9, block_size=16, committed=jnp.array([asked]))
+    assert (found.committed, found.target) == (committed, target)
 
 
 @every_layer

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from podserve.config.chips import GENERATIONS, V4, V5E, V6E, V7X
-from podserve.kernels.recurrent import tpu, tpu_rules
+from podserve.kernels.recurrent import tpu, tpu_rules, xla
 from podserve.kernels.recurrent.base import RecurrentShape
 from podserve.kernels.recurrent.tpu_layout import Bands
+from podserve.worker.distributed.shard_specs import Even
 from podserve.worker.layers.caches import StateCacheSpec
 from support import recurrence
 from support.models import from_folder
@@ -142,6 +143,12 @@ def test_every_published_shape_gets_the_kernel_and_the_memory_check_knows_its_si
             assert unpadded == sum(padded_bytes(*pool) for pool in pools) == spec.entry_bytes(tp_size, 2, "tpu")
 
 
+def test_the_memory_check_covers_a_state_size_that_is_left_to_xla():
+    spec = StateCacheSpec("mamba2", Even(256), Even(8), key_dim=256, value_dim=64, conv_kernel=4)  # Nemotron-H 56B
+    history, matrices = xla.cache_shapes(1, spec.shape(1))
+    assert spec.entry_bytes(1, 2, "tpu") >= 2 * math.prod(history) + 4 * math.prod(matrices)
+
+
 def assert_fits(generation, shape, dtype, tokens):
     mesh = one_device(generation)
     (call,) = lower_and_check(mesh, kernels.recurrence(mesh, shape, dtype, tokens)).calls
@@ -180,7 +187,6 @@ def test_every_published_shape_lowers_within_vector_memory(generation, published
         (dataclasses.replace(DELTA.shape, value_dim=64), BF16, "head_dim of 128, not 64"),
         (dataclasses.replace(MAMBA.shape, heads=6), BF16, "in each group of heads, not 192"),
         (dataclasses.replace(MAMBA.shape, heads=256), BF16, "128 heads a device, not 256"),
-        (dataclasses.replace(MAMBA.shape, conv_kernel=1), BF16, "at least 2 tokens"),
         (dataclasses.replace(MAMBA.shape, heads=128), BF16, "MiB of vector memory, and it has 14"),
     ],
 )

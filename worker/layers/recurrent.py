@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 from transformers import PreTrainedConfig
 
+from podserve.config.errors import SetupError
 from podserve.kernels.recurrent.base import RecurrentWeights
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
@@ -23,6 +24,8 @@ class CausalConv1d(nnx.Module):
     """The weights of a convolution of each channel over the last few tokens. The recurrent kernel applies it."""
 
     def __init__(self, parts: list[ShardSpec], kernel_size: int, bias: bool) -> None:
+        if kernel_size < 2:
+            raise SetupError(f"config.json has a convolution kernel of {kernel_size}. Recurrent layers need 2 or more.")
         self.weight = weight(("heads", None), parts, kernel_size)
         self.bias = weight(("heads",), parts) if bias else None
 

@@ -39,6 +39,21 @@ def test_a_family_s_step_works_on_no_whole_pool_and_never_waits(name, bucket, tm
     assert not findings(hopper_stage(name, tmp_path), bucket=bucket)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "tp", "dp", "settings"),
+    [
+        ("nemotron_h", 16, 1, {"quantization": "int8", "max_num_batched_tokens": 300}),  # Two ranks share each group.
+        ("qwen3_next", 3, 2, {}),  # Its heads are padded.
+        ("granitemoehybrid", 8, 1, {}),  # Its projection's width is no multiple of 4.
+    ],
+)
+def test_nor_does_a_sharded_hybrid_s(name, tp, dp, settings, tmp_path):
+    stage = hopper_stage(name, tmp_path, devices=tp * dp, **layout(tp=tp, dp=dp), **settings)
+    assert "recurrence: Mosaic GPU" in stage.kernels
+    assert not findings(stage)
+
+
 def test_nor_does_any_program_that_follows_it(tmp_path):
     stage = hopper_stage("llama", tmp_path)
     assert all(stage.pools[truncation.program] for truncation in Truncation)

@@ -342,6 +342,12 @@ def test_time_step_limit_is_read_however_infinity_is_written(key, infinity):
     assert layer.mixer.time_step_limit == (0.25, math.inf)
 
 
+@pytest.mark.parametrize(("name", "key"), [("nemotron-h", "conv_kernel"), ("qwen3-next", "linear_conv_kernel_dim")])
+def test_a_convolution_without_a_history_is_refused(name, key):
+    with pytest.raises(SetupError, match="convolution kernel of 1"):
+        from_config(config_of(name) | {key: 1})
+
+
 def test_nemotrons_attention_head_dim_is_its_head_dim():
     config = config_of("nemotron-h")
     assert structure(config | {"head_dim": None, "attention_head_dim": 16}) == structure(config)

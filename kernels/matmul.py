@@ -41,7 +41,11 @@ def linear(
         return weight.linear(x, jnp.dtype(dtype or x.dtype))
     if isinstance(weight, QuantizedMatrix):
         return weight.kernel.linear(x, weight, jnp.dtype(dtype or x.dtype))
+    return _unquantized_linear(x, weight, dtype)
 
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)  # It is traced once for a shape, and not for each layer.
+def _unquantized_linear(x: Array, weight: Array, dtype: DTypeLike | None) -> Array:
     def plain(x: Array, weight: Array) -> Array:
         return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
 

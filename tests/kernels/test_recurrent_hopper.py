@@ -33,7 +33,7 @@ delta_shapes = pytest.mark.parametrize("shape", [shape for shape in SHAPES.value
 
 
 def make_layer(shape, tokens, spans):
-    return Layer(hopper, shape, tokens, spans, jnp.bfloat16, 0.01, interpret=not ON_GPU, convolved=jnp.bfloat16)
+    return Layer(hopper, shape, tokens, spans, jnp.bfloat16, 0.015, interpret=not ON_GPU, convolved=jnp.bfloat16)
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,10 @@
 """The two things that a load can be put on: an OpenAI URL, and an engine in this process."""
 
+import asyncio
 import contextlib
 import json
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 import aiohttp
@@ -13,7 +14,10 @@ from podserve.api.sampling_params import SamplingParams
 from podserve.bench.load import Completion, StepCounts
 from podserve.config.errors import SetupError
 
+Statuses = list[dict[str, Any]]  # of the engines, as /status has them
+
 READ_SECONDS = 600
+POLL_SECONDS = 0.02
 
 
 class HttpClient:
@@ -50,10 +54,20 @@ class HttpClient:
         except (aiohttp.ClientResponseError, ValueError, KeyError, TypeError):  # It is another kind of server.
             return StepCounts(0, 0)
 
-    async def engines(self) -> list[dict[str, Any]]:
-        """Only podserve has this route, and the next."""
+    async def engines(self) -> Statuses:
+        """Only podserve has this route, and /profile."""
         async with self._session.get(f"{self._root}/status", raise_for_status=True) as response:
             return (await response.json())["engines"]
+
+    async def wait_for_engines(self, condition: Callable[[Statuses], bool]) -> Statuses:
+        while True:
+            engines = await self.engines()
+            if condition(engines):
+                return engines
+            for engine in engines:
+                if engine["state"] == "failed":
+                    raise SetupError(f"An engine has failed: {engine['error']}")
+            await asyncio.sleep(POLL_SECONDS)
 
     async def profile(self, seconds: float) -> bytes:
         """The zipped traces of all workers."""

@@ -15,6 +15,7 @@ import tenacity
 from podserve.config.errors import SetupError
 
 POLL_SECONDS = 0.1
+INTERRUPT_SECONDS = 10  # Python drops an interrupt that comes within a finalizer, so it is sent again.
 LAST_LINES_SECONDS = 5  # A process that it has left behind may hold the pipe open.
 _to_stderr = functools.partial(print, file=sys.stderr)
 
@@ -44,9 +45,10 @@ def server_process(
             raise SetupError(f"The server did not start. {lines[-1].removeprefix('podserve: ')}")
         yield process
     finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.SIGINT)  # SIGTERM would have it drain first.
-        process.wait()
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                process.send_signal(signal.SIGINT)  # SIGTERM would have it drain first.
+                process.wait(INTERRUPT_SECONDS)
         reader.join(LAST_LINES_SECONDS)
 
 

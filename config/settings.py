@@ -223,7 +223,7 @@ class Settings(BaseModel):
         return next(iter(self.keys), None)
 
 
-def _by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
+def settings_by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Keys may have dashes or underscores, and `no-` turns a switch around, as it does in a flag."""
     named = {}
     for written, value in values.items():
@@ -251,7 +251,7 @@ def _is_switch(key: str) -> bool:
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Validate settings from any source."""
-    named = _by_name(values)
+    named = settings_by_name(values)
     for key in [key for key in named if key in INERT]:
         log.warning("%s has no effect: %s.", flag(key), INERT[key][1])
         del named[key]
@@ -271,7 +271,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
 def read_settings_file(path: str) -> dict[str, Any]:
     if not isinstance(values := read_yaml(path), dict | None):
         raise SetupError(f"{path} must hold lines such as `max-model-len: 4096`.")
-    return _by_name(values or {})
+    return settings_by_name(values or {})
 
 
 def flag(key: str) -> str:

@@ -3,11 +3,10 @@
 import asyncio
 import io
 import zipfile
-from collections.abc import Callable
 from typing import Any
 
 from podserve.bench.benchmark import Benchmark
-from podserve.bench.clients import HttpClient
+from podserve.bench.clients import HttpClient, Statuses
 from podserve.bench.load import Workload
 from podserve.bench.profile.trace import Trace
 from podserve.bench.profile.xplane import read_events, read_programs
@@ -17,7 +16,6 @@ from podserve.protos.profile_pb2 import XSpace
 
 TRACED_STEPS = 6
 LEAST_SECONDS = 0.1
-POLL_SECONDS = 0.02
 MOST_OUTPUT_TOKENS = 4096
 
 
@@ -27,8 +25,8 @@ async def record_steps(
     """Full prefill steps if the workload is mostly those, and otherwise decodes. `figures` are from its timed run."""
     from podserve.bench.roofline import step_seconds  # It imports JAX.
 
-    idle = await _wait_for(client, lambda engine: not _running(engine))
-    capacity, model = idle["capacity"], benchmark.model
+    idle = await client.wait_for_engines(lambda engines: not any(map(_running, engines)))
+    capacity, model = idle[0]["capacity"], benchmark.model
     step_tokens = min(capacity["max_num_batched_tokens"], workload.users * workload.input_len)
     if workload.is_mostly_prefill:
         seconds_per_step = figures["seconds"] * step_tokens / (workload.requests * workload.input_len)
@@ -43,8 +41,7 @@ async def record_steps(
             await client.complete(workload.prompt(model.network.vocab_size), output_len)
 
     async def trace() -> bytes:
-        prefilled = idle["prompt_tokens_computed"] + tokens_first
-        await _wait_for(client, lambda engine: engine["prompt_tokens_computed"] >= prefilled)
+        await client.wait_for_engines(lambda engines: _prefilled(engines) >= _prefilled(idle) + tokens_first)
         return await client.profile(min(max(TRACED_STEPS * seconds_per_step, LEAST_SECONDS), MAX_TRACE_SECONDS))
 
     tracing = asyncio.create_task(trace())
@@ -68,10 +65,6 @@ def _running(engine: dict[str, Any]) -> int:
     return engine["waiting"] + sum(rank["running"] for rank in engine["ranks"])
 
 
-async def _wait_for(client: HttpClient, condition: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
-    """The first engine's status, once it meets the condition."""
-    while True:
-        engine, *_ = await client.engines()
-        if condition(engine):
-            return engine
-        await asyncio.sleep(POLL_SECONDS)
+def _prefilled(engines: Statuses) -> int:
+    """By all together, since any of them may get a prompt."""
+    return sum(engine["prompt_tokens_computed"] for engine in engines)

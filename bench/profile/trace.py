@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import json
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,8 +45,10 @@ def write_traces(path: Path, traces: Sequence[Trace]) -> None:
 def read_traces(path: Path) -> list[Trace]:
     try:
         return [_with_types(Trace(**fields)) for fields in json.loads(gzip.decompress(path.read_bytes()))]
-    except (OSError, EOFError, ValueError, TypeError) as error:
-        raise SetupError(f"{path} is not a trace from `podserve bench suite --profile`: {error}") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError, ValueError, TypeError) as error:
+        raise SetupError(f"{path} is damaged, or not a trace from `podserve bench suite --profile`: {error}") from None
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. Name files in the folder of --profile.") from None
 
 
 def _with_types(trace: Trace) -> Trace:

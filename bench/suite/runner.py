@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import quote
 
 from podserve.bench.benchmark import Benchmark
-from podserve.bench.clients import HttpClient, http_client
+from podserve.bench.clients import HttpClient, Statuses, http_client
 from podserve.bench.model_folder import write_model_folder
 from podserve.bench.profile.record import record_steps
 from podserve.bench.profile.report import describe_trace
@@ -27,6 +27,8 @@ from podserve.config.errors import SetupError
 from podserve.config.settings import Settings, parse_settings
 
 GREEDY = {"temperature": 0}
+# A deployment's settings may have these. The suite's servers are its own, and its report must hold no key.
+IGNORED_SETTINGS = {"model", "host", "port", "route_prefix", "api_key"}
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Suite:
     def run(self, name: str, shape: Shape) -> None:
         """A failure becomes part of the shape's result."""
         values = {**shape.settings, **self.settings, "load_format": "dummy"}
+        values = {key: value for key, value in values.items() if key not in IGNORED_SETTINGS}
         result = self.results[name] = ShapeResult(shape.title, values)
         self._began = time.monotonic()
         self._save()
@@ -74,6 +77,10 @@ class Suite:
         result, port = self.results[name], _free_port()
         with tempfile.TemporaryDirectory(prefix="podserve-") as folder, ThreadPoolExecutor(1) as thread:
             settings = parse_settings(result.settings | {"model": folder, "port": port})
+            if settings.address:
+                raise SetupError("The suite runs on this machine's devices. Remove address from its settings.")
+            if settings.dtype not in ("auto", self.rates.dtype):
+                raise SetupError(f"The rates are for {self.rates.dtype}. Give --config `dtype: {settings.dtype}`.")
             write_model_folder(Path(folder), shape.config)
             settings_file = Path(folder, "settings.yaml")
             settings_file.write_text(json.dumps(result.settings))
@@ -85,7 +92,8 @@ class Suite:
     async def _measure(self, name: str, shape: Shape, settings: Settings, benchmark: Benchmark) -> None:
         result, url = self.results[name], f"http://127.0.0.1:{settings.port}"
         async with http_client(url, settings.model_name, settings.key, GREEDY) as client:
-            workers = [worker for engine in await client.engines() for worker in engine["workers"]]
+            engines = await wait_until_ready(client, settings.engines + settings.prefill_engines)
+            workers = [worker for engine in engines for worker in engine["workers"]]
             result.kernels = list(dict.fromkeys(kernel for worker in workers for kernel in worker["kernels"]))
             for workload in shape.workloads:
                 figures = await benchmark.run(client, workload, self.rates)
@@ -113,6 +121,19 @@ class Suite:
             partial = self.report_file.with_name(f"{self.report_file.name}.partial")
             partial.write_text(json.dumps({"rates": dataclasses.asdict(self.rates), "shapes": shapes}, indent=2))
             partial.replace(self.report_file)  # so that an interruption cannot leave half a report
+
+
+async def wait_until_ready(client: HttpClient, count: int) -> Statuses:
+    """One ready engine makes a server healthy, but the roofline is that of all."""
+
+    def have_settled(engines: Statuses) -> bool:
+        return sum(engine["state"] in ("ready", "waiting_for_capacity") for engine in engines) >= count
+
+    engines = await client.wait_for_engines(have_settled)
+    ready = sum(engine["state"] == "ready" for engine in engines)
+    if ready < count:
+        raise SetupError(f"This machine has room for {ready} of {count} engines. Ask for fewer.")
+    return engines
 
 
 def _free_port() -> int:

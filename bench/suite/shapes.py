@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 
@@ -10,17 +10,19 @@ from podserve.bench.load import Workload
 from podserve.bench.reference_model import LLAMA_8B
 from podserve.config.errors import SetupError, suggest
 from podserve.config.files import read_json
+from podserve.config.settings import settings_by_name
 
 ONE_USER = Workload(users=1, input_len=1024, output_len=256)
 MANY_USERS = Workload(users=64, input_len=1024, output_len=256)
 LONG_PROMPTS = Workload(users=8, input_len=8192, output_len=8)
 LIMITED_CONTEXT = {"max_model_len": 32768}
+SET_FORMAT = "A set gives each name an object with title and config, and optionally settings and workloads."
 
 
 class Shape(pydantic.BaseModel, frozen=True, extra="forbid"):
     title: str  # in the table
     config: dict[str, Any]  # its config.json
-    settings: dict[str, Any] = LIMITED_CONTEXT
+    settings: Annotated[dict[str, Any], pydantic.AfterValidator(settings_by_name)] = LIMITED_CONTEXT
     workloads: tuple[Workload, ...] = pydantic.Field((ONE_USER, MANY_USERS, LONG_PROMPTS), min_length=1)
 
 
@@ -175,31 +177,39 @@ SHAPES = {name: shape for shapes in SETS.values() for name, shape in shapes.item
 def choose_shapes(names: Sequence[str]) -> dict[str, Shape]:
     """A name is that of a set, a shape, a model's folder, or a JSON file with a set. With none, all are chosen."""
     chosen: dict[str, Shape] = {}
-    for name in names or SETS:
-        path = Path(name)
-        if name in SETS:
-            chosen |= SETS[name]
-        elif name in SHAPES:
-            chosen[name] = SHAPES[name]
-        elif path.is_dir():
-            title = path.resolve().name
-            chosen[title] = Shape(title=title, config=read_json(path / "config.json"))
-        elif path.is_file():
-            chosen |= _read_set(path)
-        else:
-            known = [*SETS, *SHAPES]
-            raise SetupError(
-                f"{name} is no set, shape, folder or file.{suggest(name, known)} The names are {', '.join(known)}."
-            )
+    for given in names or SETS:
+        for name, shape in _find_shapes(given).items():
+            if chosen.setdefault(name, shape) != shape:
+                raise SetupError(f"Two different shapes are named {name}. Rename that of {given}, or run it apart.")
     return chosen
 
 
+def _find_shapes(name: str) -> dict[str, Shape]:
+    if name in SETS:
+        return SETS[name]
+    if name in SHAPES:
+        return {name: SHAPES[name]}
+    path = Path(name)
+    if path.is_dir():
+        title = path.resolve().name
+        return {title: Shape(title=title, config=read_json(path / "config.json"))}
+    if path.is_file():
+        return _read_set(path)
+    known = [*SETS, *SHAPES]
+    raise SetupError(
+        f"{name} is no set, shape, folder or file.{suggest(name, known)} The names are {', '.join(known)}."
+    )
+
+
 def _read_set(path: Path) -> dict[str, Shape]:
+    shapes = read_json(path)
+    if not shapes:
+        raise SetupError(f"{path} has no shapes. {SET_FORMAT}")
+    if "model_type" in shapes:
+        raise SetupError(f"{path} is a model's config, and not a set. Name the folder that has it as config.json.")
     try:
-        return pydantic.TypeAdapter(dict[str, Shape]).validate_python(read_json(path))
+        return pydantic.TypeAdapter(dict[str, Shape]).validate_python(shapes)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise SetupError(
-            f"{path} has a bad {'.'.join(map(str, first['loc']))}: {first['msg']}. A set gives each name an object "
-            "with title and config, and optionally settings and workloads."
-        ) from None
+        place, said = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ").rstrip(".")
+        raise SetupError(f"{path} has a bad {place}: {said}. {SET_FORMAT}") from None

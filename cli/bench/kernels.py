@@ -15,7 +15,7 @@ OPERATIONS = "attention", "recurrent"  # Each has its cases in the module of its
 
 
 def register(kinds: Any) -> None:
-    summary = "Check each kernel against its XLA reference on this machine's accelerator, and time it."
+    summary = "Check the attention and recurrent kernels against XLA on this machine's accelerator, and time them."
     parser = kinds.add_parser("kernels", help=summary, description=summary)
     parser.add_argument("--operation", choices=OPERATIONS, help="Default: all.")
     parser.add_argument("--case", default="", metavar="TEXT", help="Only the cases with this in their names.")

@@ -1,6 +1,7 @@
 """`podserve bench suite` and `podserve bench profile`, which reads the suite's traces again."""
 
 import argparse
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,12 @@ def run(arguments: argparse.Namespace) -> int:
     shapes = choose_shapes(arguments.names)
     values = read_settings_file(arguments.config) if arguments.config else {}
     settings = parse_settings(values | {"model": "none"})
-    for folder in filter(None, (arguments.profile, arguments.json and arguments.json.parent)):
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SetupError(f"Cannot write to {folder}: {error.strerror}.") from None
+    if arguments.profile:
+        _make_writable_folder(arguments.profile)
+    if arguments.json:
+        _make_writable_folder(arguments.json.parent)
+        if arguments.json.exists() and not arguments.json.is_file():  # The report is renamed into its place.
+            raise SetupError(f"{arguments.json} is not a regular file. Give --json a name such as report.json.")
     rates = get_rates(arguments.rates, settings)
     suite = Suite(rates, values, arguments.json, arguments.profile, console.print)
     try:
@@ -54,6 +56,14 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"Dummy weights in {rates.dtype}. {rates.describe()}\n")
         print(markdown_table(suite.results.values()))
     return 1 if any(result.error for result in suite.results.values()) else 0
+
+
+def _make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
 
 
 def print_profiles(arguments: argparse.Namespace) -> int:

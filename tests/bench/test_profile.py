@@ -89,6 +89,10 @@ def test_a_kept_trace_is_reported_again(tmp_path, capsys):
 
     assert "which is 51% of the gap" in describe_trace(dataclasses.replace(traces[0], untraced_seconds=208e-6))
 
-    path.write_text("{}")
-    assert run(["bench", "profile", str(path)]) == 1
-    assert "is not a trace" in capsys.readouterr().err
+    whole = path.read_bytes()
+    for damaged in (b"{}", whole[:-20], whole[:10] + b"\xff" + whole[11:]):
+        path.write_bytes(damaged)
+        assert run(["bench", "profile", str(path)]) == 1
+        assert "is damaged, or not a trace" in capsys.readouterr().err
+    assert run(["bench", "profile", str(tmp_path)]) == 1
+    assert "Name files in the folder" in capsys.readouterr().err

@@ -1,12 +1,18 @@
 """`podserve bench suite`. Its server runs in a thread here, except in the test of the whole command."""
 
+import asyncio
 import contextlib
 import io
 import json
 import subprocess
+import sys
+import threading
 
 import pytest
 
+from podserve.bench import served
+from podserve.bench.clients import HttpClient
+from podserve.bench.model_folder import write_model_folder
 from podserve.bench.profile.attribution import find_instructions
 from podserve.bench.profile.report import profile_steps
 from podserve.bench.profile.trace import read_traces
@@ -23,6 +29,13 @@ from support.narrow_shapes import narrow_config, narrow_settings
 
 RATES = {"device": "a chip", "dtype": "float32", "copy_bytes_per_second": 1e9, "matmul_flops_per_second": 1e9}
 WORKLOADS = [{"users": 4, "input_len": 16, "output_len": 8}, {"users": 1, "input_len": 256, "output_len": 2}]
+TINY = {"title": "A", "config": {"model_type": "llama", "vocab_size": 256}}
+DEAF_ONCE = """
+import signal, sys, time
+signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, lambda *_: sys.exit(7)))
+print("ready", file=sys.stderr)
+time.sleep(10)
+"""
 FOLDERS = {"qwen3-next": "qwen3-next-80b"}
 
 
@@ -108,8 +121,76 @@ def test_names_choose_sets_shapes_and_folders():
     assert list(chosen) == ["qwen3-next", "nemotron-3-nano", "qwen3.5-27b", "qwen3-8b"]
 
 
-def test_a_bad_name_or_set_is_refused_before_anything_is_measured(tmp_path, capsys):
-    assert run(["bench", "suite", "hybrid"]) == 1
-    assert "Did you mean hybrids?" in capsys.readouterr().err
-    assert run(command(tmp_path, {"a": {"title": "A", "config": {}, "workloads": [WORKLOADS[0] | {"users": 0}]}})) == 1
-    assert "a.workloads.0" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("shapes", "more", "said"),
+    [
+        ({"a": TINY}, "hybrid", "Did you mean hybrids?"),
+        ({}, "", "has no shapes"),
+        (TINY["config"], "", "is a model's config"),
+        ({"a": TINY | {"workloads": [WORKLOADS[0] | {"users": 0}]}}, "", "a.workloads.0: every number"),
+        ({"a": TINY | {"workloads": [WORKLOADS[0] | {"round": 2}]}}, "", "a.workloads.0.round"),
+        ({"a": TINY | {"settings": {"max_model_length": 8}}}, "", "Did you mean max_model_len?"),
+        ({"qwen3-next": TINY}, "hybrids", "Two different shapes are named qwen3-next"),
+        ({"a": TINY}, "--json .", "not a regular file"),
+        ({"a": TINY}, "--json set.json/report.json", "Cannot write to set.json"),
+        ({"a": TINY}, "--profile /proc", "Cannot write to /proc"),  # Not even root may.
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_measured(shapes, more, said, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "set.json").write_text(json.dumps(shapes))
+    assert run(f"bench suite set.json {more} --rates missing.json".split()) == 1
+    assert said in capsys.readouterr().err
+
+
+def test_a_server_gets_the_settings_that_suit_the_suite_and_the_report_no_key(tmp_path, monkeypatch):
+    given = []
+
+    def refusing_server(model, port, flags, log):
+        given.append(read_settings_file(flags[1]))
+        raise SetupError("It is too large.")
+
+    monkeypatch.setattr(runner, "server_process", refusing_server)
+    monkeypatch.setattr(runner, "Benchmark", lambda settings: None)
+    (tmp_path / "ours.yaml").write_text("max_model_len: 64\nhost: ::1\nroute-prefix: /llm\napi-key: hunter2\n")
+    own = {"dashes": {"max-model-len": 32}, "dtype": {"dtype": "bfloat16"}, "cluster": {"address": "auto"}}
+    words = command(tmp_path, {name: TINY | {"settings": settings} for name, settings in own.items()})
+    assert run([*words, "--config", str(tmp_path / "ours.yaml")]) == 1
+    assert given == [{"max_model_len": "64", "load_format": "dummy"}]
+    report = (tmp_path / "report.json").read_text()
+    assert "hunter2" not in report and "The rates are for float32" in report and "Remove address" in report
+
+
+def test_workloads_wait_for_every_engine_that_can_become_ready():
+    def wait(last_state):
+        states = [["ready"], ["ready", "starting"], ["ready", last_state]]
+
+        class Client(HttpClient):
+            async def engines(self):
+                return [{"state": state, "error": "No memory."} for state in states.pop(0)]
+
+        return asyncio.run(runner.wait_until_ready(Client(None, "", "", {}), 2))
+
+    assert [engine["state"] for engine in wait("ready")] == ["ready", "ready"]
+    with pytest.raises(SetupError, match="No memory"):
+        wait("failed")
+    with pytest.raises(SetupError, match="room for 1 of 2"):
+        wait("waiting_for_capacity")
+
+
+def test_a_vocabulary_size_in_quotes_is_refused(tmp_path):
+    with pytest.raises(SetupError, match="vocab_size is '256'"):
+        write_model_folder(tmp_path, {"vocab_size": "256"})
+
+
+def test_a_server_that_misses_an_interrupt_gets_another(tmp_path, monkeypatch):
+    deaf_once = tmp_path / "server"
+    deaf_once.write_text(f"#!{sys.executable} -S\n{DEAF_ONCE}")
+    deaf_once.chmod(0o755)
+    ready = threading.Event()
+    monkeypatch.setattr(sys, "executable", str(deaf_once))
+    monkeypatch.setattr(served, "INTERRUPT_SECONDS", 0.1)
+    monkeypatch.setattr(served, "_wait_until_healthy", lambda *_: ready.wait(10))
+    with served.server_process("model", 1, [], lambda line: ready.set()) as process:
+        pass
+    assert process.returncode == 7

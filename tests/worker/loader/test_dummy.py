@@ -51,8 +51,10 @@ def test_tokens_spread_over_experts_within_a_prompt_and_across_users(name, tmp_p
         {"tensor_parallel_size": 2},
         {"tensor_parallel_size": 2, "enable_expert_parallel": True},
         {"pipeline_parallel_size": 2},
+        {"data_parallel_size": 2},
+        {"data_parallel_size": 2, "enable_expert_parallel": True},
     ],
-    ids=["TP", "EP", "PP"],
+    ids=["TP", "EP", "PP", "DP", "DP and EP"],
 )
 def test_an_expert_counts_once_in_every_layout(layout, tmp_path, small):
     write_model_folder(tmp_path, narrow_config("gpt-oss-120b"))

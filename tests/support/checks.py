@@ -42,7 +42,7 @@ def check_compiled_steps(llm):
     """No program that the engine has compiled works on a whole pool, or calls on the host."""
     for worker in llm._local.executor.workers:
         programs = worker.started.runner._programs
-        assert programs.pool_types("backbone")
+        assert programs.pool_types("backbone") and any(name == "backbone" for name, _ in programs._compiled)
         for (name, _), program in programs._compiled.items():
             # In float32, a GPU runs the reference kernels, whose loops do wait.
             assert not inspect_program(program, programs.pool_types(name), "cpu"), name

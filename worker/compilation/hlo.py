@@ -48,6 +48,8 @@ class Computation(NamedTuple):
 
 class Module:
     def __init__(self, text: str) -> None:
+        if "\nENTRY " not in text:
+            raise ValueError(f"This is not the text of an HLO module: {text[:100]!r}")
         header, *lines = text.splitlines()
         self.is_compiled = "is_scheduled=true" in header
         self.aliases = _aliases(header, "input_output_alias")  # the parameter that each of these outputs overwrites
@@ -65,6 +67,8 @@ class Module:
                     self.computations[computation_name] = Computation(instructions, instructions[name])
                     if is_entry:
                         self.entry = self.computations[computation_name]
+            elif line.startswith(" "):  # To skip an instruction could hide a fault.
+                raise ValueError(f"Cannot read this line of HLO. Has a new JAX changed the format?\n{line[:300]}")
 
     def called(self, instruction: Instruction, *keys: str) -> list[Computation]:
         """Those that these attributes name."""

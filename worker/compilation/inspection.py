@@ -3,6 +3,8 @@
 It follows each pool from its parameter to the output that overwrites it. On the way, a pool may only be gathered from,
 updated in place, or handed to a Pallas kernel. A lowered program shows what our code asks for. Only a compiled one also
 shows the copies and transposes that XLA adds.
+
+It sees how large each piece of a pool is, but not how many are taken: indices or a loop that name every block pass.
 """
 
 import enum
@@ -22,6 +24,7 @@ from podserve.worker.distributed.mesh import shard_shape
 KERNEL = re.compile(r"mosaic_gpu|tpu_custom_call")
 HOST_OPCODES = "infeed", "outfeed"
 HOST_CALL = re.compile(r"callback|MoveToHost|annotate_device_placement")
+HOST_MEMORY = "S(5)"  # in the layout of a compiled array
 BRANCHES = "branch_computations", "true_computation", "false_computation"
 # The scopes that may wait on a GPU. docs/internals/kernels.md has each among its known limits.
 KNOWN_WAITS = ("expert passes",)
@@ -116,9 +119,9 @@ class _PoolFollower:
                 return first
             case "reshape" | "bitcast-convert" if fusion or not module.is_compiled:  # XLA keeps only those that copy.
                 return first
-            case "scatter" | "dynamic-update-slice" if only_first:
+            case "scatter" | "dynamic-update-slice" if only_first and _touches_part(instruction, computation):
                 return {(): _Form.UPDATED} if fusion and first[()] == _Form.POOL else first
-            case "gather" | "dynamic-slice" if only_first and _takes_part(instruction, computation):
+            case "gather" | "dynamic-slice" if only_first and _touches_part(instruction, computation):
                 return {}
             case "call":
                 (called,) = module.called(instruction, "to_apply")
@@ -130,7 +133,7 @@ class _PoolFollower:
             case "conditional":
                 branches = zip(module.called(instruction, *BRANCHES), operands[1:], strict=True)
                 by_branch = [self._follow(branch, [operand]) for branch, operand in branches]
-                return {path: form for result in by_branch for path, form in result.items()}
+                return {path: form for path, form in by_branch[0].items() if all(path in one for one in by_branch)}
             case "fusion":
                 (fused,) = module.called(instruction, "calls")
                 results = self._follow(fused, operands, fusion or instruction)
@@ -146,7 +149,8 @@ class _PoolFollower:
 
         sources = [computation.instructions[name] for name in itertools.compress(instruction.operands, operands)]
         is_as_large = math.prod(instruction.shape) >= min(math.prod(source.shape) for source in sources)
-        if fusion and (is_as_large or instruction.opcode == "slice"):
+        moves_blocks = instruction.opcode == "transpose" and instruction.numbers("dimensions")[0] != 0
+        if fusion and not moves_blocks and (is_as_large or instruction.opcode == "slice"):
             return {(): _Form.COMPUTED}
         self._found.append(Finding.of(Fault.POOL, fusion or instruction))
         return {(): _Form.POOL} if is_as_large and not instruction.type.startswith("(") else {}
@@ -156,19 +160,33 @@ def _in_tuple(elements: list[_Forms]) -> _Forms:
     return {(index, *path): form for index, forms in enumerate(elements) for path, form in forms.items()}
 
 
-def _takes_part(instruction: Instruction, computation: Computation) -> bool:
-    """Whether each piece of a gather, or a slice, leaves out some of the blocks, which are the first dimension."""
-    shape = computation.instructions[instruction.operands[0]].shape
-    sizes = instruction.numbers("slice_sizes") or instruction.numbers("dynamic_slice_sizes")
-    return next((size < whole for size, whole in zip(sizes, shape, strict=True) if whole > 1), True)
+def _touches_part(instruction: Instruction, computation: Computation) -> bool:
+    """Whether each piece that is read or written leaves out some of the blocks, which are the first dimension."""
+    shapes = [computation.instructions[name].shape for name in instruction.operands]
+    pairs = zip(_piece_shape(instruction, shapes), shapes[0], strict=True)
+    return next((size < whole for size, whole in pairs if whole > 1), True)
+
+
+def _piece_shape(instruction: Instruction, operand_shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    """What one index reads or writes, with as many dimensions as the array."""
+    match instruction.opcode:
+        case "gather":
+            return instruction.numbers("slice_sizes")
+        case "dynamic-slice":
+            return instruction.shape
+        case "dynamic-update-slice":
+            return operand_shapes[1]
+    array, _, updates = operand_shapes  # of a scatter
+    window = (updates[axis] for axis in instruction.numbers("update_window_dims"))
+    dropped = instruction.numbers("inserted_window_dims") + instruction.numbers("input_batching_dims")
+    return tuple(1 if axis in dropped else next(window) for axis in range(len(array)))
 
 
 def _waits(module: Module, platform: str) -> Iterator[Finding]:
     """A TPU runs loops and branches itself. For a GPU the host does, so it must fetch whatever decides them."""
     for computation in module.computations.values():
         for instruction in computation.instructions.values():
-            is_host_call = HOST_CALL.search(instruction.attribute("custom_call_target"))
-            if is_host_call or instruction.opcode in HOST_OPCODES or instruction.attribute("is_host_transfer"):
+            if _involves_host(instruction):
                 yield Finding.of(Fault.HOST, instruction)
             elif platform != "gpu":
                 continue
@@ -176,6 +194,15 @@ def _waits(module: Module, platform: str) -> Iterator[Finding]:
                 yield Finding.of(Fault.BRANCH, instruction)
             elif instruction.opcode == "while" and not _has_fixed_count(instruction, computation, module):
                 yield Finding.of(Fault.LOOP, instruction)
+
+
+def _involves_host(instruction: Instruction) -> bool:
+    return (
+        instruction.opcode in HOST_OPCODES
+        or HOST_MEMORY in instruction.type
+        or bool(HOST_CALL.search(instruction.attribute("custom_call_target")))
+        or instruction.attribute("is_host_transfer") == "true"
+    )
 
 
 def _has_fixed_count(loop: Instruction, computation: Computation, module: Module) -> bool:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -10,6 +11,7 @@ from podserve.worker.compilation.inspection import Fault, inspect_module, inspec
 
 POOL = jax.ShapeDtypeStruct((101, 8, 8), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
 BLOCKS = jax.ShapeDtypeStruct((3,), jnp.int32)
+ROWS = np.ones((101, 8), np.float32)
 
 
 def update(pool, blocks):
@@ -36,6 +38,9 @@ WHOLE_POOL = {
     "a sum": lambda pool, blocks: pool.at[blocks].set(pool.sum(axis=0)),
     "a product": lambda pool, blocks: pool.at[blocks].set(jnp.tensordot(jax.nn.one_hot(blocks, len(pool)), pool, 1)),
     "a row of every block": lambda pool, blocks: (update(pool, blocks), pool[:, blocks[0]]),
+    "rows of a transpose": lambda pool, blocks: (pool, pool.swapaxes(0, 1)[blocks]),
+    "a scatter to every block": lambda pool, blocks: pool.at[:, blocks].set(1),
+    "a slice of every block": lambda pool, blocks: lax.dynamic_update_index_in_dim(pool, ROWS, blocks[0], 1),
     "a transpose in a loop": lambda pool, blocks: lax.fori_loop(0, 9, lambda _, pool: update(pool.mT, blocks), pool),
 }
 
@@ -65,6 +70,13 @@ def test_a_copy_that_only_the_compiler_adds_is_found():
 def test_a_pool_that_is_not_donated_or_is_replaced_is_found(compiled):
     assert faults(update, compiled, donate=()) == {Fault.NOT_IN_PLACE}
     assert Fault.NOT_IN_PLACE in faults(lambda pool, blocks: jnp.full_like(pool, pool[blocks[0], 0, 0]), compiled)
+
+
+def test_a_pool_that_one_branch_replaces_is_found():
+    def clears(pool, blocks):
+        return lax.cond(blocks[0] > 0, lambda pool: update(pool, blocks), jnp.zeros_like, pool)
+
+    assert faults(clears, compiled=False, platform="tpu") == {Fault.NOT_IN_PLACE}
 
 
 def after_update(function):
@@ -130,3 +142,33 @@ def test_only_a_pallas_kernel_that_overwrites_its_pool_is_trusted(target, aliase
     aliasing = ", output_to_operand_aliasing={{}: (0, {})}" if aliased else ""
     module = Module(KERNEL_STEP.replace("TARGET", target).replace("ALIASING", aliasing))
     assert [finding.fault for finding in inspect_module(module, [(101, 8)], "gpu")] == expected
+
+
+def planted(*lines):
+    """A sound step as a GPU compiles it, with these lines before its kernel."""
+    text = KERNEL_STEP.replace("TARGET", "mosaic_gpu_v2")
+    text = text.replace("ALIASING", ", output_to_operand_aliasing={{}: (0, {})}")
+    return text.replace("  ROOT", "".join(f"  {line}\n" for line in lines) + "  ROOT")
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("%start = (f32[101,8]{0,1}, f32[101,8]{1,0}, u32[]) copy-start(%pool)", Fault.POOL),
+        ("%start = (s32[]{:S(5)}, s32[], u32[]) copy-start(%zero)", Fault.HOST),
+    ],
+)
+def test_an_asynchronous_copy_of_a_pool_or_to_the_host_is_found(line, fault):
+    module = Module(planted("%zero = s32[] constant(0)", line))
+    assert [finding.fault for finding in inspect_module(module, [(101, 8)], "gpu")] == [fault]
+
+
+@pytest.mark.parametrize("text", ["", KERNEL_STEP[:70], planted("%other = f32[101,8]{1,0} copy<new>(%pool)")])
+def test_text_that_cannot_be_read_is_refused(text):
+    with pytest.raises(ValueError, match="HLO"):
+        Module(text)
+
+
+def test_a_pool_that_the_program_lacks_is_found():
+    findings = inspect_module(Module(planted()), [(101, 8), (101, 8), (7, 8)], "gpu")
+    assert [finding.fault for finding in findings] == [Fault.NOT_IN_PLACE] * 2

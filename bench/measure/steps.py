@@ -18,7 +18,7 @@ from podserve.worker.distributed.device import start_jax, usable_memory
 def inspect_steps(
     settings: Settings, names: list[str] | None = None, every_bucket: bool = False, dump: Path | None = None
 ) -> Iterator[tuple[str, list]]:
-    """Each program's name and bucket, with its findings."""
+    """Each program's name and bucket, with its findings. Under PP, the same devices stand for each stage's."""
     layout = choose_layout(settings)
     count = layout.tp_size * layout.dp_size
     devices = start_jax(settings, count)[:count]
@@ -29,18 +29,23 @@ def inspect_steps(
     from podserve.worker.compilation.inspection import inspect_program
     from podserve.worker.runner.programs import compiler_options
 
-    stage = build_abstract_stage(settings, devices=devices, device_bytes=usable_memory(devices[0]))
-    if unknown := set(names or ()) - stage.pools.keys():
-        raise SetupError(f"There is no program {min(unknown)}. Choose from {', '.join(stage.pools)}.")
-    for name in names or stage.pools:
-        buckets = stage.programs[name]
-        for bucket in buckets if every_bucket else sorted({min(buckets), max(buckets)}):
-            options = compiler_options(name.removeprefix("draft "), stage.mesh.platform)
-            program = buckets[bucket]().lower().compile(options)
-            if dump:
-                dump.mkdir(parents=True, exist_ok=True)
-                (dump / f"{name}_{bucket}.hlo").write_text(program.as_text() or "")
-            yield f"{name} {bucket}", inspect_program(program, stage.pools[name], stage.mesh.platform)
+    memory = usable_memory(devices[0])
+    stages = [build_abstract_stage(settings, n, devices=devices, device_bytes=memory) for n in range(layout.pp_size)]
+    known = dict.fromkeys(name for stage in stages for name in stage.pools)
+    if unknown := set(names or ()) - known.keys():
+        raise SetupError(f"There is no program {min(unknown)}. Choose from {', '.join(known)}.")
+    for index, stage in enumerate(stages):
+        prefix = f"stage {index} " if len(stages) > 1 else ""
+        for name, pools in stage.pools.items():
+            if names and name not in names:
+                continue
+            buckets, options = stage.programs[name], compiler_options(name.removeprefix("draft "), stage.mesh.platform)
+            for bucket in buckets if every_bucket else sorted({min(buckets), max(buckets)}):
+                label, program = f"{prefix}{name} {bucket}", buckets[bucket]().lower().compile(options)
+                if dump:
+                    dump.mkdir(parents=True, exist_ok=True)
+                    (dump / f"{label.replace(' ', '_')}.hlo").write_text(program.as_text() or "")
+                yield label, inspect_program(program, pools, stage.mesh.platform)
 
 
 def main() -> None:

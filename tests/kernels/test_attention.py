@@ -9,6 +9,7 @@ import pytest
 
 from podserve.kernels.attention import hopper, hopper_latent, hopper_metadata, hopper_tiles, xla
 from podserve.kernels.attention.base import AttentionShape
+from podserve.kernels.attention.bidirectional import last_seen, locate_images
 from podserve.kernels.ragged import Spans, locate_tokens
 from support.attention import scoring_of, worst_error
 
@@ -119,6 +120,18 @@ def test_hopper_kernel_matches_with_tall_tiles_among_short_ones(monkeypatch):
     shape, batch = AttentionShape(5, 1, 64, 64, window=100), [(130, 1), (70, 60), (3, 1)]
     attend = functools.partial(hopper.attend, interpret=not ON_GPU)
     assert worst_error(hopper, attend, shape, scoring_of(shape), batch, jnp.bfloat16) < 0.01
+
+
+def test_each_token_of_an_image_sees_up_to_its_last():
+    """A decode, a prefix hit that ends inside an image, two images side by side, and padding."""
+    spans = Spans(slot=np.arange(3), start=np.array([9, 16, 0]), length=np.array([1, 3, 8]))
+
+    @jax.jit
+    def find(spans):
+        images = locate_images(spans, jnp.array([1, 2, 2, -1]), jnp.array([15, 1, 4, 0]), width=3, total=14)
+        return last_seen(images, locate_tokens(spans, 14).position)
+
+    assert find(spans)[:12].tolist() == [9, 17, 17, 18, 0, 3, 3, 3, 6, 6, 6, 7]
 
 
 def test_hopper_kernel_matches_when_the_tokens_of_images_see_ahead(monkeypatch):

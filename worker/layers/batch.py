@@ -22,7 +22,7 @@ class ForwardBatch:
     grouped_matmul: Callable[[Array, Array, Array], Array]  # for experts that are not quantized
     # If the step may have images whose tokens see each other in both directions, this corrects their attention.
     bidirectional: Mapping[CacheSpec, Callable[[Array, Array, Array, Scoring], Array]] = field(default_factory=dict)
-    loops_wait: bool = False  # for the host, unless their length is fixed
+    loops_wait: bool = False  # Whether a loop of no fixed length waits for the host, as on a GPU.
 
     # Layers fill these.
     rotations: dict[Hashable, tuple[Array, Array]] = field(default_factory=dict)  # the cosines and sines of each RoPE

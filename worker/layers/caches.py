@@ -19,6 +19,7 @@ from flax import nnx
 
 from podserve.config.chips import LANES
 from podserve.config.pools import CacheKind
+from podserve.kernels.indexer.base import IndexerShape
 from podserve.kernels.recurrent.base import Recurrence, RecurrentShape
 from podserve.kernels.recurrent.tpu_layout import Bands
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
@@ -117,6 +118,9 @@ class IndexerCacheSpec(CacheSpec):
     head_dim: int
     group_size: int
     budget: int  # the keys that it selects
+
+    def shape(self, block_size: int) -> IndexerShape:
+        return IndexerShape(self.num_heads, self.head_dim, self.group_size, self.budget, block_size)
 
     def entry_bytes(self, tp_size: int, itemsize: int, platform: str = "") -> int:
         return self.head_dim * itemsize

@@ -29,7 +29,7 @@ from podserve.worker.layers.weights import Role, weight
 
 CAPACITY_FACTOR = 2  # A device takes this many times its fair share of rows in a pass, and makes more if need be.
 ROW_MULTIPLE = 16
-FEW_ROWS = 4096  # Where a loop waits for the host, so many take one pass, with room for all.
+FEW_ROWS = 4096  # Up to so many rows take a single pass where a loop would wait for the host.
 
 
 class Routing(NamedTuple):

@@ -16,7 +16,7 @@ from podserve.config.pools import most_moved
 from podserve.config.sizes import Sizes
 from podserve.kernels.attention.base import AttentionShape, Scoring
 from podserve.kernels.attention.bidirectional import Images, attend_bidirectional
-from podserve.kernels.indexer.base import IndexerShape, locate_keys
+from podserve.kernels.indexer.base import locate_keys
 from podserve.kernels.ragged import Spans, Tokens
 from podserve.kernels.recurrent import xla as recurrent_xla
 from podserve.worker.distributed.mesh import StageMesh
@@ -120,7 +120,7 @@ class AttentionGroup(CacheGroup):
 class IndexerGroup(CacheGroup):
     def __init__(self, spec: IndexerCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
         super().__init__(spec, sizes)
-        self._shape = IndexerShape(spec.num_heads, spec.head_dim, spec.group_size, spec.budget, sizes.block_size)
+        self._shape = spec.shape(sizes.block_size)
         self.kernel, self.choice = mesh.kernels.indexer(self._shape, dtype)
         self.cache_type = mesh.type(self._shape.cache_shape(self.blocks), dtype, AXES)
         self.parts = [CanonicalPart(REPLICATED, (sizes.block_size, spec.head_dim), dtype)]

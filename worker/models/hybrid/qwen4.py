@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 from transformers import PreTrainedConfig, Qwen4MoeTextConfig, Qwen4TextConfig
 
-from podserve.kernels.indexer.base import IndexerShape, write_keys
+from podserve.kernels.indexer.base import write_keys
 from podserve.worker.layers.batch import ForwardBatch
 from podserve.worker.layers.caches import IndexerCacheSpec, cache
 from podserve.worker.layers.linear import ReplicatedLinear
@@ -58,8 +58,7 @@ class Qwen4Indexer(nnx.Module):
         places, metadata = batch.metadata[spec]
         updated = write_keys(self.cache.get_value(), k, places, pool)
         self.cache.set_value(updated)
-        shape = IndexerShape(spec.num_heads, spec.head_dim, spec.group_size, spec.budget, block_size=updated.shape[1])
-        return batch.kernels[spec].select_keys(q, updated, metadata, shape)
+        return batch.kernels[spec].select_keys(q, updated, metadata, spec.shape(block_size=updated.shape[1]))
 
 
 class Qwen4Attention(Qwen3NextAttention):

@@ -56,7 +56,7 @@ async def record_steps(
     with zipfile.ZipFile(io.BytesIO(tracing.result())) as archive:
         space = XSpace.FromString(archive.read(min(name for name in archive.namelist() if name.endswith(".pb"))))
     kernels, events = read_events(space)
-    programs = read_programs(space, {kernel.get("hlo_module", "") for kernel in kernels})
+    programs = read_programs(space, kernels)
     rooflines = step_seconds(model, workload, benchmark.total_rates(rates), step_tokens)
     return Trace(str(workload), model.num_layers, *rooflines, kernels, events, programs, seconds_per_step)
 

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from podserve.bench.profile.trace import Event, Instruction
-from podserve.protos.profile_pb2 import HloComputation, HloInstruction, HloModule, HloProto, XPlane, XSpace, XStat
+from podserve.protos.profile_pb2 import HloComputation, HloInstruction, HloModule, HloProto, XSpace, XStat
 
 MOST_EVENTS = 60_000  # They take about 500 KB in a file.
-KERNEL_STATS = {"hlo_module", "hlo_op", "name", "tf_op", "kernel_details", "memcpy_details", "cuda_graph_id"}
+PROGRAM_STATS = {"hlo_module", "program_id", "cuda_graph_id"}
+KERNEL_STATS = PROGRAM_STATS | {"hlo_op", "name", "tf_op", "kernel_details", "memcpy_details"}
 DEVICE_LINES = ("Stream", "XLA Ops")  # of a GPU and of a TPU
 CONTROL_FLOW = {"while", "conditional", "call", "async-start"}
 LAUNCH_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "async-done"}
@@ -49,21 +50,32 @@ def _read_stats(stats: Iterable[XStat], names: dict[int, str]) -> dict[str, Any]
     return values
 
 
-def read_programs(space: XSpace, wanted: Collection[str]) -> dict[str, list[Instruction]]:
-    """The optimized programs of these names."""
+def read_programs(space: XSpace, kernels: Collection[dict[str, Any]]) -> dict[str, list[Instruction]]:
+    """The optimized programs that launched these kernels, by name.
+
+    A trace holds all the programs of its process. Of several with one name, that whose id a kernel gives is taken.
+    """
+    names = {kernel.get("hlo_module") for kernel in kernels}
+    ids = {str(kernel.get("program_id")) for kernel in kernels}
+    chosen: dict[str, bytes] = {}
+    for name, program_id, proto in _stored_programs(space):
+        if name in names and (name not in chosen or program_id in ids):
+            chosen[name] = proto
     programs = {}
-    for plane in space.planes:
-        for module in _modules(plane, wanted):
-            computations = {computation.id: computation for computation in module.computations}
-            programs[module.name] = list(_instructions(module, computations, module.entry_computation_id))
+    for name, proto in chosen.items():
+        module = HloProto.FromString(proto).module
+        computations = {computation.id: computation for computation in module.computations}
+        programs[name] = list(_instructions(module, computations, module.entry_computation_id))
     return programs
 
 
-def _modules(plane: XPlane, wanted: Collection[str]) -> Iterator[HloModule]:
-    if plane.name == "/host:metadata":
-        for metadata in plane.event_metadata.values():
-            if metadata.name.decode().partition("(")[0] in wanted:  # The program's id follows in brackets.
-                yield from (HloProto.FromString(stat.bytes_value).module for stat in metadata.stats if stat.bytes_value)
+def _stored_programs(space: XSpace) -> Iterator[tuple[str, str, bytes]]:
+    """Each one's name, id and HLO."""
+    for plane in space.planes:
+        if plane.name == "/host:metadata":
+            for metadata in plane.event_metadata.values():
+                name, _, program_id = metadata.name.decode().removesuffix(")").partition("(")
+                yield from ((name, program_id, stat.bytes_value) for stat in metadata.stats if stat.bytes_value)
 
 
 def _instructions(module: HloModule, computations: dict[int, HloComputation], number: int) -> Iterator[Instruction]:

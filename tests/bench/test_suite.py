@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 
+import jax
+import numpy as np
 import pytest
 
 from podserve.bench import served
@@ -61,12 +63,18 @@ def test_results_and_profiles_outlast_a_failure_and_an_interruption(tmp_path, sm
         with one_bucket(), servers.ThreadServer(model, **read_settings_file(flags[1]), served_model_name=None):
             yield
 
+    def backbone_16(x):
+        return x + 1
+
+    # A trace holds every program of the process, and another model's have the same names.
+    namesakes = [jax.jit(backbone_16).lower(np.ones(size)).compile() for size in range(1, 9)]
     monkeypatch.setenv("PODSERVE_API_KEY", servers.KEY)
     monkeypatch.setattr(runner, "server_process", thread_server)
     words = command(tmp_path, {name: shape(name.title(), small) for name in ("good", "bad", "late", "never")})
     # Not capsys: as uvicorn sets up logging, absl closes its stream unless that is still standard error.
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         assert run([*words, "--profile", str(tmp_path / "traces")]) == 130
+    del namesakes
 
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["rates"] == RATES and list(report["shapes"]) == ["good", "bad", "late"]

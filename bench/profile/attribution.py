@@ -70,16 +70,16 @@ def align(kernels: Sequence[str], program: Sequence[Instruction]) -> list[Instru
 
 def kind_of(name: str) -> str:
     """A kernel's or an instruction's name, without the numbers that make it unique."""
-    return re.sub(r"(_+\d+)+$", "", _as_symbol(name))
+    return re.sub(r"(_+\d+)+$", "", as_symbol(name))
 
 
-def _as_symbol(name: str) -> str:
+def as_symbol(name: str) -> str:
     return re.sub(r"[.\-]", "_", name)
 
 
 def _worth_of_matches(kernels: set[str], program: Sequence[Instruction]) -> dict[str, np.ndarray]:
     """For each kernel, with each instruction. Equal fusions share the kernel of the first, and so its name."""
-    names = np.array([_as_symbol(instruction.name) for instruction in program])
+    names = np.array([as_symbol(instruction.name) for instruction in program])
     kinds = np.array([kind_of(instruction.name) for instruction in program])
     opcodes = np.array([instruction.opcode for instruction in program])
     is_mosaic, is_cublas = np.strings.startswith(opcodes, "mosaic"), np.strings.startswith(opcodes, "__cublas")

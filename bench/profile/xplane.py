@@ -1,16 +1,16 @@
 """Reads kernels and programs from the profiler's own format."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from podserve.bench.profile.attribution import as_symbol
 from podserve.bench.profile.trace import Event, Instruction
-from podserve.protos.profile_pb2 import HloComputation, HloInstruction, HloModule, HloProto, XSpace, XStat
+from podserve.protos.profile_pb2 import HloComputation, HloInstruction, HloModule, HloProto, XPlane, XSpace, XStat
 
 MOST_EVENTS = 60_000  # They take about 500 KB in a file.
-PROGRAM_STATS = {"hlo_module", "program_id", "cuda_graph_id"}
-KERNEL_STATS = PROGRAM_STATS | {"hlo_op", "name", "tf_op", "kernel_details", "memcpy_details"}
+KERNEL_STATS = {"hlo_module", "hlo_op", "name", "tf_op", "kernel_details", "memcpy_details", "cuda_graph_id"}
 DEVICE_LINES = ("Stream", "XLA Ops")  # of a GPU and of a TPU
 CONTROL_FLOW = {"while", "conditional", "call", "async-start"}
 LAUNCH_NOTHING = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "async-done"}
@@ -53,29 +53,29 @@ def _read_stats(stats: Iterable[XStat], names: dict[int, str]) -> dict[str, Any]
 def read_programs(space: XSpace, kernels: Collection[dict[str, Any]]) -> dict[str, list[Instruction]]:
     """The optimized programs that launched these kernels, by name.
 
-    A trace holds all the programs of its process. Of several with one name, that whose id a kernel gives is taken.
+    A trace holds all the programs of its process, under other ids than its kernels give. So of several with one name,
+    that is taken whose instructions name the most kernels.
     """
-    names = {kernel.get("hlo_module") for kernel in kernels}
-    ids = {str(kernel.get("program_id")) for kernel in kernels}
-    chosen: dict[str, bytes] = {}
-    for name, program_id, proto in _stored_programs(space):
-        if name in names and (name not in chosen or program_id in ids):
-            chosen[name] = proto
-    programs = {}
-    for name, proto in chosen.items():
-        module = HloProto.FromString(proto).module
-        computations = {computation.id: computation for computation in module.computations}
-        programs[name] = list(_instructions(module, computations, module.entry_computation_id))
-    return programs
-
-
-def _stored_programs(space: XSpace) -> Iterator[tuple[str, str, bytes]]:
-    """Each one's name, id and HLO."""
+    launched = defaultdict(set)
+    for kernel in kernels:
+        launched[kernel.get("hlo_module", "")].add(as_symbol(kernel["kernel"]))
+    namesakes = defaultdict(list)
     for plane in space.planes:
-        if plane.name == "/host:metadata":
-            for metadata in plane.event_metadata.values():
-                name, _, program_id = metadata.name.decode().removesuffix(")").partition("(")
-                yield from ((name, program_id, stat.bytes_value) for stat in metadata.stats if stat.bytes_value)
+        for module in _modules(plane, launched):
+            computations = {computation.id: computation for computation in module.computations}
+            namesakes[module.name].append(list(_instructions(module, computations, module.entry_computation_id)))
+
+    def best_match(name: str) -> list[Instruction]:
+        return max(namesakes[name], key=lambda program: sum(as_symbol(part.name) in launched[name] for part in program))
+
+    return {name: best_match(name) for name in namesakes}
+
+
+def _modules(plane: XPlane, wanted: Collection[str]) -> Iterator[HloModule]:
+    if plane.name == "/host:metadata":
+        for metadata in plane.event_metadata.values():
+            if metadata.name.decode().partition("(")[0] in wanted:  # The program's id follows in brackets.
+                yield from (HloProto.FromString(stat.bytes_value).module for stat in metadata.stats if stat.bytes_value)
 
 
 def _instructions(module: HloModule, computations: dict[int, HloComputation], number: int) -> Iterator[Instruction]:

@@ -127,7 +127,7 @@ def causal_conv1d(
     cache: Float[Array, "blocks history*channels"],
     metadata: RecurrentMetadata,
 ) -> tuple[Float[Array, "tokens channels"], Array]:
-    """Convolve each channel by itself, with no activation."""
+    """Convolve each channel by itself, with no activation. The result is in float32."""
     tokens, history = len(x), weight.shape[1] - 1
     spans, depth = metadata.spans, metadata.depth
     weights = weight.T.astype(jnp.float32)  # the oldest input's first
@@ -152,7 +152,7 @@ def causal_conv1d(
         return row
 
     state = jnp.concatenate([kept_input(index) for index in range(history)], axis=1)
-    return y.astype(x.dtype), cache.at[spans.target].set(state, mode="drop")
+    return y, cache.at[spans.target].set(state, mode="drop")
 
 
 def _run_rule(
@@ -166,7 +166,7 @@ def _run_rule(
         out, cache = carry
         lanes = Runs(*metadata.decodes[tile])
         states = _read_state(cache, lanes.source)
-        taken = [x.at[lanes.first].get(mode="clip").astype(jnp.float32) for x in inputs]
+        taken = [x.at[lanes.first].get(mode="clip") for x in inputs]
         y, states = jax.vmap(token_rule)(states, *taken)
         return out.at[lanes.first].set(y, mode="drop"), cache.at[lanes.target].set(states, mode="drop")
 
@@ -178,7 +178,7 @@ def _run_rule(
         own = (token >= chunk.first) & (token < chunk.first + chunk.length)
         committed = own & (token < chunk.first + chunk.committed)
         state = _read_state(cache, chunk.source)
-        taken = [_keep_rows(own, lax.dynamic_slice_in_dim(x, first, width)).astype(jnp.float32) for x in inputs]
+        taken = [_keep_rows(own, lax.dynamic_slice_in_dim(x, first, width)) for x in inputs]
         y, state = chunk_rule(committed, state, *taken)
         y = jnp.where(own[:, None, None], y, lax.dynamic_slice_in_dim(out, first, width))
         out = lax.dynamic_update_slice_in_dim(out, y, first, 0)
@@ -315,7 +315,6 @@ def _delta_chunk(
 
 
 def _l2_normalize(x: Array) -> Array:
-    x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + L2_NORM_EPS)
 
 

@@ -56,7 +56,7 @@ def test_nan_in_a_sequence_reaches_no_other(layer, poisoned):
 @pytest.mark.full
 @every_layer
 def test_bfloat16_inputs_are_summed_in_float32(layer):
-    layer, rng = dataclasses.replace(layer, dtype=jnp.bfloat16, tolerance=0.02), np.random.default_rng(1)
+    layer, rng = dataclasses.replace(layer, dtype=jnp.bfloat16), np.random.default_rng(1)
     check(layer, random_batch(rng, layer), rng)
 
 

@@ -87,7 +87,7 @@ def hash_ngrams(
 def convolve(x: Float[Array, "tokens channels"], taps: Array, state: Cache, batch: ForwardBatch) -> Array:
     y, updated = batch.kernels[state.spec].causal_conv1d(x, taps, None, state.get_value(), batch.metadata[state.spec])
     state.set_value(updated)
-    return y
+    return y.astype(x.dtype)
 
 
 class Qwen4NGramEmbedding(nnx.Module):

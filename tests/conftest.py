@@ -31,8 +31,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 divide_cpu(8)  # so that most layouts fit in this process
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each engine collects garbage as it starts, and need not scan what the libraries made on import.
+def pytest_runtest_logstart():
+    """JAX's caches grow through a run. No collection of garbage need scan them again, or what imports made."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

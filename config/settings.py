@@ -125,6 +125,13 @@ class Settings(BaseModel):
         None,
         description="The most tokens in a DP rank's step. Default: 256 on CPU, else 2048, or with experts up to 8192.",
     )
+    num_scheduler_steps: int | None = Field(
+        None,
+        ge=1,
+        le=16,
+        description="The tokens that a lone sequence decodes in one dispatch, while each takes under 5 ms. "
+        "Default: 4 on GPU, else 1.",
+    )
     max_queued_requests: Count = Field(
         1024,
         description="While this many sequences wait to run, a new request gets 429 unless it fits an equal share.",

@@ -16,6 +16,7 @@ DEFAULT_MEMORY_SHARE = 0.9
 DRAFT_SHARE = 1 / 16  # of the largest step. So many more tokens cost little while reading the weights sets the pace.
 USUAL_STEP_TOKENS = 2048  # on an accelerator
 EXPERT_STEP_TOKENS = (8192, 4096)  # A step reads every expert, and a usual one has too few rows for each to repay that.
+GPU_SCHEDULER_STEPS = 4
 DTYPE_BYTES = {"bfloat16": 2, "float32": 4}
 TPU_USUAL_BLOCK_SIZE = 512  # the largest that is chosen unasked
 TPU_MAX_BLOCK_SIZE = 2048  # the largest that fits a kernel's vector memory
@@ -44,6 +45,7 @@ class Sizes:
     num_speculative_tokens: int = 0  # for each sequence
     adapters: tuple[str, ...] = ()
     patch_tokens: int = 0  # of each patch of an image
+    num_scheduler_steps: int = 1  # the decodes that one program can run in a row
 
     @property
     def pools(self) -> dict[str, int]:
@@ -98,6 +100,17 @@ def choose_batch(settings: Settings, platform: str, patch_tokens: int, has_exper
             size for size in token_buckets if size <= USUAL_STEP_TOKENS or size.bit_count() == 1 or size == tokens
         )
     return BatchLimits(sequences, tokens, drafts, token_buckets, _buckets(sequences + drafts, platform))
+
+
+def choose_scheduler_steps(settings: Settings, platform: str, pp_size: int, pooling: bool) -> int:
+    """Only a stage that samples its own next token can go on alone, and only if nothing proposes drafts between."""
+    if pp_size == 1 and not settings.speculative_config and not pooling:
+        return settings.num_scheduler_steps or (GPU_SCHEDULER_STEPS if platform == "gpu" else 1)
+    if (settings.num_scheduler_steps or 1) > 1:
+        raise SetupError(
+            "--num-scheduler-steps cannot go with pipeline parallelism, --speculative-config or embeddings. Remove it."
+        )
+    return 1
 
 
 def _buckets(largest: int, platform: str) -> tuple[int, ...]:

@@ -111,7 +111,7 @@ class SenderInfo(_message.Message):
     def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., tp_size: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("dp_size", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "pp_size", "token_buckets", "window", "host_blocks", "adapters", "patch_tokens", "dtype", "max_draft_tokens", "patch_bytes", "embeds")
+    __slots__ = ("dp_size", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "pp_size", "token_buckets", "window", "host_blocks", "adapters", "patch_tokens", "dtype", "max_draft_tokens", "patch_bytes", "embeds", "num_scheduler_steps")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +142,7 @@ class Capacity(_message.Message):
     MAX_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
     EMBEDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_SCHEDULER_STEPS_FIELD_NUMBER: _ClassVar[int]
     dp_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -158,7 +159,8 @@ class Capacity(_message.Message):
     max_draft_tokens: int
     patch_bytes: int
     embeds: bool
-    def __init__(self, dp_size: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., pp_size: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., patch_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ..., patch_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ...) -> None: ...
+    num_scheduler_steps: int
+    def __init__(self, dp_size: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., pp_size: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., patch_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ..., patch_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ..., num_scheduler_steps: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready", "memory_bytes", "memory_limit_bytes")
@@ -234,18 +236,20 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves")
+    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps")
     ID_FIELD_NUMBER: _ClassVar[int]
     DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     PULLS_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
+    NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
     id: int
     dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankStep]
     leases: Leases
     pulls: _containers.RepeatedCompositeFieldContainer[Pull]
     moves: _containers.RepeatedCompositeFieldContainer[Move]
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ...) -> None: ...
+    num_steps: int
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("dp_rank", "pool", "to_host", "blocks", "host_blocks")

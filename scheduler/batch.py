@@ -24,6 +24,7 @@ class ScheduledBatch:
         self.step_id = step.id
         self._message = step.dp_ranks.add()
         self.num_tokens = 0  # They go straight into the message, since a prompt's are costly to keep as objects.
+        self.num_steps = 1  # how many times it runs
 
         # For each span:
         self.slots: list[int] = []
@@ -141,6 +142,13 @@ class ScheduledBatch:
         message.sampled.extend(self._sampled_spans)
         for span, mask in self._masks.items():
             message.masks[bisect.bisect_left(self._sampled_spans, span)] = mask
+
+    def repeat(self, num_steps: int) -> None:
+        """Once sealed, let its decodes run so many times."""
+        self.num_steps = num_steps
+        self.sampled_slots = [slot for slot in self.sampled_slots for _ in range(num_steps)]
+        for span in range(len(self.slots)):
+            self.sequence_at(span).progress.advance(self.step_id, tokens=num_steps - 1, sampled=num_steps - 1)
 
     def read_prompt_scores(self, result: DPRankResult) -> None:
         """Give each sequence its share of the prompts' log-probabilities and hidden states."""

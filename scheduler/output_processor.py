@@ -12,6 +12,7 @@ from podserve.protos.worker_pb2 import DPRankResult, StepResult
 from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.lifecycle import Lifecycle
+from podserve.scheduler.multi_step import follows_end
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.sequence import MASK_PENDING, Sequence
 from podserve.scheduler.slot_table import SlotTable
@@ -44,14 +45,18 @@ class OutputProcessor:
 
         has_failed = is_accepted & (tokens < 0)
         is_kept = is_accepted & (tokens >= 0) & ~table.is_discarding[indices]
-        np.subtract.at(table.in_flight, indices, 1)  # With drafts, a sequence has several rows.
+        is_stop = table.are_stop_tokens(indices, tokens)
+        if (num_steps := batches[0].num_steps) > 1:
+            positions += np.arange(len(tokens)) % num_steps
+            is_kept &= ~follows_end(is_stop | has_failed, num_steps)
+        np.subtract.at(table.in_flight, indices, 1)  # A sequence may have several rows.
         table.append_tokens(indices[is_kept], tokens[is_kept])
         outputs = StepOutputs(table, indices, tokens, is_sent=is_kept.copy())
         _add_logprobs(outputs, results)
 
         is_first = positions == table.submitted_length[indices]
         fills_block = (positions + 1) % self._dp_ranks[0].block_size == 0
-        is_last = (positions + 1 >= table.max_length[indices]) | table.are_stop_tokens(indices, tokens)
+        is_last = (positions + 1 >= table.max_length[indices]) | is_stop
         for row, sequence in table.sequences_where(indices, is_kept & is_first):
             self._start(sequence, outputs.details[row])
         for _, sequence in table.sequences_where(indices, is_kept & table.is_guided[indices]):

@@ -25,6 +25,7 @@ from podserve.scheduler.batch import ScheduledBatch, add_decodes
 from podserve.scheduler.dp_rank import DPRank
 from podserve.scheduler.kv_cache.kv_transfer import KVReceiverManager, KVSenderManager, needs_remote_kv
 from podserve.scheduler.lifecycle import Lifecycle
+from podserve.scheduler.multi_step import can_repeat
 from podserve.scheduler.output_processor import OutputProcessor
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.preemption import Preemptor, room_is_coming
@@ -43,6 +44,10 @@ MAX_CLAIMS = 32  # waiting sequences for which a step preempts others
 class StepInFlight(NamedTuple):
     id: int
     batches: list[ScheduledBatch]  # one for each DP rank
+
+    @property
+    def num_steps(self) -> int:
+        return self.batches[0].num_steps
 
 
 class Scheduler:
@@ -116,6 +121,7 @@ class Scheduler:
         self._add_leases_and_moves(step)
         for batch in batches:
             batch.seal()
+        self._repeat_if_short(step, batches)
         self.in_flight.append(StepInFlight(step.id, batches))
         self._step_id += 1
         return step
@@ -191,6 +197,13 @@ class Scheduler:
             if not (positions % self.capacity.block_size).all():
                 return False
         return not table.is_guided.any()
+
+    def _repeat_if_short(self, step: Step, batches: list[ScheduledBatch]) -> None:
+        if self.steps_are_short and not self.waiting and not self._suspects and can_repeat(batches, self.capacity):
+            step.num_steps = self.capacity.num_scheduler_steps
+            for batch in batches:
+                batch.repeat(step.num_steps)
+            self.max_in_flight = self.shape.max_in_flight(prefilling=False)  # It is long enough to need no spare.
 
     def _schedule_running(self, batches: list[ScheduledBatch]) -> None:
         """Add the decodes with their drafts, and list the prompts that are under way."""

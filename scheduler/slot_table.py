@@ -108,7 +108,7 @@ class SlotTable:
         return counts
 
     def append_tokens(self, indices: np.ndarray, tokens: np.ndarray) -> None:
-        """With drafts, an index comes several times."""
+        """An index may come several times."""
         np.add.at(self.length, indices, 1)
         for own_tokens, token in zip(self.tokens[indices].tolist(), tokens.tolist(), strict=True):
             own_tokens.append(token)

@@ -227,6 +227,7 @@ class Startup:
             dtype=dtype.name,
             patch_bytes=3 * encoder.spec.image_size**2 * dtype.itemsize if encoder else 0,
             embeds=self._model.pooling,
+            num_scheduler_steps=sizes.num_scheduler_steps,
         )
 
     def _describe(self, mesh: StageMesh, dtype: jnp.dtype, compiled: int) -> WorkerInfo:

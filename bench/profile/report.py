@@ -13,7 +13,7 @@ from podserve.common.tables import format_table
 
 TOP_KERNELS = 12
 STALLED = 2  # times the median step. The profiler itself holds up a program's first run.
-BACKBONE = "jit_backbone_"  # The rest of a program's name is its bucket.
+BACKBONE = "jit_backbone_", "jit_multi_step_"  # how the names of the programs with layers begin
 EXPERTS, HEAD, OTHER, IDLE = "experts and routing", "LM head and sampling", "other", "idle"
 PARTS = {  # by `jax.named_scope`. The innermost counts.
     "recurrence": "recurrent kernels",
@@ -22,6 +22,7 @@ PARTS = {  # by `jax.named_scope`. The innermost counts.
     "experts": EXPERTS,
     "attention": "attention and its projections",
     "mlp": "dense MLP and shared experts",
+    "head": HEAD,
 }
 CONTAINERS = {"while", "conditional", "call"}  # Where these have events, they span those of their bodies.
 

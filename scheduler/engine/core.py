@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 LEASE_SECONDS = 120
 STEP_SECONDS = 600  # A worker that answers pings may be slow, but a step that takes this long is stuck.
 STEP_CHECKS = 60  # Time is counted in checks, so that a pause of this process does not count against a step.
-SHORT_STEP_SECONDS = 0.005  # One more of these in flight adds little to a new request's wait.
+SHORT_STEP_SECONDS = 0.005  # A few more of these in flight add little to a new request's wait.
 DRAIN_POLL_SECONDS = 0.1
 CRASHES_ALONE = "This request crashed its workers three times, the last time while it ran alone."
 
@@ -55,7 +55,7 @@ class Engine:
         self._will_retry = will_retry
         self._connections: set[Connection] = set()
         self._has_work = asyncio.Event()
-        self._result_times = deque[float](maxlen=3)
+        self._last_results = deque[tuple[float, int]](maxlen=3)  # when each came, and its `num_steps`
         self._identity = EngineStatus(role=role, pid=os.getpid(), model=settings.model)  # what outlasts a restart
         self._status = EngineStatus(state="starting")  # the rest
 
@@ -226,16 +226,18 @@ class Engine:
                 log.warning("A prompt's KV cache did not come, so this engine computes it: %s", pulled.error)
             scheduler.end_pull(pulled)
         if result.dp_ranks:
+            self._last_results.append((time.monotonic(), scheduler.in_flight[0].num_steps))
             self._send_outputs(scheduler.process(result), ready)
-            self._time_step(scheduler)
+            scheduler.steps_are_short = self._steps_are_short(scheduler)
 
-    def _time_step(self, scheduler: Scheduler) -> None:
+    def _steps_are_short(self, scheduler: Scheduler) -> bool:
         """By the last two intervals between results, since one may be short only because its first result was late."""
-        times = self._result_times
-        times.append(time.monotonic())
         if not scheduler.in_flight:
-            times.clear()
-        scheduler.steps_are_short = len(times) > 2 and times[2] - times[0] < 2 * SHORT_STEP_SECONDS
+            self._last_results.clear()
+        if len(self._last_results) < 3:
+            return False
+        times, num_steps = zip(*self._last_results, strict=True)
+        return times[-1] - times[0] < sum(num_steps[1:]) * SHORT_STEP_SECONDS
 
     def _send_outputs(self, outputs: StepOutputs, ready: Ready) -> None:
         for sequence, details in outputs.finished:
@@ -250,16 +252,16 @@ class Engine:
 
     def _record_step(self, scheduler: Scheduler) -> None:
         """Count the one that has just been scheduled."""
-        batches = scheduler.in_flight[-1].batches
+        batches, num_steps = scheduler.in_flight[-1].batches, scheduler.in_flight[-1].num_steps
         for batch in batches:
             for sequence in batch.first_admitted:
                 sequence.admission.admitted_at = time.monotonic()
         sizes = [batch.num_tokens for batch in batches]
         largest = max(sizes)
         bucket = next((bucket for bucket in scheduler.capacity.token_buckets if bucket >= largest), largest)
-        self._status.steps += 1
-        self._status.step_tokens += sum(sizes)
-        self._status.padding_tokens += bucket * len(sizes) - sum(sizes)
+        self._status.steps += num_steps
+        self._status.step_tokens += num_steps * sum(sizes)
+        self._status.padding_tokens += num_steps * (bucket * len(sizes) - sum(sizes))
 
     def _identify_files(self) -> None:
         self._identity.model_digest = digests.model_digest(self.settings, self.files)

@@ -138,7 +138,10 @@ class Workload:
         capacity = self.capacity = random_capacity(rng, mix)
         speculation = add_engine_features(rng, capacity) if features else None
         longest = capacity.max_model_len = min(MAX_LENGTH, longest_sequence(capacity))
+        if capacity.pp_size < 2 and capacity.token_buckets and not speculation and not capacity.embeds:
+            capacity.num_scheduler_steps = 2 + seed % 3
         self.scheduler = Scheduler(capacity, rng.random() < 0.8, speculation)
+        self.scheduler.steps_are_short = True
         self.max_in_flight = rng.randint(1, max(4, 2 * capacity.pp_size))
         self.devices = [Device(capacity) for _ in range(capacity.dp_size)]
 
@@ -198,7 +201,10 @@ class Workload:
                 self.devices[move.dp_rank].move(move)
             result, blocks_used = StepResult(id=step.id), []
             for device, batch in zip(self.devices, step.dp_ranks, strict=True):
-                blocks_used.append(device.run(batch, result.dp_ranks.add()))
+                part = result.dp_ranks.add()
+                used = device.run_several(batch, step.num_steps, part) if step.num_steps else device.run(batch, part)
+                blocks_used.append(used)
+            self.events["multi-steps"] += bool(step.num_steps)
             self.in_flight.append((result, blocks_used))
             check_pools(self.scheduler, self.in_flight)
 
@@ -246,8 +252,7 @@ def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, 
     wanted = ["hits", "STOP", "LENGTH", "ERROR"]
     if mix != "state":
         wanted.append("preemptions")
-    if features:
-        wanted.append("host hits")
+    wanted.append("host hits" if features else "multi-steps")
     if features and "state" not in mix:
         wanted += ["accepted drafts", "rejected drafts"]
     events = run_workloads(seeds_for(mix, count), wanted, mix, lambda seed: features)

@@ -6,6 +6,7 @@ import struct
 import zlib
 
 from podserve.protos.outputs import output_rows
+from podserve.protos.worker_pb2 import DPRankResult, DPRankStep
 
 VOCAB, POISON = 5, 99
 MIXES = ["full", "window", "state", "full window", "full state", "window state", "full window state"]
@@ -117,6 +118,19 @@ class Device:
             result.sums.append(struct.pack("<f", math.nan if nans[pooled.span] else summed))
         self.sample(step, contexts, nans, result)
         return {("full", block) for slot in step.slots for block in self.tables[slot].get("full", {}).values()}
+
+    def run_several(self, step, num_steps, result):
+        assert num_steps == self.capacity.num_scheduler_steps and not step.masks
+        assert len(step.tokens) == len(step.slots) == len(step.sampled) <= self.capacity.token_buckets[0]
+        assert all(start % self.size + num_steps <= self.size for start in step.starts)
+        parts = [DPRankResult() for _ in range(num_steps)]
+        for part in parts:
+            used = self.run(step, part)
+            assert not part.scores and not part.sums
+            starts, tokens = [start + 1 for start in step.starts], [-1] * len(step.slots)
+            step = DPRankStep(slots=step.slots, starts=starts, counts=step.counts, tokens=tokens, sampled=step.sampled)
+        result.tokens.extend(token for row in zip(*(part.tokens for part in parts), strict=True) for token in row)
+        return used
 
     def sample(self, step, contexts, nans, result):
         sampled, wrong = list(step.sampled), set()

@@ -5,10 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from podserve.config.pools import most_patches
 from podserve.config.sizes import Sizes
+from podserve.protos.tokens import LAST_SAMPLED
 from podserve.protos.worker_pb2 import DPRankStep
 
 
@@ -84,6 +87,16 @@ class Packer:
                 _fill(indices, grants.indices)
                 _fill(blocks, grants.blocks)
         return self._scratch.copy()
+
+    def next_decodes(self, packed: Array) -> Array:
+        """On the device: the inputs with which a step of decodes goes on, within the same blocks."""
+        inputs = self.unpack(packed)
+        following = inputs._replace(
+            tokens=jnp.full_like(inputs.tokens, LAST_SAMPLED),
+            starts=inputs.starts + inputs.counts,
+            row_positions=inputs.row_positions + 1,
+        )
+        return jnp.concatenate([part.ravel() for part in following])
 
     def pack_sums(self, batch: DPRankStep) -> np.ndarray:
         """Inputs for pooling alone. In the place of each token is the sum that it belongs to, or one past all sums."""

@@ -19,7 +19,7 @@ from podserve.worker.distributed.relay import Relay
 from podserve.worker.quantization.quantizer import Weight
 from podserve.worker.runner.forward import State
 from podserve.worker.runner.image_encoder import EncoderRunner
-from podserve.worker.runner.programs import RESETS_AT_ONCE, Programs
+from podserve.worker.runner.programs import GREEDY_STEPS, RESETS_AT_ONCE, SAMPLED_STEPS, Programs
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
 from podserve.worker.sampling.sampler import Truncation, has_penalties, is_plain_greedy, mask_rows, seen_row, slot_row
 
@@ -44,6 +44,7 @@ class PendingResult(NamedTuple):
     logprobs: PendingLogprobs | None
     prompt_logprobs: list[PendingLogprobs]
     hidden_sums: Array | None
+    num_steps: int = 1
 
     def read(self, batches: list[DPRankStep]) -> list[DPRankResult]:
         """Wait for the devices. `batches` is empty on a host that does not reply."""
@@ -52,7 +53,7 @@ class PendingResult(NamedTuple):
         for dp_rank, batch in enumerate(batches):
             result = DPRankResult(logprobs=self.logprobs.read(dp_rank) if self.logprobs else {})
             if batch.sampled:
-                result.tokens.extend(tokens[dp_rank, : len(batch.sampled)].tolist())
+                result.tokens.extend(tokens[dp_rank, : len(batch.sampled) * self.num_steps].tolist())
             for pending in self.prompt_logprobs:
                 result.scores.extend(pending.read(dp_rank).values())
             for row in range(len(batch.pooled)):
@@ -89,14 +90,13 @@ class ModelRunner:
         sequences = sum(len(batch.slots) for batch in batches)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
             bucket, packed = self._prepare(batches)
-            if self._stage.first:
-                source = self.state.slots.last_token if self.state.slots else None
+            if step.num_steps:
+                pending = self._run_multi_step(batches, packed)
             else:
-                source = relay.receive(step.id, self._programs.activations_type(bucket))
-            hidden = self._forward(bucket, source, packed)
-            if not self._stage.last:
-                return _send_to_next_stage(step.id, hidden, relay)
-            pending = self._compute_results(batches, hidden, packed)
+                hidden = self._forward(bucket, self._source(step.id, bucket, relay), packed)
+                if not self._stage.last:
+                    return _send_to_next_stage(step.id, hidden, relay)
+                pending = self._compute_results(batches, hidden, packed)
             return functools.partial(pending.read, batches if self._replies else [])
 
     def follow(self, batches: list[DPRankStep], last_tokens: Array) -> None:
@@ -138,12 +138,24 @@ class ModelRunner:
             tokens = max(tokens, self.sizes.patch_tokens)
         return self._programs.bucket("backbone", tokens), packed
 
+    def _source(self, step_id: int, bucket: int, relay: Relay) -> Any:
+        """The last sampled token of each slot, or after the first stage the activations."""
+        if self._stage.first:
+            return self.state.slots.last_token if self.state.slots else None
+        return relay.receive(step_id, self._programs.activations_type(bucket))
+
     def _forward(self, bucket: int, source: Any, packed: Array) -> Any:
-        """`source` is the last sampled token of each slot, or after the first stage the activations."""
         backbone, slots = self._programs["backbone", bucket], self.state.slots
         hidden, state = backbone(self._weights, self.state._replace(slots=None), source, packed)
         self.state = state._replace(slots=slots, hidden=hidden if self._stage.last else None)
         return hidden
+
+    def _run_multi_step(self, batches: list[DPRankStep], packed: Array) -> PendingResult:
+        program = self._programs[GREEDY_STEPS if self._are_plain_greedy(batches) else SAMPLED_STEPS, 1]
+        tokens, state = program(self._weights, self.state._replace(hidden=None), packed)
+        self.state = state._replace(hidden=self.state.hidden)
+        tokens.copy_to_host_async()
+        return PendingResult(tokens, True, None, [], None, self.sizes.num_scheduler_steps)
 
     def _compute_results(self, batches: list[DPRankStep], hidden: Array, packed: Array) -> PendingResult:
         prompt_logprobs = self._score_prompts(batches, hidden)

@@ -38,10 +38,14 @@ from podserve.worker.sampling.logprobs import log_probabilities
 Type = jax.ShapeDtypeStruct
 Key = tuple[str, int]  # a program's name, and its bucket
 MOST_COMPILER_THREADS = 16
+# Each is as costly to compile as a backbone, so one serves all that are not plain greedy.
+MULTI_STEP_PROGRAMS = GREEDY_STEPS, SAMPLED_STEPS = "multi_step_greedy", "multi_step_sample"
 RESETS_AT_ONCE = 8  # slots of each DP rank
 # Once weights and caches pass 80% of the card, XLA sees no room for temporaries, and computes values again and again to
 # save a few bytes. The cache's size already leaves room for them.
-GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+GPU_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+# Kernels that share no buffer may then overlap, as a shared expert's and the routed experts' do.
+GPU_OPTIONS["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
 # XLA's own products split their sums, which takes a launch, and tuning them takes most of a compile. cuBLAS also adds
 # the residual. It reads only whole arrays, so merging two products would copy their matrices in every step.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
@@ -63,7 +67,7 @@ def compiler_options(name: str, platform: str, weights: Any = ()) -> dict[str, A
         # Only XLA's own products widen a quantized matrix without a copy.
         xla_widens = any(isinstance(matrix, QuantizedMatrix) and matrix.kernel is quantized_xla for matrix in matrices)
         return GPU_OPTIONS if xla_widens else GPU_OPTIONS | CUBLAS_OPTIONS
-    has_matmuls = name in ("backbone", "head", "greedy")
+    has_matmuls = name in ("backbone", "head", "greedy", *MULTI_STEP_PROGRAMS)
     return matmul_cpu.COMPILER_OPTIONS if platform == "cpu" and has_matmuls else None
 
 
@@ -116,11 +120,15 @@ class Programs:
         """The large arrays of which the named program may touch only its batch's part."""
         if name == "backbone":
             return jax.tree.leaves(self.state_types.caches)
+        if name in MULTI_STEP_PROGRAMS:
+            return [*jax.tree.leaves(self.state_types.caches), self.state_types.slots.seen]
         updates_slots = name == "seen" or name in [truncation.program for truncation in sampler.Truncation]
         return [self.state_types.slots.seen] if updates_slots and self.stage.last else []
 
     def uncompiled(self) -> dict[Key, Program]:
         programs = dict(self._backbones())
+        if self.sizes.num_scheduler_steps > 1:
+            programs.update(self._multi_step_programs())
         if self.stage.last:
             programs.update(self._last_stage_programs())
         per_slot = self.state_types.reset_fields()
@@ -207,6 +215,37 @@ class Programs:
             if fusion.supports(self.mesh.kernels.device):
                 return fusion.fuse_matvecs(backbone)(*arguments)
         return backbone(*arguments)
+
+    def _multi_step_programs(self) -> Iterator[tuple[Key, Program]]:
+        rows, state = self.sizes.batch_buckets[0], self.state_types._replace(hidden=None)
+        arguments = jax.tree.leaves(self._weights), state, self.packed_type
+        results = self.tokens_type(rows * self.sizes.num_scheduler_steps), state
+        for name in MULTI_STEP_PROGRAMS:
+            function = functools.partial(self._multi_step, name == GREEDY_STEPS)
+            yield self._program(name, rows, function, arguments, results, donate=(1,))
+
+    def _multi_step(self, is_greedy: bool, rows: int, weights: list[Array], state: State, packed: Array) -> Any:
+        """Several decodes of the smallest bucket, each on the tokens of the last. A row's tokens are consecutive."""
+        size = self.sizes.token_buckets[0]
+        head_weights = self.forward.head_weights(jax.tree.unflatten(jax.tree.structure(self._weights), weights))
+
+        def decode(carried: tuple[State, Array], _: None) -> tuple[tuple[State, Array], Array]:
+            state, packed = carried
+            slots, room = state.slots, jnp.zeros((size, self.model.network.hidden_size), self._dtype)
+            hidden, state = self._backbone(
+                size, weights, state._replace(slots=None, hidden=room), slots.last_token, packed
+            )
+            with jax.named_scope("head"):
+                if is_greedy:
+                    tokens, last_token = self._greedy(rows, head_weights, hidden, packed, slots.last_token)
+                    slots = slots._replace(last_token=last_token)
+                else:
+                    logits = self.forward.head(rows, head_weights, hidden, packed)
+                    tokens, slots = self._sample(max(sampler.Truncation), rows, logits, slots, packed)
+            return (state._replace(slots=slots), self.packer.next_decodes(packed)), tokens
+
+        (state, _), tokens = lax.scan(decode, (state, packed), length=self.sizes.num_scheduler_steps)
+        return jnp.moveaxis(tokens, 0, -1).reshape(self.mesh.dp_size, -1), state
 
     def _last_stage_programs(self) -> Iterator[tuple[Key, Program]]:
         slots, packed = self.state_types.slots, self.packed_type

@@ -15,8 +15,14 @@ def warm_up(runner: ModelRunner, programs: Programs) -> None:
         for rows in programs.sizes.batch_buckets:
             batches += [_batch(programs, rows, rows, truncation) for truncation in Truncation]
             batches.append(_greedy_batch(programs, rows))
-    for batch in batches:
-        finish = runner.dispatch(Step(dp_ranks=[batch] * programs.mesh.dp_size), WarmUpRelay(programs.mesh))
+    dp_size, num_steps = programs.mesh.dp_size, programs.sizes.num_scheduler_steps
+    steps = [Step(dp_ranks=[batch] * dp_size) for batch in batches]
+    if num_steps > 1:
+        greedy, sampled = _greedy_batch(programs, 1), _greedy_batch(programs, 1)
+        sampled.resets[0].sampling.temperature = 1
+        steps += [Step(dp_ranks=[batch] * dp_size, num_steps=num_steps) for batch in (greedy, sampled)]
+    for step in steps:
+        finish = runner.dispatch(step, WarmUpRelay(programs.mesh))
         finish()
 
 

@@ -22,6 +22,7 @@ from podserve.config.sizes import (
     choose_batch,
     choose_block_size,
     choose_dtype,
+    choose_scheduler_steps,
 )
 from podserve.kernels.latent_attention.workspace import Workspace
 from podserve.worker.distributed.stages import Stage, whole_model
@@ -221,6 +222,7 @@ def _fit_sizes(settings: Settings, memory: StageMemory, device_bytes: int, weigh
         num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
         adapters=tuple(settings.adapters),
         patch_tokens=patch_tokens,
+        num_scheduler_steps=choose_scheduler_steps(settings, platform, memory.layout.pp_size, model.pooling),
     )
 
 

@@ -102,9 +102,9 @@ def choose_batch(settings: Settings, platform: str, patch_tokens: int, has_exper
     return BatchLimits(sequences, tokens, drafts, token_buckets, _buckets(sequences + drafts, platform))
 
 
-def choose_scheduler_steps(settings: Settings, platform: str, pp_size: int, pooling: bool) -> int:
+def choose_scheduler_steps(settings: Settings, platform: str, is_only_stage: bool, pooling: bool) -> int:
     """Only a stage that samples its own next token can go on alone, and only if nothing proposes drafts between."""
-    if pp_size == 1 and not settings.speculative_config and not pooling:
+    if is_only_stage and not settings.speculative_config and not pooling:
         return settings.num_scheduler_steps or (GPU_SCHEDULER_STEPS if platform == "gpu" else 1)
     if (settings.num_scheduler_steps or 1) > 1:
         raise SetupError(

@@ -13,6 +13,10 @@ from podserve.kernels.device import Device
 Activation = Callable[..., Array]  # elementwise: of the gate, if there is one, and of the up projection
 
 
+def swiglu(gate: Array, up: Array) -> Array:
+    return jax.nn.silu(gate) * up
+
+
 class Routing(NamedTuple):
     ids: Int[Array, "tokens top_k"]  # -1 adds nothing to the token: it is padding, or the expert is another device's.
     weights: Float[Array, "tokens top_k"]

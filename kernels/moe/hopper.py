@@ -6,7 +6,6 @@ adds up each token's rows within whatever reads the result.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,11 +15,12 @@ from jaxtyping import Array, Float, Int
 
 from podserve.kernels.device import Device
 from podserve.kernels.hopper import unsupported_device_reason
+from podserve.kernels.moe import hopper_matvec
 from podserve.kernels.moe.base import ExpertsMlp, Projection, Routing
 from podserve.kernels.moe.hopper_tiles import plan_tiles
 from podserve.kernels.quantized_matmul import hopper as quantized
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix, QuantizedShape
-from podserve.kernels.quantized_matmul.hopper_block_sizes import BlockSizes, grouped_block_sizes
+from podserve.kernels.quantized_matmul.hopper_block_sizes import grouped_block_sizes
 from podserve.kernels.quantized_matmul.hopper_matvec import kernel as matvec
 from podserve.kernels.quantized_matmul.hopper_operands import PIECE
 from podserve.kernels.quantized_matmul.hopper_tiled import Product, multiply
@@ -64,11 +64,13 @@ def fuses(mlp: ExpertsMlp) -> bool:
     return takes(mlp.gate_up.weight) and takes(mlp.down.weight)
 
 
-@jax.jit
 def fused_experts(x: Float[Array, "tokens embed"], routing: Routing, mlp: ExpertsMlp) -> Array:
+    """It is not jitted, so that the fusion pass sees the matvec's launches beside the norm and the residual."""
     is_quantized = [isinstance(projection.weight, QuantizedMatrix) for projection in (mlp.gate_up, mlp.down)]
     num_experts = _as_matrix(mlp.down.weight).qshape.experts
     seldom_share_experts = len(x) == 1 or (len(x) <= FEW_TOKENS and 4 * routing.ids.size <= num_experts)
+    if not any(is_quantized) and hopper_matvec.takes_experts(routing, mlp):
+        return hopper_matvec.chosen_experts(x, routing, mlp)
     if seldom_share_experts and not any(is_quantized):
         return chosen_experts(x, routing, mlp)
     if seldom_share_experts and all(is_quantized) and matvec.takes_experts(routing, mlp):
@@ -76,6 +78,7 @@ def fused_experts(x: Float[Array, "tokens embed"], routing: Routing, mlp: Expert
     return tiled_experts(x, routing, mlp)
 
 
+@jax.jit
 def chosen_experts(x: Float[Array, "tokens embed"], routing: Routing, mlp: ExpertsMlp) -> Array:
     """One row needs no tensor cores. XLA makes each product a reduction that reads the experts where they lie."""
     ids = routing.ids[:, :, None]
@@ -93,13 +96,10 @@ def chosen_experts(x: Float[Array, "tokens embed"], routing: Routing, mlp: Exper
     return _combine(list(project(hidden, mlp.down).swapaxes(0, 1)), routing).astype(x.dtype)
 
 
-def tiled_experts(
-    x: Float[Array, "tokens embed"], routing: Routing, mlp: ExpertsMlp, blocks: Sequence[BlockSizes] | None = None
-) -> Array:
+@jax.jit
+def tiled_experts(x: Float[Array, "tokens embed"], routing: Routing, mlp: ExpertsMlp) -> Array:
     up, down = _as_matrix(mlp.gate_up.weight), _as_matrix(mlp.down.weight)
-    up_blocks, down_blocks = blocks or grouped_block_sizes(
-        routing.ids.size, (up.qshape, mlp.gated), (down.qshape, False)
-    )
+    up_blocks, down_blocks = grouped_block_sizes(routing.ids.size, (up.qshape, mlp.gated), (down.qshape, False))
     tiles = plan_tiles(routing.ids, up.qshape.experts, up_blocks.height)
 
     first = Product(up.qshape, up_blocks, x.dtype, gathers=True, activate=mlp.activate, gated=mlp.gated)

@@ -135,7 +135,7 @@ def lowers(name, tokens, activate):
 
     mlp = ExpertsMlp(projection(1280, 1152), projection(1152, 640), activate, gated=True)
     routing = Routing(*(jax.ShapeDtypeStruct((tokens, 4), dtype) for dtype in (jnp.int32, jnp.float32)))
-    traced = hopper.fused_experts.trace(jax.ShapeDtypeStruct((tokens, 1152), jnp.bfloat16), routing, mlp)
+    traced = jax.jit(hopper.fused_experts).trace(jax.ShapeDtypeStruct((tokens, 1152), jnp.bfloat16), routing, mlp)
     return "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -133,15 +133,17 @@ def check_groups(scheduler, live):
 class Workload:
     """With `grouped`, sequences belong to a few requests of different priorities."""
 
-    def __init__(self, seed, mix, features, grouped):
+    def __init__(self, seed, mix, features, grouped, multi_step):
         rng = self.rng = random.Random(seed)
         capacity = self.capacity = random_capacity(rng, mix)
         speculation = add_engine_features(rng, capacity) if features else None
+        if multi_step:
+            speculation, capacity.pp_size, capacity.embeds = None, 1, False
+            capacity.token_buckets[:] = rng.randint(1, capacity.max_num_seqs), capacity.max_num_batched_tokens
+            capacity.num_scheduler_steps = rng.randint(2, 4)
         longest = capacity.max_model_len = min(MAX_LENGTH, longest_sequence(capacity))
-        if capacity.pp_size < 2 and capacity.token_buckets and not speculation and not capacity.embeds:
-            capacity.num_scheduler_steps = 2 + seed % 3
         self.scheduler = Scheduler(capacity, rng.random() < 0.8, speculation)
-        self.scheduler.steps_are_short = True
+        self.scheduler.steps_are_short = multi_step
         self.max_in_flight = rng.randint(1, max(4, 2 * capacity.pp_size))
         self.devices = [Device(capacity) for _ in range(capacity.dp_size)]
 
@@ -156,6 +158,7 @@ class Workload:
                 request.group = int(len(priorities) * rng.random() ** 2)
                 request.priority = priorities[request.group]
         self.grouped = grouped
+        self.arrival_rate = 0.1 if multi_step else 0.3  # No step is repeated while a request waits.
         self.live, self.outputs, self.in_flight, self.events = {}, {}, deque(), Counter()
 
     def run(self):
@@ -186,7 +189,7 @@ class Workload:
         return self.events
 
     def add_and_cancel(self):
-        while self.unsent and self.rng.random() < 0.3:
+        while self.unsent and self.rng.random() < self.arrival_rate:
             request = self.unsent.popleft()
             if error := self.scheduler.validation_error(request):
                 assert "beside a window" in error and "window" in self.capacity.blocks
@@ -226,12 +229,12 @@ class Workload:
         return [request_id for request_id, _, _ in rows]
 
 
-def run_workloads(seeds, wanted_events, mix, features, grouped=False):
+def run_workloads(seeds, wanted_events, mix, features, grouped=False, multi_step=False):
     """Goes on past `seeds` until each wanted kind of event has happened a few times, and fails if one never does."""
     events = Counter()
     for seed in range(seeds.start, seeds.stop + 40):
         try:
-            events += Workload(seed, mix, features(seed), grouped).run()
+            events += Workload(seed, mix, features(seed), grouped, multi_step).run()
         except (AssertionError, LookupError, ValueError) as error:
             error.add_note(f"seed {seed}")
             raise
@@ -252,7 +255,8 @@ def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, 
     wanted = ["hits", "STOP", "LENGTH", "ERROR"]
     if mix != "state":
         wanted.append("preemptions")
-    wanted.append("host hits" if features else "multi-steps")
+    if features:
+        wanted.append("host hits")
     if features and "state" not in mix:
         wanted += ["accepted drafts", "rejected drafts"]
     events = run_workloads(seeds_for(mix, count), wanted, mix, lambda seed: features)
@@ -265,3 +269,10 @@ def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, 
 def test_priorities_and_shares_change_no_output_and_lose_no_block(mix, count):
     events = run_workloads(seeds_for(mix, count), ["preemptions"], mix, lambda seed: seed % 3 == 0, grouped=True)
     assert events["LENGTH"] > count
+
+
+@pytest.mark.parametrize("count", [6, pytest.param(400, marks=pytest.mark.full)])
+@pytest.mark.parametrize("mix", MIXES)
+def test_repeated_steps_change_no_output_and_lose_no_block(mix, count):
+    wanted = ["multi-steps", "STOP", "hits"]
+    run_workloads(seeds_for(mix, count), wanted, mix, lambda seed: seed % 3 == 0, multi_step=True)

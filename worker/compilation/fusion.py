@@ -1,11 +1,11 @@
-"""Fuses a token's norms, gates and residual adds into the bfloat16 products beside them, for a step on Hopper.
+"""Fuses a token's norms, gates, biases and residuals into the bfloat16 products beside them, for a step on Hopper.
 
 Model files apply these one at a time, and XLA gives nearly each a launch. So this pass finds them in the step's jaxpr,
 by the names of their jitted functions, and puts one kernel in the place of the last of each chain. JAX then drops the
 others, unless something else reads them.
 """
 
-import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,18 +18,17 @@ from podserve.kernels import matmul_hopper
 from podserve.kernels.device import Device
 from podserve.kernels.hopper import unsupported_device_reason
 from podserve.kernels.matmul import matvec, silu_and_mul
+from podserve.kernels.moe.hopper_matvec import experts_down, experts_gate_up
 from podserve.kernels.norm import rms_norm
 
 
 class _Chain(NamedTuple):
-    """The arguments of `fused_matvec`, as variables of a jaxpr."""
+    """A call of a kernel, with the variables of a jaxpr in the place of arrays."""
 
-    x: Any
-    weight: Any
-    gain: Any = None
-    residual: Any = None
-    eps: float = 0.0
-    gated: bool = False
+    kernel: Callable[..., Any]
+    operands: list[Any]  # the token first, and then the matrix
+    fused: dict[str, Any]  # `gain` and `addends`, if it has them
+    options: dict[str, Any]
 
 
 def supports(device: Device) -> bool:
@@ -52,16 +51,15 @@ class _Rewriter:
 
     def rewrite(self, jaxpr: Any) -> Any:
         if jaxpr not in self._rewritten:
-            equations = jaxpr.eqns
-            producers = {variable: equation for equation in equations for variable in equation.outvars}
-            rewritten = [self._replace(equation, producers) for equation in equations]
-            is_changed = any(new is not old for new, old in zip(rewritten, equations, strict=True))
+            matcher = _Matcher(jaxpr)
+            rewritten = [self._replace(equation, matcher) for equation in jaxpr.eqns]
+            is_changed = any(new is not old for new, old in zip(rewritten, jaxpr.eqns, strict=True))
             self._rewritten[jaxpr] = jaxpr.replace(eqns=rewritten) if is_changed else jaxpr
         return self._rewritten[jaxpr]
 
-    def _replace(self, equation: Any, producers: dict[Any, Any]) -> Any:
-        chain = _match(equation, producers)
-        if chain and _is_supported(chain):
+    def _replace(self, equation: Any, matcher: "_Matcher") -> Any:
+        chain = matcher.match(equation)
+        if chain and _is_worth_a_kernel(chain):
             return self._call_kernel(chain, equation)
         if equation.primitive is primitives.jit_p:
             inner = self.rewrite(equation.params["jaxpr"])
@@ -70,51 +68,68 @@ class _Rewriter:
         return equation
 
     def _call_kernel(self, chain: _Chain, last: Any) -> Any:
-        operands = chain.x, chain.weight, chain.gain, chain.residual
-        types = jax.tree.map(lambda variable: jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype), operands)
-        options: dict[str, Any] = {"eps": chain.eps, "gated": chain.gated, "interpret": self._interpret}
-        (call,) = jax.make_jaxpr(functools.partial(matmul_hopper.fused_matvec, **options))(*types).eqns
-        return call.replace(invars=jax.tree.leaves(operands), outvars=last.outvars, source_info=last.source_info)
+        def call_kernel(operands: list[Any], fused: dict[str, Any]) -> Any:
+            return chain.kernel(*operands, **fused, **chain.options, interpret=self._interpret)
+
+        variables = chain.operands, chain.fused
+        types = jax.tree.map(lambda variable: jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype), variables)
+        (call,) = jax.make_jaxpr(call_kernel)(*types).eqns
+        return call.replace(invars=jax.tree.leaves(variables), outvars=last.outvars, source_info=last.source_info)
 
 
-def _match(last: Any, producers: dict[Any, Any]) -> _Chain | None:
-    """The chain that ends in this equation, if there is more to it than a product."""
-    if _calls(last, silu_and_mul):
-        chain = _product(_producer(last.invars[0], producers), producers)
-        return chain._replace(gated=True) if chain else None
-    if last.primitive is primitives.add_p:
-        residual, term = last.invars
-        chain = _product(_producer(term, producers), producers)
-        return chain._replace(residual=residual) if chain and residual.aval.shape == term.aval.shape else None
-    chain = _product(last, producers)
-    return chain if chain and chain.gain is not None else None
+class _Matcher:
+    def __init__(self, jaxpr: Any) -> None:
+        self._producers = {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+        read = [*jaxpr.outvars, *(variable for equation in jaxpr.eqns for variable in equation.invars)]
+        self._readers = Counter(variable for variable in read if not isinstance(variable, core.Literal))
+
+    def match(self, last: Any) -> _Chain | None:
+        """The chain that ends in this equation."""
+        if _calls(last, matvec) and all(variable.aval.dtype == jnp.bfloat16 for variable in last.invars):
+            options = {"dtype": last.outvars[0].aval.dtype}
+            return self._with_norm(_Chain(matmul_hopper.fused_matvec, last.invars, {}, options))
+        if _calls(last, experts_gate_up):
+            return self._with_norm(_Chain(experts_gate_up, last.invars, {}, {}))
+        if _calls(last, experts_down):
+            return _Chain(experts_down, last.invars, {}, {})
+        if _calls(last, silu_and_mul):
+            chain = self._chain_into(last.invars[0])
+            if chain and chain.kernel is matmul_hopper.fused_matvec and "addends" not in chain.fused:
+                return chain._replace(options=chain.options | {"gated": True})
+        if last.primitive is primitives.add_p:
+            for addend, term in last.invars, reversed(last.invars):
+                if addend.aval.shape == term.aval.shape and (chain := self._chain_into(term)):
+                    return chain._replace(fused=chain.fused | {"addends": [*chain.fused.get("addends", ()), addend]})
+        return None
+
+    def _chain_into(self, variable: Any) -> _Chain | None:
+        """If anything else read the variable, the product would be computed twice."""
+        producer = self._producer(variable)
+        return self.match(producer) if producer and self._readers[variable] == 1 else None
+
+    def _with_norm(self, chain: _Chain) -> _Chain:
+        norm = self._producer(chain.operands[0])
+        if not _calls(norm, rms_norm):
+            return chain
+        hidden, gain, eps = norm.invars
+        widening = self._producer(gain)
+        if widening is None or widening.primitive is not primitives.convert_element_type_p:
+            return chain  # A gain that is computed would take a launch, as the norm does.
+        operands, options = [hidden, *chain.operands[1:]], chain.options | {"eps": float(eps.val)}
+        return _Chain(chain.kernel, operands, {"gain": widening.invars[0]}, options)
+
+    def _producer(self, variable: Any) -> Any:
+        return None if isinstance(variable, core.Literal) else self._producers.get(variable)
 
 
-def _is_supported(chain: _Chain) -> bool:
-    outputs, inputs = chain.weight.aval.shape
-    follows_norm = chain.gain is not None or chain.gated
+def _is_worth_a_kernel(chain: _Chain) -> bool:
+    if chain.kernel is not matmul_hopper.fused_matvec:
+        return bool(chain.fused)
+    outputs, inputs = chain.operands[1].aval.shape
+    follows_norm = "gain" in chain.fused or "gated" in chain.options
+    if not (follows_norm or chain.fused):  # XLA is as fast at a product alone.
+        return False
     return matmul_hopper.supports(outputs, inputs, hidden_size=inputs if follows_norm else outputs)
-
-
-def _product(equation: Any, producers: dict[Any, Any]) -> _Chain | None:
-    """A product in bfloat16, with the norm before it if there is one."""
-    if not _calls(equation, matvec):
-        return None
-    x, weight = equation.invars
-    if any(variable.aval.dtype != jnp.bfloat16 for variable in (x, weight, *equation.outvars)):
-        return None
-    norm = _producer(x, producers)
-    if not _calls(norm, rms_norm):
-        return _Chain(x, weight)
-    hidden, gain, eps = norm.invars
-    widening = _producer(gain, producers)
-    if widening is None or widening.primitive is not primitives.convert_element_type_p:
-        return _Chain(x, weight)  # A gain that is computed would take a launch, as the norm does.
-    return _Chain(hidden, weight, gain=widening.invars[0], eps=float(eps.val))
-
-
-def _producer(variable: Any, producers: dict[Any, Any]) -> Any:
-    return None if isinstance(variable, core.Literal) else producers.get(variable)
 
 
 def _calls(equation: Any, function: Any) -> bool:

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from podserve.config.chips import LANES
-from podserve.kernels.moe.base import Activation, ExpertsMlp, Projection, Routing
+from podserve.kernels.moe.base import Activation, ExpertsMlp, Projection, Routing, swiglu
 from podserve.kernels.moe.sorted_rows import run_experts
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
@@ -122,6 +122,8 @@ class SparseMoeBlock(nnx.Module):
 @functools.cache  # Layers then share one function, and so one trace of their kernels.
 def _named_activation(name: str, gated: bool) -> Activation:
     act_fn = find_activation(name)
+    if gated and act_fn is jax.nn.silu:
+        return swiglu
     return (lambda gate, up: act_fn(gate) * up) if gated else act_fn
 
 

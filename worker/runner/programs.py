@@ -43,9 +43,9 @@ MULTI_STEP_PROGRAMS = GREEDY_STEPS, SAMPLED_STEPS = "multi_step_greedy", "multi_
 RESETS_AT_ONCE = 8  # slots of each DP rank
 # Once weights and caches pass 80% of the card, XLA sees no room for temporaries, and computes values again and again to
 # save a few bytes. The cache's size already leaves room for them.
-GPU_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
-# Kernels that share no buffer may then overlap, as a shared expert's and the routed experts' do.
-GPU_OPTIONS["xla_gpu_command_buffer_scheduling_mode"] = "CONCURRENT"
+GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+# One token's kernels do not fill the chip, so those that share no buffer may overlap: a shared expert and the router.
+OVERLAP_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 # XLA's own products split their sums, which takes a launch, and tuning them takes most of a compile. cuBLAS also adds
 # the residual. It reads only whole arrays, so merging two products would copy their matrices in every step.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
@@ -66,7 +66,8 @@ def compiler_options(name: str, platform: str, weights: Any = ()) -> dict[str, A
         matrices = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, QuantizedMatrix))
         # Only XLA's own products widen a quantized matrix without a copy.
         xla_widens = any(isinstance(matrix, QuantizedMatrix) and matrix.kernel is quantized_xla for matrix in matrices)
-        return GPU_OPTIONS if xla_widens else GPU_OPTIONS | CUBLAS_OPTIONS
+        options = GPU_OPTIONS if xla_widens else GPU_OPTIONS | CUBLAS_OPTIONS
+        return options | OVERLAP_OPTIONS if name in MULTI_STEP_PROGRAMS else options
     has_matmuls = name in ("backbone", "head", "greedy", *MULTI_STEP_PROGRAMS)
     return matmul_cpu.COMPILER_OPTIONS if platform == "cpu" and has_matmuls else None
 
@@ -208,8 +209,7 @@ class Programs:
 
     def _backbone(self, size: int, *arguments: Any) -> tuple[Array, State]:
         backbone = functools.partial(self.forward.backbone, size)
-        # Beside experts, XLA does better: it fuses the add that follows them into the next projection.
-        if size == 1 and self.mesh.platform == "gpu" and not self.forward.has_experts:
+        if size == 1 and self.mesh.platform == "gpu":
             from podserve.worker.compilation import fusion  # Only a GPU needs Mosaic GPU.
 
             if fusion.supports(self.mesh.kernels.device):

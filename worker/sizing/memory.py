@@ -208,7 +208,7 @@ def _fit_sizes(settings: Settings, memory: StageMemory, device_bytes: int, weigh
             blocks = min(blocks, _most_blocks(CPU_CACHE_BYTES + whole(0), whole) or 1)
 
     fitting = longest_sequence(ratio.pools(blocks), block_size, model.window, longest)
-    speculation = settings.speculative_config
+    speculation, is_only_stage = settings.speculative_config, memory.stage.first and memory.stage.last
     return Sizes(
         max_num_seqs=batch.sequences,
         max_num_batched_tokens=batch.tokens,
@@ -222,7 +222,7 @@ def _fit_sizes(settings: Settings, memory: StageMemory, device_bytes: int, weigh
         num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
         adapters=tuple(settings.adapters),
         patch_tokens=patch_tokens,
-        num_scheduler_steps=choose_scheduler_steps(settings, platform, memory.layout.pp_size, model.pooling),
+        num_scheduler_steps=choose_scheduler_steps(settings, platform, is_only_stage, model.pooling),
     )
 
 

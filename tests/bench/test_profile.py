@@ -78,6 +78,17 @@ def test_a_graph_may_be_any_stretch_of_a_program_in_which_some_instructions_laun
     assert align([instruction.name.replace(".", "_") for instruction in launched], program) == launched
 
 
+def test_kernels_that_overlap_may_start_out_of_turn():
+    names = "norm", "route", "shared", "gate_up", "down"
+    program = [
+        Instruction(f"mpmd_map.{layer}{place}", "mosaic_gpu_v2", f"layer {layer}/{name}/mpmd_map")
+        for layer in range(3)
+        for place, name in enumerate(names)
+    ]
+    launched = [program[index] for index in (0, 1, 2, 3, 4, 5, 7, 6, 8, 9, 10, 11, 13, 12, 14)]
+    assert align([f"{part.scope.split('/')[1]}_mosaic_gpu_kernel" for part in launched], program) == launched
+
+
 def test_a_kept_trace_is_reported_again(tmp_path, capsys):
     traces, path = [gpu_trace(steps=4), gpu_trace(steps=1)], tmp_path / "shape.json.gz"
     write_traces(path, traces)

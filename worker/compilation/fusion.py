@@ -26,6 +26,7 @@ class _Chain(NamedTuple):
     """A call of a kernel, with the variables of a jaxpr in the place of arrays."""
 
     kernel: Callable[..., Any]
+    source_info: Any  # the product's, whose scope tells a profile the part of the model
     operands: list[Any]  # the token first, and then the matrix
     fused: dict[str, Any]  # `gain` and `addends`, if it has them
     options: dict[str, Any]
@@ -74,7 +75,7 @@ class _Rewriter:
         variables = chain.operands, chain.fused
         types = jax.tree.map(lambda variable: jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype), variables)
         (call,) = jax.make_jaxpr(call_kernel)(*types).eqns
-        return call.replace(invars=jax.tree.leaves(variables), outvars=last.outvars, source_info=last.source_info)
+        return call.replace(invars=jax.tree.leaves(variables), outvars=last.outvars, source_info=chain.source_info)
 
 
 class _Matcher:
@@ -87,11 +88,11 @@ class _Matcher:
         """The chain that ends in this equation."""
         if _calls(last, matvec) and all(variable.aval.dtype == jnp.bfloat16 for variable in last.invars):
             options = {"dtype": last.outvars[0].aval.dtype}
-            return self._with_norm(_Chain(matmul_hopper.fused_matvec, last.invars, {}, options))
+            return self._with_norm(_Chain(matmul_hopper.fused_matvec, last.source_info, last.invars, {}, options))
         if _calls(last, experts_gate_up):
-            return self._with_norm(_Chain(experts_gate_up, last.invars, {}, {}))
+            return self._with_norm(_Chain(experts_gate_up, last.source_info, last.invars, {}, {}))
         if _calls(last, experts_down):
-            return _Chain(experts_down, last.invars, {}, {})
+            return _Chain(experts_down, last.source_info, last.invars, {}, {})
         if _calls(last, silu_and_mul):
             chain = self._chain_into(last.invars[0])
             if chain and chain.kernel is matmul_hopper.fused_matvec and "addends" not in chain.fused:
@@ -116,7 +117,7 @@ class _Matcher:
         if widening is None or widening.primitive is not primitives.convert_element_type_p:
             return chain  # A gain that is computed would take a launch, as the norm does.
         operands, options = [hidden, *chain.operands[1:]], chain.options | {"eps": float(eps.val)}
-        return _Chain(chain.kernel, operands, {"gain": widening.invars[0]}, options)
+        return chain._replace(operands=operands, fused={"gain": widening.invars[0]}, options=options)
 
     def _producer(self, variable: Any) -> Any:
         return None if isinstance(variable, core.Literal) else self._producers.get(variable)

@@ -65,6 +65,8 @@ def choose_layout(settings: Settings) -> Layout:
                 f"On {tpu.name}, a stage is the whole slice of {tpu.devices} devices, or up to {devices_per_host} on "
                 f"one host, but {product}."
             )
+    if settings.asks_for_multi_step and settings.pipeline_parallel_size > 1:
+        raise SetupError("--num-scheduler-steps cannot go with --pipeline-parallel-size. Remove one.")
     if devices % hosts:
         raise SetupError(f"{product}, and {hosts} hosts cannot share so many devices evenly.")
     return Layout(
@@ -81,6 +83,8 @@ def engine_roles(settings: Settings) -> dict[str, Settings]:
     """The settings of each kind of engine that there is to be."""
     if settings.most_engines < settings.engines:
         raise SetupError(f"--max-engines {settings.max_engines} is less than --engines {settings.engines}.")
+    if settings.asks_for_multi_step and settings.speculative_config:
+        raise SetupError("--num-scheduler-steps cannot go with --speculative-config. Remove one.")
     layout = choose_layout(settings)
     if settings.prefill_engines:
         return {"decode": settings, "prefill": _prefill_settings(settings, layout)}
@@ -98,6 +102,7 @@ def _prefill_settings(settings: Settings, decode: Layout) -> Settings:
         "tensor_parallel_size": tp_size,
         "data_parallel_size": dp_size,
         "pipeline_parallel_size": settings.prefill_pipeline_parallel_size or decode.pp_size,
+        "num_scheduler_steps": 1,  # It never decodes.
     }
     if settings.hosts_per_stage:
         changes["hosts_per_stage"] = math.ceil(tp_size * dp_size / decode.devices_per_host)

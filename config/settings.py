@@ -129,8 +129,8 @@ class Settings(BaseModel):
         None,
         ge=1,
         le=16,
-        description="The tokens that a lone sequence decodes in one dispatch, while each takes under 5 ms. "
-        "Default: 4 on GPU, else 1.",
+        description="Decode steps in one dispatch, while they are short and have one sequence on a DP rank (on TPU, up "
+        "to 4). Default: 4 on GPU, else 1.",
     )
     max_queued_requests: Count = Field(
         1024,
@@ -213,6 +213,10 @@ class Settings(BaseModel):
     @property
     def most_engines(self) -> int:
         return self.max_engines or self.engines
+
+    @property
+    def asks_for_multi_step(self) -> bool:
+        return (self.num_scheduler_steps or 1) > 1
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -104,13 +104,9 @@ def choose_batch(settings: Settings, platform: str, patch_tokens: int, has_exper
 
 def choose_scheduler_steps(settings: Settings, platform: str, is_only_stage: bool, pooling: bool) -> int:
     """Only a stage that samples its own next token can go on alone, and only if nothing proposes drafts between."""
-    if is_only_stage and not settings.speculative_config and not pooling:
-        return settings.num_scheduler_steps or (GPU_SCHEDULER_STEPS if platform == "gpu" else 1)
-    if (settings.num_scheduler_steps or 1) > 1:
-        raise SetupError(
-            "--num-scheduler-steps cannot go with pipeline parallelism, --speculative-config or embeddings. Remove it."
-        )
-    return 1
+    if not is_only_stage or settings.speculative_config or pooling:
+        return 1
+    return settings.num_scheduler_steps or (GPU_SCHEDULER_STEPS if platform == "gpu" else 1)
 
 
 def _buckets(largest: int, platform: str) -> tuple[int, ...]:

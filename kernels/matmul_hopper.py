@@ -30,7 +30,7 @@ LAYOUT = plgpu.Layout.TILED(
 
 def supports(outputs: int, inputs: int, hidden_size: int) -> bool:
     """`hidden_size` is that of the norm or of the residual."""
-    return hidden_size <= MOST_HIDDEN_SIZE and inputs >= COLUMNS and inputs % VECTOR == outputs % 2 == 0
+    return hidden_size <= MOST_HIDDEN_SIZE and inputs >= COLUMNS and inputs % VECTOR == 0 and outputs % 2 == 0
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "gated", "dtype", "interpret"))

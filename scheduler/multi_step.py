@@ -36,7 +36,7 @@ def _can_go_on(sequence: Sequence, capacity: Capacity) -> bool:
     progress, params = sequence.progress, sequence.params
     if sequence.mask is not None or sequence.request.sampling.HasField("logprobs"):
         return False
-    if len(sequence.tokens) == params.submitted_length:  # More than a token may come with its first.
+    if len(sequence.tokens) == params.submitted_length:  # Its prompt's results come with its first token.
         return False
     left_in_block = -progress.scheduled % capacity.block_size
     if CacheKind.STATE in capacity.blocks:  # A snapshot's key needs all of the tokens before its boundary.

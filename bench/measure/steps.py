@@ -27,7 +27,7 @@ def inspect_steps(
 
     from podserve.worker.compilation.abstract_stage import build_abstract_stage
     from podserve.worker.compilation.inspection import inspect_program
-    from podserve.worker.runner.programs import compiler_options
+    from podserve.worker.compilation.options import compiler_options
 
     memory = usable_memory(devices[0])
     stages = [build_abstract_stage(settings, n, devices=devices, device_bytes=memory) for n in range(layout.pp_size)]
@@ -39,7 +39,7 @@ def inspect_steps(
         for name, pools in stage.pools.items():
             if names and name not in names:
                 continue
-            buckets, options = stage.programs[name], compiler_options(name.removeprefix("draft "), stage.mesh.platform)
+            buckets, options = stage.programs[name], compiler_options(name.removeprefix("draft "), stage.mesh)
             for bucket in buckets if every_bucket else sorted({min(buckets), max(buckets)}):
                 label, program = f"{prefix}{name} {bucket}", buckets[bucket]().lower().compile(options)
                 if dump:

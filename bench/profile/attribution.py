@@ -1,8 +1,8 @@
 """Finds the instruction that launched each kernel, whose scope tells the part of the model.
 
 The profiler names the instruction of a kernel that is launched alone. Of those in a CUDA graph it names only the
-program. But they run in about the program's order, and XLA names most after their instructions. So the two sequences are
-aligned, as a diff does, which also places the libraries' kernels between.
+program. But they run in about the program's order, and XLA names most after their instructions. So the two sequences
+are aligned, as a diff does, which also places the libraries' kernels between.
 """
 
 import functools

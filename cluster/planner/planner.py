@@ -148,6 +148,8 @@ class Planner:
         def fits(count: int) -> bool:
             return any(self._fitting(tpu, {"pipeline_parallel_size": count}))
 
+        if self._settings.asks_for_multi_step:  # It rules out PP.
+            return None
         counts = range(2, self._model.num_layers + 1)
         first = bisect.bisect_left(counts, True, key=fits)
         return counts[first] if first < len(counts) else None

@@ -21,7 +21,7 @@ from podserve.kernels.moe.hopper_tiles import plan_tiles
 from podserve.kernels.quantized_matmul import hopper as quantized
 from podserve.kernels.quantized_matmul.base import QuantizedMatrix, QuantizedShape
 from podserve.kernels.quantized_matmul.hopper_block_sizes import grouped_block_sizes
-from podserve.kernels.quantized_matmul.hopper_matvec import kernel as matvec
+from podserve.kernels.quantized_matmul.hopper_matvec import kernel as quantized_matvec
 from podserve.kernels.quantized_matmul.hopper_operands import PIECE
 from podserve.kernels.quantized_matmul.hopper_tiled import Product, multiply
 
@@ -73,8 +73,8 @@ def fused_experts(x: Float[Array, "tokens embed"], routing: Routing, mlp: Expert
         return hopper_matvec.chosen_experts(x, routing, mlp)
     if seldom_share_experts and not any(is_quantized):
         return chosen_experts(x, routing, mlp)
-    if seldom_share_experts and all(is_quantized) and matvec.takes_experts(routing, mlp):
-        return matvec.chosen_experts(x, routing, mlp)
+    if seldom_share_experts and all(is_quantized) and quantized_matvec.takes_experts(routing, mlp):
+        return quantized_matvec.chosen_experts(x, routing, mlp)
     return tiled_experts(x, routing, mlp)
 
 

@@ -141,9 +141,12 @@ def _expected_tiles(pairs: int, experts: int, height: int) -> float:
 
 def grouped_block_sizes(pairs: int, *matrices: tuple[QuantizedShape, bool]) -> list[BlockSizes]:
     """For each matrix, and whether it is gated. They share one table of tiles, and so one height."""
-    choices = []
+    choices, experts = [], matrices[0][0].experts
+    # One job too many costs a whole wave, so leave room for a standard deviation more of the experts to be chosen.
+    unchosen = math.exp(-pairs / experts)
+    spare = math.sqrt(experts * unchosen * (1 - unchosen))
     for height in HEIGHTS:
-        tiles = _expected_tiles(pairs, matrices[0][0].experts, height)
+        tiles = _expected_tiles(pairs, experts, height) + spare
         costs = [
             [(_cycles(qshape, blocks, tiles), blocks) for blocks in _candidates(qshape, height, gated)]
             for qshape, gated in matrices

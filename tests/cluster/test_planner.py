@@ -86,6 +86,7 @@ def test_every_listed_layout_can_be_served_on_one_slice_and_the_best_is_first(pl
         ({"tensor_parallel_size": 16}, {(16, 1, 1): 1}),
         ({"data_parallel_size": 2}, {(8, 2, 1): 1, (2, 2, 4): 1}),
         ({"pipeline_parallel_size": 1}, {(16, 1, 1): 1, (8, 2, 1): 1}),
+        ({"num_scheduler_steps": 4}, {(16, 1, 1): 1, (8, 2, 1): 1}),
         ({"hosts_per_stage": 1}, {(4, 1, 4): 1, (2, 2, 4): 1}),
         ({"pipeline_parallel_size": 2}, {(16, 1, 2): 2, (8, 2, 2): 2, (4, 4, 2): 2}),
         ({"pipeline_parallel_size": 4, "tensor_parallel_size": 4}, {(4, 1, 4): 1, (4, 4, 4): 4}),

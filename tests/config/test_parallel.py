@@ -2,8 +2,8 @@ import pytest
 
 from podserve.config.chips import read_slice_type
 from podserve.config.errors import SetupError
-from podserve.config.parallel import choose_layout
-from podserve.config.settings import parse_settings
+from podserve.config.parallel import choose_layout, engine_roles
+from podserve.config.settings import Settings, flag, parse_settings
 
 
 def layout(tpu, tensor, **settings):
@@ -47,3 +47,16 @@ def test_a_stage_is_one_host_or_a_whole_slice():
 def test_other_stages_are_refused(tpu, tensor, hosts, said):
     with pytest.raises(SetupError, match=said):
         layout(tpu, tensor, hosts_per_stage=hosts)
+
+
+@pytest.mark.parametrize("given", [{"pipeline_parallel_size": 2}, {"speculative_config": {"method": "ngram"}}])
+def test_an_engine_that_cannot_repeat_steps_says_why(given):
+    with pytest.raises(SetupError, match=f"--num-scheduler-steps cannot go with {flag(*given)}"):
+        engine_roles(Settings(model="any", num_scheduler_steps=4, **given))
+
+
+def test_only_a_decode_engine_repeats_steps():
+    roles = engine_roles(
+        Settings(model="any", num_scheduler_steps=4, prefill_engines=1, prefill_pipeline_parallel_size=2)
+    )
+    assert {role: settings.num_scheduler_steps for role, settings in roles.items()} == {"decode": 4, "prefill": 1}

@@ -233,6 +233,14 @@ def test_the_image_encoder_lowers(name, all_reduces, generation, tmp_path):
     assert len(program.donated) == 1
 
 
+@pytest.mark.parametrize(("name", "program"), [("gpt_oss", "greedy"), ("qwen3_next", "sample_truncated")])
+def test_a_multi_step_program_lowers_and_works_on_no_whole_pool(name, program, tmp_path):
+    stage = build_abstract_stage(MODELS[name].settings(tmp_path, V6E, num_scheduler_steps=4))
+    lowered = lower(stage, f"multi_step_{program}")
+    assert lowered.kernels == lower(stage, bucket=min).kernels
+    assert not inspect_program(lowered.lowered, stage.pools[f"multi_step_{program}"], "tpu")
+
+
 def test_an_embedding_model_lowers(tmp_path):
     stage = build_abstract_stage(MODELS["qwen3"].settings(tmp_path, V6E, runner="pooling"))
     assert lower(stage, "pool").collectives == {DP_ALL_GATHER: 1}

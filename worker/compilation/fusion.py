@@ -28,8 +28,15 @@ class _Chain(NamedTuple):
     kernel: Callable[..., Any]
     source_info: Any  # the product's, whose scope tells a profile the part of the model
     operands: list[Any]  # the token first, and then the matrix
-    fused: dict[str, Any]  # `gain` and `addends`, if it has them
-    options: dict[str, Any]
+    gain: Any = None
+    addends: tuple[Any, ...] = ()
+    eps: float | None = None
+    gated: bool = False
+    dtype: Any = None
+
+    def keywords(self, *names: str) -> dict[str, Any]:
+        """Those of these fields that are set, since each kernel takes only some."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not self._field_defaults[name]}
 
 
 def supports(device: Device) -> bool:
@@ -60,7 +67,8 @@ class _Rewriter:
 
     def _replace(self, equation: Any, matcher: "_Matcher") -> Any:
         chain = matcher.match(equation)
-        if chain and _is_worth_a_kernel(chain):
+        # XLA is as fast at a product alone.
+        if chain and (chain.gain is not None or chain.gated or chain.addends) and _is_supported(chain):
             return self._call_kernel(chain, equation)
         if equation.primitive is primitives.jit_p:
             inner = self.rewrite(equation.params["jaxpr"])
@@ -70,9 +78,11 @@ class _Rewriter:
 
     def _call_kernel(self, chain: _Chain, last: Any) -> Any:
         def call_kernel(operands: list[Any], fused: dict[str, Any]) -> Any:
-            return chain.kernel(*operands, **fused, **chain.options, interpret=self._interpret)
+            return chain.kernel(
+                *operands, **fused, **chain.keywords("eps", "gated", "dtype"), interpret=self._interpret
+            )
 
-        variables = chain.operands, chain.fused
+        variables = chain.operands, chain.keywords("gain", "addends")
         types = jax.tree.map(lambda variable: jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype), variables)
         (call,) = jax.make_jaxpr(call_kernel)(*types).eqns
         return call.replace(invars=jax.tree.leaves(variables), outvars=last.outvars, source_info=chain.source_info)
@@ -87,20 +97,21 @@ class _Matcher:
     def match(self, last: Any) -> _Chain | None:
         """The chain that ends in this equation."""
         if _calls(last, matvec) and all(variable.aval.dtype == jnp.bfloat16 for variable in last.invars):
-            options = {"dtype": last.outvars[0].aval.dtype}
-            return self._with_norm(_Chain(matmul_hopper.fused_matvec, last.source_info, last.invars, {}, options))
+            dtype = last.outvars[0].aval.dtype
+            return self._with_norm(_Chain(matmul_hopper.fused_matvec, last.source_info, last.invars, dtype=dtype))
         if _calls(last, experts_gate_up):
-            return self._with_norm(_Chain(experts_gate_up, last.source_info, last.invars, {}, {}))
+            return self._with_norm(_Chain(experts_gate_up, last.source_info, last.invars))
         if _calls(last, experts_down):
-            return _Chain(experts_down, last.source_info, last.invars, {}, {})
+            return _Chain(experts_down, last.source_info, last.invars)
         if _calls(last, silu_and_mul):
             chain = self._chain_into(last.invars[0])
-            if chain and chain.kernel is matmul_hopper.fused_matvec and "addends" not in chain.fused:
-                return chain._replace(options=chain.options | {"gated": True})
+            if chain and chain.kernel is matmul_hopper.fused_matvec and not chain.addends:
+                return chain._replace(gated=True)
         if last.primitive is primitives.add_p:
             for addend, term in last.invars, reversed(last.invars):
-                if addend.aval.shape == term.aval.shape and (chain := self._chain_into(term)):
-                    return chain._replace(fused=chain.fused | {"addends": [*chain.fused.get("addends", ()), addend]})
+                chain = self._chain_into(term)
+                if chain and addend.aval.shape == term.aval.shape and _is_supported(chain):
+                    return chain._replace(addends=(*chain.addends, addend))
         return None
 
     def _chain_into(self, variable: Any) -> _Chain | None:
@@ -116,20 +127,17 @@ class _Matcher:
         widening = self._producer(gain)
         if widening is None or widening.primitive is not primitives.convert_element_type_p:
             return chain  # A gain that is computed would take a launch, as the norm does.
-        operands, options = [hidden, *chain.operands[1:]], chain.options | {"eps": float(eps.val)}
-        return chain._replace(operands=operands, fused={"gain": widening.invars[0]}, options=options)
+        return chain._replace(operands=[hidden, *chain.operands[1:]], gain=widening.invars[0], eps=float(eps.val))
 
     def _producer(self, variable: Any) -> Any:
         return None if isinstance(variable, core.Literal) else self._producers.get(variable)
 
 
-def _is_worth_a_kernel(chain: _Chain) -> bool:
+def _is_supported(chain: _Chain) -> bool:
     if chain.kernel is not matmul_hopper.fused_matvec:
-        return bool(chain.fused)
+        return True
     outputs, inputs = chain.operands[1].aval.shape
-    follows_norm = "gain" in chain.fused or "gated" in chain.options
-    if not (follows_norm or chain.fused):  # XLA is as fast at a product alone.
-        return False
+    follows_norm = chain.gain is not None or chain.gated
     return matmul_hopper.supports(outputs, inputs, hidden_size=inputs if follows_norm else outputs)
 
 

@@ -144,7 +144,7 @@ class Quantizer:
             self._programs[key] = self._mesh.program(quantize, (jax.tree.map(type_of, source),), result)
         if isinstance(source, jax.ShapeDtypeStruct):
             self._programs[key].lower(source).compile()
-            return self.type(parameter)
+            return jax.tree.map(type_of, self.type(parameter))  # A copy, or layers would count as tied to each other.
         return jax.block_until_ready(self._programs[key](source))
 
 

@@ -19,7 +19,7 @@ from podserve.worker.distributed.relay import Relay
 from podserve.worker.quantization.quantizer import Weight
 from podserve.worker.runner.forward import State
 from podserve.worker.runner.image_encoder import EncoderRunner
-from podserve.worker.runner.programs import GREEDY_STEPS, RESETS_AT_ONCE, SAMPLED_STEPS, Programs
+from podserve.worker.runner.programs import RESETS_AT_ONCE, Programs, multi_step_program
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
 from podserve.worker.sampling.sampler import Truncation, has_penalties, is_plain_greedy, mask_rows, seen_row, slot_row
 
@@ -151,7 +151,11 @@ class ModelRunner:
         return hidden
 
     def _run_multi_step(self, batches: list[DPRankStep], packed: Array) -> PendingResult:
-        program = self._programs[GREEDY_STEPS if self._are_plain_greedy(batches) else SAMPLED_STEPS, 1]
+        truncation = None
+        if not self._are_plain_greedy(batches):
+            pairs = zip(self._needs, batches, strict=True)
+            truncation = max(needs[slot].truncation for needs, batch in pairs for slot in batch.slots)
+        program = self._programs[multi_step_program(truncation), 1]
         tokens, state = program(self._weights, self.state._replace(hidden=None), packed)
         self.state = state._replace(hidden=self.state.hidden)
         tokens.copy_to_host_async()

@@ -20,11 +20,9 @@ from jaxtyping import Array
 
 from podserve.config.pools import most_patches
 from podserve.config.sizes import Sizes
-from podserve.kernels import matmul_cpu
-from podserve.kernels.quantized_matmul import xla as quantized_xla
-from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.protos.worker_pb2 import SlotReset
 from podserve.worker.compilation.executables import Executables
+from podserve.worker.compilation.options import MULTI_STEP, compiler_options
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.distributed.shard_specs import Even
@@ -38,17 +36,7 @@ from podserve.worker.sampling.logprobs import log_probabilities
 Type = jax.ShapeDtypeStruct
 Key = tuple[str, int]  # a program's name, and its bucket
 MOST_COMPILER_THREADS = 16
-# Each is as costly to compile as a backbone, so one serves all that are not plain greedy.
-MULTI_STEP_PROGRAMS = GREEDY_STEPS, SAMPLED_STEPS = "multi_step_greedy", "multi_step_sample"
 RESETS_AT_ONCE = 8  # slots of each DP rank
-# Once weights and caches pass 80% of the card, XLA sees no room for temporaries, and computes values again and again to
-# save a few bytes. The cache's size already leaves room for them.
-GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
-# One token's kernels do not fill the chip, so those that share no buffer may overlap: a shared expert and the router.
-OVERLAP_OPTIONS = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
-# XLA's own products split their sums, which takes a launch, and tuning them takes most of a compile. cuBLAS also adds
-# the residual. It reads only whole arrays, so merging two products would copy their matrices in every step.
-CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
 class Program(NamedTuple):
@@ -61,15 +49,9 @@ def precision_for(dtype: jnp.dtype) -> Any:
     return jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default")
 
 
-def compiler_options(name: str, platform: str, weights: Any = ()) -> dict[str, Any] | None:
-    if platform == "gpu":
-        matrices = jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, QuantizedMatrix))
-        # Only XLA's own products widen a quantized matrix without a copy.
-        xla_widens = any(isinstance(matrix, QuantizedMatrix) and matrix.kernel is quantized_xla for matrix in matrices)
-        options = GPU_OPTIONS if xla_widens else GPU_OPTIONS | CUBLAS_OPTIONS
-        return options | OVERLAP_OPTIONS if name in MULTI_STEP_PROGRAMS else options
-    has_matmuls = name in ("backbone", "head", "greedy", *MULTI_STEP_PROGRAMS)
-    return matmul_cpu.COMPILER_OPTIONS if platform == "cpu" and has_matmuls else None
+def multi_step_program(truncation: sampler.Truncation | None) -> str:
+    """The name of the one with this sampler. None is for plain greedy rows."""
+    return MULTI_STEP + ("greedy" if truncation is None else truncation.program)
 
 
 class Programs:
@@ -121,7 +103,7 @@ class Programs:
         """The large arrays of which the named program may touch only its batch's part."""
         if name == "backbone":
             return jax.tree.leaves(self.state_types.caches)
-        if name in MULTI_STEP_PROGRAMS:
+        if name.startswith(MULTI_STEP):
             return [*jax.tree.leaves(self.state_types.caches), self.state_types.slots.seen]
         updates_slots = name == "seen" or name in [truncation.program for truncation in sampler.Truncation]
         return [self.state_types.slots.seen] if updates_slots and self.stage.last else []
@@ -147,7 +129,7 @@ class Programs:
             return cache.find(_name(*key)) if cache else None
 
         def build(key: Key, lowered: jax.stages.Lowered) -> None:
-            options = compiler_options(key[0], self.mesh.platform, self._weights)
+            options = compiler_options(key[0], self.mesh, self._weights)
             self._compiled[key] = cache.compile(_name(*key), lowered, options) if cache else lowered.compile(options)
 
         # Tracing holds the GIL and compiling does not, so one program compiles while the next is traced.
@@ -220,28 +202,29 @@ class Programs:
         rows, state = self.sizes.batch_buckets[0], self.state_types._replace(hidden=None)
         arguments = jax.tree.leaves(self._weights), state, self.packed_type
         results = self.tokens_type(rows * self.sizes.num_scheduler_steps), state
-        for name in MULTI_STEP_PROGRAMS:
-            function = functools.partial(self._multi_step, name == GREEDY_STEPS)
-            yield self._program(name, rows, function, arguments, results, donate=(1,))
+        for truncation in None, *sampler.Truncation:
+            function = functools.partial(self._multi_step, truncation)
+            yield self._program(multi_step_program(truncation), rows, function, arguments, results, donate=(1,))
 
-    def _multi_step(self, is_greedy: bool, rows: int, weights: list[Array], state: State, packed: Array) -> Any:
+    def _multi_step(
+        self, truncation: sampler.Truncation | None, rows: int, weights: list[Array], state: State, packed: Array
+    ) -> tuple[Array, State]:
         """Several decodes of the smallest bucket, each on the tokens of the last. A row's tokens are consecutive."""
         size = self.sizes.token_buckets[0]
         head_weights = self.forward.head_weights(jax.tree.unflatten(jax.tree.structure(self._weights), weights))
 
         def decode(carried: tuple[State, Array], _: None) -> tuple[tuple[State, Array], Array]:
             state, packed = carried
-            slots, room = state.slots, jnp.zeros((size, self.model.network.hidden_size), self._dtype)
-            hidden, state = self._backbone(
-                size, weights, state._replace(slots=None, hidden=room), slots.last_token, packed
-            )
+            slots = state.slots
+            state = state._replace(slots=None, hidden=jnp.zeros((size, self.model.network.hidden_size), self._dtype))
+            hidden, state = self._backbone(size, weights, state, slots.last_token, packed)
             with jax.named_scope("head"):
-                if is_greedy:
+                if truncation is None:
                     tokens, last_token = self._greedy(rows, head_weights, hidden, packed, slots.last_token)
                     slots = slots._replace(last_token=last_token)
                 else:
                     logits = self.forward.head(rows, head_weights, hidden, packed)
-                    tokens, slots = self._sample(max(sampler.Truncation), rows, logits, slots, packed)
+                    tokens, slots = self._sample(truncation, rows, logits, slots, packed)
             return (state._replace(slots=slots), self.packer.next_decodes(packed)), tokens
 
         (state, _), tokens = lax.scan(decode, (state, packed), length=self.sizes.num_scheduler_steps)

@@ -18,9 +18,11 @@ def warm_up(runner: ModelRunner, programs: Programs) -> None:
     dp_size, num_steps = programs.mesh.dp_size, programs.sizes.num_scheduler_steps
     steps = [Step(dp_ranks=[batch] * dp_size) for batch in batches]
     if num_steps > 1:
-        greedy, sampled = _greedy_batch(programs, 1), _greedy_batch(programs, 1)
-        sampled.resets[0].sampling.temperature = 1
-        steps += [Step(dp_ranks=[batch] * dp_size, num_steps=num_steps) for batch in (greedy, sampled)]
+        repeated = [_greedy_batch(programs, 1), *(_batch(programs, 1, 1, truncation) for truncation in Truncation)]
+        for batch in repeated:
+            batch.ClearField("masks")
+            batch.resets[0].sampling.ClearField("logprobs")
+            steps.append(Step(dp_ranks=[batch] * dp_size, num_steps=num_steps))
     for step in steps:
         finish = runner.dispatch(step, WarmUpRelay(programs.mesh))
         finish()

@@ -2,11 +2,19 @@
 
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from podserve.bench.model_folder import write_model_folder
 from podserve.cluster import SamplingParams
+from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.config.settings import parse_settings
+from podserve.worker.distributed.mesh import StageMesh
+from podserve.worker.distributed.stages import whole_model
+from podserve.worker.loader.abstract_model import build_model
+from podserve.worker.runner.stage_models import StageModels
 from support import eventually
 from support.checks import status
 from support.layouts import quick_llm
@@ -62,3 +70,13 @@ def test_an_expert_counts_once_in_every_layout(layout, tmp_path, small):
         generate(llm, 1, 1, 3)
         # An earlier stage's count may come a moment after the last token.
         eventually(lambda: status(llm).experts_read == 3 * 2 * 4, seconds=10)
+
+
+def test_quantized_weights_that_are_only_compiled_count_as_those_that_are_made(checkpoints, small):
+    settings = parse_settings(small | {"model": str(checkpoints["llama"]), "quantization": "int8"})
+    model, sizes = build_model(Checkpoint(settings)), []
+    for only_types in True, False:
+        models = StageModels(Checkpoint(settings), model, whole_model(model))
+        models.load(StageMesh(jax.devices()[:1], 1, False), jnp.dtype("float32"), 0, lambda *_: None, only_types)
+        sizes.append(models.weight_bytes)
+    assert sizes[0] == sizes[1]

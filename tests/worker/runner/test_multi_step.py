@@ -2,14 +2,13 @@
 
 import pytest
 
-from podserve.cluster import LLM, SamplingParams
-from podserve.config.errors import SetupError
+from podserve.cluster import SamplingParams
 from podserve.scheduler.engine.core import Engine
 from support import expected
 from support.checks import check_compiled_steps, fill_cache_with_nan, status
 from support.layouts import full, layout, layout_id, quick_llm
 
-SAMPLED = {"seed": 1, "top_p": 0.9, "presence_penalty": 1.5, "max_tokens": 24, "ignore_eos": True}
+SAMPLED = {"seed": 1, "presence_penalty": 1.5, "max_tokens": 24, "ignore_eos": True}
 
 
 @pytest.mark.parametrize(
@@ -33,14 +32,9 @@ def test_repeated_steps_match_transformers_and_single_steps(name, settings, chec
             return [result.outputs[0].token_ids for result in results], any(step.num_steps for step in sent)
 
         assert generate(temperature=0, max_tokens=12, ignore_eos=True) == ([case["output"] for case in cases], True)
-        singly, was_repeated = generate(**SAMPLED, logprobs=0)
-        assert not was_repeated
-        assert generate(**SAMPLED) == (singly, True)
+        for truncation in {}, {"top_p": 0.5}, {"top_k": 3}:
+            singly, was_repeated = generate(**SAMPLED | truncation, logprobs=0)
+            assert not was_repeated
+            assert generate(**SAMPLED | truncation) == (singly, True)
         assert status(llm).compiles_after_ready == 0
         check_compiled_steps(llm)
-
-
-@pytest.mark.parametrize("settings", [layout(pp=2), {"speculative_config": {"method": "ngram"}}, {"runner": "pooling"}])
-def test_an_engine_that_cannot_repeat_steps_says_so(settings, checkpoints, small):
-    with pytest.raises(SetupError, match="--num-scheduler-steps cannot go with"):
-        LLM(checkpoints["llama"], **small | settings, num_scheduler_steps=4)

@@ -13,7 +13,6 @@ from podserve.common.tables import format_table
 
 TOP_KERNELS = 12
 STALLED = 2  # times the median step. The profiler itself holds up a program's first run.
-WHOLE = 0.9  # of the median step's launches. A kernel that is taken for the first of a step cuts one in two.
 BACKBONE = "jit_backbone_", "jit_multi_step_"  # how the names of the programs with layers begin
 EXPERTS, HEAD, OTHER, IDLE = "experts and routing", "LM head and sampling", "other", "idle"
 PARTS = {  # by `jax.named_scope`. The innermost counts.
@@ -64,8 +63,6 @@ def profile_steps(trace: Trace) -> Profile | None:
     program, steps = max(by_program.items(), key=lambda item: len(item[1]))
     longest = STALLED * statistics.median(step[-1].start_ns - step[0].start_ns for step in steps)
     steps = [step for step in steps if step[-1].start_ns - step[0].start_ns <= longest]
-    fewest = WHOLE * statistics.median(map(len, steps))
-    steps = [step for step in steps if len(step) >= fewest]
     seconds: dict[tuple[str, str], float] = defaultdict(float)
     launches: dict[tuple[str, str], float] = defaultdict(float)
     layers = defaultdict(set)
@@ -116,7 +113,8 @@ def _whole_steps(launches: list[Launch]) -> list[list[Launch]]:
     for module, indices in by_module.items():
         counts = Counter(launches[index].instruction for index in indices)
         usual = statistics.mode(counts.values())  # Most instructions are in no loop, and launch one kernel.
-        marker = next(name for name, count in counts.items() if count == usual)
+        once_a_step = [name for name, count in counts.items() if count == usual]
+        marker = once_a_step[len(once_a_step) // 2]  # The small kernels at either end may start in any order.
         starts = [index for index in indices if launches[index].instruction == marker]
         for start, end in itertools.pairwise(starts):
             step = launches[start : end + 1]

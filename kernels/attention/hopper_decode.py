@@ -33,9 +33,7 @@ from podserve.kernels.attention.hopper_merge import (
 from podserve.kernels.attention.hopper_qkv import FP8, ROWS, product_type
 from podserve.kernels.attention.hopper_tiles import (
     KEYS,
-    LOG2_E,
     Operands,
-    Softmax,
     Tile,
     channels_smem,
     widen,
@@ -51,6 +49,7 @@ from podserve.kernels.hopper import (
     matmul_through_smem,
     per_row,
 )
+from podserve.kernels.hopper_softmax import LOG2_E, Softmax
 
 RING_SIZE = 4
 MAX_SPLITS = 16  # the largest cluster

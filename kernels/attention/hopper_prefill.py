@@ -17,8 +17,9 @@ from jaxtyping import Array, Float, Int
 from podserve.kernels.attention.base import Scoring
 from podserve.kernels.attention.hopper_metadata import tall_height
 from podserve.kernels.attention.hopper_qkv import FP8, product_type
-from podserve.kernels.attention.hopper_tiles import KEYS, Operands, Softmax, Tile, channels_smem, widen, zero_unseen
+from podserve.kernels.attention.hopper_tiles import KEYS, Operands, Tile, channels_smem, widen, zero_unseen
 from podserve.kernels.hopper import WGMMA, WGMMA_ROWS, Ref, interpreter, matmul, per_row
+from podserve.kernels.hopper_softmax import Softmax
 
 RING_SIZE = 4
 STAGED_ITEMS = 2  # of FP8

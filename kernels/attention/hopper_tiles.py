@@ -1,4 +1,4 @@
-"""What the attention kernels for NVIDIA Hopper share: a tile of queries, the keys it sees, and the online softmax.
+"""What the attention kernels for NVIDIA Hopper share: a tile of queries, and the keys that it sees.
 
 A wgmma takes two operands of one width, and queries and weights must not be rounded to FP8. So an FP8 cache is widened
 on its way through shared memory. It becomes float16, which takes one instruction for a pair where bfloat16 takes four.
@@ -13,17 +13,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from podserve.kernels.attention.base import WORD_BITS, Preparation, Scoring
 from podserve.kernels.attention.hopper_qkv import LANES, ROWS, Qkv
 from podserve.kernels.hopper import WGMMA, WGMMA_ROWS, Ref, iota, per_row, swizzled_smem
 from podserve.kernels.hopper_gather import Rows, row_major_layout
+from podserve.kernels.hopper_softmax import LOG2_E, MASKED, Softmax
 
 KEYS = 64  # that one copy brings, at most
-MASKED = -(2.0**100)  # Its products are exact, so a fused multiply and add finds no difference between two.
 THREAD_BITS = 0b110  # of a column's number, which say what thread holds it in a wgmma's result
-LOG2_E = math.log2(math.e)
 
 
 class Operands(NamedTuple):
@@ -35,20 +34,6 @@ class Operands(NamedTuple):
     last_seen: Any
     selection: Any  # [words, tokens], as from `pack_selection`
     sinks: Any
-
-
-class Softmax(NamedTuple):
-    """The running softmax of each row over the keys so far, in base 2."""
-
-    max_score: Float[Array, " rows"]
-    total_weight: Float[Array, " rows"]
-
-    def update(self, scores: Array, factor: float) -> tuple["Softmax", Array, Array]:
-        """Takes in `scores * factor`. Also returns their weights, and by what the sum of earlier values must decay."""
-        new_max = jnp.maximum(self.max_score, scores.max(axis=1) * factor)
-        decay = jnp.exp2(self.max_score - new_max)
-        weights = jnp.exp2(scores * factor - per_row(new_max, scores))
-        return Softmax(new_max, self.total_weight * decay + weights.sum(axis=1)), weights, decay
 
 
 def _tile_columns(width: int) -> int:

@@ -20,17 +20,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from podserve.kernels.hopper import MULTIPROCESSORS, WGMMA, WGMMA_ROWS, Ref, iota, matmul, per_row, swizzled_smem
-from podserve.kernels.latent_attention.base import LatentShape
-from podserve.kernels.latent_attention.hopper_launch import aligned, launch_warpgroups
-from podserve.kernels.latent_attention.hopper_metadata import SEGMENT, HopperMetadata, Work
-from podserve.kernels.latent_attention.hopper_softmax import (
+from podserve.kernels.hopper_softmax import (
+    LOG2_E,
     MASKED,
     ROWS,
     Softmax,
     empty_softmax,
     empty_sum,
-    update_softmax,
 )
+from podserve.kernels.latent_attention.base import LatentShape
+from podserve.kernels.latent_attention.hopper_launch import aligned, launch_warpgroups
+from podserve.kernels.latent_attention.hopper_metadata import SEGMENT, HopperMetadata, Work
 
 KEYS = SEGMENT  # in a round
 RING = 2
@@ -143,7 +143,8 @@ def _sum_first_half(split: Split, buffers: Buffers, scale: float) -> Array:
 
         plgpu.barrier_wait(buffers.keys_arrived.at[lax.rem(index, RING)])
         products = pl.run_scoped(multiply, plgpu.ACC((WGMMA_ROWS, KEYS), jnp.float32))
-        softmax, weights, decay = update_softmax(softmax, split.mask(products, entries, index), scale)
+        softmax, weights, decay = softmax.update(split.mask(products, entries, index), scale * LOG2_E)
+        weights = weights.astype(jnp.bfloat16)
         pl.when(index > 0)(lambda: plgpu.barrier_wait(buffers.used))
         shared_weights[...], buffers.factors[...] = weights, decay
         plgpu.commit_smem()

@@ -26,11 +26,11 @@ from podserve.kernels.hopper import (
     per_row,
     swizzled_smem,
 )
+from podserve.kernels.hopper_softmax import LOG2_E, MASKED, Softmax, empty_softmax, empty_sum
 from podserve.kernels.latent_attention.base import LatentShape
 from podserve.kernels.latent_attention.hopper_absorbed import COALESCED, widen
 from podserve.kernels.latent_attention.hopper_launch import aligned, drain, launch_warpgroups, produce_and_consume
 from podserve.kernels.latent_attention.hopper_metadata import SEGMENT, Pass, Work
-from podserve.kernels.latent_attention.hopper_softmax import MASKED, Softmax, empty_softmax, empty_sum, update_softmax
 from podserve.kernels.latent_attention.workspace import TILE
 
 RING = 2
@@ -164,7 +164,8 @@ def _attend_rows(item: Item, consumer: Array, sources: list[Ref], buffers: Buffe
         if is_at_edge:
             ahead = iota(products.shape, 1) - iota(products.shape, 0)
             products = jnp.where(ahead <= position - index * TILE, products, MASKED)
-        softmax, weights, decay = update_softmax(softmax, products, scale)
+        softmax, weights, decay = softmax.update(products, scale * LOG2_E)
+        weights = weights.astype(jnp.bfloat16)
         total *= per_row(decay, total)
         plgpu.barrier_wait(buffers.values_arrived.at[buffer])
         # The second consumer waited before its first round instead of in its last.

@@ -6,6 +6,10 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class GuideEnded(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class TraceRequest(_message.Message):
     __slots__ = ("seconds",)
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -236,20 +240,50 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps")
+    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps", "adapter_loads", "guided")
     ID_FIELD_NUMBER: _ClassVar[int]
     DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     PULLS_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
+    GUIDED_FIELD_NUMBER: _ClassVar[int]
     id: int
     dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankStep]
     leases: Leases
     pulls: _containers.RepeatedCompositeFieldContainer[Pull]
     moves: _containers.RepeatedCompositeFieldContainer[Move]
     num_steps: int
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ...) -> None: ...
+    adapter_loads: _containers.RepeatedCompositeFieldContainer[AdapterLoad]
+    guided: bool
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., guided: _Optional[bool] = ...) -> None: ...
+
+class AdapterLoad(_message.Message):
+    __slots__ = ("adapter_slot", "adapter")
+    ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    adapter_slot: int
+    adapter: str
+    def __init__(self, adapter_slot: _Optional[int] = ..., adapter: _Optional[str] = ...) -> None: ...
+
+class StepMasks(_message.Message):
+    __slots__ = ("id", "masks", "dp_ranks")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    DP_RANKS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    masks: _containers.RepeatedScalarFieldContainer[bytes]
+    dp_ranks: _containers.RepeatedCompositeFieldContainer[MaskedRows]
+    def __init__(self, id: _Optional[int] = ..., masks: _Optional[_Iterable[bytes]] = ..., dp_ranks: _Optional[_Iterable[_Union[MaskedRows, _Mapping]]] = ...) -> None: ...
+
+class MaskedRows(_message.Message):
+    __slots__ = ("rows", "masks")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedScalarFieldContainer[int]
+    masks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rows: _Optional[_Iterable[int]] = ..., masks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("dp_rank", "pool", "to_host", "blocks", "host_blocks")

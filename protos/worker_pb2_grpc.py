@@ -44,6 +44,11 @@ class WorkerStub:
                 request_serializer=podserve_dot_protos_dot_worker__pb2.Step.SerializeToString,
                 response_deserializer=podserve_dot_protos_dot_worker__pb2.StepResult.FromString,
                 _registered_method=True)
+        self.Guide = channel.stream_unary(
+                '/podserve.Worker/Guide',
+                request_serializer=podserve_dot_protos_dot_worker__pb2.StepMasks.SerializeToString,
+                response_deserializer=podserve_dot_protos_dot_worker__pb2.GuideEnded.FromString,
+                _registered_method=True)
         self.Profile = channel.unary_unary(
                 '/podserve.Worker/Profile',
                 request_serializer=podserve_dot_protos_dot_worker__pb2.TraceRequest.SerializeToString,
@@ -71,6 +76,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Guide(self, request_iterator, context):
+        """To the workers of the last PP stage: one message for each guided step, in the order of the steps. It is a stream of
+        its own, since a step's masks come while its forward pass runs, and later steps may have been sent by then.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Profile(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -89,6 +102,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=podserve_dot_protos_dot_worker__pb2.Step.FromString,
                     response_serializer=podserve_dot_protos_dot_worker__pb2.StepResult.SerializeToString,
+            ),
+            'Guide': grpc.stream_unary_rpc_method_handler(
+                    servicer.Guide,
+                    request_deserializer=podserve_dot_protos_dot_worker__pb2.StepMasks.FromString,
+                    response_serializer=podserve_dot_protos_dot_worker__pb2.GuideEnded.SerializeToString,
             ),
             'Profile': grpc.unary_unary_rpc_method_handler(
                     servicer.Profile,
@@ -150,6 +168,33 @@ class Worker:
             '/podserve.Worker/Run',
             podserve_dot_protos_dot_worker__pb2.Step.SerializeToString,
             podserve_dot_protos_dot_worker__pb2.StepResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Guide(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/podserve.Worker/Guide',
+            podserve_dot_protos_dot_worker__pb2.StepMasks.SerializeToString,
+            podserve_dot_protos_dot_worker__pb2.GuideEnded.FromString,
             options,
             channel_credentials,
             insecure,

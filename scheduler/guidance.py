@@ -1,0 +1,110 @@
+"""Which masks the sequences with a grammar need, and which steps wait for them. The engine has them computed.
+
+A guided sequence is scheduled like any other, before its last token is known. When that token comes back, its next mask
+is asked for, while the step that needs it runs its forward pass. The workers' sampler then waits for the step's masks.
+
+So that a slow grammar holds up nobody else, a *slow* sequence joins a step only with its mask in hand.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from podserve.protos.worker_pb2 import Step, StepMasks
+from podserve.scheduler.batch import ScheduledBatch
+from podserve.scheduler.sequence import Sequence, Status
+
+
+class MaskRequest(NamedTuple):
+    """For the mask after a sequence's first `length` tokens, and for one more after each of the drafts that follow."""
+
+    sequence: Sequence
+    length: int
+    drafts: list[int]
+
+
+class GuidedRows(NamedTuple):
+    dp_rank: int
+    rows: range
+    sequence: Sequence
+
+
+class GuidedStep(NamedTuple):
+    id: int
+    dp_size: int
+    parts: list[GuidedRows]
+
+
+class Guidance:
+    def __init__(self) -> None:
+        self._requests: list[MaskRequest] = []
+        self._steps: deque[GuidedStep] = deque()  # those whose masks have not been sent
+
+    @property
+    def awaited_step(self) -> int | None:
+        """The id of the oldest step whose masks have not been sent."""
+        return self._steps[0].id if self._steps else None
+
+    def take_requests(self) -> list[MaskRequest]:
+        requests, self._requests = self._requests, []
+        return requests
+
+    def deliver(self, request: MaskRequest, masks: list[bytes], is_slow: bool) -> None:
+        """The masks may end at a draft that the grammar forbids. `is_slow` says that they would have delayed a step."""
+        guide = request.sequence.guide
+        assert guide
+        if request.length == len(request.sequence.tokens):
+            guide.masks, guide.length = masks, request.length
+            guide.is_slow = is_slow or guide.was_late
+
+    def ready_masks(self) -> Iterator[StepMasks]:
+        """Those that can be sent now."""
+        while self._steps and not self._lacking(self._steps[0]):
+            yield _message(self._steps.popleft())
+
+    def late_sequences(self) -> list[Sequence]:
+        """Those that the awaited step waits for."""
+        return self._lacking(self._steps[0]) if self._steps else []
+
+    def ask(self, sequence: Sequence, drafts: list[int]) -> None:
+        self._requests.append(MaskRequest(sequence, len(sequence.tokens), drafts))
+
+    def add_step(self, step: Step, batches: list[ScheduledBatch]) -> None:
+        parts = [
+            GuidedRows(batch.dp_rank.index, rows, sequence)
+            for batch in batches
+            for rows, sequence in batch.guided_rows()
+        ]
+        if parts:
+            step.guided = True
+            self._steps.append(GuidedStep(step.id, len(batches), parts))
+        for part in parts:
+            assert part.sequence.guide
+            part.sequence.guide.steps.append(step.id)
+
+    @staticmethod
+    def _lacking(step: GuidedStep) -> list[Sequence]:
+        sequences = (part.sequence for part in step.parts)
+        return [sequence for sequence in sequences if _is_wanted(sequence) and not _has_masks_for(sequence, step.id)]
+
+
+def _is_wanted(sequence: Sequence) -> bool:
+    """Whether its tokens in flight will be kept."""
+    return sequence.status is not Status.FINISHED and not sequence.progress.is_discarding
+
+
+def _has_masks_for(sequence: Sequence, step_id: int) -> bool:
+    assert sequence.guide
+    return sequence.guide.steps[0] == step_id and not sequence.lacks_mask
+
+
+def _message(step: GuidedStep) -> StepMasks:
+    message = StepMasks(id=step.id, dp_ranks=[{}] * step.dp_size)
+    numbers: dict[bytes, int] = {}
+    for dp_rank, rows, sequence in step.parts:
+        if sequence.guide and _is_wanted(sequence):
+            masks = sequence.guide.masks[: len(rows)]
+            message.dp_ranks[dp_rank].rows.extend(rows[: len(masks)])
+            message.dp_ranks[dp_rank].masks.extend([numbers.setdefault(mask, len(numbers)) for mask in masks])
+    message.masks.extend(numbers)
+    return message

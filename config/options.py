@@ -93,6 +93,7 @@ class KernelConfig(Option):
     attention_backend: str = "auto"
     indexer_backend: str = "auto"
     latent_attention_backend: str = "auto"
+    lora_backend: str = "auto"
     moe_backend: str = "auto"
     quantized_matmul_backend: str = "auto"
     recurrent_backend: str = "auto"

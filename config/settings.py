@@ -28,8 +28,6 @@ INERT = {
     "trust_remote_code": (False, "a checkpoint's code is never run"),
     "enable_auto_tool_choice": (False, "tool calls are always read"),
     "enable_lora": (False, "--lora-modules is enough"),
-    "max_loras": (True, "any of the adapters can share a step"),
-    "max_lora_rank": (True, "each adapter takes the room of its own rank"),
     "scheduling_policy": (True, "a request's priority is always honoured"),
     "swap_space": (True, "preempted requests are recomputed"),
 }
@@ -95,6 +93,14 @@ class Settings(BaseModel):
     lora_modules: Annotated[tuple[str, ...], BeforeValidator(named_paths)] = Field(
         (), description="LoRA adapters, each as NAME=PATH. A request chooses one by its name."
     )
+    max_loras: Width | None = Field(
+        None,
+        description="Device slots for adapters, and so the most that one step mixes. The others wait in host memory. "
+        "Default: one for each adapter, up to 16.",
+    )
+    max_lora_rank: Width | None = Field(
+        None, description="The rank that a slot has room for. It is never less than the adapters' largest, the default."
+    )
     language_model_only: bool = Field(False, description="Do not load the image encoder, and refuse images.")
     allowed_media_domains: Annotated[tuple[str, ...], BeforeValidator(listed)] = Field(
         (), description="The hosts from which images may be fetched. Default: none."
@@ -109,8 +115,8 @@ class Settings(BaseModel):
     )
     speculative_config: Speculation | None = Field(
         None,
-        description='Speculative decoding: {"method": "ngram"}, or {"method": "draft_model", "model": MODEL}. '
-        "Default: none.",
+        description='Speculative decoding, such as {"method": "mtp"} or {"method": "eagle3", "model": MODEL}. The '
+        "methods are mtp, eagle3, draft_model and ngram. Default: none.",
     )
     seed: int | None = Field(
         None, ge=0, le=2**31 - 1, description="Seeds dummy weights, and the seeds of requests that bring none."
@@ -159,8 +165,8 @@ class Settings(BaseModel):
     kernel_config: KernelConfig | None = Field(
         None,
         description='Kernels to use, such as {"attention_backend": "xla"}. The other keys are indexer_backend, '
-        "latent_attention_backend, moe_backend, quantized_matmul_backend, recurrent_backend and routing_backend. "
-        "Default: the fastest that supports the model.",
+        "latent_attention_backend, lora_backend, moe_backend, quantized_matmul_backend, recurrent_backend and "
+        "routing_backend. Default: the fastest that supports the model.",
     )
     compile_cache_dir: str | None = Field(
         None,

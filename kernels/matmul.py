@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from podserve.kernels import matmul_cpu
+from podserve.kernels.lora import base as lora
 from podserve.kernels.quantized_matmul.base import GatingKernel, QuantizedMatrix
 from podserve.kernels.reordered import ReorderedMatrix
 
@@ -37,6 +38,8 @@ def linear(
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weight.T`, in `dtype` or else in the type of `x`."""
+    if isinstance(weight, lora.LoraMatrix):
+        return weight.kernel.add_adapters(linear(x, weight.base, dtype), x, weight)
     if isinstance(weight, LoraMatrix):
         own_ranks = weight.adapter_of_token[:, None] == jnp.array(weight.adapter_of_rank)
         low_rank = jnp.where(own_ranks, linear(x, weight.lora_a), 0)

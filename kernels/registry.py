@@ -19,6 +19,7 @@ from podserve.kernels.attention.base import AttentionKernel, AttentionShape
 from podserve.kernels.device import Device
 from podserve.kernels.indexer.base import IndexerKernel, IndexerShape
 from podserve.kernels.latent_attention.base import LatentAttentionKernel, LatentShape
+from podserve.kernels.lora.base import LoraKernel, LoraShape
 from podserve.kernels.moe.base import MoeKernel
 from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
@@ -31,6 +32,7 @@ class Operation(StrEnum):
     ATTENTION = "attention"
     INDEXER = "indexer"
     LATENT_ATTENTION = "latent_attention"
+    LORA = "lora"
     MOE = "moe"
     QUANTIZED_MATMUL = "quantized_matmul"
     RECURRENT = "recurrent"
@@ -57,6 +59,7 @@ KERNELS = (  # The first that supports a case is chosen, so the fastest come fir
     Row(Operation.LATENT_ATTENTION, "tpu", "tpu", "Pallas TPU"),
     Row(Operation.LATENT_ATTENTION, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.LATENT_ATTENTION, "xla", None, "XLA reference"),
+    Row(Operation.LORA, "xla", None, "XLA"),
     Row(Operation.MOE, "tpu", "tpu", "Pallas TPU"),
     Row(Operation.MOE, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.MOE, "xla", None, "XLA reference"),
@@ -119,6 +122,12 @@ class KernelSelector:
             return kernel.unsupported_reason(self.device, shape, jnp.dtype(dtype))
 
         return self._choose(Operation.INDEXER, unsupported_reason, "indexer: ")
+
+    def lora(self, shape: LoraShape, dtype: DTypeLike) -> KernelChoice[LoraKernel]:
+        def unsupported_reason(kernel: LoraKernel) -> str | None:
+            return kernel.unsupported_reason(self.device, shape, jnp.dtype(dtype))
+
+        return self._choose(Operation.LORA, unsupported_reason, "adapters: ")
 
     def grouped_matmul(self, shapes: Collection[tuple[int, int]], dtype: DTypeLike) -> KernelChoice[MoeKernel]:
         """One kernel for experts' matrices of all these (outputs, inputs)."""

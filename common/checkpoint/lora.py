@@ -3,14 +3,17 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from podserve.common.checkpoint.sources import open_source
 from podserve.config.errors import SetupError
+from podserve.config.lora import LoraSizes, choose_lora_sizes
 from podserve.config.settings import Settings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DEFAULT_RANK = 8  # PEFT's
 PIECE = 2**25  # bytes
 
 # These say what was trained, or how. The tensors show the first, and the second no longer matters.
@@ -43,6 +46,7 @@ class Adapter:
                 raise self.error(f"Its {CONFIG} has {key} {value!r}, which is not supported. Merge it into the model.")
         if name == settings.model_name:
             raise self.error("The model has that name too.")
+        self.rank = self._largest_rank()
 
     def error(self, problem: str) -> SetupError:
         return SetupError(f"The adapter {self.name}: {problem}")
@@ -54,6 +58,13 @@ class Adapter:
             return alpha / (rank**0.5 if self.config.get("use_rslora") else rank)
         except (TypeError, AttributeError, re.error):
             raise self.error(f"Its {CONFIG} has an invalid lora_alpha or alpha_pattern.") from None
+
+    def _largest_rank(self) -> int:
+        patterns = self.config.get("rank_pattern") or {}
+        ranks = [self.config.get("r", DEFAULT_RANK), *(patterns.values() if isinstance(patterns, dict) else [None])]
+        if not all(isinstance(rank, int) and rank > 0 for rank in ranks):
+            raise self.error(f"Its {CONFIG} has an invalid r or rank_pattern.")
+        return max(ranks)
 
     def digest(self) -> bytes:
         """Tells it from any other under the same name."""
@@ -68,6 +79,10 @@ class Adapter:
 
     def missing(self) -> SetupError:
         return self.error(f"{self.source.locate(WEIGHTS)} is missing. Pickled weights (.bin) are never loaded.")
+
+
+def lora_sizes(settings: Settings, adapters: Sequence[Adapter]) -> LoraSizes | None:
+    return choose_lora_sizes(settings, [adapter.rank for adapter in adapters])
 
 
 def _patterned(patterns: dict[str, Any], module: str, default: Any) -> Any:

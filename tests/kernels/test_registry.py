@@ -12,6 +12,7 @@ from podserve.config.settings import parse_settings
 from podserve.kernels.attention.base import AttentionKernel, AttentionShape
 from podserve.kernels.indexer.base import IndexerKernel
 from podserve.kernels.latent_attention.base import LatentAttentionKernel, LatentShape
+from podserve.kernels.lora.base import LoraKernel
 from podserve.kernels.moe.base import MoeKernel
 from podserve.kernels.quantized_matmul.base import QuantizedMatmulKernel, QuantizedShape
 from podserve.kernels.recurrent.base import RecurrentKernel, RecurrentShape
@@ -30,6 +31,7 @@ PROTOCOLS = {
     Operation.ATTENTION: AttentionKernel,
     Operation.INDEXER: IndexerKernel,
     Operation.LATENT_ATTENTION: LatentAttentionKernel,
+    Operation.LORA: LoraKernel,
     Operation.MOE: MoeKernel,
     Operation.QUANTIZED_MATMUL: QuantizedMatmulKernel,
     Operation.RECURRENT: RecurrentKernel,

@@ -19,11 +19,11 @@ from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.layers.weights import Role
 from podserve.worker.loader.abstract_model import EMBEDDING, HEAD, AbstractModel
 from podserve.worker.loader.dummy import compile_dummy_weights, dummy_weights
-from podserve.worker.loader.lora import check_base_copies
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.loader.requests import is_read_as_codes, read_requests
 from podserve.worker.loader.safetensors_files import SafetensorsFiles
 from podserve.worker.loader.shard_reader import READER_THREADS, ShardReader, is_resharded
+from podserve.worker.lora.adapter_file import check_base_copies
 from podserve.worker.quantization.quantizer import Encoded, Quantizer, Weight
 from podserve.worker.quantization.stored_weights import StoredWeights
 

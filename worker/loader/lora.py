@@ -18,7 +18,7 @@ from podserve.kernels.matmul import LoraMatrix
 from podserve.worker.distributed.mesh import FIRST_PLACE, Place, StageMesh
 from podserve.worker.distributed.shard_specs import ShardSpec
 from podserve.worker.layers.weights import Role
-from podserve.worker.loader.abstract_model import HEAD, AbstractModel
+from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.loader.safetensors_files import FLOAT_TYPES, SafetensorsFiles
 from podserve.worker.models.base import IMAGE_TENSORS
@@ -141,20 +141,6 @@ def _deltas(parameter: Parameter, files: Sequence[AdapterFile]) -> Iterator[Lora
             if name in file.pairs:
                 yield LoraDelta(number, first_output, *file.read_pair(name, outputs, inputs))
         first_output += outputs
-
-
-def check_base_copies(
-    adapter: Adapter, model: AbstractModel, base: SafetensorsFiles, loaded: Collection[str], present: Collection[str]
-) -> None:
-    """Each stage compares the tensors that it loads with the adapter's copies of them."""
-    file, tied_to = AdapterFile(adapter), model.outside_layers[HEAD].tied_to
-    originals = {weight: weight for weight in file.base_copies}
-    if HEAD in originals and tied_to and HEAD not in present:
-        originals[HEAD] = tied_to.names[0]
-    unknown = model.unknown_tensors(originals.values()) if originals else []
-    for weight, original in originals.items():
-        if original in unknown or (original in loaded and not file.is_unchanged(weight, base, original)):
-            raise file.unsupported(weight)
 
 
 def apply_adapters(

@@ -1,0 +1,1 @@
+"""The low-rank products that LoRA adapters add to a matrix's own."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from podserve.config.errors import suggest
 
@@ -67,18 +67,31 @@ class Option(BaseModel):
 
 
 class Speculation(Option):
-    method: Literal["ngram", "draft_model"] | None = None
+    # Without a method, the config.json of `model` says which it is.
+    method: Literal["ngram", "draft_model", "mtp", "eagle3"] | None = None
     model: str | None = Field(None, min_length=1)
     revision: str | None = None
     num_speculative_tokens: int = Field(3, ge=1, le=63)
+    adaptive: bool = True  # Otherwise every step has all the drafts, whether or not they pay.
     prompt_lookup_min: int = Field(3, ge=1, le=64)
     prompt_lookup_max: int = Field(8, ge=1, le=64)
     disable_by_batch_size: int | None = Field(None, ge=2)
+    draft_tensor_parallel_size: int | None = Field(None, ge=1)  # vLLM's. Drafts always use the model's TP ranks.
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _one_name_for_mtp(cls, method: Any) -> Any:
+        """vLLM also has a name for each family, such as deepseek_mtp."""
+        if method == "eagle":
+            raise ValueError("EAGLE-1 and EAGLE-2 heads are not supported. Use eagle3, mtp, draft_model or ngram")
+        return "mtp" if isinstance(method, str) and method.endswith("_mtp") else method
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.method == "ngram") == bool(self.model):
-            raise ValueError('Give {"method": "ngram"}, or {"method": "draft_model", "model": MODEL}')
+        if self.method != "mtp" and (self.method == "ngram") == bool(self.model):
+            raise ValueError(
+                'Give {"method": "ngram"}, {"method": "mtp"}, or {"model": MODEL} for a draft model or an EAGLE-3 head'
+            )
         return self
 
     @property

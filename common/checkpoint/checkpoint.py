@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+from podserve.common.checkpoint.draft_method import draft_method
 from podserve.common.checkpoint.generation_config import read_generation_config
 from podserve.common.checkpoint.lora import Adapter
 from podserve.common.checkpoint.model_config import config_value, text_config
 from podserve.common.checkpoint.pooling import Pooling, read_pooling
 from podserve.common.checkpoint.side_files import SIDE_FILES, check_for_adapter, with_mistral_params
 from podserve.common.checkpoint.sources import NotCachedError, open_source
+from podserve.common.checkpoint.tensor_list import list_tensors
 from podserve.common.checkpoint.tensor_names import plain_name
 from podserve.common.checkpoint.tokenizer_files import (
     TEKKEN,
@@ -51,7 +55,9 @@ class Checkpoint:
         pins: dict[str, Any] = self.source.pinned() | {"served_model_name": settings.model_name}
         pins["lora_modules"] = tuple(f"{adapter.name}={adapter.path}" for adapter in self.adapters)
         if self.draft and settings.speculative_config:
-            pins["speculative_config"] = settings.speculative_config.model_copy(update=self.draft.source.pinned())
+            method = draft_method(settings.speculative_config, self.draft.config)
+            draft_pins = self.draft.source.pinned() | {"method": method}
+            pins["speculative_config"] = settings.speculative_config.model_copy(update=draft_pins)
         self.pinned = settings.model_copy(update=pins)
 
     @property
@@ -97,6 +103,16 @@ class Checkpoint:
 
     def weight_files(self) -> list[str]:
         return sorted(set(self.index.values())) or [WEIGHTS]
+
+    def known_tensors(self) -> set[str]:
+        """The plain names of all its tensors, or none if it would take a download to tell."""
+        if self.index:
+            return set(self.index)
+        # A plan needs no weights, and the loader says what is wrong with a file.
+        with contextlib.suppress(OSError, SafetensorError, SetupError):
+            if not self.source.to_download([WEIGHTS]):
+                return {plain_name(tensor.name) for tensor in list_tensors(self.source, WEIGHTS)}
+        return set()
 
     def check_for_api_server(self) -> None:
         """It starts only after the weights are downloaded, which is late for a refusal."""

@@ -12,6 +12,7 @@ from podserve.config.errors import SetupError
 from podserve.worker.loader.abstract_model import HEAD, AbstractModel, LayerCache
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.models.base import CausalLM
+from podserve.worker.models.heads.base import DraftHead
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ def split_layers(model: AbstractModel, pp_size: int) -> list[Stage]:
     if pp_size > count:
         raise SetupError(f"--pipeline-parallel-size {pp_size} is more than the model's {count} layers.")
     inside_shared = {end for cache in model.caches for end in range(cache.layers[0] + 1, cache.layers[-1] + 1)}
+    if model.draft and isinstance(model.draft.network, DraftHead):  # It is on the last stage, with what it reads.
+        for number in model.draft.network.shared_caches:
+            inside_shared.update(range(model.caches[number].layers[0] + 1, count))
     ends = [end for end in range(1, count + 1) if end not in inside_shared]
     if pp_size > len(ends):
         raise SetupError(f"Layers that share a KV cache stay together, so use at most {len(ends)} pipeline stages.")

@@ -51,6 +51,13 @@ class ColumnParallelLinear(Linear):
         return self.add_bias(self.multiply(x))
 
 
+class GatheredLinear(ColumnParallelLinear):
+    """Every TP rank gets all the outputs, as with Megatron's `gather_output`."""
+
+    def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+        return collectives.all_gather(super().__call__(x), axis=1)[:, : self.weight.spec.shape[0]]
+
+
 class MergedColumnParallelLinear(Linear):
     """Several column-parallel projections of one input, in one matmul."""
 

@@ -1,12 +1,13 @@
 """How a layer declares a parameter, and how a model says which tensors of a checkpoint fill it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -92,6 +93,13 @@ class Source(NamedTuple):
     transposed: bool = False  # It is stored as inputs by outputs.
     interleaved: bool = False  # The fused parts take turns, an output each.
     stacked: str = ""  # the one tensor that a checkpoint may have in place of those for each index
+    # For a table of integers: this makes it from the whole tensor, and refuses one that makes no sense.
+    convert: Callable[[np.ndarray], np.ndarray] | None = None
+
+    def moved(self, module: str, stored: str) -> "Source":
+        """With another name for a module that holds its tensors."""
+        names = tuple(name.replace(module, stored, 1) for name in self.names)
+        return self._replace(names=names, stacked=self.stacked.replace(module, stored, 1))
 
 
 def stored_as(*names: str, transposed: bool = False, interleaved: bool = False, stacked: str = "") -> Source:

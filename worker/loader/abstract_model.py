@@ -1,12 +1,11 @@
 """A checkpoint's model before any weight is read. Workers load it, and the planner and the roofline sum it."""
 
 import dataclasses
-import fnmatch
 import functools
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -19,10 +18,12 @@ from podserve.worker.layers.caches import Cache, CacheSpec, KVCacheSpec
 from podserve.worker.loader.parameters import Parameter, list_parameters
 from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.reader import build_causal_lm, find_family, warn_of_short_context
+from podserve.worker.models.heads.base import DraftHead
+from podserve.worker.models.heads.registry import build_head
 from podserve.worker.models.vision.siglip import ImageEncoder, build_image_encoder
 from podserve.worker.quantization.formats.base import CheckpointFormat
 from podserve.worker.quantization.formats.registry import checkpoint_format
-from podserve.worker.quantization.schemes import assign_schemes
+from podserve.worker.quantization.schemes import assign_head_schemes, assign_schemes
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 VOCABULARY_PADDING = 512  # Models with one tokenizer pad it differently.
@@ -66,6 +67,9 @@ class AbstractModel:
     image_encoder: ImageEncoder | None = None  # The first stage holds it.
     draft: "AbstractModel | None" = None  # The last stage holds it.
     pooling: bool = False  # It makes embeddings, and no text.
+    # For a draft head: the paths of its parameters that are its target's, and the target's path of each.
+    shared_with_target: Mapping[str, str] = field(default_factory=dict)
+    target_identity: str = ""
 
     @classmethod
     def of(cls, network: CausalLM, format: CheckpointFormat, config: Mapping[str, Any]) -> "AbstractModel":
@@ -74,7 +78,8 @@ class AbstractModel:
         input_prefixes = tuple(f"{module}." for module in network.input_modules)
         for parameter in list_parameters(network, network.tensor_names):
             is_input = parameter.path.startswith(input_prefixes)
-            by_path[parameter.path] = dataclasses.replace(format.adapt(parameter), is_input=is_input)
+            named = dataclasses.replace(parameter, source=network.adapt_source(parameter.path, parameter.source))
+            by_path[parameter.path] = dataclasses.replace(format.adapt(named), is_input=is_input)
         if network.tie_word_embeddings:
             by_path[HEAD] = dataclasses.replace(by_path[HEAD], tied_to=by_path[EMBEDDING].source)
         return cls(network, assign_schemes(list(by_path.values()), None, format), format, config)
@@ -143,15 +148,15 @@ class AbstractModel:
     def identity(self) -> str:
         """With the types of its weights, this settles what its programs compute."""
         config = json.dumps(self.config, sort_keys=True)
-        return repr((type(self.network).__name__, config, self.caches, self.pooling, bool(self.image_encoder)))
+        own = (type(self.network).__name__, config, self.caches, self.pooling, bool(self.image_encoder))
+        return repr((*own, self.target_identity, self.draft and self.draft.identity))
 
     def unknown_tensors(self, present: Collection[str]) -> list[str]:
         """Those of a checkpoint that no stage would use, and that are not known to be safe to leave."""
         resolved = (parameter.resolved(present) for parameter in self.parameters)
         wanted = {name for parameter in resolved if parameter for name in parameter.tensors()}
         unused = (name for name in present if not self.format.belongs_to(name, wanted))
-        patterns = self.network.unused_tensors
-        return sorted(name for name in unused if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns))
+        return sorted(name for name in unused if not self.network.may_leave(name))
 
 
 def _count_all_reduces(parameters: Sequence[Parameter]) -> int:
@@ -171,10 +176,7 @@ def build_model(checkpoint: Checkpoint) -> AbstractModel:
         network.tie_word_embeddings = True  # Such a checkpoint may lack an LM head, which no embedding needs.
     else:
         _check_has_head(checkpoint, network)
-    if settings.kv_cache_dtype != "auto":
-        for _, module in list(nnx.iter_modules(network)):
-            if hasattr(module, "use_fp8_cache"):
-                module.use_fp8_cache()
+    _set_cache_dtype(network, settings.kv_cache_dtype)
 
     model = AbstractModel.of(network, checkpoint_format(checkpoint), config)
     if settings.quantization:
@@ -182,8 +184,15 @@ def build_model(checkpoint: Checkpoint) -> AbstractModel:
     model = dataclasses.replace(model, pooling=pooling, image_encoder=_build_image_encoder(checkpoint, model))
     checkpoint.check_for_api_server()
     if settings.speculative_config:
-        model = dataclasses.replace(model, draft=_build_draft(checkpoint, model))
+        model = dataclasses.replace(model, draft=_build_draft(checkpoint, model, settings.speculative_config.method))
     return model
+
+
+def _set_cache_dtype(network: CausalLM, kv_cache_dtype: str) -> None:
+    if kv_cache_dtype != "auto":
+        for _, module in list(nnx.iter_modules(network)):
+            if hasattr(module, "use_fp8_cache"):
+                module.use_fp8_cache()
 
 
 def _check_has_head(checkpoint: Checkpoint, network: CausalLM) -> None:
@@ -202,16 +211,55 @@ def _build_image_encoder(checkpoint: Checkpoint, model: AbstractModel) -> ImageE
     return build_image_encoder(checkpoint.vision, checkpoint.config["vision_config"], model.network.hidden_size)
 
 
-def _build_draft(checkpoint: Checkpoint, model: AbstractModel) -> AbstractModel | None:
-    if model.pooling or CacheKind.STATE in model.cache_kinds:
-        cause = "it makes embeddings" if model.pooling else "a recurrent state cannot take back a wrong guess"
-        raise SetupError(f"--speculative-config does not work with this model: {cause}.")
-    if not checkpoint.draft:
+def _build_draft(checkpoint: Checkpoint, model: AbstractModel, method: str | None) -> AbstractModel | None:
+    if model.pooling:
+        raise SetupError("--speculative-config does not work with this model: it makes embeddings.")
+    if method == "ngram":
         return None
-    draft = build_model(checkpoint.draft)
-    if abs(draft.network.vocab_size - model.network.vocab_size) > VOCABULARY_PADDING:
-        sizes = f"{draft.network.vocab_size} tokens, and the model {model.network.vocab_size}"
-        raise SetupError(f"The draft model has {sizes}. Choose one with the same tokenizer.")
+    if checkpoint.draft and method == "draft_model":
+        draft = _build_draft_model(checkpoint.draft, model)
+    else:
+        draft = _build_head(checkpoint, model, method)
     if not set(draft.cache_kinds) <= set(model.cache_kinds) or draft.window > model.window:
         raise SetupError("The draft model shares the model's blocks, so it needs the same kinds of attention.")
     return draft
+
+
+def _build_draft_model(checkpoint: Checkpoint, target: AbstractModel) -> AbstractModel:
+    draft = build_model(checkpoint)
+    if abs(draft.network.vocab_size - target.network.vocab_size) > VOCABULARY_PADDING:
+        sizes = f"{draft.network.vocab_size} tokens, and the model {target.network.vocab_size}"
+        raise SetupError(f"The draft model has {sizes}. Choose one with the same tokenizer.")
+    if CacheKind.STATE in draft.cache_kinds:
+        raise SetupError(
+            'A draft model cannot have recurrent layers. Use the prediction layers of the model, {"method": "mtp"}.'
+        )
+    return draft
+
+
+def _build_head(checkpoint: Checkpoint, target: AbstractModel, method: str | None) -> AbstractModel:
+    settings, own_checkpoint = checkpoint.pinned, checkpoint.draft or checkpoint
+    network = build_head(method, own_checkpoint.config, target.network, settings.max_model_len)
+    _set_cache_dtype(network, settings.kv_cache_dtype)
+    format = checkpoint_format(checkpoint.draft) if checkpoint.draft else target.format
+    head = AbstractModel.of(network, format, own_checkpoint.config)
+
+    of_target = {parameter.path: parameter for parameter in target.parameters}
+    shared = network.shared_paths(parameter.path for parameter in head.parameters)
+    own = [parameter for parameter in head.parameters if parameter.path not in shared]
+    if settings.quantization and not checkpoint.draft:
+        own = assign_head_schemes(own, target.parameters, settings.quantization, format)
+    by_path = {parameter.path: parameter for parameter in own}
+    by_path |= {path: dataclasses.replace(of_target[theirs], path=path) for path, theirs in shared.items()}
+    parameters = [by_path[parameter.path] for parameter in head.parameters]
+    if settings.load_format != "dummy" and (present := own_checkpoint.known_tensors()):
+        _check_head_tensors(network, own, {format.weight_of(name) for name in present}, own_checkpoint.pinned.model)
+    return dataclasses.replace(head, parameters=parameters, shared_with_target=shared, target_identity=target.identity)
+
+
+def _check_head_tensors(network: DraftHead, parameters: list[Parameter], present: set[str], model: str) -> None:
+    """A head is read last, and its target may take many minutes."""
+    for parameter in filter(None, (parameter.resolved(present) for parameter in parameters)):
+        name = next(iter(parameter.tensors()))
+        if name not in present:
+            raise SetupError(f"{model} lacks the tensor {name}. {network.cure_for_missing_tensors}")

@@ -32,6 +32,8 @@ def dummy_weights(model: AbstractModel, parameters: Sequence[Parameter], mesh: S
     def center_and_radius(parameter: Parameter, shape: tuple[int, ...]) -> tuple[float, float]:
         if parameter.source == embedding and model.has_experts:  # A tied head has that source too.
             return 0, EMBEDDING_RMS / UNIFORM_RMS / model.network.embedding_scale
+        if parameter.is_integer:  # It has an index for each token.
+            return shape[0] / 2, shape[0] / 2
         if parameter.path.endswith("bias"):
             return 0, BIAS_LIMIT
         if len(shape) == 1:

@@ -24,6 +24,7 @@ from podserve.worker.loader.requests import is_read_as_codes, read_requests
 from podserve.worker.loader.safetensors_files import SafetensorsFiles
 from podserve.worker.loader.shard_reader import READER_THREADS, ShardReader, is_resharded
 from podserve.worker.lora.adapter_file import check_base_copies
+from podserve.worker.models.heads.base import DraftHead
 from podserve.worker.quantization.quantizer import Encoded, Quantizer, Weight
 from podserve.worker.quantization.stored_weights import StoredWeights
 
@@ -85,8 +86,9 @@ class Loader:
                 raise SetupError(
                     f"The checkpoint holds the tensor {unknown[0]}, which the model in config.json does not use."
                 )
-            for adapter in checkpoint.adapters:
-                check_base_copies(adapter, model, files, _tensor_names(parameters), present)
+            if not isinstance(model.network, DraftHead):  # Adapters are for its target.
+                for adapter in checkpoint.adapters:
+                    check_base_copies(adapter, model, files, _tensor_names(parameters), present)
             weights = self._fill(parameters, functools.partial(self._read_each, stored, threads))
         finally:
             threads.shutdown(cancel_futures=True)

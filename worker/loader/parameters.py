@@ -61,6 +61,10 @@ class Parameter:
         return self.dtype == jnp.float8_e4m3fn
 
     @property
+    def is_integer(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.integer)
+
+    @property
     def is_row_parallel(self) -> bool:
         return self.is_matrix and is_sharded(self.spec.axes[-1])
 
@@ -91,7 +95,7 @@ class Parameter:
         return dataclasses.replace(self, source=Source(()))
 
     def widened(self, model_dtype: DTypeLike) -> "Parameter":
-        if self.is_fp8:
+        if self.is_fp8 or self.is_integer:
             return self
         return dataclasses.replace(self, dtype=jnp.promote_types(self.dtype, model_dtype))
 

@@ -21,7 +21,8 @@ from podserve.config.errors import SetupError
 
 FLOAT_TYPES = {"BF16": np.dtype(ml_dtypes.bfloat16), "F16": np.dtype(np.float16), "F32": np.dtype(np.float32)}
 CODE_TYPES = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
-TYPES = FLOAT_TYPES | {name: np.dtype(type_) for name, type_ in CODE_TYPES.items()}
+INDEX_TYPES = {"I32": np.int32, "I64": np.int64}
+TYPES = FLOAT_TYPES | {name: np.dtype(type_) for name, type_ in (CODE_TYPES | INDEX_TYPES).items()}
 
 
 class SafetensorsFiles:

@@ -8,6 +8,7 @@ pass is written for one device, and the layers in `worker/layers/` do the shardi
 """
 
 import dataclasses
+import fnmatch
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -111,6 +112,14 @@ class CausalLM(nnx.Module):
         """Rewrites the spellings in published files that `config_class` does not take."""
         return config
 
+    def adapt_source(self, path: str, source: Source) -> Source:
+        """The last word on a parameter's tensors, after `tensor_names`. It is for what depends on the config."""
+        return source
+
+    def may_leave(self, tensor: str) -> bool:
+        """Whether a checkpoint may hold this tensor, though no parameter is made of it."""
+        return any(fnmatch.fnmatchcase(tensor, pattern) for pattern in self.unused_tensors)
+
     def make_layers(self, config: PreTrainedConfig) -> list[nnx.Module]:
         """A family whose layers share parts overrides this in place of `make_layer`."""
         return [self.make_layer(config, index) for index in range(config.num_hidden_layers)]
@@ -139,12 +148,19 @@ class CausalLM(nnx.Module):
         """The pytree of `Hidden`, with the shape of one token's part of each array."""
         return jax.ShapeDtypeStruct((self.hidden_size,), jnp.bfloat16)
 
-    def __call__(self, hidden: Hidden, batch: ForwardBatch) -> Hidden:
-        run = LayerTracer(batch)
-        for index, layer in enumerate(self.model.layers):
-            if layer is not None:
-                with jax.named_scope(f"layer {index}"):
-                    hidden = run(layer, hidden)
+    def __call__(self, hidden: Hidden, batch: ForwardBatch, taps: dict[int, Array | None] | None = None) -> Hidden:
+        """`taps` gets the input of each of its layers that runs here. The last layer's output counts as one more."""
+        taps = {} if taps is None else taps
+        run, layers = LayerTracer(batch), self.model.layers
+        for index, layer in enumerate(layers):
+            if layer is None:
+                continue
+            if index in taps:
+                taps[index] = self.from_hidden(hidden)
+            with jax.named_scope(f"layer {index}"):
+                hidden = run(layer, hidden)
+        if len(layers) in taps and layers[-1] is not None:
+            taps[len(layers)] = self.from_hidden(hidden)
         return hidden
 
     def compute_logits(self, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:

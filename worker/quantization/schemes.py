@@ -50,6 +50,15 @@ def assign_schemes(
     return assigned
 
 
+def assign_head_schemes(
+    head: Sequence[Parameter], target: Sequence[Parameter], choice: QuantizationChoice, format: CheckpointFormat
+) -> list[Parameter]:
+    """For a checkpoint's own prediction layers. Rules are written for all of it, and so are judged on all of it."""
+    apart = [dataclasses.replace(parameter, path=f"head.{parameter.path}") for parameter in head]
+    assigned = assign_schemes([*target, *apart], choice, format)[len(target) :]
+    return [dataclasses.replace(new, path=old.path) for new, old in zip(assigned, head, strict=True)]
+
+
 def _modules(parameter: Parameter, all_experts: bool = False) -> list[str]:
     """What the checkpoint calls the parts of a matrix. Unless `all_experts`, the first expert stands for all."""
     names = parameter.tensors() if all_experts else (name.replace("#", "0") for name in parameter.source.names)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from podserve.common.checkpoint.tensor_list import Tensor
 from podserve.config.errors import SetupError
 from podserve.config.quantization import BITS, Scheme
-from podserve.worker.loader.safetensors_files import FLOAT_TYPES
+from podserve.worker.loader.safetensors_files import FLOAT_TYPES, INDEX_TYPES
 from podserve.worker.quantization.formats.base import CheckpointFormat, ConfigGroup, Shape
 
 Tensors = Mapping[str, Tensor]
@@ -51,6 +51,10 @@ def check_plain(tensors: Tensors, name: str, shape: Shape, may_be_scalar: bool) 
 def check_fp8(tensors: Tensors, name: str, shape: Shape) -> None:
     _require(tensors, name, ["F8_E4M3"])
     _require_shape(tensors, name, shape)
+
+
+def check_indices(tensors: Tensors, name: str) -> None:
+    _require(tensors, name, INDEX_TYPES)
 
 
 def find_quantized(

@@ -11,7 +11,13 @@ from podserve.config.quantization import FP4, FP8, Scheme
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.loader.safetensors_files import SafetensorsFiles
 from podserve.worker.quantization.formats.base import CheckpointFormat
-from podserve.worker.quantization.stored_tensors import QuantizedTensor, check_fp8, check_plain, find_quantized
+from podserve.worker.quantization.stored_tensors import (
+    QuantizedTensor,
+    check_fp8,
+    check_indices,
+    check_plain,
+    find_quantized,
+)
 
 BYTES = np.arange(256, dtype=np.uint8)
 CODE_VALUES = {
@@ -29,10 +35,15 @@ class StoredWeights:
     def __init__(self, files: SafetensorsFiles, format: CheckpointFormat) -> None:
         self._files, self._format = files, format
         self._quantized: dict[str, QuantizedTensor] = {}
+        self._converted: dict[str, np.ndarray] = {}
 
     def check(self, parameter: Parameter) -> None:
         tensors, spec = self._files.tensors, parameter.spec
         for name, shape in parameter.tensors().items():
+            if parameter.source.convert:
+                check_indices(tensors, name)
+                self._converted[name] = parameter.source.convert(self._files.read(name))
+                continue
             if parameter.is_fp8:
                 check_fp8(tensors, name, shape)
                 continue
@@ -64,6 +75,8 @@ class StoredWeights:
         return self._files.tensors[self._quantized[name].codes if name in self._quantized else name].size
 
     def numbers(self, name: str, rows: range, length: int) -> np.ndarray:
+        if name in self._converted:
+            return self._converted[name].reshape(-1, length)[rows.start : rows.stop]
         if name in self._quantized:
             return self._dequantize(name, rows, length)
         if math.prod(self._files.tensors[name].shape) == 1:  # one scale for all heads

@@ -1,9 +1,10 @@
 """Checks a `config.json` against the class that would serve it, and builds that class."""
 
+import contextlib
 import dataclasses
 import logging
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
@@ -40,23 +41,34 @@ OUTSIDE_THE_NETWORK = ignored_keys("""
 def build_causal_lm(config: Config, pooling: bool = False, max_model_len: int | None = None) -> CausalLM:
     """Refuses a config that it could not honour in full. Some types of RoPE depend on `max_model_len`."""
     family = find_family(config)
-    try:
+    with explained_errors(config):
         _check_architectures(config, family)
-        rules = key_rules(family)
-        _check_unknown_keys(config, family, rules, pooling)
-        honoured = {key: value for key, value in config.items() if rules.get(key) == Use.HONOURED}
-        _check_signs(honoured)
-        values = family.normalize_config(honoured) | {"max_model_len": max_model_len}
-        return family(_transformers_config(family.config_class, values))
+        _check_unknown_keys(config, family, key_rules(family), pooling)
+        return family(parse_config(config, family, max_model_len))
+
+
+def parse_config(config: Config, family: type[CausalLM], max_model_len: int | None) -> PreTrainedConfig:
+    """The keys that the family honours, with the defaults of transformers' class."""
+    rules = key_rules(family)
+    honoured = {key: value for key, value in config.items() if rules.get(key) == Use.HONOURED}
+    _check_signs(honoured)
+    values = family.normalize_config(honoured) | {"max_model_len": max_model_len}
+    return _transformers_config(family.config_class, values)
+
+
+@contextlib.contextmanager
+def explained_errors(config: Config) -> Iterator[None]:
+    """Around code that builds a network, which a key that is missing or makes no sense can break anywhere."""
+    model_type = config.get("model_type")
+    try:
+        yield
     except SetupError:
         raise
     except KeyError as error:
-        raise SetupError(f"config.json lacks {error}, which a {config['model_type']} model needs.") from None
+        raise SetupError(f"config.json lacks {error}, which a {model_type} model needs.") from None
     except (StrictDataclassError, TypeError, ValueError, IndexError, AttributeError, ZeroDivisionError) as error:
         cause = " ".join(str(error.__cause__ or error).split())
-        raise SetupError(
-            f"config.json has a value that a {config['model_type']} model cannot have ({cause})."
-        ) from None
+        raise SetupError(f"config.json has a value that a {model_type} model cannot have ({cause}).") from None
 
 
 def warn_of_short_context(config: Config, network: CausalLM) -> None:

@@ -23,6 +23,8 @@ from podserve.worker.models.base import CausalLM
 from podserve.worker.models.configs.keys import Only, SameAs, honoured_keys, ignored_keys
 from podserve.worker.models.moe.deepseek_v3 import GROUPED_ROUTER_KEYS
 
+NEMOTRON_EXPERTS = {"experts.gate_up_proj": stored_as("experts.#.up_proj")}  # They have no gate.
+
 
 class NemotronHAttention(nnx.Module):
     """It has no positional encoding."""
@@ -100,7 +102,7 @@ class NemotronHForCausalLM(CausalLM):
     tensor_names = FUSED_TENSORS | {
         "model.embed_tokens": stored_as("model.embeddings"),
         "model.norm": stored_as("model.norm_f"),
-        "experts.gate_up_proj": stored_as("experts.#.up_proj"),  # Its experts have no gate.
+        **NEMOTRON_EXPERTS,
     }
     unused_tensors = (*CausalLM.unused_tensors, "mtp.*")
     ships_code = True

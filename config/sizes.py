@@ -1,6 +1,5 @@
 """The sizes that follow from the settings and the platform: batches, buckets and blocks."""
 
-import dataclasses
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,12 +7,17 @@ from typing import NamedTuple
 
 from podserve.config.chips import LANES, SMEM_BYTES
 from podserve.config.errors import SetupError
+from podserve.config.lora import LoraSizes
 from podserve.config.pools import CacheKind, PoolRatio, longest_sequence
 from podserve.config.settings import Settings
 
 GIB = 2**30
 DEFAULT_MEMORY_SHARE = 0.9
-DRAFT_SHARE = 1 / 16  # of the largest step. So many more tokens cost little while reading the weights sets the pace.
+DRAFT_SHARE = (
+    1 / 8
+)  # of the largest step. Beyond that, computing sets the pace, and a draft costs as much as any token.
+DRAFT_BACKLOG = 32  # tokens of a sequence that a draft model may lag by, while no drafts are wanted
+LOOKUP_TOKENS = 32768  # the latest of a sequence, among which n-grams are looked up
 USUAL_STEP_TOKENS = 2048  # on an accelerator
 EXPERT_STEP_TOKENS = (8192, 4096)  # A step reads every expert, and a usual one has too few rows for each to repay that.
 GPU_SCHEDULER_STEPS = 4
@@ -43,7 +47,7 @@ class Sizes:
     pool_ratio: PoolRatio
     max_draft_tokens: int = 0  # in a step
     num_speculative_tokens: int = 0  # for each sequence
-    adapters: tuple[str, ...] = ()
+    lora: LoraSizes | None = None
     patch_tokens: int = 0  # of each patch of an image
     num_scheduler_steps: int = 1  # the decodes that one program can run in a row
 
@@ -65,9 +69,18 @@ class Sizes:
         """How many of this length the pools hold."""
         return min(blocks // self.pool_ratio.needed(kind, context) for kind, blocks in self.pools.items())
 
-    def for_draft_model(self) -> "Sizes":
-        """It shares the blocks, but verifies nothing, and has neither adapters nor images."""
-        return dataclasses.replace(self, max_draft_tokens=0, num_speculative_tokens=0, adapters=(), patch_tokens=0)
+    @property
+    def draft_rows(self) -> int:
+        """Room for each slot's last token and its drafts."""
+        return self.max_num_seqs * (1 + self.num_speculative_tokens)
+
+    @property
+    def draft_backlog(self) -> int:
+        return max(DRAFT_BACKLOG, 2 * (1 + self.num_speculative_tokens))
+
+    @property
+    def lookup_tokens(self) -> int:
+        return min(self.max_model_len, LOOKUP_TOKENS)
 
 
 class BatchLimits(NamedTuple):
@@ -93,7 +106,7 @@ def choose_batch(settings: Settings, platform: str, patch_tokens: int, has_exper
             "running sequence gets a token in each step."
         )
     if drafts:
-        drafts = min(max(drafts, int(tokens * DRAFT_SHARE)), tokens - sequences - patch_tokens)
+        drafts = min(max(drafts, int(tokens * DRAFT_SHARE)), drafts * sequences, tokens - sequences - patch_tokens)
     token_buckets = _buckets(tokens, platform)
     if has_experts:  # They skip padding, so closer buckets of large steps would not repay their start-up time.
         token_buckets = tuple(

@@ -50,3 +50,9 @@ def expand_runs(sizes: Int[Array, " runs"], length: int) -> tuple[Array, Array, 
 def locate_tokens(spans: Spans, tokens: int) -> Tokens:
     span, index, real = expand_runs(spans.length, tokens)
     return Tokens(span, spans.start[span] + index, real)
+
+
+def drop_empty_spans(spans: Spans) -> Spans:
+    """Move those of no length to the end, where kernels expect them."""
+    span, _, exists = expand_runs((spans.length > 0).astype(jnp.int32), len(spans.length))
+    return Spans(*(jnp.where(exists, field[span], 0) for field in spans))

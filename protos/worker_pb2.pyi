@@ -115,7 +115,7 @@ class SenderInfo(_message.Message):
     def __init__(self, address: _Optional[str] = ..., token: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., tp_size: _Optional[int] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("dp_size", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "pp_size", "token_buckets", "window", "host_blocks", "adapters", "patch_tokens", "dtype", "max_draft_tokens", "patch_bytes", "embeds", "num_scheduler_steps")
+    __slots__ = ("dp_size", "max_num_seqs", "max_num_batched_tokens", "max_model_len", "block_size", "blocks", "pp_size", "token_buckets", "window", "host_blocks", "adapters", "patch_tokens", "dtype", "max_draft_tokens", "patch_bytes", "embeds", "num_scheduler_steps", "max_loras")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -147,6 +147,7 @@ class Capacity(_message.Message):
     PATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
     EMBEDS_FIELD_NUMBER: _ClassVar[int]
     NUM_SCHEDULER_STEPS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LORAS_FIELD_NUMBER: _ClassVar[int]
     dp_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -164,7 +165,8 @@ class Capacity(_message.Message):
     patch_bytes: int
     embeds: bool
     num_scheduler_steps: int
-    def __init__(self, dp_size: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., pp_size: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., patch_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ..., patch_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ..., num_scheduler_steps: _Optional[int] = ...) -> None: ...
+    max_loras: int
+    def __init__(self, dp_size: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks: _Optional[_Mapping[str, int]] = ..., pp_size: _Optional[int] = ..., token_buckets: _Optional[_Iterable[int]] = ..., window: _Optional[int] = ..., host_blocks: _Optional[_Mapping[str, int]] = ..., adapters: _Optional[_Iterable[str]] = ..., patch_tokens: _Optional[int] = ..., dtype: _Optional[str] = ..., max_draft_tokens: _Optional[int] = ..., patch_bytes: _Optional[int] = ..., embeds: _Optional[bool] = ..., num_scheduler_steps: _Optional[int] = ..., max_loras: _Optional[int] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("stage", "host", "pid", "layers", "weight_bytes", "bytes_read", "device", "dtype", "kernels", "address", "devices", "cache_bytes", "compiles_before_ready", "memory_bytes", "memory_limit_bytes")
@@ -240,7 +242,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps", "adapter_loads", "guided")
+    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps", "adapter_loads", "guided", "num_drafts", "commits")
     ID_FIELD_NUMBER: _ClassVar[int]
     DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
@@ -249,6 +251,8 @@ class Step(_message.Message):
     NUM_STEPS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_LOADS_FIELD_NUMBER: _ClassVar[int]
     GUIDED_FIELD_NUMBER: _ClassVar[int]
+    NUM_DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    COMMITS_FIELD_NUMBER: _ClassVar[int]
     id: int
     dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankStep]
     leases: Leases
@@ -257,7 +261,23 @@ class Step(_message.Message):
     num_steps: int
     adapter_loads: _containers.RepeatedCompositeFieldContainer[AdapterLoad]
     guided: bool
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., guided: _Optional[bool] = ...) -> None: ...
+    num_drafts: int
+    commits: _containers.RepeatedCompositeFieldContainer[Commit]
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., guided: _Optional[bool] = ..., num_drafts: _Optional[int] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("dp_rank", "slot", "start", "count", "snapshot")
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    dp_rank: int
+    slot: int
+    start: int
+    count: int
+    snapshot: int
+    def __init__(self, dp_rank: _Optional[int] = ..., slot: _Optional[int] = ..., start: _Optional[int] = ..., count: _Optional[int] = ..., snapshot: _Optional[int] = ...) -> None: ...
 
 class AdapterLoad(_message.Message):
     __slots__ = ("adapter_slot", "adapter")
@@ -350,7 +370,7 @@ class Pulled(_message.Message):
     def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class DPRankStep(_message.Message):
-    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "masks", "pooled", "patches", "drafts")
+    __slots__ = ("resets", "grants", "slots", "starts", "counts", "tokens", "sampled", "scored", "pooled", "patches", "limits", "next_tokens", "snapshots")
     class GrantsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -358,14 +378,14 @@ class DPRankStep(_message.Message):
         key: str
         value: BlockGrants
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[BlockGrants, _Mapping]] = ...) -> None: ...
-    class MasksEntry(_message.Message):
+    class NextTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: bytes
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
-    class DraftsEntry(_message.Message):
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    class SnapshotsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -380,10 +400,11 @@ class DPRankStep(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
-    MASKS_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
-    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     resets: _containers.RepeatedCompositeFieldContainer[SlotReset]
     grants: _containers.MessageMap[str, BlockGrants]
     slots: _containers.RepeatedScalarFieldContainer[int]
@@ -392,11 +413,12 @@ class DPRankStep(_message.Message):
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampled: _containers.RepeatedScalarFieldContainer[int]
     scored: _containers.RepeatedCompositeFieldContainer[Scoring]
-    masks: _containers.ScalarMap[int, bytes]
     pooled: _containers.RepeatedCompositeFieldContainer[Pooling]
     patches: _containers.RepeatedCompositeFieldContainer[SpanPatch]
-    drafts: _containers.ScalarMap[int, int]
-    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., masks: _Optional[_Mapping[int, bytes]] = ..., pooled: _Optional[_Iterable[_Union[Pooling, _Mapping]]] = ..., patches: _Optional[_Iterable[_Union[SpanPatch, _Mapping]]] = ..., drafts: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    limits: _containers.RepeatedScalarFieldContainer[int]
+    next_tokens: _containers.ScalarMap[int, int]
+    snapshots: _containers.ScalarMap[int, int]
+    def __init__(self, resets: _Optional[_Iterable[_Union[SlotReset, _Mapping]]] = ..., grants: _Optional[_Mapping[str, BlockGrants]] = ..., slots: _Optional[_Iterable[int]] = ..., starts: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., pooled: _Optional[_Iterable[_Union[Pooling, _Mapping]]] = ..., patches: _Optional[_Iterable[_Union[SpanPatch, _Mapping]]] = ..., limits: _Optional[_Iterable[int]] = ..., next_tokens: _Optional[_Mapping[int, int]] = ..., snapshots: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class ImagePatch(_message.Message):
     __slots__ = ("start", "pixels", "digest")
@@ -445,7 +467,7 @@ class Scoring(_message.Message):
     def __init__(self, span: _Optional[int] = ..., first: _Optional[int] = ..., targets: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class SlotReset(_message.Message):
-    __slots__ = ("slot", "blocks", "sampling", "prompt_length", "history", "adapter")
+    __slots__ = ("slot", "blocks", "sampling", "prompt_length", "history", "adapter_slot")
     class BlocksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -458,14 +480,14 @@ class SlotReset(_message.Message):
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
-    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOT_FIELD_NUMBER: _ClassVar[int]
     slot: int
     blocks: _containers.MessageMap[str, Blocks]
     sampling: Sampling
     prompt_length: int
     history: _containers.RepeatedScalarFieldContainer[int]
-    adapter: str
-    def __init__(self, slot: _Optional[int] = ..., blocks: _Optional[_Mapping[str, Blocks]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_length: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    adapter_slot: int
+    def __init__(self, slot: _Optional[int] = ..., blocks: _Optional[_Mapping[str, Blocks]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prompt_length: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., adapter_slot: _Optional[int] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("ids",)
@@ -496,13 +518,6 @@ class DPRankResult(_message.Message):
         key: int
         value: Logprobs
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
-    class DraftsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: Drafts
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Drafts, _Mapping]] = ...) -> None: ...
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
@@ -512,14 +527,8 @@ class DPRankResult(_message.Message):
     logprobs: _containers.MessageMap[int, Logprobs]
     scores: _containers.RepeatedCompositeFieldContainer[Logprobs]
     sums: _containers.RepeatedScalarFieldContainer[bytes]
-    drafts: _containers.MessageMap[int, Drafts]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., sums: _Optional[_Iterable[bytes]] = ..., drafts: _Optional[_Mapping[int, Drafts]] = ...) -> None: ...
-
-class Drafts(_message.Message):
-    __slots__ = ("tokens",)
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    drafts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ..., scores: _Optional[_Iterable[_Union[Logprobs, _Mapping]]] = ..., sums: _Optional[_Iterable[bytes]] = ..., drafts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("logprob", "top_tokens", "top_logprobs")

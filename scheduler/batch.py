@@ -4,9 +4,9 @@ A batch is ragged: it has one span of consecutive tokens for each of its sequenc
 that is sampled.
 """
 
-import bisect
 import itertools
-from collections import abc, deque
+from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,30 @@ from podserve.common.routing import Load
 from podserve.protos.tokens import LAST_SAMPLED
 from podserve.protos.worker_pb2 import DPRankResult, Step
 from podserve.scheduler.dp_rank import DPRank
-from podserve.scheduler.sequence import MASK_PENDING, Sequence
+from podserve.scheduler.sequence import Sequence
 from podserve.scheduler.slot_table import SlotTable
 
 
+class Decodes(NamedTuple):
+    """A step's decodes, in the order of their DP ranks."""
+
+    indices: np.ndarray  # in the slot table
+    draft_counts: np.ndarray
+    drafts: np.ndarray  # [decodes, most drafts], as they last came back
+
+    @classmethod
+    def without_drafts(cls, indices: np.ndarray) -> "Decodes":
+        return cls(indices, np.zeros_like(indices), np.zeros((len(indices), 0), np.int64))
+
+
 class ScheduledBatch:
-    def __init__(self, dp_rank: DPRank, step: Step) -> None:
+    def __init__(self, dp_rank: DPRank, step: Step, sends_history: bool = False) -> None:
+        """With `sends_history`, workers get all of a new sequence's tokens, even those that are cached."""
         self.dp_rank = dp_rank
         self.step_id = step.id
         self._message = step.dp_ranks.add()
+        self._sends_history = sends_history
+        self.num_decodes = 0  # They are its first spans.
         self.num_tokens = 0  # They go straight into the message, since a prompt's are costly to keep as objects.
         self.num_steps = 1  # how many times it runs
 
@@ -30,14 +45,12 @@ class ScheduledBatch:
         self.slots: list[int] = []
         self._starts: list[int] = []
         self._counts: list[int] = []
-        self._masks: dict[int, bytes] = {}  # by span, for those that sample under a grammar
 
         # For each row of the result:
         self.sampled_slots: list[int] = []
         self._sampled_spans: list[int] = []
 
         # What else the result will have:
-        self.drafts: dict[int, list[int]] = {}  # by the row that verifies the first
         self._scored: list[tuple[Sequence, int]] = []  # with the number of log-probabilities that each gets
         self._pooled: list[Sequence] = []
 
@@ -48,11 +61,6 @@ class ScheduledBatch:
         self.admissions = 0  # with those that come back after preemption
         self.is_closed = False  # to the queue, because an earlier sequence needs the room
         self._deferred_tokens = 0  # of prompts that a cache cut short
-
-    @property
-    def speculates(self) -> bool:
-        """Whether some sequence's next span depends on more of the result than a token."""
-        return bool(self.drafts or self._message.drafts)
 
     def sequence_at(self, span: int) -> Sequence:
         return self.dp_rank.sequence_in(self.slots[span])
@@ -71,7 +79,7 @@ class ScheduledBatch:
 
     def admit(self, sequence: Sequence) -> bool:
         """Start a sequence if there is room. If not, no later one may take what room there is."""
-        if sequence.mask == MASK_PENDING:
+        if sequence.lacks_mask or not self.dp_rank.adapters.admits(sequence.request.adapter):
             return False
         hit = self.dp_rank.prepare_admission(sequence)
         if hit is None:
@@ -89,32 +97,27 @@ class ScheduledBatch:
         self.prefilling.append(sequence)
         return True
 
-    def set_decodes(self, slots: list[int], starts: list[int], tokens: list[int]) -> None:
-        """Begin with a span of one token for each slot, after which the next is sampled. See `add_decodes`."""
-        self.slots = slots
-        self._starts = starts
-        self._counts = [1] * len(slots)
-        self._message.tokens.extend(tokens)
-        self.num_tokens = len(tokens)
-        self.sampled_slots = slots.copy()
-        self._sampled_spans = list(range(len(slots)))
+    def set_decodes(self, slots: np.ndarray, starts: np.ndarray, counts: np.ndarray, tokens: np.ndarray) -> None:
+        """Begin with a span for each slot, after each of whose tokens the next is sampled. See `add_decodes`."""
+        self.slots = slots.tolist()
+        self._starts = starts.tolist()
+        self._counts = counts.tolist()
+        self._message.tokens.extend(tokens.tolist())
+        self.num_decodes, self.num_tokens = len(slots), len(tokens)
+        self.sampled_slots = slots.repeat(counts).tolist()
+        self._sampled_spans = np.arange(len(slots)).repeat(counts).tolist()
 
-    def add_drafts(self, span: int, drafts: abc.Sequence[int]) -> None:
-        """Lengthen a decode, and sample after each draft. Spans get theirs in order, before any prompt is added."""
-        if not drafts:
-            return
-        row = bisect.bisect_left(self._sampled_spans, span)  # So far, each token has a row.
-        after_row = slice(row + 1, row + 1)
-        self.drafts[row] = list(drafts)
-        self._message.tokens[after_row] = drafts
-        self.num_tokens += len(drafts)
-        self.sampled_slots[after_row] = [self.slots[span]] * len(drafts)
-        self._sampled_spans[after_row] = [span] * len(drafts)
-        self._counts[span] += len(drafts)
-        self.sequence_at(span).progress.advance(self.step_id, tokens=len(drafts), sampled=len(drafts))
-
-    def ask_for_drafts(self, span: int, count: int) -> None:
-        self._message.drafts[span] = count
+    def add_draft_inputs(self, limits: list[int]) -> None:
+        """Once it has all its spans, add what the workers need to propose and verify drafts."""
+        self._message.limits.extend(limits)
+        for span in range(self.num_decodes, len(self.slots)):
+            tokens, end = self.sequence_at(span).tokens, self._starts[span] + self._counts[span]
+            if end < len(tokens):
+                self._message.next_tokens[span] = tokens[end]
+        if snapshots := self.dp_rank.unfinished_snapshots():
+            for span, slot in enumerate(self.slots[: self.num_decodes]):
+                if slot in snapshots:
+                    self._message.snapshots[span] = snapshots[slot]
 
     def add_prefills(self, token_budget: int) -> None:
         """Go on with prompts until the batch has so many tokens."""
@@ -140,8 +143,6 @@ class ScheduledBatch:
         message.starts.extend(self._starts)
         message.counts.extend(self._counts)
         message.sampled.extend(self._sampled_spans)
-        for span, mask in self._masks.items():
-            message.masks[bisect.bisect_left(self._sampled_spans, span)] = mask
 
     def repeat(self, num_steps: int) -> None:
         """Once sealed, let its decodes run so many times."""
@@ -161,11 +162,9 @@ class ScheduledBatch:
                 scores, chunk_sum = sequence.prompt_scores, np.frombuffer(data, "<f4")
                 scores.hidden_sum = chunk_sum if scores.hidden_sum is None else scores.hidden_sum + chunk_sum
 
-    def add_extras(self, span: int, start: int, sample: bool) -> None:
-        """Do what else a span's tokens from `start` on call for: a mask, a prompt's scores and images, full blocks."""
+    def add_extras(self, span: int, start: int) -> None:
+        """Do what else a span's tokens from `start` on call for: a prompt's scores and images, and full blocks."""
         sequence, dp_rank = self.sequence_at(span), self.dp_rank
-        if sample and sequence.mask:
-            self._masks[span] = sequence.mask
         end, prompt_length = self._starts[span] + self._counts[span], sequence.params.prompt_length
         if start < prompt_length:
             dp_rank.prompt_tokens_computed += min(end, prompt_length) - start
@@ -190,7 +189,7 @@ class ScheduledBatch:
             self.sampled_slots.append(slot)
             self._sampled_spans.append(span)
         sequence.progress.advance(self.step_id, tokens=count, sampled=int(sample))
-        self.add_extras(span, start, sample)
+        self.add_extras(span, start)
 
     def _align_to_patches(self, sequence: Sequence, count: int) -> int:
         """A chunk does not end inside an image patch. It may overrun the budget, which could be too small for ever."""
@@ -226,32 +225,41 @@ class ScheduledBatch:
         reset = self._message.resets.add()
         reset.slot = sequence.allocation.slot
         reset.prompt_length = sequence.params.prompt_length
-        reset.adapter = sequence.request.adapter
+        if sequence.allocation.adapter_slot is not None:
+            reset.adapter_slot = sequence.allocation.adapter_slot
         reset.sampling.CopyFrom(sampling)
-        if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+        has_penalties = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        if has_penalties or self._sends_history:
             reset.history.extend(sequence.tokens)
         for pool, blocks in block_tables.items():
             reset.blocks[pool].ids.extend(blocks)
 
 
-def add_decodes(batches: list[ScheduledBatch], table: SlotTable, indices: np.ndarray) -> None:
-    """Begin empty batches with the last token of each of these entries, which are in the order of their DP ranks."""
+def add_decodes(batches: list[ScheduledBatch], table: SlotTable, decodes: Decodes) -> None:
+    """Begin empty batches with the last token of each decode, and its drafts."""
+    indices, counts = decodes.indices, 1 + decodes.draft_counts
     starts = table.scheduled[indices]
     is_known = table.in_flight[indices] == 0
     tokens = np.full(len(indices), LAST_SAMPLED)
     tokens[is_known] = [own_tokens[-1] for own_tokens in table.tokens[indices[is_known]].tolist()]
-    table.scheduled[indices] += 1
-    table.in_flight[indices] += 1
+    if decodes.draft_counts.any():
+        tokens = np.column_stack([tokens, np.where(is_known[:, None], decodes.drafts, LAST_SAMPLED)])
+        tokens = tokens[np.arange(tokens.shape[1]) < counts[:, None]]
+        table.drafts_in_flight[indices] += decodes.draft_counts
+    table.scheduled[indices] += counts
+    table.in_flight[indices] += counts
     table.last_step[indices] = batches[0].step_id
 
     dp_ranks, slots = np.divmod(indices, table.slots_per_dp_rank)
     bounds = dp_ranks.searchsorted(np.arange(len(batches) + 1)).tolist()
+    first_token = 0
     for batch, (first, end) in zip(batches, itertools.pairwise(bounds), strict=True):
         if first < end:
-            batch.set_decodes(slots[first:end].tolist(), starts[first:end].tolist(), tokens[first:end].tolist())
+            own_tokens = tokens[first_token : first_token + counts[first:end].sum()]
+            batch.set_decodes(slots[first:end], starts[first:end], counts[first:end], own_tokens)
+            first_token += len(own_tokens)
 
     fills_block = is_known & ((starts + 1) % batches[0].dp_rank.block_size == 0)
-    has_extras = fills_block | table.is_guided[indices] | (starts < table.prompt_length[indices])
-    for position in np.flatnonzero(has_extras).tolist():
+    for position in np.flatnonzero(fills_block | (starts < table.prompt_length[indices])).tolist():
         dp_rank = dp_ranks.item(position)
-        batches[dp_rank].add_extras(position - bounds[dp_rank], starts.item(position), sample=True)
+        batches[dp_rank].add_extras(position - bounds[dp_rank], starts.item(position))

@@ -7,6 +7,7 @@ from podserve.common.capacity import max_patches
 from podserve.config.pools import most_moved
 from podserve.protos.engine_pb2 import DPRankStatus
 from podserve.protos.worker_pb2 import Capacity, DPRankStep, Move
+from podserve.scheduler.adapters import AdapterSlots
 from podserve.scheduler.kv_cache.base import CacheManager, Hit, Keys
 from podserve.scheduler.kv_cache.full import FullCacheManager
 from podserve.scheduler.kv_cache.host import HostCacheManager
@@ -22,12 +23,15 @@ CACHE_MANAGERS: dict[str, abc.Callable[[Capacity], CacheManager]] = {
 
 
 class DPRank:
-    def __init__(self, index: int, capacity: Capacity, table: SlotTable, prefix_caching: bool) -> None:
+    def __init__(
+        self, index: int, capacity: Capacity, table: SlotTable, adapters: AdapterSlots, prefix_caching: bool
+    ) -> None:
         self.index = index
         self.block_size = capacity.block_size
         self.max_num_batched_tokens = capacity.max_num_batched_tokens
         self.patch_tokens = capacity.patch_tokens
         self.max_patches = max_patches(capacity)
+        self.adapters = adapters
         self._table = table
         self._prefix_caching = prefix_caching
 
@@ -39,6 +43,7 @@ class DPRank:
 
         pool_names = sorted(capacity.blocks, key=list(CACHE_MANAGERS).index)
         self.caches = [CACHE_MANAGERS[name](capacity) for name in pool_names]
+        self._state_cache = next((cache for cache in self.caches if isinstance(cache, StateCacheManager)), None)
         self.unsent_moves: list[Move] = []  # to and from host memory
         self._host_caches: dict[CacheManager, HostCacheManager] = {}
         for cache in self.caches:
@@ -104,6 +109,7 @@ class DPRank:
         slot = self._free_slots.pop()
         sequence.allocation = Allocation(
             slot=slot,
+            adapter_slot=self.adapters.hold(sequence.request.adapter),
             extent=-(-len(sequence.tokens) // self.block_size) * self.block_size,
             published=hit.boundary,
             shared=hit.shared,
@@ -123,11 +129,30 @@ class DPRank:
                 return False
         for cache in self.caches:
             cache.advance(sequence)
-        if sequence.progress.scheduled == sequence.allocation.extent:
-            sequence.allocation.extent += self.block_size
-            sequence.group.context += self.block_size
-            self.context += self.block_size
+        self._grow_past(sequence, sequence.progress.scheduled)
         return True
+
+    def reserve(self, sequence: Sequence, start: int, end: int) -> int:
+        """Provide for positions from the boundary `start` to `end`, as far as every pool can. Returns how far."""
+        while start < end and all(cache.can_reserve(sequence, start // self.block_size) for cache in self.caches):
+            for cache in self.caches:
+                cache.reserve(sequence, start // self.block_size)
+            self._grow_past(sequence, start)
+            start += self.block_size
+        return start
+
+    def settle(self, sequence: Sequence) -> None:
+        for cache in self.caches:
+            cache.settle(sequence)
+
+    def unfinished_snapshots(self) -> dict[int, int]:
+        """By slot, the boundary at which drafts are to leave a recurrent state behind."""
+        unfinished = self._state_cache.unfinished if self._state_cache else {}
+        return {
+            sequence.allocation.slot: snapshot.position
+            for sequence, snapshot in unfinished.items()
+            if snapshot.position < sequence.params.max_length
+        }
 
     def fits_patch(self, sequence: Sequence) -> bool:
         """Whether every pool could provide for the rest of the image patch that a sequence has come to, if any."""
@@ -177,6 +202,7 @@ class DPRank:
         self.context -= sequence.allocation.extent
         for cache in self.caches:
             cache.release(sequence)
+        self.adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.allocation.slot)
         self._table.vacate(self.index, sequence.allocation.slot)
         del sequence.progress
@@ -192,6 +218,12 @@ class DPRank:
             blocks_total=sum(cache.pool.total for cache in self.caches),
             requests_served=self.requests_served,
         )
+
+    def _grow_past(self, sequence: Sequence, boundary: int) -> None:
+        if boundary == sequence.allocation.extent:
+            sequence.allocation.extent += self.block_size
+            sequence.group.context += self.block_size
+            self.context += self.block_size
 
     def _cached_anywhere(self, cache: CacheManager) -> Keys:
         return self._host_caches.get(cache) or cache.pool

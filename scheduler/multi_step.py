@@ -4,8 +4,6 @@ A host takes about as long to dispatch a step as the devices take for a fast mod
 repeated, since a new request must wait for all that are in flight.
 """
 
-import numpy as np
-
 from podserve.config.pools import CacheKind
 from podserve.protos.worker_pb2 import Capacity
 from podserve.scheduler.batch import ScheduledBatch
@@ -26,15 +24,9 @@ def can_repeat(batches: list[ScheduledBatch], capacity: Capacity) -> bool:
     return True
 
 
-def follows_end(is_end: np.ndarray, num_steps: int) -> np.ndarray:
-    """For each row of a result, whether its sequence has ended in an earlier one. A sequence's rows are consecutive."""
-    by_sequence = is_end.reshape(-1, num_steps)
-    return (by_sequence.cumsum(axis=1) > by_sequence).ravel()
-
-
 def _can_go_on(sequence: Sequence, capacity: Capacity) -> bool:
     progress, params = sequence.progress, sequence.params
-    if sequence.mask is not None or sequence.request.sampling.HasField("logprobs"):
+    if sequence.guide or sequence.request.adapter or sequence.request.sampling.HasField("logprobs"):
         return False
     if len(sequence.tokens) == params.submitted_length:  # Its prompt's results come with its first token.
         return False

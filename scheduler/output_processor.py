@@ -7,27 +7,33 @@ which something else happens (a first token, a full block, an end) are then visi
 import numpy as np
 
 from podserve.protos.engine_pb2 import FinishReason, OutputDetails
-from podserve.protos.tokens import FAILED
+from podserve.protos.tokens import FAILED, REJECTED
 from podserve.protos.worker_pb2 import DPRankResult, StepResult
 from podserve.scheduler.batch import ScheduledBatch
 from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.guidance import Guidance
 from podserve.scheduler.lifecycle import Lifecycle
-from podserve.scheduler.multi_step import follows_end
 from podserve.scheduler.outputs import StepOutputs
-from podserve.scheduler.sequence import MASK_PENDING, Sequence
+from podserve.scheduler.sequence import Sequence
 from podserve.scheduler.slot_table import SlotTable
-from podserve.scheduler.spec_decode import Speculator
+from podserve.scheduler.spec_decode.speculator import Speculator
 
 NOT_FINITE = "The model's logits for this request were not finite."
 
 
 class OutputProcessor:
     def __init__(
-        self, table: SlotTable, dp_ranks: list[DPRank], lifecycle: Lifecycle, speculator: Speculator | None
+        self,
+        table: SlotTable,
+        dp_ranks: list[DPRank],
+        lifecycle: Lifecycle,
+        guidance: Guidance,
+        speculator: Speculator | None,
     ) -> None:
         self._table = table
         self._dp_ranks = dp_ranks
         self._lifecycle = lifecycle
+        self._guidance = guidance
         self._speculator = speculator
 
     def process(self, batches: list[ScheduledBatch], result: StepResult) -> StepOutputs:
@@ -38,38 +44,37 @@ class OutputProcessor:
         tokens = np.concatenate([np.asarray(part.tokens, np.int32) for part in results])
         positions = table.length[indices]  # of each token in its sequence
         self._read_prompt_scores(batches, results, indices, tokens)
-        is_accepted = np.ones(len(tokens), bool)
-        if self._speculator:
-            is_accepted, drafts_before = self._speculator.verify(batches, tokens)
-            positions += drafts_before
-
-        has_failed = is_accepted & (tokens < 0)
-        is_kept = is_accepted & (tokens >= 0) & ~table.is_discarding[indices]
+        has_failed = tokens == FAILED
+        is_kept = (tokens >= 0) & ~table.is_discarding[indices]
         is_stop = table.are_stop_tokens(indices, tokens)
-        if (num_steps := batches[0].num_steps) > 1:
-            positions += np.arange(len(tokens)) % num_steps
-            is_kept &= ~follows_end(is_stop | has_failed, num_steps)
-        np.subtract.at(table.in_flight, indices, 1)  # A sequence may have several rows.
+        depths = _depths(indices)
+        if depths.any():
+            positions += depths
+            is_kept &= ~_follows_end(is_stop | has_failed, depths)
+        if self._speculator:
+            self._speculator.take_result(batches, results, indices, depths, is_rejected=tokens == REJECTED)
+        np.subtract.at(table.in_flight, indices, 1)
         table.append_tokens(indices[is_kept], tokens[is_kept])
         outputs = StepOutputs(table, indices, tokens, is_sent=is_kept.copy())
         _add_logprobs(outputs, results)
 
         is_first = positions == table.submitted_length[indices]
-        fills_block = (positions + 1) % self._dp_ranks[0].block_size == 0
+        in_block = (positions + 1) % self._dp_ranks[0].block_size
         is_last = (positions + 1 >= table.max_length[indices]) | is_stop
         for row, sequence in table.sequences_where(indices, is_kept & is_first):
             self._start(sequence, outputs.details[row])
-        for _, sequence in table.sequences_where(indices, is_kept & table.is_guided[indices]):
-            sequence.mask = MASK_PENDING
-        for _, sequence in table.sequences_where(indices, is_kept & fills_block):
+        for _, sequence in table.sequences_where(indices, is_kept & (in_block == 0)):
             self._dp_rank_of(sequence).publish(sequence)
+        if self._speculator:  # With two tokens in a block, one of them has been computed.
+            for _, sequence in table.sequences_where(indices, is_kept & (in_block == 2 % self._dp_ranks[0].block_size)):
+                self._dp_rank_of(sequence).settle(sequence)
         for row, sequence in table.sequences_where(indices, is_kept & is_last):
             self._finish(sequence, _finish_reason(sequence), outputs, row)
         for row, sequence in table.sequences_where(indices, has_failed):
             self._fail(sequence, outputs, row)
+        for row, sequence in table.sequences_where(indices, table.is_guided[indices] & (depths == 0)):
+            self._guidance.end_step(sequence, self._speculator.last_drafts(indices[row]) if self._speculator else [])
 
-        if self._speculator:
-            self._speculator.conclude_step(batches, results)
         self._lifecycle.end_step(batches)
         return outputs
 
@@ -125,6 +130,19 @@ class OutputProcessor:
 
     def _dp_rank_of(self, sequence: Sequence) -> DPRank:
         return self._dp_ranks[sequence.route.dp_rank]
+
+
+def _depths(indices: np.ndarray) -> np.ndarray:
+    """How many rows of its sequence come before each. Drafts and repeated steps give it several, one after another."""
+    rows = np.arange(len(indices))
+    is_first = np.diff(indices, prepend=-1) != 0
+    return rows - np.maximum.accumulate(rows * is_first)
+
+
+def _follows_end(is_end: np.ndarray, depths: np.ndarray) -> np.ndarray:
+    """For each row, whether its sequence has ended in an earlier one."""
+    ends_before = is_end.cumsum() - is_end
+    return ends_before > ends_before[np.arange(len(depths)) - depths]
 
 
 def _add_logprobs(outputs: StepOutputs, results: list[DPRankResult]) -> None:

@@ -21,8 +21,10 @@ from podserve.config.options import Speculation
 from podserve.config.pools import CacheKind
 from podserve.protos.engine_pb2 import FinishReason, Request
 from podserve.protos.worker_pb2 import Capacity, Pulled, Step, StepResult
-from podserve.scheduler.batch import ScheduledBatch, add_decodes
+from podserve.scheduler.adapters import AdapterSlots
+from podserve.scheduler.batch import Decodes, ScheduledBatch, add_decodes
 from podserve.scheduler.dp_rank import DPRank
+from podserve.scheduler.guidance import Guidance
 from podserve.scheduler.kv_cache.kv_transfer import KVReceiverManager, KVSenderManager, needs_remote_kv
 from podserve.scheduler.lifecycle import Lifecycle
 from podserve.scheduler.multi_step import can_repeat
@@ -30,10 +32,10 @@ from podserve.scheduler.output_processor import OutputProcessor
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.preemption import Preemptor, room_is_coming
 from podserve.scheduler.request_queue import Claim, RequestQueue
-from podserve.scheduler.sequence import MASK_PENDING, NO_DP_RANK, Sequence, Status
+from podserve.scheduler.sequence import NO_DP_RANK, Sequence, Status
 from podserve.scheduler.shaping import StepShape, most_agree
 from podserve.scheduler.slot_table import SlotTable
-from podserve.scheduler.spec_decode import Speculator
+from podserve.scheduler.spec_decode.speculator import Speculator
 
 REROUTE_STEPS = 8  # for which a sequence waits for room on one DP rank, before it looks at the others again
 # In a batch, if other sequences run there. They wait while a worker sets up the slots.
@@ -57,17 +59,24 @@ class Scheduler:
         self.capacity = capacity
         self.shape = StepShape(capacity)
         self._table = SlotTable(capacity)
-        self.dp_ranks = [DPRank(index, capacity, self._table, prefix_caching) for index in range(capacity.dp_size)]
+        self._adapters = AdapterSlots(capacity)
+        self.dp_ranks = [
+            DPRank(index, capacity, self._table, self._adapters, prefix_caching) for index in range(capacity.dp_size)
+        ]
         self.waiting = RequestQueue(capacity)
         self.in_flight: deque[StepInFlight] = deque()
         self.max_in_flight = self.shape.max_in_flight(prefilling=False)
         self.steps_are_short = False  # The engine says so, since there is no clock here.
         self.kv_sender = KVSenderManager(self.waiting)
         self.kv_receiver = KVReceiverManager()
-        self.speculator = Speculator(speculation, capacity) if speculation else None
+        self.guidance = Guidance(self._table)
+        self.speculator = Speculator(speculation, capacity, self._table, self.dp_ranks) if speculation else None
+        self._sends_history = speculation is not None and speculation.method == "ngram"
         self._lifecycle = Lifecycle(self.dp_ranks, self.waiting)
         self._preemptor = Preemptor(self.dp_ranks, self._lifecycle)
-        self._output_processor = OutputProcessor(self._table, self.dp_ranks, self._lifecycle, self.speculator)
+        self._output_processor = OutputProcessor(
+            self._table, self.dp_ranks, self._lifecycle, self.guidance, self.speculator
+        )
         self._suspects: deque[Sequence] = deque()
         self._step_id = 0  # of the next step
 
@@ -93,10 +102,17 @@ class Scheduler:
         sequence = self._lifecycle.add(request, client)
         if request.alone:
             self._suspects.append(sequence)
+        if request.guided:
+            self.guidance.ask(sequence, drafts=[])
         return sequence
 
     def cancel(self, sequence: Sequence) -> None:
         self._lifecycle.finish(sequence)
+
+    def skip_late_masks(self) -> None:
+        """Let the oldest step go on without the masks that it lacks. Their sequences compute that token again."""
+        for sequence in self.guidance.give_up_waiting():
+            self._lifecycle.start_over(sequence)
 
     def schedule_all(self) -> Iterator[Step]:
         """As many steps as should be sent now."""
@@ -107,18 +123,22 @@ class Scheduler:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         while self._suspects and _is_cleared(self._suspects[0]):
             self._suspects.popleft()
-        if self.in_flight and (self._suspects or self._awaits_verification()):
+        if self.in_flight and self._suspects:
             return None
 
         step = Step(id=self._step_id)
-        batches = [ScheduledBatch(dp_rank, step) for dp_rank in self.dp_ranks]
+        batches = [ScheduledBatch(dp_rank, step, self._sends_history) for dp_rank in self.dp_ranks]
         self._make_room_for_waiting(batches)
         if not (self._suspects and self._schedule_alone(self._suspects[0], batches)):
             self._schedule_together(batches)
         if not any(batch.slots for batch in batches):
             return None
 
-        self._add_leases_and_moves(step)
+        self._add_cache_operations(step)
+        step.adapter_loads.extend(self._adapters.take_loads())
+        self.guidance.add_step(step, batches)
+        if self.speculator:
+            self.speculator.seal(step, batches)
         for batch in batches:
             batch.seal()
         self._repeat_if_short(step, batches)
@@ -132,15 +152,17 @@ class Scheduler:
             return None
         step = Step(pulls=self.kv_receiver.unsent)
         self.kv_receiver.unsent.clear()
-        self._add_leases_and_moves(step)
+        self._add_cache_operations(step)
         return step
 
-    def process(self, result: StepResult) -> StepOutputs:
-        """Take the result of the oldest step in flight."""
+    def process(self, result: StepResult, now: float | None = None) -> StepOutputs:
+        """Take the result of the oldest step in flight. The time at which it came tells what drafts cost."""
         step = self.in_flight.popleft()
         if result.id != step.id:
             raise RuntimeError(f"Step {step.id} was due, but the result of step {result.id} came.")
         outputs = self._output_processor.process(step.batches, result)
+        if self.speculator:
+            self.speculator.end_step(now)
         # Only now, since a sequence leaves its recurrent state in the prefix cache as it is released.
         for sequence, details in outputs.finished:
             if details.finish == FinishReason.PREFILLED:
@@ -187,9 +209,9 @@ class Scheduler:
     def _wants_spare_step(self) -> bool:
         """The devices would end a short step before the last result has come here and another step has gone back.
 
-        Not for drafts or masks, which follow from results: a sequence that has them would sit out more steps.
+        Not with masks, which follow from results, nor with drafts, for which more blocks would be reserved in vain.
         """
-        if not self.steps_are_short or self.speculator or self.shape.pp_size > 1:
+        if not self.steps_are_short or self.shape.pp_size > 1 or (self.speculator and self.speculator.num_drafts):
             return False
         table = self._table
         if CacheKind.STATE in self.capacity.blocks:  # A snapshot's key needs all of the tokens before its boundary.
@@ -215,8 +237,12 @@ class Scheduler:
             is_decode &= table.in_flight[running] == 0  # The first PP stage cannot see what the last one samples.
             self._take_turns(is_decode)
 
+        if self.speculator:
+            is_decode[is_decode] = self.speculator.reserve(running[is_decode])
+
         # A decode inside a block asks nothing of any cache.
-        at_boundary = table.scheduled[running] % self.capacity.block_size == 0
+        positions = table.scheduled[running]
+        at_boundary = (positions % self.capacity.block_size == 0) & (positions >= table.reserved[running])
         for position, sequence in table.sequences_where(running, is_prefill | (is_decode & at_boundary)):
             batch = batches[sequence.route.dp_rank]
             if sequence.status is not Status.RUNNING or not self._allocate(batch, sequence):
@@ -226,10 +252,9 @@ class Scheduler:
         if any(batch.is_closed for batch in batches):  # Then some may have been preempted.
             is_decode &= np.isin(running, self._running_indices())
 
-        add_decodes(batches, table, running[is_decode])
-        if self.speculator:
-            for batch in batches:
-                self.speculator.add_drafts(batch)
+        indices = running[is_decode]
+        decodes = self.speculator.add_drafts(indices) if self.speculator else Decodes.without_drafts(indices)
+        add_decodes(batches, table, decodes)
 
     def _running_indices(self) -> np.ndarray:
         return self._table.indices([dp_rank.running_slots for dp_rank in self.dp_ranks])
@@ -260,6 +285,7 @@ class Scheduler:
             return
         for batch in batches:
             batch.awaited_by.clear()
+        self._adapters.is_awaited = False
         open_batches = {batch for batch in batches if _admits_more(batch, budget)}
         for sequence in self.waiting.in_order(self._step_id):
             if not open_batches:
@@ -298,10 +324,11 @@ class Scheduler:
     def _schedule_alone(self, suspect: Sequence, batches: list[ScheduledBatch]) -> bool:
         """The others pause, unless it must wait for their room."""
         if suspect.status is Status.RUNNING and self._allocate(batches[suspect.route.dp_rank], suspect):
-            if not suspect.awaits_mask:
+            if not suspect.lacks_mask:
                 batches[suspect.route.dp_rank].prefilling.append(suspect)
         else:
             self.route(suspect, batches)
+            self._adapters.is_awaited = False
             if not self._admit(batches[suspect.route.dp_rank], suspect):
                 return False
         batches[suspect.route.dp_rank].add_prefills(self.capacity.max_num_batched_tokens)
@@ -338,8 +365,8 @@ class Scheduler:
         return []
 
     def _waits_for_more_than_room(self, sequence: Sequence) -> bool:
-        """Whether it awaits its mask or another's pull. Room freed for it would only go back to its victim."""
-        if sequence.mask == MASK_PENDING:
+        """Whether it awaits a mask, an adapter slot or a pull. Room freed for it would only go back to its victim."""
+        if sequence.lacks_mask or not self._adapters.has_slot_for(sequence.request.adapter):
             return True
         dp_rank = self._dp_rank_of(sequence)
         return needs_remote_kv(dp_rank, sequence) and self.kv_receiver.is_pulling_part_of(dp_rank, sequence)
@@ -357,14 +384,10 @@ class Scheduler:
             return self.kv_receiver.can_pull(dp_rank, sequence)
         return dp_rank.can_admit(sequence, dp_rank.find_hit(sequence))
 
-    def _awaits_verification(self) -> bool:
-        """Without PP, a step that left out the sequences whose drafts are in flight would only delay them."""
-        if not self.speculator or self.shape.pp_size > 1:
-            return False
-        return any(batch.speculates for batch in self.in_flight[-1].batches)
-
-    def _add_leases_and_moves(self, step: Step) -> None:
+    def _add_cache_operations(self, step: Step) -> None:
         self.kv_sender.announce_leases(step)
+        if self.speculator:
+            step.commits.extend(self.speculator.take_commits())
         for dp_rank in self.dp_ranks:
             if dp_rank.unsent_moves:
                 step.moves.extend(dp_rank.unsent_moves)

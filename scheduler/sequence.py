@@ -5,6 +5,7 @@ import functools
 import hashlib
 import math
 from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -15,7 +16,6 @@ from podserve.protos.worker_pb2 import ImagePatch, Logprobs
 from podserve.scheduler.slot_table import SlotProgress
 
 NO_DP_RANK = -1
-MASK_PENDING = b""
 ORDER = attrgetter("order")  # As a key for `bisect`, it spares a call of `Sequence.__lt__` for each comparison.
 
 
@@ -80,7 +80,8 @@ class Allocation:
     """What it holds on its DP rank. Written by `DPRank` and its caches, and made anew for each admission."""
 
     slot: int = -1
-    extent: int = 0  # its length, rounded up to whole blocks
+    adapter_slot: int | None = None
+    extent: int = 0  # its length with any room for drafts, rounded up to whole blocks
     published: int = 0  # how many of its blocks have been offered to the prefix cache
     shared: int = 0  # blocks that it had in common with an earlier sequence, even if it could not skip them all
     kept: tuple[int, ...] = ()  # the boundaries that stay cached as it moves on; none without prefix caching
@@ -120,13 +121,14 @@ class PromptScores:
 
 
 @dataclass(slots=True)
-class DraftState:
-    """Written by `Speculator`."""
+class GuideState:
+    """Where a sequence is with the masks of its grammar. Written by `Guidance`."""
 
-    tokens: list[int] = field(default_factory=list)  # the workers' latest proposal
-    follows_length: int = 0  # the length of the sequence that they were proposed for
-    misses: int = 0  # steps in a row with poor drafts
-    paused_until_length: int = 0
+    masks: list[bytes] = field(default_factory=list)  # for its next token, and for that after each of its drafts
+    length: int = 0  # the length of the sequence for which they were made
+    steps: deque[int] = field(default_factory=deque)  # those in flight that sample it
+    is_slow: bool = False
+    was_late: bool = False  # Then it stays slow.
 
 
 @functools.lru_cache(maxsize=256)
@@ -137,7 +139,7 @@ def _token_set(*tokens: int) -> frozenset[int]:
 
 class Sequence:
     __slots__ = (
-        "_block_keys", "admission", "allocation", "client", "drafts", "group", "mask", "order", "params",
+        "_block_keys", "admission", "allocation", "client", "group", "guide", "order", "params",
         "progress", "prompt_scores", "request", "route", "status", "tokens",
     )  # fmt: skip
 
@@ -151,7 +153,7 @@ class Sequence:
         self.status = Status.WAITING
         # Not a list, whose every token the garbage collector would walk, again and again.
         self.tokens = array("i", request.prompt[:] + request.output[:])
-        self.mask = request.mask if request.guided else None  # for its next token, or MASK_PENDING
+        self.guide = GuideState() if request.guided else None
 
         prompt_length = len(request.prompt)
         self.params = Params(
@@ -167,7 +169,6 @@ class Sequence:
         self.allocation = Allocation()
         self.admission = Admission()
         self.prompt_scores = PromptScores.of(request)
-        self.drafts = DraftState()
         self._block_keys = [hashlib.sha256(repr((request.cache_salt, request.adapter)).encode()).digest()]
 
     def __lt__(self, other: "Sequence") -> bool:
@@ -185,13 +186,18 @@ class Sequence:
 
     @property
     def is_finishing(self) -> bool:
-        """Whether its last token is in flight."""
+        """Whether its last token is in flight, unless a draft is rejected."""
         return len(self.tokens) + self.progress.in_flight >= self.params.max_length
 
     @property
+    def lacks_mask(self) -> bool:
+        """Whether it has a grammar, and no mask for the token after those that have come back."""
+        return self.guide is not None and self.guide.length != len(self.tokens)
+
+    @property
     def awaits_mask(self) -> bool:
-        """Whether a running sequence must wait. The mask for a token depends on the token before it."""
-        return self.mask is not None and (self.mask == MASK_PENDING or self.progress.in_flight > 0)
+        """Whether a running sequence must sit out a step, which its slow grammar would hold up."""
+        return self.guide is not None and self.guide.is_slow and (self.lacks_mask or self.progress.in_flight > 0)
 
     def tokens_to_prefill(self) -> int:
         """The tokens left to compute, for a running sequence with no token in flight."""

@@ -7,6 +7,8 @@ advances the sequences of all DP ranks. `SlotProgress` is one sequence's entry, 
 A sequence outlives its slot, so it owns its tokens and its request. The other columns only let array operations see
 those: `length` is always `len(sequence.tokens)`, since `append_tokens` is the only writer of either, and the rest are
 constants of the request.
+
+Drafts in flight count as if they will be accepted, and those that were not are taken back when their result comes.
 """
 
 import itertools
@@ -38,6 +40,8 @@ class SlotTable:
         self.scheduled = np.zeros(size, np.int64)  # how many are in the KV cache, once the steps in flight have run
         self.last_step = np.zeros(size, np.int64)  # the latest that it is in
         self.is_discarding = np.zeros(size, bool)  # Its tokens in flight are dropped: it has finished, or starts over.
+        self.drafts_in_flight = np.zeros(size, np.int64)
+        self.reserved = np.zeros(size, np.int64)  # the boundary up to which it has been given blocks ahead of time
 
         # Fixed while it holds the slot:
         self.sequences = np.full(size, None)
@@ -58,6 +62,7 @@ class SlotTable:
         self.scheduled[index] = cached_tokens
         self.last_step[index] = -1
         self.is_discarding[index] = False
+        self.drafts_in_flight[index] = self.reserved[index] = 0
         self.sequences[index] = sequence
         self.tokens[index] = sequence.tokens
         self.stop_tokens[index] = params.stop_tokens
@@ -68,7 +73,7 @@ class SlotTable:
         self.prompt_length[index] = params.prompt_length
         self.submitted_length[index] = params.submitted_length
         self.max_length[index] = params.max_length
-        self.is_guided[index] = sequence.mask is not None
+        self.is_guided[index] = sequence.guide is not None
         return SlotProgress(self, index)
 
     def vacate(self, dp_rank: int, slot: int) -> None:
@@ -136,6 +141,11 @@ class SlotProgress:
         return self._table.scheduled.item(self._index)
 
     @property
+    def earliest(self) -> int:
+        """Where its next span starts if all its drafts in flight are rejected."""
+        return self.scheduled - self._table.drafts_in_flight.item(self._index)
+
+    @property
     def last_step(self) -> int:
         return self._table.last_step.item(self._index)
 
@@ -148,10 +158,6 @@ class SlotProgress:
         self._table.last_step[self._index] = step_id
         self._table.scheduled[self._index] += tokens
         self._table.in_flight[self._index] += sampled
-
-    def take_back(self, tokens: int) -> None:
-        """They were drafts, and have been rejected."""
-        self._table.scheduled[self._index] -= tokens
 
     def discard_in_flight(self) -> None:
         self._table.is_discarding[self._index] = True

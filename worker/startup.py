@@ -24,12 +24,12 @@ from podserve.config.settings import Settings
 from podserve.config.sizes import GIB, Sizes, choose_dtype
 from podserve.protos.channels import bind, join_address
 from podserve.protos.mailboxes import Inbox
-from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, Step, WorkerInfo
+from podserve.protos.worker_pb2 import Capacity, Offer, Progress, Ready, WorkerInfo
 from podserve.worker.compilation import compile_cache, compiles
 from podserve.worker.distributed.device import Peers, host_memory, memory_in_use, start_jax, usable_memory
 from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.distributed.rank import WorkerRank
-from podserve.worker.distributed.relay import Relay, SocketRelay
+from podserve.worker.distributed.relay import SocketRelay
 from podserve.worker.distributed.stages import split_layers
 from podserve.worker.kv_transfer.blocks import Blocks
 from podserve.worker.kv_transfer.host_cache import HostCache
@@ -37,7 +37,7 @@ from podserve.worker.kv_transfer.receiver import KVReceiver
 from podserve.worker.kv_transfer.sender import KVSender
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.shard_reader import READER_THREADS
-from podserve.worker.runner.model_runner import Finish, ModelRunner
+from podserve.worker.runner.model_runner import ModelRunner
 from podserve.worker.runner.stage_models import StageModels
 from podserve.worker.sizing.memory import agreed_settings, choose_sizes
 
@@ -46,7 +46,6 @@ MOST_HOST_BLOCKS = 2**20  # of a pool and DP rank, which the scheduler must list
 
 class Started(NamedTuple):
     runner: ModelRunner
-    dispatch: Callable[[Step, Relay], Finish]
     relay: SocketRelay
     kv_sender: KVSender | None
     kv_receiver: KVReceiver | None
@@ -86,6 +85,7 @@ class Startup:
         # Refuse before a long load, not after.
         choose_sizes(self._settings, self._model, self._stage, mesh.layout, mesh.platform, memory)
         self._check_host_cache(workers_here)
+        models.read_adapters(mesh, dtype, workers_here)
         self._load(mesh, dtype, versions)
         sizes, offers = self._agree_on_sizes(mesh, memory, inbox)
 
@@ -94,7 +94,7 @@ class Startup:
         gc.collect()
         trim_host_memory()
         capacity = self._capacity(sizes, mesh, dtype)
-        runner, proposer, caches = models.start(replies=self._stage.last and rank.host == 0)
+        runner, caches = models.start(replies=self._stage.last and rank.host == 0)
         next_stage = offers[(rank.stage + 1) * hosts : (rank.stage + 2) * hosts]
         relay = SocketRelay(mesh, inbox, next_stage, rank.token)
 
@@ -106,7 +106,7 @@ class Startup:
         compile_cache.installed().trim()  # Others may have filled it meanwhile, or the limit may be new.
         info = self._describe(mesh, dtype, compiles.cache_misses() - misses_before)
         ready = Ready(capacity=capacity, workers=[info], senders=[kv_sender.info] if kv_sender else [])
-        return Started(runner, (proposer or runner).dispatch, relay, kv_sender, kv_receiver, host_cache, ready)
+        return Started(runner, relay, kv_sender, kv_receiver, host_cache, ready)
 
     def compile_only(self) -> None:
         """Fills the compile cache for a start with dummy weights, and allocates neither those nor the caches."""
@@ -221,7 +221,8 @@ class Startup:
             blocks=sizes.pools,
             window=self._model.window,
             host_blocks=host_blocks,
-            adapters=sizes.adapters,
+            adapters=self._settings.adapters,
+            max_loras=sizes.lora.slots if sizes.lora else 0,
             patch_tokens=sizes.patch_tokens,
             max_draft_tokens=sizes.max_draft_tokens,
             dtype=dtype.name,

@@ -130,6 +130,8 @@ class Worker:
         step, started = Step.FromString(serialised), self.started
         if started.kv_sender and step.HasField("leases"):
             started.kv_sender.leases = step.leases
+        if step.commits:
+            started.runner.commit(step.commits[:])
         for move in step.moves:
             assert started.host_cache
             started.host_cache.apply(move)
@@ -138,6 +140,6 @@ class Worker:
                 started.kv_receiver.begin(pull, self._queue_result)
             else:
                 self._queue_result(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
-        finish = started.dispatch(step, started.relay) if step.dp_ranks else None
+        finish = started.runner.dispatch(step, started.relay, None) if step.dp_ranks else None
         compiles = self._compiles_after_ready()
         return lambda: StepResult(id=step.id, dp_ranks=finish() if finish else [], compiles_after_ready=compiles)

@@ -3,6 +3,9 @@
 Boundary n is the position after a sequence's first n blocks. A step is scheduled in this order: `advance` for each
 running sequence at a boundary, `admit` for newcomers, `allocate_chunk` for each chunk of a prompt, and `seal`.
 A decode inside a block asks nothing of any cache.
+
+A sequence with drafts does not stop at boundaries, and only the workers know where it is. It gets its blocks ahead of
+time from `reserve`, in place of `advance`, and `settle` follows once results show that it has passed a boundary.
 """
 
 import sys
@@ -72,6 +75,17 @@ class CacheManager(ABC):
     @abstractmethod
     def advance(self, sequence: Sequence) -> None:
         """Give it that block. This is called in every step until the sequence moves on."""
+
+    @abstractmethod
+    def can_reserve(self, sequence: Sequence, index: int) -> bool:
+        """Whether a sequence that has the blocks before this index of its table could have that one too."""
+
+    @abstractmethod
+    def reserve(self, sequence: Sequence, index: int) -> None:
+        """Give it that block."""
+
+    def settle(self, sequence: Sequence) -> None:  # noqa: B027
+        """Let go of what it needed only in case its drafts were rejected."""
 
     def max_chunk_end(self, sequence: Sequence) -> int:
         """The position at which the sequence's span in this step must end, at the latest."""

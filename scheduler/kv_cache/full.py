@@ -34,13 +34,19 @@ class FullCacheManager(CacheManager):
         return blocks
 
     def can_advance(self, sequence: Sequence) -> bool:
-        return bool(self.pool.free) or sequence.progress.scheduled < sequence.allocation.extent
+        return self.can_reserve(sequence, sequence.progress.scheduled // self.block_size)
 
     def advance(self, sequence: Sequence) -> None:
-        if sequence.progress.scheduled == sequence.allocation.extent:
-            blocks = sequence.allocation.blocks[self.name]
+        self.reserve(sequence, sequence.progress.scheduled // self.block_size)
+
+    def can_reserve(self, sequence: Sequence, index: int) -> bool:
+        return bool(self.pool.free) or index < len(sequence.allocation.blocks[self.name])
+
+    def reserve(self, sequence: Sequence, index: int) -> None:
+        blocks = sequence.allocation.blocks[self.name]
+        if index == len(blocks):
             blocks.append(self.pool.allocate())
-            self._grant(sequence, len(blocks) - 1, blocks[-1])
+            self._grant(sequence, index, blocks[-1])
 
     def publish(self, sequence: Sequence, first: int, keys: list[bytes]) -> None:
         blocks = sequence.allocation.blocks[self.name]

@@ -3,15 +3,24 @@
 A span reads the block at the index of the token before it, and writes the one at the index of its last token.
 Granting the same block again updates the state in place. Granting another leaves the old one behind as a snapshot,
 which is published only then, or when its sequence stops. So nothing that can be found is ever written.
+
+With drafts, the other block is granted before the sequence reaches the boundary. The old one is then an *unfinished*
+snapshot, until results show that the sequence has passed.
 """
 
 from collections import abc
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from podserve.config.pools import CacheKind
 from podserve.protos.worker_pb2 import Capacity, DPRankStep
 from podserve.scheduler.kv_cache.base import UNLIMITED, CacheManager, Hit, Keys
 from podserve.scheduler.sequence import Sequence
+
+
+class UnfinishedSnapshot(NamedTuple):
+    position: int
+    block: int
 
 
 @dataclass
@@ -31,6 +40,7 @@ class StateCacheManager(CacheManager):
 
     def __init__(self, capacity: Capacity) -> None:
         super().__init__(capacity)
+        self.unfinished: dict[Sequence, UnfinishedSnapshot] = {}
         self._states: dict[Sequence, SequenceState] = {}
         self._users: dict[bytes, set[Sequence]] = {}  # of each snapshot that only sequences in decode have a use for
         self._moving: list[Sequence] = []  # those that may enter another block in this step
@@ -80,12 +90,30 @@ class StateCacheManager(CacheManager):
         if chunk_ends and chunk_ends[-1] == sequence.progress.scheduled:
             chunk_ends.pop()
         self._touch_kept_snapshots(sequence)
-        key = self._snapshot_key(sequence)
+        key = self._snapshot_key(sequence, sequence.progress.scheduled)
         if key and self.pool.free:
             blocks = sequence.allocation.blocks[self.name]
             self.pool.publish(blocks[-1], key)
             blocks.append(self.pool.allocate())
         self._moving.append(sequence)
+
+    def can_reserve(self, sequence: Sequence, index: int) -> bool:
+        """Not while it has a snapshot of its prompt to make, or one that its next span has yet to leave."""
+        return not self._states[sequence].chunk_ends and len(sequence.allocation.blocks[self.name]) == 1
+
+    def reserve(self, sequence: Sequence, index: int) -> None:
+        state, blocks = self._states[sequence], sequence.allocation.blocks[self.name]
+        self._touch_kept_snapshots(sequence)
+        if sequence.allocation.kept and self.pool.free and sequence not in self.unfinished:
+            self.unfinished[sequence] = UnfinishedSnapshot(index * self.block_size, blocks[0])
+            blocks[0] = self.pool.allocate()
+        state.table_index = index
+        self._grant(sequence, index, blocks[0])
+
+    def settle(self, sequence: Sequence) -> None:
+        # At the boundary itself, its next span would still have to read the snapshot.
+        if sequence in self.unfinished and len(sequence.tokens) - 1 > self.unfinished[sequence].position:
+            self._finish_snapshot(sequence)
 
     def max_chunk_end(self, sequence: Sequence) -> int:
         chunk_ends = self._states[sequence].chunk_ends
@@ -98,11 +126,18 @@ class StateCacheManager(CacheManager):
 
     def unpublish(self, sequence: Sequence) -> None:
         self._states[sequence].decided_at = sequence.progress.scheduled  # so that it leaves no snapshot as it stops
+        if sequence in self.unfinished:
+            self.unfinished[sequence] = self.unfinished[sequence]._replace(position=UNLIMITED)  # It never gets there.
         super().unpublish(sequence)
 
     def release(self, sequence: Sequence) -> None:
         self._touch_kept_snapshots(sequence)
-        if key := self._snapshot_key(sequence):
+        position = sequence.progress.scheduled
+        is_in_own_block = sequence not in self.unfinished or position > self.unfinished[sequence].position
+        is_decided = position == self._states[sequence].decided_at
+        if sequence in self.unfinished:
+            self._finish_snapshot(sequence)
+        if is_in_own_block and not is_decided and (key := self._snapshot_key(sequence, position)):
             self.pool.publish(sequence.allocation.blocks[self.name][-1], key)
         snapshot = self._states.pop(sequence).decode_snapshot
         self._users.pop(snapshot, None)
@@ -130,9 +165,15 @@ class StateCacheManager(CacheManager):
         """Or else, during a long output, its prompt's snapshot would grow older than those of finished sequences."""
         self.pool.keep(self._key(sequence, boundary) for boundary in sequence.allocation.kept if boundary)
 
-    def _snapshot_key(self, sequence: Sequence) -> bytes | None:
-        """The key under which to leave the sequence's state, if it is wanted and no snapshot has it."""
-        state, position = self._states[sequence], sequence.progress.scheduled
+    def _finish_snapshot(self, sequence: Sequence) -> None:
+        position, block = self.unfinished.pop(sequence)
+        if position <= sequence.progress.earliest and (key := self._snapshot_key(sequence, position)):
+            self.pool.publish(block, key)
+        self.pool.release([block])
+
+    def _snapshot_key(self, sequence: Sequence, position: int) -> bytes | None:
+        """The key under which to leave the sequence's state at a position, if it is wanted and no snapshot has it."""
+        state = self._states[sequence]
         boundary, inside = divmod(position, self.block_size)
         if inside or position == state.decided_at:
             return None

@@ -1,7 +1,7 @@
 """The cache of layers that attend to a sliding window.
 
 Between steps a sequence holds the window of its latest boundary, and the block after it. So wherever it stops, it has
-all that a hit at that boundary needs. A chunk holds more, for its one step.
+all that a hit at that boundary needs. A chunk holds more, for its one step, and so do drafts near a boundary.
 """
 
 from collections import abc
@@ -58,14 +58,23 @@ class WindowCacheManager(CacheManager):
         return unused_entries + blocks
 
     def can_advance(self, sequence: Sequence) -> bool:
-        self._slide(sequence)
-        return sequence.progress.scheduled < self.max_chunk_end(sequence)
+        return self.can_reserve(sequence, sequence.progress.scheduled // self.block_size)
 
     def advance(self, sequence: Sequence) -> None:
+        self.reserve(sequence, sequence.progress.scheduled // self.block_size)
+
+    def can_reserve(self, sequence: Sequence, index: int) -> bool:
+        self._slide(sequence)
+        return index * self.block_size < self.max_chunk_end(sequence)
+
+    def reserve(self, sequence: Sequence, index: int) -> None:
         for boundary in sequence.allocation.kept:  # Or else they would grow older than those of finished ones.
             if boundary <= sequence.allocation.published:
                 self._keep(sequence, boundary)
-        self._extend(sequence, sequence.progress.scheduled + 1)
+        self._extend(sequence, (index + 1) * self.block_size)
+
+    def settle(self, sequence: Sequence) -> None:
+        self._slide(sequence)
 
     def max_chunk_end(self, sequence: Sequence) -> int:
         next_index = self._first_index[sequence] + len(sequence.allocation.blocks[self.name])
@@ -115,7 +124,7 @@ class WindowCacheManager(CacheManager):
 
     def _slide(self, sequence: Sequence) -> None:
         blocks = sequence.allocation.blocks[self.name]
-        passed = self._window_start(sequence.progress.scheduled // self.block_size) - self._first_index[sequence]
+        passed = self._window_start(sequence.progress.earliest // self.block_size) - self._first_index[sequence]
         self.pool.release(blocks[:passed])
         del blocks[:passed]
         self._first_index[sequence] += passed

@@ -1,14 +1,11 @@
-"""The scheduler's rules for drafts, grammars and images. `test_properties.py` shows that outputs stay right."""
-
-import random
+"""The scheduler's rules for grammars, adapters and images. `test_properties.py` shows that outputs stay right."""
 
 import pytest
 
 from podserve.bench.simulator.workers import fake_result
 from podserve.config.limits import MAX_PATCH_BYTES
-from podserve.config.options import Speculation
-from podserve.protos.engine_pb2 import FinishReason, Request
-from podserve.protos.worker_pb2 import Capacity, ImagePatch, StepResult
+from podserve.protos.engine_pb2 import Request
+from podserve.protos.worker_pb2 import Capacity, ImagePatch
 from podserve.scheduler.scheduler import Scheduler
 
 SIZES = {"max_num_seqs": 64, "max_num_batched_tokens": 512, "max_model_len": 1000, "block_size": 64}
@@ -18,79 +15,66 @@ def capacity(**changes):
     return Capacity(**SIZES | {"dp_size": 1, "pp_size": 1, "blocks": {"full": 1000}} | changes)
 
 
-def run(prompts, token_at, max_draft_tokens=128, **options):
-    """Each output has 200 tokens. Returns the number of drafts in each step."""
-    scheduler = Scheduler(
-        capacity(max_draft_tokens=max_draft_tokens), speculation=Speculation(method="ngram", **options)
-    )
-    for prompt in prompts:
-        scheduler.add(Request(prompt=prompt, max_tokens=200))
-    drafts = []
-    while step := scheduler.schedule():
-        (rank,), result = step.dp_ranks, StepResult(id=step.id)
-        sampled, tokens = list(rank.sampled), []
-        for row, span in enumerate(sampled):
-            later_rows = sampled[row + 1 :].count(span)
-            tokens.append(token_at(rank.slots[span], rank.starts[span] + rank.counts[span] - later_rows))
-        result.dp_ranks.add(tokens=tokens)
-        scheduler.process(result)
-        drafts.append(len(sampled) - len(set(sampled)))
-    return drafts
-
-
-def repeating(slot, position):
-    return position % 10
-
-
-def test_an_output_that_copies_takes_few_steps():
-    assert len(run([range(10)], repeating)) < 60
-    assert len(run([range(10)], repeating, num_speculative_tokens=7)) < 35
-
-
-def test_wrong_drafts_become_rare():
-    def noise(slot, position):
-        return random.Random(position).randrange(30)
-
-    drafts = run([range(30)], noise, prompt_lookup_min=1)
-    assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
-
-
-@pytest.mark.parametrize("limit", [{"max_draft_tokens": 7}, {"disable_by_batch_size": 8}])
-def test_a_large_batch_gets_no_drafts(limit):
-    assert any(run([range(10)] * 7, repeating, **limit))
-    assert not any(run([range(10)] * 8, repeating, **limit))
-
-
-def test_one_that_copies_does_not_hold_up_a_crowd():
-    drafts = run([range(10)] * 40, lambda slot, position: position if slot else position % 10)
-    assert 0 < sum(map(bool, drafts)) < len(drafts) / 10
-
-
-def test_a_stop_token_among_the_drafts_is_the_last_token():
-    scheduler = Scheduler(capacity(max_draft_tokens=8), speculation=Speculation(method="ngram"))
-    sequence = scheduler.add(Request(prompt=[*range(10), 0, 1], max_tokens=50, sampling={"stop_tokens": [4]}))
-    scheduler.process(StepResult(id=scheduler.schedule().id, dp_ranks=[{"tokens": [2]}]))
-    step = scheduler.schedule()
-    assert step.dp_ranks[0].tokens[:4] == [2, 3, 4, 5]
-    echo = [token + 1 for token in step.dp_ranks[0].tokens]
-    outputs = scheduler.process(StepResult(id=step.id, dp_ranks=[{"tokens": echo}])).messages()[None].outputs
-    assert (outputs.tokens, outputs.details[1].finish) == ([3, 4], FinishReason.STOP)
-    assert sequence.output_length == 3
-
-
-def test_a_guided_sequence_takes_a_step_only_with_a_mask_and_holds_up_no_other():
+def guided_beside_plain(is_slow):
+    """After the first step, with the second in flight if it can be."""
     scheduler = Scheduler(capacity())
     scheduler.add(Request(prompt=[1], max_tokens=9))
-    guided = scheduler.add(Request(prompt=[2], max_tokens=9, guided=True, mask=b"first"))
+    guided = scheduler.add(Request(prompt=[2], max_tokens=9, guided=True))
+    scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"first"], is_slow)
+    first, second = scheduler.schedule_all()
+    (masks,) = scheduler.guidance.ready_masks()
+    assert first.guided and (masks.id, masks.masks, masks.dp_ranks[0].rows) == (0, [b"first"], [1])
+    scheduler.process(fake_result(first))
+    return scheduler, guided, second
 
-    def masks_and_rows():
-        step = scheduler.schedule()
+
+def test_a_guided_sequence_is_in_every_step_and_its_mask_follows():
+    scheduler, _, second = guided_beside_plain(is_slow=False)
+    assert second.guided and len(second.dp_ranks[0].slots) == len(scheduler.schedule().dp_ranks[0].slots) == 2
+    assert not list(scheduler.guidance.ready_masks())
+    scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"second"], is_slow=False)
+    assert [(masks.id, masks.masks) for masks in scheduler.guidance.ready_masks()] == [(1, [b"second"])]
+
+
+def test_no_step_waits_for_a_slow_grammar():
+    scheduler, _, second = guided_beside_plain(is_slow=True)
+    third = scheduler.schedule()
+    assert not second.guided and not third.guided and len(third.dp_ranks[0].slots) == 1
+    scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"second"], is_slow=True)
+    scheduler.process(fake_result(second))
+    assert scheduler.schedule().guided
+    assert [masks.masks for masks in scheduler.guidance.ready_masks()] == [[b"second"]]
+
+
+def test_a_token_whose_mask_is_late_is_dropped_and_no_step_waits_for_that_grammar_again():
+    scheduler, guided, second = guided_beside_plain(is_slow=False)
+    scheduler.skip_late_masks()
+    assert [(masks.id, masks.masks) for masks in scheduler.guidance.ready_masks()] == [(1, [])]
+    scheduler.process(fake_result(second))
+    assert guided.output_length == 1
+    scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"second"], is_slow=False)
+    assert [step.guided for step in scheduler.schedule_all()] == [True, False]
+
+
+def run_adapters(scheduler, *requests):
+    """Each is an adapter and a length. Returns the adapters that were loaded, and the requests in order of starting."""
+    sequences = [scheduler.add(Request(prompt=[1], adapter=name, max_tokens=length)) for name, length in requests]
+    loads, started = [], []
+    while step := scheduler.schedule():
+        loads += [load.adapter for load in step.adapter_loads]
+        started += map(sequences.index, scheduler.in_flight[-1].batches[0].first_admitted)
         scheduler.process(fake_result(step))
-        return dict(step.dp_ranks[0].masks), len(step.dp_ranks[0].sampled)
+    return "".join(loads), started
 
-    assert [masks_and_rows(), masks_and_rows()] == [({1: b"first"}, 2), ({}, 1)]
-    guided.mask = b"second"
-    assert [masks_and_rows(), masks_and_rows()] == [({1: b"second"}, 2), ({}, 1)]
+
+def test_the_least_recently_used_adapter_gives_up_its_slot():
+    scheduler = Scheduler(capacity(adapters="abc", max_loras=2))
+    assert [run_adapters(scheduler, (name, 2))[0] for name in "abacab"] == ["a", "b", "", "c", "", "b"]
+
+
+def test_only_the_base_model_passes_a_request_that_waits_for_an_adapter_slot():
+    scheduler = Scheduler(capacity(adapters="ab", max_loras=1))
+    assert run_adapters(scheduler, ("a", 5), ("b", 2), ("a", 2), ("", 2)) == ("aba", [0, 3, 1, 2])
 
 
 def test_the_pixels_of_all_dp_ranks_fit_one_message():

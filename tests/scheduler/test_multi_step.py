@@ -24,9 +24,9 @@ def make(pool="full", slots=4):
     return scheduler
 
 
-def request(prompt=(1, 2), max_tokens=30, mask=None, **sampling):
+def request(prompt=(1, 2), max_tokens=30, guided=False, **sampling):
     sampling = Sampling(repetition_penalty=1, **sampling)
-    return Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, guided=bool(mask), mask=mask)
+    return Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, guided=guided)
 
 
 def finish(scheduler, step, tokens=None):
@@ -77,9 +77,9 @@ def test_other_steps_are_not_repeated(requests, slots, short):
 
 def test_a_guided_sequence_needs_a_mask_for_each_token():
     scheduler = make()
-    sequence = scheduler.add(request(mask=b"first"))
+    scheduler.add(request(guided=True))
+    scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"first"], is_slow=False)
     finish(scheduler, scheduler.schedule())
-    sequence.mask = b"second"
     assert scheduler.schedule().num_steps == 0
 
 

@@ -9,10 +9,21 @@ import pytest
 from podserve.common.capacity import longest_sequence, window_blocks
 from podserve.config.options import Speculation
 from podserve.protos.engine_pb2 import FinishReason, Request
-from podserve.protos.worker_pb2 import Capacity, Sampling, StepResult
+from podserve.protos.worker_pb2 import Capacity, Sampling
 from podserve.scheduler.scheduler import Scheduler
 from podserve.scheduler.sequence import Status
-from support.simulated_worker import MIXES, POISON, VOCAB, Device, alone, rows_of, score, seen_prompt
+from support.simulated_worker import (
+    MIXES,
+    POISON,
+    VOCAB,
+    Device,
+    alone,
+    mask_after,
+    rows_of,
+    run_step,
+    score,
+    seen_prompt,
+)
 
 REQUESTS, MAX_LENGTH = 30, 40
 
@@ -42,19 +53,20 @@ def random_capacity(rng, mix):
 
 
 def add_engine_features(rng, capacity):
-    """Adapters, embeddings, a host cache, images and drafts. Returns the kind of speculation."""
-    capacity.adapters[:], capacity.embeds = ("a", "bb"), rng.random() < 0.15
+    """Adapters, embeddings, a host cache, images and drafts. Returns the settings for those."""
+    capacity.adapters[:], capacity.embeds = ("a", "bb", "ccc"), rng.random() < 0.15
+    capacity.max_loras = rng.randint(1, 3)
     if rng.random() < 0.6:
         capacity.host_blocks.update({pool: rng.choice([1, 5, 100]) for pool in sorted(capacity.blocks)})
     if "state" not in capacity.blocks and rng.random() < 0.6:
         capacity.patch_tokens, capacity.patch_bytes = rng.choice([2, 3, 9]), 1
-    if "state" not in capacity.blocks and rng.random() < 0.7:
-        capacity.max_draft_tokens = rng.choice([1, 3, 8])
+    if rng.random() < 0.7:
+        capacity.max_draft_tokens = rng.choice([1, 3, 8, 20])
     capacity.max_num_batched_tokens += capacity.patch_tokens + capacity.max_draft_tokens
     if capacity.token_buckets:
         capacity.token_buckets[-1] = capacity.max_num_batched_tokens
-    kind = rng.choice([{"method": "ngram", "prompt_lookup_min": 1}, {"model": "draft"}])
-    return Speculation(**kind, num_speculative_tokens=rng.randint(1, 4)) if capacity.max_draft_tokens else None
+    speculation = Speculation(model="draft", num_speculative_tokens=rng.randint(1, 4), adaptive=rng.random() < 0.3)
+    return speculation if capacity.max_draft_tokens else None
 
 
 def random_request(rng, number, stems, longest):
@@ -80,6 +92,7 @@ def add_request_features(rng, request, capacity):
                 pixels = bytes([rng.random() < 0.1])
                 request.prompt[start : start + width] = [0] * width
                 request.patches.add(start=start, pixels=pixels, digest=pixels)
+    request.guided = not capacity.embeds and rng.random() < 0.3
     if capacity.embeds:
         request.max_tokens, request.pool_from = 1, rng.choice([0, len(request.prompt) - 1])
         request.sampling.ClearField("prompt_logprobs")
@@ -106,13 +119,18 @@ def check_pools(scheduler, in_flight):
         blocks = {
             (pool, block) for sequence in here for pool, table in sequence.allocation.blocks.items() for block in table
         }
+        for cache in rank.caches:
+            blocks |= {(cache.name, snapshot.block) for snapshot in getattr(cache, "unfinished", {}).values()}
         assert status.blocks_in_use == len(blocks)
         assert len({sequence.allocation.slot for sequence in here}) == len(here) == status.running
         assert rank.context == sum(sequence.allocation.extent for sequence in here)
         for sequence in here:
             if "full" in sequence.allocation.blocks:
                 assert sequence.allocation.extent == len(sequence.allocation.blocks["full"]) * rank.block_size
-            assert len(sequence.allocation.blocks.get("window", ())) <= window_blocks(scheduler.capacity)
+            # Drafts in flight, and the room that a draft model needs beyond them:
+            ahead = sequence.progress.scheduled - sequence.progress.earliest + scheduler.capacity.max_draft_tokens
+            most = window_blocks(scheduler.capacity) + -(-2 * ahead // rank.block_size)
+            assert len(sequence.allocation.blocks.get("window", ())) <= most
             assert len(sequence.allocation.blocks.get("state", ())) <= 2
             assert rank.sequence_in(sequence.allocation.slot) is sequence
         assert rank.running_slots == [sequence.allocation.slot for sequence in rank.running]
@@ -138,7 +156,7 @@ class Workload:
         capacity = self.capacity = random_capacity(rng, mix)
         speculation = add_engine_features(rng, capacity) if features else None
         if multi_step:
-            speculation, capacity.pp_size, capacity.embeds = None, 1, False
+            speculation, capacity.pp_size, capacity.embeds, capacity.max_draft_tokens = None, 1, False, 0
             capacity.token_buckets[:] = rng.randint(1, capacity.max_num_seqs), capacity.max_num_batched_tokens
             capacity.num_scheduler_steps = rng.randint(2, 4)
         longest = capacity.max_model_len = min(MAX_LENGTH, longest_sequence(capacity))
@@ -160,14 +178,15 @@ class Workload:
         self.grouped = grouped
         self.arrival_rate = 0.1 if multi_step else 0.3  # No step is repeated while a request waits.
         self.live, self.outputs, self.in_flight, self.events = {}, {}, deque(), Counter()
+        self.unrun, self.masks, self.mask_requests, self.now = deque(), {}, [], 0
 
     def run(self):
         """Returns how often each kind of event happened."""
         scheduler, stalled = self.scheduler, 0
-        while self.unsent or self.live or self.in_flight:
+        while self.unsent or self.live or scheduler.in_flight:
             self.add_and_cancel()
             self.run_steps()
-            assert self.in_flight or not self.live, "requests wait, and nothing runs"
+            assert self.in_flight or self.mask_requests or not self.live, "requests wait, and nothing runs"
             oldest = min(self.live, default=None)
             advanced = self.take_result() if self.in_flight else []
             # When requests share, the oldest may have to wait for its turn.
@@ -199,22 +218,50 @@ class Workload:
             self.scheduler.cancel(self.live.pop(self.rng.choice(list(self.live))))
 
     def run_steps(self):
-        while len(self.in_flight) < self.max_in_flight and (step := self.scheduler.schedule()):
-            for move in step.moves:
-                self.devices[move.dp_rank].move(move)
-            result, blocks_used = StepResult(id=step.id), []
-            for device, batch in zip(self.devices, step.dp_ranks, strict=True):
-                part = result.dp_ranks.add()
-                used = device.run_several(batch, step.num_steps, part) if step.num_steps else device.run(batch, part)
-                blocks_used.append(used)
+        """Until the oldest step has run, if there is one. Masks come in any order, and some too late."""
+        scheduler = self.scheduler
+        self.deliver_masks(chance=0.7)
+        while len(scheduler.in_flight) < self.max_in_flight and (step := scheduler.schedule()):
+            self.unrun.append(step)
+            self.run_ready_steps()
+        self.run_ready_steps()
+        if self.unrun and not self.in_flight:
+            assert scheduler.guidance.awaited_step == self.unrun[0].id
+            if self.rng.random() < 0.2:
+                scheduler.skip_late_masks()
+                self.events["late masks"] += 1
+            else:
+                self.deliver_masks(chance=1)
+            self.run_ready_steps()
+            assert self.in_flight
+
+    def deliver_masks(self, chance):
+        requests, self.mask_requests = self.mask_requests + self.scheduler.guidance.take_requests(), []
+        for request in requests:
+            if self.rng.random() > chance:
+                self.mask_requests.append(request)
+                continue
+            output = list(request.sequence.tokens[len(request.sequence.request.prompt) : request.length])
+            masks = [mask_after(output + request.drafts[:count]) for count in range(len(request.drafts) + 1)]
+            self.scheduler.guidance.deliver(request, masks, is_slow=self.rng.random() < 0.1)
+            self.events["masks"] += 1
+            self.events["masks for drafts"] += bool(request.drafts)
+
+    def run_ready_steps(self):
+        self.masks |= {masks.id: masks for masks in self.scheduler.guidance.ready_masks()}
+        while self.unrun and (not self.unrun[0].guided or self.unrun[0].id in self.masks):
+            step = self.unrun.popleft()
+            self.in_flight.append(run_step(self.devices, step, self.masks.pop(step.id, None)))
             self.events["multi-steps"] += bool(step.num_steps)
-            self.in_flight.append((result, blocks_used))
+            self.events["adapter loads"] += len(step.adapter_loads)
+            self.events["snapshots among drafts"] += any(batch.snapshots for batch in step.dp_ranks)
             check_pools(self.scheduler, self.in_flight)
 
     def take_result(self):
         """Returns the ids of the requests that got a token."""
         result, _ = self.in_flight.popleft()
-        rows, patch_tokens = list(rows_of(self.scheduler.process(result))), self.capacity.patch_tokens
+        self.now += self.rng.random()
+        rows, patch_tokens = list(rows_of(self.scheduler.process(result, self.now))), self.capacity.patch_tokens
         for request_id, token, details in rows:
             request, output = self.live[request_id].request, self.outputs[request_id]
             has_failed = details.finish == FinishReason.ERROR
@@ -256,9 +303,9 @@ def test_every_request_gets_its_own_tokens_and_no_block_is_lost_or_misread(mix, 
     if mix != "state":
         wanted.append("preemptions")
     if features:
-        wanted.append("host hits")
-    if features and "state" not in mix:
-        wanted += ["accepted drafts", "rejected drafts"]
+        wanted += ["host hits", "adapter loads", "accepted drafts", "rejected drafts", "masks for drafts", "late masks"]
+    if features and "state" in mix:
+        wanted.append("snapshots among drafts")
     events = run_workloads(seeds_for(mix, count), wanted, mix, lambda seed: features)
     # A sequence never needs a second state, so nothing is preempted for one.
     assert (events["preemptions"] == 0) == (mix == "state")

@@ -156,7 +156,9 @@ def test_a_third_step_is_in_flight_only_if_steps_are_short_and_none_waits_for_a_
     scheduler = make()
     scheduler.steps_are_short = short
     scheduler.add(request([1, 2], max_tokens=10))
-    scheduler.add(request([3, 4], max_tokens=10, guided=guided, mask=b"any"))
+    scheduler.add(request([3, 4], max_tokens=10, guided=guided))
+    for asked in scheduler.guidance.take_requests():
+        scheduler.guidance.deliver(asked, [b"any"], is_slow=False)
     assert len(list(scheduler.schedule_all())) == in_flight
 
 

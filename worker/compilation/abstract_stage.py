@@ -22,16 +22,17 @@ from podserve.config.options import KernelConfig
 from podserve.config.parallel import Layout, choose_layout
 from podserve.config.settings import Settings
 from podserve.config.sizes import Sizes, choose_dtype
+from podserve.worker.compilation.program_set import Program, precision_for
 from podserve.worker.distributed.collectives import DP_AXIS, TP_AXIS
 from podserve.worker.distributed.mesh import FIRST_PLACE, Place, StageMesh
 from podserve.worker.distributed.stages import split_layers
 from podserve.worker.kv_transfer.blocks import Mover
 from podserve.worker.loader.abstract_model import build_model
-from podserve.worker.loader.lora import apply_adapters, read_deltas
 from podserve.worker.loader.parameters import Parameter
 from podserve.worker.quantization.quantizer import Quantizer
 from podserve.worker.runner.image_encoder import encoder_program
-from podserve.worker.runner.programs import Program, Programs, kernel_choices, precision_for, stage_programs
+from podserve.worker.runner.programs import Programs
+from podserve.worker.runner.stage_programs import stage_programs
 from podserve.worker.sizing.memory import choose_sizes
 
 
@@ -115,7 +116,7 @@ def build_abstract_stage(
 ) -> AbstractStage:
     """All that a worker of this PP stage would compile for `settings.model`, on `devices` or else on `settings.tpu`.
 
-    The draft model's programs have names that begin with "draft ". Block transfers are "read POOL" and "install POOL".
+    Block transfers are "read POOL" and "install POOL".
     Without `sizes`, the KV cache takes what this stage's weights leave of the chip.
     """
     checkpoint, layout = Checkpoint(settings), choose_layout(settings)
@@ -131,41 +132,31 @@ def build_abstract_stage(
     def weight_types(parameters: list[Parameter]) -> list[Any]:
         return [quantizer.type(parameter.resolved(())) for parameter in parameters]
 
-    parameters = stage.select(model.parameters)
-    deltas = read_deltas(model, parameters, checkpoint.adapters)
-    weights = {"model": apply_adapters(parameters, weight_types(parameters), deltas, mesh, dtype)}
+    weights = {"model": weight_types(stage.select(model.parameters))}
     quantized_kernels = list(quantizer.choices)
     if model.draft:
         weights["draft"] = weight_types(model.draft.parameters)
-    programs = stage_programs(model, stage, weights, sizes, mesh, dtype)
-
-    tracers = list(_model_tracers(programs["model"], dtype))
-    if model.image_encoder and stage.first:
-        encoder = encoder_program(weight_types(model.encoder_parameters), programs["model"])
-        tracers.append(("encode", 0, _tracer(encoder, dtype)))
-    if "draft" in programs:
-        for name, bucket, trace in _model_tracers(programs["draft"], dtype):
-            tracers.append((f"draft {name}", bucket, trace))
+    programs = stage_programs(model, stage, weights, sizes, mesh, dtype, checkpoint.pinned.speculative_config)
 
     by_name: dict[str, dict[int, Callable[[], Traced]]] = {}
-    for name, bucket, trace in tracers:
-        by_name.setdefault(name, {})[bucket] = trace
     pools: dict[str, list[jax.ShapeDtypeStruct]] = {}
-    for owner, own in programs.items():
-        prefix = "draft " if owner == "draft" else ""
-        pools |= {prefix + name: own.pool_types(name) for name, _ in own.uncompiled()}
-    kernels, caches = kernel_choices(programs, quantized_kernels), programs["model"].state_types.caches
+    for program_set in programs.sets:
+        for (name, bucket), program in program_set.uncompiled().items():
+            by_name.setdefault(name, {})[bucket] = _tracer(program, dtype)
+            pools[name] = program_set.pool_types(name)
+    by_name |= {name: {0: trace} for name, trace in _transfer_tracers(programs.model)}
+    if model.image_encoder and stage.first:
+        by_name["encode"] = {0: _tracer(encoder_program(weight_types(model.encoder_parameters), programs.model), dtype)}
+    kernels, caches = programs.kernel_choices(quantized_kernels), programs.model.state_types.caches
     return AbstractStage(mesh, stage.layers, kernels, by_name, weights["model"], caches, pools)
 
 
-def _model_tracers(programs: Programs, dtype: jnp.dtype) -> Iterator[tuple[str, int, Any]]:
-    for (name, bucket), program in programs.uncompiled().items():
-        yield name, bucket, _tracer(program, dtype)
+def _transfer_tracers(programs: Programs) -> Iterator[tuple[str, Callable[[], Traced]]]:
     device = next(iter(programs.mesh.places))
     for group in programs.forward.groups.values():
-        name, mover = group.kind, Mover(group, [], programs.mesh)
-        yield f"read {name}", 0, functools.partial(mover.trace, device, installs=False)
-        yield f"install {name}", 0, functools.partial(mover.trace, device, installs=True)
+        mover = Mover(group, [], programs.mesh)
+        yield f"read {group.kind}", functools.partial(mover.trace, device, installs=False)
+        yield f"install {group.kind}", functools.partial(mover.trace, device, installs=True)
 
 
 def _tracer(program: Program, dtype: jnp.dtype) -> Callable[[], Traced]:

@@ -29,5 +29,7 @@ def compiler_options(name: str, mesh: StageMesh, weights: Any = ()) -> dict[str,
         xla_widens = any(isinstance(matrix, QuantizedMatrix) and matrix.kernel is quantized_xla for matrix in matrices)
         options = GPU_OPTIONS if xla_widens else GPU_OPTIONS | CUBLAS_OPTIONS
         return options | OVERLAP_OPTIONS if is_multi_step and mesh.jax_mesh.size == 1 else options
-    has_matmuls = is_multi_step or name in ("backbone", "head", "greedy")
+    has_matmuls = (
+        is_multi_step or name.endswith(("backbone", "head", "greedy")) or name in ("draft", "follow", "verify")
+    )
     return matmul_cpu.COMPILER_OPTIONS if mesh.platform == "cpu" and has_matmuls else None

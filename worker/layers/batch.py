@@ -26,6 +26,8 @@ class ForwardBatch:
     # If the step may have images whose tokens see each other in both directions, this corrects their attention.
     bidirectional: Mapping[CacheSpec, Callable[[Array, Array, Array, Scoring], Array]] = field(default_factory=dict)
     loops_wait: bool = False  # Whether a loop of no fixed length waits for the host, as on a GPU.
+    # If the step may have drafts: where recurrent layers keep the inputs of its first tokens. Past the end for none.
+    draft_rows: Int[Array, " rows"] | None = None
 
     # Layers fill these.
     rotations: dict[Hashable, Array] = field(default_factory=dict)  # the cosines and sines of each RoPE

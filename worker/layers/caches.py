@@ -55,6 +55,10 @@ class CacheSpec:
         """About how many numbers the kernel holds for a token, beside its inputs."""
         raise NotImplementedError
 
+    def input_widths(self, tp_size: int) -> list[int]:
+        """Of the arrays from which a token updates a recurrent state. A draft's are kept until it is verified."""
+        return []
+
 
 @dataclass(frozen=True)
 class KVCacheSpec(CacheSpec):
@@ -179,6 +183,9 @@ class ConvCacheSpec(CacheSpec):
     def activation_width(self, tp_size: int) -> int:
         return 5 * self.channels
 
+    def input_widths(self, tp_size: int) -> list[int]:
+        return [self.channels]
+
 
 @dataclass(frozen=True)
 class StateCacheSpec(CacheSpec):
@@ -225,6 +232,12 @@ class StateCacheSpec(CacheSpec):
 
     def activation_width(self, tp_size: int) -> int:
         return 5 * self.shape(tp_size).conv_channels
+
+    def input_widths(self, tp_size: int) -> list[int]:
+        shape = self.shape(tp_size)
+        if self.rule == "mamba2":
+            return [shape.value_channels + shape.conv_channels + shape.heads]
+        return [shape.conv_channels, 2 * shape.heads]
 
 
 class Cache(nnx.Variable):

@@ -1,6 +1,8 @@
 """Layers that keep a state of fixed size: the last inputs of a short convolution, and a matrix for each head."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +17,42 @@ from podserve.worker.distributed import collectives
 from podserve.worker.distributed.shard_specs import Even, ShardSpec
 from podserve.worker.layers.attention import Heads, check_divides
 from podserve.worker.layers.batch import ForwardBatch
-from podserve.worker.layers.caches import StateCacheSpec, cache
+from podserve.worker.layers.caches import Cache, StateCacheSpec, cache
 from podserve.worker.layers.linear import MergedColumnParallelLinear, RowParallelLinear
 from podserve.worker.layers.norm import RMSNorm
 from podserve.worker.layers.weights import weight
+
+
+class RecurrentLayer(nnx.Module):
+    """A state cannot take back a rejected draft. So a span with drafts gets its outputs, but leaves the state as it was.
+
+    The layer keeps that span's inputs, and `commit` later runs the accepted ones again, which takes no weight matrix.
+    In a step that may have drafts, the cache's value is a pair: the states, and those inputs.
+    """
+
+    cache: Cache
+
+    def recur(self, inputs: Sequence[Array], states: Any, kernel: Any, metadata: Any) -> tuple[Array, Any]:
+        """The outputs and the new states, from inputs of the widths that the cache's spec gives."""
+        raise NotImplementedError
+
+    @jax.named_scope("recurrence")
+    def advance(self, inputs: Sequence[Array], batch: ForwardBatch) -> Array:
+        kernel, metadata = batch.kernels[self.cache.spec], batch.metadata[self.cache.spec]
+        if batch.draft_rows is None:
+            y, states = self.recur(inputs, self.cache.get_value(), kernel, metadata)
+            self.cache.set_value(states)
+            return y
+        states, kept = self.cache.get_value()
+        joined = jnp.concatenate([x[: len(batch.draft_rows)] for x in inputs], axis=1)
+        y, states = self.recur(inputs, states, kernel, metadata)
+        self.cache.set_value((states, kept.at[batch.draft_rows].set(joined, mode="drop")))
+        return y
+
+    def commit(self, kept: Float[Array, "tokens inputs"], kernel: Any, metadata: Any) -> None:
+        ends = list(itertools.accumulate(self.cache.spec.input_widths(collectives.tp_size())))
+        _, states = self.recur(jnp.split(kept, ends[:-1], axis=1), self.cache.get_value(), kernel, metadata)
+        self.cache.set_value(states)
 
 
 class CausalConv1d(nnx.Module):
@@ -54,7 +88,7 @@ class MambaRMSNormGated(nnx.Module):
         return (x * jax.lax.rsqrt(squares / group_size + self.eps)).reshape(gate.shape) * self.weight[...]
 
 
-class Mamba2Mixer(nnx.Module):
+class Mamba2Mixer(RecurrentLayer):
     """The heads of a group share B and C, so TP ranks divide them as they do the heads of grouped-query attention."""
 
     def __init__(
@@ -85,17 +119,17 @@ class Mamba2Mixer(nnx.Module):
 
     @jax.named_scope("mamba")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        spec = self.cache.spec
-        kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
-        weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...], self.D[...])
         zxbcdt = self.in_proj.multiply(hidden)
-        with jax.named_scope("recurrence"):
-            y, state = kernel.mamba2(zxbcdt, weights, self.cache.get_value(), metadata, shape, self.time_step_limit)
-        self.cache.set_value(state)
-        return self.out_proj(self.norm(y, gate=zxbcdt[:, : shape.value_channels]).astype(hidden.dtype))
+        y = self.advance([zxbcdt], batch)
+        return self.out_proj(self.norm(y, gate=zxbcdt[:, : y.shape[1]]).astype(hidden.dtype))
+
+    def recur(self, inputs: Sequence[Array], states: Any, kernel: Any, metadata: Any) -> tuple[Array, Any]:
+        weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...], self.D[...])
+        shape = self.cache.spec.shape(collectives.tp_size())
+        return kernel.mamba2(*inputs, weights, states, metadata, shape, self.time_step_limit)
 
 
-class GatedDeltaNet(nnx.Module):
+class GatedDeltaNet(RecurrentLayer):
     """A TP rank has whole key heads with their values. Each family adds its own input projections."""
 
     def __init__(self, config: PreTrainedConfig, output_gate: Callable[[Array], Array] = jax.nn.silu) -> None:
@@ -120,15 +154,14 @@ class GatedDeltaNet(nnx.Module):
 
     @jax.named_scope("gated delta")
     def __call__(self, hidden: Float[Array, "tokens embed"], batch: ForwardBatch) -> Float[Array, "tokens embed"]:
-        spec = self.cache.spec
-        kernel, metadata, shape = batch.kernels[spec], batch.metadata[spec], spec.shape(collectives.tp_size())
-        weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...])
         qkv, z, ba = self.project(hidden)
-        with jax.named_scope("recurrence"):
-            y, state = kernel.gated_delta(qkv, ba, weights, self.cache.get_value(), metadata, shape)
-        self.cache.set_value(state)
+        y = self.advance([qkv, ba], batch)
         y, z = (part.reshape(len(hidden), -1, self.value_dim).astype(jnp.float32) for part in (y, z))
         return self.out_proj((self.norm(y) * self.output_gate(z)).astype(hidden.dtype))
+
+    def recur(self, inputs: Sequence[Array], states: Any, kernel: Any, metadata: Any) -> tuple[Array, Any]:
+        weights = RecurrentWeights(*self.conv1d.weights(), self.A_log[...], self.dt_bias[...])
+        return kernel.gated_delta(*inputs, weights, states, metadata, self.cache.spec.shape(collectives.tp_size()))
 
     def project(self, hidden: Float[Array, "tokens embed"]) -> tuple[Array, Array, Array]:
         """q, k and v side by side; z; and b and a side by side. Each is [tokens, channels]."""

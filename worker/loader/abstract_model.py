@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
+from podserve.common.checkpoint.lora import lora_sizes
 from podserve.config.errors import SetupError
+from podserve.config.lora import LoraSizes
 from podserve.config.pools import CacheKind
 from podserve.config.quantization import QuantizationChoice
 from podserve.worker.layers.caches import Cache, CacheSpec, KVCacheSpec
@@ -67,6 +69,7 @@ class AbstractModel:
     image_encoder: ImageEncoder | None = None  # The first stage holds it.
     draft: "AbstractModel | None" = None  # The last stage holds it.
     pooling: bool = False  # It makes embeddings, and no text.
+    lora: LoraSizes | None = None  # of the adapter slots
     # For a draft head: the paths of its parameters that are its target's, and the target's path of each.
     shared_with_target: Mapping[str, str] = field(default_factory=dict)
     target_identity: str = ""
@@ -119,6 +122,11 @@ class AbstractModel:
     def window(self) -> int:
         """The widest of the window pool's layers, or 0."""
         return max((cache.spec.window or 0 for cache in self.caches if isinstance(cache.spec, KVCacheSpec)), default=0)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The layers whose inputs its draft head reads."""
+        return self.draft.network.target_layers if self.draft and isinstance(self.draft.network, DraftHead) else ()
 
     @property
     def has_experts(self) -> bool:
@@ -182,6 +190,7 @@ def build_model(checkpoint: Checkpoint) -> AbstractModel:
     if settings.quantization:
         model = model.quantized(settings.quantization)
     model = dataclasses.replace(model, pooling=pooling, image_encoder=_build_image_encoder(checkpoint, model))
+    model = dataclasses.replace(model, lora=lora_sizes(settings, checkpoint.adapters))
     checkpoint.check_for_api_server()
     if settings.speculative_config:
         model = dataclasses.replace(model, draft=_build_draft(checkpoint, model, settings.speculative_config.method))

@@ -11,9 +11,10 @@ from flax import nnx
 from jaxtyping import Array
 
 from podserve.protos.worker_pb2 import DPRankStep, SpanPatch
+from podserve.worker.compilation.program_set import Program, precision_for
 from podserve.worker.distributed.mesh import Place, shard_shape
 from podserve.worker.quantization.quantizer import Weight, type_of
-from podserve.worker.runner.programs import Program, Programs, precision_for
+from podserve.worker.runner.programs import Programs
 
 
 def encoder_program(weight_types: list[Any], programs: Programs) -> Program:

@@ -28,9 +28,16 @@ class Inputs(NamedTuple):
     row_slots: Any
     row_positions: Any
     grants: Any  # [pools, (slot, index, block), grants]
-    # These are empty unless the engine has adapters, and takes images.
-    adapters: Any  # of each span
+    # Each of these is empty unless the engine has that feature.
+    adapter_slots: Any  # of each span, or -1
     patches: Any  # [(span, start), image patches]
+    # With speculative decoding:
+    row_spans: Any
+    drafts: Any  # how many each span ends in
+    is_prompt: Any  # for each span, whether it has tokens that its slot did not sample
+    next_tokens: Any  # after each span, or LAST_SAMPLED
+    snapshots: Any  # of each span, as in DPRankStep, or 0
+    rows_are_drafts: Any  # one flag: the sampler's tokens are only guesses, and it is to record nothing
 
 
 class Packer:
@@ -38,6 +45,7 @@ class Packer:
         self._pools = pools
         self._has_drafts = sizes.max_draft_tokens > 0
         tokens, spans = sizes.token_buckets[-1], sizes.batch_buckets[-1]
+        for_drafts = (spans if self._has_drafts else 0,)
         self._shapes = Inputs(
             tokens=(tokens,),
             slots=(spans,),
@@ -46,9 +54,15 @@ class Packer:
             rows=(spans,),
             row_slots=(spans,),
             row_positions=(spans,),
-            grants=(len(pools), 3, spans + tokens // sizes.block_size),
-            adapters=(spans if sizes.adapters else 0,),
+            grants=(len(pools), 3, spans + sizes.max_draft_tokens + tokens // sizes.block_size),
+            adapter_slots=(spans if sizes.lora else 0,),
             patches=(2, most_patches(tokens, sizes.patch_tokens)),
+            row_spans=for_drafts,
+            drafts=for_drafts,
+            is_prompt=for_drafts,
+            next_tokens=for_drafts,
+            snapshots=for_drafts,
+            rows_are_drafts=(int(self._has_drafts),),
         )
         offsets = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
         self._slices = [slice(start, end) for start, end in itertools.pairwise(offsets)]
@@ -58,25 +72,38 @@ class Packer:
         self._views = self.unpack(self._scratch)
         self._views.row_slots[:] = self._views.grants[:, 0] = sizes.max_num_seqs  # so that padding writes nowhere
         self._views.patches[0] = -1  # no span
-        self._empty = self._scratch.copy()
+        self._views.next_tokens[:] = LAST_SAMPLED
+        self.empty = self._scratch.copy()
 
     def unpack(self, packed: Any) -> Inputs:
         return Inputs(*(packed[part].reshape(shape) for part, shape in zip(self._slices, self._shapes, strict=True)))
 
-    def pack(self, batch: DPRankStep, adapters: Sequence[int]) -> np.ndarray:
-        self._scratch[:] = self._empty
+    @staticmethod
+    def join(inputs: Inputs) -> Array:
+        """On the device, the inverse of `unpack`."""
+        return jnp.concatenate([part.ravel() for part in inputs])
+
+    def pack(self, batch: DPRankStep, adapter_slots: Sequence[int], is_prompt: Sequence[bool]) -> np.ndarray:
+        self._scratch[:] = self.empty
         inputs = self._views
         _fill(inputs.tokens, batch.tokens)
         _fill(inputs.slots, batch.slots)
         _fill(inputs.starts, batch.starts)
         _fill(inputs.counts, batch.counts)
-        _fill(inputs.adapters, adapters)
+        _fill(inputs.adapter_slots, adapter_slots)
 
         spans = np.array(batch.sampled, np.int32)  # of each row
         drafts_after = _later_rows_of_span(spans) if self._has_drafts else 0
         _fill(inputs.rows, inputs.counts.cumsum()[spans] - 1 - drafts_after)
         _fill(inputs.row_slots, inputs.slots[spans])
         _fill(inputs.row_positions, (inputs.starts + inputs.counts)[spans] - drafts_after)
+        if self._has_drafts:
+            _fill(inputs.row_spans, spans)
+            _fill(inputs.drafts, np.maximum(np.bincount(spans) - 1, 0))
+            _fill(inputs.is_prompt, is_prompt)
+            for view, by_span in (inputs.next_tokens, batch.next_tokens), (inputs.snapshots, batch.snapshots):
+                for span, value in by_span.items():
+                    view[span] = value
 
         for column, span_patch in enumerate(batch.patches):
             inputs.patches[:, column] = span_patch.span, span_patch.patch.start
@@ -96,7 +123,7 @@ class Packer:
             starts=inputs.starts + inputs.counts,
             row_positions=inputs.row_positions + 1,
         )
-        return jnp.concatenate([part.ravel() for part in following])
+        return self.join(following)
 
     def pack_sums(self, batch: DPRankStep) -> np.ndarray:
         """Inputs for pooling alone. In the place of each token is the sum that it belongs to, or one past all sums."""

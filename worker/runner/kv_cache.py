@@ -155,16 +155,24 @@ class IndexerGroup(CacheGroup):
         return parts[0][:, 0]
 
 
-class ConvGroup(CacheGroup):
-    def __init__(self, spec: ConvCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
+class RecurrentGroup(CacheGroup):
+    def __init__(self, spec: CacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
         super().__init__(spec, sizes)
-        self._block_size, width = sizes.block_size, (spec.conv_kernel - 1) * spec.channels
+        self._block_size = sizes.block_size
+        shape = sizes.draft_rows, sum(spec.input_widths(mesh.tp_size))
+        self.draft_inputs_type = mesh.type(shape, dtype, ("slots", "heads"))
+
+    def build_metadata(self, spans: Spans, tokens: Tokens, table: Array, committed: Array | None = None) -> Any:
+        return self.kernel.build_metadata(spans, tokens, table, self.blocks, self._block_size, committed)
+
+
+class ConvGroup(RecurrentGroup):
+    def __init__(self, spec: ConvCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
+        super().__init__(spec, sizes, mesh, dtype)
+        width = (spec.conv_kernel - 1) * spec.channels
         self.kernel, self.choice = recurrent_xla, "convolution: XLA"
         self.cache_type = mesh.type((self.blocks, width), dtype, AXES)
         self.parts = [CanonicalPart(REPLICATED, (width,), dtype)]
-
-    def build_metadata(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
-        return recurrent_xla.build_metadata(spans, tokens, table, self.blocks, self._block_size)
 
     def to_canonical(self, blocks: Array) -> list[Array]:
         return [blocks[:, None]]
@@ -173,12 +181,12 @@ class ConvGroup(CacheGroup):
         return parts[0][:, 0]
 
 
-class StateGroup(CacheGroup):
+class StateGroup(RecurrentGroup):
     """A cache is two arrays: the convolution's last inputs, and each head's matrix."""
 
     def __init__(self, spec: StateCacheSpec, sizes: Sizes, mesh: StageMesh, dtype: jnp.dtype) -> None:
-        super().__init__(spec, sizes)
-        self._block_size, self._history = sizes.block_size, spec.conv_kernel - 1
+        super().__init__(spec, sizes, mesh, dtype)
+        self._history = spec.conv_kernel - 1
         self._shape = spec.shape(mesh.tp_size)
         self.kernel, self.choice = mesh.kernels.recurrent(self._shape, dtype)
         history, matrices = self.kernel.cache_shapes(self.blocks, self._shape)
@@ -186,9 +194,6 @@ class StateGroup(CacheGroup):
         self._conv_parts = [(part_heads.width(mesh.tp_size), size) for part_heads, size in spec.conv_parts]
         self.parts = [CanonicalPart(part_heads, (self._history, size), dtype) for part_heads, size in spec.conv_parts]
         self.parts.append(CanonicalPart(spec.heads, (spec.value_dim, spec.key_dim), jnp.dtype(jnp.float32)))
-
-    def build_metadata(self, spans: Spans, tokens: Tokens, table: Array) -> Any:
-        return self.kernel.build_metadata(spans, tokens, table, self.blocks, self._block_size)
 
     def to_canonical(self, blocks: tuple[Array, Array]) -> list[Array]:
         history, matrices = self.kernel.to_canonical(blocks, self._shape)

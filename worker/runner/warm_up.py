@@ -2,7 +2,7 @@
 
 import zlib
 
-from podserve.protos.worker_pb2 import DPRankStep, Sampling, Step
+from podserve.protos.worker_pb2 import DPRankStep, MaskedRows, Sampling, Step, StepMasks
 from podserve.worker.distributed.relay import WarmUpRelay
 from podserve.worker.runner.model_runner import ModelRunner
 from podserve.worker.runner.programs import Programs
@@ -10,26 +10,39 @@ from podserve.worker.sampling.sampler import Truncation
 
 
 def warm_up(runner: ModelRunner, programs: Programs) -> None:
-    batches = [_batch(programs, tokens, 1, Truncation.NONE) for tokens in programs.sizes.token_buckets]
-    if programs.stage.last:
-        for rows in programs.sizes.batch_buckets:
-            batches += [_batch(programs, rows, rows, truncation) for truncation in Truncation]
-            batches.append(_greedy_batch(programs, rows))
-    dp_size, num_steps = programs.mesh.dp_size, programs.sizes.num_scheduler_steps
-    steps = [Step(dp_ranks=[batch] * dp_size) for batch in batches]
-    if num_steps > 1:
-        repeated = [_greedy_batch(programs, 1), *(_batch(programs, 1, 1, truncation) for truncation in Truncation)]
-        for batch in repeated:
-            batch.ClearField("masks")
-            batch.resets[0].sampling.ClearField("logprobs")
-            steps.append(Step(dp_ranks=[batch] * dp_size, num_steps=num_steps))
-    for step in steps:
-        finish = runner.dispatch(step, WarmUpRelay(programs.mesh))
+    sizes, dp_size = programs.sizes, programs.mesh.dp_size
+    masks = StepMasks(masks=[zlib.compress(b"\x01")], dp_ranks=[MaskedRows(rows=[0], masks=[0])] * dp_size)
+
+    def run(batch: DPRankStep, guided: bool = False, num_steps: int = 0) -> None:
+        step = Step(dp_ranks=[batch] * dp_size, guided=guided, num_steps=num_steps)
+        finish = runner.dispatch(step, WarmUpRelay(programs.mesh), lambda: masks)
         finish()
+
+    for tokens in sizes.token_buckets:
+        batch = _batch(programs, tokens, 1, Truncation.NONE)
+        run(batch)
+        if sizes.lora:
+            batch.resets[0].adapter_slot = 0
+            run(batch)
+    if programs.stage.last:
+        for rows in sizes.batch_buckets:
+            run(_greedy_batch(programs, rows))
+            for truncation in Truncation:
+                run(_batch(programs, rows, rows, truncation), guided=True)
+    if runner.proposer:
+        batches = [_batch(programs, 1, 1, Truncation.NONE)] * dp_size
+        runner.proposer.warm_up(runner.target_step(batches, 1, False, None, None))
+    if runner.committer:
+        for tokens in runner.committer.buckets("commit"):
+            runner.state = runner.committer.commit(runner.state, runner.committer.put([[]] * dp_size), tokens, False)
+    if sizes.num_scheduler_steps > 1:
+        for batch in _greedy_batch(programs, 1), *(_batch(programs, 1, 1, truncation) for truncation in Truncation):
+            batch.resets[0].sampling.ClearField("logprobs")
+            run(batch, num_steps=sizes.num_scheduler_steps)
 
 
 def _batch(programs: Programs, tokens: int, rows: int, truncation: Truncation) -> DPRankStep:
-    """It asks for everything: a mask, a penalty, log-probabilities, and any image and pooling."""
+    """It asks for everything: a penalty, log-probabilities, and any image and pooling."""
     sizes = programs.sizes
     batch = DPRankStep(
         slots=[row % sizes.max_num_seqs for row in range(rows)],
@@ -37,7 +50,6 @@ def _batch(programs: Programs, tokens: int, rows: int, truncation: Truncation) -
         counts=[1] * rows,
         tokens=[0] * tokens,  # Those beyond the spans are padding.
         sampled=range(rows),
-        masks={0: zlib.compress(b"\x01")},
     )
     top_k = 1 if truncation == Truncation.TOP_K_TOP_P else 0
     top_p = 1 if truncation == Truncation.NONE else 0.5
@@ -52,6 +64,5 @@ def _batch(programs: Programs, tokens: int, rows: int, truncation: Truncation) -
 
 def _greedy_batch(programs: Programs, rows: int) -> DPRankStep:
     batch = _batch(programs, rows, rows, Truncation.NONE)
-    batch.ClearField("masks")
     batch.resets[0].sampling.CopyFrom(Sampling(top_p=1, repetition_penalty=1))
     return batch

@@ -7,7 +7,7 @@ Each TP rank works on its own part of the vocabulary, and only sums and winners 
 import enum
 import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from podserve.config.limits import VOCABULARY_GROUP as GROUP
 from podserve.protos.tokens import FAILED
-from podserve.protos.worker_pb2 import Sampling, SlotReset
+from podserve.protos.worker_pb2 import MaskedRows, Sampling, SlotReset
 from podserve.worker.distributed import collectives
 
 BARRED = -1e30  # Infinity would look like a fault of the model.
@@ -62,7 +62,7 @@ def is_plain_greedy(sampling: Sampling) -> bool:
 class Slots(NamedTuple):
     """The sampler's state. On the device, each field has one row for each slot."""
 
-    last_token: Any
+    last_token: Any  # With drafts, `History` stands in for it.
     key: Any
     temperature: Any
     top_k: Any
@@ -115,11 +115,16 @@ def seen_row(reset: SlotReset, vocab_size: int) -> np.ndarray:
     return seen
 
 
-def mask_rows(masks: Mapping[int, bytes], rows: int, width: int) -> np.ndarray:
-    """A step's masks as `width` bytes a row, on the host."""
+@functools.lru_cache(256)  # Most of a grammar's masks come again and again.
+def _mask_bits(mask: bytes, width: int) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(mask)[:width].ljust(width, b"\0"), np.uint8)
+
+
+def mask_rows(masks: Sequence[bytes], masked: MaskedRows, rows: int, width: int) -> np.ndarray:
+    """A DP rank's masks as `width` bytes a row, on the host."""
     bits = np.full((rows, width), 255, np.uint8)
-    for row, mask in masks.items():
-        bits[row] = np.frombuffer(zlib.decompress(mask)[:width].ljust(width, b"\0"), np.uint8)
+    for row, number in zip(masked.rows, masked.masks, strict=True):
+        bits[row] = _mask_bits(masks[number], width)
     return bits
 
 
@@ -231,6 +236,10 @@ class Drafts(NamedTuple):
         rows = jnp.maximum(jnp.arange(len(slots))[:, None] - jnp.arange(most), 0)
         return cls(rows, tokens[rows], (rows > 0) & (slots[rows - 1] == slots[:, None]))
 
+    def are_accepted(self, sampled: Int[Array, " rows"]) -> Array:
+        """For each row, whether every draft up to it is the token that was sampled in its place."""
+        return (~self.is_real | (self.tokens == sampled[self.rows - 1])).all(axis=1)
+
 
 def sample(
     logits: Float[Array, "rows vocab"],
@@ -239,8 +248,9 @@ def sample(
     positions: Int[Array, " rows"],
     truncation: Truncation,
     drafts: Drafts | None = None,
+    is_final: Array | bool = True,
 ) -> tuple[Int[Array, " rows"], Slots]:
-    """Draw each row's token, and record it in its slot. A padding row has a slot past the end."""
+    """Draw each row's token, and if that `is_final` record it in its slot. A padding row has a slot past the end."""
     width, no_slot = logits.shape[1], len(state.last_token)
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
     if drafts:  # A row's penalties count the drafts before it.
@@ -249,14 +259,9 @@ def sample(
         rows = rows._replace(seen=rows.seen.at[row_numbers, drafted].add(PER_OUTPUT, mode="drop"))
     tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncation)
 
-    last_slots = slots
-    if drafts:  # A row is recorded only if every draft before it was right, and a sequence's last such row is its end.
-        is_right = drafts.tokens == tokens[drafts.rows - 1]
-        slots = jnp.where((~drafts.is_real | is_right).all(axis=1), slots, no_slot)
-        next_slots = jnp.append(slots[1:], no_slot)
-        last_slots = jnp.where(slots == next_slots, no_slot, slots)
+    slots = jnp.where(is_final & (drafts.are_accepted(tokens) if drafts else True), slots, no_slot)
     state = state._replace(
-        last_token=state.last_token.at[last_slots].set(tokens, mode="drop"),
+        last_token=state.last_token.at[slots].set(tokens, mode="drop"),
         seen=state.seen.at[slots, collectives.local_indices(tokens, width)].add(PER_OUTPUT, mode="drop"),
     )
     not_finite = collectives.all_reduce((~jnp.isfinite(logits).all(axis=1)).astype(jnp.int32))

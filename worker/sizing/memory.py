@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import dataclasses
 import functools
 import math
 from collections import Counter
@@ -29,6 +30,8 @@ from podserve.worker.distributed.stages import Stage, whole_model
 from podserve.worker.layers.caches import IndexerCacheSpec, LatentCacheSpec
 from podserve.worker.layers.embedding import vocab_shards
 from podserve.worker.loader.abstract_model import AbstractModel, LayerShape
+from podserve.worker.lora.slots import slot_bytes
+from podserve.worker.models.heads.base import DraftHead
 
 CPU_CACHE_BYTES = GIB // 2
 MOST_BLOCKS = 2**30
@@ -43,7 +46,7 @@ class NoRoomError(SetupError):
 
 @dataclass(frozen=True)
 class StageMemory:
-    """A stage's bytes on one device, with padded and replicated heads, an image encoder and a draft model."""
+    """A stage's bytes on one device, with padded and replicated heads, an image encoder and a draft model or head."""
 
     model: AbstractModel
     stage: Stage
@@ -60,12 +63,32 @@ class StageMemory:
             others.update(model.encoder_parameters)
         total += sum(parameter.widened(self.dtype).bytes_on_device(self.layout) for parameter in others if parameter)
         draft = self._draft()
-        return total + draft.weights() if draft else total
+        return total + draft.weights() - self._shared_with_draft() if draft else total
+
+    def adapter_slots(self) -> int:
+        lora = self.model.lora
+        return slot_bytes(self.stage.select(self.model.parameters), lora, self.layout, self.dtype) if lora else 0
+
+    def draft_state(self, sizes: Sizes) -> int:
+        """What speculative decoding keeps for each slot: recurrent layers' inputs, and tokens and features."""
+        if not sizes.num_speculative_tokens:
+            return 0
+        itemsize, draft = DTYPE_BYTES[self.dtype], self.model.draft
+        widths = (sum(cache.spec.input_widths(self.layout.tp_size)) for cache in self.stage.caches(self.model).values())
+        total = sizes.draft_rows * sum(widths) * itemsize
+        if self.stage.last and not draft:  # The lookup's temporaries are a few times the tokens.
+            total += 4 * sizes.max_num_seqs * sizes.lookup_tokens * FLOAT32_BYTES
+        elif self.stage.last and draft and isinstance(draft.network, DraftHead):
+            ring = sizes.draft_backlog + sizes.num_speculative_tokens
+            taps = sizes.max_num_batched_tokens * len(self.model.taps) * self.model.network.hidden_size
+            total += (sizes.max_num_seqs * ring * draft.network.feature_size + taps) * itemsize
+        return total
 
     def block_bytes(self, block_size: int) -> Counter[str]:
         """The size of one block of each pool."""
-        draft = self._draft()
-        total = draft.block_bytes(block_size) if draft else Counter[str]()
+        draft, total = self._draft(), Counter[str]()
+        if draft and not (isinstance(draft.model.network, DraftHead) and draft.model.network.shared_caches):
+            total = draft.block_bytes(block_size)
         for spec, count in Counter(cache.spec for cache in self.stage.caches(self.model).values()).items():
             entry_bytes = spec.entry_bytes(self.layout.tp_size, DTYPE_BYTES[self.dtype], self.platform)
             total[spec.kind] += count * spec.entries_per_block(block_size) * entry_bytes
@@ -99,6 +122,15 @@ class StageMemory:
         specs = {cache.spec for cache in self.stage.caches(self.model).values()}
         shapes = [spec.shape(self.layout.tp_size, block_size=1) for spec in specs if isinstance(spec, LatentCacheSpec)]
         return max((Workspace(shape, tokens, self.model.network.max_positions).bytes for shape in shapes), default=0)
+
+    def _shared_with_draft(self) -> int:
+        """The weights that a head uses, and that this stage holds anyway."""
+        assert self.model.draft
+        held = {parameter.resolved(()) for parameter in self.stage.select(self.model.outside_layers.values())}
+        shared = {self.model.outside_layers[path].resolved(()) for path in self.model.draft.shared_with_target.values()}
+        return sum(
+            parameter.widened(self.dtype).bytes_on_device(self.layout) for parameter in shared & held if parameter
+        )
 
     def _draft(self) -> "StageMemory | None":
         draft = self.model.draft
@@ -199,7 +231,24 @@ def _fit_sizes(settings: Settings, memory: StageMemory, device_bytes: int, weigh
     typical = min(settings.typical_context, longest)
     ratio = PoolRatio(model.cache_kinds, model.window, block_size, typical, batch.sequences, batch.tokens)
 
-    taken = weight_bytes + memory.temporaries(batch.sequences + batch.draft_tokens, batch.tokens)
+    speculation, is_only_stage = settings.speculative_config, memory.stage.first and memory.stage.last
+    sizes = Sizes(
+        max_num_seqs=batch.sequences,
+        max_num_batched_tokens=batch.tokens,
+        max_model_len=longest,
+        block_size=block_size,
+        blocks=0,
+        token_buckets=batch.token_buckets,
+        batch_buckets=batch.batch_buckets,
+        pool_ratio=ratio,
+        max_draft_tokens=batch.draft_tokens,
+        num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
+        lora=model.lora,
+        patch_tokens=patch_tokens,
+        num_scheduler_steps=choose_scheduler_steps(settings, platform, is_only_stage, model.pooling),
+    )
+    taken = weight_bytes + memory.adapter_slots() + memory.draft_state(sizes)
+    taken += memory.temporaries(batch.sequences + batch.draft_tokens, batch.tokens)
     blocks = _fit_blocks(settings, platform, device_bytes, taken, memory.cache(ratio))
     if platform == "cpu" and not settings.num_blocks:  # A CPU's memory is not ours alone.
         blocks = min(blocks, batch.sequences * math.ceil(longest / block_size))
@@ -208,22 +257,7 @@ def _fit_sizes(settings: Settings, memory: StageMemory, device_bytes: int, weigh
             blocks = min(blocks, _most_blocks(CPU_CACHE_BYTES + whole(0), whole) or 1)
 
     fitting = longest_sequence(ratio.pools(blocks), block_size, model.window, longest)
-    speculation, is_only_stage = settings.speculative_config, memory.stage.first and memory.stage.last
-    return Sizes(
-        max_num_seqs=batch.sequences,
-        max_num_batched_tokens=batch.tokens,
-        max_model_len=settings.max_model_len or min(longest, fitting),
-        block_size=block_size,
-        blocks=blocks,
-        token_buckets=batch.token_buckets,
-        batch_buckets=batch.batch_buckets,
-        pool_ratio=ratio,
-        max_draft_tokens=batch.draft_tokens,
-        num_speculative_tokens=speculation.num_speculative_tokens if speculation else 0,
-        adapters=tuple(settings.adapters),
-        patch_tokens=patch_tokens,
-        num_scheduler_steps=choose_scheduler_steps(settings, platform, is_only_stage, model.pooling),
-    )
+    return dataclasses.replace(sizes, blocks=blocks, max_model_len=settings.max_model_len or min(longest, fitting))
 
 
 def _most_blocks(room: int, cost: Callable[[int], int]) -> int:

@@ -11,7 +11,7 @@ from support.checks import check, status
 from support.layouts import full, layout, layout_id, quick_llm
 from support.servers import ThreadServer
 
-NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
+NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}
 FEW_TOKENS = {"logit_bias": dict.fromkeys((7, 8, 9), 12)}  # So that outputs repeat themselves.
 SAMPLINGS = [
     {"temperature": 0},
@@ -58,7 +58,7 @@ def draft(tmp_path_factory):
             name: weight.astype("f4") * rng.normal(1, 0.02, weight.shape) for name, weight in load_tensors(path).items()
         }
         save_file({name: weight.astype("f4") for name, weight in noisy.items()}, path)
-    return {"method": "draft_model", "model": str(folder)}
+    return {"method": "draft_model", "model": str(folder), "adaptive": False}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_greedy_and_seeded_completions_are_the_same(checkpoints, small, without_
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["gemma2", "deepseek-v3", "gpt-oss"])
 def test_a_model_that_drafts_for_itself_is_always_right_even_after_its_cache_has_moved(checkpoints, small, name):
-    config, case = {"model": str(checkpoints[name])}, expected(name)[3]
+    config, case = {"model": str(checkpoints[name]), "adaptive": False}, expected(name)[3]
     settings = small | {"prefill_engines": 1, "prefill_pipeline_parallel_size": 2, "speculative_config": config}
     with ThreadServer(checkpoints[name], **settings) as server:
         assert list(server.stream(case["prompt"], temperature=0, max_tokens=12)) == case["output"]
@@ -103,7 +103,6 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_after_its_cache_has
 @pytest.mark.parametrize(
     ("name", "config", "said"),
     [
-        ("nemotron-h", NGRAM, "recurrent"),
         ("llama", "gemma2", "same kinds of attention"),
         ("llama", "{", "not JSON"),
         ("llama", {"method": "eagle"}, "ngram"),

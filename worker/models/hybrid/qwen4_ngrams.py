@@ -20,9 +20,10 @@ from podserve.config.errors import SetupError
 from podserve.config.quantization import FP8
 from podserve.worker.distributed import collectives
 from podserve.worker.layers.batch import ForwardBatch
-from podserve.worker.layers.caches import Cache, ConvCacheSpec, cache
+from podserve.worker.layers.caches import ConvCacheSpec, cache
 from podserve.worker.layers.linear import ReplicatedLinear
 from podserve.worker.layers.norm import GroupedRMSNorm
+from podserve.worker.layers.recurrent import RecurrentLayer
 from podserve.worker.layers.weights import weight
 
 ID_BYTES = 3
@@ -84,13 +85,7 @@ def hash_ngrams(
     return remainders.astype(jnp.int32)
 
 
-def convolve(x: Float[Array, "tokens channels"], taps: Array, state: Cache, batch: ForwardBatch) -> Array:
-    y, updated = batch.kernels[state.spec].causal_conv1d(x, taps, None, state.get_value(), batch.metadata[state.spec])
-    state.set_value(updated)
-    return y.astype(x.dtype)
-
-
-class Qwen4NGramEmbedding(nnx.Module):
+class Qwen4NGramEmbedding(RecurrentLayer):
     """Each length of n-gram has some heads, and each head a prime number of the table's rows."""
 
     def __init__(self, config: PreTrainedConfig, number: int) -> None:
@@ -129,27 +124,34 @@ class Qwen4NGramEmbedding(nnx.Module):
         found = table.at[collectives.local_indices(part, len(table)), row].get(mode="fill", fill_value=0)
         return found if self.ngram_scale is None else found.astype(jnp.float32) * self.ngram_scale[...]
 
+    def recur(self, inputs: Sequence[Array], states: Any, kernel: Any, metadata: Any) -> tuple[Array, Any]:
+        """A convolution whose channels each have one tap of 1 delays them."""
+        taps = jnp.eye(self.ngram_size)[::-1].repeat(ID_BYTES, axis=0)
+        return kernel.causal_conv1d(*inputs, taps, None, states, metadata)
+
     def _last_ids(self, token_bytes: Float[Array, "tokens bytes"], batch: ForwardBatch) -> Int[Array, "tokens n"]:
         """Each token's id, and then those before it. End tokens stand for those before an end or the start."""
-        # A convolution whose channels each have one tap of 1 delays them. Its state starts as zeros, which the XOR
-        # turns into end tokens.
+        # The state starts as zeros, which the XOR turns into end tokens.
         relative = to_bytes(from_bytes(token_bytes) ^ self.eos_token_id).astype(token_bytes.dtype)
-        taps = jnp.eye(self.ngram_size)[::-1].repeat(ID_BYTES, axis=0)
-        delayed = convolve(jnp.tile(relative, self.ngram_size), taps, self.cache, batch)
+        delayed = self.advance([jnp.tile(relative, self.ngram_size)], batch).astype(relative.dtype)
         delayed = from_bytes(delayed.reshape(len(delayed), self.ngram_size, ID_BYTES))
         is_cut_off = jnp.cumsum((delayed == 0).at[:, 0].set(False), axis=1) > 0
         return jnp.where(is_cut_off, 0, delayed) ^ self.eos_token_id
 
 
-class Qwen4DilatedConv1d(nnx.Module):
+class Qwen4DilatedConv1d(RecurrentLayer):
     def __init__(self, channels: int, kernel_size: int, dilation: int) -> None:
         self.dilation = dilation
         self.weight = weight((None, None), channels, kernel_size)
         self.cache = cache(ConvCacheSpec((kernel_size - 1) * dilation + 1, channels))
 
     def __call__(self, x: Float[Array, "tokens channels"], batch: ForwardBatch) -> Float[Array, "tokens channels"]:
-        taps = jnp.zeros((x.shape[1], self.cache.spec.conv_kernel)).at[:, :: self.dilation].set(self.weight[...])
-        return jax.nn.silu(convolve(x, taps, self.cache, batch))
+        return jax.nn.silu(self.advance([x], batch).astype(x.dtype))
+
+    def recur(self, inputs: Sequence[Array], states: Any, kernel: Any, metadata: Any) -> tuple[Array, Any]:
+        spec = self.cache.spec
+        taps = jnp.zeros((spec.channels, spec.conv_kernel)).at[:, :: self.dilation].set(self.weight[...])
+        return kernel.causal_conv1d(*inputs, taps, None, states, metadata)
 
 
 class Qwen4PLELayer(nnx.Module):

@@ -4,7 +4,7 @@ From the socket to a kernel:
 
 1. The request comes to this process's own port, or on a cluster through Ray Serve's proxy. It passes `guard`, and its
    body is parsed. The `prepare_` function of its route validates it, renders and tokenizes its prompt, and has
-   `Frontend` build a `Generation`.
+   `Frontend` build a `Generation`. If it has a grammar, `GrammarChecker` compiles that once, to refuse a bad one.
 2. `Dispatcher.submit` (api/engine_client/) sends each choice over gRPC to the engine that `Router` picks, and keeps a
    `RequestState` from which the choice can be submitted again if that engine fails.
 3. In the engine's process, `Engine.handle` (scheduler/engine/core.py) queues a `Sequence`. `Scheduler.schedule` gives
@@ -18,7 +18,8 @@ And back:
 
 6. The last stage runs the LM head and the sampler, and one of its hosts returns the tokens in a `StepResult`.
 7. `Scheduler.process` appends them and frees the sequences that have ended, while the next step already runs. The
-   step's tokens go to the API server as one `Outputs` message. Steps 3 to 7 repeat for each token.
+   step's tokens go to the API server as one `Outputs` message. Under a grammar, `Matchers` has the next token's
+   mask computed meanwhile, and sends it to that step's sampler. Steps 3 to 7 repeat for each token.
 8. `Dispatcher.receive` gives each token to its `Choice`, which detokenizes it and looks for stop strings. api/parsers/
    splits off reasoning and tool calls, and the response writes the rest to the socket, whole or as events.
 """

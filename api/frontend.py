@@ -11,7 +11,7 @@ from podserve.api.multimodal.image_inputs import ImageInputs
 from podserve.api.openai.protocol import Prompt
 from podserve.api.sampling_defaults import SamplingDefaults
 from podserve.api.sampling_params import SamplingParams
-from podserve.api.structured_output.manager import StructuredOutputManager
+from podserve.api.structured_output.checker import GrammarChecker
 from podserve.api.tokenizer.chat_template import Tokenizer
 from podserve.api.tokenizer.detokenizer import Detokenizer
 from podserve.api.tokenizer.long_texts import WINDOW, Encoder, encode_text, tokenizing_bytes
@@ -69,7 +69,9 @@ class Frontend:
         self.budget = MemoryBudget(budget_bytes, settings.max_queued_requests, self.dispatcher.metrics.rejected.inc)
         self.images = ImageInputs(checkpoint, self.tokenizer, self.dispatcher)
         self._defaults = SamplingDefaults(settings, checkpoint, self.tokenizer)
-        self.grammars = StructuredOutputManager(self.tokenizer.as_json(), self._defaults.end_tokens)
+        self.grammars = GrammarChecker(
+            self.tokenizer.as_json(), self._defaults.end_tokens, self.dispatcher.fleet.share_tokenizer
+        )
 
     @property
     def max_model_len(self) -> int | None:
@@ -157,8 +159,8 @@ class Frontend:
             if params.seed is None:
                 sampling.seed = self._defaults.next_seed()
         structure = params.structured_outputs
-        guides = functools.partial(self.grammars.guides, structure, len(choices)) if structure else None
-        return Generation(self.dispatcher, choices, params.n, guides)
+        check_grammar = functools.partial(self.grammars.check, structure) if structure else None
+        return Generation(self.dispatcher, choices, params.n, check_grammar)
 
     def embedding_inputs(self, inputs: Sequence[Prompt]) -> list[Prompt]:
         """Each text with the model's prefix."""

@@ -11,7 +11,7 @@ from podserve.api.memory_budget import MemoryAccount
 from podserve.api.metrics import RequestStats
 from podserve.api.parsers.output_parser import OutputParser, ParserConfig
 from podserve.api.sampling_params import SamplingParams
-from podserve.api.structured_output.manager import Guide
+from podserve.api.structured_output.checker import CheckedGrammar
 from podserve.api.tokenizer.detokenizer import Detokenizer
 from podserve.api.tokenizer.stop_strings import NO_STOPS, StopScanner, StopStrings
 from podserve.protos.engine_pb2 import FinishReason, OutputDetails, Request
@@ -137,17 +137,15 @@ class Generation:
         dispatcher: Dispatcher,
         choices: list[Choice],
         n: int,
-        guides: Callable[[], Awaitable[tuple[list[Guide], bytes]]] | None,
+        check_grammar: Callable[[], Awaitable[CheckedGrammar]] | None,
     ) -> None:
-        """`guides` makes one for each choice, and the mask for their first token."""
         self.choices = choices
         self.n = n
         self.error: RequestError | None = None
         self.changed = asyncio.Event()
         self.ended = asyncio.Event()
         self._dispatcher = dispatcher
-        self._make_guides = guides
-        self._guides: list[Guide] = []
+        self._check_grammar = check_grammar
         self._stats: list[RequestStats] = []
         self._unfinished = len(choices)
 
@@ -158,25 +156,21 @@ class Generation:
             stats = RequestStats(metrics, len(choice.request.prompt))
             self._stats.append(stats)
             states.append(RequestState(choice.request, ChoiceConsumer(self, choice, stats, account), choice.interject))
-        if self._make_guides:
-            self._guides, first_mask = await self._make_guides()
-            for state, guide in zip(states, self._guides, strict=True):
-                state.guide = guide
-                state.request.guided = True
-                state.request.mask = first_mask
+        if self._check_grammar:
+            grammar = await self._check_grammar()
+            for state in states:
+                state.grammar = grammar
         try:
             await self._dispatcher.submit(states)
-        except BaseException as error:
-            if isinstance(error, RequestError) and error.status == 429:
+        except RequestError as error:
+            if error.status == 429:
                 metrics.rejected.inc()
-            self._close_guides()
             raise
 
     def close(self) -> None:
         self._dispatcher.cancel([choice.request.id for choice in self.choices])
         for stats in self._stats:
             stats.end("error" if self.error else "abort")
-        self._close_guides()
 
     async def run(self) -> None:
         """Start, and wait for the end."""
@@ -192,7 +186,6 @@ class Generation:
         self._dispatcher.cancel([choice.request.id])  # The engine knows nothing of stop strings.
         self._unfinished -= 1
         if not self._unfinished:
-            self._close_guides()
             self.ended.set()
 
     def fail(self, error: RequestError) -> None:
@@ -200,10 +193,6 @@ class Generation:
         self.close()
         self.changed.set()
         self.ended.set()
-
-    def _close_guides(self) -> None:
-        for guide in self._guides:
-            guide.close()
 
 
 @dataclass(slots=True)

@@ -22,20 +22,22 @@ ERROR: FinishReason
 PREFILLED: FinishReason
 
 class ToEngine(_message.Message):
-    __slots__ = ("submit", "cancel", "status", "masks", "patch", "followers")
+    __slots__ = ("submit", "cancel", "status", "patch", "tokenizer", "grammar", "followers")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
-    MASKS_FIELD_NUMBER: _ClassVar[int]
     PATCH_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
     submit: Submission
     cancel: Cancellation
     status: StatusQuery
-    masks: Masks
     patch: _worker_pb2.ImagePatch
+    tokenizer: GrammarTokenizer
+    grammar: Grammar
     followers: _containers.RepeatedCompositeFieldContainer[ToEngine]
-    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., masks: _Optional[_Union[Masks, _Mapping]] = ..., patch: _Optional[_Union[_worker_pb2.ImagePatch, _Mapping]] = ..., followers: _Optional[_Iterable[_Union[ToEngine, _Mapping]]] = ...) -> None: ...
+    def __init__(self, submit: _Optional[_Union[Submission, _Mapping]] = ..., cancel: _Optional[_Union[Cancellation, _Mapping]] = ..., status: _Optional[_Union[StatusQuery, _Mapping]] = ..., patch: _Optional[_Union[_worker_pb2.ImagePatch, _Mapping]] = ..., tokenizer: _Optional[_Union[GrammarTokenizer, _Mapping]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., followers: _Optional[_Iterable[_Union[ToEngine, _Mapping]]] = ...) -> None: ...
 
 class FromEngine(_message.Message):
     __slots__ = ("receipt", "outputs", "status", "interrupted", "followers")
@@ -60,7 +62,7 @@ class Submission(_message.Message):
     def __init__(self, requests: _Optional[_Iterable[_Union[Request, _Mapping]]] = ..., accepted: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "prefill_only", "lease", "guided", "mask", "adapter", "patches", "pool_from", "priority", "group")
+    __slots__ = ("id", "attempt", "prompt", "output", "max_tokens", "sampling", "cache_salt", "alone", "prefill_only", "lease", "guided", "grammar_slot", "adapter", "patches", "pool_from", "priority", "group")
     ID_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -72,7 +74,7 @@ class Request(_message.Message):
     PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     GUIDED_FIELD_NUMBER: _ClassVar[int]
-    MASK_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_SLOT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     PATCHES_FIELD_NUMBER: _ClassVar[int]
     POOL_FROM_FIELD_NUMBER: _ClassVar[int]
@@ -89,28 +91,29 @@ class Request(_message.Message):
     prefill_only: bool
     lease: Lease
     guided: bool
-    mask: bytes
+    grammar_slot: int
     adapter: str
     patches: _containers.RepeatedCompositeFieldContainer[_worker_pb2.ImagePatch]
     pool_from: int
     priority: int
     group: int
-    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., prefill_only: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., mask: _Optional[bytes] = ..., adapter: _Optional[str] = ..., patches: _Optional[_Iterable[_Union[_worker_pb2.ImagePatch, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., attempt: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ..., sampling: _Optional[_Union[_worker_pb2.Sampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., alone: _Optional[bool] = ..., prefill_only: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., guided: _Optional[bool] = ..., grammar_slot: _Optional[int] = ..., adapter: _Optional[str] = ..., patches: _Optional[_Iterable[_Union[_worker_pb2.ImagePatch, _Mapping]]] = ..., pool_from: _Optional[int] = ..., priority: _Optional[int] = ..., group: _Optional[int] = ...) -> None: ...
 
-class Masks(_message.Message):
-    __slots__ = ("masks",)
-    class Mask(_message.Message):
-        __slots__ = ("id", "position", "mask")
-        ID_FIELD_NUMBER: _ClassVar[int]
-        POSITION_FIELD_NUMBER: _ClassVar[int]
-        MASK_FIELD_NUMBER: _ClassVar[int]
-        id: int
-        position: int
-        mask: bytes
-        def __init__(self, id: _Optional[int] = ..., position: _Optional[int] = ..., mask: _Optional[bytes] = ...) -> None: ...
-    MASKS_FIELD_NUMBER: _ClassVar[int]
-    masks: _containers.RepeatedCompositeFieldContainer[Masks.Mask]
-    def __init__(self, masks: _Optional[_Iterable[_Union[Masks.Mask, _Mapping]]] = ...) -> None: ...
+class GrammarTokenizer(_message.Message):
+    __slots__ = ("json", "end_tokens")
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    json: bytes
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, json: _Optional[bytes] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("slot", "lark")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    LARK_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    lark: str
+    def __init__(self, slot: _Optional[int] = ..., lark: _Optional[str] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("id", "dp_rank", "boundary", "blocks", "senders")
@@ -187,7 +190,7 @@ class Outputs(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., attempts: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[int]] = ..., details: _Optional[_Mapping[int, OutputDetails]] = ...) -> None: ...
 
 class OutputDetails(_message.Message):
-    __slots__ = ("logprobs", "prompt_logprobs", "embedding", "cached_tokens", "queue_seconds", "finish", "error", "lease")
+    __slots__ = ("logprobs", "prompt_logprobs", "embedding", "cached_tokens", "queue_seconds", "finish", "error", "grammar_failed", "lease")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_FIELD_NUMBER: _ClassVar[int]
@@ -195,6 +198,7 @@ class OutputDetails(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FAILED_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     logprobs: _worker_pb2.Logprobs
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_worker_pb2.Logprobs]
@@ -203,8 +207,9 @@ class OutputDetails(_message.Message):
     queue_seconds: float
     finish: FinishReason
     error: str
+    grammar_failed: bool
     lease: Lease
-    def __init__(self, logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[bytes] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
+    def __init__(self, logprobs: _Optional[_Union[_worker_pb2.Logprobs, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_worker_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[bytes] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., finish: _Optional[_Union[FinishReason, str]] = ..., error: _Optional[str] = ..., grammar_failed: _Optional[bool] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ...) -> None: ...
 
 class EngineStatus(_message.Message):
     __slots__ = ("role", "state", "pid", "progress", "error", "capacity", "waiting", "compiles_after_ready", "prompt_tokens_computed", "kv_bytes_received", "preemptions", "ranks", "workers", "weights", "crashed", "will_retry", "failures", "failed_pulls", "model", "steps", "step_tokens", "padding_tokens", "draft_tokens", "accepted_draft_tokens", "host_cache_hits", "model_digest", "adapter_digests", "overdue", "experts_read")

@@ -10,7 +10,7 @@ import grpc
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.protos.channels import Endpoint, listen
-from podserve.protos.worker_pb2 import Offer, Offers, Progress, StartEvent, StepResult, Trace, TraceRequest
+from podserve.protos.worker_pb2 import GuideEnded, Offer, Offers, Progress, StartEvent, StepResult, Trace, TraceRequest
 from podserve.worker.distributed.rank import WorkerRank
 from podserve.worker.worker import Worker
 
@@ -28,6 +28,7 @@ class WorkerService:
         methods: dict[str, grpc.RpcMethodHandler] = {
             "Start": stream(self._start, Offers.FromString, StartEvent.SerializeToString),
             "Run": stream(self._run, None, StepResult.SerializeToString),
+            "Guide": grpc.stream_unary_rpc_method_handler(self._guide, None, GuideEnded.SerializeToString),
             "Profile": grpc.unary_unary_rpc_method_handler(
                 self._trace, TraceRequest.FromString, Trace.SerializeToString
             ),
@@ -65,6 +66,12 @@ class WorkerService:
     async def _trace(self, request: TraceRequest, context: grpc.aio.ServicerContext) -> Trace:
         await self.endpoint.authorize(context)
         return await self._worker.trace(request.seconds)
+
+    async def _guide(self, messages: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> GuideEnded:
+        await self.endpoint.authorize(context)
+        async for masks in messages:
+            self._worker.send_masks(masks)
+        return GuideEnded()
 
     async def _run(self, steps: AsyncIterator[bytes], context: grpc.aio.ServicerContext) -> None:
         await self.endpoint.authorize(context)

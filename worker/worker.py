@@ -1,13 +1,15 @@
 """One host of one PP stage, as its engine sees it. The gRPC service wraps one, and `LLM` may hold some itself."""
 
 import asyncio
+import functools
+import queue
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from podserve.config.settings import Settings
 from podserve.protos.mailboxes import Inbox
-from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
+from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepMasks, StepResult, Trace
 from podserve.worker.distributed.device import prepare_environment
 from podserve.worker.distributed.rank import WorkerRank
 
@@ -27,6 +29,7 @@ class Worker:
         self._dispatcher = ThreadPoolExecutor(1, "podserve-dispatch")
         self._collector = ThreadPoolExecutor(1, "podserve-collect")
         self._results: asyncio.Queue[Future[StepResult] | Pulled] = asyncio.Queue()
+        self._masks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None when it closes
         self._exchanging: Future[Sequence[Offer]] = Future()
         self._reported: dict[str, Any] = {"compiles_after_ready": 0, "experts_read": 0}
         self._last_dispatched: Future | None = None
@@ -87,6 +90,9 @@ class Worker:
 
         self._collector.submit(collect).add_done_callback(self._queue_result)
 
+    def send_masks(self, masks: bytes) -> None:
+        self._masks.put(masks)
+
     async def receive(self) -> StepResult:
         """The next result that has something to tell."""
         while True:
@@ -111,6 +117,7 @@ class Worker:
     async def close(self) -> None:
         self._closed = True
         self._exchanging.cancel()
+        self._masks.put(None)
         if self._inbox:
             self._inbox.close()
         for threads in (self._dispatcher, self._collector):
@@ -124,6 +131,16 @@ class Worker:
         """Safe in any thread. Results queue as they end, so that steps and pulls do not wait for each other."""
         if not self._closed:
             self._loop.call_soon_threadsafe(self._results.put_nowait, ended)
+
+    def _wait_for_masks(self, step_id: int) -> StepMasks:
+        serialised = self._masks.get()
+        if serialised is None:
+            self._masks.put(None)  # for the next step, which may have begun before the rest are cancelled
+            raise InterruptedError("The worker was closed while a step waited for its masks.")
+        masks = StepMasks.FromString(serialised)
+        if masks.id != step_id:
+            raise RuntimeError(f"The masks of step {step_id} were due, but those of step {masks.id} came.")
+        return masks
 
     def _dispatch(self, serialised: bytes) -> Callable[[], StepResult]:
         """Returns a function that waits for the step's result."""
@@ -140,6 +157,7 @@ class Worker:
                 started.kv_receiver.begin(pull, self._queue_result)
             else:
                 self._queue_result(Pulled(id=pull.id, error="Only the workers of a decode engine pull blocks."))
-        finish = started.runner.dispatch(step, started.relay, None) if step.dp_ranks else None
+        wait_for_masks = functools.partial(self._wait_for_masks, step.id)
+        finish = started.runner.dispatch(step, started.relay, wait_for_masks) if step.dp_ranks else None
         compiles = self._compiles_after_ready()
         return lambda: StepResult(id=step.id, dp_ranks=finish() if finish else [], compiles_after_ready=compiles)

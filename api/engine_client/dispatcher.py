@@ -1,7 +1,6 @@
 """The API server's client of all its engines: requests go in by `submit`, and their tokens come back by `receive`."""
 
 import asyncio
-import functools
 import logging
 import secrets
 import time
@@ -16,7 +15,7 @@ from podserve.api.errors import RequestError
 from podserve.api.metrics import Metrics
 from podserve.common.capacity import fits_queue
 from podserve.config.settings import Settings
-from podserve.protos.engine_pb2 import FinishReason, FromEngine, Masks, OutputDetails, Outputs
+from podserve.protos.engine_pb2 import FinishReason, FromEngine, OutputDetails, Outputs
 from podserve.protos.outputs import NO_DETAILS, output_rows
 
 log = logging.getLogger(__name__)
@@ -129,7 +128,7 @@ class Dispatcher:
     def _on_token(self, link: EngineLink, state: RequestState, token: int, details: OutputDetails) -> None:
         finish = details.finish
         if finish and finish == FinishReason.ERROR:
-            self._placement.fail(state, RequestError(details.error, status=500))
+            self._placement.fail(state, state.error_from(details))
             return
         if not state.tokens and state.weights_mismatch(link.status):  # Another choice has begun elsewhere meanwhile.
             self._placement.move(link, [state])
@@ -138,8 +137,6 @@ class Dispatcher:
 
         if not finish:
             added = state.interject(state.tokens, state.request.max_tokens) if state.interject else []
-            if state.guide:
-                self._ask_for_mask(state, [token, *added])
             state.consumer.add(token, details)
             if added:
                 self._interject(link, state, added)
@@ -151,8 +148,6 @@ class Dispatcher:
 
     def _on_prefilled(self, link: EngineLink, state: RequestState, token: int, details: OutputDetails) -> None:
         """A prefill engine has made the first token, and a decode engine is to go on."""
-        if state.guide:
-            self._ask_for_mask(state, [token])
         if details.HasField("lease"):
             state.kv_sender = link
             state.request.lease.CopyFrom(details.lease)
@@ -169,16 +164,3 @@ class Dispatcher:
                 state.tokens.append(token)
                 state.consumer.add(token, NO_DETAILS)
         self._placement.place(state)
-
-    def _ask_for_mask(self, state: RequestState, new_tokens: list[int]) -> None:
-        assert state.guide
-        state.request.mask = b""
-        state.guide.advance(new_tokens, functools.partial(self._on_mask, state))
-
-    def _on_mask(self, state: RequestState, mask: bytes | RequestError) -> None:
-        if isinstance(mask, RequestError):
-            self._placement.fail(state, mask)
-        elif state.request.id in self.request_states:
-            state.request.mask = mask  # for its next attempt, if that comes before the next token
-            if state.link:
-                state.link.send_mask(Masks.Mask(id=state.request.id, position=len(state.tokens), mask=mask))

@@ -11,7 +11,7 @@ from podserve.api.errors import RequestError
 from podserve.common.capacity import longest_sequence
 from podserve.common.validation import validation_error
 from podserve.protos.channels import Endpoint
-from podserve.protos.engine_pb2 import EngineStatus
+from podserve.protos.engine_pb2 import EngineStatus, GrammarTokenizer, ToEngine
 from podserve.protos.worker_pb2 import Capacity
 
 log = logging.getLogger(__name__)
@@ -27,11 +27,20 @@ class Fleet:
         self.links: list[EngineLink] = []  # of all roles
         self.capacity: Capacity | None = None  # of the smallest ready engine, when there last was one
         self._model = model
+        self._tokenizer: GrammarTokenizer | None = None
 
     def add(self, endpoint: Endpoint | None = None) -> EngineLink:
         link = EngineLink(endpoint)
         self.links.append(link)
+        if self._tokenizer:
+            link.send(ToEngine(tokenizer=self._tokenizer))
         return link
+
+    def share_tokenizer(self, tokenizer: GrammarTokenizer) -> None:
+        """With engines of all roles, and with later ones as they are found, so that no resumed stream waits for it."""
+        self._tokenizer = tokenizer
+        for link in self.links:
+            link.send(ToEngine(tokenizer=tokenizer))
 
     async def discover(self, find: FindEngines) -> AsyncIterator[EngineLink]:
         """Add a link for each engine that `find` names and that has none, for ever."""

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+from collections import OrderedDict
 from collections.abc import AsyncIterable, AsyncIterator
 
 import grpc
 
 from podserve.api.errors import RequestError
 from podserve.protos.channels import Endpoint, drain_together
-from podserve.protos.engine_pb2 import Cancellation, EngineStatus, FromEngine, Masks, Request, StatusQuery, ToEngine
+from podserve.protos.engine_pb2 import Cancellation, EngineStatus, FromEngine, Grammar, Request, StatusQuery, ToEngine
 from podserve.protos.engine_pb2_grpc import EngineStub
 from podserve.protos.worker_pb2 import TraceRequest
 
 STATUS_SECONDS = 2
+GRAMMAR_SLOTS = 32
 
 
 def _without_pixels(request: Request) -> Request:
@@ -33,7 +35,7 @@ class EngineLink:
         self.status = EngineStatus()  # as last heard
         self.interrupted: set[int] = set()  # the requests that were running, while a failure is being handled
         self.messages_received = 0
-        self._unsent_masks: list[Masks.Mask] = []
+        self._grammar_slots: OrderedDict[str, int] = OrderedDict()  # the last used at the end
         self._status_arrived = asyncio.Event()
 
     @property
@@ -66,11 +68,15 @@ class EngineLink:
     def cancel(self, request_ids: list[int]) -> None:
         self.send(ToEngine(cancel=Cancellation(ids=request_ids)))
 
-    def send_mask(self, mask: Masks.Mask) -> None:
-        """Those that are ready in the same turn of the event loop go in one message."""
-        if not self._unsent_masks:
-            asyncio.get_running_loop().call_soon(self._flush_masks)
-        self._unsent_masks.append(mask)
+    def share_grammar(self, lark: str) -> int:
+        """Send it, unless the engine still has it. Returns its slot, for the next submission."""
+        slots = self._grammar_slots
+        if lark not in slots:
+            slot = len(slots) if len(slots) < GRAMMAR_SLOTS else slots.popitem(last=False)[1]
+            slots[lark] = slot
+            self.send(ToEngine(grammar=Grammar(slot=slot, lark=lark)))
+        slots.move_to_end(lark)
+        return slots[lark]
 
     def set_status(self, status: EngineStatus) -> None:
         self.status = status
@@ -103,7 +109,3 @@ class EngineLink:
             status = 409 if error.code() == grpc.StatusCode.ABORTED else 500
             raise RequestError(" ".join(str(error.details()).split()), status=status) from None
         return files
-
-    def _flush_masks(self) -> None:
-        self.send(ToEngine(masks=Masks(masks=self._unsent_masks)))
-        self._unsent_masks.clear()

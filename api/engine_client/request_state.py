@@ -7,8 +7,9 @@ from typing import Protocol
 from podserve.api.engine_client.link import EngineLink
 from podserve.api.engine_client.weights import Weights, can_share_kv_cache
 from podserve.api.errors import RequestError
-from podserve.api.structured_output.manager import Guide
+from podserve.api.structured_output.checker import CheckedGrammar
 from podserve.common.capacity import PROOF_TOKENS
+from podserve.common.grammar.processes import GrammarError
 from podserve.protos.engine_pb2 import EngineStatus, OutputDetails, Request
 
 # From the output so far and its limit, tokens that the API server adds to it, as at the end of a thinking budget.
@@ -36,7 +37,7 @@ class RequestState:
     request: Request
     consumer: OutputConsumer
     interject: Interjection | None = None
-    guide: Guide | None = None
+    grammar: CheckedGrammar | None = None
     origin: Origin = field(default_factory=Origin)
     tokens: list[int] = field(default_factory=list)  # of all attempts
 
@@ -60,6 +61,9 @@ class RequestState:
         request.output[:] = self.tokens
         request.alone = self.crashes >= CRASHES_UNTIL_ALONE
         request.prefill_only = link.is_prefill
+        if self.grammar:
+            request.guided = True
+            request.grammar_slot = link.share_grammar(self.grammar.lark)
         if self.tokens:
             request.sampling.ClearField("prompt_logprobs")  # They came with the first token.
         return request
@@ -80,6 +84,11 @@ class RequestState:
             self.end_lease()
         if self.crashes and len(self.tokens) >= len(self.request.output) + PROOF_TOKENS:
             self.crashes = 0
+
+    def error_from(self, details: OutputDetails) -> RequestError:
+        if self.grammar and details.grammar_failed:
+            return self.grammar.structure.unenforceable(GrammarError(details.error))
+        return RequestError(details.error, status=500)
 
     def end_lease(self) -> None:
         if self.kv_sender:

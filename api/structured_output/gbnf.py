@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from podserve.api.structured_output.grammar_processes import TOO_COMPLEX, GrammarError
+from podserve.common.grammar.processes import TOO_COMPLEX, GrammarError
 
 CONVERTER = [sys.executable, "-P", str(Path(__file__).with_name("gbnf_converter.py"))]
 ATTEMPTS = 2  # The converter's first death may have had another cause than the grammar.

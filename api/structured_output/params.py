@@ -10,8 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from podserve.api.errors import RequestError
 from podserve.api.http.json_parser import parse_json
 from podserve.api.structured_output.gbnf import as_lark
-from podserve.api.structured_output.grammar_processes import GrammarError
 from podserve.api.structured_output.json_schemas import json_rule
+from podserve.common.grammar.processes import GrammarError
 from podserve.config.limits import MAX_GRAMMAR_CHARACTERS
 
 MAX_KEYS = 8  # more than there are fields
@@ -90,7 +90,7 @@ class StructuredOutputs(BaseModel):
         return self.error(f"This cannot be enforced. {problem}")
 
     def lark(self) -> str:
-        """It is slow for a large schema or new GBNF, so call it through `StructuredOutputManager.in_thread`."""
+        """It is slow for a large schema or new GBNF, so call it through `GrammarChecker.in_thread`."""
         if len(self.model_dump_json(exclude_none=True)) > MAX_GRAMMAR_CHARACTERS:
             raise self.error(f"A schema or a grammar may have {MAX_GRAMMAR_CHARACTERS} characters at most.")
         if self.choice:  # As one terminal, since a rule may have only 2,000 branches.

@@ -36,7 +36,7 @@ def disturb_when_told(server: Server, name: str, pipe: Connection) -> None:
 
 
 def resident_bytes(api: psutil.Process) -> int:
-    """With its children, which decode large images and follow grammars."""
+    """With its children, which decode large images and check grammars."""
     total = api.memory_info().rss
     for child in api.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):

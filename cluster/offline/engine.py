@@ -104,7 +104,6 @@ class LocalEngine:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._stop.set)
             self._thread.join()
-        self.frontend.grammars.processes.fork_server.close()
 
     async def _run(self, watch: Callable[[EngineStatus], None], started: Future[EngineStatus]) -> None:
         connection = self._engine.connect()
@@ -131,3 +130,5 @@ class LocalEngine:
         if not self._engine.failure:  # Then it is already closing its workers.
             running.cancel()
         await asyncio.wait([running])
+        self._engine.disconnect(connection)
+        self.frontend.grammars.close()

@@ -52,6 +52,9 @@ class WorkerProcess:
     def send(self, step: bytes) -> None:
         self._remote.send(step)
 
+    def send_masks(self, masks: bytes) -> None:
+        self._remote.send_masks(masks)
+
     async def receive(self) -> StepResult:
         return await self._remote.receive()
 

@@ -3,7 +3,8 @@
 import asyncio
 from typing import NamedTuple
 
-from podserve.protos.engine_pb2 import FromEngine, Masks, Submission
+from podserve.common.grammar.processes import GrammarProcesses
+from podserve.protos.engine_pb2 import FromEngine, Submission
 from podserve.protos.worker_pb2 import ImagePatch
 from podserve.scheduler.sequence import Sequence
 
@@ -19,6 +20,8 @@ class Connection:
         self.sequences: dict[int, Sequence] = {}  # by request id
         self.leases: dict[int, HeldLease] = {}  # likewise
         self.pixels: dict[bytes, bytes] = {}  # by digest, for the next submission
+        self.grammars: dict[int, str] = {}  # by slot
+        self.grammar_processes: GrammarProcesses | None = None  # once it has sent its tokenizer
 
     def send(self, message: FromEngine) -> None:
         self.outbox.put_nowait(message)
@@ -31,10 +34,3 @@ class Connection:
             for patch in request.patches:
                 patch.pixels = self.pixels[patch.digest]
         self.pixels.clear()
-
-    def set_masks(self, masks: Masks) -> None:
-        """A mask for another position is from an earlier attempt."""
-        for mask in masks.masks:
-            sequence = self.sequences.get(mask.id)
-            if sequence and mask.position == sequence.output_length:
-                sequence.mask = mask.mask

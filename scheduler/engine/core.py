@@ -1,6 +1,7 @@
 """The engine: requests in, steps to the workers, tokens out. `Engine._run_steps` is its loop."""
 
 import asyncio
+import hashlib
 import logging
 import os
 import time
@@ -10,12 +11,14 @@ from typing import Any, cast
 
 from podserve.common.capacity import fits_queue
 from podserve.common.checkpoint.fingerprint import Fingerprint
+from podserve.common.grammar.processes import GrammarProcesses
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 from podserve.protos.engine_pb2 import (
     EngineStatus,
     FinishReason,
     FromEngine,
+    GrammarTokenizer,
     Interrupted,
     OutputDetails,
     Outputs,
@@ -27,6 +30,7 @@ from podserve.protos.worker_pb2 import Ready, StepResult
 from podserve.scheduler.engine import digests
 from podserve.scheduler.engine.connection import Connection, HeldLease
 from podserve.scheduler.engine.executor import Executor, HostLostError
+from podserve.scheduler.engine.matchers import Matchers
 from podserve.scheduler.outputs import StepOutputs
 from podserve.scheduler.scheduler import Scheduler
 from podserve.scheduler.sequence import Sequence, Status
@@ -52,6 +56,9 @@ class Engine:
         self.failure: Exception | None = None
         self.executor: Executor | None = None  # set while the engine is ready or draining
         self._scheduler: Scheduler | None = None  # likewise
+        self._matchers: Matchers  # of the last scheduler
+        self._grammar_processes: dict[bytes, GrammarProcesses] = {}  # by the digest of a connection's tokenizer
+        self._step_began = 0.0  # of the oldest in flight
         self._will_retry = will_retry
         self._connections: set[Connection] = set()
         self._has_work = asyncio.Event()
@@ -70,17 +77,21 @@ class Engine:
             prefix_caching = self.settings.enable_prefix_caching or self._identity.role != "both"
             scheduler = Scheduler(ready.capacity, prefix_caching, self.settings.speculative_config)
             self._scheduler, self.executor = scheduler, executor
+            self._matchers = Matchers(scheduler, self._has_work.set, self._fail_grammar)
             self.starts += 1
             weights = digests.weights_digest(self._identity, ready)
             self._set_state("ready", capacity=ready.capacity, workers=ready.workers, weights=weights)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(_watch_for_stuck_step(scheduler))
+                tasks.create_task(self._matchers.watch())
                 await self._run_steps(scheduler, executor, ready, tasks)
         except ExceptionGroup as errors:
             self.fail(errors.exceptions[0])
         except Exception as error:
             self.fail(error)
         finally:
+            if self._scheduler:  # It was cancelled.
+                self._matchers.close()
             await executor.close()
 
     async def _run_steps(
@@ -88,7 +99,7 @@ class Engine:
     ) -> None:
         next_result = tasks.create_task(self._receive_result(executor))
         while True:
-            # Receive: `handle` has given requests to the scheduler, or a result has come.
+            # Receive: `handle` has given requests to the scheduler, or a result or masks have come.
             await self._has_work.wait()
             self._has_work.clear()
             if scheduler is not self._scheduler:  # It has drained.
@@ -98,6 +109,7 @@ class Engine:
             if next_result.done():
                 self._process(scheduler, next_result.result(), ready)
                 next_result = tasks.create_task(self._receive_result(executor))
+            self._exchange_masks(scheduler, executor)
 
             # Schedule and forward. Nothing waits for a step here, so the workers have the next before they end one.
             for step in scheduler.schedule_all():
@@ -105,6 +117,7 @@ class Engine:
                 self._record_step(scheduler)
             if cache_operations := scheduler.cache_operations():
                 executor.send(cache_operations)
+            self._exchange_masks(scheduler, executor)
 
     def connect(self) -> Connection:
         """The caller gives an API server's messages to `handle`, and delivers those in the connection's outbox."""
@@ -116,6 +129,7 @@ class Engine:
     def disconnect(self, connection: Connection) -> None:
         self._connections.discard(connection)
         self._cancel(connection, [*connection.sequences, *connection.leases])
+        self._close_unused_grammar_processes()
 
     def handle(self, connection: Connection, message: ToEngine) -> None:
         match message.WhichOneof("message"):
@@ -126,9 +140,10 @@ class Engine:
                 connection.send(FromEngine(receipt=self._submit(connection, message.submit)))
             case "cancel":
                 self._cancel(connection, message.cancel.ids)
-            case "masks":
-                connection.set_masks(message.masks)
-                self._has_work.set()
+            case "tokenizer":
+                connection.grammar_processes = self._processes_for(message.tokenizer)
+            case "grammar":
+                connection.grammars[message.grammar.slot] = message.grammar.lark
             case "status":
                 connection.send(FromEngine(status=self.status()))
 
@@ -188,16 +203,20 @@ class Engine:
         for request in requests:
             if reason := scheduler.validation_error(request):
                 return Receipt(verdict=Receipt.INVALID, reason=reason)
+            if request.guided and not (connection.grammar_processes and request.grammar_slot in connection.grammars):
+                return Receipt(verdict=Receipt.INVALID, reason="The engine was not sent its grammar and tokenizer.")
         waiting = scheduler.waiting
         fits = fits_queue(len(requests), len(waiting), len(waiting.groups), self.settings.max_queued_requests)
         if not fits and not submission.accepted:
             return Receipt(verdict=Receipt.QUEUE_FULL)
 
         self._cancel(connection, [request.id for request in requests])  # An earlier attempt may have come late.
-        for request in requests:
-            sequence = scheduler.add(request, connection)
+        sequences = [scheduler.add(request, connection) for request in requests]
+        for request, sequence in zip(requests, sequences, strict=True):
             sequence.admission.queued_at = time.monotonic()
             connection.sequences[request.id] = sequence
+            if request.guided and connection.grammar_processes:
+                self._matchers.add(sequence, connection.grammar_processes, connection.grammars[request.grammar_slot])
         self._has_work.set()
         return Receipt(verdict=Receipt.QUEUED)
 
@@ -208,10 +227,36 @@ class Engine:
         for request_id in request_ids:
             if sequence := connection.sequences.pop(request_id, None):
                 self._scheduler.cancel(sequence)
+                self._matchers.remove(sequence)
             if lease := connection.leases.pop(request_id, None):
                 lease.expiry.cancel()
                 self._scheduler.kv_sender.end_lease(lease.id)
         self._has_work.set()
+
+    def _processes_for(self, tokenizer: GrammarTokenizer) -> GrammarProcesses:
+        """API servers share them, unless a redeploy has changed the tokenizer."""
+        digest = hashlib.sha256(tokenizer.SerializeToString()).digest()
+        if digest not in self._grammar_processes:
+            self._grammar_processes[digest] = GrammarProcesses(tokenizer)
+        return self._grammar_processes[digest]
+
+    def _close_unused_grammar_processes(self) -> None:
+        used = {connection.grammar_processes for connection in self._connections}
+        for digest, processes in list(self._grammar_processes.items()):
+            if processes not in used:
+                if self._scheduler:
+                    self._matchers.close_idle()
+                del self._grammar_processes[digest]
+                processes.close()
+
+    def _exchange_masks(self, scheduler: Scheduler, executor: Executor) -> None:
+        self._matchers.ask()
+        for masks in scheduler.guidance.ready_masks():
+            executor.send_masks(masks)
+
+    def _fail_grammar(self, sequence: Sequence, error: str) -> None:
+        _send_error(sequence, error, grammar_failed=True)
+        self._cancel(cast(Connection, sequence.client), [sequence.params.id])
 
     async def _receive_result(self, executor: Executor) -> StepResult:
         result = await executor.receive()
@@ -226,8 +271,13 @@ class Engine:
                 log.warning("A prompt's KV cache did not come, so this engine computes it: %s", pulled.error)
             scheduler.end_pull(pulled)
         if result.dp_ranks:
-            self._last_results.append((time.monotonic(), scheduler.in_flight[0].num_steps))
-            self._send_outputs(scheduler.process(result), ready)
+            now, num_steps = time.monotonic(), scheduler.in_flight[0].num_steps
+            outputs = scheduler.process(result, now=now)
+            self._matchers.ask()  # before all else, since the next step's sampler waits for these
+            self._send_outputs(outputs, ready)
+            self._matchers.time_step((now - self._step_began) / num_steps)
+            self._step_began = now
+            self._last_results.append((now, num_steps))
             scheduler.steps_are_short = self._steps_are_short(scheduler)
 
     def _steps_are_short(self, scheduler: Scheduler) -> bool:
@@ -243,6 +293,7 @@ class Engine:
         for sequence, details in outputs.finished:
             connection, request_id = cast(Connection, sequence.client), sequence.params.id
             del connection.sequences[request_id]
+            self._matchers.remove(sequence)
             if details.HasField("lease"):
                 details.lease.senders.extend(ready.senders)
                 expiry = asyncio.get_running_loop().call_later(LEASE_SECONDS, self._cancel, connection, [request_id])
@@ -253,6 +304,8 @@ class Engine:
     def _record_step(self, scheduler: Scheduler) -> None:
         """Count the one that has just been scheduled."""
         batches, num_steps = scheduler.in_flight[-1].batches, scheduler.in_flight[-1].num_steps
+        if len(scheduler.in_flight) == 1:
+            self._step_began = time.monotonic()
         for batch in batches:
             for sequence in batch.first_admitted:
                 sequence.admission.admitted_at = time.monotonic()
@@ -300,12 +353,14 @@ class Engine:
         for connection in self._connections:
             self._cancel(connection, list(connection.leases))
             connection.sequences.clear()
+        if self._scheduler:
+            self._matchers.close()
         self._scheduler = self.executor = None
         self._set_state(state, **fields)
 
 
-def _send_error(sequence: Sequence, error: str) -> None:
-    details = OutputDetails(finish=FinishReason.ERROR, error=error)
+def _send_error(sequence: Sequence, error: str, grammar_failed: bool = False) -> None:
+    details = OutputDetails(finish=FinishReason.ERROR, error=error, grammar_failed=grammar_failed)
     outputs = Outputs(ids=[sequence.params.id], attempts=[sequence.params.attempt], tokens=[0], details={0: details})
     cast(Connection, sequence.client).send(FromEngine(outputs=outputs))
 

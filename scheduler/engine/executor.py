@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol
 
 from podserve.config.errors import SetupError
-from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepResult, Trace
+from podserve.protos.worker_pb2 import Offer, Progress, Pulled, Ready, Step, StepMasks, StepResult, Trace
 
 PHASES = ("downloading", "loading", "compiling")
 
@@ -26,6 +26,9 @@ class Executor(Protocol):
     def send(self, step: Step) -> None:
         """Queue a step, without waiting."""
 
+    def send_masks(self, masks: StepMasks) -> None:
+        """Likewise, those of the oldest guided step that has been sent and lacks them."""
+
     async def receive(self) -> StepResult:
         """The result of the oldest step, or of pulls or counts. Raises when the workers fail, even while idle."""
 
@@ -41,6 +44,8 @@ class WorkerHandle(Protocol):
     async def start(self, report: Callable[[Progress], None], exchange: Exchange) -> Ready: ...
 
     def send(self, step: bytes) -> None: ...
+
+    def send_masks(self, masks: bytes) -> None: ...
 
     async def receive(self) -> StepResult: ...
 
@@ -101,6 +106,11 @@ class WorkerGroup:
             serialised = step.SerializeToString()
         for worker in later_stages:
             worker.send(serialised)
+
+    def send_masks(self, masks: StepMasks) -> None:
+        serialised = masks.SerializeToString()
+        for worker in self.workers[-self._hosts_per_stage :]:
+            worker.send_masks(serialised)
 
     async def receive(self) -> StepResult:
         result = await self._results.get()

@@ -38,6 +38,8 @@ class RemoteWorker:
         self._metadata = endpoint.metadata
         self._channel = endpoint.channel()
         self._steps: asyncio.Queue[bytes] = asyncio.Queue()
+        self._masks: asyncio.Queue[bytes] = asyncio.Queue()
+        self._guide_call: grpc.aio.StreamUnaryCall | None = None  # opened by the first masks, which few workers get
 
     async def start(self, report: Callable[[Progress], None], exchange: Exchange) -> Ready:
         call = WorkerStub(self._channel).Start(metadata=self._metadata)
@@ -67,6 +69,14 @@ class RemoteWorker:
 
     def send(self, step: bytes) -> None:
         self._steps.put_nowait(step)
+
+    def send_masks(self, masks: bytes) -> None:
+        self._masks.put_nowait(masks)
+        if not self._guide_call:  # It breaks only with its channel, and `receive` then says so.
+            guide: grpc.aio.StreamUnaryMultiCallable[bytes, bytes] = self._channel.stream_unary(
+                "/podserve.Worker/Guide"
+            )
+            self._guide_call = guide(drain(self._masks), metadata=self._metadata)
 
     async def receive(self) -> StepResult:
         try:

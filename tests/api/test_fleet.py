@@ -16,7 +16,7 @@ from podserve.scheduler.engine import core as engine_module
 from podserve.scheduler.engine.executor import HostLostError
 from support import copy_checkpoint, eventually, load_tensors
 from support.servers import ThreadServer
-from support.simulated_fleet import CRASHER, LATE_CRASHER, World
+from support.simulated_fleet import CRASHER, DRAFTS, LATE_CRASHER, World
 from support.simulated_worker import MIXES, alone
 
 
@@ -347,16 +347,23 @@ def test_a_draining_server_refuses_new_requests_and_ends_those_that_outlast_it(f
 
 
 @pytest.mark.parametrize(
-    ("seed", "pools"),
+    ("seed", "pools", "has_drafts"),
     [
-        (0, "full"),
-        (1, "full window state"),
-        *(pytest.param(seed, pools, marks=pytest.mark.full) for seed, pools in enumerate(MIXES, 2)),
+        (0, "full", False),
+        (1, "full window state", False),
+        (0, "full window state", True),
+        *(
+            pytest.param(seed, pools, has_drafts, marks=pytest.mark.full)
+            for seed, pools in enumerate(MIXES, 2)
+            for has_drafts in (False, True)
+        ),
     ],
 )
-def test_under_random_faults_and_scarce_blocks_every_completion_is_whole(fleet, seed, pools):
+def test_under_random_faults_and_scarce_blocks_every_completion_is_whole(fleet, seed, pools, has_drafts):
     rng = random.Random(seed)
     layout = {"data_parallel_size": 1 + seed % 2, "prefill_pipeline_parallel_size": 1 + seed % 3}
+    if has_drafts:
+        layout |= {"speculative_config": DRAFTS, "pipeline_parallel_size": 1 + seed // 2 % 2}
     server = fleet(World(pools, blocks=26, seed=seed), engines=2, prefill_engines=2, **layout)
     prompts = [prompt(rng.randrange(3), rng.randrange(50)) + prompt(number, rng.randint(1, 20)) for number in range(60)]
     lengths = [rng.randint(1, 30) for _ in prompts]
@@ -372,4 +379,5 @@ def test_under_random_faults_and_scarce_blocks_every_completion_is_whole(fleet, 
     with ThreadPoolExecutor(12) as threads:
         list(threads.map(ask, prompts, lengths))
     assert server.dispatcher.resumed
+    assert any(executor.steps_with_drafts for executor in server.world.executors.values()) == has_drafts
     eventually(lambda: server.all_ready() and server.idle() and not server.dispatcher.request_states)

@@ -1,5 +1,7 @@
 """Kills and freezes the workers and engines of `podserve serve` under load, and checks every completion.
 
+The engines verify n-gram drafts, and half of the requests follow a grammar.
+
 In `tests/`: python -m support.chaos --faults 100
 """
 
@@ -24,9 +26,11 @@ import psutil
 
 from support import VOCAB_SIZE, copy_checkpoint, engine_settings, eventually
 from support.servers import ProcessServer
+from support.simulated_fleet import DRAFTS
 
 FLEET = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": 2, "prefill_pipeline_parallel_size": 1}
 SIZES = {"num_blocks": 80, "max_num_batched_tokens": 4}
+GRAMMAR = {"regex": "([ab]{2}[0-3],){200}"}  # It repeats, so that n-grams find drafts, and is too long to end.
 USERS = 4
 TOKENS = 40
 WAIT_SECONDS = 600  # It only keeps a failure from hanging.
@@ -64,7 +68,7 @@ def draw_faults(rng, count, only):
 
 def start_fleet(folder, compile_cache, variables=None):
     model = copy_checkpoint("llama", folder / "model")
-    settings = engine_settings(compile_cache) | SIZES | FLEET
+    settings = engine_settings(compile_cache) | SIZES | FLEET | {"speculative_config": json.dumps(DRAFTS)}
     return ProcessServer(model, folder / "log", environment=os.environ | (variables or {}), **settings)
 
 
@@ -77,7 +81,8 @@ class Chaos:
         self._server, self._rng = server, random.Random(seed)
         server.openai.timeout = WAIT_SECONDS
         self._requests = [
-            {"prompt": self._rng.choices(range(5, VOCAB_SIZE), k=length), "seed": length, **sampling}
+            {"prompt": self._rng.choices(range(5, VOCAB_SIZE), k=length), "seed": length, **sampling, **grammar}
+            for grammar in ({}, {"structure": GRAMMAR})
             for length in (60, 3, 17, 41)
             for sampling in ({"temperature": 0}, {"temperature": 1, "frequency_penalty": 0.5, "top_p": 0.9})
         ]
@@ -104,6 +109,9 @@ class Chaos:
         before = sum(engine["kv_bytes_received"] for engine in self._server.engines())
         self._check(0)
         assert sum(engine["kv_bytes_received"] for engine in self._server.engines()) > before
+        for index in range(len(self._requests)):  # Those engines that are new have had no drafts yet.
+            self._check(index)
+        assert any(engine["accepted_draft_tokens"] for engine in self._server.engines())
         eventually(lambda: not any(process.is_running() for process in self._frozen))
         assert not any(engine["compiles_after_ready"] for engine in self._server.engines())
 
@@ -181,7 +189,7 @@ class Chaos:
     @contextlib.contextmanager
     def _holding_a_stream(self):
         """So that the fault meets a stream that has begun."""
-        extra = self._threads.submit(self._check, 1)
+        extra = self._threads.submit(self._check, self._rng.choice([1, 1 + len(self._requests) // 2]))
         eventually(lambda: extra.done() or any(times[1:] for times in self._open.copy().values()), WAIT_SECONDS)
         yield extra
 

@@ -61,9 +61,10 @@ class Server:
             for engine in self.engines()
         )
 
-    def stream(self, prompt, cache_salt=None, **options):
+    def stream(self, prompt, cache_salt=None, structure=None, **options):
         """Each token of an answer, as it comes."""
-        extra = {"ignore_eos": True, "return_token_ids": True, "cache_salt": cache_salt}
+        extra = {"return_token_ids": True, "cache_salt": cache_salt}
+        extra |= {"structured_outputs": structure} if structure else {"ignore_eos": True}
         for chunk in self.complete(prompt, stream=True, extra_body=extra, **options):
             yield from chunk.choices[0].token_ids
 
@@ -207,6 +208,7 @@ class ThreadServer(Server):
         await self._web.serve()
         background.cancel()
         await asyncio.gather(background, return_exceptions=True)
+        self.frontend.grammars.close()
 
 
 class ProcessServer(Server):

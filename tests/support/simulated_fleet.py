@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
+import math
 import random
 from collections import deque
 
 from podserve.protos.worker_pb2 import Capacity, Leases, Pulled, Ready, SenderInfo, StepResult
 from podserve.scheduler.engine.executor import HostLostError
-from support.simulated_worker import Device
+from support.simulated_worker import Device, run_step
 
+DRAFTS = {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}  # a speculative_config
 CRASHER = 77  # A step with this token crashes its worker.
 LATE_CRASHER = 78  # So does any decode with this seed.
 
@@ -26,6 +28,7 @@ class World:
         self.pools, self.blocks, self.rng = pools.split(), blocks, random.Random(seed)
         self.executors, self.errors = {}, []
         self.paused = set()  # roles whose steps wait, and "pulls"
+        self.allowed_steps = math.inf  # how many more may run, in all engines together
         self.can_start = True
         self.fault_rate = 0  # the chance that a host is lost at a step, in any engine
         self._addresses = map(str, itertools.count())
@@ -41,6 +44,8 @@ class World:
             blocks=dict.fromkeys(self.pools, self.blocks),
             window=10 if "window" in self.pools else 0,
         )
+        if settings.speculative_config:
+            capacity.max_draft_tokens = 8
         address = next(self._addresses)
         executor = self.executors[address] = SimulatedExecutor(self, capacity, role, address)
         return executor
@@ -52,6 +57,8 @@ class SimulatedExecutor:
         self.devices = [Device(capacity) for _ in range(capacity.dp_size)]
         self.fault, self.leases = None, Leases()
         self._steps, self._pulls = deque(), []
+        self._masks = deque()
+        self.steps_with_drafts = 0
 
     async def start(self, report):
         while not self._world.can_start:
@@ -62,6 +69,13 @@ class SimulatedExecutor:
     def send(self, step):
         self._steps.append(step)
 
+    def send_masks(self, masks):
+        self._masks.append(masks)
+
+    @property
+    def has_runnable_step(self):
+        return bool(self._steps) and (not self._steps[0].guided or bool(self._masks))
+
     async def receive(self):
         world = self._world
         while True:
@@ -71,7 +85,8 @@ class SimulatedExecutor:
             try:
                 if self._pulls and "pulls" not in world.paused and world.rng.random() < 0.3:
                     return StepResult(pulled=[self._pull(self._pulls.pop(world.rng.randrange(len(self._pulls))))])
-                if self._steps and self._role not in world.paused:
+                if self.has_runnable_step and self._role not in world.paused and world.allowed_steps:
+                    world.allowed_steps -= 1
                     result = self._run(self._steps.popleft())
                     if result:
                         return result
@@ -87,8 +102,6 @@ class SimulatedExecutor:
         if rng.random() < self._world.fault_rate:
             alive = [executor for executor in self._world.executors.values() if not executor.fault]
             rng.choice(alive).fault = HostLostError("A host was lost.")
-        for move in step.moves:
-            self.devices[move.dp_rank].move(move)
         self._pulls += step.pulls
         if step.HasField("leases"):
             self.leases = step.leases
@@ -96,9 +109,10 @@ class SimulatedExecutor:
             map(_decodes_a_crasher, self.devices, step.dp_ranks)
         ):
             raise ConnectionError("The worker failed.")
-        result = StepResult(id=step.id)
-        for device, rank in zip(self.devices, step.dp_ranks, strict=False):
-            device.run(rank, result.dp_ranks.add())
+        masks = self._masks.popleft() if step.guided else None
+        assert masks is None or masks.id == step.id
+        self.steps_with_drafts += any(len(set(rank.sampled)) < len(rank.sampled) for rank in step.dp_ranks)
+        result, _ = run_step(self.devices, step, masks)
         return result if step.dp_ranks else None
 
     def _pull(self, pull):

@@ -1,26 +1,20 @@
 """Structured output, judged by jsonschema and by Python's regular expressions."""
 
-import contextlib
 import json
-import os
 import re
-import socket
 import sys
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
-import psutil
 import pydantic
 import pytest
 
-from podserve.api.errors import RequestError
-from podserve.api.structured_output import gbnf, grammar_processes
-from podserve.api.structured_output.params import StructuredOutputs
+from podserve.api.structured_output import gbnf
+from podserve.cluster import LLM, SamplingParams
 from support import eventually
 from support.servers import ThreadServer
-from support.simulated_fleet import World
+from support.simulated_fleet import DRAFTS, World
 
 SCHEMA = {
     "type": "object",
@@ -30,6 +24,7 @@ SCHEMA = {
     "$defs": {"tags": {"type": "array", "items": {"enum": ["é", None]}, "maxItems": 2}},
 }
 REGEX = r"(ab|語){3,9}/\d{2}"
+NO_ROLLBACK = 'start: (PAIR ","){12} end\nPAIR: /[ab]{2}/\nend[max_tokens=2]: /x/'
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {}}}
 
 
@@ -128,39 +123,10 @@ def test_a_bad_structure_gets_400(scripted, body, param, said, stream):
     assert refusal.value.param == param
 
 
-def workers():
-    """The processes that compute masks. Each is a copy of its parent."""
-    found = set()
-    for child in psutil.Process().children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            found.update(child.children() if "grammar_worker.py" in str(child.cmdline()) else ())
-    return found
-
-
 @pytest.fixture(scope="module")
 def simulated(checkpoints):
     with ThreadServer(checkpoints["llama"], World(), True) as server:
         yield server
-
-
-@pytest.fixture
-def guides(simulated):
-    """Opens the guides of a request, with no engine. Afterwards no worker may be left."""
-    opened = []
-
-    def start(count=1, **structure):
-        work = simulated.frontend.grammars.guides(StructuredOutputs(**structure), count)
-        opened.extend(simulated.call(work).result(60)[0])
-        return opened[-count:]
-
-    async def close():
-        for guide in opened:
-            guide.close()
-
-    eventually(lambda: not workers())
-    yield start
-    simulated.call(close()).result(60)
-    eventually(lambda: not workers())
 
 
 @pytest.mark.parametrize("choices", [[f"{n}x" for n in range(2001)], ["", "a"]], ids=["many", "empty"])
@@ -168,76 +134,11 @@ def test_a_choice_may_have_any_strings(simulated, choices):
     assert set(ask(simulated, {"choice": choices}, n=4)) <= set(choices)
 
 
-def test_a_slow_grammar_gives_way_and_holds_up_no_other_request(simulated, guides):
-    """Taking these tokens would last minutes, and llguidance holds the GIL meanwhile."""
-    letter = simulated.frontend.tokenizer.encode("a", add_special_tokens=False)
-    slow = guides(8, grammar="start: s\ns: s s | s s s | /./")
-    (worker,) = workers()
-    masks = [simulated.call(guide.mask(letter * count)) for guide, count in zip(slow, [50] + [900] * 7, strict=True)]
-    eventually(lambda: any(os.getpriority(os.PRIO_PROCESS, thread.id) > os.nice(0) for thread in worker.threads()))
-    assert len(list(simulated.stream([5], max_tokens=30))) == 30
-    assert re.fullmatch(REGEX, ask(simulated, {"regex": REGEX})[0])
-    assert not masks[-1].done()
-    for mask in masks:
-        mask.cancel()
-    worker.kill()
-
-
-@pytest.mark.parametrize("with_parent", [False, True])
-def test_a_choice_outlives_its_process_once(simulated, guides, with_parent):
-    def kill():
-        eventually(lambda: len(workers()) == 1)
-        (worker,) = workers()
-        for process in [worker.parent(), worker] if with_parent else [worker]:
-            process.kill()
-
-    (guide,) = guides(regex="abcd")
-    a, b, c = (simulated.frontend.tokenizer.encode(letter, add_special_tokens=False) for letter in "abc")
-    simulated.call(guide.mask(a)).result(60)
-    kill()
-    assert int.from_bytes(zlib.decompress(simulated.call(guide.mask(b)).result(60)), "little") == 1 << c[0]
-    kill()
-    with pytest.raises(RequestError, match="too complex"):
-        simulated.call(guide.mask(c)).result(60)
-    assert ask(simulated, {"regex": "abcd"}) == ["abcd"]
-
-
-def test_a_fork_server_that_dies_before_it_forks_does_not_count_against_a_choice(simulated, guides, monkeypatch):
-    (guide,) = guides(regex="abcd")
-    a, b = (simulated.frontend.tokenizer.encode(letter, add_special_tokens=False) for letter in "ab")
-    eventually(lambda: len(workers()) == 1)
-    (worker,) = workers()
-    fork_server, send_fds = worker.parent(), socket.send_fds
-
-    def send_and_kill(*arguments):
-        send_fds(*arguments)
-        monkeypatch.undo()
-        fork_server.kill()
-
-    fork_server.suspend()
-    monkeypatch.setattr(socket, "send_fds", send_and_kill)
-    worker.kill()
-    assert int.from_bytes(zlib.decompress(simulated.call(guide.mask(a)).result(60)), "little") == 1 << b[0]
-
-
-def test_the_grammar_that_takes_the_most_memory_ends_when_all_take_too_much(simulated, guides, monkeypatch):
-    monkeypatch.setattr(grammar_processes, "MAX_BYTES", 20 * 2**20)
-    letter = simulated.frontend.tokenizer.encode("a", add_special_tokens=False)
-    (modest,) = guides(regex="a+")
-    large = guides(256, choice=[f"a{n**3}" for n in range(9000)])
-    with pytest.raises(RequestError, match="too complex"):
-        for guide in large:
-            simulated.call(guide.mask(letter)).result(60)
-    assert simulated.call(modest.mask(letter)).result(60)
-
-
-def test_as_many_plain_grammars_as_there_may_be_processes_fit_their_memory(simulated, guides, monkeypatch):
-    count = 16
-    share = grammar_processes.MAX_BYTES // grammar_processes.MAX_PROCESSES
-    monkeypatch.setattr(grammar_processes, "MAX_BYTES", count * share // 2)
-    for number in range(count):
-        guides(json={"type": "object", "properties": {f"key{number}": {"type": "string"}}})
-    assert len(simulated.frontend.grammars.processes.running) == count
+def test_llm_follows_a_grammar_as_the_server_does(real, checkpoints, small):
+    params = SamplingParams(max_tokens=100, seed=0, n=2, structured_outputs={"regex": REGEX})
+    with LLM(checkpoints["llama"], max_model_len=200, **small) as llm:
+        (result,) = llm.generate("a", params)
+    assert [output.text for output in result.outputs] == ask(real, {"regex": REGEX}, n=2)
 
 
 def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, monkeypatch):
@@ -249,10 +150,21 @@ def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, m
     assert ask(simulated, structure) == ["baba"]
 
 
-@pytest.mark.parametrize(("pools", "stages"), [("full", 1), ("full window state", 2)])
-def test_structures_outlive_faults_preemption_and_remote_prefill(checkpoints, pools, stages):
+@pytest.mark.parametrize("structure", [{"regex": "([ab]{2},){12}"}, {"grammar": NO_ROLLBACK}], ids=["regex", "lark"])
+def test_drafts_change_no_structured_output(real, checkpoints, small, structure):
+    with ThreadServer(checkpoints["llama"], max_model_len=200, speculative_config=DRAFTS, **small) as drafting:
+        for options in {"temperature": 0}, {"n": 3}:
+            assert ask(drafting, structure, **options) == ask(real, structure, **options)
+        assert 0 < drafting.engine()["accepted_draft_tokens"] < drafting.engine()["draft_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("pools", "stages", "drafts"), [("full", 1, None), ("full window state", 2, None), ("full state", 1, DRAFTS)]
+)
+def test_structures_outlive_faults_preemption_and_remote_prefill(checkpoints, pools, stages, drafts):
     world = World(pools, blocks=40)
     layout = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": stages, "data_parallel_size": 3 - stages}
+    layout["speculative_config"] = drafts
 
     def generate(seed):
         if seed % 3:

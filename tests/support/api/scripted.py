@@ -1,6 +1,7 @@
 """Workers that follow a script, so that a test decides which tokens come and when."""
 
 import asyncio
+from collections import deque
 
 from podserve.protos.worker_pb2 import Capacity, Logprobs, Ready, StepResult
 
@@ -11,6 +12,8 @@ class ScriptedExecutor:
         self.allowed = None  # how many more steps may finish; None for any number
         self.steps = 0
         self.broken = False
+        self.masks = {}  # by the id of their step
+        self._held = deque()  # a step that waits for its masks, and those behind it
         self._queue = asyncio.Queue()
         self.resets = {}
 
@@ -22,7 +25,13 @@ class ScriptedExecutor:
 
     def send(self, step):
         self.steps += 1
-        self._queue.put_nowait(step)
+        self._held.append(step)
+        self._release()
+
+    def send_masks(self, masks):
+        assert masks.id == self._held[0].id
+        self.masks[masks.id] = masks
+        self._release()
 
     async def receive(self):
         while True:
@@ -36,6 +45,10 @@ class ScriptedExecutor:
 
     async def close(self):
         pass
+
+    def _release(self):
+        while self._held and (not self._held[0].guided or self._held[0].id in self.masks):
+            self._queue.put_nowait(self._held.popleft())
 
     def _run(self, step):
         (rank,), result = step.dp_ranks, StepResult(id=step.id)

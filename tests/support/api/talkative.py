@@ -49,10 +49,15 @@ class TalkativeExecutor(ScriptedExecutor):
     def _run(self, step):
         (rank,), result = step.dp_ranks, super()._run(step)
         tokens = result.dp_ranks[0].tokens
+        masks = {}  # by row
+        if step.guided:
+            given = self.masks.pop(step.id)
+            (masked,) = given.dp_ranks
+            masks = {row: given.masks[index] for row, index in zip(masked.rows, masked.masks, strict=True)}
         for row, span in enumerate(rank.sampled):
             seed = self.resets[rank.slots[span]].sampling.seed
-            bits = int.from_bytes(zlib.decompress(rank.masks[row]), "little") if row in rank.masks else -1
-            if seed == 3 or (row in rank.masks and not bits >> tokens[row] & 1):
+            bits = int.from_bytes(zlib.decompress(masks[row]), "little") if row in masks else -1
+            if seed == 3 or (row in masks and not bits >> tokens[row] & 1):
                 allowed = [token for token in range(VOCAB_SIZE) if bits >> token & 1]
                 tokens[row] = random.Random(seed + rank.starts[span] + rank.counts[span]).choice(allowed)
         return result

@@ -27,9 +27,12 @@ class HttpClient:
         self._common = {"model": model, **streaming, "ignore_eos": True, **sampling}
 
     async def complete(self, prompt: list[int], tokens: int) -> Completion:
-        url = f"{self._root}/v1/completions"
+        return await self.stream("/v1/completions", {"prompt": prompt, "max_tokens": tokens})
+
+    async def stream(self, route: str, fields: Mapping[str, Any]) -> Completion:
+        url = self._root + route
         first_token_at, usage = None, None
-        async with self._session.post(url, json={"prompt": prompt, "max_tokens": tokens, **self._common}) as response:
+        async with self._session.post(url, json={**self._common, **fields}) as response:
             if response.status != 200:
                 raise SetupError(f"{url} returned {response.status}: {(await response.text())[:300]}")
             async for line in response.content:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -18,6 +19,11 @@ POLL_SECONDS = 0.1
 INTERRUPT_SECONDS = 10  # Python drops an interrupt that comes within a finalizer, so it is sent again.
 LAST_LINES_SECONDS = 5  # A process that it has left behind may hold the pipe open.
 _to_stderr = functools.partial(print, file=sys.stderr)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import json
-import socket
 import tempfile
 import time
 import traceback
@@ -21,7 +20,7 @@ from podserve.bench.profile.record import record_steps
 from podserve.bench.profile.report import describe_trace
 from podserve.bench.profile.trace import write_traces
 from podserve.bench.rates import Rates
-from podserve.bench.served import server_process
+from podserve.bench.served import free_port, server_process
 from podserve.bench.suite.precompile import precompile
 from podserve.bench.suite.shapes import Shape
 from podserve.config.errors import SetupError
@@ -102,7 +101,7 @@ class Suite:
         return settings
 
     def _serve(self, name: str, shape: Shape) -> None:
-        result, port = self.results[name], _free_port()
+        result, port = self.results[name], free_port()
         with tempfile.TemporaryDirectory(prefix="podserve-") as folder, ThreadPoolExecutor(1) as thread:
             settings = self._parse(result.settings | {"model": folder, "port": port})
             write_model_folder(Path(folder), shape.config)
@@ -160,8 +159,3 @@ async def wait_until_ready(client: HttpClient, count: int) -> Statuses:
     if ready < count:
         raise SetupError(f"This machine has room for {ready} of {count} engines. Ask for fewer.")
     return engines
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]

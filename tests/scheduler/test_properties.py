@@ -109,7 +109,7 @@ def check_first_output(request, details, patch_tokens):
         assert struct.unpack("<f", details.embedding) == pytest.approx([sum(pooled) / len(pooled)])
 
 
-def check_pools(scheduler, in_flight):
+def check_pools(scheduler, in_flight, reserved_ahead):
     held = {sequence for rank in scheduler.dp_ranks for sequence in rank.running}
     for step in scheduler.in_flight:
         held.update(batch.dp_rank.sequence_in(slot) for batch in step.batches for slot in batch.slots)
@@ -127,9 +127,7 @@ def check_pools(scheduler, in_flight):
         for sequence in here:
             if "full" in sequence.allocation.blocks:
                 assert sequence.allocation.extent == len(sequence.allocation.blocks["full"]) * rank.block_size
-            # Drafts in flight, and the room that a draft model needs beyond them:
-            ahead = sequence.progress.scheduled - sequence.progress.earliest + scheduler.capacity.max_draft_tokens
-            most = window_blocks(scheduler.capacity) + -(-2 * ahead // rank.block_size)
+            most = window_blocks(scheduler.capacity) + -(-reserved_ahead // rank.block_size)
             assert len(sequence.allocation.blocks.get("window", ())) <= most
             assert len(sequence.allocation.blocks.get("state", ())) <= 2
             assert rank.sequence_in(sequence.allocation.slot) is sequence
@@ -163,6 +161,8 @@ class Workload:
         self.scheduler = Scheduler(capacity, rng.random() < 0.8, speculation)
         self.scheduler.steps_are_short = multi_step
         self.max_in_flight = rng.randint(1, max(4, 2 * capacity.pp_size))
+        # The drafts of all steps in flight, and the room that a draft model needs beyond them.
+        self.reserved_ahead = (self.max_in_flight + 1) * speculation.num_speculative_tokens if speculation else 0
         self.devices = [Device(capacity) for _ in range(capacity.dp_size)]
 
         stems = [rng.choices(range(VOCAB), k=longest) for _ in range(3)]
@@ -194,7 +194,7 @@ class Workload:
             stalled = 0 if has_progressed else stalled + 1
             # At worst the oldest waits for one younger sequence to end, and is then computed a token at a time.
             assert stalled < 2 * self.capacity.max_model_len * self.max_in_flight + 10, "the oldest request starves"
-            check_pools(scheduler, self.in_flight)
+            check_pools(scheduler, self.in_flight, self.reserved_ahead)
             if self.grouped:
                 check_groups(scheduler, self.live)
 
@@ -255,7 +255,7 @@ class Workload:
             self.events["multi-steps"] += bool(step.num_steps)
             self.events["adapter loads"] += len(step.adapter_loads)
             self.events["snapshots among drafts"] += any(batch.snapshots for batch in step.dp_ranks)
-            check_pools(self.scheduler, self.in_flight)
+            check_pools(self.scheduler, self.in_flight, self.reserved_ahead)
 
     def take_result(self):
         """Returns the ids of the requests that got a token."""

@@ -24,7 +24,7 @@ from podserve.worker.layers.weights import weight
 
 
 class RecurrentLayer(nnx.Module):
-    """A state cannot take back a rejected draft. So a span with drafts gets its outputs, but leaves the state as it was.
+    """A state cannot take back a rejected draft. So a span with drafts gets its outputs, but leaves the state alone.
 
     The layer keeps that span's inputs, and `commit` later runs the accepted ones again, which takes no weight matrix.
     In a step that may have drafts, the cache's value is a pair: the states, and those inputs.

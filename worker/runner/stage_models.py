@@ -1,4 +1,4 @@
-"""What one stage holds: its part of the language model, any adapters, and at the ends an image encoder and a draft model."""
+"""What one stage holds: its part of the model and of any adapters, and at the ends an image encoder and a draft."""
 
 import functools
 from collections.abc import Callable

@@ -1,8 +1,8 @@
 """Drafts from a second network, which has its own KV cache under the model's block numbers.
 
-It *follows* prompts as the model computes them. Sampled tokens wait for it in a backlog, in `History`. A proposal's first
-round takes the backlog, and each later one the draft before it. While no drafts are wanted, the backlog is taken only
-when it is full, so that the network's weights are read once in many steps.
+It *follows* prompts as the model computes them. Sampled tokens wait for it in a backlog, in `History`. A proposal's
+first round takes the backlog, and each later one the draft before it. While no drafts are wanted, the backlog is taken
+only when it is full, so that the network's weights are read once in many steps.
 """
 
 from collections.abc import Iterator, Sequence

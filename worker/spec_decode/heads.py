@@ -1,7 +1,7 @@
 """Drafts from a head, such as MTP or EAGLE-3: a small network that also reads the model's hidden states.
 
-Its entry at position p is made from the model's state at p and the token at p + 1. So after a prefix hit, the hit's last
-entry is that for another sequence's next token, which can only make a draft a little worse.
+Its entry at position p is made from the model's state at p and the token at p + 1. So after a prefix hit, the hit's
+last entry is that for another sequence's next token, which can only make a draft a little worse.
 """
 
 from collections.abc import Iterator, Sequence

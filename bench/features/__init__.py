@@ -1,0 +1,1 @@
+"""What grammars, drafts and adapters cost or gain, through HTTP, each against a plain server beside it."""

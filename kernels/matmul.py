@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,24 +11,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from podserve.kernels import matmul_cpu
-from podserve.kernels.lora import base as lora
+from podserve.kernels.lora.base import LoraMatrix
 from podserve.kernels.quantized_matmul.base import GatingKernel, QuantizedMatrix
 from podserve.kernels.reordered import ReorderedMatrix
 
 # Fused with a norm, a product of one row is an eighth slower. From so many weights on, that outweighs a launch.
 LARGE_MATRIX = 2**24
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class LoraMatrix:
-    """A matrix with the low-rank factors of all adapters side by side. A token uses only the ranks of its own."""
-
-    base: Any  # an array, a QuantizedMatrix or a ReorderedMatrix
-    lora_a: Float[Array, "ranks inputs"]
-    lora_b: Float[Array, "outputs ranks"]
-    adapter_of_rank: tuple[int, ...] = field(metadata={"static": True})
-    adapter_of_token: Any = None  # set only within a step
 
 
 def linear(
@@ -38,12 +25,8 @@ def linear(
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weight.T`, in `dtype` or else in the type of `x`."""
-    if isinstance(weight, lora.LoraMatrix):
-        return weight.kernel.add_adapters(linear(x, weight.base, dtype), x, weight)
     if isinstance(weight, LoraMatrix):
-        own_ranks = weight.adapter_of_token[:, None] == jnp.array(weight.adapter_of_rank)
-        low_rank = jnp.where(own_ranks, linear(x, weight.lora_a), 0)
-        return linear(x, weight.base, dtype) + linear(low_rank, weight.lora_b, dtype)
+        return weight.kernel.add_adapters(linear(x, weight.base, dtype), x, weight)
     if isinstance(weight, ReorderedMatrix):
         return weight.linear(x, jnp.dtype(dtype or x.dtype))
     if isinstance(weight, QuantizedMatrix):
@@ -55,6 +38,9 @@ def gated_linear(
     x: Float[Array, "tokens inputs"], weight: Any, bias: Array | None, act_fn: Callable[[Array], Array]
 ) -> Float[Array, "tokens half"]:
     """`act_fn(gate) * up`, where those are the two halves of the outputs of `linear` plus the bias."""
+    if isinstance(weight, LoraMatrix):
+        y = linear(x, weight.base)
+        return weight.kernel.add_adapters(y if bias is None else y + bias, x, weight, act_fn)
     kernel = weight.kernel if isinstance(weight, QuantizedMatrix) else None
     if isinstance(kernel, GatingKernel) and kernel.gates(len(x), weight):
         return kernel.gated_linear(x, weight, bias, act_fn)

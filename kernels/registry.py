@@ -59,6 +59,7 @@ KERNELS = (  # The first that supports a case is chosen, so the fastest come fir
     Row(Operation.LATENT_ATTENTION, "tpu", "tpu", "Pallas TPU"),
     Row(Operation.LATENT_ATTENTION, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.LATENT_ATTENTION, "xla", None, "XLA reference"),
+    Row(Operation.LORA, "hopper", "gpu", "Mosaic GPU"),
     Row(Operation.LORA, "xla", None, "XLA"),
     Row(Operation.MOE, "tpu", "tpu", "Pallas TPU"),
     Row(Operation.MOE, "hopper", "gpu", "Mosaic GPU"),

@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from podserve.cluster.planner.bound import DecodeBound, decode_bound
@@ -27,7 +27,7 @@ class Plan:
     stages: list[Stage]
     sizes: Sizes
     fullest: Stage
-    weight_bytes: int  # on a device of the fullest stage
+    weight_bytes: int  # on a device of the fullest stage, with its adapter slots
     cache_bytes: int  # likewise
     bound: DecodeBound
 
@@ -108,7 +108,7 @@ class Planner:
         offers = [choose_sizes(settings, model, stage, layout, "tpu", chip.device_memory) for stage in stages]
         sizes = choose_sizes(agreed_settings(settings, offers), model, stages[0], layout, "tpu", chip.device_memory)
         taken = {
-            memory.stage: (memory.weights(), memory.cache(sizes.pool_ratio)(sizes.blocks))
+            memory.stage: (_weights_and_slots(memory), memory.cache(sizes.pool_ratio)(sizes.blocks))
             for memory in self._memories(layout)
         }
         fullest = max(stages, key=lambda stage: sum(taken[stage]))
@@ -117,15 +117,16 @@ class Planner:
 
     def _shortage(self, tpu: SliceType) -> str:
         layouts = self._candidates(tpu, self._given)
-        least = min(max(memory.weights() for memory in self._memories(layout)) for layout in layouts)
+        least = min(max(map(_weights_and_slots, self._memories(layout))) for layout in layouts)
         per_chip = tpu.generation.devices_per_chip
         memory = per_chip * tpu.generation.device_gib
         cache = f"{self._least_cache:,} tokens"
         if self._settings.num_blocks:
             cache = f"{self._settings.num_blocks} blocks with {cache}"
+        weights = "weights and adapter slots" if self._model.lora else "weights"
         return (
-            f"{self._settings.model_name} does not fit {tpu.name}: of a chip's {memory:g} "
-            f"GiB, it needs {per_chip * least / GIB:.1f} for weights, and more for temporaries and a cache of {cache}."
+            f"{self._settings.model_name} does not fit {tpu.name}: of a chip's {memory:g} GiB, it needs "
+            f"{per_chip * least / GIB:.1f} for {weights}, and more for temporaries and a cache of {cache}."
         )
 
     def _cure(self, tpu: SliceType) -> str:
@@ -139,6 +140,8 @@ class Planner:
             cures.append(f"{slices} slices of {tpu.name}, with --pipeline-parallel-size {slices}{alone}")
         if preset := self._quantization_that_fits(tpu):
             cures.append(f"--quantization {preset}")
+        if self._fits_with_one_adapter_slot(tpu):
+            cures.append("a smaller --max-loras")
         if cures:
             return f"Use {', or '.join(cures)}."
         share = ", or raise --gpu-memory-utilization" if self._settings.gpu_memory_utilization else ""
@@ -154,9 +157,19 @@ class Planner:
         first = bisect.bisect_left(counts, True, key=fits)
         return counts[first] if first < len(counts) else None
 
+    def _fits_with_one_adapter_slot(self, tpu: SliceType) -> bool:
+        if not self._model.lora:
+            return False
+        model = replace(self._model, lora=replace(self._model.lora, slots=1))
+        return any(Planner(self._settings, model)._fitting(tpu, self._given))
+
     def _quantization_that_fits(self, tpu: SliceType) -> str | None:
         for preset in ("int8", "int4"):
             settings = self._settings.model_copy(update={"quantization": preset})
             if any(Planner(settings, self._model.quantized(preset))._fitting(tpu, self._given)):
                 return preset
         return None
+
+
+def _weights_and_slots(memory: StageMemory) -> int:
+    return memory.weights() + memory.adapter_slots()

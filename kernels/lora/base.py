@@ -4,11 +4,13 @@ An adapter adds `x @ A.T @ B` to a matrix's product: it *shrinks* a token to a f
 Each projection of a fused matrix is a *part*, with an A of its own, and its own columns of B.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from podserve.kernels.device import Device
 
@@ -35,20 +37,25 @@ class LoraKernel(Protocol):
         """What all of a step's matrices share. A token of the base model, or of padding, has the slot -1."""
 
     def add_adapters(
-        self, y: Float[Array, "tokens outputs"], x: Float[Array, "tokens inputs"], weight: "LoraMatrix"
-    ) -> Float[Array, "tokens outputs"]:
-        """`y` plus each token's product with its own adapter."""
+        self,
+        y: Float[Array, "tokens outputs"],
+        x: Float[Array, "tokens inputs"],
+        weight: "LoraMatrix",
+        act_fn: Callable[[Array], Array] | None = None,
+    ) -> Array:
+        """`y` plus each token's product with its own adapter. With `act_fn`, the halves become `act_fn(gate) * up`."""
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class LoraMatrix:
     """A matrix with its adapters, within one step."""
 
     base: Any  # an array, a QuantizedMatrix or a ReorderedMatrix
     factors: Factors
-    index: int  # among the matrices of `factors`
-    shape: LoraShape
-    kernel: LoraKernel
+    index: Int[ArrayLike, " 1"]  # among the matrices of `factors`. As an array, it lets layers share a trace.
+    shape: LoraShape = field(metadata={"static": True})
+    kernel: LoraKernel = field(metadata={"static": True})
     metadata: Any
 
 

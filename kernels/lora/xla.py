@@ -8,6 +8,7 @@ number can use, in one masked product.
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -42,24 +43,32 @@ def build_metadata(slot_of_token: Int[Array, " tokens"], num_slots: int) -> Meta
 
 
 def add_adapters(
-    y: Float[Array, "tokens outputs"], x: Float[Array, "tokens inputs"], weight: LoraMatrix
-) -> Float[Array, "tokens outputs"]:
-    return _add_adapters(y, x, weight.factors, weight.index, weight.metadata, weight.shape)
+    y: Float[Array, "tokens outputs"],
+    x: Float[Array, "tokens inputs"],
+    weight: LoraMatrix,
+    act_fn: Callable[[Array], Array] | None = None,
+) -> Array:
+    y = _add_adapters(y, x, weight.factors, weight.index, weight.metadata, weight.shape)
+    if not act_fn:
+        return y
+    gate, up = jnp.split(y, 2, axis=-1)
+    return act_fn(gate) * up
 
 
 @functools.partial(jax.jit, static_argnames="shape")  # It is traced once for a shape, and not for each layer.
-def _add_adapters(y: Array, x: Array, factors: Factors, index: int, metadata: Metadata, shape: LoraShape) -> Array:
+def _add_adapters(y: Array, x: Array, factors: Factors, index: Array, metadata: Metadata, shape: LoraShape) -> Array:
     on_gpu, elsewhere = functools.partial(add_at_once, shape=shape), functools.partial(add_in_loop, shape=shape)
     return lax.platform_dependent(y, x, factors, index, metadata, cuda=on_gpu, default=elsewhere)
 
 
-def add_at_once(y: Array, x: Array, factors: Factors, index: int, metadata: Metadata, shape: LoraShape) -> Array:
-    lora_a, lora_b = (factor[jnp.maximum(metadata.slots, 0), index] for factor in factors)
+def add_at_once(y: Array, x: Array, factors: Factors, index: Array, metadata: Metadata, shape: LoraShape) -> Array:
+    read = jnp.where(metadata.slots < 0, jnp.maximum(metadata.slots[0], 0), metadata.slots)  # Spare ones repeat one.
+    lora_a, lora_b = (factor[read, index[0]] for factor in factors)
     is_own = (metadata.slot_of_token[:, None] == metadata.slots) & (metadata.slots >= 0)
     return _add_product(y, x, lora_a, lora_b, is_own, shape)
 
 
-def add_in_loop(y: Array, x: Array, factors: Factors, index: int, metadata: Metadata, shape: LoraShape) -> Array:
+def add_in_loop(y: Array, x: Array, factors: Factors, index: Array, metadata: Metadata, shape: LoraShape) -> Array:
     tile_tokens = _tile_tokens(len(x))
 
     def visit(number: Array, y: Array) -> Array:
@@ -68,7 +77,7 @@ def add_in_loop(y: Array, x: Array, factors: Factors, index: int, metadata: Meta
         def of_tile(array: Array) -> Array:
             return lax.dynamic_slice_in_dim(array, tile * tile_tokens, tile_tokens)
 
-        lora_a, lora_b = (factor[slot, index][None] for factor in factors)
+        lora_a, lora_b = (factor[slot, index[0]][None] for factor in factors)
         is_own = of_tile(metadata.slot_of_token)[:, None] == slot
         added = _add_product(of_tile(y), of_tile(x), lora_a, lora_b, is_own, shape)
         return lax.dynamic_update_slice_in_dim(y, added, tile * tile_tokens, axis=0)

@@ -111,6 +111,19 @@ def test_memory_follows_the_published_size_with_repeated_heads(plan):
     assert layouts[4, 1, 4]["disk_bytes_per_host"] == pytest.approx(BYTES_70B / 4, rel=0.05)
 
 
+def test_adapter_slots_count_as_weights_and_come_out_of_the_cache(plan, refusal, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"r": 32}')
+    # Each projection's inputs and outputs, in 80 layers. A chip has all of the side that is not sharded.
+    whole, sharded = 7 * 8192, 2 * 8192 + 2 * 1024 + 3 * 28672
+    slot_bytes = 80 * 32 * 2 * (whole + sharded // 8)
+    plain = plan(LLAMA_70B, "v6e-8")[8, 1, 1]
+    adapted = plan(LLAMA_70B, "v6e-8", lora_modules=f"a={tmp_path}", max_loras=7)[8, 1, 1]
+    assert adapted["weight_bytes_per_chip"] - plain["weight_bytes_per_chip"] == 8 * slot_bytes
+    assert plain["cache_bytes_per_chip"] - adapted["cache_bytes_per_chip"] == pytest.approx(8 * slot_bytes, rel=0.1)
+    said = refusal(LLAMA_70B, "--tpu", "v6e-8", "--lora-modules", f"a={tmp_path}", "--max-loras", "64")
+    assert "adapter slots" in said and "a smaller --max-loras" in said
+
+
 def test_a_v7x_chip_holds_two_shards(plan):
     layout = plan(LLAMA_70B, "v7x-8")[8, 1, 1]
     assert layout["weight_bytes_per_chip"] == pytest.approx(BYTES_70B / 4, rel=2e-3)

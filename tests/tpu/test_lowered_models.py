@@ -7,9 +7,7 @@ import json
 from collections import Counter
 
 import jax
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from podserve.config.chips import V4, V5E, V5P, V6E, V7X
 from podserve.config.quantization import PRESETS
@@ -176,33 +174,22 @@ def test_a_4_bit_checkpoint_lowers_with_the_quantized_kernel(config, all_gathers
     assert program.collectives == expected_collectives(model) + Counter({TP_ALL_GATHER: all_gathers})
 
 
-def write_adapter(folder, embed, mlp):
-    """It changes a matrix whose outputs are sharded, and one whose inputs are."""
-    folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 8}))
-    tensors = {}
-    for name, outputs, inputs in ("up_proj", mlp, embed), ("down_proj", embed, mlp):
-        prefix = f"base_model.model.model.layers.0.mlp.{name}"
-        tensors[f"{prefix}.lora_A.weight"] = np.ones((8, inputs), np.float32)
-        tensors[f"{prefix}.lora_B.weight"] = np.ones((outputs, 8), np.float32)
-    save_file(tensors, folder / "adapter_model.safetensors")
-    return folder
-
-
-def count_matmuls(stage):
-    return sum(
-        equation.primitive.name == "dot_general" for equation in equations(stage.trace_largest("backbone").jaxpr)
-    )
+def count_matmuls(stage, name):
+    return sum(equation.primitive.name == "dot_general" for equation in equations(stage.trace_largest(name).jaxpr))
 
 
 @each_chip
 def test_adapters_on_a_quantized_model_add_matmuls_and_no_collective(generation, tmp_path):
-    model, adapter = MODELS["qwen2"], write_adapter(tmp_path / "adapter", 3584, 18944)
+    model, adapter = MODELS["qwen2"], tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 8}))
     rules = [{"module_path": ".*", "weight_qtype": "int8", "tile_size": 128}]
     settings = model.settings(tmp_path, generation, quantization=rules, kv_cache_dtype="fp8")
     adapted = build_abstract_stage(settings.model_copy(update={"lora_modules": (f"one={adapter}", f"two={adapter}")}))
-    assert check_backbone(adapted, model).kernels["quantized_matmul"] == 4
-    assert count_matmuls(adapted) > count_matmuls(build_abstract_stage(settings))
+    program = lower(adapted, "adapted_backbone")
+    assert program.kernels["quantized_matmul"] == 4 and program.collectives == expected_collectives(model)
+    plain = count_matmuls(build_abstract_stage(settings), "backbone")
+    assert count_matmuls(adapted, "adapted_backbone") > count_matmuls(adapted, "backbone") == plain
     assert not lower(adapted, "head").collectives
 
 

@@ -56,8 +56,9 @@ def attach(
         kernel = mesh.kernels.lora(shape, of_stack.lora_b.dtype).kernel
         if kernel not in metadata:  # The barrier keeps XLA from fusing this index arithmetic into every layer.
             metadata[kernel] = lax.optimization_barrier(kernel.build_metadata(adapter_slot_of_token, num_slots))
-        for index, position in enumerate(stack.members):
+        for number, position in enumerate(stack.members):
             if weights[position] is not None:
+                index = np.array([number], np.int32)
                 attached[position] = LoraMatrix(weights[position], of_stack, index, shape, kernel, metadata[kernel])
     return attached
 

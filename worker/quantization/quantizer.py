@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from podserve.config.quantization import FP4, FP8
-from podserve.kernels.matmul import LoraMatrix
 from podserve.kernels.quantized_matmul.base import (
     QuantizedMatmulKernel,
     QuantizedMatrix,
@@ -24,7 +23,7 @@ from podserve.worker.loader.parameters import GLOBAL_SCALE_TYPE, ORDER_TYPE, ZER
 from podserve.worker.quantization.groups import ScaleGroups
 
 Quantized = QuantizedMatrix | ReorderedMatrix
-Weight = Array | Quantized | LoraMatrix | None  # the value of a loaded parameter
+Weight = Array | Quantized | None  # the value of a loaded parameter
 
 
 class Encoded(NamedTuple):

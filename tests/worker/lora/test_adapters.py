@@ -19,16 +19,17 @@ from podserve.worker.distributed.mesh import StageMesh
 from podserve.worker.distributed.stages import split_layers
 from podserve.worker.loader.abstract_model import build_model
 from podserve.worker.loader.loader import Loader
-from podserve.worker.loader.lora import read_deltas
+from podserve.worker.lora.slots import AdapterSlots
 from support import DATA, FEATURES, TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
 from support.buckets import one_bucket
-from support.checks import check
-from support.layouts import LAYOUTS, layout, quick_llm
+from support.checks import check, status
+from support.layouts import LAYOUTS, full, in_processes, layout, layout_id, quick_llm
 from support.models import config_of
 from support.servers import ThreadServer
 
 BOTH = {name: str(FEATURES / "adapters" / name) for name in ("all", "some")}
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_"
+QUERIES = len(load_tensors(FEATURES / "adapters" / "all" / WEIGHTS)[f"{QUERY}B.weight"])
 
 
 def cases(adapter):
@@ -43,6 +44,35 @@ def test_a_batch_mixes_two_adapters_and_the_base(checkpoints, small, chosen):
         check(llm, batch, names, prompt_logprobs=0)
         hits = [check(llm, cases(name)[3:4], name)[0].num_cached_tokens for name in ("all", "all", "some", None)]
         assert hits == [0, 88, 0, 0]
+
+
+@pytest.mark.parametrize("chosen", [layout(), full(layout(tp=2, dp=2, hosts=2)), full(layout(pp=2))], ids=layout_id)
+def test_more_adapters_than_slots_take_turns(checkpoints, small, chosen):
+    """Neighbours differ, so a slot that kept its last adapter, or lost one too soon, gives other tokens."""
+    kinds = ["all", "some", "some", "all", "some"]
+    modules = {f"{kind}-{number}": BOTH[kind] for number, kind in enumerate(kinds)}
+    names = [*modules, None, *reversed(modules)]
+    batch = [cases(name and name.partition("-")[0])[index % 3] for index, name in enumerate(names)]
+    with quick_llm(checkpoints["deep"], lora_modules=modules, max_loras=2, **small, **chosen) as llm:
+        assert status(llm).capacity.max_loras == 2
+        check(llm, batch, names, prompt_logprobs=0)
+
+
+@pytest.mark.full
+def test_a_start_with_one_more_adapter_compiles_nothing(checkpoints, small, tmp_path):
+    settings = {"max_loras": 2, "max_lora_rank": 16, "compile_cache_dir": str(tmp_path), **small, **layout(pp=2)}
+    compiled = []
+    for modules in {"some": BOTH["some"]}, BOTH:
+        with in_processes(checkpoints["deep"], lora_modules=modules, **settings) as llm:
+            compiled.append(sum(worker.compiles_before_ready for worker in status(llm).workers))
+            check(llm, [cases(name)[0] for name in modules], list(modules))
+    assert compiled[0] > 0 and compiled[1] == 0
+
+
+def test_adapters_that_host_memory_cannot_hold_are_refused(checkpoints, small, monkeypatch):
+    monkeypatch.setattr("podserve.worker.lora.slots.host_memory", lambda: 1000)
+    with pytest.raises(SetupError, match=r"The adapters need .* of a host's memory.*fewer"):
+        LLM(checkpoints["deep"], lora_modules=BOTH, **small)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +157,9 @@ def pair(module):
         (with_tensors({f"{QUERY}B.weight": None}), "only one of the two"),
         (with_tensors({f"{QUERY}A.weight": np.ones((4, 7))}), "another model"),
         (with_tensors({f"{QUERY}A.weight": np.full((4, 18), np.nan)}), "not finite"),
+        (configured(lora_alpha=1e42), "not finite"),
+        (configured(r="4"), "invalid r or rank_pattern"),
+        (with_tensors({f"{QUERY}A.weight": np.ones((17, 18)), f"{QUERY}B.weight": np.ones((QUERIES, 17))}), "rank 17"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -152,13 +185,21 @@ def with_base_tensors(folder, nudged=None):
     return {"all": str(folder), "some": BOTH["some"]}
 
 
+def read_adapters(checkpoint, model, parameters):
+    return AdapterSlots(model, parameters, checkpoint.adapters, model.lora, StageMesh(jax.devices()[:1]), "f4")
+
+
 def load_stages(folder, modules, stages):
-    """The changes that each stage would apply."""
+    """What each stage's slots hold once both adapters are in them."""
     checkpoint, changes = Checkpoint(Settings(model=str(folder), lora_modules=modules)), []
     model = build_model(checkpoint)
     for stage in split_layers(model, stages):
         parameters = stage.select(model.parameters)
-        changes.append(read_deltas(model, parameters, checkpoint.adapters))
+        slots = read_adapters(checkpoint, model, parameters)
+        slots.start()
+        for slot, name in enumerate(modules):
+            slots.load(slot, name)
+        changes.append(list(map(np.array, jax.tree.leaves(slots.factors))))
         Loader(parameters, StageMesh(jax.devices()[:1]), np.dtype("f4"), lambda done, total: None).read(
             checkpoint, model
         )
@@ -168,7 +209,7 @@ def load_stages(folder, modules, stages):
 @pytest.mark.parametrize("stages", [1, 2])
 def test_an_adapter_may_hold_unchanged_tensors_of_the_model(checkpoints, tmp_path, stages):
     loaded = load_stages(checkpoints["deep"], with_base_tensors(tmp_path / "adapter"), stages)
-    assert all(loaded)
+    assert all(array.any() for arrays in loaded for array in arrays)
     np.testing.assert_equal(loaded, load_stages(checkpoints["deep"], BOTH, stages))
 
 
@@ -188,7 +229,7 @@ def test_an_adapter_may_name_an_image_encoder_that_it_does_not_change(tmp_path, 
     checkpoint = Checkpoint(Settings(model=model, lora_modules=modules, language_model_only=text_only))
     with pytest.raises(SetupError, match="image encoder") if value and not text_only else contextlib.nullcontext():
         model = build_model(checkpoint)
-        assert not read_deltas(model, model.parameters, checkpoint.adapters)
+        assert not read_adapters(checkpoint, model, model.parameters).host_bytes
 
 
 def test_an_adapter_may_change_what_gemma4s_text_model_never_runs(tmp_path):
@@ -198,7 +239,7 @@ def test_an_adapter_may_change_what_gemma4s_text_model_never_runs(tmp_path):
     shutil.copy(FEATURES / "adapters/all/adapter_config.json", tmp_path)
     checkpoint = Checkpoint(Settings(model=str(DATA / "gemma4-shared"), lora_modules=f"mine={tmp_path}"))
     model = build_model(checkpoint)
-    assert not read_deltas(model, model.parameters, checkpoint.adapters)
+    assert not read_adapters(checkpoint, model, model.parameters).host_bytes
 
 
 @pytest.mark.parametrize(("given", "said"), [(["path"], "NAME=PATH"), (["a=x", "a=y"], "same name")])

@@ -16,6 +16,7 @@ RESPELLED = {
     "model.mm_projector.": "mm_projector.",  # likewise
     "backbone.embedding.": "backbone.embeddings.",  # Nemotron, as early releases of transformers 5 save it
     ".moe.experts.": ".experts.",  # Gemma 4, as some quantizers save it for vLLM
+    "midlayer.": "layers.0.",  # the one layer of an EAGLE-3 head, in the older of its two spellings
 }
 
 

@@ -54,7 +54,7 @@ def copy_checkpoint(name, folder):
 def load_tensors(path):
     """safetensors' own reader for NumPy lacks FP8."""
     types = {"F8_E4M3": ml_dtypes.float8_e4m3fn, "BF16": ml_dtypes.bfloat16, "F32": "f4", "I8": "i1", "U8": "u1"}
-    types |= {"I32": "i4", "I64": "i8", "F16": "f2"}
+    types |= {"I32": "i4", "I64": "i8", "F16": "f2", "BOOL": "?"}
     tensors = sorted(safetensors.deserialize(path.read_bytes()))  # They come in another order in every process.
     return {name: np.frombuffer(raw["data"], types[raw["dtype"]]).reshape(raw["shape"]) for name, raw in tensors}
 

@@ -12,6 +12,7 @@ from flax import nnx
 
 from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.common.checkpoint.lora import lora_sizes
+from podserve.common.checkpoint.side_files import refuse_pickled_weights
 from podserve.config.errors import SetupError
 from podserve.config.lora import LoraSizes
 from podserve.config.pools import CacheKind
@@ -261,14 +262,26 @@ def _build_head(checkpoint: Checkpoint, target: AbstractModel, method: str | Non
     by_path = {parameter.path: parameter for parameter in own}
     by_path |= {path: dataclasses.replace(of_target[theirs], path=path) for path, theirs in shared.items()}
     parameters = [by_path[parameter.path] for parameter in head.parameters]
-    if settings.load_format != "dummy" and (present := own_checkpoint.known_tensors()):
-        _check_head_tensors(network, own, {format.weight_of(name) for name in present}, own_checkpoint.pinned.model)
-    return dataclasses.replace(head, parameters=parameters, shared_with_target=shared, target_identity=target.identity)
+    head = dataclasses.replace(head, parameters=parameters, shared_with_target=shared, target_identity=target.identity)
+    if settings.load_format != "dummy":
+        _check_head_tensors(own_checkpoint, head, network)
+    return head
 
 
-def _check_head_tensors(network: DraftHead, parameters: list[Parameter], present: set[str], model: str) -> None:
-    """A head is read last, and its target may take many minutes."""
-    for parameter in filter(None, (parameter.resolved(present) for parameter in parameters)):
-        name = next(iter(parameter.tensors()))
-        if name not in present:
-            raise SetupError(f"{model} lacks the tensor {name}. {network.cure_for_missing_tensors}")
+def _check_head_tensors(checkpoint: Checkpoint, head: AbstractModel, network: DraftHead) -> None:
+    """The loader would refuse these too, but a head is read last, and its target may take many minutes."""
+    tensors, model = checkpoint.known_tensors(), checkpoint.pinned.model
+    if not tensors:
+        refuse_pickled_weights(checkpoint.source, model)
+        return
+    present = set(map(head.format.weight_of, tensors))
+    for parameter in head.parameters:
+        if parameter.path in head.shared_with_target or (parameter.path == HEAD and network.may_lack_lm_head):
+            continue
+        resolved = parameter.resolved(tensors)
+        if resolved and (missing := [name for name in resolved.tensors() if name not in present]):
+            raise SetupError(f"{model} lacks the tensor {missing[0]}. {network.cure_for_missing_tensors}")
+    if unknown := head.unknown_tensors(tensors):
+        raise SetupError(
+            f"{model} holds the tensor {unknown[0]}, which the draft head in its config.json does not use."
+        )

@@ -9,7 +9,7 @@ from podserve.common.checkpoint.checkpoint import Checkpoint
 from podserve.worker.loader.abstract_model import EMBEDDING, HEAD, AbstractModel
 from podserve.worker.loader.loader import Loaded, files_needed
 from podserve.worker.loader.parameters import Parameter
-from podserve.worker.models.heads.eagle3 import Eagle3Head
+from podserve.worker.models.heads.base import DraftHead
 from podserve.worker.quantization.quantizer import Weight
 
 # Fills some of a model's parameters: from the checkpoint, with random numbers, or with types alone.
@@ -40,38 +40,53 @@ def load_draft(
     """A weight for each of `model.draft.parameters`. `target_weights` are those of this stage, by path."""
     draft, is_dummy = model.draft, checkpoint.pinned.load_format == "dummy"
     assert draft
-    own = own_parameters(draft)
-    if checkpoint.draft and not is_dummy:
-        checkpoint.draft.source.download(files_needed(checkpoint.draft, draft, own))
-    loads = [load(checkpoint.draft or checkpoint, draft, own)]
-    weights = dict(zip((parameter.path for parameter in own), loads[0].weights, strict=True))
+    loads: list[Loaded] = []
 
-    at_hand, wanted = dict(target_weights), set(draft.shared_with_target.values())
+    def load_by_path(source: Checkpoint, owner: AbstractModel, paths: Collection[str]) -> dict[str, Weight]:
+        parameters = [parameter for parameter in owner.parameters if parameter.path in paths]
+        loads.append(load(source, owner, parameters))
+        return dict(zip((parameter.path for parameter in parameters), loads[-1].weights, strict=True))
+
+    shared = dict(draft.shared_with_target)
+    brings_embedding = False
+    if checkpoint.draft and not is_dummy:
+        brings_embedding, lacks_lm_head = _download(checkpoint.draft, draft)
+        if lacks_lm_head:
+            shared[HEAD] = HEAD
+    own = {parameter.path for parameter in draft.parameters} - shared.keys()
+    weights = load_by_path(checkpoint.draft or checkpoint, draft, own)
+
+    # Under PP, the embedding is on another stage, unless it is also the LM head.
+    at_hand, wanted = dict(target_weights), set(shared.values())
     if EMBEDDING in wanted - at_hand.keys() and _is_tied(model, () if is_dummy else checkpoint.known_tensors()):
         at_hand[EMBEDDING] = at_hand[HEAD]
-    if absent := [parameter for parameter in model.parameters if parameter.path in wanted - at_hand.keys()]:
-        loads.append(load(checkpoint, model, absent))
-        at_hand |= zip((parameter.path for parameter in absent), loads[-1].weights, strict=True)
-    weights |= {path: at_hand[theirs] for path, theirs in draft.shared_with_target.items()}
+    if absent := wanted - at_hand.keys():
+        at_hand |= load_by_path(checkpoint, model, absent)
+    weights |= {path: at_hand[theirs] for path, theirs in shared.items()}
 
-    if checkpoint.draft and not is_dummy and _brings_embedding(checkpoint.draft, draft):
-        loads.append(load(checkpoint.draft, draft, [draft.outside_layers[EMBEDDING]]))
-        if not _is_copy(loads[-1].weights[0], weights[EMBEDDING]):
-            weights[EMBEDDING] = loads[-1].weights[0]
+    if checkpoint.draft and brings_embedding:
+        embedding = load_by_path(checkpoint.draft, draft, [EMBEDDING])[EMBEDDING]
+        if not _is_copy(embedding, weights[EMBEDDING]):
+            weights[EMBEDDING] = embedding
 
     choices = dict.fromkeys(choice for loaded in loads for choice in loaded.kernel_choices)
     in_order = [weights[parameter.path] for parameter in draft.parameters]
     return Loaded(in_order, sum(loaded.bytes_read for loaded in loads), list(choices))
 
 
+def _download(checkpoint: Checkpoint, draft: AbstractModel) -> tuple[bool, bool]:
+    """Returns whether a head turns out to bring an embedding, and whether to lack an LM head."""
+    head = draft.network
+    if not (isinstance(head, DraftHead) and head.may_bring_embedding):
+        checkpoint.source.download(files_needed(checkpoint, draft, own_parameters(draft)))
+        return False, False
+    checkpoint.source.download(checkpoint.weight_files())
+    tensors = checkpoint.known_tensors()
+    return EMBEDDING in tensors, head.may_lack_lm_head and HEAD not in tensors
+
+
 def _is_tied(model: AbstractModel, present: Collection[str]) -> bool:
     return model.outside_layers[HEAD].resolved(present) == model.outside_layers[EMBEDDING]
-
-
-def _brings_embedding(checkpoint: Checkpoint, draft: AbstractModel) -> bool:
-    """Most EAGLE-3 heads have none, or a copy of the target's. But one that was trained with another needs that."""
-    is_shared = isinstance(draft.network, Eagle3Head) and EMBEDDING in draft.shared_with_target
-    return is_shared and EMBEDDING in checkpoint.known_tensors()
 
 
 def _is_copy(weight: Weight, original: Weight) -> bool:

@@ -32,6 +32,10 @@ class DraftHead(CausalLM):
     shared_caches: tuple[int, ...] = ()
     # Its modules or parameters that are the target's, each with its path there.
     shared_modules: tuple[tuple[str, str], ...] = ()
+    # Only the tensors tell these. A head that was trained with another embedding than the target's needs that one, and
+    # one without an LM head takes the target's.
+    may_bring_embedding: bool = False
+    may_lack_lm_head: bool = False
 
     def __init__(self, target: CausalLM, hidden_size: int, layers: list[Any], norm: nnx.Module) -> None:
         """The embedding and the LM head have the shapes of the target's, until a subclass replaces them."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from transformers import LlamaConfig, PreTrainedConfig
@@ -80,11 +81,12 @@ class Eagle3Head(DraftHead):
     config_keys = {
         **WINDOW_KEYS,
         **honoured_keys(f"""
-            draft_vocab_size target_hidden_size norm_before_residual norm_before_fc eagle_config {LAYER_IDS}
-            speculators_model_type
+            draft_vocab_size target_hidden_size norm_before_residual norm_before_fc fc_norm norm_output
+            eagle_config {LAYER_IDS}
         """),
-        **ignored_keys("transformer_layer_config speculators_config embed_requires_grad has_no_defaults_at_init"),
-        "model_type": Only("llama"),
+        **ignored_keys("""
+            transformer_layer_config speculators_config speculators_model_type embed_requires_grad has_lm_head
+        """),
         "num_hidden_layers": Only(1),
     }
     cure_for_missing_tensors = "Check that it is an EAGLE-3 head, and not one of EAGLE-1 or EAGLE-2."
@@ -97,18 +99,22 @@ class Eagle3Head(DraftHead):
         check_target_size("vocabulary", config.vocab_size, target.vocab_size)
         super().__init__(target, hidden_size, [Eagle3DecoderLayer(config)], RMSNorm(hidden_size, config.rms_norm_eps))
         self.target_layers = find_target_layers(config, len(target.model.layers))
-        self.layer_name = "model.layers.0" if getattr(config, "speculators_model_type", None) else "midlayer"
-        if hidden_size == target.hidden_size:
-            self.shared_modules = (("model.embed_tokens", "model.embed_tokens"),)
-        else:
-            self.model.embed_tokens = VocabParallelEmbedding(target.vocab_size, hidden_size)
+        self.norm_output = bool(getattr(config, "norm_output", False))
 
-        width = len(self.target_layers) * target.hidden_size
-        self.input_norm = RMSNorm(width, config.rms_norm_eps) if getattr(config, "norm_before_fc", False) else None
+        count, eps = len(self.target_layers), config.rms_norm_eps
+        width = count * target.hidden_size
+        self.input_norm = RMSNorm(width, eps) if getattr(config, "norm_before_fc", False) else None
+        has_fc_norm = getattr(config, "fc_norm", False)
+        self.fc_norm = nnx.List([RMSNorm(target.hidden_size, eps) for _ in range(count if has_fc_norm else 0)])
         self.fc = projection(width, hidden_size)
+
         num_rows = getattr(config, "draft_vocab_size", None) or target.vocab_size
+        self.model.embed_tokens = VocabParallelEmbedding(target.vocab_size, hidden_size)
         self.lm_head = VocabParallelEmbedding(num_rows, hidden_size)
         self.rows = None if num_rows == target.vocab_size else TokenTable(target.vocab_size)
+        if hidden_size == target.hidden_size:
+            self.shared_modules = (("model.embed_tokens", "model.embed_tokens"),)
+            self.may_bring_embedding, self.may_lack_lm_head = True, not self.rows
 
     @classmethod
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -118,10 +124,15 @@ class Eagle3Head(DraftHead):
     def adapt_source(self, path: str, source: Source) -> Source:
         if path == "rows.weight":
             return Source(("d2t",), convert=RowOfEachToken(self.lm_head.vocab_size, self.vocab_size))
-        return source.moved("model.layers.0", self.layer_name)
+        return source
 
     def project(self, target_hidden: Float[Array, "tokens columns"]) -> Float[Array, "tokens embed"]:
-        return self.fc(self.input_norm(target_hidden) if self.input_norm else target_hidden)
+        if self.input_norm:
+            target_hidden = self.input_norm(target_hidden)
+        if self.fc_norm:
+            parts = zip(self.fc_norm, jnp.split(target_hidden, len(self.fc_norm), axis=-1), strict=True)
+            target_hidden = jnp.concatenate([norm(part) for norm, part in parts], axis=-1)
+        return self.fc(target_hidden)
 
     def combine(
         self, input_ids: Int[Array, " tokens"], features: Float[Array, "tokens embed"], dtype: DTypeLike
@@ -129,7 +140,7 @@ class Eagle3Head(DraftHead):
         return jnp.concatenate([self.embed(input_ids, dtype), features], axis=-1)
 
     def next_features(self, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows embed"]:
-        return hidden
+        return self.model.norm(hidden) if self.norm_output else hidden
 
     def compute_logits(self, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
         logits = super().compute_logits(hidden)

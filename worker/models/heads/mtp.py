@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 from transformers import PreTrainedConfig
 
-from podserve.config.errors import SetupError
 from podserve.worker.layers.weights import FUSED_TENSORS, Source
 from podserve.worker.models.base import ATTENTION_SCALES, CausalLM
 from podserve.worker.models.heads.base import DraftHead, projection
@@ -94,20 +93,16 @@ class Qwen3NextMTP(MTPHead):
 
 
 class NemotronHMTP(MTPHead):
-    """Nemotron 3's. A layer has one part only, so it has several, of which the first and last hold its other parts."""
+    """Nemotron 3's. A layer of that family has one part only, so it has two: attention, and experts."""
 
     tensor_names = FUSED_TENSORS | NEMOTRON_EXPERTS
 
     def __init__(self, config: PreTrainedConfig, target: CausalLM) -> None:
-        layer_types = config.mtp_layers_block_type
-        if "linear_attention" in layer_types:
-            raise SetupError('Prediction layers with Mamba are not supported. Use {"method": "ngram"}.')
-        config.layers_block_type = layer_types
-        indices = range(len(layer_types))
         stored = {name: f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")}
-        stored |= {f"model.layers.{index}": f"mtp.layers.{index}" for index in indices}
-        stored["model.norm"] = f"mtp.layers.{indices[-1]}.final_layernorm"
-        super().__init__(config, target, [target.make_layer(config, index) for index in indices], stored)
+        stored |= {f"model.layers.{index}": f"mtp.layers.{index}" for index in range(2)}
+        stored["model.norm"] = "mtp.layers.1.final_layernorm"
+        config.layers_block_type = ["full_attention", "moe"]
+        super().__init__(config, target, [target.make_layer(config, 0), target.make_layer(config, 1)], stored)
 
 
 class MiMoMTP(MTPHead):

@@ -52,6 +52,8 @@ def _build_mtp(config: Config, target: CausalLM, max_model_len: int | None) -> D
     for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers"):
         if config.get(key) == 0:
             raise SetupError(f"config.json has {key} 0, so the model has no prediction layers. {OTHER_METHODS}")
+    if config.get("mtp_use_dedicated_embeddings"):
+        raise SetupError(f"Prediction layers with an embedding of their own are not supported. {OTHER_METHODS}")
     with explained_errors(config):
         parsed = parse_config(config, family, max_model_len)
         check_target_size("hidden size", parsed.hidden_size, target.hidden_size)

@@ -127,7 +127,8 @@ class StageMemory:
         """The weights that a head uses, and that this stage holds anyway."""
         assert self.model.draft
         held = {parameter.resolved(()) for parameter in self.stage.select(self.model.outside_layers.values())}
-        shared = {self.model.outside_layers[path].resolved(()) for path in self.model.draft.shared_with_target.values()}
+        paths = self.model.outside_layers.keys() & self.model.draft.shared_with_target.values()
+        shared = {self.model.outside_layers[path].resolved(()) for path in paths}
         return sum(
             parameter.widened(self.dtype).bytes_on_device(self.layout) for parameter in shared & held if parameter
         )

@@ -93,7 +93,7 @@ def eagle3(root, layers=(2, 5, 8), layer="midlayer", size=18, rows=100, embeddin
     """For the model with 11 layers of size 18. `layers` are those whose inputs the `keys` name."""
     folder = copy_checkpoint("deep", root / "model")
     config = {"model_type": "llama", "vocab_size": VOCAB_SIZE, "hidden_size": size, "intermediate_size": 40}
-    config |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    config |= {"num_hidden_layers": 1, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8}
     config |= {"rms_norm_eps": 1e-3, "rope_theta": 500.0, "max_position_embeddings": 16, "tie_word_embeddings": False}
     if "speculators_model_type" in keys:
         config = {"architectures": ["Eagle3Speculator"], "transformer_layer_config": config}
@@ -105,9 +105,9 @@ def eagle3(root, layers=(2, 5, 8), layer="midlayer", size=18, rows=100, embeddin
     }
     shapes |= {
         f"{layer}.self_attn.{name}_proj.weight": (width, 2 * size)
-        for name, width in zip("qkv", (32, 16, 16), strict=True)
+        for name, width in zip("qkv", (48, 16, 16), strict=True)
     }
-    shapes[f"{layer}.self_attn.o_proj.weight"] = size, 32
+    shapes[f"{layer}.self_attn.o_proj.weight"] = size, 48
     if lm_head:
         shapes["lm_head.weight"] = rows, size
     if embedding:
@@ -135,7 +135,7 @@ def assistant(name, root, heads, clustered):
     text |= {"num_hidden_layers": 3, "num_kv_shared_layers": 3, "hidden_size_per_layer_input": 0}
     config = {"model_type": target["model_type"].replace("text", "assistant"), "text_config": text}
     config |= {"backbone_hidden_size": 32, "tie_word_embeddings": True, "use_ordered_embeddings": clustered}
-    config |= {"num_centroids": 20, "centroid_intermediate_top_k": 4}
+    config |= {"num_centroids": 20, "centroid_intermediate_top_k": 10}
 
     shapes = {"pre_projection.weight": (size, 64), "post_projection.weight": (32, size)}
     shapes |= {"model.embed_tokens.weight": (VOCAB_SIZE, size), "model.norm.weight": (size,)}

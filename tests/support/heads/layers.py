@@ -25,6 +25,10 @@ class Weights:
     def __contains__(self, name):
         return any(f"{tensor}.".startswith(f"{self.prefix}{name}.") for tensor in self.tensors)
 
+    def find(self, *modules):
+        """The first of these that it has, or None."""
+        return next((self[module] for module in modules if module in self), None)
+
     def array(self, name="weight"):
         return self.tensors[self.prefix + name].astype(np.float64)
 

@@ -23,10 +23,9 @@ class Pass(NamedTuple):
 class Model:
     def __init__(self, folder):
         self.config, self.weights = read_config(folder), Weights.read(folder)
-        prefixes = "model.language_model", "backbone", "model"
-        self.body = next(self.weights[prefix] for prefix in prefixes if prefix in self.weights)
-        self.table = self.body["embeddings" if "embeddings" in self.body else "embed_tokens"]
-        self.lm_head = self.weights["lm_head"] if "lm_head" in self.weights else self.table
+        self.body = self.weights.find("model.language_model", "backbone", "model")
+        self.table = self.body.find("embeddings", "embed_tokens")
+        self.lm_head = self.weights.find("lm_head") or self.table
         self.is_gemma = self.config["model_type"].startswith("gemma4")
 
     def embed(self, tokens):
@@ -45,7 +44,7 @@ class Model:
             own_input = self._per_layer_input(tokens, index)
             streams.append(gemma_layer(weights, streams[-1], config, kind, range(len(tokens)), shared, own_input))
 
-        normed = self.body["norm_f" if "norm_f" in self.body else "norm"].norm(streams[-1], config)
+        normed = self.body.find("norm_f", "norm").norm(streams[-1], config)
         logits = self.lm_head.linear(normed)
         if cap := config.get("final_logit_softcapping"):
             logits = cap * np.tanh(logits / cap)
@@ -63,8 +62,8 @@ class Model:
 
 
 class Head:
-    def rounds(self, tokens, count):
-        """The logits of so many rounds, each after the best token of the one before.
+    def rounds(self, tokens, count, bias=0):
+        """The logits of so many rounds, each after the best token of the one before, with this bias.
 
         The model has seen all the tokens but the last, which it has just sampled.
         """
@@ -73,7 +72,7 @@ class Head:
         for _ in range(count):
             scores, fed_back = self.last_entry(seen, features, following)
             logits.append(scores)
-            features, following = np.vstack([features, fed_back]), [*following, scores.argmax()]
+            features, following = np.vstack([features, fed_back]), [*following, (scores + bias).argmax()]
         return np.array(logits)
 
     def features(self, seen):
@@ -133,8 +132,8 @@ class Eagle3(Head):
 
     def last_entry(self, seen, features, tokens):
         config, weights = self.config, self.weights
-        layer = weights["midlayer" if "midlayer" in weights else "layers.0"]
-        embeddings = (weights["embed_tokens"] if "embed_tokens" in weights else self.model.table).array()[tokens]
+        layer = weights.find("midlayer", "layers.0")
+        embeddings = (weights.find("embed_tokens") or self.model.table).array()[tokens]
         halves = [layer["input_layernorm"].norm(embeddings, config), layer["hidden_norm"].norm(features, config)]
         x = halves[1] if config.get("norm_before_residual") else features
         x = x + grouped_attention(layer["self_attn"], np.hstack(halves), config)
@@ -142,7 +141,7 @@ class Eagle3(Head):
         normed = weights["norm"].norm(x, config)
         logits = np.full(config["vocab_size"], -np.inf)
         known = weights.tensors["t2d"].astype(bool) if "t2d" in weights else slice(None)  # The product reads d2t.
-        logits[known] = (weights["lm_head"] if "lm_head" in weights else self.model.lm_head).linear(normed)
+        logits[known] = (weights.find("lm_head") or self.model.lm_head).linear(normed)
         return logits, normed if config.get("norm_output") else x
 
 

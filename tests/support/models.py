@@ -1,6 +1,8 @@
 """Models without weights."""
 
+import itertools
 import json
+import re
 
 from flax import nnx
 
@@ -16,6 +18,19 @@ SHAPES = ROOT / "tests" / "shapes"
 def config_of(name):
     """Of a small checkpoint, or of any folder."""
     return json.loads((DATA / name / "config.json").read_text())
+
+
+def expand(line):
+    def choices(text):
+        first, dots, last = text.partition("..")
+        return map(str, range(int(first), int(last) + 1)) if dots else text.split(",")
+
+    pieces = [choices(text) if index % 2 else [text] for index, text in enumerate(re.split("[{}]", line))]
+    return map("".join, itertools.product(*pieces))
+
+
+def published_tensors(name):
+    return [tensor for line in (SHAPES / name / "tensors.txt").read_text().split() for tensor in expand(line)]
 
 
 def from_config(config):

@@ -1,7 +1,5 @@
 """Published configs and tensor names. `tests/shapes/README.md` says where they are from."""
 
-import itertools
-import re
 import shutil
 
 import pytest
@@ -13,16 +11,7 @@ from podserve.worker.distributed.stages import whole_model
 from podserve.worker.sizing.memory import StageMemory
 from podserve.worker.sizing.roofline import Roofline
 from support import DATA, edit_json
-from support.models import SHAPES, config_of, from_config, from_folder
-
-
-def expand(line):
-    def choices(text):
-        first, dots, last = text.partition("..")
-        return map(str, range(int(first), int(last) + 1)) if dots else text.split(",")
-
-    pieces = [choices(text) if index % 2 else [text] for index, text in enumerate(re.split("[{}]", line))]
-    return map("".join, itertools.product(*pieces))
+from support.models import SHAPES, config_of, from_config, from_folder, published_tensors
 
 
 @pytest.mark.parametrize(
@@ -36,8 +25,7 @@ def expand(line):
     ],
 )
 def test_every_published_tensor_is_used_or_skipped_and_none_is_lacking(name, count):
-    lines = (SHAPES / name / "tensors.txt").read_text().split()
-    present, model = {plain_name(tensor) for line in lines for tensor in expand(line)}, from_folder(SHAPES / name)
+    present, model = set(map(plain_name, published_tensors(name))), from_folder(SHAPES / name)
     assert len(present) == count
     for parameter in model.parameters + model.encoder_parameters:
         assert parameter.resolved(present).tensors().keys() <= present

@@ -49,9 +49,10 @@ def _build_mtp(config: Config, target: CausalLM, max_model_len: int | None) -> D
     if model_type not in MTP_HEADS:
         supported = ", ".join(MTP_HEADS)
         raise SetupError(f"mtp works with the model types {supported}, and not with {model_type}. {OTHER_METHODS}")
-    for key in ("num_nextn_predict_layers", "mtp_num_hidden_layers"):
-        if config.get(key) == 0:
-            raise SetupError(f"config.json has {key} 0, so the model has no prediction layers. {OTHER_METHODS}")
+    # Qwen3-Next has them without saying so. Nemotron says so if it has, and Nano has none.
+    unsaid = 0 if model_type == "nemotron_h" else 1
+    if config.get("num_nextn_predict_layers", config.get("mtp_num_hidden_layers", unsaid)) == 0:
+        raise SetupError(f"By its config.json, the model has no prediction layers. {OTHER_METHODS}")
     if config.get("mtp_use_dedicated_embeddings"):
         raise SetupError(f"Prediction layers with an embedding of their own are not supported. {OTHER_METHODS}")
     with explained_errors(config):

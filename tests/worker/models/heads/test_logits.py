@@ -14,7 +14,7 @@ from support.layouts import full, layout, layout_id, quick_llm
 
 ROUNDS = 3
 PROMPT = expected("llama")[2]["prompt"]  # It takes three chunks, and is nearly four of Gemma's windows long.
-BY_DEFAULT = "deepseek-v3", "qwen3.5", "eagle3", "assistant, clustered"
+BY_DEFAULT = "qwen3.5", "eagle3", "assistant, clustered"
 
 
 class Round(NamedTuple):
@@ -44,7 +44,7 @@ def rounds(monkeypatch):
 
 
 def check_completion(llm, reference, rounds, favourites=()):
-    """With a few favourites among the tokens, even a random head is often right."""
+    """With a few favourites among the tokens, even a random head is right at times."""
     bias = np.zeros(VOCAB_SIZE)
     bias[list(favourites)] = 30
     params = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True, logit_bias=dict.fromkeys(favourites, 30))
@@ -70,9 +70,9 @@ def cases():
         yield full(name, layout(tp=2))
     for name in "deepseek-v3", "qwen3.5", "eagle3", "eagle3 of speculators":  # Taps and the embedding cross stages.
         yield full(name, layout(pp=2))
-    for name in "eagle3, narrow", "assistant", "assistant, clustered":  # Ranks share KV heads, and have padding.
+    for name in "eagle3, narrow", "assistant", "assistant, clustered":  # Three ranks need padding.
         yield full(name, layout(tp=3))
-        yield full(name, layout(tp=4))
+    yield full("assistant", layout(tp=4))  # Ranks share KV heads.
 
 
 @pytest.mark.parametrize(("name", "chosen"), list(cases()), ids=layout_id)
@@ -81,7 +81,31 @@ def test_a_heads_logits_and_drafts_match_the_reference_in_every_round(name, chos
     speculation |= {"num_speculative_tokens": ROUNDS, "adaptive": False}
     with quick_llm(folder, speculative_config=speculation, **small | chosen | {"enable_prefix_caching": False}) as llm:
         check_completion(llm, reference, rounds)
-        favourites = sum(found.logits for found in rounds).argsort()[-2:].tolist()
-        check_completion(llm, reference, rounds, favourites)
+        best_last = np.mean([found.logits for found in rounds], axis=0, dtype=float).argsort().tolist()
+        check_completion(llm, reference, rounds, favourites=best_last[-2:])
+        check_completion(llm, reference, rounds, favourites=best_last[-1:])
         counts = status(llm)
         assert counts.draft_tokens > counts.accepted_draft_tokens > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("deepseek-v3", layout(dp=2, ep=True) | {"quantization": "int8"}),
+        ("nemotron-latent", layout(tp=2, dp=2, ep=True)),
+        ("eagle3", layout(dp=2)),
+        ("assistant, clustered", layout(dp=2) | {"kv_cache_dtype": "fp8"}),
+    ],
+    ids=layout_id,
+)
+def test_a_batch_of_seeded_completions_is_the_same_with_a_head(name, settings, small, tmp_path):
+    folder, speculation, _ = HEADS[name](tmp_path)
+    prompts = [case["prompt"] for case in expected("llama")]
+    params = SamplingParams(temperature=2, seed=1, max_tokens=16, ignore_eos=True)
+    completions = []
+    for drafts in None, speculation | {"adaptive": False}:
+        with quick_llm(folder, speculative_config=drafts, **small | settings) as llm:
+            completions.append([result.outputs[0].token_ids for result in llm.generate(prompts, params)])
+            assert bool(status(llm).accepted_draft_tokens) == bool(drafts)
+    assert completions[0] == completions[1]

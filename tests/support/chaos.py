@@ -29,7 +29,7 @@ from support.servers import ProcessServer
 from support.simulated_fleet import DRAFTS
 
 FLEET = {"engines": 2, "prefill_engines": 1, "pipeline_parallel_size": 2, "prefill_pipeline_parallel_size": 1}
-SIZES = {"num_blocks": 80, "max_num_batched_tokens": 4}
+SIZES = {"num_blocks": 80, "max_num_batched_tokens": 8}
 GRAMMAR = {"regex": "([ab]{2}[0-3],){200}"}  # It repeats, so that n-grams find drafts, and is too long to end.
 USERS = 4
 TOKENS = 40

@@ -1,12 +1,11 @@
 """Files beside `config.json` that make a checkpoint another model than that file describes."""
 
-import contextlib
 import logging
 from pathlib import Path
 from typing import Any
 
 from podserve.common.checkpoint.lora import CONFIG, WEIGHTS
-from podserve.common.checkpoint.sources import Folder, NotCachedError
+from podserve.common.checkpoint.sources import Folder
 from podserve.config.errors import SetupError
 from podserve.config.settings import Settings
 
@@ -36,12 +35,15 @@ def check_for_adapter(source: Folder, settings: Settings) -> None:
 
 def refuse_pickled_weights(source: Folder, model: str) -> None:
     """The first EAGLE-3 heads were published only so. To open such a file is to run its code."""
-    with contextlib.suppress(NotCachedError):  # A plan needs no weights.
-        if not _has(source, "model.safetensors") and _has(source, "pytorch_model.bin"):
-            raise SetupError(
-                f"{model} has only pytorch_model.bin, and pickled weights are never loaded. Convert a copy with "
-                "safetensors.torch.save_file(torch.load('pytorch_model.bin', weights_only=True), 'model.safetensors')."
-            )
+    try:
+        is_pickled = not _has(source, "model.safetensors") and _has(source, "pytorch_model.bin")
+    except SetupError:  # The hub is out of reach, and a plan needs no weights.
+        return
+    if is_pickled:
+        raise SetupError(
+            f"{model} has only pytorch_model.bin, and pickled weights are never loaded. Convert a copy with "
+            "safetensors.torch.save_file(torch.load('pytorch_model.bin', weights_only=True), 'model.safetensors')."
+        )
 
 
 def with_mistral_params(source: Folder, config: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from podserve.common.checkpoint.lora import CONFIG, Adapter
+from podserve.config.lora import RANK_MULTIPLE
 from podserve.worker.distributed.mesh import Partition, Place, StageMesh
 from podserve.worker.distributed.shard_specs import ShardSpec
 from podserve.worker.loader.abstract_model import AbstractModel
@@ -31,8 +32,9 @@ class HostFactors:
     def __init__(self, stack: Stack, targets: list[Target], mesh: StageMesh, dtype: np.dtype) -> None:
         self._stack, self._targets, self._mesh, self._dtype = stack, targets, mesh, dtype
         rank = max((target.rank for target in targets), default=0)
+        rank += -rank % RANK_MULTIPLE  # as a slot's is, so that most loads need no padded copy
         a_shape, b_shape = stack.shard_shapes(mesh.layout, rank)
-        # Devices that have the same shard share one copy. Zeros take no memory until they are written.
+        # Devices that have the same shard share one copy. The zeros take no memory until `read`.
         own = [mesh.partitions(stack.axes, place) for place in mesh.places.values()]
         self._lora_a = {of_inputs: np.zeros(a_shape, dtype) for _, of_inputs in own}
         self._lora_b = {of_outputs: np.zeros(b_shape, dtype) for of_outputs, _ in own}

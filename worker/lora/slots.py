@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from podserve.worker.distributed.device import host_memory
 from podserve.worker.distributed.mesh import StageMesh, shard_shape
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.loader.parameters import Parameter
+from podserve.worker.loader.shard_reader import READER_THREADS
 from podserve.worker.lora.host_adapter import HostAdapter
 from podserve.worker.lora.stacks import find_stacks
 
@@ -133,8 +135,8 @@ class AdapterSlots:
                 f"The adapters need {wanted / GIB:.1f} GiB of a host's memory, and {free / GIB:.1f} GiB is free. Give "
                 "--lora-modules fewer of them, or use hosts with more memory, or more hosts for an engine."
             )
-        for adapter in opened.values():
-            adapter.read()
+        with ThreadPoolExecutor(READER_THREADS) as threads:
+            list(threads.map(HostAdapter.read, opened.values()))
         self._adapters |= opened
 
 

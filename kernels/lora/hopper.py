@@ -13,9 +13,9 @@ from podserve.kernels.lora.base import Factors, LoraMatrix, LoraShape
 from podserve.kernels.lora.hopper_expand import expand
 from podserve.kernels.lora.hopper_metadata import Metadata
 from podserve.kernels.lora.hopper_metadata import build_metadata as build_metadata
-from podserve.kernels.lora.hopper_shrink import CHUNK, shrink
+from podserve.kernels.lora.hopper_shrink import shrink
 
-OUTPUT_MULTIPLE = 16
+SIZE_MULTIPLE = 16
 MOST_RANK = 256
 AFTER = True
 
@@ -25,8 +25,8 @@ def unsupported_reason(device: Device, shape: LoraShape, dtype: jnp.dtype) -> st
         return reason
     if dtype != jnp.bfloat16:
         return f"it needs bfloat16, not {dtype}"
-    if shape.inputs % CHUNK or any(outputs % OUTPUT_MULTIPLE for outputs in shape.outputs):
-        return f"it needs inputs in multiples of {CHUNK}, and outputs in multiples of {OUTPUT_MULTIPLE}"
+    if any(size % SIZE_MULTIPLE for size in (shape.inputs, *shape.outputs)):
+        return f"it needs inputs and outputs in multiples of {SIZE_MULTIPLE}"
     if shape.rank > MOST_RANK:
         return f"it needs a rank of at most {MOST_RANK}"
     return None

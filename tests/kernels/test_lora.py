@@ -60,8 +60,10 @@ def test_both_xla_forms_give_each_token_its_own_adapter(form, slot_of_token):
         (QKV, [2], None),
         (GATE_UP, MIXED, jax.nn.silu),
         pytest.param(QKV, MIXED[:77], None, marks=pytest.mark.full),
-        pytest.param(LoraShape(64, (32, 16), 48), DECODES, None, marks=pytest.mark.full),
+        pytest.param(LoraShape(96, (32, 16), 48), DECODES, None, marks=pytest.mark.full),
         pytest.param(LoraShape(128, (128,), 256), DECODES, jax.nn.gelu, marks=pytest.mark.full),
+        # Here the rings wrap around, and a cluster has several visits.
+        pytest.param(LoraShape(2560, (64, 64), 256), [*DECODES * 16, *[1] * 8], None, marks=pytest.mark.full),
         pytest.param(LoraShape(64, (64,), 16), [-1] * 8, None, marks=pytest.mark.full),
     ],
 )

@@ -60,7 +60,7 @@ def test_more_adapters_than_slots_take_turns(checkpoints, small, chosen):
 
 @pytest.mark.full
 def test_a_start_with_one_more_adapter_compiles_nothing(checkpoints, small, tmp_path):
-    settings = {"max_loras": 2, "max_lora_rank": 16, "compile_cache_dir": str(tmp_path), **small, **layout(pp=2)}
+    settings = small | layout(pp=2) | {"max_loras": 2, "max_lora_rank": 16, "compile_cache_dir": str(tmp_path)}
     compiled = []
     for modules in {"some": BOTH["some"]}, BOTH:
         with in_processes(checkpoints["deep"], lora_modules=modules, **settings) as llm:

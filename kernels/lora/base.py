@@ -26,8 +26,8 @@ class LoraShape(NamedTuple):
 class Factors(NamedTuple):
     """Those of all matrices of one shape, in all slots. They are finite, so a product with 0 is 0."""
 
-    lora_a: Float[Array, "slots matrices parts rank inputs"]
-    lora_b: Float[Array, "slots matrices rank outputs"]
+    lora_a: Any  # [slots, matrices, parts, rank, inputs]
+    lora_b: Any  # [slots, matrices, rank, outputs]
 
 
 class LoraKernel(Protocol):

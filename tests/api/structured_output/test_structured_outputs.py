@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -12,6 +13,9 @@ import pytest
 
 from podserve.api.structured_output import gbnf
 from podserve.cluster import LLM, SamplingParams
+from podserve.cluster.offline.engine import LocalEngine
+from podserve.config.settings import parse_settings
+from podserve.worker.worker import Worker
 from support import eventually
 from support.servers import ThreadServer
 from support.simulated_fleet import DRAFTS, World
@@ -139,6 +143,19 @@ def test_llm_follows_a_grammar_as_the_server_does(real, checkpoints, small):
     with LLM(checkpoints["llama"], max_model_len=200, **small) as llm:
         (result,) = llm.generate("a", params)
     assert [output.text for output in result.outputs] == ask(real, {"regex": REGEX}, n=2)
+
+
+def test_a_worker_that_waits_for_masks_can_be_closed(checkpoints, small, monkeypatch):
+    waits, wait_for_masks = threading.Event(), Worker._wait_for_masks
+    monkeypatch.setattr(Worker, "send_masks", lambda *_: None)
+    monkeypatch.setattr(Worker, "_wait_for_masks", lambda *arguments: waits.set() or wait_for_masks(*arguments))
+    local = LocalEngine(parse_settings({"model": str(checkpoints["llama"]), "max_model_len": 200, **small}))
+    local.submit(local.frontend.prepare([[5]], SamplingParams(structured_outputs={"regex": REGEX})))
+    assert waits.wait(60)
+    closing = threading.Thread(target=local.close, daemon=True)
+    closing.start()
+    closing.join(60)
+    assert not closing.is_alive()
 
 
 def test_a_converter_that_was_killed_says_nothing_about_the_grammar(simulated, monkeypatch):

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from podserve.kernels import matmul_cpu
-from podserve.kernels.lora.base import LoraMatrix
+from podserve.kernels.lora.base import BaseTakingKernel, LoraMatrix
 from podserve.kernels.quantized_matmul.base import GatingKernel, QuantizedMatrix
 from podserve.kernels.reordered import ReorderedMatrix
 
@@ -26,7 +26,7 @@ def linear(
 ) -> Float[Array, "tokens outputs"]:
     """`x @ weight.T`, in `dtype` or else in the type of `x`."""
     if isinstance(weight, LoraMatrix):
-        return weight.kernel.add_adapters(linear(x, weight.base, dtype), x, weight)
+        return _adapted_linear(x, weight, dtype)
     if isinstance(weight, ReorderedMatrix):
         return weight.linear(x, jnp.dtype(dtype or x.dtype))
     if isinstance(weight, QuantizedMatrix):
@@ -39,8 +39,7 @@ def gated_linear(
 ) -> Float[Array, "tokens half"]:
     """`act_fn(gate) * up`, where those are the two halves of the outputs of `linear` plus the bias."""
     if isinstance(weight, LoraMatrix):
-        y = linear(x, weight.base)
-        return weight.kernel.add_adapters(y if bias is None else y + bias, x, weight, act_fn)
+        return _adapted_linear(x, weight, bias=bias, act_fn=act_fn)
     kernel = weight.kernel if isinstance(weight, QuantizedMatrix) else None
     if isinstance(kernel, GatingKernel) and kernel.gates(len(x), weight):
         return kernel.gated_linear(x, weight, bias, act_fn)
@@ -51,6 +50,20 @@ def gated_linear(
         return silu_and_mul(y)
     gate, up = jnp.split(y, 2, axis=-1)
     return act_fn(gate) * up
+
+
+def _adapted_linear(
+    x: Array,
+    weight: LoraMatrix,
+    dtype: DTypeLike | None = None,
+    bias: Array | None = None,
+    act_fn: Callable[[Array], Array] | None = None,
+) -> Array:
+    kernel = weight.kernel
+    if dtype is None and bias is None and isinstance(kernel, BaseTakingKernel) and kernel.takes_base(x, weight):
+        return kernel.linear(x, weight, act_fn)
+    y = linear(x, weight.base, dtype)
+    return kernel.add_adapters(y if bias is None else y + bias, x, weight, act_fn)
 
 
 @jax.jit  # compilation/fusion.py finds this and the next by their names.

@@ -6,7 +6,7 @@ Each projection of a fused matrix is a *part*, with an A of its own, and its own
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,17 @@ class LoraKernel(Protocol):
         act_fn: Callable[[Array], Array] | None = None,
     ) -> Array:
         """`y` plus each token's product with its own adapter. With `act_fn`, the halves become `act_fn(gate) * up`."""
+
+
+@runtime_checkable
+class BaseTakingKernel(Protocol):
+    """A LoRA kernel that can also do the base matrix's product, where that is faster than two apart."""
+
+    def takes_base(self, x: Float[Array, "tokens inputs"], weight: "LoraMatrix") -> bool: ...
+
+    def linear(
+        self, x: Float[Array, "tokens inputs"], weight: "LoraMatrix", act_fn: Callable[[Array], Array] | None = None
+    ) -> Array: ...
 
 
 @jax.tree_util.register_dataclass

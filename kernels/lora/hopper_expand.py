@@ -1,12 +1,14 @@
 """Adds the shrunk tokens' products with their adapters' B to a matrix's own, on NVIDIA Hopper.
 
-A thread block has a tile of tokens and some outputs. It multiplies by each slot that the tile uses, with the other
-tokens' rows at zero. It can also apply an MLP's gate, which then needs no launch of its own.
+A thread block has a tile of tokens and a strip of outputs. It multiplies by each slot that the tile uses, with the
+other tokens' rows at zero. It also sums the splits of the kernel before it, and applies an MLP's gate.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +20,25 @@ from jaxtyping import Array, Float, Int
 from podserve.kernels.hopper import WARPGROUP_THREADS, WGMMA, Ref, launch, per_row, swizzled_smem
 from podserve.kernels.hopper_gather import MOST_NEIGHBOURS, Rows, row_major_layout
 from podserve.kernels.lora.base import LoraShape
-from podserve.kernels.lora.hopper_metadata import TILE_TOKENS, Metadata
+from podserve.kernels.lora.hopper_metadata import TILE_TOKENS, Metadata, slots_from
 from podserve.kernels.ragged import round_up
 
-MOST_COLUMNS = 64
 EXPAND_RING_BYTES = 64 * 1024
 FEW_TILES = 4
-EXPAND_PDL = 1
+MOST_SUMMED = 512  # numbers of a shrunk token, over its splits
+NARROW = 64
+PAIRS = True
+
+
+class ExpandBlocks(NamedTuple):
+    width: int  # of a strip
+    slots: int  # in one product
+    stages: int  # of the ring
 
 
 def expand(
-    y: Float[Array, "tokens outputs"],
-    shrunk: Float[Array, "tokens ranks"],
+    y: Float[Array, "y_splits padded_tokens outputs"],
+    shrunk: Float[Array, "splits tokens ranks"],
     lora_b: Float[Array, "slots matrices rank outputs"],
     index: Int[Array, " 1"],
     metadata: Metadata,
@@ -38,81 +47,109 @@ def expand(
     interpret: bool,
 ) -> Array:
     """With `act_fn`, the two halves of the sum become `act_fn(gate) * up`."""
-    tokens, rank, (tiles, most_slots) = len(y), shape.rank, metadata.slots.shape
-    halves = 2 if act_fn else 1
-    outputs = y.shape[1] // halves
-    width = math.gcd(MOST_COLUMNS, outputs, *shape.outputs)  # No strip then lies in two parts.
-    strips = outputs // width
-    # Many tiles keep reads in flight by having many thread blocks in a multiprocessor, and few by a long ring.
-    room = EXPAND_RING_BYTES // (halves * rank * width * lora_b.dtype.itemsize)
-    ring = max(min(most_slots, room if tiles <= FEW_TILES else 2), 1)
-    lanes = width // MOST_NEIGHBOURS
+    tokens, rank, halves = shrunk.shape[1], shape.rank, 2 if act_fn else 1
+    # Each thread block sums the splits anew. A launch for that is cheaper than many tiles' sums, or than spills.
+    if metadata.tiles > 2 or len(shrunk) * halves * rank > MOST_SUMMED:
+        shrunk = _sum(list(shrunk)).astype(shrunk.dtype)[None]
+    width, slots_at_once, stages = _choose_blocks(shape, halves, metadata)
+    strips, lanes = sum(shape.outputs) // (halves * width), width // MOST_NEIGHBOURS
+    # A wgmma's layout gives a thread two neighbours. This one gives it enough for the widest loads and stores.
     height = round_up(min(tokens, TILE_TOKENS), WARPGROUP_THREADS // lanes)
-
+    rows, operand_rows = Rows(height, row_major_layout(lanes, width), interpret), Rows(TILE_TOKENS, WGMMA, interpret)
     wgmma = _wgmma_through_smem if interpret else plgpu.wgmma
 
     def run(y: Ref, shrunk: Ref, lora_b: Ref, index: Ref, metadata: Metadata, out: Ref, *scratch: Ref) -> None:
         b_ring, arrived, staged = scratch
         tile, strip = lax.axis_index("tile"), lax.axis_index("strip")
         own_strips = [strip + half * strips for half in range(halves)]
-        matrix, count = index[0], metadata.num_slots[tile]
+        matrix, slots = index[0], metadata.slots.at[tile]
+        count = slots[0]
 
-        def fetch(visit: Array) -> None:
-            slot, stage = metadata.slots[tile, visit], lax.rem(visit, ring)
-            for half, own in enumerate(own_strips):
-                source = lora_b.at[slot, matrix, :, pl.ds(pl.multiple_of(own * width, width), width)]
-                plgpu.copy_gmem_to_smem(source, b_ring.at[stage, half], arrived.at[stage])
+        def read_splits(rows: Rows, source: Ref, column: Array | int) -> list[Array]:
+            token = jnp.minimum(tile * TILE_TOKENS + rows.numbers(), tokens - 1)
+            return [rows.gather(source, split, token, column) for split in range(source.shape[0])]
 
-        pl.loop(0, jnp.minimum(count, ring))(fetch)
-        operand_rows = Rows(TILE_TOKENS, WGMMA, interpret)
-        operand_token = tile * TILE_TOKENS + operand_rows.numbers()
-        slot_of_row = operand_rows.gather(metadata.slot_of_token, operand_token)
-        if EXPAND_PDL and not interpret:
-            plgpu.griddepcontrol_wait()
-            if EXPAND_PDL == 2:
-                plgpu.griddepcontrol_launch_dependents()
+        # All reads start before anything waits for one.
+        slot_of_row = operand_rows.gather(metadata.slot_of_token, tile * TILE_TOKENS + operand_rows.numbers())
+        shrunk_splits = [read_splits(operand_rows, shrunk, _part_of(own * width, shape)) for own in own_strips]
+        y_splits = [read_splits(rows, y, own) for own in own_strips]
+        rounds = lax.div(count + slots_at_once - 1, slots_at_once)
 
-        ends = list(itertools.accumulate(shape.outputs[:-1]))
-        parts = [sum((own * width >= end).astype(jnp.int32) for end in ends) for own in own_strips]
-        operands = [operand_rows.gather(shrunk, jnp.minimum(operand_token, tokens - 1), part) for part in parts]
-        rows = Rows(height, row_major_layout(lanes, width), interpret)
-        token = tile * TILE_TOKENS + rows.numbers()
-        bases = [rows.gather(y, jnp.minimum(token, tokens - 1), own) for own in own_strips]
+        def fetch(round_: Array) -> None:
+            stage = lax.rem(round_, stages)
+            for place, slot in enumerate(slots_from(slots, round_ * slots_at_once, slots_at_once)):
+                for half, own in enumerate(own_strips):
+                    source = lora_b.at[slot, matrix, :, pl.ds(pl.multiple_of(own * width, width), width)]
+                    target = b_ring.at[stage, half, pl.ds(place * rank, rank)]
+                    plgpu.copy_gmem_to_smem(source, target, arrived.at[stage])
+
+        pl.loop(0, jnp.minimum(rounds, stages))(fetch)
+        operands = [_sum(splits).astype(shrunk.dtype) for splits in shrunk_splits]
 
         def multiply(*accumulators: Ref) -> list[Array]:
-            @pl.loop(0, count)
-            def _(visit: Array) -> None:
-                is_own, stage = slot_of_row == metadata.slots[tile, visit], lax.rem(visit, ring)
-                masked = [jnp.where(per_row(is_own, operand), operand, 0) for operand in operands]
+            @pl.loop(0, rounds)
+            def _(round_: Array) -> None:
+                first, stage = round_ * slots_at_once, lax.rem(round_, stages)
+                masks = [
+                    (slot_of_row == slot) & (first + place < count)
+                    for place, slot in enumerate(slots_from(slots, first, slots_at_once))
+                ]
+                masked = [_side_by_side(operand, masks) for operand in operands]
                 plgpu.barrier_wait(arrived.at[stage])
                 for half, accumulator in enumerate(accumulators):
                     wgmma(accumulator, masked[half], b_ring.at[stage, half])
-                plgpu.wgmma_wait(0)  # The next visit overwrites the registers that it reads.
-                pl.when(visit + ring < count)(lambda: fetch(visit + ring))
+                plgpu.wgmma_wait(0)  # The next round overwrites the registers that it reads.
+                pl.when(round_ + stages < rounds)(lambda: fetch(round_ + stages))
 
             return [accumulator[...] for accumulator in accumulators]
 
-        sums = pl.run_scoped(multiply, *[plgpu.ACC((TILE_TOKENS, width), jnp.float32)] * halves)
-        # Through shared memory, the sums get a layout in which a thread has neighbours enough for the widest accesses.
+        for half, added in enumerate(pl.run_scoped(multiply, *[plgpu.ACC((TILE_TOKENS, width), jnp.float32)] * halves)):
+            staged[half] = added.astype(staged.dtype)
+        sums = []
         for half in range(halves):
-            staged[half] = sums[half].astype(staged.dtype)
-        results = []
-        for half, base in enumerate(bases):
             source = staged.at[half, :height]
             added = source[...] if interpret else plgpu.load(source, layout=rows.layout, optimized=False)
-            results.append(base.astype(jnp.float32) + added.astype(jnp.float32))
-        result = act_fn(results[0]) * results[1] if act_fn else results[0]
+            sums.append(_sum([*y_splits[half], added]))
+        result = act_fn(sums[0]) * sums[1] if act_fn else sums[0]
+        token = tile * TILE_TOKENS + rows.numbers()
         rows.scatter(out, [token, strip], result.astype(out.dtype), token < tokens)
 
+    depth = slots_at_once * rank
     scratch = [
-        swizzled_smem((ring, halves, rank, width), lora_b.dtype, math.gcd(width, rank, 64)),
-        plgpu.Barrier(num_arrivals=halves, num_barriers=ring),
+        swizzled_smem((stages, halves, depth, width), lora_b.dtype, math.gcd(depth, width, 64)),
+        plgpu.Barrier(num_arrivals=halves * slots_at_once, num_barriers=stages),
         swizzled_smem((halves, TILE_TOKENS, width), lora_b.dtype, min(width, 64)),
     ]
     out_type = jax.ShapeDtypeStruct((tokens, strips, width), y.dtype)
-    kernel = launch(run, "lora_expand", {"tile": tiles, "strip": strips}, out_type, interpret, scratch)
-    result = kernel(y.reshape(tokens, -1, width), shrunk.reshape(tokens, -1, rank), lora_b, index, metadata)
-    return result.reshape(tokens, outputs)
+    kernel = launch(run, "lora_expand", {"tile": metadata.tiles, "strip": strips}, out_type, interpret, scratch)
+    y, shrunk = y.reshape(*y.shape[:2], -1, width), shrunk.reshape(*shrunk.shape[:2], -1, rank)
+    return kernel(y, shrunk, lora_b, index, metadata).reshape(tokens, -1)
+
+
+def _choose_blocks(shape: LoraShape, halves: int, metadata: Metadata) -> ExpandBlocks:
+    """Many tiles keep reads in flight by having many thread blocks in a multiprocessor, and few by a long ring."""
+    has_few = metadata.tiles <= FEW_TILES
+    outputs = sum(shape.outputs) // halves
+    widest = (NARROW if outputs <= 4096 else 64) if has_few else 128
+    width = math.gcd(widest, outputs, *shape.outputs)  # No strip then lies in two parts.
+    # A wgmma takes its rows of B in runs no wider than it is deep, and narrow runs are slow to copy.
+    slots = min(max(width // shape.rank, 1), metadata.most_slots) if has_few and PAIRS else 1
+    room = EXPAND_RING_BYTES // (halves * slots * shape.rank * width * jnp.dtype(jnp.bfloat16).itemsize)
+    stages = min(pl.cdiv(metadata.most_slots, slots), room, room if has_few else 2)
+    return ExpandBlocks(width, slots, max(stages, 1))
+
+
+def _part_of(output: Array, shape: LoraShape) -> Array | int:
+    return sum((output >= end).astype(jnp.int32) for end in itertools.accumulate(shape.outputs[:-1]))
+
+
+def _sum(terms: Sequence[Array]) -> Array:
+    return functools.reduce(jnp.add, [term.astype(jnp.float32) for term in terms])
+
+
+def _side_by_side(operand: Array, masks: Sequence[Array]) -> Array:
+    """A copy for each mask, with only its rows."""
+    return jnp.concatenate([jnp.where(per_row(mask, operand), operand, 0) for mask in masks], axis=1)
 
 
 def _wgmma_through_smem(accumulator: Ref, a: Array, b: Ref) -> None:

@@ -62,7 +62,7 @@ def test_both_xla_forms_give_each_token_its_own_adapter(form, slot_of_token):
         pytest.param(QKV, MIXED[:77], None, marks=pytest.mark.full),
         pytest.param(LoraShape(96, (32, 16), 48), DECODES, None, marks=pytest.mark.full),
         pytest.param(LoraShape(128, (128,), 256), DECODES, jax.nn.gelu, marks=pytest.mark.full),
-        # Here the rings wrap around, and a cluster has several visits.
+        # Here the rings wrap around, and a thread block has several visits.
         pytest.param(LoraShape(2560, (64, 64), 256), [*DECODES * 16, *[1] * 8], None, marks=pytest.mark.full),
         pytest.param(LoraShape(64, (64,), 16), [-1] * 8, None, marks=pytest.mark.full),
     ],
@@ -71,7 +71,30 @@ def test_the_hopper_kernels_give_each_token_its_own_adapter(shape, slot_of_token
     y, x, factors = make_case(shape, slot_of_token, jnp.bfloat16)
     interpret = jax.default_backend() != "gpu"
     result = add_adapters(hopper, shape, y, x, factors, slot_of_token, act_fn=act_fn, interpret=interpret)
-    expected = truth(y, x, factors, shape, slot_of_token)
+    check_bfloat16(result, truth(y, x, factors, shape, slot_of_token), act_fn)
+
+
+@pytest.mark.parametrize(
+    ("shape", "slot_of_token", "act_fn"),
+    [
+        (LoraShape(128, (128, 64, 64), 32), DECODES[:5], None),  # Its three slots take two strips.
+        pytest.param(LoraShape(2560, (256, 256), 16), MIXED[:64], jax.nn.silu, marks=pytest.mark.full),
+        pytest.param(LoraShape(96, (256,), 48), [2], None, marks=pytest.mark.full),
+        pytest.param(LoraShape(64, (256,), 256), [-1, -1], None, marks=pytest.mark.full),
+    ],
+)
+def test_they_also_do_the_base_product_of_one_tile(shape, slot_of_token, act_fn):
+    _, x, factors = make_case(shape, slot_of_token, jnp.bfloat16)
+    base = np.random.default_rng(1).normal(size=(sum(shape.outputs), shape.inputs)) / shape.inputs**0.5
+    metadata = hopper.build_metadata(jnp.asarray(slot_of_token), SLOTS)
+    weight = LoraMatrix(jnp.asarray(base, jnp.bfloat16), factors, np.int32([INDEX]), shape, hopper, metadata)
+    assert hopper.takes_base(x, weight)
+    result = hopper.linear(x, weight, act_fn, interpret=jax.default_backend() != "gpu")
+    y = x.astype(np.float64) @ np.asarray(weight.base, np.float64).T
+    check_bfloat16(result, truth(y, x, factors, shape, slot_of_token), act_fn)
+
+
+def check_bfloat16(result, expected, act_fn):
     if act_fn:
         gate, up = np.split(expected, 2, axis=1)
         expected = act_fn(gate) * up

@@ -29,3 +29,4 @@ MAX_REDIRECTS = 5
 MAX_TRACE_SECONDS = 10
 
 VOCABULARY_GROUP = 256  # The sampler searches among groups of this many tokens, and then within one.
+CACHED_MASKS = 1024  # of grammars, on each device

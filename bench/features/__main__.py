@@ -39,8 +39,7 @@ EIGHT_USERS = Workload(users=8, input_len=128, output_len=256)
 MANY_USERS = Workload(users=64, input_len=128, output_len=384)
 COMMON = {"load_format": "dummy", "max_model_len": 2048, "served_model_name": "model"}
 ADAPTERS, MIXED_ADAPTERS = 16, 8
-# Of all drafts. The first is that of three drafts, each of which has a chance of 70% if those before it were accepted.
-ACCEPTANCES = (0.7 + 0.7**2 + 0.7**3) / 3, 0.7
+CHANCE = 0.7  # of a draft whose predecessors were accepted. Of three drafts, half are then accepted.
 ROUNDS = 3
 
 
@@ -65,10 +64,10 @@ async def drafts(clients: Clients, name: str, crowd: Workload) -> AsyncIterator[
         )
 
     yield compare("always right (synthetic)", ONE_USER, ALWAYS_RIGHT)
-    for share in () if name == "draft_model" else ACCEPTANCES:
-        fields = await with_acceptance(clients[name], share)
+    if name != "draft_model":
+        fields = await with_acceptance(clients[name], CHANCE)
         for workload in ONE_USER, crowd:
-            yield compare(f"{share:.0%} of drafts right (synthetic)", workload, fields)
+            yield compare("mostly right (synthetic)", workload, fields)
     for workload in ONE_USER, crowd:
         yield compare("always wrong", workload, {})
 
@@ -124,8 +123,10 @@ async def report(comparison: Comparison, rounds: int = ROUNDS) -> None:
     )
     line += f" ({other.ms_per_token:.2f} ms a token against {plain.ms_per_token:.2f})"
     if other.drafted:
-        tokens = rounds * comparison.workload.requests * comparison.workload.output_len
-        line += f". {other.drafted / (tokens - other.accepted):.2f} drafts a step, {other.acceptance:.1%} accepted"
+        line += (
+            f". A step has {other.drafted / other.steps:.2f} drafts and {1 + other.accepted / other.steps:.2f} tokens"
+        )
+        line += f", and a draft a chance of {other.chance:.0%}"
     print(line, flush=True)
 
 

@@ -1,6 +1,6 @@
 """The requests of each comparison, and how they are timed.
 
-Dummy weights agree on nothing, so the rate of acceptance is *synthetic*. A `logit_bias` leaves a few tokens, among
+Dummy weights agree on nothing, so the rate of acceptance is *synthetic*. A `logit_bias` leaves two tokens, between
 which the model and its drafts draw with the same noise, and so agree more as the temperature rises. With one token, the
 drafts are always right, and with no bias and no temperature they are always wrong. The server verifies them as ever.
 """
@@ -10,6 +10,8 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from podserve.bench.clients import HttpClient
 from podserve.bench.load import Completion, StepCounts, Workload, run_workload, warm_up
 
@@ -17,9 +19,10 @@ Fields = Mapping[str, Any]
 
 PROMPT_VOCABULARY = 256  # Every tokenizer has these ids.
 ALWAYS_RIGHT: Fields = {"logit_bias": {"300": 100}}
-FEW_TOKENS = dict.fromkeys(map(str, range(300, 304)), 100)
+TWO_TOKENS = dict.fromkeys(map(str, range(300, 302)), 100)
 MAX_TEMPERATURE = 2
-CALIBRATIONS = 4
+CALIBRATIONS = 5
+CALIBRATION = Workload(users=8, input_len=128, output_len=128)
 
 RECORD = {
     "type": "object",
@@ -76,17 +79,21 @@ class Requests:
 
 class Timing(NamedTuple):
     ms_per_token: float  # the median over requests, without their first tokens
+    steps: int  # summed over sequences
     drafted: int
     accepted: int
 
     @property
-    def acceptance(self) -> float:
-        return self.accepted / max(self.drafted, 1)
+    def chance(self) -> float:
+        """That of a draft whose predecessors were accepted, given how many drafts a step had on average."""
+        chances = np.linspace(0, 0.999, 1000)
+        expected = chances * (1 - chances ** max(self.drafted / self.steps, 1)) / (1 - chances)
+        return float(np.interp(self.accepted / min(self.steps, max(self.drafted, 1)), expected, chances))
 
     @classmethod
     def median(cls, timings: Iterable["Timing"]) -> "Timing":
-        times, drafted, accepted = zip(*timings, strict=True)
-        return cls(statistics.median(times), sum(drafted), sum(accepted))
+        times, *counts = zip(*timings, strict=True)
+        return cls(statistics.median(times), *map(sum, counts))
 
 
 async def time_requests(requests: Requests, workload: Workload) -> Timing:
@@ -95,14 +102,15 @@ async def time_requests(requests: Requests, workload: Workload) -> Timing:
     figures = await run_workload(requests, workload, PROMPT_VOCABULARY)
     (after,) = await requests.client.engines()
     drafted, accepted = (after[name] - before[name] for name in ("draft_tokens", "accepted_draft_tokens"))
-    return Timing(figures["per_token_ms"]["median"], drafted, accepted)
+    steps = workload.requests * (workload.output_len - 1) - accepted
+    return Timing(figures["per_token_ms"]["median"], steps, drafted, accepted)
 
 
-async def with_acceptance(client: HttpClient, share: float) -> Fields:
-    """Fields with which about this share of all drafts is accepted."""
+async def with_acceptance(client: HttpClient, chance: float) -> Fields:
+    """Fields with which `Timing.chance` is about this."""
     low, high = 0.0, float(MAX_TEMPERATURE)
     for _ in range(CALIBRATIONS):
-        fields = {"logit_bias": FEW_TOKENS, "temperature": (low + high) / 2}
-        timing = await time_requests(Requests(client, fields), Workload(users=4, input_len=128, output_len=128))
-        low, high = ((low + high) / 2, high) if timing.acceptance < share else (low, (low + high) / 2)
-    return {"logit_bias": FEW_TOKENS, "temperature": (low + high) / 2}
+        fields = {"logit_bias": TWO_TOKENS, "temperature": (low + high) / 2}
+        timing = await time_requests(Requests(client, fields), CALIBRATION)
+        low, high = ((low + high) / 2, high) if timing.chance < chance else (low, (low + high) / 2)
+    return {"logit_bias": TWO_TOKENS, "temperature": (low + high) / 2}

@@ -13,8 +13,9 @@ from typing import NamedTuple
 PERIOD = 8  # steps for which a choice holds, so that they can be timed
 FEWEST_BETWEEN_TRIALS, MOST_BETWEEN_TRIALS = 2, 32  # periods. They double while trials change nothing.
 CLEAR_GAIN = 1.3  # Drafts that gain this much are not compared with plain steps again.
-MEMORY = 0.97  # of the weight of a verified draft, from one step to the next
+MEMORY = 0.92  # of the weight of a verified draft, from one step to the next
 TIMES_KEPT = 5
+LEAST_DRAFT_COST = 0.01  # of a step
 # Until they have been measured:
 USUAL_ACCEPTANCE = 0.7
 USUAL_DRAFT_COST = 0.1  # of a plain step
@@ -42,10 +43,16 @@ class Load:
     between_trials: int = FEWEST_BETWEEN_TRIALS
     next_trial: int = FEWEST_BETWEEN_TRIALS
 
-    def cost(self, drafts: int) -> float:
-        nearest = min(self.seconds, key=lambda timed: abs(timed - drafts), default=0)
-        seconds = statistics.median(self.seconds.get(nearest, [1]))
-        return seconds * (1 + USUAL_DRAFT_COST * drafts) / (1 + USUAL_DRAFT_COST * nearest)
+    def costs(self, most: int) -> list[float]:
+        """Of each number of drafts. Fewer never cost more, whatever held up the steps that were last timed."""
+        costs = []
+        for drafts in range(most + 1):
+            nearest = min(self.seconds, key=lambda timed: abs(timed - drafts), default=0)
+            seconds = statistics.median(self.seconds.get(nearest, [1]))
+            costs.append(seconds * (1 + USUAL_DRAFT_COST * drafts) / (1 + USUAL_DRAFT_COST * nearest))
+        for drafts in reversed(range(most)):
+            costs[drafts] = min(costs[drafts], costs[drafts + 1] / (1 + LEAST_DRAFT_COST))
+        return costs
 
 
 class DraftPolicy:
@@ -83,7 +90,7 @@ class DraftPolicy:
             seconds.append((times[-1] - times[0]) / 2)
 
     def _choose_for_period(self, load: Load, period: int, most: int) -> int:
-        speeds = [self._tokens(drafts) / load.cost(drafts) for drafts in range(most + 1)]
+        speeds = [self._tokens(drafts) / cost for drafts, cost in enumerate(load.costs(most))]
         best = speeds.index(max(speeds))
         if bool(best) != bool(load.best):
             load.between_trials = FEWEST_BETWEEN_TRIALS

@@ -12,7 +12,8 @@ from podserve.worker.distributed.mesh import StageMesh
 MULTI_STEP = "multi_step_"  # The rest of such a program's name is its sampler's.
 # Once weights and caches pass 80% of the card, XLA sees no room for temporaries, and computes values again and again to
 # save a few bytes. The cache's size already leaves room for them.
-GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
+# It would also pad a step of four tokens to eight, in six more launches a layer, which cuBLAS does not need.
+GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization,cublas-pad-for-gemms"}
 # XLA's own products split their sums, which takes a launch, and tuning them takes most of a compile. cuBLAS also adds
 # the residual. It reads only whole arrays, so merging two products would copy their matrices in every step.
 CUBLAS_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}

@@ -5,6 +5,7 @@ DP ranks, though it prepares inputs only for its own.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from podserve.config.limits import CACHED_MASKS
 from podserve.protos.worker_pb2 import Commit, DPRankResult, DPRankStep, Step, StepMasks
-from podserve.worker.distributed.mesh import shard_shape
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.lora.slots import AdapterSlots
 from podserve.worker.quantization.quantizer import Weight
@@ -23,13 +24,14 @@ from podserve.worker.runner.programs import Programs, multi_step_program
 from podserve.worker.runner.results import PendingResult
 from podserve.worker.runner.slots import NO_ADAPTER, Slots
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
-from podserve.worker.sampling.sampler import Truncation, mask_rows
+from podserve.worker.sampling.masks import STORED_AT_ONCE, MaskCache, mask_numbers, unpack_mask
+from podserve.worker.sampling.sampler import Truncation
 from podserve.worker.spec_decode.commit import Committer
 from podserve.worker.spec_decode.proposer import Proposer, TargetStep
 
 Finish = Callable[[], list[DPRankResult]]
 WaitForMasks = Callable[[], StepMasks]
-GAPS = 12  # more than the inputs and the sampled tokens of all steps in flight
+GAPS = 12  # more than the inputs, masks' numbers and sampled tokens of all steps in flight
 GAPS_FOR_DRAFTS = 24  # Each step then has several times as many small arrays.
 
 
@@ -55,6 +57,8 @@ class ModelRunner:
         self._own_dp_ranks = {place.dp_rank for place in self._mesh.places.values()}
         self._slots = Slots(programs)
         self.state: State = programs.zeros(programs.state_types)
+        self._mask_cache = MaskCache()
+        self._masks = programs.zeros(programs.masks_type(CACHED_MASKS)) if self._stage.last else None
         self._spacers = self._leave_gaps()
         self._experts_read = dict.fromkeys(self._mesh.places, 0)  # each device's count when it was last read
 
@@ -190,24 +194,28 @@ class ModelRunner:
 
     def _put_inputs(self, pack: Callable[[int], np.ndarray]) -> Array:
         """`pack` makes them for a DP rank."""
-        packed = {dp_rank: pack(dp_rank) for dp_rank in self._own_dp_ranks}
-        return self._mesh.put(self._programs.packed_type, lambda place: packed[place.dp_rank])
+        return self._put_by_dp_rank(
+            self._programs.packed_type, {dp_rank: pack(dp_rank) for dp_rank in self._own_dp_ranks}
+        )
+
+    def _put_by_dp_rank(self, type_: jax.ShapeDtypeStruct, arrays: dict[int, np.ndarray]) -> Array:
+        return self._mesh.put(type_, lambda place: arrays[place.dp_rank])
 
     def _sample(
         self, batches: list[DPRankStep], hidden: Array, packed: Array, wait_for_masks: WaitForMasks | None
     ) -> tuple[Array, PendingLogprobs | None]:
         programs, rows = self._programs, max(len(batch.sampled) for batch in batches)
-        is_greedy, last_token = self._slots.are_plain_greedy(batches), self.state.slots.last_token
+        is_greedy = self._slots.are_plain_greedy(batches)
         if is_greedy and not wait_for_masks:
-            tokens, last_token = programs["greedy", rows](self._head_weights, hidden, packed, last_token)
+            tokens, last_token = programs["greedy", rows](
+                self._head_weights, hidden, packed, self.state.slots.last_token
+            )
             self.state = self.state._replace(slots=self.state.slots._replace(last_token=last_token))
             return tokens, None
 
         allowed = logits = programs["head", rows](self._head_weights, hidden, packed)
         if wait_for_masks:  # The devices have the forward pass and the LM head to run meanwhile.
-            masks = self._put_masks(wait_for_masks(), programs.bucket("mask", rows))
-            allowed, tokens, last_token = programs["mask", rows](logits, masks, packed, last_token)
-            self.state = self.state._replace(slots=self.state.slots._replace(last_token=last_token))
+            allowed, tokens = self._apply_masks(wait_for_masks(), rows, logits, packed)
             if is_greedy:
                 return tokens, None
         tokens = self._run_sampler(self._slots.truncation(batches), allowed, packed)
@@ -226,13 +234,32 @@ class ModelRunner:
         self.state = self.state._replace(slots=slots)
         return tokens
 
-    def _put_masks(self, masks: StepMasks, bucket: int) -> Array:
-        masks_type, tp_size, distinct = self._programs.masks_type(bucket), self._mesh.tp_size, masks.masks[:]
-        _, width = shard_shape(masks_type)
-        bits = {}  # by DP rank and TP rank
-        for dp_rank in self._own_dp_ranks:
-            bits[dp_rank] = np.hsplit(mask_rows(distinct, masks.dp_ranks[dp_rank], bucket, width * tp_size), tp_size)
-        return self._mesh.put(masks_type, lambda place: bits[place.dp_rank][place.tp_rank])
+    def _apply_masks(self, masks: StepMasks, rows: int, logits: Array, packed: Array) -> tuple[Array, Array]:
+        """Returns the logits, and the greedy tokens."""
+        bucket, slots = self._programs.bucket("mask", rows), self.state.slots
+        for new, rows_in_table in self._mask_cache.place(masks.masks[:]):
+            for part in itertools.batched(new.items(), STORED_AT_ONCE):
+                self._store_masks(dict(part))
+            own = {
+                dp_rank: mask_numbers(masks.dp_ranks[dp_rank], rows_in_table, bucket) for dp_rank in self._own_dp_ranks
+            }
+            numbers = self._put_by_dp_rank(self._programs.numbers_type(bucket), own)
+            logits, tokens, last_token = self._programs["mask", rows](
+                logits, self._masks, numbers, packed, slots.last_token
+            )
+            slots = slots._replace(last_token=last_token)
+        self.state = self.state._replace(slots=slots)
+        return logits, tokens
+
+    def _store_masks(self, by_row: dict[int, bytes]) -> None:
+        programs, masks_type = self._programs, self._programs.masks_type(STORED_AT_ONCE)
+        rows, bits = np.full(STORED_AT_ONCE, CACHED_MASKS, np.int32), np.zeros(masks_type.shape, np.uint8)
+        for index, (row, mask) in enumerate(by_row.items()):
+            rows[index], bits[index] = row, unpack_mask(mask, bits.shape[1])
+        by_tp_rank = np.hsplit(bits, self._mesh.tp_size)
+        rows_on_devices = self._mesh.put(programs.numbers_type(STORED_AT_ONCE), lambda place: rows)
+        bits_on_devices = self._mesh.put(masks_type, lambda place: by_tp_rank[place.tp_rank])
+        self._masks = programs["store_masks", 0](self._masks, rows_on_devices, bits_on_devices)
 
     def _pool(self, batches: list[DPRankStep], hidden: Array) -> Array | None:
         """The sums of hidden states that embeddings need."""

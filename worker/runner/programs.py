@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from podserve.config.limits import CACHED_MASKS
 from podserve.config.pools import most_patches
 from podserve.config.sizes import Sizes
 from podserve.protos.worker_pb2 import SlotReset
@@ -27,6 +28,7 @@ from podserve.worker.runner.forward import ForwardPass, State
 from podserve.worker.runner.kv_cache import RecurrentGroup
 from podserve.worker.sampling import sampler
 from podserve.worker.sampling.logprobs import log_probabilities
+from podserve.worker.sampling.masks import STORED_AT_ONCE, apply_masks
 
 RESETS_AT_ONCE = 8  # slots of each DP rank
 BACKBONES = "backbone", "adapted_backbone"  # The second is for steps in which a span has a LoRA adapter.
@@ -73,7 +75,10 @@ class Programs(ProgramSet):
 
     def masks_type(self, size: int) -> Type:
         """With several TP ranks, each has whole groups of the vocabulary, and so whole bytes."""
-        return self.mesh.type((size, math.ceil(self.vocab_width / 8)), jnp.uint8, ("tokens", "vocab"))
+        return self.mesh.type((size, math.ceil(self.vocab_width / 8)), jnp.uint8, (None, "vocab"))
+
+    def numbers_type(self, size: int) -> Type:
+        return self.mesh.type((size,), jnp.int32, ("tokens",))
 
     def pool_types(self, name: str) -> list[Type]:
         if name in BACKBONES:
@@ -183,13 +188,16 @@ class Programs(ProgramSet):
         slots, packed = self.state_types.slots, self.packed_type
         from_hidden = self.forward.head_weights(self._weights), self._hidden_type(), packed
         yield self._program("seen", 0, self._set_seen, (slots.seen, self.seen_type), slots.seen, donate=(0,))
+        table = self.masks_type(CACHED_MASKS)
+        new_masks = table, self.numbers_type(STORED_AT_ONCE), self.masks_type(STORED_AT_ONCE)
+        yield self._program("store_masks", 0, self._store_masks, new_masks, table, donate=(0,))
         for size in self.sizes.batch_buckets:
             logits, tokens = self.logits_type(size), self.tokens_type(size)
             yield self._program("head", size, self.forward.head, from_hidden, logits)
             greedy = tokens, slots.last_token
             yield self._program("greedy", size, self._greedy, (*from_hidden, slots.last_token), greedy, donate=(3,))
-            arguments = logits, self.masks_type(size), packed, slots.last_token
-            yield self._program("mask", size, self._mask, arguments, (logits, *greedy), donate=(3,))
+            arguments = logits, table, self.numbers_type(size), packed, slots.last_token
+            yield self._program("mask", size, self._mask, arguments, (logits, *greedy), donate=(4,))
             for truncation in sampler.Truncation:
                 sample = functools.partial(self._sample, truncation)
                 yield self._program(truncation.program, size, sample, (logits, slots, packed), (tokens, slots), (1,))
@@ -202,9 +210,9 @@ class Programs(ProgramSet):
     def _greedy(self, size: int, weights: list[Array], hidden: Array, packed: Array, last_token: Array) -> Any:
         return self._take_largest(self.forward.head(size, weights, hidden, packed), packed, last_token)
 
-    def _mask(self, size: int, logits: Array, masks: Array, packed: Array, last_token: Array) -> Any:
+    def _mask(self, size: int, logits: Array, table: Array, numbers: Array, packed: Array, last_token: Array) -> Any:
         """It also samples greedily, which spares plain greedy rows a dispatch after the wait for their masks."""
-        logits = sampler.mask(logits, masks)
+        logits = apply_masks(logits, table, numbers)
         return logits, *self._take_largest(logits, packed, last_token)
 
     def _take_largest(self, logits: Array, packed: Array, last_token: Array) -> tuple[Array, Array]:
@@ -235,6 +243,10 @@ class Programs(ProgramSet):
             for field, rows in zip(fields, columns, strict=True)
         ]
         return jax.tree.unflatten(tree, updated)
+
+    @staticmethod
+    def _store_masks(size: int, table: Array, rows: Array, masks: Array) -> Array:
+        return table.at[rows].set(masks, mode="drop")
 
     @staticmethod
     def _set_seen(size: int, seen: Array, words: Array) -> Array:

@@ -6,20 +6,18 @@ Each TP rank works on its own part of the vocabulary, and only sums and winners 
 
 import enum
 import functools
-import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, Int
 
 from podserve.config.limits import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from podserve.config.limits import VOCABULARY_GROUP as GROUP
 from podserve.protos.tokens import FAILED
-from podserve.protos.worker_pb2 import MaskedRows, Sampling, SlotReset
+from podserve.protos.worker_pb2 import Sampling, SlotReset
 from podserve.worker.distributed import collectives
 
 BARRED = -1e30  # Infinity would look like a fault of the model.
@@ -113,24 +111,6 @@ def seen_row(reset: SlotReset, vocab_size: int) -> np.ndarray:
     seen[history[: reset.prompt_length]] = IN_PROMPT
     np.add.at(seen, history[reset.prompt_length :], PER_OUTPUT)
     return seen
-
-
-@functools.lru_cache(256)  # Most of a grammar's masks come again and again.
-def _mask_bits(mask: bytes, width: int) -> np.ndarray:
-    return np.frombuffer(zlib.decompress(mask)[:width].ljust(width, b"\0"), np.uint8)
-
-
-def mask_rows(masks: Sequence[bytes], masked: MaskedRows, rows: int, width: int) -> np.ndarray:
-    """A DP rank's masks as `width` bytes a row, on the host."""
-    bits = np.full((rows, width), 255, np.uint8)
-    for row, number in zip(masked.rows, masked.masks, strict=True):
-        bits[row] = _mask_bits(masks[number], width)
-    return bits
-
-
-def mask(logits: Float[Array, "rows vocab"], bits: UInt8[Array, "rows bytes"]) -> Float[Array, "rows vocab"]:
-    allowed = jnp.unpackbits(bits, axis=1, count=logits.shape[1], bitorder="little")
-    return jnp.minimum(logits, jnp.where(allowed, jnp.inf, BARRED))
 
 
 def grouped(x: Float[Array, " vocab"], fill: float) -> Float[Array, "groups group"]:

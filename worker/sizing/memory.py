@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from podserve.config.errors import SetupError
+from podserve.config.limits import CACHED_MASKS
 from podserve.config.parallel import Layout
 from podserve.config.pools import PoolRatio, longest_sequence
 from podserve.config.settings import Settings
@@ -148,8 +149,8 @@ def _layer_bytes(layer: LayerShape, layout: Layout, dtype: str) -> int:
 def _step_bytes(model: AbstractModel, layout: Layout, rows: int, tokens: int, itemsize: int) -> int:
     hidden_size = model.network.hidden_size
     widest = max(_activation_width(layer, layout, hidden_size) for layer in model.layers)
-    logits = rows * vocab_shards(model.network.vocab_size).width(layout.tp_size)
-    total = 2 * tokens * widest * itemsize + 10 * logits * FLOAT32_BYTES
+    vocab_width = vocab_shards(model.network.vocab_size).width(layout.tp_size)
+    total = 2 * tokens * widest * itemsize + 10 * rows * vocab_width * FLOAT32_BYTES + CACHED_MASKS * vocab_width // 8
     if model.image_encoder:
         total = max(total, model.image_encoder.activation_size(layout.tp_size) * FLOAT32_BYTES)
     return total

@@ -7,7 +7,7 @@ from podserve.config.settings import parse_settings
 from podserve.config.sizes import GIB
 from podserve.worker.compilation.abstract_stage import build_abstract_stage
 from podserve.worker.compilation.inspection import inspect_program
-from support.layouts import full, layout
+from support.layouts import layout
 from support.tpu.models import MODELS
 
 
@@ -30,7 +30,13 @@ def lower_without_waits(stage, bucket):
     return lowered
 
 
-@pytest.mark.parametrize("name", [name if name == "llama" else full(name) for name in MODELS])
+def test_a_small_step_does_each_base_product_with_its_adapters(tmp_path):
+    text = lower_without_waits(adapted_stage("qwen3", tmp_path), 64).as_text()
+    assert "lora_fused" in text and "lora_shrink" not in text
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", MODELS)
 def test_a_family_s_adapted_step_lowers_for_hopper_and_never_waits(name, tmp_path):
     stage = adapted_stage(name, tmp_path)
     assert "adapters: Mosaic GPU" in stage.kernels
@@ -42,6 +48,8 @@ def test_a_family_s_adapted_step_lowers_for_hopper_and_never_waits(name, tmp_pat
     ("name", "devices", "bucket", "settings"),
     [
         ("llama", 1, 1, {"rank": 256}),
+        ("gemma3", 1, 4, {"rank": 48}),
+        ("qwen2", 2, 32, {"rank": 16, **layout(tp=2)}),
         ("qwen2", 1, 4, {"rank": 48, "quantization": "int4"}),
         ("llama", 1, 300, {"rank": 16, "max_num_batched_tokens": 300}),
         ("deepseek_v3", 4, 16, layout(tp=2, dp=2, ep=True)),

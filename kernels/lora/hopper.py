@@ -1,7 +1,5 @@
 """LoRA on NVIDIA Hopper, in two launches for a matrix. They read only the slots that the step's tokens use."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 
 import jax
@@ -11,7 +9,7 @@ from jaxtyping import Array, Float
 from podserve.kernels.device import Device
 from podserve.kernels.hopper import unsupported_device_reason
 from podserve.kernels.lora.base import LoraMatrix, LoraShape
-from podserve.kernels.lora.hopper_expand import expand
+from podserve.kernels.lora.hopper_expand import lora_expand
 from podserve.kernels.lora.hopper_fused import can_fuse, multiply_and_shrink
 from podserve.kernels.lora.hopper_metadata import build_metadata as build_metadata
 from podserve.kernels.lora.hopper_shrink import shrink
@@ -39,7 +37,9 @@ def add_adapters(
     act_fn: Callable[[Array], Array] | None = None,
     interpret: bool = False,
 ) -> Array:
-    return _add_adapters(y, x, dataclasses.replace(weight, base=None), act_fn, interpret)
+    (lora_a, lora_b), index, metadata = weight.factors, weight.index, weight.metadata
+    shrunk = shrink(x.astype(lora_a.dtype), lora_a, index, metadata, interpret)
+    return lora_expand(y[None], shrunk, lora_b, index, metadata, weight.shape.outputs, act_fn, interpret)
 
 
 def takes_base(x: Float[Array, "tokens inputs"], weight: LoraMatrix) -> bool:
@@ -47,27 +47,12 @@ def takes_base(x: Float[Array, "tokens inputs"], weight: LoraMatrix) -> bool:
     return is_plain and can_fuse(len(x), weight.shape, weight.metadata)
 
 
-@functools.partial(jax.jit, static_argnames=("act_fn", "interpret"))
 def linear(
     x: Float[Array, "tokens inputs"],
     weight: LoraMatrix,
     act_fn: Callable[[Array], Array] | None = None,
     interpret: bool = False,
 ) -> Array:
-    common = weight.factors.lora_b, weight.index, weight.metadata, weight.shape
-    y, shrunk = multiply_and_shrink(x, weight.base, _all_parts(weight), *common, act_fn is not None, interpret)
-    return expand(y, shrunk, *common, act_fn, interpret)
-
-
-@functools.partial(jax.jit, static_argnames=("act_fn", "interpret"))
-def _add_adapters(
-    y: Array, x: Array, weight: LoraMatrix, act_fn: Callable[[Array], Array] | None, interpret: bool
-) -> Array:
-    lora_b, index, metadata = weight.factors.lora_b, weight.index, weight.metadata
-    shrunk = shrink(x.astype(lora_b.dtype), _all_parts(weight), index, metadata, interpret)
-    return expand(y[None], shrunk, lora_b, index, metadata, weight.shape, act_fn, interpret)
-
-
-def _all_parts(weight: LoraMatrix) -> Float[Array, "slots matrices ranks inputs"]:
-    slots, matrices, _, _, inputs = weight.factors.lora_a.shape
-    return weight.factors.lora_a.reshape(slots, matrices, -1, inputs)
+    factors, index, metadata, shape = weight.factors, weight.index, weight.metadata, weight.shape
+    y, shrunk = multiply_and_shrink(x, weight.base, *factors, index, metadata, shape, act_fn is not None, interpret)
+    return lora_expand(y, shrunk, factors.lora_b, index, metadata, shape.outputs, act_fn, interpret)

@@ -19,7 +19,6 @@ from jaxtyping import Array, Float, Int
 
 from podserve.kernels.hopper import WARPGROUP_THREADS, WGMMA, Ref, launch, per_row, swizzled_smem
 from podserve.kernels.hopper_gather import MOST_NEIGHBOURS, Rows, row_major_layout
-from podserve.kernels.lora.base import LoraShape
 from podserve.kernels.lora.hopper_metadata import TILE_TOKENS, Metadata, slots_from
 from podserve.kernels.ragged import round_up
 
@@ -36,29 +35,36 @@ class ExpandBlocks(NamedTuple):
     stages: int  # of the ring
 
 
-def expand(
+@functools.partial(jax.jit, static_argnames=("parts", "act_fn", "interpret"))
+def lora_expand(
     y: Float[Array, "y_splits padded_tokens outputs"],
     shrunk: Float[Array, "splits tokens ranks"],
     lora_b: Float[Array, "slots matrices rank outputs"],
     index: Int[Array, " 1"],
     metadata: Metadata,
-    shape: LoraShape,
+    parts: tuple[int, ...],
     act_fn: Callable[[Array], Array] | None,
     interpret: bool,
+    residual: Float[Array, "tokens outputs"] | None = None,
 ) -> Array:
-    """With `act_fn`, the two halves of the sum become `act_fn(gate) * up`."""
-    tokens, rank, halves = shrunk.shape[1], shape.rank, 2 if act_fn else 1
-    # Each thread block sums the splits anew. A launch for that is cheaper than many tiles' sums, or than spills.
+    """With `act_fn`, the two halves of the sum become `act_fn(gate) * up`.
+
+    `parts` are the outputs of each. `worker/lora/residuals.py` finds this by its name, and gives it the residual.
+    """
+    tokens, rank, halves = shrunk.shape[1], lora_b.shape[2], 2 if act_fn else 1
+    # Each thread block sums the splits anew. With many tiles, or too few registers, a launch for that is cheaper.
     if metadata.tiles > 2 or len(shrunk) * halves * rank > MOST_SUMMED:
         shrunk = _sum(list(shrunk)).astype(shrunk.dtype)[None]
-    width, slots_at_once, stages = _choose_blocks(shape, halves, metadata)
-    strips, lanes = sum(shape.outputs) // (halves * width), width // MOST_NEIGHBOURS
+    width, slots_at_once, stages = _choose_blocks(parts, rank, halves, metadata)
+    strips, lanes = sum(parts) // (halves * width), width // MOST_NEIGHBOURS
     # A wgmma's layout gives a thread two neighbours. This one gives it enough for the widest loads and stores.
     height = round_up(min(tokens, TILE_TOKENS), WARPGROUP_THREADS // lanes)
     rows, operand_rows = Rows(height, row_major_layout(lanes, width), interpret), Rows(TILE_TOKENS, WGMMA, interpret)
     wgmma = _wgmma_through_smem if interpret else plgpu.wgmma
 
-    def run(y: Ref, shrunk: Ref, lora_b: Ref, index: Ref, metadata: Metadata, out: Ref, *scratch: Ref) -> None:
+    def run(
+        terms: list[Ref], shrunk: Ref, lora_b: Ref, index: Ref, metadata: Metadata, out: Ref, *scratch: Ref
+    ) -> None:
         b_ring, arrived, staged = scratch
         tile, strip = lax.axis_index("tile"), lax.axis_index("strip")
         own_strips = [strip + half * strips for half in range(halves)]
@@ -71,8 +77,8 @@ def expand(
 
         # All reads start before anything waits for one.
         slot_of_row = operand_rows.gather(metadata.slot_of_token, tile * TILE_TOKENS + operand_rows.numbers())
-        shrunk_splits = [read_splits(operand_rows, shrunk, _part_of(own * width, shape)) for own in own_strips]
-        y_splits = [read_splits(rows, y, own) for own in own_strips]
+        shrunk_splits = [read_splits(operand_rows, shrunk, _part_of(own * width, parts)) for own in own_strips]
+        y_splits = [[split for term in terms for split in read_splits(rows, term, own)] for own in own_strips]
         rounds = lax.div(count + slots_at_once - 1, slots_at_once)
 
         def fetch(round_: Array) -> None:
@@ -122,25 +128,28 @@ def expand(
     ]
     out_type = jax.ShapeDtypeStruct((tokens, strips, width), y.dtype)
     kernel = launch(run, "lora_expand", {"tile": metadata.tiles, "strip": strips}, out_type, interpret, scratch)
-    y, shrunk = y.reshape(*y.shape[:2], -1, width), shrunk.reshape(*shrunk.shape[:2], -1, rank)
-    return kernel(y, shrunk, lora_b, index, metadata).reshape(tokens, -1)
+    terms = [y] if residual is None else [y, residual[None]]
+    terms = [term.reshape(*term.shape[:2], -1, width) for term in terms]
+    result = kernel(terms, shrunk.reshape(*shrunk.shape[:2], -1, rank), lora_b, index, metadata)
+    # Without a barrier, XLA moves the reshape past a norm that follows, which then takes two launches.
+    return lax.optimization_barrier(result.reshape(tokens, -1))
 
 
-def _choose_blocks(shape: LoraShape, halves: int, metadata: Metadata) -> ExpandBlocks:
+def _choose_blocks(parts: tuple[int, ...], rank: int, halves: int, metadata: Metadata) -> ExpandBlocks:
     """Many tiles keep reads in flight by having many thread blocks in a multiprocessor, and few by a long ring."""
     has_few = metadata.tiles <= FEW_TILES
-    outputs = sum(shape.outputs) // halves
+    outputs = sum(parts) // halves
     widest = (NARROW if outputs <= 4096 else 64) if has_few else 128
-    width = math.gcd(widest, outputs, *shape.outputs)  # No strip then lies in two parts.
+    width = math.gcd(widest, outputs, *parts)  # No strip then lies in two parts.
     # A wgmma takes its rows of B in runs no wider than it is deep, and narrow runs are slow to copy.
-    slots = min(max(width // shape.rank, 1), metadata.most_slots) if has_few and PAIRS else 1
-    room = EXPAND_RING_BYTES // (halves * slots * shape.rank * width * jnp.dtype(jnp.bfloat16).itemsize)
+    slots = min(max(width // rank, 1), metadata.most_slots) if has_few and PAIRS else 1
+    room = EXPAND_RING_BYTES // (halves * slots * rank * width * jnp.dtype(jnp.bfloat16).itemsize)
     stages = min(pl.cdiv(metadata.most_slots, slots), room, room if has_few else 2)
     return ExpandBlocks(width, slots, max(stages, 1))
 
 
-def _part_of(output: Array, shape: LoraShape) -> Array | int:
-    return sum((output >= end).astype(jnp.int32) for end in itertools.accumulate(shape.outputs[:-1]))
+def _part_of(output: Array, parts: tuple[int, ...]) -> Array | int:
+    return sum((output >= end).astype(jnp.int32) for end in itertools.accumulate(parts[:-1]))
 
 
 def _sum(terms: Sequence[Array]) -> Array:

@@ -4,6 +4,7 @@ Alone, the product with A is all latency. Here the A of the used slots are just 
 their bytes. Thread blocks split the inputs until they fill the chip, and the next kernel sums the splits.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -41,10 +42,11 @@ def can_fuse(tokens: int, shape: LoraShape, metadata: Metadata) -> bool:
     return strips.of_base + strips.of_adapters <= ROOM  # A second wave would leave most of the chip idle.
 
 
+@functools.partial(jax.jit, static_argnames=("shape", "is_gated", "interpret"))
 def multiply_and_shrink(
     x: Float[Array, "tokens inputs"],
     base: Float[Array, "outputs inputs"],
-    lora_a: Float[Array, "slots matrices ranks inputs"],
+    lora_a: Float[Array, "slots matrices parts rank inputs"],
     lora_b: Float[Array, "slots matrices rank outputs"],
     index: Int[Array, " 1"],
     metadata: Metadata,
@@ -53,6 +55,7 @@ def multiply_and_shrink(
     interpret: bool,
 ) -> tuple[Float[Array, "splits padded_tokens outputs"], Float[Array, "splits tokens ranks"]]:
     """The splits of both are still to be summed. Tokens without an adapter get anything in the second."""
+    lora_a = lora_a.reshape(*lora_a.shape[:2], -1, shape.inputs)
     strips, ranks, height = _count_strips(shape, metadata), lora_a.shape[2], round_up(len(x), 8)
     all_strips = strips.of_base + strips.of_adapters
     most_splits = FUSED_SPLITS // (2 if is_gated else 1)  # The next kernel holds all that it sums in registers.

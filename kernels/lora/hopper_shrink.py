@@ -4,6 +4,8 @@ Several thread blocks take a visit and split its inputs, since few multiprocesso
 multiplies the whole tile, and keeps the rows of the tokens that have this adapter.
 """
 
+import functools
+
 import jax
 from jax import lax
 from jax.experimental import pallas as pl
@@ -19,14 +21,16 @@ SHRINK_RING_BYTES = 108 * 1024  # Two thread blocks fit in a multiprocessor.
 SHRINK_SPLITS = 8
 
 
+@functools.partial(jax.jit, static_argnames="interpret")
 def shrink(
     x: Float[Array, "tokens inputs"],
-    lora_a: Float[Array, "slots matrices ranks inputs"],
+    lora_a: Float[Array, "slots matrices parts rank inputs"],
     index: Int[Array, " 1"],
     metadata: Metadata,
     interpret: bool,
 ) -> Float[Array, "splits tokens ranks"]:
     """`ranks` are those of all parts. The splits are still to be summed. Tokens without an adapter get anything."""
+    lora_a = lora_a.reshape(*lora_a.shape[:2], -1, x.shape[1])
     (num_slots, _, ranks, inputs), most_visits = lora_a.shape, len(metadata.visits) - 1
     band = next(size for size in BANDS if ranks % size == 0)
     bands = ranks // band

@@ -209,7 +209,7 @@ class Scheduler:
     def _wants_spare_step(self) -> bool:
         """The devices would end a short step before the last result has come here and another step has gone back.
 
-        Not with masks, which follow from results, nor with drafts, for which more blocks would be reserved in vain.
+        Not with drafts, which would reserve more blocks in vain, nor with a slow grammar, which would sit out more steps.
         """
         if not self.steps_are_short or self.shape.pp_size > 1 or (self.speculator and self.speculator.num_drafts):
             return False
@@ -218,7 +218,7 @@ class Scheduler:
             positions = table.scheduled[self._running_indices()]
             if not (positions % self.capacity.block_size).all():
                 return False
-        return not table.is_guided.any()
+        return not any(sequence.guide.is_slow for sequence in table.sequences[table.is_guided].tolist())
 
     def _repeat_if_short(self, step: Step, batches: list[ScheduledBatch]) -> None:
         if self.steps_are_short and not self.waiting and not self._suspects and can_repeat(batches, self.capacity):

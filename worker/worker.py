@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-import queue
+import threading
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,9 @@ class Worker:
         self._dispatcher = ThreadPoolExecutor(1, "podserve-dispatch")
         self._collector = ThreadPoolExecutor(1, "podserve-collect")
         self._results: asyncio.Queue[Future[StepResult] | Pulled] = asyncio.Queue()
-        self._masks: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()  # None when it closes
+        # As they came, until the dispatcher takes them:
+        self._steps, self._masks = deque[bytes](), deque[bytes]()
+        self._arrival = threading.Condition()
         self._exchanging: Future[Sequence[Offer]] = Future()
         self._reported: dict[str, Any] = {"compiles_after_ready": 0, "experts_read": 0}
         self._last_dispatched: Future | None = None
@@ -72,7 +75,10 @@ class Worker:
         return await loop.run_in_executor(self._dispatcher, start)
 
     def send(self, step: bytes) -> None:
-        dispatched = self._last_dispatched = self._dispatcher.submit(self._dispatch, step)
+        with self._arrival:
+            self._steps.append(step)
+            self._arrival.notify()
+        dispatched = self._last_dispatched = self._dispatcher.submit(self._dispatch)
 
         def count_experts() -> None:
             """On the dispatcher's thread, since the next step takes over the count's array."""
@@ -91,7 +97,9 @@ class Worker:
         self._collector.submit(collect).add_done_callback(self._queue_result)
 
     def send_masks(self, masks: bytes) -> None:
-        self._masks.put(masks)
+        with self._arrival:
+            self._masks.append(masks)
+            self._arrival.notify()
 
     async def receive(self) -> StepResult:
         """The next result that has something to tell."""
@@ -117,7 +125,8 @@ class Worker:
     async def close(self) -> None:
         self._closed = True
         self._exchanging.cancel()
-        self._masks.put(None)
+        with self._arrival:
+            self._arrival.notify()
         if self._inbox:
             self._inbox.close()
         for threads in (self._dispatcher, self._collector):
@@ -133,18 +142,23 @@ class Worker:
             self._loop.call_soon_threadsafe(self._results.put_nowait, ended)
 
     def _wait_for_masks(self, step_id: int) -> StepMasks:
-        serialised = self._masks.get()
-        if serialised is None:
-            self._masks.put(None)  # for the next step, which may have begun before the rest are cancelled
+        """The next forward pass must be queued soon after they come, so its inputs are made ready meanwhile."""
+        with self._arrival:
+            self._arrival.wait_for(lambda: self._masks or self._steps or self._closed)
+        if self._steps and not self._masks:
+            self.started.runner.put_ahead(Step.FromString(self._steps[0]))
+        with self._arrival:
+            self._arrival.wait_for(lambda: self._masks or self._closed)
+        if self._closed:
             raise InterruptedError("The worker was closed while a step waited for its masks.")
-        masks = StepMasks.FromString(serialised)
+        masks = StepMasks.FromString(self._masks.popleft())
         if masks.id != step_id:
             raise RuntimeError(f"The masks of step {step_id} were due, but those of step {masks.id} came.")
         return masks
 
-    def _dispatch(self, serialised: bytes) -> Callable[[], StepResult]:
+    def _dispatch(self) -> Callable[[], StepResult]:
         """Returns a function that waits for the step's result."""
-        step, started = Step.FromString(serialised), self.started
+        step, started = Step.FromString(self._steps.popleft()), self.started
         if started.kv_sender and step.HasField("leases"):
             started.kv_sender.leases = step.leases
         if step.commits:

@@ -16,11 +16,12 @@ from podserve.bench.features.folders import write_adapters, write_chat_folder
 from podserve.bench.features.requests import (
     ALWAYS_RIGHT,
     CHAT,
-    FORCED_TOOL,
-    JSON_SCHEMA,
     Fields,
     Requests,
     Timing,
+    forced_tool,
+    json_schema,
+    schema,
     time_requests,
     with_acceptance,
 )
@@ -52,7 +53,12 @@ class Comparison(NamedTuple):
 
 async def grammars(clients: Clients) -> AsyncIterator[Comparison]:
     plain = clients["plain"]
-    for title, fields in ("JSON schema", JSON_SCHEMA), ("forced tool", FORCED_TOOL):
+    kinds = {
+        "JSON schema": json_schema(schema()),
+        "forced tool": forced_tool(schema()),
+        "JSON schema with short strings": json_schema(schema(maxLength=20)),
+    }
+    for title, fields in kinds.items():
         for workload in ONE_USER, MANY_USERS:
             yield Comparison(title, workload, Requests(plain, CHAT), Requests(plain, fields))
 
@@ -65,9 +71,9 @@ async def drafts(clients: Clients, name: str, crowd: Workload) -> AsyncIterator[
 
     yield compare("always right (synthetic)", ONE_USER, ALWAYS_RIGHT)
     if name != "draft_model":
-        fields = await with_acceptance(clients[name], CHANCE)
-        for workload in ONE_USER, crowd:
-            yield compare("mostly right (synthetic)", workload, fields)
+        fields = await with_acceptance(clients[name], ONE_USER, CHANCE)
+        yield compare("mostly right (synthetic)", ONE_USER, fields)
+        yield compare("mostly right (synthetic)", crowd, {key: fields[key] for key in ("logit_bias", "temperature")})
     for workload in ONE_USER, crowd:
         yield compare("always wrong", workload, {})
 

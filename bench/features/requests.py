@@ -1,6 +1,6 @@
 """The requests of each comparison, and how they are timed.
 
-Dummy weights agree on nothing, so the rate of acceptance is *synthetic*. A `logit_bias` leaves two tokens, between
+Dummy weights agree on nothing, so the rate of acceptance is *synthetic*. A `logit_bias` leaves a few tokens, among
 which the model and its drafts draw with the same noise, and so agree more as the temperature rises. With one token, the
 drafts are always right, and with no bias and no temperature they are always wrong. The server verifies them as ever.
 """
@@ -19,41 +19,35 @@ Fields = Mapping[str, Any]
 
 PROMPT_VOCABULARY = 256  # Every tokenizer has these ids.
 ALWAYS_RIGHT: Fields = {"logit_bias": {"300": 100}}
-TWO_TOKENS = dict.fromkeys(map(str, range(300, 302)), 100)
+FEW_TOKENS = dict.fromkeys(map(str, range(300, 303)), 100)
 MAX_TEMPERATURE = 2
 CALIBRATIONS = 5
-CALIBRATION = Workload(users=8, input_len=128, output_len=128)
 
-RECORD = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 30},
+CHAT: Fields = {"messages": None}
+
+
+def schema(**limits_of_strings: int) -> Fields:
+    """No output is long enough to end it. Near a string's `maxLength`, each mask takes ten times as long."""
+    fields = {
+        "name": {"type": "string", **limits_of_strings},
         "status": {"enum": ["open", "closed", "waiting"]},
         "count": {"type": "integer", "minimum": 0, "maximum": 9999},
         "urgent": {"type": "boolean"},
-        "tags": {"type": "array", "items": {"type": "string", "maxLength": 10}, "maxItems": 3},
-    },
-    "required": ["name", "status", "count", "urgent", "tags"],
-    "additionalProperties": False,
-}
-SCHEMA = {  # No output is long enough to end it.
-    "type": "object",
-    "properties": {"records": {"type": "array", "items": RECORD, "minItems": 100}},
-    "required": ["records"],
-    "additionalProperties": False,
-}
-CHAT: Fields = {"messages": None}
-JSON_SCHEMA: Fields = {
-    **CHAT,
-    "ignore_eos": False,
-    "response_format": {"type": "json_schema", "json_schema": {"name": "records", "schema": SCHEMA}},
-}
-FORCED_TOOL: Fields = {
-    **CHAT,
-    "ignore_eos": False,
-    "tools": [{"type": "function", "function": {"name": "file_records", "parameters": SCHEMA, "strict": True}}],
-    "tool_choice": {"type": "function", "function": {"name": "file_records"}},
-}
+    }
+    record = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    records = {"records": {"type": "array", "items": record, "minItems": 100}}
+    return {"type": "object", "properties": records, "required": ["records"], "additionalProperties": False}
+
+
+def json_schema(schema: Fields) -> Fields:
+    response_format = {"type": "json_schema", "json_schema": {"name": "records", "schema": schema}}
+    return {**CHAT, "ignore_eos": False, "response_format": response_format}
+
+
+def forced_tool(schema: Fields) -> Fields:
+    tool = {"type": "function", "function": {"name": "file_records", "parameters": schema, "strict": True}}
+    choice = {"type": "function", "function": {"name": "file_records"}}
+    return {**CHAT, "ignore_eos": False, "tools": [tool], "tool_choice": choice}
 
 
 class Requests:
@@ -63,15 +57,13 @@ class Requests:
         self.client, self._fields = client, itertools.cycle(fields or [{}])
 
     async def complete(self, prompt: list[int], tokens: int) -> Completion:
-        fields = {**next(self._fields), "max_tokens": tokens}
-        if "messages" not in fields:
-            return await self.client.stream("/v1/completions", fields | {"prompt": prompt})
-        # A message of about as many tokens, and a salt, since the tools before it are the same in all.
-        fields |= {
-            "messages": [{"role": "user", "content": " a" * len(prompt)}],
-            "cache_salt": str(hash(tuple(prompt))),
-        }
-        return await self.client.stream("/v1/chat/completions", fields)
+        fields = {"max_tokens": tokens, "cache_salt": str(hash(tuple(prompt))), **next(self._fields)}
+        if "messages" in fields:
+            fields["messages"] = [{"role": "user", "content": " a" * len(prompt)}]
+            return await self.client.stream("/v1/chat/completions", fields)
+        if "seed" in fields:  # Then every request is the same, and so is its acceptance.
+            prompt = [position % PROMPT_VOCABULARY for position in range(len(prompt))]
+        return await self.client.stream("/v1/completions", fields | {"prompt": prompt})
 
     async def step_counts(self) -> StepCounts:
         return await self.client.step_counts()
@@ -106,11 +98,13 @@ async def time_requests(requests: Requests, workload: Workload) -> Timing:
     return Timing(figures["per_token_ms"]["median"], steps, drafted, accepted)
 
 
-async def with_acceptance(client: HttpClient, chance: float) -> Fields:
-    """Fields with which `Timing.chance` is about this."""
-    low, high = 0.0, float(MAX_TEMPERATURE)
+async def with_acceptance(client: HttpClient, workload: Workload, chance: float) -> Fields:
+    """Of the fields that a search tries, those with which `Timing.chance` comes nearest to this."""
+    low, high, tried = 0.0, float(MAX_TEMPERATURE), []
     for _ in range(CALIBRATIONS):
-        fields = {"logit_bias": TWO_TOKENS, "temperature": (low + high) / 2}
-        timing = await time_requests(Requests(client, fields), CALIBRATION)
-        low, high = ((low + high) / 2, high) if timing.chance < chance else (low, (low + high) / 2)
-    return {"logit_bias": TWO_TOKENS, "temperature": (low + high) / 2}
+        temperature = (low + high) / 2
+        fields = {"logit_bias": FEW_TOKENS, "temperature": temperature, "seed": 0}
+        timing = await time_requests(Requests(client, fields), workload)
+        tried.append((abs(timing.chance - chance), fields))
+        low, high = (temperature, high) if timing.chance < chance else (low, temperature)
+    return min(tried, key=lambda pair: pair[0])[1]

@@ -10,8 +10,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-PERIOD = 8  # steps for which a choice holds, so that they can be timed
-FEWEST_BETWEEN_TRIALS, MOST_BETWEEN_TRIALS = 2, 32  # periods. They double while trials change nothing.
+PERIOD = 6  # steps for which a choice holds, so that they can be timed
+FEWEST_BETWEEN_TRIALS, MOST_BETWEEN_TRIALS = 4, 48  # periods. They double while trials change nothing.
 CLEAR_GAIN = 1.3  # Drafts that gain this much are not compared with plain steps again.
 MEMORY = 0.92  # of the weight of a verified draft, from one step to the next
 TIMES_KEPT = 5

@@ -151,14 +151,14 @@ def test_a_request_that_could_never_run_is_refused(prompt, max_tokens, fits):
     assert (make().validation_error(request(range(prompt), max_tokens)) is None) == fits
 
 
-@pytest.mark.parametrize(("short", "guided", "in_flight"), [(False, False, 2), (True, False, 3), (True, True, 2)])
-def test_a_third_step_is_in_flight_only_if_steps_are_short_and_none_waits_for_a_mask(short, guided, in_flight):
+@pytest.mark.parametrize(("short", "slow", "in_flight"), [(False, False, 2), (True, False, 3), (True, True, 2)])
+def test_a_third_step_is_in_flight_only_if_steps_are_short_and_no_grammar_is_slow(short, slow, in_flight):
     scheduler = make()
     scheduler.steps_are_short = short
     scheduler.add(request([1, 2], max_tokens=10))
-    scheduler.add(request([3, 4], max_tokens=10, guided=guided))
+    scheduler.add(request([3, 4], max_tokens=10, guided=True))
     for asked in scheduler.guidance.take_requests():
-        scheduler.guidance.deliver(asked, [b"any"], is_slow=False)
+        scheduler.guidance.deliver(asked, [b"any"], slow)
     assert len(list(scheduler.schedule_all())) == in_flight
 
 

@@ -10,6 +10,7 @@ from podserve.kernels.quantized_matmul.base import QuantizedMatrix
 from podserve.worker.distributed.mesh import StageMesh
 
 MULTI_STEP = "multi_step_"  # The rest of such a program's name is its sampler's.
+WITH_MATMULS = "backbone", "adapted_backbone", "head", "greedy", "verify", "follow", "draft"
 # Once weights and caches pass 80% of the card, XLA sees no room for temporaries, and computes values again and again to
 # save a few bytes. The cache's size already leaves room for them.
 # It would also pad a step of four tokens to eight, in six more launches a layer, which cuBLAS does not need.
@@ -30,7 +31,5 @@ def compiler_options(name: str, mesh: StageMesh, weights: Any = ()) -> dict[str,
         xla_widens = any(isinstance(matrix, QuantizedMatrix) and matrix.kernel is quantized_xla for matrix in matrices)
         options = GPU_OPTIONS if xla_widens else GPU_OPTIONS | CUBLAS_OPTIONS
         return options | OVERLAP_OPTIONS if is_multi_step and mesh.jax_mesh.size == 1 else options
-    has_matmuls = (
-        is_multi_step or name.endswith(("backbone", "head", "greedy")) or name in ("draft", "follow", "verify")
-    )
+    has_matmuls = name.startswith((MULTI_STEP, "pick_")) or name in WITH_MATMULS
     return matmul_cpu.COMPILER_OPTIONS if mesh.platform == "cpu" and has_matmuls else None

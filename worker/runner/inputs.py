@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
     is_prompt: Any  # for each span, whether it has tokens that its slot did not sample
     next_tokens: Any  # after each span, or LAST_SAMPLED
     snapshots: Any  # of each span, as in DPRankStep, or 0
-    rows_are_drafts: Any  # one flag: the sampler's tokens are only guesses, and it is to record nothing
+    limits: Any  # of each decode, as in DPRankStep, or 0
 
 
 class Packer:
@@ -62,7 +62,7 @@ class Packer:
             is_prompt=for_drafts,
             next_tokens=for_drafts,
             snapshots=for_drafts,
-            rows_are_drafts=(int(self._has_drafts),),
+            limits=for_drafts,
         )
         offsets = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
         self._slices = [slice(start, end) for start, end in itertools.pairwise(offsets)]
@@ -73,7 +73,7 @@ class Packer:
         self._views.row_slots[:] = self._views.grants[:, 0] = sizes.max_num_seqs  # so that padding writes nowhere
         self._views.patches[0] = -1  # no span
         self._views.next_tokens[:] = LAST_SAMPLED
-        self.empty = self._scratch.copy()
+        self._empty = self._scratch.copy()
 
     def unpack(self, packed: Any) -> Inputs:
         return Inputs(*(packed[part].reshape(shape) for part, shape in zip(self._slices, self._shapes, strict=True)))
@@ -84,7 +84,7 @@ class Packer:
         return jnp.concatenate([part.ravel() for part in inputs])
 
     def pack(self, batch: DPRankStep, adapter_slots: Sequence[int], is_prompt: Sequence[bool]) -> np.ndarray:
-        self._scratch[:] = self.empty
+        self._scratch[:] = self._empty
         inputs = self._views
         _fill(inputs.tokens, batch.tokens)
         _fill(inputs.slots, batch.slots)
@@ -101,6 +101,7 @@ class Packer:
             _fill(inputs.row_spans, spans)
             _fill(inputs.drafts, np.maximum(np.bincount(spans) - 1, 0))
             _fill(inputs.is_prompt, is_prompt)
+            _fill(inputs.limits, batch.limits)
             for view, by_span in (inputs.next_tokens, batch.next_tokens), (inputs.snapshots, batch.snapshots):
                 for span, value in by_span.items():
                     view[span] = value

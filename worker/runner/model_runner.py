@@ -7,7 +7,7 @@ DP ranks, though it prepares inputs only for its own.
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,7 +25,6 @@ from podserve.worker.runner.results import PendingResult
 from podserve.worker.runner.slots import NO_ADAPTER, Slots
 from podserve.worker.sampling.logprobs import PendingLogprobs, ScoredRow, scored_rows
 from podserve.worker.sampling.masks import STORED_AT_ONCE, MaskCache, mask_numbers, unpack_mask
-from podserve.worker.sampling.sampler import Truncation
 from podserve.worker.spec_decode.commit import Committer
 from podserve.worker.spec_decode.proposer import Proposer, TargetStep
 
@@ -33,6 +32,12 @@ Finish = Callable[[], list[DPRankResult]]
 WaitForMasks = Callable[[], StepMasks]
 GAPS = 12  # more than the inputs, masks' numbers and sampled tokens of all steps in flight
 GAPS_FOR_DRAFTS = 24  # Each step then has several times as many small arrays.
+
+
+class StepInputs(NamedTuple):
+    packed: Array
+    is_adapted: bool  # Some span has a LoRA adapter.
+    has_prompts: bool  # that a draft model must follow
 
 
 class ModelRunner:
@@ -57,6 +62,7 @@ class ModelRunner:
         self._own_dp_ranks = {place.dp_rank for place in self._mesh.places.values()}
         self._slots = Slots(programs)
         self.state: State = programs.zeros(programs.state_types)
+        self._put_ahead: dict[int, StepInputs] = {}  # by step
         self._mask_cache = MaskCache()
         self._masks = programs.zeros(programs.masks_type(CACHED_MASKS)) if self._stage.last else None
         self._spacers = self._leave_gaps()
@@ -69,27 +75,28 @@ class ModelRunner:
         sequences = sum(len(batch.slots) for batch in batches)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
             self._set_up_slots(step, batches)
-            adapter_slots, is_prompt = self._slots.adapter_slots(batches), self._slots.take_prompt_spans(batches)
-            pack = self._programs.packer.pack
-            packed = self._put_inputs(
-                lambda dp_rank: pack(batches[dp_rank], adapter_slots[dp_rank], is_prompt[dp_rank])
-            )
+            packed, is_adapted, has_prompts = self._put_ahead.pop(step.id, None) or self._put_step(batches)
             if step.num_steps:
                 return functools.partial(self._run_multi_step(batches, packed).read, batches if self._replies else [])
 
             if self.proposer and self._stage.first:
                 packed = self.proposer.resolve(packed)
-            is_adapted = any(slot != NO_ADAPTER for own in adapter_slots for slot in own)
             hidden = self._forward(step.id, batches, packed, relay, is_adapted)
             if not self._stage.last:
                 return _send_to_next_stage(step.id, hidden, relay)
             pending = self._compute_results(batches, hidden, packed, wait_for_masks if step.guided else None)
             if self.proposer:
-                target = self.target_step(batches, step.num_drafts, any(map(any, is_prompt)), packed, hidden)
+                target = self.target_step(batches, step.num_drafts, has_prompts, packed, hidden)
                 pending = self._speculate(self.proposer, target, pending)
             if pending.has_tokens:
                 pending.last_array.copy_to_host_async()
             return functools.partial(pending.read, batches if self._replies else [])
+
+    def put_ahead(self, step: Step) -> None:
+        """Copy the next step's inputs to the devices, while this one waits for its masks. It runs no program."""
+        batches = list(step.dp_ranks)
+        if batches and not any(batch.resets for batch in batches):
+            self._put_ahead[step.id] = self._put_step(batches)
 
     def commit(self, commits: list[Commit]) -> None:
         if self.committer:
@@ -98,12 +105,11 @@ class ModelRunner:
     def target_step(
         self, batches: list[DPRankStep], num_drafts: int, has_prompts: bool, packed: Any, hidden: Any
     ) -> TargetStep:
-        sample = None
+        truncation = None
         if num_drafts and not self._slots.are_plain_greedy(batches):
-            sample = functools.partial(self._run_sampler, self._slots.truncation(batches))
-        return TargetStep(
-            batches, num_drafts, has_prompts, packed, hidden, self.state.tables, self.state.caches, sample
-        )
+            truncation = self._slots.truncation(batches)
+        tables, caches, slots = self.state.tables, self.state.caches, self.state.slots
+        return TargetStep(batches, num_drafts, has_prompts, packed, hidden, tables, caches, slots, truncation)
 
     def count_experts_read(self) -> int:
         """By this host's devices, since the last call. It waits for the steps that have been dispatched."""
@@ -136,6 +142,13 @@ class ModelRunner:
             self.state = self._slots.reset(self.state, resets)
             if self.proposer:
                 self.proposer.reset(resets)
+
+    def _put_step(self, batches: list[DPRankStep]) -> StepInputs:
+        adapter_slots, is_prompt = self._slots.adapter_slots(batches), self._slots.take_prompt_spans(batches)
+        pack = self._programs.packer.pack
+        packed = self._put_inputs(lambda dp_rank: pack(batches[dp_rank], adapter_slots[dp_rank], is_prompt[dp_rank]))
+        is_adapted = any(slot != NO_ADAPTER for own in adapter_slots for slot in own)
+        return StepInputs(packed, is_adapted, has_prompts=any(map(any, is_prompt)))
 
     def _forward(self, step_id: int, batches: list[DPRankStep], packed: Array, relay: Relay, is_adapted: bool) -> Any:
         programs, slots = self._programs, self.state.slots
@@ -182,8 +195,8 @@ class ModelRunner:
         """Verify the step's drafts, and propose the next."""
         commits, rows = None, max(len(batch.sampled) for batch in step.batches)
         if rows:
-            tokens, commits = proposer.verify(rows, pending.last_array, step.hidden, step.packed)
-            pending = pending._replace(last_array=tokens)
+            tokens, commits, decodes = proposer.verify(rows, pending.last_array, step.hidden, step.packed)
+            pending, step = pending._replace(last_array=tokens), step._replace(decodes=decodes)
         if (drafts := proposer.propose(step)) is not None:
             pending = pending._replace(drafts=jax.copy_to_host_async(drafts), num_drafts=step.num_drafts)
         has_drafts = any(len(batch.sampled) > len(set(batch.sampled)) for batch in step.batches)
@@ -218,7 +231,9 @@ class ModelRunner:
             allowed, tokens = self._apply_masks(wait_for_masks(), rows, logits, packed)
             if is_greedy:
                 return tokens, None
-        tokens = self._run_sampler(self._slots.truncation(batches), allowed, packed)
+        sample = programs[self._slots.truncation(batches).program, rows]
+        tokens, slots = sample(allowed, self.state.slots, packed)
+        self.state = self.state._replace(slots=slots)
 
         alternatives = []  # by DP rank and row
         for needs, batch in zip(self._slots.needs, batches, strict=True):
@@ -227,12 +242,6 @@ class ModelRunner:
         if all(count is None for own in alternatives for count in own):
             return tokens, None
         return tokens, PendingLogprobs(programs["logprobs", rows](logits, tokens), alternatives)
-
-    def _run_sampler(self, truncation: Truncation, logits: Array, packed: Array) -> Array:
-        sampler = self._programs[truncation.program, len(logits) // self._mesh.dp_size]
-        tokens, slots = sampler(logits, self.state.slots, packed)
-        self.state = self.state._replace(slots=slots)
-        return tokens
 
     def _apply_masks(self, masks: StepMasks, rows: int, logits: Array, packed: Array) -> tuple[Array, Array]:
         """Returns the logits, and the greedy tokens."""

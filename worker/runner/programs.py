@@ -224,11 +224,8 @@ class Programs(ProgramSet):
     def _sample(self, truncation: sampler.Truncation, size: int, logits: Array, slots: Any, packed: Array) -> Any:
         inputs, most_drafts = self.packer.unpack(packed), self.sizes.num_speculative_tokens
         rows, positions = inputs.row_slots[:size], inputs.row_positions[:size]
-        drafts, is_final = None, True
-        if most_drafts:
-            drafts = sampler.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most_drafts)
-            is_final = inputs.rows_are_drafts[0] == 0
-        tokens, slots = sampler.sample(logits, slots, rows, positions, truncation, drafts, is_final)
+        drafts = sampler.Drafts.find(rows, inputs.tokens[inputs.rows[:size]], most_drafts) if most_drafts else None
+        tokens, slots = sampler.sample(logits, slots, rows, positions, truncation, drafts)
         return lax.all_gather(tokens, DP_AXIS), slots
 
     @staticmethod

@@ -30,8 +30,8 @@ def warm_up(runner: ModelRunner, programs: Programs) -> None:
             for truncation in Truncation:
                 run(_batch(programs, rows, rows, truncation), guided=True)
     if runner.proposer:
-        batches = [_batch(programs, 1, 1, Truncation.NONE)] * dp_size
-        runner.proposer.warm_up(runner.target_step(batches, 1, False, None, None))
+        step = runner.target_step([], num_drafts=0, has_prompts=False, packed=None, hidden=None)
+        runner.proposer.warm_up(step._replace(decodes=runner.proposer.put_decodes([([], [])] * dp_size)))
     if runner.committer:
         for tokens in runner.committer.buckets("commit"):
             runner.state = runner.committer.commit(runner.state, runner.committer.put([[]] * dp_size), tokens, False)

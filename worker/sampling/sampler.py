@@ -228,9 +228,8 @@ def sample(
     positions: Int[Array, " rows"],
     truncation: Truncation,
     drafts: Drafts | None = None,
-    is_final: Array | bool = True,
 ) -> tuple[Int[Array, " rows"], Slots]:
-    """Draw each row's token, and if that `is_final` record it in its slot. A padding row has a slot past the end."""
+    """Draw each row's token, and record it in its slot. A padding row has a slot past the end."""
     width, no_slot = logits.shape[1], len(state.last_token)
     rows = jax.tree.map(lambda field: field.at[slots].get(mode="clip"), state)
     if drafts:  # A row's penalties count the drafts before it.
@@ -239,7 +238,8 @@ def sample(
         rows = rows._replace(seen=rows.seen.at[row_numbers, drafted].add(PER_OUTPUT, mode="drop"))
     tokens = jax.vmap(_draw, (0, 0, 0, None))(logits, rows, positions, truncation)
 
-    slots = jnp.where(is_final & (drafts.are_accepted(tokens) if drafts else True), slots, no_slot)
+    if drafts:
+        slots = jnp.where(drafts.are_accepted(tokens), slots, no_slot)
     state = state._replace(
         last_token=state.last_token.at[slots].set(tokens, mode="drop"),
         seen=state.seen.at[slots, collectives.local_indices(tokens, width)].add(PER_OUTPUT, mode="drop"),

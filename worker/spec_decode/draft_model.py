@@ -5,8 +5,10 @@ first round takes the backlog, and each later one the draft before it. While no 
 only when it is full, so that the network's weights are read once in many steps.
 """
 
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +29,21 @@ from podserve.worker.runner.inputs import Inputs
 from podserve.worker.runner.programs import Programs
 from podserve.worker.sampling import sampler
 from podserve.worker.spec_decode.history import History
-from podserve.worker.spec_decode.proposer import Proposer, TargetStep, decodes_of
+from podserve.worker.spec_decode.proposer import Proposer, TargetStep
+
+SAMPLERS = None, *sampler.Truncation
+
+
+class Backlogs(NamedTuple):
+    """A DP rank's part of one pass."""
+
+    tokens: int  # at most
+    slots: list[int]
+    limits: list[int]
+
+
+def _pick_program(truncation: sampler.Truncation | None) -> str:
+    return "pick_" + ("greedy" if truncation is None else truncation.program)
 
 
 class DraftModelProposer(Proposer):
@@ -63,24 +79,20 @@ class DraftModelProposer(Proposer):
         if not (step.num_drafts or is_full):
             return None
 
-        passes = self._take_backlogs(step)
+        self._take_backlogs(step)
         if not step.num_drafts:
             return None
-        rows = max(len(batch.limits) for batch in step.batches)
-        decodes = passes[0] if len(passes) == 1 else self._put_decodes([decodes_of(batch) for batch in step.batches])
-        drafts = self._pick_drafts(step, rows, decodes)
+        drafts = self._pick_drafts(step, step.rows)
         for _ in range(step.num_drafts - 1):
-            self._run(step, rows, decodes)
-            drafts = self._pick_drafts(step, rows, decodes)
+            self._run(step, step.rows, step.decodes)
+            drafts = self._pick_drafts(step, step.rows)
         return drafts
 
     def warm_up(self, step: TargetStep) -> None:
-        decodes = self._put_decodes([([], [])] * self.mesh.dp_size)
         for size in self.buckets("draft"):
-            self._run(step, size, decodes)
-        for size in self._decode_buckets():
-            self._pick_drafts(step, size, decodes)
-            self._pick_drafts(step._replace(sample=None), size, decodes)
+            self._run(step, size, step.decodes)
+        for size, truncation in itertools.product(self._decode_buckets(), SAMPLERS):
+            self._pick_drafts(step._replace(truncation=truncation), size)
 
     def buckets(self, name: str) -> Sequence[int]:
         sizes = self.sizes
@@ -95,28 +107,25 @@ class DraftModelProposer(Proposer):
         follow = self["follow", max(len(batch.tokens) for batch in step.batches)]
         self.caches = follow(self._all_weights, self.caches, step.tables, self.history, step.hidden, step.packed)
 
-    def _take_backlogs(self, step: TargetStep) -> list[Array]:
-        """Those of the step's decodes, in as many passes as they fill. Returns the decodes of each."""
+    def _take_backlogs(self, step: TargetStep) -> None:
+        """Those of the step's decodes, in as many passes as they fill."""
         by_dp_rank = [self._divide(*pair) for pair in zip(self._backlogs, step.batches, strict=True)]
-        passes = []
-        for number in range(max(map(len, by_dp_rank))):
-            parts = [own[number] if number < len(own) else (0, [], []) for own in by_dp_rank]
-            passes.append(self._put_decodes([(slots, limits) for _, slots, limits in parts]))
-            self._run(step, max(tokens for tokens, _, _ in parts), passes[-1])
+        passes = list(itertools.zip_longest(*by_dp_rank, fillvalue=Backlogs(0, [], [])))
+        for parts in passes:
+            decodes = self.put_decodes([(part.slots, part.limits) for part in parts]) if passes[1:] else step.decodes
+            self._run(step, max(part.tokens for part in parts), decodes)
         for backlogs, batch in zip(self._backlogs, step.batches, strict=True):
-            slots, limits = decodes_of(batch)
+            slots, limits = batch.slots[: len(batch.limits)], batch.limits[:]
             ends = np.add(batch.starts, batch.counts)[: len(slots)]
             backlogs[slots] = ends >= np.add(limits, self.lag)  # Its last token may have no block yet.
-        return passes
 
-    def _divide(self, backlogs: np.ndarray, batch: DPRankStep) -> list[tuple[int, list[int], list[int]]]:
-        """A DP rank's part of each pass: how many tokens it may have, and its slots and their limits."""
-        slots, limits = decodes_of(batch)
+    def _divide(self, backlogs: np.ndarray, batch: DPRankStep) -> list[Backlogs]:
+        slots, limits = batch.slots[: len(batch.limits)], batch.limits[:]
         parts = []
         while slots:
             totals = backlogs[slots].cumsum()
             count = int(totals.searchsorted(self.buckets("draft")[-1], "right"))
-            parts.append((int(totals[count - 1]), slots[:count], limits[:count]))
+            parts.append(Backlogs(int(totals[count - 1]), slots[:count], limits[:count]))
             slots, limits = slots[count:], limits[count:]
         return parts
 
@@ -124,29 +133,18 @@ class DraftModelProposer(Proposer):
         draft = self["draft", tokens]
         self.caches, self.history = draft(self._all_weights, self.caches, step.tables, self.history, decodes)
 
-    def _pick_drafts(self, step: TargetStep, rows: int, decodes: Array) -> Array:
-        """Under the model's own settings and seed, it draws what the model will draw wherever the two agree."""
-        weights = self._head_weights
-        if not step.sample:
-            drafts, self.history = self["draft_greedy", rows](weights, self.history, decodes)
-            return drafts
-        tokens = step.sample(*self["draft_head", rows](weights, self.history, decodes))
-        drafts, self.history = self["append", rows](weights, self.history, decodes, tokens)
+    def _pick_drafts(self, step: TargetStep, rows: int) -> Array:
+        pick, sampler_state = self[_pick_program(step.truncation), rows], step.sampler_state
+        drafts, self.history = pick(self._head_weights, self.history, step.decodes, sampler_state)
         return drafts
 
     def _own_programs(self) -> Iterator[tuple[Key, Program]]:
-        target, history, decodes = self.target, self.history_types, self._decodes_type
         yield from self._network_programs()
-        for size in self._decode_buckets():
-            arguments, results = (
-                (self.forward.head_weights(self._weights), history, decodes),
-                (self._drafts_type(size), history),
-            )
-            yield self._program("draft_greedy", size, self._greedy, arguments, results, donate=(1,))
-            yield self._program(
-                "draft_head", size, self._head, arguments, (target.logits_type(size), target.packed_type)
-            )
-            yield self._program("append", size, self._append, (*arguments, target.tokens_type(size)), results, (1,))
+        weights, history = self.forward.head_weights(self._weights), self.history_types
+        arguments = weights, history, self._decodes_type, self.target.state_types.slots
+        for size, truncation in itertools.product(self._decode_buckets(), SAMPLERS):
+            pick, results = functools.partial(self._pick, truncation), (self._drafts_type(size), history)
+            yield self._program(_pick_program(truncation), size, pick, arguments, results, donate=(1,))
 
     def _network_programs(self) -> Iterator[tuple[Key, Program]]:
         state, history, caches = self.target.state_types, self.history_types, self.cache_types
@@ -213,10 +211,9 @@ class DraftModelProposer(Proposer):
         hidden = self._inputs(network, jnp.maximum(input_ids, 0), features)
         return network.from_hidden(network(hidden, self.forward.batch(spans, tokens, tables)))
 
-    def _logits(self, size: int, weights: list[Array], history: History, decodes: Array) -> Float[Array, "rows vocab"]:
+    def _logits(self, network: Any, hidden: Float[Array, "rows embed"]) -> Float[Array, "rows vocab"]:
         """Sharded as the model's are, though one that has the same tokenizer may pad its vocabulary differently."""
-        network = self.forward.head_network(weights)
-        logits = network.compute_logits(history.hidden[self._slots_of(decodes, size)])
+        logits = network.compute_logits(hidden)
         width, vocab_size = self.target.vocab_width, self.target.model.network.vocab_size
         if logits.shape[1] == width and network.vocab_size <= vocab_size:
             return logits
@@ -225,28 +222,27 @@ class DraftModelProposer(Proposer):
         whole = jnp.pad(whole, ((0, 0), (0, padding)), constant_values=sampler.BARRED)
         return lax.dynamic_slice_in_dim(whole, collectives.tp_rank() * width, width, axis=1)
 
-    def _head(self, size: int, weights: list[Array], history: History, decodes: Array) -> tuple[Array, Array]:
-        """The logits, and the inputs with which the model's sampler draws from them."""
-        packer, slots = self.target.packer, self._slots_of(decodes, size)
-        inputs = packer.unpack(jnp.zeros(packer.length, jnp.int32))
-        padding = 0, len(inputs.rows) - size
-        inputs = inputs._replace(
-            row_slots=jnp.pad(slots, padding),
-            row_positions=jnp.pad(history.filled[slots], padding),
-            rows_are_drafts=jnp.ones(1, jnp.int32),
-        )
-        return self._logits(size, weights, history, decodes), packer.join(inputs)
+    def _pick(
+        self,
+        truncation: sampler.Truncation | None,
+        size: int,
+        weights: list[Array],
+        history: History,
+        decodes: Array,
+        sampler_state: sampler.Slots,
+    ) -> tuple[Array, History]:
+        """Appends one draft for each decode, and returns those so far.
 
-    def _greedy(self, size: int, weights: list[Array], history: History, decodes: Array) -> tuple[Array, History]:
-        tokens = jax.vmap(sampler.greedy)(self._logits(size, weights, history, decodes))
-        return self._append_own(weights, history, self._slots_of(decodes, size), tokens)
-
-    def _append(self, size: int, weights: list[Array], history: History, decodes: Array, tokens: Array) -> Any:
-        return self._append_own(weights, history, self._slots_of(decodes, size), tokens[lax.axis_index(DP_AXIS)])
-
-    def _append_own(self, weights: list[Array], history: History, slots: Array, tokens: Array) -> tuple[Array, History]:
-        """Returns the drafts so far. Logits that were not finite only make a poor one."""
-        features = self._next_features(self.forward.head_network(weights), history.hidden[slots])
-        history = history.write(slots, history.filled[slots], jnp.maximum(tokens, 0), features)
+        Under the request's own settings and seed, it draws what the model will draw wherever the two agree. Logits
+        that are not finite only make a poor draft.
+        """
+        network, slots = self.forward.head_network(weights), self._slots_of(decodes, size)
+        hidden, positions = history.hidden[slots], history.filled[slots]
+        logits = self._logits(network, hidden)
+        if truncation is None:
+            tokens = jax.vmap(sampler.greedy)(logits)
+        else:
+            tokens, _ = sampler.sample(logits, sampler_state, slots, positions, truncation)
+        history = history.write(slots, positions, jnp.maximum(tokens, 0), self._next_features(network, hidden))
         history = history._replace(filled=history.filled.at[slots].add(1, mode="drop"))
         return lax.all_gather(history.drafts(slots, self.sizes.num_speculative_tokens), DP_AXIS), history

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from podserve.config.errors import SetupError
 from podserve.kernels.ragged import Spans, Tokens, locate_tokens
 from podserve.worker.compilation.program_set import Key, Program
 from podserve.worker.loader.abstract_model import AbstractModel
@@ -21,7 +20,7 @@ from podserve.worker.runner.inputs import Inputs
 from podserve.worker.runner.programs import Programs
 from podserve.worker.spec_decode.draft_model import DraftModelProposer
 from podserve.worker.spec_decode.history import History
-from podserve.worker.spec_decode.proposer import TargetStep, decodes_of
+from podserve.worker.spec_decode.proposer import TargetStep
 
 
 class HeadProposer(DraftModelProposer):
@@ -66,19 +65,15 @@ class SharedCacheProposer(HeadProposer):
     def __init__(self, target: Programs, draft: AbstractModel, weights: list[Any]) -> None:
         super().__init__(target, draft, weights)
         on_stage = list(target.stage.caches(target.model))
-        if not set(draft.network.shared_caches) <= set(on_stage):
-            raise SetupError("The assistant reads KV caches that the last PP stage lacks. Use fewer stages.")
         self._shared = [on_stage.index(number) for number in draft.network.shared_caches]
         self.groups = []
 
     def propose(self, step: TargetStep) -> Array | None:
         if not step.num_drafts:
             return None
-        rows = max(len(batch.limits) for batch in step.batches)
-        decodes = self._put_decodes([decodes_of(batch) for batch in step.batches])
         for _ in range(step.num_drafts):
-            self._run(step, rows, decodes)
-            drafts = self._pick_drafts(step, rows, decodes)
+            self._run(step, step.rows, step.decodes)
+            drafts = self._pick_drafts(step, step.rows)
         return drafts
 
     def buckets(self, name: str) -> Sequence[int]:

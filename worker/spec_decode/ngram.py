@@ -15,7 +15,7 @@ from podserve.worker.compilation.program_set import Key, Program
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.runner.programs import Programs
 from podserve.worker.spec_decode.history import History
-from podserve.worker.spec_decode.proposer import Proposer, TargetStep, decodes_of
+from podserve.worker.spec_decode.proposer import Proposer, TargetStep
 
 
 def look_up(ring: Int[Array, " ring"], length: Array, lengths: range, count: int) -> Int[Array, " count"]:
@@ -45,14 +45,11 @@ class NgramProposer(Proposer):
             self._write_prompts(one_of_each)
 
     def propose(self, step: TargetStep) -> Array | None:
-        if not step.num_drafts:
-            return None
-        decodes = self._put_decodes([decodes_of(batch) for batch in step.batches])
-        return self._find_drafts(max(len(batch.limits) for batch in step.batches), decodes)
+        return self._find_drafts(step.rows, step.decodes) if step.num_drafts else None
 
     def warm_up(self, step: TargetStep) -> None:
         for size in self._decode_buckets():
-            self._find_drafts(size, self._put_decodes([([], [])] * self.mesh.dp_size))
+            self._find_drafts(size, step.decodes)
 
     def _find_drafts(self, rows: int, decodes: Array) -> Array:
         drafts, self.history = self["lookup", rows](self.history, decodes)

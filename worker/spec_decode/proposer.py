@@ -3,7 +3,7 @@
 A step is `resolve`, the model's forward pass and sampler, `verify`, and `propose`. Each only dispatches programs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from podserve.worker.compilation.program_set import Key, Program, ProgramSet, Ty
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.runner.kv_cache import CacheGroup
 from podserve.worker.runner.programs import Programs
+from podserve.worker.sampling.sampler import Truncation
 from podserve.worker.spec_decode import history
 from podserve.worker.spec_decode.commit import Commits, commits_type
 from podserve.worker.spec_decode.history import History
@@ -31,12 +32,21 @@ class TargetStep(NamedTuple):
     hidden: Any
     tables: dict[str, Array]
     caches: list[Any]
-    # The model's own sampler, from logits and packed inputs to tokens. None if all rows are plain greedy.
-    sample: Callable[[Array, Array], Array] | None
+    sampler_state: Any
+    truncation: Truncation | None  # None if all rows are plain greedy
+    decodes: Any = None  # as from `Proposer.put_decodes`, if it sampled
+
+    @property
+    def rows(self) -> int:
+        """The decodes of the fullest DP rank."""
+        return max(len(batch.limits) for batch in self.batches)
 
 
 class Proposer(ProgramSet):
     """A subclass adds its programs, and `propose`. It is built from types alone, and holds arrays after `start`."""
+
+    history: History
+    caches: list[Any]
 
     def __init__(self, target: Programs, weights: list[Any], ring_size: int, identity: object) -> None:
         """`weights` are the types of its own. `ring_size` is how many of a slot's tokens and drafts it keeps."""
@@ -68,19 +78,28 @@ class Proposer(ProgramSet):
     def resolve(self, packed: Array) -> Array:
         return self["resolve", 0](self.history, packed)
 
-    def verify(self, rows: int, tokens: Array, hidden: Array, packed: Array) -> tuple[Array, Array]:
-        """Returns the tokens with the rejected ones marked, and what recurrent layers are to commit."""
-        tokens, commits, self.history = self["verify", rows](
-            self._feature_weights, self.history, tokens, hidden, packed
-        )
-        return tokens, commits
+    def verify(self, rows: int, tokens: Array, hidden: Array, packed: Array) -> tuple[Array, Array, Array]:
+        """Returns the tokens with the rejected ones marked, what recurrent layers are to commit, and the decodes."""
+        verify = self["verify", rows]
+        tokens, commits, decodes, self.history = verify(self._feature_weights, self.history, tokens, hidden, packed)
+        return tokens, commits, decodes
+
+    def put_decodes(self, decodes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Array:
+        """For each DP rank some slots, and the limit of each."""
+
+        def pack(dp_rank: int) -> np.ndarray:
+            packed = np.full((2, self.sizes.max_num_seqs), self.sizes.max_num_seqs, np.int32)
+            packed[:, : len(decodes[dp_rank][0])] = decodes[dp_rank]
+            return packed
+
+        return self.mesh.put(self._decodes_type, lambda place: pack(place.dp_rank))
 
     def propose(self, step: TargetStep) -> Array | None:
         """Called for every step. If it asks for drafts, returns [DP ranks, decodes, `num_speculative_tokens`]."""
         raise NotImplementedError
 
     def warm_up(self, step: TargetStep) -> None:
-        """Run the programs that only `propose` uses, for no sequence."""
+        """Run the programs that only `propose` uses. The step has no decodes."""
         raise NotImplementedError
 
     def buckets(self, name: str) -> Sequence[int]:
@@ -99,7 +118,7 @@ class Proposer(ProgramSet):
         for size in self.sizes.batch_buckets:
             tokens = target.tokens_type(size)
             arguments = self._feature_weights_types, remembered, tokens, target.state_types.hidden, target.packed_type
-            results = tokens, commits_type(target), remembered
+            results = tokens, commits_type(target), self._decodes_type, remembered
             programs.update([self._program("verify", size, self._verify, arguments, results, donate=(1,))])
         return programs
 
@@ -121,18 +140,8 @@ class Proposer(ProgramSet):
     def _drafts_type(self, size: int) -> Type:
         return self.mesh.type((self.mesh.dp_size, size, self.sizes.num_speculative_tokens), jnp.int32)
 
-    def _put_decodes(self, decodes: Sequence[tuple[Sequence[int], Sequence[int]]]) -> Array:
-        """For each DP rank some slots, and the limit of each."""
-
-        def pack(dp_rank: int) -> np.ndarray:
-            packed = np.full((2, self.sizes.max_num_seqs), self.sizes.max_num_seqs, np.int32)
-            packed[:, : len(decodes[dp_rank][0])] = decodes[dp_rank]
-            return packed
-
-        return self.mesh.put(self._decodes_type, lambda place: pack(place.dp_rank))
-
     def _slots_of(self, decodes: Array, size: int) -> Array:
-        """On the device: those of `_put_decodes`, padded to a bucket."""
+        """On the device: those of `put_decodes`, padded to a bucket."""
         slots = decodes[0, :size]
         return jnp.pad(slots, (0, size - len(slots)), constant_values=self.sizes.max_num_seqs)
 
@@ -142,14 +151,11 @@ class Proposer(ProgramSet):
 
     def _verify(
         self, size: int, weights: list[Array], remembered: History, tokens: Array, hidden: Array, packed: Array
-    ) -> tuple[Array, Array, History]:
+    ) -> tuple[Array, Array, Array, History]:
         inputs = self.target.packer.unpack(packed)
         features = self._features(weights, hidden[inputs.rows[:size]])
         own_tokens = tokens[lax.axis_index(DP_AXIS)]
         verified = history.verify(own_tokens, features, inputs, remembered, self.sizes.num_speculative_tokens)
-        return lax.all_gather(verified.tokens, DP_AXIS), Commits.of(inputs, verified.counts), verified.history
-
-
-def decodes_of(batch: DPRankStep) -> tuple[list[int], list[int]]:
-    """The slots of a batch's decodes, and their limits."""
-    return batch.slots[: len(batch.limits)], batch.limits[:]
+        no_slot = self.sizes.max_num_seqs
+        decodes = jnp.stack([jnp.where(inputs.limits > 0, inputs.slots, no_slot), inputs.limits])[:, :no_slot]
+        return lax.all_gather(verified.tokens, DP_AXIS), Commits.of(inputs, verified.counts), decodes, verified.history

@@ -1,5 +1,6 @@
 """Each head's own logits and drafts, as an engine computes them, against NumPy. Equal outputs would hide a bad head."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +30,21 @@ def rounds(monkeypatch):
     """Those of one sequence at a time, on one DP rank."""
     found, pick_drafts = [], DraftModelProposer._pick_drafts
 
-    def record(self, step, rows, decodes):
-        slot = np.asarray(decodes)[0, 0]
+    @functools.cache
+    def logits_program(self):
+        def logits(weights, hidden):
+            return self._logits(self.forward.head_network(weights), hidden)
+
+        arguments = self.forward.head_weights(self._weights), self.history_types.hidden
+        return self.mesh.program(logits, arguments, self.target.logits_type(self.sizes.max_num_seqs))
+
+    def record(self, step, rows):
+        slot = np.asarray(step.decodes)[0, 0]
         if slot == self.sizes.max_num_seqs:  # The warm-up has no sequence.
-            return pick_drafts(self, step, rows, decodes)
+            return pick_drafts(self, step, rows)
         length, filled = (int(np.asarray(array)[slot]) for array in (self.history.length, self.history.filled))
-        logits = np.asarray(self["draft_head", rows](self._head_weights, self.history, decodes)[0])[0]
-        drafts, index = pick_drafts(self, step, rows, decodes), filled - length
+        logits = np.asarray(logits_program(self)(self._head_weights, self.history.hidden))[slot]
+        drafts, index = pick_drafts(self, step, rows), filled - length
         found.append(Round(length, index, logits, np.asarray(drafts)[0, 0, : index + 1].tolist()))
         return drafts
 

@@ -240,7 +240,7 @@ def add_decodes(batches: list[ScheduledBatch], table: SlotTable, decodes: Decode
     indices, counts = decodes.indices, 1 + decodes.draft_counts
     starts = table.scheduled[indices]
     is_known = table.in_flight[indices] == 0
-    tokens = np.full(len(indices), LAST_SAMPLED)
+    tokens: np.ndarray = np.full(len(indices), LAST_SAMPLED)
     tokens[is_known] = [own_tokens[-1] for own_tokens in table.tokens[indices[is_known]].tolist()]
     if decodes.draft_counts.any():
         tokens = np.column_stack([tokens, np.where(is_known[:, None], decodes.drafts, LAST_SAMPLED)])

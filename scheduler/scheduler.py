@@ -209,7 +209,7 @@ class Scheduler:
     def _wants_spare_step(self) -> bool:
         """The devices would end a short step before the last result has come here and another step has gone back.
 
-        Not with drafts, which would reserve more blocks in vain, nor with a slow grammar, which would sit out more steps.
+        Not with drafts, which would reserve more blocks in vain, nor with a slow grammar, which would sit out more.
         """
         if not self.steps_are_short or self.shape.pp_size > 1 or (self.speculator and self.speculator.num_drafts):
             return False

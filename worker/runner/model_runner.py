@@ -75,7 +75,8 @@ class ModelRunner:
         sequences = sum(len(batch.slots) for batch in batches)
         with jax.profiler.StepTraceAnnotation("step", step_num=step.id, tokens=tokens, sequences=sequences):
             self._set_up_slots(step, batches)
-            packed, is_adapted, has_prompts = self._put_ahead.pop(step.id, None) or self._put_step(batches)
+            inputs = self._put_ahead.pop(step.id) if step.id in self._put_ahead else self._put_step(batches)
+            packed, is_adapted, has_prompts = inputs
             if step.num_steps:
                 return functools.partial(self._run_multi_step(batches, packed).read, batches if self._replies else [])
 

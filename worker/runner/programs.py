@@ -147,10 +147,18 @@ class Programs(ProgramSet):
             yield self._program("backbone", size, self._backbone, arguments, results, donate=(1,))
             if self.sizes.lora:
                 adapters = slot_types(self.stage.select(self.model.parameters), self.sizes.lora, self.mesh, self.dtype)
-                yield self._program("adapted_backbone", size, self._backbone, (*arguments, adapters), results, (1,))
+                arguments_with_adapters = *arguments, adapters
+                yield self._program("adapted_backbone", size, self._adapted, arguments_with_adapters, results, (1,))
 
     def _backbone(self, size: int, *arguments: Any) -> tuple[Array, State]:
         return self._fused(size, self.forward.backbone)(size, *arguments)
+
+    def _adapted(self, size: int, *arguments: Any) -> tuple[Array, State]:
+        if self.mesh.platform != "gpu":
+            return self._backbone(size, *arguments)
+        from podserve.worker.lora.residuals import fuse_residuals  # Only a GPU needs Mosaic GPU.
+
+        return fuse_residuals(functools.partial(self._backbone, size))(*arguments)
 
     def _multi_step_programs(self) -> Iterator[tuple[Key, Program]]:
         rows, state = self.sizes.batch_buckets[0], self.state_types._replace(hidden=None)

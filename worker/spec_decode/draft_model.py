@@ -71,11 +71,12 @@ class DraftModelProposer(Proposer):
     def propose(self, step: TargetStep) -> Array | None:
         if step.has_prompts:
             self._follow_prompts(step)
-        is_full = False
+        longest = 0
         for backlogs, batch in zip(self._backlogs, step.batches, strict=True):
             slots = np.array(batch.slots, np.int64)[batch.sampled[:]]
             np.add.at(backlogs, slots, 1)
-            is_full |= (backlogs[slots] + 1 + self.sizes.num_speculative_tokens > self.sizes.draft_backlog).any()
+            longest = max(longest, backlogs[slots].max(initial=0))
+        is_full = longest + 1 + self.sizes.num_speculative_tokens > self.sizes.draft_backlog
         if not (step.num_drafts or is_full):
             return None
 

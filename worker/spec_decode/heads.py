@@ -5,7 +5,7 @@ last entry is that for another sequence's next token, which can only make a draf
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from podserve.kernels.ragged import Spans, Tokens, locate_tokens
 from podserve.worker.compilation.program_set import Key, Program
 from podserve.worker.loader.abstract_model import AbstractModel
 from podserve.worker.models.base import Hidden
+from podserve.worker.models.heads.base import DraftHead
 from podserve.worker.runner.forward import cache_values
 from podserve.worker.runner.inputs import Inputs
 from podserve.worker.runner.programs import Programs
@@ -28,8 +29,9 @@ class HeadProposer(DraftModelProposer):
 
     def __init__(self, target: Programs, draft: AbstractModel, weights: list[Any]) -> None:
         super().__init__(target, draft, weights)
+        self.head = cast(DraftHead, draft.network)
         ring_size = self.history_types.tokens.shape[1]
-        features = self._per_slot(ring_size, draft.network.feature_size, dtype=self.dtype)
+        features = self._per_slot(ring_size, self.head.feature_size, dtype=self.dtype)
         self.history_types = self.history_types._replace(features=features)
         self._feature_weights_types = self.forward.head_weights(weights)
 
@@ -65,7 +67,7 @@ class SharedCacheProposer(HeadProposer):
     def __init__(self, target: Programs, draft: AbstractModel, weights: list[Any]) -> None:
         super().__init__(target, draft, weights)
         on_stage = list(target.stage.caches(target.model))
-        self._shared = [on_stage.index(number) for number in draft.network.shared_caches]
+        self._shared = [on_stage.index(number) for number in self.head.shared_caches]
         self.groups = []
 
     def propose(self, step: TargetStep) -> Array | None:

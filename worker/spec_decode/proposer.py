@@ -66,7 +66,7 @@ class Proposer(ProgramSet):
         return [group.cache_type for group in self.groups]
 
     @property
-    def state_types(self) -> tuple[History, list[Any]]:  # type: ignore[override]
+    def state_types(self) -> tuple[History, list[Any]]:
         return self.history_types, self.cache_types
 
     def start(self, weights: list[Any]) -> None:

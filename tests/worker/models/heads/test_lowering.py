@@ -37,7 +37,7 @@ def test_a_heads_programs_lower(name, head, attention_layers, tmp_path):
 
     kernels = lower_and_check(stage.mesh, trace("draft")).kernels
     assert sum(count for kernel, count in kernels.items() if "attention" in kernel) == attention_layers
-    for program in "draft_greedy", "draft_head", "append":
+    for program in "verify", "pick_greedy", "pick_sample":
         lower_and_check(stage.mesh, trace(program))
     if "follow" in stage.programs:  # It only fills the cache, so its last layer's MLP is dead code.
         assert "grouped_matmul" not in stage.mesh.lower(trace("follow")).as_text()

@@ -19,11 +19,12 @@ from podserve.bench.features.requests import (
     Fields,
     Requests,
     Timing,
+    few_tokens,
     forced_tool,
     json_schema,
     schema,
     time_requests,
-    with_acceptance,
+    with_chance,
 )
 from podserve.bench.load import Workload
 from podserve.bench.model_folder import write_model_folder
@@ -40,7 +41,8 @@ EIGHT_USERS = Workload(users=8, input_len=128, output_len=256)
 MANY_USERS = Workload(users=64, input_len=128, output_len=384)
 COMMON = {"load_format": "dummy", "max_model_len": 2048, "served_model_name": "model"}
 ADAPTERS, MIXED_ADAPTERS = 16, 8
-CHANCE = 0.7  # of a draft whose predecessors were accepted. Of three drafts, half are then accepted.
+# Of a draft whose predecessors were accepted. Of three drafts, 51% are then accepted, or 70%.
+CHANCES = 0.7, 0.83
 ROUNDS = 3
 
 
@@ -71,9 +73,9 @@ async def drafts(clients: Clients, name: str, crowd: Workload) -> AsyncIterator[
 
     yield compare("always right (synthetic)", ONE_USER, ALWAYS_RIGHT)
     if name != "draft_model":
-        fields = await with_acceptance(clients[name], ONE_USER, CHANCE)
-        yield compare("mostly right (synthetic)", ONE_USER, fields)
-        yield compare("mostly right (synthetic)", crowd, {key: fields[key] for key in ("logit_bias", "temperature")})
+        for chance in CHANCES:
+            yield compare(f"{chance:.0%} (synthetic)", ONE_USER, await with_chance(clients[name], ONE_USER, chance))
+        yield compare("mostly right (synthetic)", crowd, few_tokens(4))
     for workload in ONE_USER, crowd:
         yield compare("always wrong", workload, {})
 

@@ -1,8 +1,8 @@
 """The requests of each comparison, and how they are timed.
 
 Dummy weights agree on nothing, so the rate of acceptance is *synthetic*. A `logit_bias` leaves a few tokens, among
-which the model and its drafts draw with the same noise, and so agree more as the temperature rises. With one token, the
-drafts are always right, and with no bias and no temperature they are always wrong. The server verifies them as ever.
+which the model and its drafts draw with the same noise, and so often agree. With one token, the drafts are always
+right, and with no bias and no temperature they are always wrong. The server verifies them as it does any others.
 """
 
 import itertools
@@ -19,9 +19,8 @@ Fields = Mapping[str, Any]
 
 PROMPT_VOCABULARY = 256  # Every tokenizer has these ids.
 ALWAYS_RIGHT: Fields = {"logit_bias": {"300": 100}}
-FEW_TOKENS = dict.fromkeys(map(str, range(300, 303)), 100)
-MAX_TEMPERATURE = 2
-CALIBRATIONS = 5
+MAX_TRIES = 12
+NEAR_ENOUGH = 0.02
 
 CHAT: Fields = {"messages": None}
 
@@ -98,13 +97,19 @@ async def time_requests(requests: Requests, workload: Workload) -> Timing:
     return Timing(figures["per_token_ms"]["median"], steps, drafted, accepted)
 
 
-async def with_acceptance(client: HttpClient, workload: Workload, chance: float) -> Fields:
-    """Of the fields that a search tries, those with which `Timing.chance` comes nearest to this."""
-    low, high, tried = 0.0, float(MAX_TEMPERATURE), []
-    for _ in range(CALIBRATIONS):
-        temperature = (low + high) / 2
-        fields = {"logit_bias": FEW_TOKENS, "temperature": temperature, "seed": 0}
-        timing = await time_requests(Requests(client, fields), workload)
-        tried.append((abs(timing.chance - chance), fields))
-        low, high = (temperature, high) if timing.chance < chance else (low, temperature)
+def few_tokens(count: int, first: int = 300) -> Fields:
+    """Among two, a draft's chance is about 85%, and among eight about 70%, though it varies with the tokens."""
+    return {"logit_bias": dict.fromkeys(map(str, range(first, first + count)), 100), "temperature": 2}
+
+
+async def with_chance(client: HttpClient, workload: Workload, chance: float) -> Fields:
+    """Of the sets of tokens that it tries, the one with which `Timing.chance` comes nearest to this."""
+    count, tried = 4, []
+    for number in range(MAX_TRIES):
+        fields = {**few_tokens(count, first=300 + 20 * number), "seed": 0}
+        error = (await time_requests(Requests(client, fields), workload)).chance - chance
+        tried.append((abs(error), fields))
+        if abs(error) < NEAR_ENOUGH:
+            break
+        count = count + 1 if error > 0 else max(count - 1, 2)
     return min(tried, key=lambda pair: pair[0])[1]

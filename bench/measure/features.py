@@ -1,4 +1,4 @@
-"""What n-gram speculation and the host cache gain. Engines with and without each take turns."""
+"""What speculation and the host cache gain. Engines with and without each take turns."""
 
 import argparse
 import random
@@ -6,6 +6,8 @@ import statistics
 import textwrap
 import time
 from typing import NamedTuple
+
+import numpy as np
 
 from podserve.cluster import LLM, SamplingParams
 
@@ -54,11 +56,16 @@ def run_chats(llm: LLM, batches: list[list[str]], salt: str) -> Run:
     return Run(time.perf_counter() - began, outputs)
 
 
-def measure_speculation(model: str, rounds: int) -> None:
-    with LLM(model) as plain, LLM(model, speculative_config={"method": "ngram"}) as drafting:
+def draft_counts(llm: LLM) -> np.ndarray:
+    status = llm._local.call(llm._local.link.fresh_status()).result()
+    return np.array([status.draft_tokens, status.accepted_draft_tokens])
+
+
+def measure_speculation(model: str, rounds: int, config: str) -> None:
+    with LLM(model) as plain, LLM(model, speculative_config=config) as drafting:
         for name, batches in WORKLOADS.items():
             plain_seconds, drafting_seconds, ratios = [], [], []
-            same = True
+            same, counts_before = True, draft_counts(drafting)
             for number in range(rounds):
                 without = run_chats(plain, batches, salt=str(number))
                 with_drafts = run_chats(drafting, batches, salt=str(number))
@@ -67,10 +74,12 @@ def measure_speculation(model: str, rounds: int) -> None:
                 ratios.append(without.seconds / with_drafts.seconds)
                 same &= without.outputs == with_drafts.outputs
             tokens = sum(map(len, without.outputs))
+            drafted, accepted = draft_counts(drafting) - counts_before
             print(
                 f"{name}: {tokens} tokens at {tokens / statistics.median(plain_seconds):.1f} tokens/s, and "
-                f"{tokens / statistics.median(drafting_seconds):.1f} with n-grams. Ratio "
-                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}). The same tokens: {same}"
+                f"{tokens / statistics.median(drafting_seconds):.1f} with drafts. Ratio "
+                f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}). "
+                f"{accepted} of {drafted} drafts accepted. The same tokens: {same}"
             )
 
 
@@ -95,9 +104,12 @@ def main() -> None:
     parser.add_argument("feature", choices=["speculation", "host-cache"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--speculative-config", default='{"method": "ngram"}')
     arguments = parser.parse_args()
-    measure = measure_speculation if arguments.feature == "speculation" else measure_host_cache
-    measure(arguments.model, arguments.rounds)
+    if arguments.feature == "speculation":
+        measure_speculation(arguments.model, arguments.rounds, arguments.speculative_config)
+    else:
+        measure_host_cache(arguments.model, arguments.rounds)
 
 
 if __name__ == "__main__":

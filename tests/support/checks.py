@@ -41,11 +41,14 @@ def fill_cache_with_nan(llm):
 def check_compiled_steps(llm):
     """No program that the engine has compiled works on a whole pool, or calls on the host."""
     for worker in llm._local.executor.workers:
-        programs = worker.started.runner._programs
-        assert programs.pool_types("backbone") and any(name == "backbone" for name, _ in programs._compiled)
-        for (name, _), program in programs._compiled.items():
-            # In float32, a GPU runs the reference kernels, whose loops do wait.
-            assert not inspect_program(program, programs.pool_types(name), "cpu"), name
+        runner = worker.started.runner
+        assert runner._programs.pool_types("backbone") and any(
+            key[0] == "backbone" for key in runner._programs._compiled
+        )
+        for programs in filter(None, (runner._programs, runner.proposer, runner.committer)):
+            for (name, _), program in programs._compiled.items():
+                # In float32, a GPU runs the reference kernels, whose loops do wait.
+                assert not inspect_program(program, programs.pool_types(name), "cpu"), name
 
 
 def errors(llm, cases):

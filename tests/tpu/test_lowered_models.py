@@ -199,17 +199,30 @@ def test_a_draft_model_and_the_sampler_that_verifies_its_drafts_lower(generation
     draft = model.write(tmp_path / "draft", hidden_size=1024, intermediate_size=3072, num_attention_heads=16)
     stage = build_abstract_stage(model.settings(tmp_path, generation, speculative_config={"model": str(draft)}))
     assert chosen(stage.kernels) == {STOCK, f"draft {STOCK}"}
-    backbone = lower(stage, "draft backbone", min)
-    assert attention_calls(backbone) == 1 and backbone.collectives == expected_collectives(model)
-    assert not lower(stage, "draft head").collectives
+    draft = lower(stage, "draft", min)
+    assert attention_calls(draft) == 1 and draft.collectives == expected_collectives(model)
+    for name in "pick_greedy", "pick_sample_truncated", "verify":
+        assert lower(stage, name).collectives[DP_ALL_GATHER] == 1
 
     # DP ranks exchange only what they have sampled, so that one host can reply.
     for name, results in {"sample": 1, "sample_top_p": 1, "sample_truncated": 1, "logprobs": 3}.items():
         collectives = lower(stage, name).collectives
         assert collectives.keys() == {TP_ALL_REDUCE, TP_ALL_GATHER, DP_ALL_GATHER}
         assert collectives[DP_ALL_GATHER] == results
-    for name in "mask", "reset", "seen":
+    assert lower(stage, "mask").collectives == lower(stage, "greedy").collectives
+    for name in "resolve", "store_masks", "reset", "seen":
         assert not lower(stage, name).collectives
+
+
+@each_chip
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen3_next"])
+def test_recurrent_layers_lower_with_drafts_and_commit_in_place(name, generation, tmp_path):
+    stage = build_abstract_stage(MODELS[name].settings(tmp_path, generation, speculative_config={"method": "ngram"}))
+    backbone, commit = lower(stage, bucket=min), lower(stage, "commit")
+    assert commit.kernels and commit.kernels.items() <= backbone.kernels.items() and not commit.collectives
+    for program, lowered in ("backbone", backbone), ("commit", commit):
+        assert not inspect_program(lowered.lowered, stage.pools[program], "tpu")
+    assert lower(stage, "lookup").collectives == {DP_ALL_GATHER: 1}
 
 
 @each_chip

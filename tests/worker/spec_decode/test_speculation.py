@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from podserve.cluster import LLM, SamplingParams
 from podserve.config.errors import SetupError
 from support import TOLERANCE, copy_checkpoint, edit_json, expected, load_tensors
-from support.checks import check, status
+from support.checks import check, check_compiled_steps, status
 from support.layouts import full, layout, layout_id, quick_llm
 from support.servers import ThreadServer
 
@@ -87,6 +87,51 @@ def test_greedy_and_seeded_completions_are_the_same(checkpoints, small, without_
         before, copies = status(llm).preemptions, 4 * chosen["data_parallel_size"]
         assert long_completions(llm, copies) == long * copies
         assert status(llm).preemptions > before and not any(rank.blocks_in_use for rank in status(llm).ranks)
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [
+        ("qwen3.5", layout()),
+        ("nemotron-h", layout(pp=2)),
+        *(full(name, layout()) for name in ("nemotron-h", "granite4-hybrid", "qwen3-next", "qwen4")),
+        *(full("qwen3.5", chosen) for chosen in (layout(tp=2, pp=2), layout(tp=2, dp=2, hosts=2))),
+    ],
+    ids=layout_id,
+)
+def test_recurrent_states_and_their_snapshots_keep_only_accepted_drafts(checkpoints, small, name, chosen):
+    prompts, options = [case["prompt"] for case in expected(name)[:3]], {"logprobs": 0, "ignore_eos": True, "seed": 1}
+    params = SamplingParams(max_tokens=30, temperature=1, logit_bias={7: 14, 8: 12}, **options)
+    with quick_llm(checkpoints[name], speculative_config=NGRAM, **small | chosen | {"num_blocks": 100}) as llm:
+        outputs = [result.outputs[0] for result in llm.generate(prompts, params)]
+        counts = status(llm)
+        assert counts.draft_tokens > counts.accepted_draft_tokens > 10
+        for prompt, output in zip(prompts, outputs, strict=True):
+            # A prefill, which has no drafts, scores the same tokens.
+            turn = prompt + output.token_ids
+            (scored,) = llm.generate(
+                [[*turn, 9]], SamplingParams(max_tokens=1, prompt_logprobs=0, cache_salt="anew", **options)
+            )
+            scores = [score.logprob for score in scored.prompt_logprobs[len(prompt) : -1]]
+            assert [score.logprob for score in output.logprobs] == pytest.approx(scores, abs=TOLERANCE)
+            if chosen["data_parallel_size"] == 1:
+                (next_turn,) = llm.generate([[*turn, 9]], SamplingParams(max_tokens=1, **options))
+                assert next_turn.num_cached_tokens > len(turn) - 3 * small["block_size"]
+                ours, anew = next_turn.outputs[0].logprobs[0], scored.outputs[0].logprobs[0]
+                assert ours.logprob == pytest.approx(anew.logprob, abs=TOLERANCE)
+        check(llm, expected(name))
+        if "hosts_per_stage" not in chosen or chosen["hosts_per_stage"] == 1:
+            check_compiled_steps(llm)
+
+
+def test_a_draft_model_that_has_sat_out_many_steps_is_as_right_as_before(checkpoints, small):
+    """The model drafts for itself, but only for the last of four sequences, once the others have ended."""
+    config = {"model": str(checkpoints["llama"]), "adaptive": False, "disable_by_batch_size": 2}
+    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in (45, 50, 55, 90)]
+    with quick_llm(checkpoints["llama"], speculative_config=config, **small | {"num_blocks": 200}) as llm:
+        llm.generate([case["prompt"] for case in expected("llama")[:4]], params)
+        counts = status(llm)
+        assert 40 > counts.accepted_draft_tokens == counts.draft_tokens > 15
 
 
 @pytest.mark.full

@@ -17,6 +17,7 @@ from podserve.config.errors import SetupError
 from podserve.config.lora import LoraSizes
 from podserve.config.pools import CacheKind
 from podserve.config.quantization import QuantizationChoice
+from podserve.kernels.recurrent.base import MAX_DRAFT_SPAN
 from podserve.worker.layers.caches import Cache, CacheSpec, KVCacheSpec
 from podserve.worker.loader.parameters import Parameter, list_parameters
 from podserve.worker.models.base import CausalLM
@@ -224,6 +225,9 @@ def _build_image_encoder(checkpoint: Checkpoint, model: AbstractModel) -> ImageE
 def _build_draft(checkpoint: Checkpoint, model: AbstractModel, method: str | None) -> AbstractModel | None:
     if model.pooling:
         raise SetupError("--speculative-config does not work with this model: it makes embeddings.")
+    speculation = checkpoint.pinned.speculative_config
+    if CacheKind.STATE in model.cache_kinds and speculation and speculation.num_speculative_tokens >= MAX_DRAFT_SPAN:
+        raise SetupError(f"With recurrent layers, num_speculative_tokens can be at most {MAX_DRAFT_SPAN - 1}.")
     if method == "ngram":
         return None
     if checkpoint.draft and method == "draft_model":

@@ -58,6 +58,13 @@ def test_more_adapters_than_slots_take_turns(checkpoints, small, chosen):
         check(llm, batch, names, prompt_logprobs=0)
 
 
+def test_drafts_from_the_base_model_change_no_adapters_output(checkpoints, small):
+    names, drafts = ["all", None, "some"], {"model": str(checkpoints["deep"]), "adaptive": False}
+    with quick_llm(checkpoints["deep"], lora_modules=BOTH, max_loras=1, speculative_config=drafts, **small) as llm:
+        check(llm, [cases(name)[0] for name in names], names, prompt_logprobs=0)
+        assert status(llm).draft_tokens > status(llm).accepted_draft_tokens > 0
+
+
 @pytest.mark.full
 def test_a_start_with_one_more_adapter_compiles_nothing(checkpoints, small, tmp_path):
     settings = small | layout(pp=2) | {"max_loras": 2, "max_lora_rank": 16, "compile_cache_dir": str(tmp_path)}

@@ -57,6 +57,17 @@ def test_outputs_match_transformers_whether_computed_cached_or_preempted(small, 
         assert status(llm).preemptions > before and status(llm).compiles_after_ready == 0
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", MODELS)
+def test_drafts_from_a_model_that_sees_no_images_change_no_output(small, name):
+    drafts = {"model": str(FEATURES / name), "adaptive": False}
+    with quick_llm(
+        FEATURES / name, speculative_config=drafts, **small | {"num_blocks": 48, "max_num_batched_tokens": 24}
+    ) as llm:
+        check(llm, expected(f"features/{name}"))
+        assert status(llm).accepted_draft_tokens
+
+
 @pytest.mark.parametrize("name", [pytest.param(MODELS[0], marks=pytest.mark.full), MODELS[1]])
 def test_the_cache_of_images_moves_between_engines(small, name):
     with one_bucket(), ThreadServer(FEATURES / name, prefill_engines=1, **small) as server:

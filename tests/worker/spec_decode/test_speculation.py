@@ -148,6 +148,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_even_after_its_cache_has
 @pytest.mark.parametrize(
     ("name", "config", "said"),
     [
+        ("nemotron-h", NGRAM | {"num_speculative_tokens": 16}, "at most 15"),
         ("llama", "gemma2", "same kinds of attention"),
         ("llama", "{", "not JSON"),
         ("llama", {"method": "eagle"}, "ngram"),

@@ -2,7 +2,7 @@
 
 Both sides of that are measured. Acceptance is counted over recent steps. A step's time is kept for each number of
 drafts and each load, since drafts are nearly free for one sequence, and cost as much as any token in a full batch.
-Now and then a neighbouring number is tried, so that what is known of it stays true.
+Now and then another number is tried, so that what is known of it stays true.
 """
 
 import statistics
@@ -13,6 +13,8 @@ from typing import NamedTuple
 PERIOD = 6  # steps for which a choice holds, so that they can be timed
 FEWEST_BETWEEN_TRIALS, MOST_BETWEEN_TRIALS = 4, 48  # periods. They double while trials change nothing.
 CLEAR_GAIN = 1.3  # Drafts that gain this much are not compared with plain steps again.
+# The most drafts are tried too if they would give so many times the tokens. On a CPU, one costs as much as three.
+FAR_GAIN = 2
 MEMORY = 0.92  # of the weight of a verified draft, from one step to the next
 TIMES_KEPT = 5
 LEAST_DRAFT_COST = 0.01  # of a step
@@ -102,6 +104,8 @@ class DraftPolicy:
         load.between_trials = min(2 * load.between_trials, MOST_BETWEEN_TRIALS)
         load.next_trial = period + load.between_trials
         trials = [drafts for drafts in (best + 1, best - 1) if 0 < drafts <= most]
+        if self._tokens(most) >= FAR_GAIN * self._tokens(best):
+            trials.append(most)
         if best and (0 not in load.seconds or speeds[best] < CLEAR_GAIN * speeds[0]):
             trials.insert(0, 0)
         return min(trials, key=lambda drafts: load.last_used.get(drafts, -1), default=best)

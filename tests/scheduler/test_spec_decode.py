@@ -1,5 +1,6 @@
 """How many drafts steps have, and what they leave in the cache. `test_properties.py` shows that outputs stay right."""
 
+import itertools
 import random
 from collections import deque
 
@@ -71,6 +72,16 @@ def test_drafts_are_nearly_as_fast_as_their_best_fixed_number_which_may_be_none(
 def test_drafts_come_back_when_they_get_better():
     _, drafts = run(make(), 1, lambda step: step > 500, tokens=3000)
     assert sum(drafts[100:500]) < 40 and sum(drafts[-200:]) > 550
+
+
+def test_drafts_come_back_after_slow_steps_even_if_a_single_one_does_not_pay():
+    steps = itertools.count()
+
+    def like_a_cpu_that_is_busy_at_first(tokens, rounds):
+        return (1 if tokens == 1 else 2.7) * (3 if next(steps) < 40 and tokens > 1 else 1)
+
+    _, drafts = run(make(), 1, lambda step: 1, like_a_cpu_that_is_busy_at_first, tokens=2000)
+    assert 0 in drafts[10:60] and sum(drafts[-200:]) > 550
 
 
 @pytest.mark.parametrize("limit", [{"max_draft_tokens": 7}, {"disable_by_batch_size": 8}])

@@ -13,9 +13,7 @@ from podserve.config.settings import Settings
 
 GIB = 2**30
 DEFAULT_MEMORY_SHARE = 0.9
-DRAFT_SHARE = (
-    1 / 8
-)  # of the largest step. Beyond that, computing sets the pace, and a draft costs as much as any token.
+DRAFT_SHARE = 1 / 8  # of the largest step. Beyond that, a draft costs about as much as any token.
 DRAFT_BACKLOG = 32  # tokens of a sequence that a draft model may lag by, while no drafts are wanted
 LOOKUP_TOKENS = 32768  # the latest of a sequence, among which n-grams are looked up
 USUAL_STEP_TOKENS = 2048  # on an accelerator

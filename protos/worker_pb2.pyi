@@ -242,7 +242,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., min_tokens: _Optional[int] = ..., stop_tokens: _Optional[_Iterable[int]] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps", "adapter_loads", "guided", "num_drafts", "commits")
+    __slots__ = ("id", "dp_ranks", "leases", "pulls", "moves", "num_steps", "adapter_loads", "guided", "num_drafts", "commits", "catch_ups")
     ID_FIELD_NUMBER: _ClassVar[int]
     DP_RANKS_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
@@ -253,6 +253,7 @@ class Step(_message.Message):
     GUIDED_FIELD_NUMBER: _ClassVar[int]
     NUM_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UPS_FIELD_NUMBER: _ClassVar[int]
     id: int
     dp_ranks: _containers.RepeatedCompositeFieldContainer[DPRankStep]
     leases: Leases
@@ -263,7 +264,20 @@ class Step(_message.Message):
     guided: bool
     num_drafts: int
     commits: _containers.RepeatedCompositeFieldContainer[Commit]
-    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., guided: _Optional[bool] = ..., num_drafts: _Optional[int] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ...) -> None: ...
+    catch_ups: _containers.RepeatedCompositeFieldContainer[CatchUp]
+    def __init__(self, id: _Optional[int] = ..., dp_ranks: _Optional[_Iterable[_Union[DPRankStep, _Mapping]]] = ..., leases: _Optional[_Union[Leases, _Mapping]] = ..., pulls: _Optional[_Iterable[_Union[Pull, _Mapping]]] = ..., moves: _Optional[_Iterable[_Union[Move, _Mapping]]] = ..., num_steps: _Optional[int] = ..., adapter_loads: _Optional[_Iterable[_Union[AdapterLoad, _Mapping]]] = ..., guided: _Optional[bool] = ..., num_drafts: _Optional[int] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., catch_ups: _Optional[_Iterable[_Union[CatchUp, _Mapping]]] = ...) -> None: ...
+
+class CatchUp(_message.Message):
+    __slots__ = ("dp_rank", "slot", "limit", "uncached")
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    UNCACHED_FIELD_NUMBER: _ClassVar[int]
+    dp_rank: int
+    slot: int
+    limit: int
+    uncached: int
+    def __init__(self, dp_rank: _Optional[int] = ..., slot: _Optional[int] = ..., limit: _Optional[int] = ..., uncached: _Optional[int] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("dp_rank", "slot", "start", "count", "snapshot")

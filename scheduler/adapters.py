@@ -9,19 +9,17 @@ class AdapterSlots:
     """A sequence holds its adapter's slot for as long as it holds blocks. The base model, "", needs none."""
 
     def __init__(self, capacity: Capacity) -> None:
+        self.num_slots = capacity.max_loras or len(capacity.adapters)
         self.is_awaited = False  # by a sequence earlier in the queue. The scheduler clears it for each pass.
         self._slot_of: dict[str, int] = {}
         self._holders: Counter[str] = Counter()
         # The slots that no sequence holds, least recently used first, each with the adapter that it still has.
-        self._free = OrderedDict.fromkeys(range(capacity.max_loras or len(capacity.adapters)), "")
+        self._free = OrderedDict.fromkeys(range(self.num_slots), "")
         self._loads: list[AdapterLoad] = []
-
-    def has_slot_for(self, adapter: str) -> bool:
-        return not adapter or adapter in self._slot_of or bool(self._free)
 
     def admits(self, adapter: str) -> bool:
         """Behind one that finds no slot, only the base model's requests start, or else no slot might ever come free."""
-        if not self.has_slot_for(adapter):
+        if adapter and adapter not in self._slot_of and not self._free:
             self.is_awaited = True
         return not (adapter and self.is_awaited)
 

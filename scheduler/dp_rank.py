@@ -6,7 +6,7 @@ from collections import abc
 from podserve.common.capacity import max_patches
 from podserve.config.pools import most_moved
 from podserve.protos.engine_pb2 import DPRankStatus
-from podserve.protos.worker_pb2 import Capacity, DPRankStep, Move
+from podserve.protos.worker_pb2 import Capacity, CatchUp, DPRankStep, Move
 from podserve.scheduler.adapters import AdapterSlots
 from podserve.scheduler.kv_cache.base import CacheManager, Hit, Keys
 from podserve.scheduler.kv_cache.full import FullCacheManager
@@ -44,6 +44,8 @@ class DPRank:
         pool_names = sorted(capacity.blocks, key=list(CACHE_MANAGERS).index)
         self.caches = [CACHE_MANAGERS[name](capacity) for name in pool_names]
         self._state_cache = next((cache for cache in self.caches if isinstance(cache, StateCacheManager)), None)
+        self._has_drafts = capacity.max_draft_tokens > 0
+        self.unsent_catch_ups: list[CatchUp] = []
         self.unsent_moves: list[Move] = []  # to and from host memory
         self._host_caches: dict[CacheManager, HostCacheManager] = {}
         for cache in self.caches:
@@ -199,12 +201,16 @@ class DPRank:
         del self.running_slots[position]
 
     def release(self, sequence: Sequence) -> None:
+        slot, cached = sequence.allocation.slot, sequence.allocation.published * self.block_size
+        if self._has_drafts and cached:
+            uncached = sequence.progress.scheduled - cached
+            self.unsent_catch_ups.append(CatchUp(dp_rank=self.index, slot=slot, limit=cached, uncached=uncached))
         self.context -= sequence.allocation.extent
         for cache in self.caches:
             cache.release(sequence)
         self.adapters.release(sequence.request.adapter)
-        self._free_slots.append(sequence.allocation.slot)
-        self._table.vacate(self.index, sequence.allocation.slot)
+        self._free_slots.append(slot)
+        self._table.vacate(self.index, slot)
         del sequence.progress
 
     def seal(self, message: DPRankStep) -> None:

@@ -90,10 +90,10 @@ class Guidance:
             step.guided = True
             self._steps.append(GuidedStep(step.id, len(batches), parts))
 
-    def end_step(self, sequence: Sequence, drafts: list[int]) -> None:
-        """A result has had a token for it, after which the workers have proposed these drafts."""
+    def end_step(self, sequence: Sequence, has_grown: bool, drafts: list[int]) -> None:
+        """A result has had a row for it, after which the workers have proposed these drafts."""
         _guide(sequence).steps.popleft()
-        if _is_wanted(sequence):
+        if has_grown and sequence.status is not Status.FINISHED:
             self.ask(sequence, drafts)
 
 

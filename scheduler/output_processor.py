@@ -73,7 +73,8 @@ class OutputProcessor:
         for row, sequence in table.sequences_where(indices, has_failed):
             self._fail(sequence, outputs, row)
         for row, sequence in table.sequences_where(indices, table.is_guided[indices] & (depths == 0)):
-            self._guidance.end_step(sequence, self._speculator.last_drafts(indices[row]) if self._speculator else [])
+            drafts = self._speculator.last_drafts(indices[row]) if self._speculator else []
+            self._guidance.end_step(sequence, is_kept.item(row), drafts)
 
         self._lifecycle.end_step(batches)
         return outputs

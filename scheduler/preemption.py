@@ -6,6 +6,8 @@ to a waiting sequence of its own priority.
 """
 
 import heapq
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -89,6 +91,19 @@ class Preemptor:
                 self._preempt(victim)
                 victim.group.hold_back(until=step_id + HOLD_STEPS)
         return True
+
+    def preempt_for_adapter(self, sequence: Sequence, num_slots: int) -> None:
+        """Empty one adapter slot, if all that run on it have a worse priority, and none is coming free anyway."""
+        holders: dict[str, list[Sequence]] = defaultdict(list)
+        for running in itertools.chain.from_iterable(dp_rank.running for dp_rank in self._dp_ranks):
+            if running.request.adapter:
+                holders[running.request.adapter].append(running)
+        if len(holders) < num_slots:
+            return
+        victims = max(holders.values(), key=min)
+        if min(victims).group.priority > sequence.group.priority:
+            for victim in victims:
+                self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.count += 1

@@ -290,6 +290,8 @@ class Scheduler:
         for sequence in self.waiting.in_order(self._step_id):
             if not open_batches:
                 break
+            if not self._adapters.admits(sequence.request.adapter):
+                continue
             self.route(sequence, batches)
             batch = batches[sequence.route.dp_rank]
             if batch in open_batches and self._start(batch, sequence):
@@ -336,8 +338,13 @@ class Scheduler:
 
     def _make_room_for_waiting(self, batches: list[ScheduledBatch]) -> None:
         """Preempt for the next sequences in the queue, for as long as they lack room and have a right to it."""
+        self._adapters.is_awaited = False
         for claim in self._claims():
-            sequence = claim.sequence
+            sequence, is_first_to_wait = claim.sequence, not self._adapters.is_awaited
+            if not self._adapters.admits(sequence.request.adapter):
+                if is_first_to_wait and not sequence.lacks_mask:
+                    self._preemptor.preempt_for_adapter(sequence, self._adapters.num_slots)
+                continue
             others = (dp_rank for dp_rank in self.dp_ranks if dp_rank.index != sequence.route.dp_rank)
             if any(_has_room(dp_rank, sequence) for dp_rank in others):
                 break
@@ -365,8 +372,8 @@ class Scheduler:
         return []
 
     def _waits_for_more_than_room(self, sequence: Sequence) -> bool:
-        """Whether it awaits a mask, an adapter slot or a pull. Room freed for it would only go back to its victim."""
-        if sequence.lacks_mask or not self._adapters.has_slot_for(sequence.request.adapter):
+        """Whether it awaits its mask or another's pull. Room freed for it would only go back to its victim."""
+        if sequence.lacks_mask:
             return True
         dp_rank = self._dp_rank_of(sequence)
         return needs_remote_kv(dp_rank, sequence) and self.kv_receiver.is_pulling_part_of(dp_rank, sequence)
@@ -389,6 +396,9 @@ class Scheduler:
         if self.speculator:
             step.commits.extend(self.speculator.take_commits())
         for dp_rank in self.dp_ranks:
+            if dp_rank.unsent_catch_ups:
+                step.catch_ups.extend(dp_rank.unsent_catch_ups)
+                dp_rank.unsent_catch_ups.clear()
             if dp_rank.unsent_moves:
                 step.moves.extend(dp_rank.unsent_moves)
                 dp_rank.unsent_moves.clear()

@@ -78,7 +78,7 @@ class Worker:
         with self._arrival:
             self._steps.append(step)
             self._arrival.notify()
-        dispatched = self._last_dispatched = self._dispatcher.submit(self._dispatch)
+            dispatched = self._last_dispatched = self._dispatcher.submit(self._dispatch)
 
         def count_experts() -> None:
             """On the dispatcher's thread, since the next step takes over the count's array."""
@@ -88,9 +88,13 @@ class Worker:
         def collect() -> StepResult:
             finish = dispatched.result()
             result = finish()
-            # Only with no step behind it, which the copy from the devices would have to wait for.
-            if dispatched is self._last_dispatched and self._has_experts:
-                self._dispatcher.submit(count_experts).result()
+            # Only with no step behind it, which the copy from the devices would have to wait for. Nor may one slip in
+            # before the count, since it could wait for masks that need this result.
+            with self._arrival:
+                is_counted = dispatched is self._last_dispatched and self._has_experts
+                counted = self._dispatcher.submit(count_experts) if is_counted else None
+            if counted:
+                counted.result()
             result.experts_read = self._experts_read
             return result
 
@@ -161,8 +165,7 @@ class Worker:
         step, started = Step.FromString(self._steps.popleft()), self.started
         if started.kv_sender and step.HasField("leases"):
             started.kv_sender.leases = step.leases
-        if step.commits:
-            started.runner.commit(step.commits[:])
+        started.runner.settle(step)
         for move in step.moves:
             assert started.host_cache
             started.host_cache.apply(move)

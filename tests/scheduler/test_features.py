@@ -77,6 +77,29 @@ def test_only_the_base_model_passes_a_request_that_waits_for_an_adapter_slot():
     assert run_adapters(scheduler, ("a", 5), ("b", 2), ("a", 2), ("", 2)) == ("aba", [0, 3, 1, 2])
 
 
+@pytest.mark.parametrize(("priority", "preemptions"), [(-1, 1), (0, 0)])
+def test_an_adapter_slot_is_taken_only_from_a_worse_priority(priority, preemptions):
+    scheduler = Scheduler(capacity(adapters="ab", max_loras=1))
+    scheduler.add(Request(prompt=[1], adapter="a", max_tokens=50))
+    scheduler.process(fake_result(scheduler.schedule()))
+    newcomer = scheduler.add(Request(prompt=[1], adapter="b", max_tokens=5, priority=priority))
+    for _ in range(10):
+        scheduler.process(fake_result(scheduler.schedule()))
+    assert (scheduler.preemptions, newcomer.output_length) == (preemptions, 5 * preemptions)
+
+
+def test_a_request_behind_one_that_waits_for_an_adapter_slot_preempts_nobody():
+    scheduler = Scheduler(capacity(adapters="ab", max_loras=1, max_num_seqs=2))
+    scheduler.add(Request(prompt=[1], adapter="a", max_tokens=50))
+    scheduler.add(Request(prompt=[1], max_tokens=50, priority=5))
+    scheduler.process(fake_result(scheduler.schedule()))
+    for name in "ba":
+        scheduler.add(Request(prompt=[1], adapter=name, max_tokens=5))
+    for _ in range(10):
+        scheduler.process(fake_result(scheduler.schedule()))
+    assert not scheduler.preemptions
+
+
 def test_the_pixels_of_all_dp_ranks_fit_one_message():
     each = MAX_PATCH_BYTES // 8
     scheduler = Scheduler(capacity(dp_size=4, patch_tokens=4, patch_bytes=each))

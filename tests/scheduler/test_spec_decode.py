@@ -8,7 +8,7 @@ import pytest
 
 from podserve.config.options import Speculation
 from podserve.protos.engine_pb2 import FinishReason, Request
-from podserve.protos.tokens import NO_DRAFT, REJECTED
+from podserve.protos.tokens import FAILED, NO_DRAFT, REJECTED
 from podserve.protos.worker_pb2 import Capacity, StepResult
 from podserve.scheduler.scheduler import Scheduler
 from support.simulated_worker import MIXES, Device, alone, rows_of, run_step
@@ -104,6 +104,21 @@ def test_a_stop_token_among_the_drafts_is_the_last_token():
     assert step.dp_ranks[0].tokens == [2, 4, 5, 6]
     assert [(token, details.finish) for _, token, details in rows_of(outputs)] == [(4, 0), (5, FinishReason.STOP)]
     assert sequence.output_length == 4
+
+
+def test_a_guided_sequence_that_starts_over_after_a_nan_among_its_drafts_asks_for_its_mask():
+    scheduler, prompt = make(adaptive=False), [1] * 70
+    scheduler.add(Request(prompt=prompt, max_tokens=1))
+    scheduler.process(StepResult(id=scheduler.schedule().id, dp_ranks=[{"tokens": [1]}]))
+    sequence = scheduler.add(Request(prompt=prompt, max_tokens=50, guided=True))
+    drafts = {"drafts": [4, 5, 6]}
+    for result in {"tokens": [1]}, {"tokens": [2], **drafts}, {"tokens": [4, FAILED, REJECTED, REJECTED], **drafts}:
+        scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"any"] * 4, is_slow=False)
+        step = scheduler.schedule()
+        assert list(scheduler.guidance.ready_masks())
+        scheduler.process(StepResult(id=step.id, dp_ranks=[result]))
+    scheduler.guidance.deliver(*scheduler.guidance.take_requests(), [b"any"], is_slow=False)
+    assert scheduler.schedule().dp_ranks[0].tokens == sequence.tokens.tolist() == [*prompt, 1, 2, 4]
 
 
 @pytest.mark.parametrize("pp_size", [1, 2])

@@ -234,6 +234,10 @@ def run_step(devices, step, masks=None):
     """Returns its result, and for each DP rank the blocks of the full pool that it used."""
     for commit in step.commits:
         devices[commit.dp_rank].commit(commit.slot, commit.start, commit.count, commit.snapshot)
+    for catch_up in step.catch_ups:  # Its last cached token is still where the slot's table says.
+        device = devices[catch_up.dp_rank]
+        for _, place in device.keys(catch_up.slot, catch_up.limit - 1, catch_up.limit, looking_back=False):
+            assert place[0] == "window" or len(device.cache[place]) == catch_up.limit
     for move in step.moves:
         devices[move.dp_rank].move(move)
     result, used = StepResult(id=step.id), []

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from podserve.config.limits import CACHED_MASKS
-from podserve.protos.worker_pb2 import Commit, DPRankResult, DPRankStep, Step, StepMasks
+from podserve.protos.worker_pb2 import DPRankResult, DPRankStep, Step, StepMasks
 from podserve.worker.distributed.relay import Relay
 from podserve.worker.lora.slots import AdapterSlots
 from podserve.worker.quantization.quantizer import Weight
@@ -99,9 +99,12 @@ class ModelRunner:
         if batches and not any(batch.resets for batch in batches):
             self._put_ahead[step.id] = self._put_step(batches)
 
-    def commit(self, commits: list[Commit]) -> None:
-        if self.committer:
-            self.state = self.committer.commit_listed(self.state, commits)
+    def settle(self, step: Step) -> None:
+        """Do what earlier steps' drafts have left undone, before anything else reads or reuses their blocks."""
+        if self.committer and step.commits:
+            self.state = self.committer.commit_listed(self.state, step.commits)
+        if self.proposer and step.catch_ups:
+            self.proposer.catch_up(step.catch_ups, self.state.tables)
 
     def target_step(
         self, batches: list[DPRankStep], num_drafts: int, has_prompts: bool, packed: Any, hidden: Any

@@ -87,9 +87,7 @@ class Committer(ProgramSet):
         return self.mesh.put(self._commits_type, lambda place: pack(by_dp_rank[place.dp_rank]))
 
     def buckets(self, name: str) -> Sequence[int]:
-        return self.sizes.batch_buckets[
-            self.sizes.batch_buckets[0] == 1 :
-        ]  # A span with drafts has two tokens or more.
+        return [size for size in self.sizes.batch_buckets if size > 1]  # A span with drafts has two tokens or more.
 
     def pool_types(self, name: str) -> list[Type]:
         state = self._target.state_types

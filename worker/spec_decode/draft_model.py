@@ -2,7 +2,7 @@
 
 It *follows* prompts as the model computes them. Sampled tokens wait for it in a backlog, in `History`. A proposal's
 first round takes the backlog, and each later one the draft before it. While no drafts are wanted, the backlog is taken
-only when it is full, so that the network's weights are read once in many steps.
+only when it is full or its sequence ends, so that the network's weights are read once in many steps.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from podserve.kernels.ragged import Spans, Tokens, drop_empty_spans, locate_tokens
-from podserve.protos.worker_pb2 import DPRankStep, SlotReset
+from podserve.protos.worker_pb2 import CatchUp, SlotReset
 from podserve.worker.compilation.program_set import Key, Program, Type
 from podserve.worker.distributed import collectives
 from podserve.worker.distributed.collectives import DP_AXIS
@@ -68,6 +68,16 @@ class DraftModelProposer(Proposer):
         for backlogs, own in zip(self._backlogs, resets, strict=True):
             backlogs[[reset.slot for reset in own]] = 0
 
+    def catch_up(self, ended: Sequence[CatchUp], tables: dict[str, Array]) -> None:
+        wanted: list[tuple[list[int], list[int]]] = [([], []) for _ in self._backlogs]
+        for sequence in ended:
+            # The backlog ends with the last token, which the model never computed.
+            if self._backlogs[sequence.dp_rank, sequence.slot] + self.lag > sequence.uncached + 1:
+                slots, limits = wanted[sequence.dp_rank]
+                slots.append(sequence.slot)
+                limits.append(sequence.limit)
+        self._run_passes(wanted, tables)
+
     def propose(self, step: TargetStep) -> Array | None:
         if step.has_prompts:
             self._follow_prompts(step)
@@ -85,13 +95,13 @@ class DraftModelProposer(Proposer):
             return None
         drafts = self._pick_drafts(step, step.rows)
         for _ in range(step.num_drafts - 1):
-            self._run(step, step.rows, step.decodes)
+            self._run_round(step, step.rows)
             drafts = self._pick_drafts(step, step.rows)
         return drafts
 
     def warm_up(self, step: TargetStep) -> None:
         for size in self.buckets("draft"):
-            self._run(step, size, step.decodes)
+            self._run_round(step, size)
         for size, truncation in itertools.product(self._decode_buckets(), SAMPLERS):
             self._pick_drafts(step._replace(truncation=truncation), size)
 
@@ -109,30 +119,38 @@ class DraftModelProposer(Proposer):
         self.caches = follow(self._all_weights, self.caches, step.tables, self.history, step.hidden, step.packed)
 
     def _take_backlogs(self, step: TargetStep) -> None:
-        """Those of the step's decodes, in as many passes as they fill."""
-        by_dp_rank = [self._divide(*pair) for pair in zip(self._backlogs, step.batches, strict=True)]
+        """Those of the step's decodes."""
+        wanted = [(batch.slots[: len(batch.limits)], batch.limits[:]) for batch in step.batches]
+        self._run_passes(wanted, step.tables, step.decodes)
+        for backlogs, batch, (slots, limits) in zip(self._backlogs, step.batches, wanted, strict=True):
+            has_no_block = np.add(batch.starts, batch.counts)[: len(slots)] >= np.add(limits, self.lag)
+            backlogs[slots] = np.where(has_no_block, 1, 0)  # Then its last token has had to wait.
+
+    def _run_passes(self, wanted: list[tuple[list[int], list[int]]], tables: Any, decodes: Array | None = None) -> None:
+        """Take some slots' backlogs up to their limits, by DP rank. `decodes` may have the same on the devices."""
+        by_dp_rank = [self._divide(backlogs, *own) for backlogs, own in zip(self._backlogs, wanted, strict=True)]
         passes = list(itertools.zip_longest(*by_dp_rank, fillvalue=Backlogs(0, [], [])))
         for parts in passes:
-            decodes = self.put_decodes([(part.slots, part.limits) for part in parts]) if passes[1:] else step.decodes
-            self._run(step, max(part.tokens for part in parts), decodes)
-        for backlogs, batch in zip(self._backlogs, step.batches, strict=True):
-            slots, limits = batch.slots[: len(batch.limits)], batch.limits[:]
-            ends = np.add(batch.starts, batch.counts)[: len(slots)]
-            backlogs[slots] = ends >= np.add(limits, self.lag)  # Its last token may have no block yet.
+            if decodes is None or len(passes) > 1:
+                decodes = self.put_decodes([(part.slots, part.limits) for part in parts])
+            self._run_draft(max(part.tokens for part in parts), tables, decodes)
 
-    def _divide(self, backlogs: np.ndarray, batch: DPRankStep) -> list[Backlogs]:
-        slots, limits = batch.slots[: len(batch.limits)], batch.limits[:]
+    def _divide(self, backlogs: np.ndarray, slots: list[int], limits: list[int]) -> list[Backlogs]:
         parts = []
         while slots:
             totals = backlogs[slots].cumsum()
             count = int(totals.searchsorted(self.buckets("draft")[-1], "right"))
+            assert count, "A backlog has outgrown the largest pass."
             parts.append(Backlogs(int(totals[count - 1]), slots[:count], limits[:count]))
             slots, limits = slots[count:], limits[count:]
         return parts
 
-    def _run(self, step: TargetStep, tokens: int, decodes: Array) -> None:
+    def _run_draft(self, tokens: int, tables: Any, decodes: Array) -> None:
         draft = self["draft", tokens]
-        self.caches, self.history = draft(self._all_weights, self.caches, step.tables, self.history, decodes)
+        self.caches, self.history = draft(self._all_weights, self.caches, tables, self.history, decodes)
+
+    def _run_round(self, step: TargetStep, tokens: int) -> None:
+        self._run_draft(tokens, step.tables, step.decodes)
 
     def _pick_drafts(self, step: TargetStep, rows: int) -> Array:
         pick, sampler_state = self[_pick_program(step.truncation), rows], step.sampler_state

@@ -74,16 +74,17 @@ class SharedCacheProposer(HeadProposer):
         if not step.num_drafts:
             return None
         for _ in range(step.num_drafts):
-            self._run(step, step.rows, step.decodes)
+            self._run_round(step, step.rows)
             drafts = self._pick_drafts(step, step.rows)
         return drafts
 
     def buckets(self, name: str) -> Sequence[int]:
         return self._decode_buckets() if name == "draft" else self.sizes.batch_buckets
 
-    def _run(self, step: TargetStep, tokens: int, decodes: Array) -> None:
+    def _run_round(self, step: TargetStep, tokens: int) -> None:
         caches = [step.caches[index] for index in self._shared]
-        caches, self.history = self["draft", tokens](self._all_weights, caches, step.tables, self.history, decodes)
+        draft = self["draft", tokens]
+        caches, self.history = draft(self._all_weights, caches, step.tables, self.history, step.decodes)
         for index, cache in zip(self._shared, caches, strict=True):
             step.caches[index] = cache
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from podserve.protos.worker_pb2 import DPRankStep, SlotReset
+from podserve.protos.worker_pb2 import CatchUp, DPRankStep, SlotReset
 from podserve.worker.compilation.program_set import Key, Program, ProgramSet, Type
 from podserve.worker.distributed.collectives import DP_AXIS
 from podserve.worker.runner.kv_cache import CacheGroup
@@ -74,6 +74,9 @@ class Proposer(ProgramSet):
 
     def reset(self, resets: list[list[SlotReset]]) -> None:
         """Some slots of each DP rank have new sequences."""
+
+    def catch_up(self, ended: Sequence[CatchUp], tables: dict[str, Array]) -> None:
+        """Some sequences have left their slots."""
 
     def resolve(self, packed: Array) -> Array:
         return self["resolve", 0](self.history, packed)

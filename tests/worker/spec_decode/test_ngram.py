@@ -30,6 +30,7 @@ def test_drafts_follow_the_latest_of_the_longest_matches_among_the_last_tokens(l
         ring = np.array(rng.choices(range(4), k=KNOWN + COUNT), np.int32)  # what the slot's last sequence left
         for position, token in enumerate(tokens + rng.choices(range(4), k=COUNT)):  # with rejected drafts
             ring[position % len(ring)] = token
-        assert program(ring, len(tokens)).tolist() == (drafts := search(tokens[-KNOWN:], lengths))
+        drafts = search(tokens[-KNOWN:], lengths)
+        assert program(ring, len(tokens)).tolist() == drafts
         found += NO_DRAFT not in drafts
     assert 100 < found < 300

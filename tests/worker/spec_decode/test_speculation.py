@@ -124,14 +124,34 @@ def test_recurrent_states_and_their_snapshots_keep_only_accepted_drafts(checkpoi
             check_compiled_steps(llm)
 
 
-def test_a_draft_model_that_has_sat_out_many_steps_is_as_right_as_before(checkpoints, small):
-    """The model drafts for itself, but only for the last of four sequences, once the others have ended."""
+def test_a_draft_model_fills_every_cached_block_however_long_it_has_sat_out(checkpoints, small):
+    """The model drafts for itself, so their caches must agree. Only the last of four sequences ever gets drafts."""
     config = {"model": str(checkpoints["llama"]), "adaptive": False, "disable_by_batch_size": 2}
-    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in (45, 50, 55, 90)]
+    prompts = [[first, *range(5, 12)] for first in range(4)]
+    # The longest ends on a boundary, beyond which its table points at another's block.
+    params = [SamplingParams(temperature=0, max_tokens=length, ignore_eos=True) for length in (45, 50, 55, 92)]
     with quick_llm(checkpoints["llama"], speculative_config=config, **small | {"num_blocks": 200}) as llm:
-        llm.generate([case["prompt"] for case in expected("llama")[:4]], params)
+        llm.generate(prompts, params)
         counts = status(llm)
         assert 40 > counts.accepted_draft_tokens == counts.draft_tokens > 15
+        llm.generate([[1]], SamplingParams(max_tokens=1))  # Its step tells the workers that the last has ended.
+
+        (worker,), (dp_rank,) = llm._local.executor.workers, llm._local._engine._scheduler.dp_ranks
+        cached, runner = [block for block, _ in dp_rank.caches[0].pool.next_evictions()], worker.started.runner
+        assert len(cached) > 60
+        for own, drafted in zip(runner.state.caches, runner.proposer.caches, strict=True):
+            assert np.asarray(drafted)[cached] == pytest.approx(np.asarray(own)[cached], abs=TOLERANCE)
+
+
+def test_the_lookup_finds_ngrams_in_a_prompt_even_if_that_was_cached(checkpoints, small):
+    params = SamplingParams(temperature=0, max_tokens=7, logit_bias={7: 100})
+    with quick_llm(checkpoints["llama"], speculative_config=NGRAM | {"prompt_lookup_min": 8}, **small) as llm:
+        llm.generate([[7] * 13], params)
+        assert status(llm).accepted_draft_tokens == 3
+        llm.generate([[8] * 20], params)  # It takes the same slot, and its output is too short for a match.
+        assert status(llm).accepted_draft_tokens == 3
+        assert llm.generate([[7] * 13], params)[0].num_cached_tokens == 12
+        assert status(llm).accepted_draft_tokens == 6
 
 
 @pytest.mark.full

@@ -54,5 +54,6 @@ def linear(
     interpret: bool = False,
 ) -> Array:
     factors, index, metadata, shape = weight.factors, weight.index, weight.metadata, weight.shape
-    y, shrunk = multiply_and_shrink(x, weight.base, *factors, index, metadata, shape, act_fn is not None, interpret)
+    is_gated = act_fn is not None
+    y, shrunk = multiply_and_shrink(x, weight.base, factors.lora_a, index, metadata, shape, is_gated, interpret)
     return lora_expand(y, shrunk, factors.lora_b, index, metadata, shape.outputs, act_fn, interpret)

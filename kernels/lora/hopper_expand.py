@@ -25,8 +25,6 @@ from podserve.kernels.ragged import round_up
 EXPAND_RING_BYTES = 64 * 1024
 FEW_TILES = 4
 MOST_SUMMED = 512  # numbers of a shrunk token, over its splits
-NARROW = 64
-PAIRS = True
 
 
 class ExpandBlocks(NamedTuple):
@@ -139,10 +137,9 @@ def _choose_blocks(parts: tuple[int, ...], rank: int, halves: int, metadata: Met
     """Many tiles keep reads in flight by having many thread blocks in a multiprocessor, and few by a long ring."""
     has_few = metadata.tiles <= FEW_TILES
     outputs = sum(parts) // halves
-    widest = (NARROW if outputs <= 4096 else 64) if has_few else 128
-    width = math.gcd(widest, outputs, *parts)  # No strip then lies in two parts.
+    width = math.gcd(64 if has_few else 128, outputs, *parts)  # No strip then lies in two parts.
     # A wgmma takes its rows of B in runs no wider than it is deep, and narrow runs are slow to copy.
-    slots = min(max(width // rank, 1), metadata.most_slots) if has_few and PAIRS else 1
+    slots = min(max(width // rank, 1), metadata.most_slots) if has_few else 1
     room = EXPAND_RING_BYTES // (halves * slots * rank * width * jnp.dtype(jnp.bfloat16).itemsize)
     stages = min(pl.cdiv(metadata.most_slots, slots), room, room if has_few else 2)
     return ExpandBlocks(width, slots, max(stages, 1))

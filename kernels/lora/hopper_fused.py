@@ -25,8 +25,6 @@ STRIP = 256  # rows. Each strip reads all tokens again, and narrower ones would 
 MOST_SLOTS_IN_STRIP = 8  # Each takes a copy for every chunk.
 FUSED_SPLITS = 8
 FUSED_RING_BYTES = 160 * 1024
-PREFETCH = True
-ROOM = MULTIPROCESSORS
 
 
 class Strips(NamedTuple):
@@ -39,7 +37,7 @@ def can_fuse(tokens: int, shape: LoraShape, metadata: Metadata) -> bool:
     if tokens > TILE_TOKENS or sum(shape.outputs) % STRIP or shape.rank * len(shape.outputs) > STRIP:
         return False
     strips = _count_strips(shape, metadata)
-    return strips.of_base + strips.of_adapters <= ROOM  # A second wave would leave most of the chip idle.
+    return strips.of_base + strips.of_adapters <= MULTIPROCESSORS  # A second wave would leave most of the chip idle.
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "is_gated", "interpret"))
@@ -47,7 +45,6 @@ def multiply_and_shrink(
     x: Float[Array, "tokens inputs"],
     base: Float[Array, "outputs inputs"],
     lora_a: Float[Array, "slots matrices parts rank inputs"],
-    lora_b: Float[Array, "slots matrices rank outputs"],
     index: Int[Array, " 1"],
     metadata: Metadata,
     shape: LoraShape,
@@ -59,23 +56,17 @@ def multiply_and_shrink(
     strips, ranks, height = _count_strips(shape, metadata), lora_a.shape[2], round_up(len(x), 8)
     all_strips = strips.of_base + strips.of_adapters
     most_splits = FUSED_SPLITS // (2 if is_gated else 1)  # The next kernel holds all that it sums in registers.
-    splits = min(ROOM // all_strips, most_splits, shape.inputs // chunk_size(shape.inputs))
+    splits = min(MULTIPROCESSORS // all_strips, most_splits, shape.inputs // chunk_size(shape.inputs))
     ring = Ring(shape.inputs, splits, STRIP, FUSED_RING_BYTES, interpret)
 
-    def run(x: Ref, base: Ref, lora_a: Ref, lora_b: Ref, index: Ref, metadata: Metadata, *rest: Ref) -> None:
+    def run(x: Ref, base: Ref, lora_a: Ref, index: Ref, metadata: Metadata, *rest: Ref) -> None:
         y, shrunk, buffers, base_arrived, adapters_arrived, staged = rest
         strip, split = lax.axis_index("strip"), lax.axis_index("split")
-        matrix, slots = index[0], metadata.slots.at[0]
-        count = slots[0]
 
         @pl.when(strip >= strips.of_adapters)  # The adapters' come first, since they start with a wait for the slots.
         def _() -> None:
             outputs = pl.ds(pl.multiple_of((strip - strips.of_adapters) * STRIP, STRIP), STRIP)
             product = ring.multiply(x, 0, [base.at[outputs]], split, buffers, base_arrived)
-            if PREFETCH and not interpret:  # The next kernel then finds B in the L2 cache.
-                pl.loop(split, count, step=splits)(
-                    lambda number: plgpu.async_prefetch(lora_b.at[slots[1 + number], matrix, :, outputs])
-                )
             staged[...] = product.astype(staged.dtype)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(staged.at[:height], y.at[split, :, outputs])
@@ -83,7 +74,9 @@ def multiply_and_shrink(
 
         @pl.when(strip < strips.of_adapters)
         def _() -> None:
-            @pl.when(strip * strips.slots_in_each < count)
+            matrix, slots = index[0], metadata.slots.at[0]
+
+            @pl.when(strip * strips.slots_in_each < slots[0])
             def _() -> None:
                 own_slots = slots_from(slots, strip * strips.slots_in_each, strips.slots_in_each)
                 rows = Rows(TILE_TOKENS, WGMMA, interpret)
@@ -98,7 +91,7 @@ def multiply_and_shrink(
     staged = swizzled_smem((TILE_TOKENS, STRIP), x.dtype)
     scratch = [ring.buffers(), ring.barriers(1), ring.barriers(strips.slots_in_each), staged]
     kernel = launch(run, "lora_fused", {"strip": all_strips, "split": splits}, out_types, interpret, scratch)
-    y, shrunk = kernel(x, base, lora_a, lora_b, index, metadata)
+    y, shrunk = kernel(x, base, lora_a, index, metadata)
     return y, shrunk
 
 

@@ -1,6 +1,6 @@
 """The work of a step's LoRA kernels on Hopper. A *visit* is a tile of tokens and one of the slots that it uses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -15,7 +15,7 @@ class Metadata(NamedTuple):
     """Each list begins with its length, so that one read from memory brings both."""
 
     slot_of_token: Int[Array, " whole_tiles"]
-    slots: Int[Array, "tiles 1+most_slots"]  # those that each tile uses
+    slots: Any  # [tiles, 1 + most slots]: those that each tile uses
     visits: Int[Array, " 1+most_visits"]  # the same in one list, as tile * number of slots + slot
 
     @property

@@ -76,20 +76,15 @@ class Ring:
                 stage = lax.rem(number, stages)
                 plgpu.barrier_wait(arrived.at[stage])
                 plgpu.wgmma(accumulator, x_ring.at[stage], matrix_ring.at[stage, :rows].transpose((1, 0)))
-                if DELAY and stages > 1:
-                    plgpu.wgmma_wait(1)  # So the stage before is free.
+                # One product stays in flight while the stage before it is refilled. A ring of one stage has one chunk.
+                plgpu.wgmma_wait(1)
+                if stages > 1:
                     pl.when((number > 0) & (number - 1 + stages < count))(lambda: fetch(number - 1 + stages))
-                else:
-                    plgpu.wgmma_wait(0)
-                    pl.when(number + stages < count)(lambda: fetch(number + stages))
 
             return accumulator[...]
 
         pl.loop(0, jnp.minimum(count, stages))(fetch)
         return pl.run_scoped(accumulate, plgpu.ACC((TILE_TOKENS, rows), jnp.float32))
-
-
-DELAY = True
 
 
 def chunk_size(inputs: int) -> int:

@@ -52,7 +52,7 @@ def _rewrite(jaxpr: Any, done: dict[Any, Any], interpret: bool) -> Any:
 
 def _takes_residual(equation: Any) -> bool:
     """Whether it expands a matrix of one part with no gate. Its shapes then tell all of its static arguments."""
-    if equation.primitive is not primitives.jit_p or equation.params["name"] != lora_expand.__name__:
+    if equation.primitive is not primitives.jit_p or equation.params["name"] != "lora_expand":
         return False
     y, shrunk, lora_b = (variable.aval.shape for variable in equation.invars[:3])
     return shrunk[-1] == lora_b[-2] and y[-1] == equation.outvars[0].aval.shape[-1]

@@ -37,7 +37,7 @@ Clients = Mapping[str, HttpClient]
 Servers = dict[str, dict[str, Any]]  # the settings of each, by name
 
 ONE_USER = Workload(users=1, input_len=1024, output_len=256)
-EIGHT_USERS = Workload(users=8, input_len=128, output_len=256)
+EIGHT_USERS = Workload(users=8, input_len=128, output_len=192)
 MANY_USERS = Workload(users=64, input_len=128, output_len=384)
 COMMON = {"load_format": "dummy", "max_model_len": 2048, "served_model_name": "model"}
 ADAPTERS, MIXED_ADAPTERS = 16, 8
@@ -71,9 +71,10 @@ async def drafts(clients: Clients, name: str, crowd: Workload) -> AsyncIterator[
             f"{name}, {rate}", workload, Requests(clients["plain"], fields), Requests(clients[name], fields)
         )
 
-    yield compare("always right (synthetic)", ONE_USER, ALWAYS_RIGHT)
-    if name != "draft_model":
-        for chance in CHANCES:
+    if name == "draft_model":
+        yield compare("always right (synthetic)", ONE_USER, ALWAYS_RIGHT)
+    else:
+        for chance in CHANCES if name == "eagle3" else CHANCES[:1]:
             yield compare(f"{chance:.0%} (synthetic)", ONE_USER, await with_chance(clients[name], ONE_USER, chance))
         yield compare("mostly right (synthetic)", crowd, few_tokens(4))
     for workload in ONE_USER, crowd:
@@ -95,7 +96,7 @@ def llama_servers(root: Path, tokenizer: Path | None, vocab_size: int) -> Server
     write_chat_folder(root / "model", config, tokenizer)
     write_model_folder(root / "draft", LLAMA_1B | {"vocab_size": vocab_size})
     write_model_folder(root / "head", config | {"num_hidden_layers": 1, "draft_vocab_size": 32000})
-    plain = {"model": str(root / "model"), "max_num_seqs": 64, "num_blocks": 768}
+    plain = {"model": str(root / "model"), "max_num_seqs": 64, "max_num_batched_tokens": 512, "num_blocks": 768}
     return {
         "plain": plain,
         "draft_model": plain | {"speculative_config": {"method": "draft_model", "model": str(root / "draft")}},
@@ -106,7 +107,7 @@ def llama_servers(root: Path, tokenizer: Path | None, vocab_size: int) -> Server
 
 def qwen_servers(root: Path) -> Servers:
     write_model_folder(root / "model", QWEN3_5_27B)
-    plain = {"model": str(root / "model"), "max_num_seqs": 8, "num_blocks": 256}
+    plain = {"model": str(root / "model"), "max_num_seqs": 8, "max_num_batched_tokens": 256, "num_blocks": 256}
     return {"plain": plain, "mtp": plain | {"speculative_config": {"method": "mtp"}}}
 
 

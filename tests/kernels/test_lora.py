@@ -50,7 +50,8 @@ def test_both_xla_forms_give_each_token_its_own_adapter(form, slot_of_token):
     shape = LoraShape(18, (7, 3, 5), 16)
     y, x, factors = make_case(shape, slot_of_token, np.float32)
     metadata = jax.jit(xla.build_metadata, static_argnums=1)(np.array(slot_of_token), SLOTS)
-    result = jax.jit(functools.partial(form, shape=shape))(y, x, factors, np.int32([INDEX]), metadata)
+    with jax.default_matmul_precision("highest"):  # as in a program, or else a GPU rounds float32
+        result = jax.jit(functools.partial(form, shape=shape))(y, x, factors, np.int32([INDEX]), metadata)
     np.testing.assert_allclose(result, truth(y, x, factors, shape, slot_of_token), atol=1e-5)
 
 

@@ -85,7 +85,7 @@ class DraftModelProposer(Proposer):
         for backlogs, batch in zip(self._backlogs, step.batches, strict=True):
             slots = np.array(batch.slots, np.int64)[batch.sampled[:]]
             np.add.at(backlogs, slots, 1)
-            longest = max(longest, backlogs[slots].max(initial=0))
+            longest = max(longest, int(backlogs[slots].max(initial=0)))
         is_full = longest + 1 + self.sizes.num_speculative_tokens > self.sizes.draft_backlog
         if not (step.num_drafts or is_full):
             return None

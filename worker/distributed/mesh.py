@@ -133,6 +133,11 @@ class StageMesh:
         shards = [np.asarray(shard_at(place), type_.dtype) for place in self.places.values()]
         return jax_compat.put_shards(type_, shards, list(self.places))
 
+    def put_by_dp_rank(self, type_: jax.ShapeDtypeStruct, shard_of: Callable[[int], np.ndarray]) -> Array:
+        """For an array of which a DP rank's devices all have the same shard. Each is made once."""
+        shards = {dp_rank: shard_of(dp_rank) for dp_rank in {place.dp_rank for place in self.places.values()}}
+        return self.put(type_, lambda place: shards[place.dp_rank])
+
     def connect(self) -> None:
         """Open the links between TP ranks while all hosts are here. Opening times out on a late one; use does not."""
         type_ = self.type((1,), np.int32)

@@ -3,11 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -60,6 +61,10 @@ class Programs(ProgramSet):
 
     def buckets(self, name: str) -> Sequence[int]:
         return self.sizes.token_buckets if name in BACKBONES else self.sizes.batch_buckets
+
+    def put_inputs(self, pack: Callable[[int], np.ndarray]) -> Array:
+        """`pack` makes them for a DP rank."""
+        return self.mesh.put_by_dp_rank(self.packed_type, pack)
 
     def activations_type(self, size: int, layer: int) -> Type:
         """The type of what passes between stages, before that layer."""

@@ -84,7 +84,7 @@ class Committer(ProgramSet):
                 row[:] = Commits(commit.slot, commit.start, commit.count, commit.snapshot, done=0)
             return rows
 
-        return self.mesh.put(self._commits_type, lambda place: pack(by_dp_rank[place.dp_rank]))
+        return self.mesh.put_by_dp_rank(self._commits_type, lambda dp_rank: pack(by_dp_rank[dp_rank]))
 
     def buckets(self, name: str) -> Sequence[int]:
         return [size for size in self.sizes.batch_buckets if size > 1]  # A span with drafts has two tokens or more.

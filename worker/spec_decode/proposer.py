@@ -95,7 +95,7 @@ class Proposer(ProgramSet):
             packed[:, : len(decodes[dp_rank][0])] = decodes[dp_rank]
             return packed
 
-        return self.mesh.put(self._decodes_type, lambda place: pack(place.dp_rank))
+        return self.mesh.put_by_dp_rank(self._decodes_type, pack)
 
     def propose(self, step: TargetStep) -> Array | None:
         """Called for every step. If it asks for drafts, returns [DP ranks, decodes, `num_speculative_tokens`]."""

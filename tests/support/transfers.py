@@ -23,7 +23,7 @@ class Stage:
 
     def __init__(self, specs, layers, receives, fill, tp_size=1, dp_size=1, dtype="float32", blocks=12, block_size=4):
         self.mesh, self.layers = StageMesh(jax.devices()[: tp_size * dp_size], dp_size), layers
-        sizes = SimpleNamespace(block_size=block_size, pools=dict.fromkeys(POOLS, blocks))
+        sizes = SimpleNamespace(block_size=block_size, pools=dict.fromkeys(POOLS, blocks), draft_rows=0)
         by_spec = make_groups([specs[layer] for layer in layers], sizes, self.mesh, jnp.dtype(dtype))
         groups = [by_spec[specs[layer]] for layer in layers]
         self.caches = [self._cache(layer, group, fill) for layer, group in zip(layers, groups, strict=True)]

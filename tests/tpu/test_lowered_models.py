@@ -222,7 +222,7 @@ def test_recurrent_layers_lower_with_drafts_and_commit_in_place(name, generation
     assert commit.kernels and commit.kernels.items() <= backbone.kernels.items() and not commit.collectives
     for program, lowered in ("backbone", backbone), ("commit", commit):
         assert not inspect_program(lowered.lowered, stage.pools[program], "tpu")
-    assert lower(stage, "lookup").collectives == {DP_ALL_GATHER: 1}
+    assert lower(stage, "lookup").collectives == Counter({DP_ALL_GATHER: int(stage.mesh.dp_size > 1)})
 
 
 @each_chip

@@ -86,11 +86,14 @@ class ProgramSet:
             for future in building:
                 future.result()
                 report(len(self._compiled), len(programs))
-        for type_ in jax.tree.leaves(self.state_types):
+        for type_ in jax.tree.leaves(self.zeroed_types()):
             _zeros_program(type_)
 
+    def zeroed_types(self) -> Any:
+        """All that `zeros` will be asked for."""
+        return self.state_types
+
     def zeros(self, types: Any) -> Any:
-        """For `state_types`, or a part of it."""
         return jax.tree.map(lambda type_: _zeros_program(type_)(), types)
 
     def _program(

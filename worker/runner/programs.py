@@ -85,6 +85,9 @@ class Programs(ProgramSet):
     def numbers_type(self, size: int) -> Type:
         return self.mesh.type((size,), jnp.int32, ("tokens",))
 
+    def zeroed_types(self) -> Any:
+        return self.state_types, self.masks_type(CACHED_MASKS) if self.stage.last else None
+
     def pool_types(self, name: str) -> list[Type]:
         if name in BACKBONES:
             return jax.tree.leaves((self.state_types.caches, self.state_types.draft_inputs))

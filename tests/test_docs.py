@@ -74,7 +74,8 @@ def test_every_module_that_the_manual_runs_exists():
     manual = "".join(page.read_text() for page in PAGES)
     modules = re.findall(r"python -m podserve\.([\w.]+)", manual)
     assert modules
-    assert not [module for module in modules if not (ROOT / f"{module.replace('.', '/')}.py").exists()]
+    paths = [ROOT / module.replace(".", "/") for module in modules]
+    assert not [path for path in paths if not (path.with_suffix(".py").exists() or (path / "__main__.py").exists())]
 
 
 def test_every_page_that_the_source_names_exists():

@@ -246,8 +246,8 @@ def run_step(devices, step, masks=None):
             assert 0 <= load.adapter_slot < (device.capacity.max_loras or len(device.capacity.adapters))
             device.adapters[load.adapter_slot] = load.adapter
         if step.num_steps:
-            assert not step.guided and not any(map(device.adapter_of.get, batch.slots))
             used.append(device.run_several(batch, step.num_steps, result.dp_ranks.add()))
+            assert not step.guided and not any(map(device.adapter_of.get, batch.slots))
             continue
         by_row = {}
         if step.guided:
